@@ -1,0 +1,23 @@
+"""Single strkeys, for settings and requests. Importing stellar-sdk for this would cost every process a second."""
+
+import base64
+import binascii
+import re
+
+_CONTRACT = re.compile(r"C[A-D][A-Z2-7]{54}")
+_CONTRACT_VERSION = b"\x10"
+
+ANY_ADDRESS = r"[GCMBLW][A-Z2-7]{55,68}"
+
+
+def contract_address(contract_hash: bytes) -> str:
+    body = _CONTRACT_VERSION + contract_hash
+    return base64.b32encode(body + binascii.crc_hqx(body, 0).to_bytes(2, "little")).decode()
+
+
+def contract_hash(address: str) -> bytes:
+    return base64.b32decode(address)[1:33]
+
+
+def is_contract(address: str) -> bool:
+    return bool(_CONTRACT.fullmatch(address)) and contract_address(contract_hash(address)) == address

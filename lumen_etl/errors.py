@@ -1,0 +1,33 @@
+"""Errors meant for people: each message names the cause and, where there is one, the way out."""
+
+
+class LumenError(Exception):
+    """Base of every expected failure. Commands print it without a traceback."""
+
+
+class ConfigError(LumenError):
+    """A setting or argument is wrong."""
+
+
+class SourceError(LumenError):
+    """A source could not supply a ledger."""
+
+
+class MissingLedgerError(SourceError):
+    """The source does not hold a ledger."""
+
+
+class XdrError(LumenError):
+    """Bytes are not the XDR they should be."""
+
+
+class ChainError(LumenError):
+    """Ledgers do not belong to one chain, or not to this database's."""
+
+
+class StoreError(LumenError):
+    """The database cannot be started, reached or used."""
+
+
+class PluginError(LumenError):
+    """A plugin is declared wrongly, or failed on a batch."""

@@ -1,0 +1,42 @@
+"""How functions are compiled. They allocate nothing, so they run without the GIL or reference counts."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+import numpy.typing as npt
+import platformdirs
+
+F = TypeVar("F", bound=Callable[..., Any])
+Ints = npt.NDArray[np.int64]
+Buffer = npt.NDArray[np.uint8]
+
+_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def _cache_folder() -> str:
+    """Numba notices a change only in a kernel's own file, so the folder is named after all that kernels use."""
+    package = Path(__file__).parents[1]
+    files = [*package.glob("native/*.py"), *package.glob("xdr/*.py"), package / "positions.py"]
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()[:16]
+    return str(Path(numba.config.CACHE_DIR or platformdirs.user_cache_dir("lumen-etl")) / "kernels" / digest)
+
+
+_CACHE_FOLDER = _cache_folder()
+
+
+def kernel(function: F) -> F:
+    """Compiles a function that Python calls, and keeps the machine code for later processes."""
+    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    try:
+        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
+    finally:
+        numba.config.CACHE_DIR = usual
+
+
+def helper(function: F) -> F:
+    """Compiles a function that only kernels call."""
+    return cast(F, numba.extending.register_jitable(**_OPTIONS)(function))

@@ -1,0 +1,142 @@
+"""Columns of byte strings as kernels see them, and their conversion to and from Polars."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+import pyarrow as pa
+
+from lumen_etl.native.jit import Buffer, Ints, kernel
+from lumen_etl.native.memory import get_i32, move
+
+NULL = -1
+_INLINE_BYTES = 12  # An Arrow view holds a value this short itself.
+
+
+def address_of(array: npt.NDArray[np.generic]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def scratch(count: int) -> Ints:
+    return np.empty(count, np.int64)
+
+
+def integers(series: pl.Series) -> Ints:
+    """A writable int64 copy, so that kernels are compiled for one array type."""
+    return np.array(series.to_numpy(), np.int64)
+
+
+@dataclass(frozen=True)
+class Slices:
+    """Row i is the `sizes[i]` bytes at `addresses[i]`, or null. `owner` keeps that memory alive."""
+
+    addresses: Ints
+    sizes: Ints
+    owner: object
+
+    @classmethod
+    def of(cls, series: pl.Series) -> "Slices":
+        """The values of a String or Binary series, without copying them."""
+        array = series.rechunk().to_arrow(compat_level=pl.CompatLevel.newest())
+        slices = cls(scratch(len(array)), scratch(len(array)), array)
+        if len(array):
+            _, views, *buffers = array.buffers()
+            words = np.frombuffer(views, np.int32)[4 * array.offset :]
+            words.flags.writeable = False
+            starts = np.array([buffer.address if buffer else 0 for buffer in buffers], np.int64)
+            _resolve_views(words, address_of(words), starts, slices.addresses, slices.sizes)
+        return slices.nulled_like(series)
+
+    @classmethod
+    def of_fixed(cls, array: npt.NDArray[np.generic]) -> "Slices":
+        """The bytes of each element."""
+        start, width = address_of(array), array.itemsize
+        return cls(np.arange(start, start + len(array) * width, width), np.full(len(array), width), array)
+
+    @classmethod
+    def allocate(cls, rows: int, capacity: int) -> tuple["Slices", int]:
+        """Rows for a kernel to fill, and the address of `capacity` bytes to put their values in."""
+        buffer = np.empty(capacity, np.uint8)
+        return cls(scratch(rows), scratch(rows), buffer), address_of(buffer)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def total_size(self) -> int:
+        return int(np.maximum(self.sizes, 0).sum())
+
+    def take(self, rows: Ints | npt.NDArray[np.bool_]) -> "Slices":
+        return Slices(self.addresses[rows], self.sizes[rows], self.owner)
+
+    def nulled_like(self, series: pl.Series) -> "Slices":
+        if series.null_count():
+            self.sizes[series.is_null().to_numpy()] = NULL
+        return self
+
+    def fields(self, counts: Ints) -> "Slices":
+        """Splits row i into its `counts[i]` fields, each a 32-bit size (-1 for null) and that many bytes."""
+        total = int(counts.sum())
+        fields = Slices(scratch(total), scratch(total), self.owner)
+        _split_fields(self.addresses, counts, fields.addresses, fields.sizes)
+        return fields
+
+    def binary(self) -> pl.Series:
+        return self._series(pa.large_binary())
+
+    def text(self) -> pl.Series:
+        """The values must be valid UTF-8."""
+        return self._series(pa.large_string())
+
+    def _series(self, arrow_type: object) -> pl.Series:
+        data: Buffer = np.empty(self.total_size, np.uint8)
+        offsets = scratch(len(self) + 1)
+        _pack(self.addresses, self.sizes, address_of(data), offsets)
+        valid = np.packbits(self.sizes >= 0, bitorder="little")
+        buffers = [pa.py_buffer(part) for part in (valid, offsets, data)]
+        return pl.Series(pa.Array.from_buffers(arrow_type, len(self), buffers))
+
+
+def grouped(items: pl.Series, counts: Ints) -> pl.Series:
+    """A List series whose row i holds the next `counts[i]` items."""
+    offsets = np.concatenate([[0], np.cumsum(counts)])
+    values = items.rechunk().to_arrow(compat_level=pl.CompatLevel.newest())
+    return pl.Series(pa.LargeListArray.from_arrays(pa.array(offsets), values))
+
+
+def flattened(lists: pl.Series) -> tuple[pl.Series, Ints]:
+    """The reverse of `grouped`."""
+    return lists.explode(empty_as_null=False, keep_nulls=False), integers(lists.list.len().fill_null(0))
+
+
+@kernel
+def _resolve_views(words: npt.NDArray[np.int32], views: int, buffers: Ints, addresses: Ints, sizes: Ints) -> None:
+    for row in range(len(sizes)):
+        sizes[row] = words[4 * row]
+        if sizes[row] <= _INLINE_BYTES:
+            addresses[row] = views + 16 * row + 4
+        else:
+            addresses[row] = buffers[words[4 * row + 2]] + words[4 * row + 3]
+
+
+@kernel
+def _split_fields(starts: Ints, counts: Ints, addresses: Ints, sizes: Ints) -> None:
+    field = 0
+    for row in range(len(counts)):
+        at = starts[row]
+        for _ in range(counts[row]):
+            size = get_i32(at)
+            addresses[field], sizes[field] = at + 4, size
+            at += 4 + size if size > 0 else 4
+            field += 1
+
+
+@kernel
+def _pack(addresses: Ints, sizes: Ints, target: int, offsets: Ints) -> None:
+    at = target
+    offsets[0] = 0
+    for row in range(len(sizes)):
+        if sizes[row] > 0:
+            at = move(at, addresses[row], sizes[row])
+        offsets[row + 1] = at - target

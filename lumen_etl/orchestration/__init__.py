@@ -1,0 +1,1 @@
+"""Dagster assets, partitions and checks over the pipeline."""

@@ -1,0 +1,76 @@
+"""Sets of ledgers, held as sorted, disjoint, inclusive spans."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+FIRST_LEDGER = 2  # Genesis is ledger 1 and has no meta.
+LAST_LEDGER = 2**31 - 2  # Ledger columns are int4, and PostgreSQL ranges end one past their last value.
+
+
+class Span(NamedTuple):
+    first: int
+    last: int
+
+    @property
+    def size(self) -> int:
+        return self.last - self.first + 1
+
+    def split(self, every: int) -> Iterator["Span"]:
+        """The pieces that lie between multiples of `every`."""
+        for start in range(self.first // every * every, self.last + 1, every):
+            yield Span(max(start, self.first), min(start + every - 1, self.last))
+
+    def __str__(self) -> str:
+        return str(self.first) if self.size == 1 else f"{self.first}-{self.last}"
+
+
+class Ranges:
+    def __init__(self, spans: Iterable[tuple[int, int]] = ()) -> None:
+        self._spans: list[Span] = []
+        for first, last in sorted(spans):
+            if first > last:
+                continue
+            if self._spans and first <= self._spans[-1].last + 1:
+                self._spans[-1] = Span(self._spans[-1].first, max(last, self._spans[-1].last))
+            else:
+                self._spans.append(Span(first, last))
+
+    @property
+    def size(self) -> int:
+        return sum(span.size for span in self)
+
+    def __or__(self, other: "Ranges") -> "Ranges":
+        return Ranges([*self, *other])
+
+    def __sub__(self, other: "Ranges") -> "Ranges":
+        kept = []
+        holes = iter(other)
+        hole = next(holes, None)
+        for first, last in self:
+            while hole and hole.first <= last:
+                kept.append((first, hole.first - 1))
+                first = max(first, hole.last + 1)
+                if hole.last > last:
+                    break
+                hole = next(holes, None)
+            kept.append((first, last))
+        return Ranges(kept)
+
+    def __and__(self, other: "Ranges") -> "Ranges":
+        return self - (self - other)
+
+    def __iter__(self) -> Iterator[Span]:
+        return iter(self._spans)
+
+    def __bool__(self) -> bool:
+        return bool(self._spans)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ranges) and self._spans == other._spans
+
+    def __repr__(self) -> str:
+        return f"Ranges({[tuple(span) for span in self]})"
+
+    def __str__(self) -> str:
+        shown = ", ".join(map(str, self._spans[:5])) or "none"
+        return shown if len(self._spans) <= 5 else f"{shown} and {len(self._spans) - 5} more"

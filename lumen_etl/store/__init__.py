@@ -1,0 +1,1 @@
+"""PostgreSQL: schema, coverage, bulk writes and reads."""

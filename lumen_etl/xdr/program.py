@@ -1,0 +1,109 @@
+"""Turns an XDR type into a program for the walker."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from lumen_etl.native.jit import Ints
+from lumen_etl.xdr.definitions import Array, Field, Fixed, Named, Opaque, Struct, Type, Union, definitions
+from lumen_etl.xdr.walker import ARRAY, CALL, MARK, OPAQUE, REPEAT, RETURN, SWITCH
+
+# Large types used in many places. Calling them keeps the program small; all else is inlined.
+_SUBROUTINES = {"SCVal", "LedgerEntry", "LedgerEntryChanges", "TransactionEnvelope", "Operation", "OperationResult"}
+
+
+@dataclass(frozen=True)
+class Program:
+    code: Ints
+    entry: int
+
+
+def compile_type(name: str, marks: Mapping[str, int], silent: Collection[str] = ()) -> Program:
+    """`marks` names the places to note: `Type.field` is the field's start, `Type.field[]` that of each item and
+    `Type.field$` its end. Nothing is noted inside the `silent` fields."""
+    compiler = _Compiler(marks, silent)
+    entry = compiler.subroutine(name, marking=bool(marks))
+    if unknown := {*marks, *silent} - compiler.places_seen:
+        raise LookupError(f"this stellar-sdk's XDR has no {', '.join(sorted(unknown))}")
+    return Program(np.array(compiler.code, np.int64), entry)
+
+
+@cache
+def value_program() -> Program:
+    return compile_type("SCVal", {})
+
+
+class _Compiler:
+    """Compiles back to front, so each instruction names its successor and runs of fixed fields cost nothing."""
+
+    def __init__(self, marks: Mapping[str, int], silent: Collection[str]) -> None:
+        self.code = [0]  # Address 0 means "no target".
+        self.places_seen: set[str] = set()
+        self._marks = marks
+        self._silent = silent
+        self._subroutines: dict[tuple[str, bool], int] = {}
+        self._inlining: list[str] = []
+
+    def subroutine(self, name: str, marking: bool) -> int:
+        if (name, marking) not in self._subroutines:
+            entry = self._subroutines[name, marking] = self._emit(RETURN, 0)
+            outer, self._inlining = self._inlining, [name]
+            body = self._compile(definitions()[name], name, self._emit(RETURN, 0), marking)
+            self._inlining = outer
+            self._copy(body, entry)
+        return self._subroutines[name, marking]
+
+    def _emit(self, operation: int, following: int, a: int = 0, b: int = 0, skip: int = 0) -> int:
+        self.code += [operation, skip, following, a, b]
+        return len(self.code) - 5
+
+    def _copy(self, instruction: int, slot: int) -> None:
+        self.code[slot : slot + 5] = self.code[instruction : instruction + 5]
+
+    def _mark(self, place: str, following: int, marking: bool) -> int:
+        if not marking or place not in self._marks:
+            return following
+        self.places_seen.add(place)
+        return self._emit(MARK, following, self._marks[place])
+
+    def _field(self, field: Field, parent: str, following: int, marking: bool) -> int:
+        if not field.name:
+            return self._compile(field.type, parent, following, marking)
+        place = f"{parent}.{field.name}"
+        self.places_seen.add(place)
+        following = self._mark(place + "$", following, marking)
+        following = self._compile(field.type, place, following, marking and place not in self._silent)
+        return self._mark(place, following, marking)
+
+    def _compile(self, node: Type, place: str, following: int, marking: bool) -> int:
+        match node:
+            case Fixed(size):
+                operation, skip, successor, a, b = self.code[following : following + 5]
+                return self._emit(operation, successor, a, b, skip + size) if size else following
+            case Opaque(limit):
+                return self._emit(OPAQUE, following, limit)
+            case Named(name) if name in _SUBROUTINES or name in self._inlining:
+                return self._emit(CALL, following, 0, self.subroutine(name, marking))
+            case Named():
+                self._inlining.append(node.name)
+                entry = self._compile(definitions()[node.name], node.name, following, marking)
+                self._inlining.pop()
+                return entry
+            case Struct(fields):
+                for field in reversed(fields):
+                    following = self._field(field, place, following, marking)
+                return following
+            case Union(arms):
+                entries = {arm: self._field(arm, place, following, marking) for arm in dict.fromkeys(dict(arms).values())}
+                targets = {tag: entries[arm] for tag, arm in arms}
+                table = len(self.code)
+                self.code += [targets.get(tag, 0) for tag in range(min(targets), max(targets) + 1)]
+                return self._emit(SWITCH, table, min(targets), max(targets))
+            case Array(item, limit):
+                # The item's code is not compiled yet, so its first instruction gets a slot to be copied into.
+                body = self._emit(RETURN, 0)
+                first = self._compile(item, place, self._emit(REPEAT, following, 0, body), marking)
+                self._copy(self._mark(place + "[]", first, marking), body)
+                return self._emit(ARRAY, following, limit, body)

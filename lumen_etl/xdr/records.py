@@ -1,0 +1,198 @@
+"""Picks the events and storage changes out of a walked ledger, and numbers them as Stellar RPC does."""
+
+from lumen_etl.native.jit import Ints, helper, kernel
+from lumen_etl.native.memory import get_i32, get_i64, move, put32
+from lumen_etl.positions import INDEX_BITS, LAST_OPERATION, LAST_TRANSACTION, OPERATION_BITS
+from lumen_etl.xdr.tags import LEDGER_KEY_NONCE
+from lumen_etl.xdr.walker import MARK_BITS, UNKNOWN_TAG, walk
+
+# Marks. The header's come first, and index the `header` array.
+HASH, PROTOCOL, PARENT, CLOSE_TIME, SEQUENCE, HEADER_END = range(6)
+TRANSACTION, RESULT, OPERATION, AFTER_OPERATIONS, CALL_EVENTS, STAGE, UPGRADES, EVICTIONS = range(6, 14)
+EMITTER, EVENT_TYPE, OWNER, DURABILITY, PART, END = range(14, 20)
+CREATED, UPDATED, REMOVED, RESTORED, EVICTED = range(20, 25)
+
+MARKS = {
+    "LedgerHeaderHistoryEntry.hash": HASH,
+    "LedgerHeader.ledgerVersion": PROTOCOL,
+    "LedgerHeader.previousLedgerHash": PARENT,
+    "StellarValue.closeTime": CLOSE_TIME,
+    "LedgerHeader.ledgerSeq": SEQUENCE,
+    "LedgerHeaderHistoryEntry.header$": HEADER_END,
+    "TransactionResultPair.transactionHash": TRANSACTION,
+    "TransactionResult.result": RESULT,
+    "OperationMeta.changes": OPERATION,
+    "OperationMetaV2.changes": OPERATION,
+    **{f"TransactionMetaV{version}.txChangesAfter": AFTER_OPERATIONS for version in (2, 3, 4)},
+    "SorobanTransactionMeta.events": CALL_EVENTS,
+    "TransactionEvent.stage": STAGE,
+    "UpgradeEntryMeta.changes": UPGRADES,
+    **{f"LedgerCloseMetaV{version}.evictedKeys": EVICTIONS for version in (1, 2)},
+    "ContractEvent.contractID": EMITTER,
+    "ContractEvent.type": EVENT_TYPE,
+    "ContractEvent.body.v0.topics[]": PART,
+    "ContractEvent.body.v0.data": PART,
+    "ContractEvent.body.v0.data$": END,
+    "LedgerEntryChange.created": CREATED,
+    "LedgerEntryChange.updated": UPDATED,
+    "LedgerEntryChange.removed": REMOVED,
+    "LedgerEntryChange.restored": RESTORED,
+    "ContractDataEntry.contract": OWNER,
+    "ContractDataEntry.key": PART,
+    "ContractDataEntry.durability": DURABILITY,
+    "ContractDataEntry.val": PART,
+    "ContractDataEntry.val$": END,
+    "LedgerKey.contractData.contract": OWNER,
+    "LedgerKey.contractData.key": PART,
+    "LedgerKey.contractData.durability": DURABILITY,
+    "LedgerKey.contractData.durability$": END,
+}
+SILENT = [
+    *(f"LedgerCloseMetaV{version}.{field}" for version in (0, 1, 2) for field in ("txSet", "scpInfo")),
+    "LedgerCloseMetaV1.unused",
+    "LedgerEntryChange.state",  # The value before a change, not a write.
+    "DiagnosticEvent.event",  # Repeats the real events, and includes rolled-back ones.
+]
+
+# A record is WIDTH integers. Its payload is the transaction hash, the contract hash, then its parts, each after a
+# 32-bit size: an event's topics and value, or a change's key and value.
+IS_EVENT, POSITION, TYPE, FLAG, WANTED, HAS_CONTRACT, TX_HASH, PARTS, PAYLOAD, GROUP = range(10)
+WIDTH = 10
+PARTS_OFFSET = 64
+
+_BEFORE_ALL_TRANSACTIONS, _AFTER_TRANSACTION, _AFTER_ALL_TRANSACTIONS = range(3)
+_CONTRACT_ADDRESS = 1
+_MARK_MASK = (1 << MARK_BITS) - 1
+_LEDGER_LEVEL = LAST_TRANSACTION << OPERATION_BITS
+
+
+@kernel
+def walk_ledger(program: Ints, entry: int, at: int, end: int, stack: Ints, marks: Ints) -> int:
+    return walk(program, entry, at, end, stack, marks)
+
+
+@helper
+def _is_wanted(contract: int, wanted: Ints) -> bool:
+    """`wanted` holds four words a contract, sorted by the first; empty wants all."""
+    low, high = 0, len(wanted) // 4
+    while contract and low < high:
+        middle = (low + high) // 2
+        if wanted[4 * middle] < get_i64(contract):
+            low = middle + 1
+        else:
+            high = middle
+    while contract and 4 * low < len(wanted) and wanted[4 * low] == get_i64(contract):
+        difference = 0
+        for word in range(1, 4):
+            difference |= wanted[4 * low + word] ^ get_i64(contract + 8 * word)
+        if difference == 0:
+            return True
+        low += 1
+    return len(wanted) == 0
+
+
+@kernel
+def number_records(marks: Ints, wanted: Ints, header: Ints, records: Ints, wanted_groups: Ints) -> int:
+    """Fills a record for every event and change, before any filter, and returns their count or a fault.
+
+    For now PAYLOAD is the record's first mark, and TX_HASH and HAS_CONTRACT are addresses. GROUP numbers the
+    ledger's operations from 1, and is 0 outside one.
+    """
+    count = transaction = tx_hash = succeeded = operation = groups = first_group = group = 0
+    slot = change_type = event_index = change_index = charges = refunds = late_refunds = 0
+    wanted_groups[0] = 0
+    for number in range(1, marks[0] + 1):
+        mark, at, record = marks[number] & _MARK_MASK, marks[number] >> MARK_BITS, count * WIDTH
+        if mark >= CREATED:
+            change_type = mark
+        elif mark == PART:
+            records[record + PARTS] += 1
+        elif mark in (EMITTER, OWNER):
+            is_event = mark == EMITTER
+            contract = at + 4 if get_i32(at) == _CONTRACT_ADDRESS else 0  # Also the flag of a present optional.
+            records[record + IS_EVENT] = is_event
+            records[record + POSITION] = slot << INDEX_BITS | (event_index if is_event else change_index)
+            records[record + TYPE] = change_type - CREATED
+            records[record + FLAG] = succeeded
+            records[record + WANTED] = _is_wanted(contract, wanted)
+            records[record + HAS_CONTRACT] = contract
+            records[record + TX_HASH] = tx_hash
+            records[record + PARTS] = 0
+            records[record + PAYLOAD] = number
+            records[record + GROUP] = group
+        elif mark in (EVENT_TYPE, DURABILITY):
+            if not 0 <= get_i32(at) <= (2 if mark == EVENT_TYPE else 1):
+                return UNKNOWN_TAG
+            records[record + (TYPE if mark == EVENT_TYPE else FLAG)] = get_i32(at)
+        elif mark == END:
+            # A nonce is the host's replay guard under the signer's address, not storage that a contract wrote.
+            if records[record + IS_EVENT]:
+                event_index += 1
+            elif get_i32(marks[records[record + PAYLOAD] + 1] >> MARK_BITS) == LEDGER_KEY_NONCE:
+                continue
+            else:
+                change_index += 1
+            if group and records[record + WANTED]:
+                wanted_groups[group] = 1
+            count += 1
+        elif mark <= HEADER_END:
+            header[mark] = at
+        elif mark == TRANSACTION:
+            transaction += 1
+            tx_hash, slot, operation, first_group = at, transaction << OPERATION_BITS, 0, groups + 1
+            group = change_index = late_refunds = 0
+        elif mark == RESULT:
+            succeeded = 1 if 0 <= get_i32(at) <= 1 else 0  # txSUCCESS or txFEE_BUMP_INNER_SUCCESS
+        elif mark == OPERATION:
+            groups += 1
+            wanted_groups[groups] = 0
+            slot, group, event_index = transaction << OPERATION_BITS | operation, groups, 0
+            operation += 1
+        elif mark == AFTER_OPERATIONS:
+            slot, group = transaction << OPERATION_BITS | LAST_OPERATION, 0
+        elif mark == CALL_EVENTS:
+            slot, group, event_index = transaction << OPERATION_BITS, first_group if operation else 0, 0
+        elif mark == STAGE:
+            if get_i32(at) == _BEFORE_ALL_TRANSACTIONS:
+                slot, event_index = 0, charges
+                charges += 1
+            elif get_i32(at) == _AFTER_TRANSACTION:
+                slot, event_index = transaction << OPERATION_BITS | LAST_OPERATION, late_refunds
+                late_refunds += 1
+            elif get_i32(at) == _AFTER_ALL_TRANSACTIONS:
+                slot, event_index = _LEDGER_LEVEL, refunds
+                refunds += 1
+            else:
+                return UNKNOWN_TAG
+        else:
+            if tx_hash:
+                change_index = 0
+            slot, tx_hash, group, change_type = _LEDGER_LEVEL, 0, 0, EVICTED
+    return count
+
+
+@kernel
+def copy_payloads(marks: Ints, records: Ints, count: int, wanted_groups: Ints, target: int) -> tuple[int, int]:
+    """Keeps the wanted records and the rest of their operations. Returns their count and payload size."""
+    kept, at = 0, target
+    for record in range(0, count * WIDTH, WIDTH):
+        if not records[record + WANTED] and not wanted_groups[records[record + GROUP]]:
+            continue
+        number, records[record + PAYLOAD] = records[record + PAYLOAD], at - target
+        for column in (TX_HASH, HAS_CONTRACT):
+            if records[record + column]:
+                move(at, records[record + column], 32)
+            at += 32
+        while marks[number] & _MARK_MASK != END:
+            if marks[number] & _MARK_MASK == PART:
+                start = marks[number] >> MARK_BITS
+                size = (marks[number + 1] >> MARK_BITS) - start
+                at = move(put32(at, size), start, size)
+            number += 1
+        if not records[record + IS_EVENT] and records[record + PARTS] == 1:
+            at = put32(at, -1)
+            records[record + PARTS] = 2
+        for column in range(WIDTH):
+            records[kept * WIDTH + column] = records[record + column]
+        kept += 1
+    return kept, at - target

@@ -1,0 +1,123 @@
+"""Scans LedgerCloseMeta XDR into a header and compact records."""
+
+import hashlib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from lumen_etl.addresses import contract_hash
+from lumen_etl.errors import XdrError
+from lumen_etl.native.jit import Buffer, Ints
+from lumen_etl.native.slices import address_of, scratch
+from lumen_etl.xdr import records, walker
+from lumen_etl.xdr.program import Program, compile_type
+
+MAX_LEDGER_BYTES = 256 << 20
+_USUAL_BYTES = 4 << 20
+_LAST_CLOSE_TIME = 253_402_300_799  # The end of the year 9999.
+
+_FAULTS = {
+    walker.CUT_SHORT: "the data is cut short",
+    walker.UNKNOWN_TAG: "unknown XDR tag: the data is corrupt, or from a protocol that needs a newer lumen-etl",
+    walker.TOO_LONG: "a length exceeds its limit",
+    walker.TOO_DEEP: "a value is nested too deeply",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    sequence: int
+    hash: bytes
+    previous_hash: bytes
+    close_time: int
+    protocol: int
+
+
+@dataclass(frozen=True, slots=True)
+class ScannedLedger:
+    header: Header
+    records: Ints
+    payload: Buffer
+
+
+@cache
+def ledger_program() -> Program:
+    return compile_type("LedgerCloseMeta", records.MARKS, records.SILENT)
+
+
+class Scanner:
+    """Keeps what `contracts` did (all of it if empty), with the rest of those operations. One for each thread."""
+
+    def __init__(self, contracts: Collection[str] = ()) -> None:
+        words = (np.frombuffer(contract_hash(contract), ">i8").tolist() for contract in contracts)
+        self._wanted = np.array(sorted(words), np.int64).reshape(-1)
+        self._stack = scratch(walker.STACK_SLOTS)
+        self._header = scratch(records.HEADER_END + 1)
+        self._allocate(_USUAL_BYTES)
+
+    def _allocate(self, size: int) -> None:
+        # Worst cases: two marks a word, and a record for a 24-byte event. Pages never touched cost nothing.
+        self._input: Buffer = np.empty(size, np.uint8)
+        self._payload: Buffer = np.empty(4 * size, np.uint8)
+        self._marks = scratch(size // 2)
+        self._groups = scratch(size // 4)
+        self._records = scratch(size // 20 * records.WIDTH)
+
+    def scan(self, read_into: Callable[[memoryview], int], count: int) -> Iterator[ScannedLedger]:
+        """The `count` ledgers that make up a stream. Only one needs to fit in memory."""
+        program = ledger_program()
+        start = filled = 0
+        while count:
+            base = address_of(self._input)
+            end = records.walk_ledger(program.code, program.entry, base + start, base + filled, self._stack, self._marks)
+            if end > 0:
+                yield self._collect()
+                start, count = end - base, count - 1
+                continue
+            if end != walker.CUT_SHORT:
+                raise XdrError(f"{_FAULTS[end]} (byte {self._stack[0] - base - start} of a ledger)")
+            unread = self._input[start:filled]
+            if len(unread) == len(self._input):
+                if len(unread) >= MAX_LEDGER_BYTES:
+                    raise XdrError(f"a ledger is larger than the limit of {MAX_LEDGER_BYTES >> 20} MiB")
+                self._allocate(4 * len(unread))
+            self._input[: len(unread)] = unread
+            start, filled = 0, len(unread)
+            while filled < len(self._input) and (size := read_into(self._input[filled:].data)):
+                filled += size
+            if filled == len(unread):
+                raise XdrError(_FAULTS[end])
+        if start < filled or read_into(self._input.data):
+            raise XdrError("there are extra bytes after the last ledger")
+
+    def _collect(self) -> ScannedLedger:
+        count = records.number_records(self._marks, self._wanted, self._header, self._records, self._groups)
+        if count < 0:
+            raise XdrError(_FAULTS[count])
+        kept, size = records.copy_payloads(self._marks, self._records, count, self._groups, address_of(self._payload))
+        return ScannedLedger(
+            self._read_header(),
+            self._records[: kept * records.WIDTH].reshape(-1, records.WIDTH).copy(),
+            self._payload[:size].copy(),
+        )
+
+    def _read_header(self) -> Header:
+        offsets, data = (self._header - address_of(self._input)).tolist(), self._input.data
+
+        def field(mark: int, size: int) -> bytes:
+            return bytes(data[offsets[mark] : offsets[mark] + size])
+
+        header = Header(
+            sequence=int.from_bytes(field(records.SEQUENCE, 4)),
+            hash=field(records.HASH, 32),
+            previous_hash=field(records.PARENT, 32),
+            close_time=int.from_bytes(field(records.CLOSE_TIME, 8)),
+            protocol=int.from_bytes(field(records.PROTOCOL, 4), signed=True),
+        )
+        if hashlib.sha256(data[offsets[records.PROTOCOL] : offsets[records.HEADER_END]]).digest() != header.hash:
+            raise XdrError(f"the header of ledger {header.sequence} does not match its hash")
+        if header.close_time > _LAST_CLOSE_TIME:
+            raise XdrError(f"ledger {header.sequence} has an impossible close time")
+        return header

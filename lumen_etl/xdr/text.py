@@ -1,0 +1,147 @@
+"""Writers of text for kernels: digits, hex, strkeys and JSON strings. Each returns the address after its output."""
+
+import binascii
+
+import numpy as np
+
+from lumen_etl.native.jit import Ints, helper
+from lumen_etl.native.memory import get_i32, get_u8, get_u32, move, put8, put16
+
+QUOTE, BACKSLASH, COMMA, COLON, MINUS, ZERO = b'"\\,:-0'
+CONTRACT_VERSION = 2 << 3
+
+_HEX = np.array(list(b"0123456789abcdef"), np.int64)
+_BASE32 = np.array(list(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ234567"), np.int64)
+_CRC16 = np.array([binascii.crc_hqx(bytes([byte]), 0) for byte in range(256)], np.int64)
+_SHORT_ESCAPES = np.array([dict(zip(b"\b\t\n\f\r", b"btnfr", strict=True)).get(byte, 0) for byte in range(32)])
+# Strkey versions of ScAddress kinds: G account, C contract, M muxed, B claimable balance, L pool, W muxed contract.
+_VERSIONS = np.array([6 << 3, CONTRACT_VERSION, 12 << 3, 1 << 3, 11 << 3, 22 << 3])
+_ACCOUNT, _CONTRACT, _MUXED_ACCOUNT, _CLAIMABLE_BALANCE, _POOL, _MUXED_CONTRACT = range(6)
+_HEX_PREFIX = int.from_bytes(b"0x")
+_UNICODE_ESCAPE = int.from_bytes(b"u0")
+
+
+@helper
+def put_digits(out: int, value: int, width: int) -> int:
+    """A non-negative value, zero-padded to exactly `width` digits."""
+    for at in range(out + width - 1, out - 1, -1):
+        put8(at, ZERO + value % 10)
+        value //= 10
+    return out + width
+
+
+@helper
+def put_integer(out: int, at: int, words: int, signed: bool, limbs: Ints) -> int:
+    """The big-endian integer of up to eight 32-bit words at `at`, in decimal. `limbs` is 8 slots of scratch."""
+    negative = signed and get_i32(at) < 0
+    carry = 1
+    for word in range(words - 1, -1, -1):
+        limbs[word] = get_u32(at + 4 * word)
+        if negative:
+            carry += limbs[word] ^ 0xFFFFFFFF
+            limbs[word], carry = carry & 0xFFFFFFFF, carry >> 32
+    if negative:
+        out = put8(out, MINUS)
+    # Nine digits at a time from the right, in room for the longest number, then moved into place.
+    end = start = out + 81
+    top = 0
+    while top < words:
+        remainder = 0
+        for word in range(top, words):
+            remainder = remainder << 32 | limbs[word]
+            limbs[word], remainder = remainder // 1_000_000_000, remainder % 1_000_000_000
+        start -= 9
+        put_digits(start, remainder, 9)
+        while top < words and limbs[top] == 0:
+            top += 1
+    while start < end - 1 and get_u8(start) == ZERO:
+        start += 1
+    return move(out, start, end - start)
+
+
+@helper
+def put_hex(out: int, at: int, size: int) -> int:
+    for source in range(at, at + size):
+        out = put16(out, _HEX[get_u8(source) >> 4] << 8 | _HEX[get_u8(source) & 15])
+    return out
+
+
+@helper
+def put_bytes(out: int, at: int, size: int) -> int:
+    return put_hex(put16(out, _HEX_PREFIX), at, size)
+
+
+@helper
+def put_strkey(out: int, version: int, at: int, size: int) -> int:
+    """`at` may lie in the scratch beyond `out + 80`."""
+    raw = out + 80
+    end = move(raw + 1, at, size)
+    put8(raw, version)
+    checksum = 0
+    for source in range(raw, end):
+        checksum = (checksum << 8 & 0xFFFF) ^ _CRC16[checksum >> 8 ^ get_u8(source)]
+    end = put8(put8(end, checksum), checksum >> 8)
+    put16(put16(end, 0), 0)
+    cursor = out
+    for source in range(raw, end, 5):
+        bits = get_u32(source) << 8 | get_u8(source + 4)
+        for shift in range(35, -1, -5):
+            cursor = put8(cursor, _BASE32[bits >> shift & 31])
+    return out + ((end - raw) * 8 + 4) // 5
+
+
+@helper
+def put_address(out: int, at: int) -> int:
+    """The ScAddress at `at`. Returns 0 for a kind without a known strkey."""
+    kind, key, size = get_i32(at), at + 4, 32
+    if kind == _ACCOUNT:
+        key += 4
+    elif kind == _CLAIMABLE_BALANCE:
+        key, size = key + 3, 33  # Its strkey keeps the id's type, in one byte.
+    elif kind in (_MUXED_ACCOUNT, _MUXED_CONTRACT):
+        move(move(out + 81, key + 8, 32), key, 8)  # XDR has the id first, a strkey last.
+        key, size = out + 81, 40
+    elif kind not in (_CONTRACT, _POOL):
+        return 0
+    return put_strkey(out, _VERSIONS[kind], key, size)
+
+
+@helper
+def is_text(at: int, size: int) -> bool:
+    """Valid UTF-8 without a NUL, which is what PostgreSQL can store."""
+    end = at + size
+    while at < end:
+        lead = get_u8(at)
+        at += 1
+        if 0 < lead < 0x80:
+            continue
+        extra = 1 if lead < 0xE0 else 2 if lead < 0xF0 else 3
+        if not 0xC2 <= lead <= 0xF4 or at + extra > end:
+            return False
+        code = lead & (0x3F >> extra)
+        for _ in range(extra):
+            if get_u8(at) >> 6 != 2:
+                return False
+            code = code << 6 | get_u8(at) & 0x3F
+            at += 1
+        if code < (0x80 if extra == 1 else 0x800 if extra == 2 else 0x10000):
+            return False
+        if code > 0x10FFFF or 0xD800 <= code <= 0xDFFF:
+            return False
+    return True
+
+
+@helper
+def put_escaped(out: int, at: int, size: int) -> int:
+    """The inside of a JSON string, spelled as `json.dumps(ensure_ascii=False)` spells it."""
+    for source in range(at, at + size):
+        byte = get_u8(source)
+        if byte in (QUOTE, BACKSLASH):
+            out = put8(put8(out, BACKSLASH), byte)
+        elif byte >= 32:
+            out = put8(out, byte)
+        elif _SHORT_ESCAPES[byte]:
+            out = put8(put8(out, BACKSLASH), _SHORT_ESCAPES[byte])
+        else:
+            out = put_hex(put8(put16(put8(out, BACKSLASH), _UNICODE_ESCAPE), ZERO), source, 1)
+    return out
