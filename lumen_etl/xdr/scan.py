@@ -9,6 +9,7 @@ import numpy as np
 
 from lumen_etl.addresses import contract_hash
 from lumen_etl.errors import XdrError
+from lumen_etl.headers import Header
 from lumen_etl.native.jit import Buffer, Ints
 from lumen_etl.native.slices import address_of, scratch
 from lumen_etl.xdr import records, walker
@@ -24,15 +25,6 @@ _FAULTS = {
     walker.TOO_LONG: "a length exceeds its limit",
     walker.TOO_DEEP: "a value is nested too deeply",
 }
-
-
-@dataclass(frozen=True, slots=True)
-class Header:
-    sequence: int
-    hash: bytes
-    previous_hash: bytes
-    close_time: int
-    protocol: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,55 @@
+"""Turns `--from` and `--to` into ledgers."""
+
+import re
+from bisect import bisect_left
+from datetime import UTC, date, datetime, time
+from functools import cache
+
+from lumen_etl.errors import ConfigError
+from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Span
+from lumen_etl.sources.base import Source
+from lumen_etl.store.scope import Scope
+
+_LEDGER = re.compile(r"[0-9]{1,12}|[0-9]{1,3}([,_][0-9]{3})+")
+_YEAR_FIRST = re.compile(r"([0-9]{4})[-/.]([0-9]{1,2})[-/.]([0-9]{1,2})(?:[T ]+(.+))?")
+
+
+def parse_bound(text: str, *, is_end: bool) -> int | datetime:
+    """A ledger, or a time (UTC unless it says otherwise). A date alone means the whole of that day."""
+    text = text.strip()
+    if _LEDGER.fullmatch(text):
+        if not 0 <= (ledger := int(re.sub("[,_]", "", text))) <= LAST_LEDGER:
+            raise ConfigError(f"ledger {text} is past the limit of {LAST_LEDGER}")
+        return ledger
+    if not (match := _YEAR_FIRST.fullmatch(text.upper())):
+        raise ConfigError(f"{text!r} is not a ledger number, or a date with the year first, such as 2026-06-19")
+    try:
+        clock = time.max if is_end else time.min
+        if match[4]:
+            clock = time.fromisoformat(match[4].replace("UTC", "Z").replace(" ", ""))
+        return datetime.combine(date(*map(int, match.group(1, 2, 3))), clock, clock.tzinfo or UTC)
+    except ValueError as error:
+        raise ConfigError(f"{text!r} is not a valid time: {error}") from None
+
+
+def resolve_span(source: Source, start: int | datetime, end: int | datetime) -> Span:
+    """Searches the source for times, since the interval between ledgers varies."""
+    extent = cache(source.extent)
+
+    def first_after(timestamp: float) -> int:
+        if (held := extent()) is None:
+            raise ConfigError("this source cannot be listed, so it cannot be searched by date; give ledger numbers")
+        ledgers = range(held.first, held.last + 1)
+        return held.first + bisect_left(ledgers, True, key=lambda ledger: _close_time(source, ledger) > timestamp)
+
+    first = start if isinstance(start, int) else first_after(start.timestamp() - 1e-6)
+    last = end if isinstance(end, int) else first_after(end.timestamp()) - 1
+    first = max(first, FIRST_LEDGER)
+    if first > last:
+        raise ConfigError(f"the source has no ledger from {start} to {end}" if extent.cache_info().misses else f"--from {start} is after --to {end}")
+    return Span(first, last)
+
+
+def _close_time(source: Source, ledger: int) -> int:
+    (scanned,) = source.read(Scope(Span(ledger, ledger)))
+    return scanned.header.close_time

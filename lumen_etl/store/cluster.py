@@ -1,0 +1,204 @@
+"""The private PostgreSQL server. It starts with the first process that needs it and stops with the last."""
+
+import asyncio
+import fcntl
+import os
+import pwd
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import platformdirs
+import psycopg
+
+from lumen_etl.concurrency import CORES
+from lumen_etl.errors import StoreError
+
+MAJOR_VERSION = 17
+_USER = "lumen"
+_START_TIMEOUT_SECS = 600  # Recovery after a crash replays up to max_wal_size.
+_SERVER_SETTINGS = {
+    "listen_addresses": "127.0.0.1",
+    "unix_socket_directories": "",
+    "shared_buffers": "512MB",
+    # A table filled in the transaction that creates it is then synced at commit instead of written twice.
+    "wal_level": "minimal",
+    "max_wal_senders": 0,
+    "max_wal_size": "2GB",
+    "backend_flush_after": "2MB",
+    "default_toast_compression": "lz4",
+    "max_parallel_maintenance_workers": min(CORES - 1, 7),
+    # Room for SQL that reads every segment of a table.
+    "max_locks_per_transaction": 512,
+    "client_connection_check_interval": "1s",
+    "timezone": "UTC",
+}
+
+
+class Cluster:
+    """Three file locks, which the kernel frees however a process dies, carry all the state: `control` orders
+    starts and stops, `users` is shared by the processes using the server, and the server itself holds `server`."""
+
+    def __init__(self, home: Path) -> None:
+        self.folder = home / "postgres"
+        self._data = self.folder / "data"
+        self._log = self.folder / "server.log"
+
+    def url(self, database: str) -> str:
+        password, port = ((self.folder / name).read_text() for name in ("password", "port"))
+        return f"postgresql://{_USER}:{password}@127.0.0.1:{port}/{database}?sslmode=disable&gssencmode=disable"
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            users = (self.folder / "users.lock").open("a")
+        except OSError as error:
+            raise StoreError(f"cannot use {self.folder} (set by LUMEN_HOME): {error.strerror}") from error
+        with users:
+            try:
+                with _locked(self.folder / "control.lock"):
+                    fcntl.flock(users, fcntl.LOCK_SH)
+                    self._start()
+                yield
+            finally:
+                with _locked(self.folder / "control.lock"):
+                    fcntl.flock(users, fcntl.LOCK_UN)
+                    if _try_lock(users):
+                        self._stop()
+                        fcntl.flock(users, fcntl.LOCK_UN)
+
+    def _server_is_up(self) -> bool:
+        with (self.folder / "server.lock").open("a") as server:
+            return not _try_lock(server)
+
+    def _start(self) -> None:
+        deadline = time.monotonic() + _START_TIMEOUT_SECS
+        launched = False
+        while time.monotonic() < deadline:
+            if not self._server_is_up():
+                if launched:
+                    break
+                self._launch()
+                launched = True
+            with suppress(psycopg.OperationalError):
+                psycopg.connect(self.url("postgres"), connect_timeout=5).close()
+                return
+            time.sleep(0.02)
+        last_lines = "\n".join(self._log.read_text(errors="replace").splitlines()[-5:])
+        raise StoreError(f"the private PostgreSQL did not start. The end of {self._log}:\n{last_lines}")
+
+    def _launch(self) -> None:
+        programs = install_postgres()
+        if not self._data.exists():
+            self._create(programs)
+        (self._data / "postmaster.pid").unlink(missing_ok=True)  # Stale: no server holds the lock.
+        options = [f"--{name}={value}" for name, value in {**_SERVER_SETTINGS, "port": self._choose_port()}.items()]
+        with _locked(self.folder / "server.lock") as server, self._log.open("a") as log:
+            subprocess.Popen(
+                [*_without_root(), programs / "postgres", "-D", self._data, *options],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd="/",
+                env=_SERVER_ENVIRONMENT,
+                pass_fds=[server.fileno()],
+                start_new_session=True,
+            )
+
+    def _create(self, programs: Path) -> None:
+        for abandoned in self.folder.glob("data.new-*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        draft, password = self.folder / f"data.new-{os.getpid()}", self.folder / "password"
+        password.touch(mode=0o600)
+        password.write_text(secrets.token_hex(32))
+        # The password is random, so stretching it would only slow each of Dagster's many connections.
+        options = ["--auth=scram-sha-256", "--set=scram_iterations=1", "--encoding=UTF8", "--no-locale"]
+        command: list[str | Path] = [programs / "initdb", "-D", draft, "-U", _USER, "--pwfile", password, *options]
+        result = subprocess.run(
+            [*_without_root(), *command], capture_output=True, text=True, cwd="/", env=_SERVER_ENVIRONMENT
+        )
+        if result.returncode:
+            raise StoreError(f"could not create the private PostgreSQL in {self.folder}: {result.stderr.strip()}")
+        draft.rename(self._data)
+
+    def _choose_port(self) -> int:
+        """The last one if it is free, so that saved connections keep working."""
+        record = self.folder / "port"
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind(("127.0.0.1", int(record.read_text())))
+            except (OSError, ValueError):
+                probe.bind(("127.0.0.1", 0))
+            port: int = probe.getsockname()[1]
+        record.write_text(str(port))
+        return port
+
+    def _stop(self) -> None:
+        while self._server_is_up():
+            with suppress(FileNotFoundError, ProcessLookupError, IndexError):
+                os.kill(int((self._data / "postmaster.pid").read_text().split()[0]), signal.SIGINT)
+            time.sleep(0.02)
+
+
+_SERVER_ENVIRONMENT = {"PATH": os.environ.get("PATH", os.defpath), "LC_ALL": "C"}
+
+
+def install_postgres() -> Path:
+    """The folder of the PostgreSQL programs, fetched from conda-forge on first use and shared by a user's homes."""
+    prefix = platformdirs.user_cache_path("lumen-etl", ensure_exists=True) / f"postgresql-{MAJOR_VERSION}"
+    with _locked(prefix.with_suffix(".lock")):
+        if not (prefix / "installed").exists():
+            print(f"Installing PostgreSQL {MAJOR_VERSION} in {prefix}", file=sys.stderr)
+            shutil.rmtree(prefix, ignore_errors=True)
+            try:
+                asyncio.run(_install(prefix))
+            except Exception as error:
+                raise StoreError(f"could not install PostgreSQL ({error}); set DATABASE_URL to use your own") from error
+            (prefix / "installed").touch()
+    return prefix / "bin"
+
+
+async def _install(prefix: Path) -> None:
+    import rattler
+
+    wanted = [f"postgresql {MAJOR_VERSION}.*"]
+    packages = await rattler.solve(["conda-forge"], wanted, virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(packages, prefix, show_progress=False)
+
+
+def _without_root() -> list[str]:
+    """PostgreSQL refuses to run as root. It runs as `nobody`, keeping only root's way through closed folders,
+    so no permission has to be loosened and other processes of `nobody` stay locked out."""
+    if os.geteuid():
+        return []
+    if not shutil.which("setpriv"):
+        raise StoreError("as root, the private PostgreSQL needs setpriv (util-linux); install it or set DATABASE_URL")
+    nobody = pwd.getpwnam("nobody")
+    identity = [f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}", "--clear-groups"]
+    access = ["--securebits=+no_setuid_fixup", "--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
+    return ["setpriv", *identity, *access]
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[IO[str]]:
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield file
+
+
+def _try_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

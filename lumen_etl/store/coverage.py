@@ -1,0 +1,123 @@
+"""Which ledgers were asked for, and which each table holds, for which contracts and at which version."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
+from typing import NamedTuple
+
+from psycopg.types.multirange import Int4Multirange, Multirange
+from psycopg.types.range import Range
+
+from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
+from lumen_etl.store.database import Connection
+from lumen_etl.store.scope import EVERY_CONTRACT, Scope
+
+ALL_LEDGERS = Span(FIRST_LEDGER, LAST_LEDGER)
+OUTDATED = "outdated"  # The version of rows whose inputs changed after they were built.
+
+
+class Entry(NamedTuple):
+    contract: str
+    version: str
+    source: str
+    ledgers: Ranges
+
+
+class Coverage:
+    """One table's coverage. A contract's own entry overrides the one for every contract."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self.entries = list(entries)
+
+    def _union(self, contract: str, version: str | None = None) -> Ranges:
+        matching = (e for e in self.entries if e.contract == contract and version in (None, e.version))
+        return Ranges(span for entry in matching for span in entry.ledgers)
+
+    def held(self, contract: str) -> Ranges:
+        """At any version."""
+        return self._union(EVERY_CONTRACT) | self._union(contract)
+
+    def current(self, version: str, contracts: Iterable[str] = ()) -> Ranges:
+        """The ledgers held at `version` for all of `contracts`, or for every contract if there are none."""
+        general = self._union(EVERY_CONTRACT, version)
+        if not contracts:
+            return general - Ranges(span for e in self.entries if e.version != version for span in e.ledgers)
+        common = Ranges([ALL_LEDGERS])
+        for contract in contracts:
+            common &= general - self._union(contract) | self._union(contract, version)
+        return common
+
+    def scopes(self, within: Scope) -> Iterator[Scope]:
+        """What is held of `within`, as scopes that do not overlap."""
+        bounds = Ranges([within.span])
+        by_contract = {entry.contract: self._union(entry.contract) & bounds for entry in self.entries}
+        return split_into_scopes(by_contract, within.contracts)
+
+
+def split_into_scopes(by_contract: Mapping[str, Ranges], only: frozenset[str] = frozenset()) -> Iterator[Scope]:
+    general = by_contract.get(EVERY_CONTRACT, Ranges())
+    yield from (Scope(span, only) for span in general)
+    toggles: dict[int, set[str]] = defaultdict(set)
+    for contract, ledgers in by_contract.items():
+        if not only or contract in only:
+            for span in ledgers - general:
+                toggles[span.first].add(contract)
+                toggles[span.last + 1].add(contract)
+    active: frozenset[str] = frozenset()
+    for start, end in pairwise(sorted(toggles)):
+        active ^= toggles[start]
+        if active:
+            yield Scope(Span(start, end - 1), active)
+
+
+def _multirange(span: Span) -> Int4Multirange:
+    return Int4Multirange([Range(span.first, span.last + 1)])
+
+
+def _ranges(ledgers: Multirange[int]) -> Ranges:
+    return Ranges((piece.lower, piece.upper - 1) for piece in ledgers if piece.lower and piece.upper)
+
+
+def read_coverage(connection: Connection, table: str, within: Span = ALL_LEDGERS) -> Coverage:
+    rows = connection.execute(
+        "select contract_id, version, source, ledgers * %s from lumen.coverage where table_name = %s order by 1, 2, 3",
+        [_multirange(within), table],
+    )
+    return Coverage(Entry(*row[:3], _ranges(row[3])) for row in rows if row[3])
+
+
+def record_coverage(connection: Connection, table: str, scope: Scope, version: str, source: str) -> None:
+    """Call it under the publish lock, in the transaction that writes the rows."""
+    ledgers, keys = _multirange(scope.span), scope.coverage_keys
+    connection.execute(
+        """update lumen.coverage set ledgers = ledgers - %s
+           where table_name = %s and ledgers && %s and (%s or contract_id = any(%s))""",
+        [ledgers, table, ledgers, not scope.contracts, keys],
+    )
+    connection.execute(
+        """insert into lumen.coverage as held select %s, unnest(%s::text[]), %s, %s, %s
+           on conflict (table_name, contract_id, version, source) do update set ledgers = held.ledgers + excluded.ledgers""",
+        [table, keys, version, source, ledgers],
+    )
+    connection.execute("delete from lumen.coverage where table_name = %s and isempty(ledgers)", [table])
+
+
+def read_wanted(connection: Connection, within: Span = ALL_LEDGERS) -> dict[str, Ranges]:
+    rows = connection.execute("select contract_id, ledgers * %s from lumen.wanted order by 1", [_multirange(within)])
+    return {contract: _ranges(ledgers) for contract, ledgers in rows if ledgers}
+
+
+def record_wanted(connection: Connection, scope: Scope) -> None:
+    connection.execute(
+        """insert into lumen.wanted as asked select unnest(%s::text[]), %s
+           on conflict (contract_id) do update set ledgers = asked.ledgers + excluded.ledgers""",
+        [scope.coverage_keys, _multirange(scope.span)],
+    )
+
+
+def gaps(wanted: Mapping[str, Ranges], coverage: Coverage, version: str) -> Ranges:
+    """The ledgers that are wanted for some contract and not held for it at `version`."""
+    missing = Ranges()
+    for contract, ledgers in wanted.items():
+        missing |= ledgers - coverage.current(version, () if contract == EVERY_CONTRACT else [contract])
+    return missing

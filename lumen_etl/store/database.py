@@ -1,0 +1,130 @@
+"""Opens the database of one network, migrated and ready."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import psycopg
+from psycopg import sql
+
+from lumen_etl.errors import ChainError, ConfigError, StoreError
+from lumen_etl.networks import Network
+from lumen_etl.settings import DEFAULT_PARTITION_LEDGERS, Settings
+from lumen_etl.store.cluster import Cluster
+from lumen_etl.store.migrations import migrate
+
+Connection = psycopg.Connection[tuple[Any, ...]]
+
+MAX_SEGMENT_LEDGERS = 10_000
+_OLDEST_SERVER = 150000
+
+
+class Lock(IntEnum):
+    """The first key of each advisory lock. A writer takes SEGMENT, then PUBLISH."""
+
+    SCHEMA = 0x4C554D01
+    SEGMENT = 0x4C554D02
+    PUBLISH = 0x4C554D03
+    RUN = 0x4C554D04
+
+
+@dataclass(frozen=True)
+class Database:
+    url: str = field(repr=False)
+    network: Network | None
+    partition_ledgers: int
+    private_folder: Path | None = None
+
+    @property
+    def segment_ledgers(self) -> int:
+        return segment_size(self.partition_ledgers)
+
+    def connect(self) -> Connection:
+        return connect(self.url)
+
+
+def segment_size(partition_ledgers: int) -> int:
+    """Ledgers in a physical partition. The cap bounds what one write holds in memory and can lose in a crash."""
+    return min(partition_ledgers, MAX_SEGMENT_LEDGERS)
+
+
+def connect(url: str) -> Connection:
+    try:
+        return psycopg.connect(url, autocommit=True, connect_timeout=10, application_name="lumen-etl")
+    except psycopg.ProgrammingError:
+        # libpq's own message would quote the URL, password and all.
+        raise ConfigError("DATABASE_URL is malformed; it looks like postgresql://user:password@host:5432/db") from None
+    except psycopg.OperationalError as error:
+        raise StoreError(f"cannot reach PostgreSQL: {error}") from error
+
+
+def scalar(connection: Connection, query: str | sql.Composed, parameters: Any = None) -> Any:
+    """The first column of the first row, or None."""
+    row = connection.execute(query, parameters).fetchone()
+    return row[0] if row else None
+
+
+def lock_for_transaction(connection: Connection, lock: Lock) -> None:
+    connection.execute("select pg_advisory_xact_lock(%s, 0)", [lock.value])
+
+
+@contextmanager
+def open_database(settings: Settings, network: Network | None = None) -> Iterator[Database]:
+    """`network` is that of the source about to be read, if any. A database keeps the first one it is given."""
+    network = network or settings.chosen_network
+    with ExitStack() as stack:
+        url, folder = settings.database_url, None
+        if url is None:
+            cluster = Cluster(settings.lumen_home)
+            stack.enter_context(cluster.running())
+            network = _remember(cluster.folder / "network", network)
+            url, folder = _private_database(cluster, network or Network.named("mainnet")), cluster.folder
+        with connect(url) as connection:
+            _check_server(connection)
+            migrate(connection, url, Lock.SCHEMA)
+            network, partition_ledgers = _bind(connection, network, settings.partition_ledgers)
+        yield Database(url, network, partition_ledgers, folder)
+
+
+def _remember(record: Path, network: Network | None) -> Network | None:
+    if network is None:
+        return Network(record.read_text(encoding="utf-8")) if record.exists() else None
+    draft = record.with_suffix(f".{os.getpid()}")
+    draft.write_text(network.passphrase, encoding="utf-8")
+    draft.replace(record)
+    return network
+
+
+def _private_database(cluster: Cluster, network: Network) -> str:
+    name = f"custom_{network.id.hex()[:12]}" if network.name == "custom" else network.name
+    duplicate = (psycopg.errors.DuplicateDatabase, psycopg.errors.UniqueViolation)
+    with connect(cluster.url("postgres")) as connection, suppress(*duplicate):
+        if not scalar(connection, "select true from pg_database where datname = %s", [name]):
+            connection.execute(sql.SQL("create database {}").format(sql.Identifier(name)))
+    return cluster.url(name)
+
+
+def _check_server(connection: Connection) -> None:
+    if connection.info.server_version < _OLDEST_SERVER:
+        raise StoreError(f"PostgreSQL 15 or later is needed, and this is {connection.info.server_version // 10000}")
+    if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
+        raise StoreError(f"the database's encoding is {encoding}; contracts' text needs one created with UTF8")
+
+
+def _bind(connection: Connection, network: Network | None, partition_ledgers: int | None) -> tuple[Network | None, int]:
+    read = "select network_passphrase, partition_ledgers from lumen.identity"
+    size = partition_ledgers or DEFAULT_PARTITION_LEDGERS
+    if network and not connection.execute(read).fetchone():
+        connection.execute("insert into lumen.identity values (%s, %s) on conflict do nothing", [network.passphrase, size])
+    if not (row := connection.execute(read).fetchone()):
+        return None, size
+    bound = Network(row[0])
+    if network and network != bound:
+        raise ChainError(f"this database holds {bound}, not {network}; use another DATABASE_URL")
+    if partition_ledgers and partition_ledgers != row[1]:
+        raise ConfigError(f"PARTITION_LEDGERS is fixed at {row[1]} in this database; unset it, or use a new database")
+    return bound, row[1]

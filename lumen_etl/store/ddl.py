@@ -1,0 +1,40 @@
+"""Pieces of SQL shared by tables and their segments."""
+
+from collections.abc import Iterable, Sequence
+
+from psycopg import sql
+
+from lumen_etl.store.database import Connection
+from lumen_etl.store.tables import ORIGIN, SQL_TYPES, Column, TableSpec
+
+
+def physical(name: str) -> sql.Identifier:
+    return sql.Identifier("lumen_rows", name)
+
+
+def names(columns: Iterable[str]) -> sql.Composed:
+    return sql.SQL(", ").join(map(sql.Identifier, columns))
+
+
+def all_columns(spec: TableSpec) -> sql.Composed:
+    return names(["digest", "created_at", *(column.name for column in spec.stored_columns)])
+
+
+def column_definition(column: Column) -> sql.Composed:
+    sql_type = SQL_TYPES[column.kind]
+    collation = ' collate "C"' if sql_type == "text" else ""
+    required = " not null" if column in ORIGIN and column.name != "tx_hash" else ""
+    return sql.SQL("{} " + sql_type + collation + required).format(sql.Identifier(column.name))
+
+
+def definitions(spec: TableSpec) -> sql.Composed:
+    own = sql.SQL("digest int8 not null, created_at timestamptz not null default now()")
+    return sql.SQL(", ").join([own, *map(column_definition, spec.stored_columns)])
+
+
+def create_indexes(connection: Connection, table: str, indexes: Sequence[Sequence[str]]) -> None:
+    """The first is the table's unique key."""
+    for number, columns in enumerate(indexes):
+        template = "create index {} on {} ({})" if number else "create unique index {} on {} ({}) nulls not distinct"
+        name = sql.Identifier(f"{table}${number}")
+        connection.execute(sql.SQL(template).format(name, physical(table), names(dict.fromkeys(columns))))

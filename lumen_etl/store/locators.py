@@ -1,0 +1,80 @@
+"""Finds the ledgers that hold a value, without visiting every segment.
+
+An entry packs a value's hash (bucket and fingerprint), a tag of the contract and the ledger's offset in its
+segment. A row of `lumen.locators` holds one bucket of one write, so a search reads one small row for each segment
+and a bulk write adds thousands of rows, not millions. Entries are hints: a few are false, and none is missing.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lumen_etl.ranges import Span
+from lumen_etl.store.database import Connection
+from lumen_etl.store.hashing import hash_bytes
+
+BUCKET_BITS, FINGERPRINT_BITS, TAG_BITS, OFFSET_BITS = 13, 24, 12, 14
+KEY_BITS = BUCKET_BITS + FINGERPRINT_BITS
+KEY_SHIFT = TAG_BITS + OFFSET_BITS
+HASH_BITS = 63
+
+TRANSACTIONS = "events.tx_hash"
+TOPICS = "events.topics"
+LOCATED_TOPICS = 4
+OTHER_ADDRESSES = LOCATED_TOPICS  # The place of an address in the value, inside a topic, or in a later topic.
+
+
+@dataclass(frozen=True)
+class Key:
+    lookup: str
+    hash: int
+    contract: str | None = None
+
+
+def transaction_key(tx_hash: bytes) -> Key:
+    return Key(TRANSACTIONS, hash_bytes(tx_hash))
+
+
+def topic_key(contract: str, place: int, json_text: str) -> Key:
+    """The contract is part of the hash, since a topic such as `transfer` is in every ledger of many contracts."""
+    return Key(TOPICS, hash_bytes(json_text.encode(), hash_bytes(contract.encode()) ^ place))
+
+
+def column_key(table: str, column: str, value: str, contract: str | None) -> Key:
+    return Key(f"{table}.{column}", hash_bytes(value.encode()), contract)
+
+
+def locate(connection: Connection, keys: Sequence[Key], span: Span, segment_ledgers: int) -> Iterator[list[int]]:
+    """The ledgers of `span` that may hold all the keys: a list for each segment, newest first."""
+    lowest, segment = span.first - span.first % segment_ledgers, span.last
+    while segment >= lowest:
+        candidates: dict[Key, tuple[int, set[int]]] = {}
+        # Each key moves the search back to its own newest segment, until all stand on the same one.
+        while behind := [key for key in keys if key not in candidates or candidates[key][0] > segment]:
+            if not (found := _newest(connection, behind[0], lowest, segment)):
+                return
+            candidates[behind[0]], segment = found, found[0]
+        ledgers = set.intersection(*(ledgers for _, ledgers in candidates.values()))
+        yield sorted((ledger for ledger in ledgers if span.first <= ledger <= span.last), reverse=True)
+        segment -= 1
+
+
+def _newest(connection: Connection, key: Key, lowest: int, highest: int) -> tuple[int, set[int]] | None:
+    prefix = key.hash >> HASH_BITS - KEY_BITS
+    row = connection.execute(
+        """select segment, string_agg(entries, '') from lumen.locators
+           where lookup = %s and bucket = %s and segment between %s and %s and %s::int4 = any(fingerprints)
+           group by segment order by segment desc limit 1""",
+        [key.lookup, prefix >> FINGERPRINT_BITS, lowest, highest, prefix & (1 << FINGERPRINT_BITS) - 1],
+        binary=True,
+    ).fetchone()
+    if row is None:
+        return None
+    entries = np.frombuffer(row[1], "<i8")
+    if key.contract is None:
+        entries = entries[entries >> KEY_SHIFT == prefix]
+    else:
+        tag = hash_bytes(key.contract.encode()) >> HASH_BITS - TAG_BITS
+        entries = entries[entries >> OFFSET_BITS == prefix << TAG_BITS | tag]
+    return row[0], set(((entries & (1 << OFFSET_BITS) - 1) + row[0]).tolist())

@@ -1,0 +1,43 @@
+"""One row of running totals, so that health checks and metrics never count anything."""
+
+from dataclasses import dataclass
+
+from lumen_etl.store.database import Connection
+
+
+@dataclass(frozen=True)
+class Progress:
+    last_ledger: int | None
+    chain_tip: int | None
+    seconds_since_advance: int | None
+    seconds_since_close: int | None
+    events_stored: int
+    events_ingested: int
+    errors: int
+
+    @property
+    def lag(self) -> int:
+        return max((self.chain_tip or 0) - (self.last_ledger or 0), 0)
+
+
+def read_progress(connection: Connection) -> Progress:
+    rows = connection.execute(
+        """select last_ledger, chain_tip, extract(epoch from now() - advanced_at)::int8,
+                  (select extract(epoch from now() - closed_at)::int8 from lumen.ledgers where sequence = last_ledger),
+                  events_stored, events_ingested, errors
+           from lumen.progress"""
+    )
+    return Progress(*rows.fetchall()[0])
+
+
+def record_write(connection: Connection, last_ledger: int, events_written: int, events_gained: int) -> None:
+    connection.execute(
+        """update lumen.progress set last_ledger = greatest(last_ledger, %(last)s),
+               chain_tip = greatest(chain_tip, %(last)s), advanced_at = clock_timestamp(),
+               events_ingested = events_ingested + %(written)s, events_stored = events_stored + %(gained)s""",
+        {"last": last_ledger, "written": events_written, "gained": events_gained},
+    )
+
+
+def record_error(connection: Connection) -> None:
+    connection.execute("update lumen.progress set errors = errors + 1")

@@ -1,0 +1,108 @@
+"""Makes the database's tables and views match their declarations."""
+
+from collections.abc import Iterable
+
+import msgspec
+from psycopg import errors, sql
+
+from lumen_etl.errors import PluginError, StoreError
+from lumen_etl.positions import INDEX_BITS, LAST_INDEX
+from lumen_etl.store import latest
+from lumen_etl.store.database import Connection, Lock, lock_for_transaction
+from lumen_etl.store.ddl import column_definition, create_indexes, definitions, physical
+from lumen_etl.store.tables import ORIGIN, Column, Kind, TableSpec
+
+_ROW_ID = sql.SQL(
+    f"lpad(((ledger::int8 << 32) | (position >> {INDEX_BITS}))::text, 19, '0')"
+    f" || '-' || lpad((position & {LAST_INDEX})::text, 10, '0')"
+)
+
+
+def declared_tables(connection: Connection) -> dict[str, TableSpec]:
+    rows = connection.execute("select name, declaration from lumen.tables order by name")
+    return {name: msgspec.convert(declaration, TableSpec) for name, declaration in rows}
+
+
+def shown_columns(spec: TableSpec) -> list[Column]:
+    """The columns of a table's view."""
+    position, closed_at, ledger, contract, tx_hash = ORIGIN
+    row_id = Column(spec.id_column, Kind.TEXT, "Sorts in chain order. An event's id is the one Stellar RPC gives it.")
+    created_at = Column("created_at", Kind.TIMESTAMP, "When the row was stored.")
+    return [row_id, contract, ledger, closed_at, tx_hash, *spec.columns, position, created_at]
+
+
+def declare_tables(connection: Connection, specs: Iterable[TableSpec]) -> None:
+    """`specs` lists each latest table after its append table. Tables that are left out are left alone."""
+    declared = declared_tables(connection)
+    for spec in specs:
+        if declared.get(spec.name) == spec:
+            continue
+        try:
+            with connection.transaction():
+                lock_for_transaction(connection, Lock.PUBLISH)
+                _declare(connection, spec, declared_tables(connection).get(spec.name))
+        except (errors.DuplicateTable, errors.DependentObjectsStillExist, errors.InsufficientPrivilege) as error:
+            raise StoreError(f"cannot set up the table {spec.name}: {error}") from error
+
+
+def _layout(spec: TableSpec) -> object:
+    return spec.shape, spec.key, spec.indexes, spec.id_column
+
+
+def _declare(connection: Connection, spec: TableSpec, old: TableSpec | None) -> None:
+    if old and old.latest_of != spec.latest_of:
+        raise PluginError(f"the database has another kind of table named {spec.name}; choose a new name")
+    if old is None or _layout(old) != _layout(spec):
+        if old and not spec.latest_of and spec.version <= old.version:
+            raise PluginError(
+                f"the columns, key or indexes of {spec.name} differ from the database's, at version {old.version}; "
+                f"raise its version to {old.version + 1}"
+            )
+        view = sql.Identifier("public", spec.name)
+        if old and old.public:
+            connection.execute(sql.SQL("drop view if exists {}").format(view))
+        _shape(connection, spec, old)
+        if spec.public:
+            columns = sql.SQL(", ").join(_shown(spec, column) for column in shown_columns(spec))
+            connection.execute(sql.SQL("create view {} as select {} from {}").format(view, columns, physical(spec.name)))
+    if spec.public:
+        _describe(connection, spec)
+    connection.execute(
+        "insert into lumen.tables values (%s, %s) on conflict (name) do update set declaration = excluded.declaration",
+        [spec.name, msgspec.json.encode(spec).decode()],
+    )
+
+
+def _shape(connection: Connection, spec: TableSpec, old: TableSpec | None) -> None:
+    table = physical(spec.name)
+    if spec.latest_of:
+        connection.execute(sql.SQL("drop table if exists {}").format(table))
+        connection.execute(sql.SQL("create table {} ({})").format(table, definitions(spec)))
+        create_indexes(connection, spec.name, [spec.key, ("ledger",), *spec.indexes])
+        latest.fill(connection, spec)
+    elif old is None:
+        connection.execute(sql.SQL("create table {} ({}) partition by range (ledger)").format(table, definitions(spec)))
+    else:
+        # Old rows stay readable, with nulls in the new columns, until their ledgers are rebuilt.
+        kept = old.shape & spec.shape
+        for column in old.columns:
+            if (column.name, column.kind) not in kept:
+                connection.execute(sql.SQL("alter table {} drop {}").format(table, sql.Identifier(column.name)))
+        for column in spec.columns:
+            if (column.name, column.kind) not in kept:
+                connection.execute(sql.SQL("alter table {} add {}").format(table, column_definition(column)))
+
+
+def _shown(spec: TableSpec, column: Column) -> sql.Composable:
+    name = sql.Identifier(column.name)
+    if column.name == spec.id_column:
+        return sql.SQL('({}) collate "C" as {}').format(_ROW_ID, name)
+    template = {Kind.HASH: "encode({0}, 'hex') as {0}", Kind.DECODED: "{0}::jsonb as {0}"}.get(column.kind, "{0}")
+    return sql.SQL(template).format(name)
+
+
+def _describe(connection: Connection, spec: TableSpec) -> None:
+    connection.execute(sql.SQL("comment on view {} is {}").format(sql.Identifier("public", spec.name), spec.description))
+    for column in shown_columns(spec):
+        name = sql.Identifier("public", spec.name, column.name)
+        connection.execute(sql.SQL("comment on column {} is {}").format(name, column.description))

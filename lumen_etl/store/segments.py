@@ -1,0 +1,42 @@
+"""Segments: the physical partitions of a table, named `table$first ledger$random`."""
+
+import secrets
+
+from psycopg import sql
+
+from lumen_etl.store.database import Connection, Lock, scalar
+from lumen_etl.store.ddl import physical
+
+
+def new_name(table: str, segment: int) -> str:
+    return f"{table}${segment:010d}${secrets.token_hex(3)}"
+
+
+def attached(connection: Connection, table: str, segment: int | None = None) -> list[str]:
+    """The names of a table's segments, or of one of them, newest first."""
+    prefix = f"{table}$" if segment is None else f"{table}${segment:010d}$"
+    rows = connection.execute(
+        """select relname::text from pg_class
+           where relname > %s::name and relname < %s::name and relispartition and relkind = 'r'
+             and relnamespace = 'lumen_rows'::regnamespace
+           order by relname desc""",
+        [prefix, prefix + "z"],
+    )
+    return [name for (name,) in rows]
+
+
+def first_ledger(name: str) -> int:
+    return int(name.split("$")[1])
+
+
+def drop_abandoned(connection: Connection) -> None:
+    """Drops what killed writers staged. A live writer's table is either uncommitted or under its segment's lock."""
+    query = """select relname::text from pg_class where relnamespace = 'lumen_rows'::regnamespace
+               and relkind = 'r' and not relispartition and relname like '%$%'"""
+    for (name,) in connection.execute(query).fetchall():
+        with connection.transaction():
+            lock = [Lock.SEGMENT.value, first_ledger(name)]
+            if scalar(connection, "select pg_try_advisory_xact_lock(%s, %s)", lock) and (name,) in list(
+                connection.execute(query)
+            ):
+                connection.execute(sql.SQL("drop table {}").format(physical(name)))

@@ -1,0 +1,189 @@
+"""One table's share of a write: its new rows, loaded aside, and how they take the place of the old ones."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+import psycopg
+from psycopg import sql
+
+from lumen_etl.errors import PluginError
+from lumen_etl.native.jit import Buffer, Ints
+from lumen_etl.ranges import Ranges, Span
+from lumen_etl.store import segments, summaries, wire
+from lumen_etl.store.coverage import read_coverage
+from lumen_etl.store.database import Connection
+from lumen_etl.store.ddl import all_columns, create_indexes, definitions, physical
+from lumen_etl.store.locator_entries import PendingEntries, entries_of
+from lumen_etl.store.scope import Scope
+from lumen_etl.store.tables import RAW_TABLES, TableSpec
+
+# Changing a row of an indexed table costs about as much as copying and indexing this many in bulk.
+_BULK_ADVANTAGE = 4
+_MIN_ROWS_TO_SWAP = 20_000
+
+
+class RejectedRowsError(PluginError):
+    """PostgreSQL refused a plugin's rows."""
+
+    def __init__(self, table: str, error: psycopg.Error) -> None:
+        reason = " ".join(filter(None, (error.diag.message_primary, error.diag.message_detail)))
+        super().__init__(f"PostgreSQL refused the rows of {table}: {reason[:500]}")
+        self.table = table
+
+
+@contextmanager
+def blaming(spec: TableSpec) -> Iterator[None]:
+    """Lays errors that come of the rows themselves at their plugin's door."""
+    try:
+        yield
+    except (psycopg.DataError, psycopg.IntegrityError, psycopg.errors.ProgramLimitExceeded) as error:
+        if spec in RAW_TABLES:
+            raise
+        raise RejectedRowsError(spec.name, error) from error
+
+
+@dataclass(frozen=True)
+class EncodedRows:
+    """Rows ready to be sent. Making them needs no connection, so any thread can."""
+
+    count: int
+    data: Buffer
+    summary: pl.DataFrame
+    entries: dict[str, Ints]
+
+    @classmethod
+    def of(cls, spec: TableSpec, frame: pl.DataFrame, segment: int) -> "EncodedRows":
+        data, digests = wire.encode_rows(frame, spec.stored_columns)
+        return cls(len(frame), data, summaries.summarize(frame, digests), entries_of(spec, frame, segment))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    rows: int
+    redone: bool
+    """Some of these ledgers were covered already."""
+    changed_at: int | None
+    """The first of those ledgers whose rows are now different."""
+
+
+class StagedTable:
+    def __init__(self, connection: Connection, spec: TableSpec, segment: Span) -> None:
+        self.spec = spec
+        self.rows = 0
+        self.swap = False
+        self._connection = connection
+        self._segment = segment
+        self._name = segments.new_name(spec.name, segment.first)
+        self._created = False
+        self._old: str | None = None
+        self._replaced = self._survivors = 0
+        self._redone = self._identical = False
+        self._summaries: list[pl.DataFrame] = []
+        self.entries = PendingEntries(segment.first)
+
+    def _run(self, statement: str, scope: Scope | None = None) -> psycopg.Cursor[tuple[Any, ...]]:
+        return self._connection.execute(
+            sql.SQL(statement).format(
+                parent=physical(self.spec.name),
+                new=physical(self._name),
+                old=physical(self._old or self._name),
+                columns=all_columns(self.spec),
+                definitions=definitions(self.spec),
+                scope=scope.condition if scope else None,
+                first=self._segment.first,
+                end=self._segment.last + 1,
+            )
+        )
+
+    def _create(self) -> None:
+        if not self._created:
+            # The check spares ATTACH a scan of the rows.
+            self._run("create table {new} ({definitions}, check (ledger >= {first} and ledger < {end}))")
+            self._created = True
+
+    def add(self, rows: EncodedRows) -> None:
+        self._create()
+        columns = [*(column.name for column in self.spec.stored_columns), "digest"]
+        with blaming(self.spec):
+            wire.copy_in(self._connection, physical(self._name), columns, rows.data, freeze=True)
+        self.rows += rows.count
+        self._summaries = [summaries.combine([*self._summaries, rows.summary])]
+        self.entries.add(rows.entries)
+
+    def prepare(self, scope: Scope) -> Outcome:
+        """Compares the new rows with the old, and does the slow part of a swap. Needs the segment's lock."""
+        self._old = next(iter(segments.attached(self._connection, self.spec.name, self._segment.first)), None)
+        if self._old:
+            (self._replaced,) = self._run("select count(*) from {old} where {scope}", scope).fetchall()[0]
+            self._survivors = summaries.row_count(self._connection, self.spec.name, self._segment.first) - self._replaced
+        if self._replaced:
+            self._create()
+        outcome = self._compare(scope)
+        changes = self.rows + self._replaced
+        worth_swapping = changes >= _MIN_ROWS_TO_SWAP and changes * _BULK_ADVANTAGE >= self._survivors
+        self.swap = worth_swapping if self._old else self.rows > 0
+        if self.swap:
+            indexes = [(*index, "ledger") for index in (("contract_id",), *self.spec.indexes)]
+            with blaming(self.spec):
+                if self._old:
+                    self._run("insert into {new} ({columns}) select {columns} from {old} where not {scope}", scope)
+                create_indexes(self._connection, self._name, [("ledger", "position", *self.spec.key), *indexes])
+            self._run("analyze {new}")
+        return outcome
+
+    def _compare(self, scope: Scope) -> Outcome:
+        coverage = read_coverage(self._connection, self.spec.name, scope.span)
+        self._redone = any(coverage.scopes(scope))
+        if not self._redone or not self._created:
+            return Outcome(self.rows, self._redone, None)
+        digests = "select ledger, contract_id, count(*), bit_xor(digest) from {%s} where {scope} group by 1, 2"
+        old = digests % "old" + (" having false" if not self._old else "")
+        differing = self._run(
+            f"""select contract_id, array_agg(ledger)
+                from ({old}) as old full join ({digests % "new"}) as new using (ledger, contract_id)
+                where (old.count, old.bit_xor) is distinct from (new.count, new.bit_xor) group by 1""",
+            scope,
+        ).fetchall()
+        self._identical = not differing and all(e.version == self.spec.code_version for e in coverage.entries)
+        changed = (
+            span.first
+            for contract, ledgers in differing
+            for span in Ranges((ledger, ledger) for ledger in ledgers) & coverage.held(contract)
+        )
+        return Outcome(self.rows, True, min(changed, default=None))
+
+    @property
+    def current_rows(self) -> str | None:
+        """The table that holds the segment's rows once `apply` has run."""
+        return self._name if self.swap else self._old
+
+    @property
+    def replaces_segment(self) -> bool:
+        return self.swap and self._old is not None
+
+    def apply(self, scope: Scope) -> dict[str, int]:
+        """The part of publishing that blocks nobody. Returns each contract's gain in rows."""
+        if self._created and not self.swap:
+            self._run("delete from {old} where {scope}", scope)
+            with blaming(self.spec):
+                self._run("insert into {old} ({columns}) select {columns} from {new} where {scope}", scope)
+            self._run("drop table {new}")
+        if not self._identical:
+            self.entries.store(self._connection, replace=bool(self._replaced) and not self._survivors)
+        place = self._connection, self.spec.name, self._segment.first
+        if self.current_rows and self._redone:
+            return summaries.recount(*place, scope, self.current_rows)
+        return summaries.add(*place, self._summaries[0]) if self.rows else {}
+
+    def attach(self) -> None:
+        if self.replaces_segment:
+            self._run("drop table {old}")
+        if self.swap:
+            self._run("alter table {parent} attach partition {new} for values from ({first}) to ({end})")
+
+    def discard(self) -> None:
+        if self._created:
+            self._run("drop table {new}")

@@ -1,0 +1,137 @@
+"""What the store knows of a table. Plain data: it is saved in the database, so readers need no plugin code."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Kind(StrEnum):
+    TEXT = "text"
+    ADDRESS = "address"
+    AMOUNT = "amount"
+    INTEGER = "integer"
+    FLOAT = "float"
+    BOOLEAN = "boolean"
+    TIMESTAMP = "timestamp"
+    JSON = "json"
+    BYTES = "bytes"
+    # The framework's own.
+    LEDGER = "ledger"
+    HASH = "hash"
+    BYTES_LIST = "bytes_list"
+    DECODED = "decoded"  # JSON from our decoder: stored as text, which loads unparsed, and shown as jsonb.
+
+
+SQL_TYPES = {
+    Kind.TEXT: "text",
+    Kind.ADDRESS: "text",
+    Kind.AMOUNT: "numeric",
+    Kind.INTEGER: "int8",
+    Kind.FLOAT: "float8",
+    Kind.BOOLEAN: "bool",
+    Kind.TIMESTAMP: "timestamptz",
+    Kind.JSON: "jsonb",
+    Kind.BYTES: "bytea",
+    Kind.LEDGER: "int4",
+    Kind.HASH: "bytea",
+    Kind.BYTES_LIST: "bytea[]",
+    Kind.DECODED: "text",
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: Kind
+    description: str = ""
+
+    @property
+    def shown_type(self) -> str:
+        """Its type in the table's view."""
+        return {Kind.HASH: "text", Kind.DECODED: "jsonb"}.get(self.kind, SQL_TYPES[self.kind])
+
+
+# Where a row came from. The framework fills these in every table; widest first, so that none needs padding.
+ORIGIN = (
+    Column("position", Kind.INTEGER, "Orders the rows of a ledger: transaction, operation and index in one number."),
+    Column("ledger_closed_at", Kind.TIMESTAMP, "When the ledger closed."),
+    Column("ledger", Kind.LEDGER, "The ledger's sequence number."),
+    Column("contract_id", Kind.ADDRESS, "The contract that emitted the event or owns the entry."),
+    Column("tx_hash", Kind.HASH, "The transaction's hash; the outer one for a fee bump."),
+)
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    name: str
+    description: str
+    columns: tuple[Column, ...]
+    version: int = 1
+    upstream_versions: tuple[int, ...] = ()
+    id_column: str = "event_id"
+    key: tuple[str, ...] = ()
+    """In an append table, what tells apart the rows of one event. In a latest table, what has one row."""
+    indexes: tuple[tuple[str, ...], ...] = ()
+    latest_of: str | None = None
+    public: bool = True
+
+    @property
+    def code_version(self) -> str:
+        """Changes with the table's own version and with that of any table it is built from."""
+        return ".".join(map(str, (self.version, *self.upstream_versions)))
+
+    @property
+    def shape(self) -> set[tuple[str, Kind]]:
+        return {(column.name, column.kind) for column in self.columns}
+
+    @property
+    def stored_columns(self) -> tuple[Column, ...]:
+        return (*ORIGIN, *self.columns)
+
+    @property
+    def located_columns(self) -> tuple[str, ...]:
+        """Text that leads an index, which a locator can find without visiting every segment."""
+        leaders = {index[0] for index in self.indexes}
+        return tuple(c.name for c in self.columns if c.name in leaders and c.kind in (Kind.TEXT, Kind.ADDRESS))
+
+
+RAW_EVENT_COLUMNS = (
+    Column("event_type", Kind.TEXT, "`contract`, or `system` for the host's own events."),
+    Column("in_successful_call", Kind.BOOLEAN, "Whether the transaction succeeded. Failed ones still pay fees."),
+    Column("event_name", Kind.TEXT, "The first topic, if it is a Symbol or String."),
+    Column("topics", Kind.BYTES_LIST, "Each topic's XDR."),
+    Column("value", Kind.BYTES, "The value's XDR."),
+)
+RAW_CHANGE_COLUMNS = (
+    Column("change_type", Kind.TEXT, "`created`, `updated`, `removed`, `restored` or `evicted`."),
+    Column("durability", Kind.TEXT, "`persistent` or `temporary`."),
+    Column("key", Kind.BYTES, "The key's XDR."),
+    Column("value", Kind.BYTES, "The new value's XDR; null once removed or evicted."),
+)
+_DECODED_VALUE = Column("decoded_value", Kind.DECODED, "The value as JSON.")
+
+EVENTS = TableSpec(
+    "events",
+    "One row for each contract or system event, with the id and contents that Stellar RPC gives it.",
+    (*RAW_EVENT_COLUMNS, Column("decoded_topics", Kind.DECODED, "The topics as a JSON array."), _DECODED_VALUE),
+)
+CHANGES = TableSpec(
+    "storage_changes",
+    "One row for each write, removal, eviction or restoration of a contract's storage entry.",
+    (*RAW_CHANGE_COLUMNS, Column("decoded_key", Kind.DECODED, "The key as JSON."), _DECODED_VALUE),
+    id_column="change_id",
+)
+
+
+def _context(name: str, columns: tuple[Column, ...]) -> TableSpec:
+    return TableSpec(
+        name,
+        "What unindexed contracts did in the operations of an indexed one, kept under the indexed contract's id.",
+        (Column("actual_contract_id", Kind.ADDRESS), *columns),
+        key=("contract_id",),
+        public=False,
+    )
+
+
+EVENT_CONTEXT = _context("event_context", RAW_EVENT_COLUMNS)
+CHANGE_CONTEXT = _context("change_context", RAW_CHANGE_COLUMNS)
+RAW_TABLES = (EVENTS, CHANGES, EVENT_CONTEXT, CHANGE_CONTEXT)

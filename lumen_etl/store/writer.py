@@ -1,0 +1,127 @@
+"""Writes a scope of one segment to several tables, all or nothing.
+
+Rows load into new, unindexed tables, with no lock held. A second transaction then publishes them together with
+their coverage: as the segment itself if they are many, or merged into it if they are few.
+"""
+
+import time
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import Self
+
+from psycopg import errors
+
+from lumen_etl.errors import PluginError, StoreError
+from lumen_etl.headers import Header
+from lumen_etl.ranges import LAST_LEDGER, Span
+from lumen_etl.store import chain, latest, progress, summaries
+from lumen_etl.store.coverage import OUTDATED, read_coverage, record_coverage
+from lumen_etl.store.database import Database, Lock, lock_for_transaction, scalar
+from lumen_etl.store.schema import declared_tables
+from lumen_etl.store.scope import Scope
+from lumen_etl.store.staging import EncodedRows, Outcome, StagedTable, blaming
+from lumen_etl.store.tables import EVENTS, RAW_TABLES, TableSpec
+
+PLUGIN_SOURCE = "plugin"
+_SWAP_ATTEMPTS = 3
+# Readers queue behind a swap that waits for its lock, so it gives up soon.
+_SWAP_LOCK_TIMEOUT = "200ms"
+_SESSION = """
+set maintenance_work_mem = '256MB'; set work_mem = '64MB'; set default_statistics_target = 10; set jit = off;
+set statement_timeout = 0; set lock_timeout = 0; set idle_in_transaction_session_timeout = 0;
+set default_transaction_isolation = 'read committed'
+"""
+
+
+class InputsChangedError(StoreError):
+    """Raw rows were rewritten while a plugin's table was being built from them. Building it again will work."""
+
+
+class SegmentWriter:
+    def __init__(self, database: Database, specs: Sequence[TableSpec], first_ledger: int) -> None:
+        start = first_ledger - first_ledger % database.segment_ledgers
+        self.segment = Span(start, min(start + database.segment_ledgers - 1, LAST_LEDGER))
+        self._connection = database.connect()
+        self._tables = {spec.name: StagedTable(self._connection, spec, self.segment) for spec in specs}
+        self._headers: list[Header] = []
+
+    def __enter__(self) -> Self:
+        self._connection.execute(_SESSION)
+        self._last_rewind = scalar(self._connection, "select coalesce(max(id), 0) from lumen.rewinds")
+        self._connection.execute("begin")
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        for table in self._tables.values():
+            table.entries.close()
+        self._connection.close()  # Rolls back what is unfinished, and frees the segment's lock.
+
+    def add(self, headers: Sequence[Header], rows: Mapping[str, EncodedRows]) -> None:
+        """The next ledgers. `headers` is empty for rows built from the database."""
+        if headers and not self._headers:
+            chain.check(self._connection, headers)  # Refuses a stranger before loading a whole segment of it.
+        self._headers += headers
+        for name, encoded in rows.items():
+            if name in self._tables:
+                self._tables[name].add(encoded)
+
+    def withdraw(self, table: str) -> None:
+        """Leaves a table as it was."""
+        if staged := self._tables.pop(table, None):
+            staged.discard()
+            staged.entries.close()
+
+    def publish(self, scope: Scope, source: str | None) -> dict[str, Outcome]:
+        self._connection.execute("select pg_advisory_lock(%s, %s)", [Lock.SEGMENT.value, self.segment.first])
+        if not self._headers and self._raw_rows_changed():
+            raise InputsChangedError(f"ledgers {scope.span} were rewritten during a rebuild; run it again")
+        outcomes = {name: table.prepare(scope) for name, table in self._tables.items()}
+        self._connection.execute("commit")
+        for attempt in range(1, _SWAP_ATTEMPTS + 1):
+            try:
+                self._commit(scope, source, outcomes)
+            except errors.LockNotAvailable:
+                time.sleep(0.2 * attempt)
+            else:
+                return outcomes
+        # A long query is reading the table. Merging is slower, but waits for nobody.
+        for table in self._tables.values():
+            table.swap &= not table.replaces_segment
+        self._commit(scope, source, outcomes)
+        return outcomes
+
+    def _raw_rows_changed(self) -> bool:
+        query = """select exists (select from lumen.rewinds
+                                  where id > %s and table_name = any(%s) and ledger between %s and %s)"""
+        return bool(scalar(self._connection, query, [self._last_rewind, [t.name for t in RAW_TABLES], *self.segment]))
+
+    def _commit(self, scope: Scope, source: str | None, outcomes: Mapping[str, Outcome]) -> None:
+        connection = self._connection
+        with connection.transaction():
+            gains = {name: table.apply(scope) for name, table in self._tables.items()}
+            lock_for_transaction(connection, Lock.PUBLISH)
+            declared = declared_tables(connection)
+            if self._headers:
+                chain.check(connection, self._headers)
+                chain.record(connection, self._headers)
+                summaries.update_contracts(connection, gains[EVENTS.name])
+                written, gained = outcomes[EVENTS.name].rows, sum(gains[EVENTS.name].values())
+                progress.record_write(connection, scope.span.last, written, gained)
+            for name, table in self._tables.items():
+                if declared[name].code_version != table.spec.code_version:
+                    raise PluginError(f"another process moved {name} to version {declared[name].code_version}")
+                origin = source if source and table.spec in RAW_TABLES else PLUGIN_SOURCE
+                record_coverage(connection, name, scope, table.spec.code_version, origin)
+                if (ledger := outcomes[name].changed_at) is not None:
+                    connection.execute("insert into lumen.rewinds (table_name, ledger) values (%s, %s)", [name, ledger])
+                for follower in latest.followers(declared.values(), table.spec):
+                    with blaming(table.spec):
+                        latest.update(connection, follower, scope, self.segment.first, table.current_rows)
+            if any(outcomes[spec.name].changed_at for spec in RAW_TABLES if spec.name in outcomes):
+                for name in declared.keys() - outcomes.keys():
+                    for held in list(read_coverage(connection, name, scope.span).scopes(scope)):
+                        record_coverage(connection, name, held, OUTDATED, PLUGIN_SOURCE)
+            if any(table.replaces_segment for table in self._tables.values()):
+                connection.execute(f"set local lock_timeout = '{_SWAP_LOCK_TIMEOUT}'")
+            for table in self._tables.values():
+                table.attach()
