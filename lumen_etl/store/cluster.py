@@ -19,7 +19,6 @@ from typing import IO
 import platformdirs
 import psycopg
 
-from lumen_etl.concurrency import CORES
 from lumen_etl.errors import StoreError
 
 MAJOR_VERSION = 17
@@ -35,7 +34,6 @@ _SERVER_SETTINGS = {
     "max_wal_size": "2GB",
     "backend_flush_after": "2MB",
     "default_toast_compression": "lz4",
-    "max_parallel_maintenance_workers": min(CORES - 1, 7),
     # Room for SQL that reads every segment of a table.
     "max_locks_per_transaction": 512,
     "client_connection_check_interval": "1s",

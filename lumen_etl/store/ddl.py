@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 from psycopg import sql
 
-from lumen_etl.store.database import Connection
 from lumen_etl.store.tables import ORIGIN, SQL_TYPES, Column, TableSpec
 
 
@@ -32,9 +31,11 @@ def definitions(spec: TableSpec) -> sql.Composed:
     return sql.SQL(", ").join([own, *map(column_definition, spec.stored_columns)])
 
 
-def create_indexes(connection: Connection, table: str, indexes: Sequence[Sequence[str]]) -> None:
-    """The first is the table's unique key."""
-    for number, columns in enumerate(indexes):
-        template = "create index {} on {} ({})" if number else "create unique index {} on {} ({}) nulls not distinct"
-        name = sql.Identifier(f"{table}${number}")
-        connection.execute(sql.SQL(template).format(name, physical(table), names(dict.fromkeys(columns))))
+def index_statements(table: str, indexes: Sequence[Sequence[str]]) -> list[sql.Composed]:
+    """The first index is the table's unique key."""
+    return [
+        sql.SQL("create index {} on {} ({})" if number else "create unique index {} on {} ({}) nulls not distinct").format(
+            sql.Identifier(f"{table}${number}"), physical(table), names(dict.fromkeys(columns))
+        )
+        for number, columns in enumerate(indexes)
+    ]

@@ -9,7 +9,7 @@ from lumen_etl.errors import PluginError, StoreError
 from lumen_etl.positions import INDEX_BITS, LAST_INDEX
 from lumen_etl.store import latest
 from lumen_etl.store.database import Connection, Lock, lock_for_transaction
-from lumen_etl.store.ddl import column_definition, create_indexes, definitions, physical
+from lumen_etl.store.ddl import column_definition, definitions, index_statements, physical
 from lumen_etl.store.tables import ORIGIN, Column, Kind, TableSpec
 
 _ROW_ID = sql.SQL(
@@ -78,7 +78,8 @@ def _shape(connection: Connection, spec: TableSpec, old: TableSpec | None) -> No
     if spec.latest_of:
         connection.execute(sql.SQL("drop table if exists {}").format(table))
         connection.execute(sql.SQL("create table {} ({})").format(table, definitions(spec)))
-        create_indexes(connection, spec.name, [spec.key, ("ledger",), *spec.indexes])
+        for statement in index_statements(spec.name, [spec.key, ("ledger",), *spec.indexes]):
+            connection.execute(statement)
         latest.fill(connection, spec)
     elif old is None:
         connection.execute(sql.SQL("create table {} ({}) partition by range (ledger)").format(table, definitions(spec)))

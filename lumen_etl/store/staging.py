@@ -15,7 +15,7 @@ from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import segments, summaries, wire
 from lumen_etl.store.coverage import read_coverage
 from lumen_etl.store.database import Connection
-from lumen_etl.store.ddl import all_columns, create_indexes, definitions, physical
+from lumen_etl.store.ddl import all_columns, definitions, index_statements, physical
 from lumen_etl.store.locator_entries import PendingEntries, entries_of
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.tables import RAW_TABLES, TableSpec
@@ -114,7 +114,7 @@ class StagedTable:
         self.entries.add(rows.entries)
 
     def prepare(self, scope: Scope) -> Outcome:
-        """Compares the new rows with the old, and does the slow part of a swap. Needs the segment's lock."""
+        """Compares the new rows with the old, and chooses between a swap and a merge. Needs the segment's lock."""
         self._old = next(iter(segments.attached(self._connection, self.spec.name, self._segment.first)), None)
         if self._old:
             (self._replaced,) = self._run("select count(*) from {old} where {scope}", scope).fetchall()[0]
@@ -125,14 +125,19 @@ class StagedTable:
         changes = self.rows + self._replaced
         worth_swapping = changes >= _MIN_ROWS_TO_SWAP and changes * _BULK_ADVANTAGE >= self._survivors
         self.swap = worth_swapping if self._old else self.rows > 0
+        if self.replaces_segment:
+            self._run("insert into {new} ({columns}) select {columns} from {old} where not {scope}", scope)
         if self.swap:
-            indexes = [(*index, "ledger") for index in (("contract_id",), *self.spec.indexes)]
-            with blaming(self.spec):
-                if self._old:
-                    self._run("insert into {new} ({columns}) select {columns} from {old} where not {scope}", scope)
-                create_indexes(self._connection, self._name, [("ledger", "position", *self.spec.key), *indexes])
             self._run("analyze {new}")
         return outcome
+
+    @property
+    def rows_to_index(self) -> int:
+        return self.rows + max(self._survivors, 0) if self.swap else 0
+
+    def index_statements(self) -> list[sql.Composed]:
+        by_ledger = [(*index, "ledger") for index in (("contract_id",), *self.spec.indexes)]
+        return index_statements(self._name, [("ledger", "position", *self.spec.key), *by_ledger]) if self.swap else []
 
     def _compare(self, scope: Scope) -> Outcome:
         coverage = read_coverage(self._connection, self.spec.name, scope.span)

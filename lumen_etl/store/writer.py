@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import Self
 
-from psycopg import errors
+from psycopg import errors, sql
 
+from lumen_etl.concurrency import CORES, ordered_map
 from lumen_etl.errors import PluginError, StoreError
 from lumen_etl.headers import Header
 from lumen_etl.ranges import LAST_LEDGER, Span
@@ -23,6 +24,8 @@ from lumen_etl.store.staging import EncodedRows, Outcome, StagedTable, blaming
 from lumen_etl.store.tables import EVENTS, RAW_TABLES, TableSpec
 
 PLUGIN_SOURCE = "plugin"
+_ROWS_WORTH_A_CONNECTION = 50_000
+_MAX_INDEX_BUILDERS = 6
 _SWAP_ATTEMPTS = 3
 # Readers queue behind a swap that waits for its lock, so it gives up soon.
 _SWAP_LOCK_TIMEOUT = "200ms"
@@ -41,6 +44,7 @@ class SegmentWriter:
     def __init__(self, database: Database, specs: Sequence[TableSpec], first_ledger: int) -> None:
         start = first_ledger - first_ledger % database.segment_ledgers
         self.segment = Span(start, min(start + database.segment_ledgers - 1, LAST_LEDGER))
+        self._database = database
         self._connection = database.connect()
         self._tables = {spec.name: StagedTable(self._connection, spec, self.segment) for spec in specs}
         self._headers: list[Header] = []
@@ -76,7 +80,7 @@ class SegmentWriter:
         if not self._headers and self._raw_rows_changed():
             raise InputsChangedError(f"ledgers {scope.span} were rewritten during a rebuild; run it again")
         outcomes = {name: table.prepare(scope) for name, table in self._tables.items()}
-        self._connection.execute("commit")
+        self._index_and_commit()
         for attempt in range(1, _SWAP_ATTEMPTS + 1):
             try:
                 self._commit(scope, source, outcomes)
@@ -89,6 +93,25 @@ class SegmentWriter:
             table.swap &= not table.replaces_segment
         self._commit(scope, source, outcomes)
         return outcomes
+
+    def _index_and_commit(self) -> None:
+        """Large tables get a connection for each index: that fills the cores better than parallel workers do."""
+        tables = sorted(self._tables.values(), key=lambda table: -table.rows_to_index)
+        builds = [(table, statement) for table in tables for statement in reversed(table.index_statements())]
+        large = [(table, statement) for table, statement in builds if table.rows_to_index >= _ROWS_WORTH_A_CONNECTION]
+        for table, statement in builds[len(large) :]:
+            with blaming(table.spec):
+                self._connection.execute(statement)
+        self._connection.execute("commit")
+        builders = min(CORES, len(large), _MAX_INDEX_BUILDERS)
+
+        def build(job: tuple[StagedTable, sql.Composed]) -> None:
+            with blaming(job[0].spec), self._database.connect() as connection:
+                connection.execute(f"{_SESSION}; set max_parallel_maintenance_workers = {CORES // builders - 1}")
+                connection.execute(job[1])
+
+        if large:
+            list(ordered_map(build, large, threads=builders, ahead=len(large)))
 
     def _raw_rows_changed(self) -> bool:
         query = """select exists (select from lumen.rewinds

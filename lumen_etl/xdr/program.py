@@ -98,9 +98,9 @@ class _Compiler:
             case Union(arms):
                 entries = {arm: self._field(arm, place, following, marking) for arm in dict.fromkeys(dict(arms).values())}
                 targets = {tag: entries[arm] for tag, arm in arms}
-                table = len(self.code)
-                self.code += [targets.get(tag, 0) for tag in range(min(targets), max(targets) + 1)]
-                return self._emit(SWITCH, table, min(targets), max(targets))
+                table, tags = len(self.code), range(min(targets), max(targets) + 1)
+                self.code += [len(tags), *(targets.get(tag, 0) for tag in tags[1:])]
+                return self._emit(SWITCH, targets[tags[0]], tags[0], table)
             case Array(item, limit):
                 # The item's code is not compiled yet, so its first instruction gets a slot to be copied into.
                 body = self._emit(RETURN, 0)
