@@ -1,0 +1,1 @@
+../lumen_etl/orchestration/dagster.yaml

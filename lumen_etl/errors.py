@@ -17,12 +17,24 @@ class MissingLedgerError(SourceError):
     """The source does not hold a ledger."""
 
 
+class UnavailableError(SourceError):
+    """No source holds some ledgers. Later ones may still be read."""
+
+    def __init__(self, message: str, *, through: int) -> None:
+        super().__init__(message)
+        self.through = through
+
+
 class XdrError(LumenError):
     """Bytes are not the XDR they should be."""
 
 
 class ChainError(LumenError):
     """Ledgers do not belong to one chain, or not to this database's."""
+
+
+class ProtocolError(ChainError):
+    """The network has moved to a protocol that this version cannot vouch for."""
 
 
 class StoreError(LumenError):

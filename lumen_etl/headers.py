@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+NEWEST_PROTOCOL = 28
+
 
 @dataclass(frozen=True, slots=True)
 class Header:
+    """`getEvents` tells only the close times of ledgers with events. What is not known is None."""
+
     sequence: int
-    hash: bytes
-    previous_hash: bytes
-    close_time: int
-    protocol: int
+    close_time: int | None = None
+    hash: bytes | None = None
+    previous_hash: bytes | None = None
+    protocol: int | None = None

@@ -14,6 +14,16 @@ PASSPHRASES = {
     "testnet": "Test SDF Network ; September 2015",
     "futurenet": "Test SDF Future Network ; October 2022",
 }
+PUBLIC_LAKES = {"mainnet": "s3://aws-public-blockchain/v1.1/stellar/ledgers/pubnet"}
+PUBLIC_RPCS = {
+    "mainnet": (
+        "https://mainnet.sorobanrpc.com",
+        "https://rpc.lightsail.network/",
+        "https://soroban-rpc.mainnet.stellar.gateway.fm",
+    ),
+    "testnet": ("https://soroban-testnet.stellar.org",),
+    "futurenet": ("https://rpc-futurenet.stellar.org",),
+}
 SIMULATED_PASSPHRASE = "Lumen ETL simulated network ; not a real chain"
 
 _ISSUED_ASSET = re.compile(r"([A-Za-z0-9]{1,12}):(G[A-D][A-Z2-7]{54})")

@@ -35,6 +35,10 @@ class Ranges:
             else:
                 self._spans.append(Span(first, last))
 
+    @classmethod
+    def union(cls, sets: Iterable["Ranges"]) -> "Ranges":
+        return cls(span for ranges in sets for span in ranges)
+
     @property
     def size(self) -> int:
         return sum(span.size for span in self)

@@ -2,14 +2,16 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from lumen_etl.addresses import is_contract
 from lumen_etl.errors import ConfigError
+from lumen_etl.headers import NEWEST_PROTOCOL
 from lumen_etl.networks import PASSPHRASES, Network
+from lumen_etl.ranges import LAST_LEDGER
 
 DEFAULT_PARTITION_LEDGERS = 10_000
 
@@ -29,6 +31,32 @@ class Settings(BaseSettings):
     """A SEP-54 data lake: a path, `s3://`, `gs://` or `https://`. Unset, mainnet uses the public lake."""
     lake_credentials: bool = False
     """Sign S3 and GCS requests with the cloud's usual credentials. Otherwise they are anonymous."""
+    rpc_url: Annotated[tuple[str, ...], NoDecode] = Field((), repr=False)
+    """Stellar RPC servers, separated by commas; a failing one gives way to the next. Unset, `up` and `follow` use
+    the network's public ones, and so does `backfill` when it has no lake."""
+    rpc_headers: Annotated[dict[str, str], NoDecode] = Field({}, repr=False)
+    """Headers for every RPC server, as `Name: value`, separated by semicolons."""
+    rpc_method: Literal["auto", "ledgers", "events"] = "auto"
+    """`ledgers` reads everything. `events` is far cheaper for a few contracts, but has no storage changes. `auto`
+    is `events` if `CONTRACT_IDS` is set and state is not asked for."""
+    rpc_timeout_secs: float = Field(30, gt=0)
+    """How long an RPC server may stay silent."""
+    page_size: int = Field(1000, ge=1, le=10_000)
+    """Events in a `getEvents` page."""
+    state_indexing: bool = False
+    """Ask for contract state, so that `auto` reads whole ledgers. Whole ledgers always include it."""
+    key_indexing: bool = False
+    """The same as `STATE_INDEXING`."""
+    start_ledger: int = Field(0, ge=0, le=LAST_LEDGER)
+    """Where a new follower starts; 0 is the tip. Lowered later, the difference becomes a gap to fill."""
+    poll_interval_secs: float | None = Field(None, gt=0)
+    """A fixed time between the follower's polls. Unset, it polls most around the expected close."""
+    max_catchup_ledgers: int = Field(4000, ge=1)
+    """The most ledgers in one step of a follower that is behind. None is ever skipped."""
+    retention_ledgers: int = Field(0, ge=0)
+    """The follower keeps at least this many ledgers and drops older ones. 0 keeps all."""
+    max_protocol: int = Field(NEWEST_PROTOCOL, ge=1)
+    """Reading stops at a ledger of a later protocol. Raise it only if you know that its data is unchanged."""
     contract_ids: Annotated[frozenset[str], NoDecode] = frozenset()
     """The contracts to index, separated by commas. Empty is all of them."""
     partition_ledgers: int | None = Field(None, ge=1, le=1_000_000)
@@ -40,7 +68,7 @@ class Settings(BaseSettings):
     api_workers: int | None = Field(None, ge=1, le=64)
     """API processes: one for each core, up to 4, unless set."""
     dagster_bind_addr: str = "127.0.0.1:3000"
-    """Where the demo's Dagster UI listens."""
+    """Where the Dagster UI of `up` and `demo` listens."""
     readyz_lag_threshold: int = Field(100, ge=0)
     """`/readyz` fails at this many ledgers behind the tip."""
     readyz_max_age_secs: int = Field(120, ge=0)
@@ -62,6 +90,32 @@ class Settings(BaseSettings):
                 raise ValueError(f"{contract!r} is not a contract address (C…, 56 characters, with its checksum)")
         return frozenset(contract.upper() for contract in contracts)
 
+    @field_validator("rpc_url", mode="before")
+    @classmethod
+    def _read_urls(cls, value: Any) -> tuple[str, ...]:
+        urls = re.findall(r"[^\s,]+", value if isinstance(value, str) else ",".join(value))
+        for number, url in enumerate(urls, 1):
+            if not re.fullmatch(r"https?://([^/@]*@)?([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?([/?].*)?", url, re.IGNORECASE):
+                raise ValueError(f"URL {number} is not like https://host/path")  # It may hold a key, so is not shown.
+        return tuple(urls)
+
+    @field_validator("rpc_headers", mode="before")
+    @classmethod
+    def _read_headers(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        headers = [
+            re.fullmatch(r"\s*([\w-]+)\s*:\s*([ -~]*?)\s*", part, re.ASCII) for part in value.split(";") if part.strip()
+        ]
+        if not all(headers):
+            raise ValueError("write them as `Name: value`, separated by semicolons")
+        return {header[1]: header[2] for header in headers if header}
+
+    @field_validator("rpc_method", mode="before")
+    @classmethod
+    def _lower(cls, value: str) -> str:
+        return value.lower()
+
     @field_validator("network")
     @classmethod
     def _check_network(cls, value: str | None) -> str | None:
@@ -80,6 +134,22 @@ class Settings(BaseSettings):
     def _resolve_home(cls, value: Path) -> Path:
         return value.expanduser().resolve()
 
+    def as_environment(self) -> dict[str, str]:
+        """The variables that give these settings in any folder."""
+        spelled = {name: "" if value is None else str(value) for name, value in self}
+        if self.lake_url and "://" not in self.lake_url:
+            spelled["lake_url"] = str(Path(self.lake_url).expanduser().resolve())
+        spelled["rpc_url"], spelled["contract_ids"] = ",".join(self.rpc_url), ",".join(self.contract_ids)
+        spelled["rpc_headers"] = ";".join(f"{name}: {value}" for name, value in self.rpc_headers.items())
+        return spelled
+
+    @property
+    def reads_whole_ledgers(self) -> bool:
+        """Whether RPC is read with `getLedgers`."""
+        if self.rpc_method == "auto":
+            return not self.contract_ids or self.state_indexing or self.key_indexing
+        return self.rpc_method == "ledgers"
+
     @property
     def chosen_network(self) -> Network | None:
         return Network.named(self.network) if self.network else None
@@ -92,10 +162,9 @@ def host_and_port(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def load_settings(**options: Any) -> Settings:
-    """Options that are None were not given."""
+def load_settings() -> Settings:
     try:
-        return Settings(**{name: value for name, value in options.items() if value is not None})
+        settings = Settings()
     except ValidationError as error:
         problems = (
             f"{str(problem['loc'][0]).upper()}: {problem['msg'].removeprefix('Value error, ')}"
@@ -104,3 +173,6 @@ def load_settings(**options: Any) -> Settings:
         raise ConfigError("\n".join(problems)) from None
     except UnicodeError:
         raise ConfigError(".env is not UTF-8 text; save it again as UTF-8") from None
+    if settings.rpc_method == "events" and (settings.state_indexing or settings.key_indexing):
+        raise ConfigError("RPC_METHOD=events has no state, which STATE_INDEXING or KEY_INDEXING asks for; unset one")
+    return settings

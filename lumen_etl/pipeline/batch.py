@@ -21,10 +21,6 @@ MAX_BATCH_ROWS = 30_000
 _MAX_BATCH_BYTES = 12 << 20
 _MAX_BATCH_LEDGERS = 1_000
 
-_EVENT_TYPES = pl.Series(["system", "contract", "diagnostic"])
-_CHANGE_TYPES = pl.Series(["created", "updated", "removed", "restored", "evicted"])
-_DURABILITIES = pl.Series(["temporary", "persistent"])
-
 _SLOT = pl.col("position") // (1 << INDEX_BITS)
 TX_INDEX = _SLOT // (1 << OPERATION_BITS)
 OP_INDEX = _SLOT % (1 << OPERATION_BITS)
@@ -53,7 +49,9 @@ class Batch:
         table[:, records.PAYLOAD] += np.cumsum([0, *(len(ledger.payload) for ledger in ledgers)])[owner]
         order = np.lexsort((table[:, records.POSITION], owner))
         is_event = table[order, records.IS_EVENT] == 1
-        events, changes = (_Records(table[rows], owner[rows], headers, payload) for rows in (order[is_event], order[~is_event]))
+        events, changes = (
+            _Records(table[rows], owner[rows], headers, payload) for rows in (order[is_event], order[~is_event])
+        )
         return cls(Span(headers[0].sequence, headers[-1].sequence), events.as_events(), changes.as_changes(), headers)
 
     def within(self, span: Span) -> "Batch":
@@ -69,7 +67,9 @@ class Batch:
             EVENTS.name: events.with_columns(
                 topic_texts=texts, decoded_topics="[" + texts.list.join(",") + "]", decoded_value=_json(events["value"])
             ),
-            CHANGES.name: changes.with_columns(decoded_key=_json(changes["key"]), decoded_value=_json(changes["value"])),
+            CHANGES.name: changes.with_columns(
+                decoded_key=_json(changes["key"]), decoded_value=_json(changes["value"])
+            ),
         }
         for spec, frame in ((EVENT_CONTEXT, self.events), (CHANGE_CONTEXT, self.changes)):
             if not frame["wanted"].all():
@@ -93,7 +93,7 @@ class _Records:
         self._last_parts = np.cumsum(columns[records.PARTS]) - 1
         tx_hashes = Slices(starts, np.where(columns[records.TX_HASH], 32, NULL), payload)
         contracts = Slices(starts + 32, np.where(columns[records.HAS_CONTRACT], 32, NULL), payload)
-        microseconds = np.array([header.close_time * 1_000_000 for header in headers])
+        microseconds = np.array([(header.close_time or 0) * 1_000_000 for header in headers])
         self._shared = {
             "position": columns[records.POSITION],
             "ledger_closed_at": pl.Series(microseconds[owner]).cast(TIMESTAMP),
@@ -111,7 +111,7 @@ class _Records:
         is_topic = np.ones(len(self._parts), np.bool_)
         is_topic[self._last_parts] = False
         return pl.DataFrame(self._shared).with_columns(
-            event_type=_EVENT_TYPES.gather(self._columns[records.TYPE]),
+            event_type=pl.Series(records.EVENT_TYPES).gather(self._columns[records.TYPE]),
             in_successful_call=self._columns[records.FLAG] == 1,
             event_name=render.to_text(first_topics, tags.SYMBOL, tags.STRING),
             topics=grouped(self._parts.take(is_topic).binary(), counts),
@@ -119,8 +119,8 @@ class _Records:
 
     def as_changes(self) -> pl.DataFrame:
         return pl.DataFrame(self._shared).with_columns(
-            change_type=_CHANGE_TYPES.gather(self._columns[records.TYPE]),
-            durability=_DURABILITIES.gather(self._columns[records.FLAG]),
+            change_type=pl.Series(records.CHANGE_TYPES).gather(self._columns[records.TYPE]),
+            durability=pl.Series(records.DURABILITIES).gather(self._columns[records.FLAG]),
             key=self._parts.take(self._last_parts - 1).binary(),
         )
 

@@ -17,6 +17,7 @@ from lumen_etl.store.tables import CHANGES, EVENTS, ORIGIN, RAW_TABLES, Column, 
 
 INPUTS = ("events", "changes", "operation_events", "operation_changes", "network")
 
+_STATE_INPUTS = {"changes", "operation_events", "operation_changes"}
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
 _ORIGIN_COLUMNS = {column.name for column in ORIGIN}
 _RESERVED_COLUMNS = _ORIGIN_COLUMNS | {"event_id", "change_id", "digest", "created_at"}
@@ -86,6 +87,7 @@ class Catalog:
             id_column=anchor.id_column,
             key=table.key,
             indexes=table.indexes,
+            needs_state=bool(_STATE_INPUTS.intersection(table.inputs)) or any(p.needs_state for p in parents),
         )
         return PluginTable(table, spec, tuple(upstream))
 
@@ -95,7 +97,12 @@ class Catalog:
         _check_references(table, table.of.columns)
         base = self.appends[table.of.name].spec
         return replace(
-            base, name=table.name, description=table.description, key=table.key, indexes=table.indexes, latest_of=base.name
+            base,
+            name=table.name,
+            description=table.description,
+            key=table.key,
+            indexes=table.indexes,
+            latest_of=base.name,
         )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lumen_etl.errors import SourceError
 from lumen_etl.ranges import Span
-from lumen_etl.sources.base import Source
+from lumen_etl.sources.choice import Sources
 from lumen_etl.store.scope import Scope
 
 _log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _STORED_PER_SCANNED_BYTE = 3.5
 _BYTES_PER_LEDGER = 200
 
 
-def estimate_bytes(source: Source, scopes: Sequence[Scope]) -> int:
+def estimate_bytes(sources: Sources, scopes: Sequence[Scope]) -> int:
     """What storing these ledgers would take, judged by a few of them."""
     if not scopes:
         return 0
@@ -29,7 +29,8 @@ def estimate_bytes(source: Source, scopes: Sequence[Scope]) -> int:
     sizes: list[int] = []
     for ledger in {longest.span.first + longest.span.size * n // _SAMPLES for n in range(_SAMPLES)}:
         with suppress(SourceError):  # The load reports it, after storing all that comes before.
-            sizes += [len(scanned.payload) for scanned in source.read(Scope(Span(ledger, ledger), longest.contracts))]
+            source, span = sources.pick(Span(ledger, ledger), with_state=False)
+            sizes += [len(scanned.payload) for scanned in source.read(Scope(span, longest.contracts))]
     return int(ledgers * (_BYTES_PER_LEDGER + _STORED_PER_SCANNED_BYTE * sum(sizes) / max(len(sizes), 1)))
 
 

@@ -1,177 +1,173 @@
 """The one way that ledgers become committed rows."""
 
 import time
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, suppress
 
 import psycopg
 
-from lumen_etl.concurrency import CORES, ordered_map
-from lumen_etl.errors import ChainError, LumenError, PluginError, SourceError, StoreError
-from lumen_etl.headers import Header
-from lumen_etl.pipeline import disk, stored
-from lumen_etl.pipeline.batch import Batch, in_batches
-from lumen_etl.pipeline.catalog import Catalog, PluginTable
-from lumen_etl.pipeline.plan import Job, Step, by_segment, plan
-from lumen_etl.pipeline.transform import run_plugins
+from lumen_etl.errors import ChainError, LumenError, PluginError, SourceError, StoreError, UnavailableError
+from lumen_etl.pipeline import disk
+from lumen_etl.pipeline.catalog import Catalog
+from lumen_etl.pipeline.continuity import ChainGuard
+from lumen_etl.pipeline.encoding import EncodedBatch, Encoder
+from lumen_etl.pipeline.plan import Job, Step, plan
+from lumen_etl.pipeline.report import Report
 from lumen_etl.ranges import Span
-from lumen_etl.sources.base import Source
+from lumen_etl.settings import Settings
+from lumen_etl.sources.base import Source, checked
+from lumen_etl.sources.choice import Sources
+from lumen_etl.sources.rpc import TooOldError
 from lumen_etl.store import progress, segments
-from lumen_etl.store.coverage import record_wanted
-from lumen_etl.store.database import Database
+from lumen_etl.store.database import Connection, Database, Lock, lock_holders
 from lumen_etl.store.schema import declare_tables
 from lumen_etl.store.scope import Scope
-from lumen_etl.store.staging import EncodedRows, Outcome, RejectedRowsError
-from lumen_etl.store.tables import EVENTS, RAW_TABLES, TableSpec
+from lumen_etl.store.staging import RejectedRowsError
+from lumen_etl.store.tables import EVENTS, RAW_TABLES
 from lumen_etl.store.writer import InputsChangedError, SegmentWriter
 
-# Each thread has a batch in memory, and more of them would only wait for the one connection.
-_THREADS = min(CORES, 8)
 # With a slow source, this bounds the work that a crash can lose.
 _COMMIT_EVERY_SECS = 120
+# A write holds its segment while it publishes, so one in the follower's segment goes in pieces of about this size.
+_ROWS_BESIDE_FOLLOWER = 8_000
 
 
-@dataclass
-class TableReport:
-    rows: int = 0
-    redone: bool = False
-    changed_at: int | None = None
-    error: PluginError | None = None
-
-    def add(self, outcome: Outcome) -> None:
-        self.rows += outcome.rows
-        self.redone |= outcome.redone
-        self.changed_at = min(filter(None, (self.changed_at, outcome.changed_at)), default=None)
+class Pipeline:
+    def __init__(self, settings: Settings, database: Database, catalog: Catalog, sources: Sources) -> None:
+        self.settings, self.database, self.catalog, self.sources = settings, database, catalog, sources
+        self.on_progress: Callable[[int, int], None] = lambda ledgers, events: None
+        self.totals = Report()
+        """Of every job so far, including one that ended in an error."""
+        self.guard = ChainGuard(database, sources)
+        self._connection: Connection | None = None
+        self._ledgers_beside_follower = 10
 
     @property
-    def comparison(self) -> str:
-        """How the rows compare with those that were there before."""
-        return f"changed at ledger {self.changed_at}" if self.changed_at else "identical" if self.redone else "new"
+    def connection(self) -> Connection:
+        """Kept between jobs, and made again after a failure."""
+        if self._connection is None or self._connection.closed:
+            self._connection = self.database.connect()
+            declare_tables(self._connection, self.catalog.specs)
+            segments.drop_abandoned(self._connection)
+        return self._connection
 
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
 
-@dataclass(frozen=True)
-class _Encoded:
-    span: Span
-    headers: Sequence[Header]
-    rows: dict[str, EncodedRows]
-    failures: dict[str, PluginError]
-
-
-@dataclass
-class Pipeline:
-    database: Database
-    catalog: Catalog
-    open_source: Callable[[], Source]
-    """Called only when a job needs ledgers that the database lacks."""
-    min_free_disk_mb: int = 0
-    on_progress: Callable[[int, int], None] = field(default=lambda ledgers, events: None)
-
-    def run(self, job: Job) -> dict[str, TableReport]:
-        """Writes what is missing of the job. A plugin's failure is in its report; any other is raised, after the
-        ledgers before it are stored."""
-        reports = {name: TableReport() for name in (*(spec.name for spec in RAW_TABLES), *job.tables)}
+    def run(self, job: Job) -> Report:
+        """Writes what is missing of the job. An error is raised after the ledgers before it are stored."""
+        report = Report()
         try:
-            with self.database.connect() as connection:
-                declare_tables(connection, self.catalog.specs)
-                segments.drop_abandoned(connection)
-                if EVENTS.name in job.tables:
-                    record_wanted(connection, job.scope)
-                steps = plan(connection, self.catalog, job)
-            for step in by_segment(steps, self.database.segment_ledgers):
-                self._complete(step, reports)
+            for step in plan(self.connection, self.catalog, job):
+                self._complete(step, job.with_state, report)
         except (LumenError, psycopg.Error) as error:
+            self.close()
             self._count_error()
             if isinstance(error, LumenError):
                 raise
             raise StoreError(f"the database failed, and keeps what was committed before: {error}") from error
-        if any(report.error for report in reports.values()):
+        finally:
+            self.totals.add(report)
+        if report.problems:
             self._count_error()
-        return reports
+        return report
 
     def _count_error(self) -> None:
         with suppress(StoreError, psycopg.Error), self.database.connect() as connection:
             progress.record_error(connection)
 
-    def _complete(self, step: Step, reports: dict[str, TableReport]) -> None:
+    def _complete(self, step: Step, with_state: bool, report: Report) -> None:
         first, last = step.scope.span
+        refusals = 0
         while first <= last:
-            failed = {name for name, report in reports.items() if report.error}
-            plugins = {name for name in step.plugins if not failed & {t.spec.name for t in self.catalog.needed_for([name])}}
-            for name in step.plugins - plugins - failed:
-                reports[name].error = PluginError(f"{name} is held back by the failure of a table it is built from")
+            plugins = self._still_working(step.plugins, report)
             if not plugins and not step.from_source:
                 return
-            scope = replace(step.scope, span=Span(first, last))
             try:
-                first = self._write(Step(scope, frozenset(plugins), step.from_source), reports) + 1
+                span, source = Span(first, last), None
+                if step.from_source:
+                    source, span = self.sources.pick(span, with_state=with_state)
+                first = self._write(Scope(self._next_piece(span), step.scope.contracts), plugins, source, report) + 1
+                refusals = 0
+            except UnavailableError as error:
+                report.unavailable[error.through] = error
+                first = error.through + 1
+            except TooOldError:
+                # Retention has moved on since the source was picked. Nodes that disagree about it get a few tries.
+                if (refusals := refusals + 1) > 5:
+                    raise
+                self.sources.poll()
             except RejectedRowsError as error:
-                reports[error.table].error = PluginError(f"{error} (ledgers {scope.span})")
+                report.tables[error.table].error = PluginError(f"{error} (in ledgers {Span(first, last)})")
             except InputsChangedError:
-                continue
+                pass
 
-    def _write(self, step: Step, reports: dict[str, TableReport]) -> int:
-        """Commits the start of a step, which usually is all of it. Returns the last ledger committed."""
-        specs = [*(RAW_TABLES if step.from_source else ()), *(self.catalog.appends[name].spec for name in step.plugins)]
-        source = self.open_source() if step.from_source else None
-        deadline, last, interruption = time.monotonic() + _COMMIT_EVERY_SECS, None, None
-        with SegmentWriter(self.database, specs, step.scope.span.first) as writer:
-            with closing(self._encoded_batches(step, source, specs, writer.segment.first)) as batches:
-                while time.monotonic() < deadline or last is None:
-                    disk.wait_for_room(self.database.private_folder, self.min_free_disk_mb)
-                    try:
-                        batch = next(batches)
-                    except StopIteration:
-                        break
-                    except (SourceError, ChainError) as error:
-                        interruption = error
-                        break
-                    for name, failure in batch.failures.items():
-                        reports[name].error = reports[name].error or failure
-                        writer.withdraw(name)
-                    writer.add(batch.headers, batch.rows)
-                    last = batch.span.last
-                    events = batch.rows.get(EVENTS.name)
-                    self.on_progress(batch.span.size, events.count if events else 0)
-            if last is not None:
-                written = Scope(Span(step.scope.span.first, last), step.scope.contracts)
-                for name, outcome in writer.publish(written, source.kind if source else None).items():
-                    reports[name].add(outcome)
-        if interruption:
+    def _still_working(self, plugins: frozenset[str], report: Report) -> list[str]:
+        for name in plugins:
+            needed = [table.spec.name for table in self.catalog.needed_for([name])]
+            if failed := [other for other in needed if report.tables[other].error]:
+                held_back = PluginError(f"{name} is held back by the failure of {failed[0]}")
+                report.tables[name].error = report.tables[name].error or held_back
+        return sorted(name for name in plugins if not report.tables[name].error)
+
+    def _next_piece(self, span: Span) -> Span:
+        segment = self.database.segment_of(span.first)
+        last = min(span.last, segment.last)
+        if last - span.first >= self._ledgers_beside_follower:
+            following = progress.read_progress(self.connection).follower_next or 0
+            if last < following <= segment.last and lock_holders(self.connection, Lock.FOLLOWER):
+                last = span.first + self._ledgers_beside_follower - 1
+        return Span(span.first, last)
+
+    def _write(self, scope: Scope, plugins: list[str], source: Source | None, report: Report) -> int:
+        """Commits the start of a scope, which usually is all of it. Returns the last ledger committed."""
+        specs = [self.catalog.appends[name].spec for name in plugins]
+        if source:
+            specs = [spec for spec in (*RAW_TABLES, *specs) if source.has_state or not spec.needs_state]
+        encoder = Encoder(self.database, specs, self.catalog.needed_for(spec.name for spec in specs))
+        with ExitStack() as stack:
+            if source:
+                ledgers = stack.enter_context(closing(source.read(scope)))
+                batches = encoder.from_source(checked(ledgers, self.settings.max_protocol))
+            else:
+                batches = encoder.from_database(scope)
+            stack.enter_context(closing(batches))
+            writer = stack.enter_context(SegmentWriter(self.database, self.connection, specs, scope.span.first))
+            last, interruption = self._load(batches, writer, report)
+            if last:
+                if source and source.kind != "lake":
+                    self.guard.vouch(last, has_hashes=source.has_state)
+                written = Scope(Span(scope.span.first, last), scope.contracts)
+                outcomes = writer.publish(written, source.kind if source else None)
+                for name, outcome in outcomes.items():
+                    report.tables[name].add(outcome)
+                rows = max((outcome.rows for outcome in outcomes.values()), default=0)
+                self._ledgers_beside_follower = max(
+                    min(_ROWS_BESIDE_FOLLOWER // max(rows // written.span.size, 1), 1000), 1
+                )
+        if interruption and not (last and isinstance(interruption, TooOldError)):
             raise interruption
-        assert last is not None
         return last
 
-    def _encoded_batches(
-        self, step: Step, source: Source | None, specs: Sequence[TableSpec], segment: int
-    ) -> Generator[_Encoded]:
-        tables = self.catalog.needed_for(step.plugins)
-
-        def encode(batch: Batch) -> _Encoded:
-            return self._encode(batch, tables, specs, segment)
-
-        if source:
-            with closing(source.read(step.scope)) as ledgers:
-                groups = in_batches(ledgers)
-                yield from ordered_map(lambda group: encode(Batch.of(group)), groups, threads=_THREADS, ahead=_THREADS + 1)
-            return
-
-        def encode_stored(span: Span) -> _Encoded:
-            with self.database.connect() as connection:
-                return encode(stored.read_batch(connection, Scope(span, step.scope.contracts), tables))
-
-        with self.database.connect() as connection:
-            spans = list(stored.batch_spans(connection, step.scope.span))
-        yield from ordered_map(encode_stored, spans, threads=_THREADS, ahead=_THREADS + 1)
-
-    def _encode(self, batch: Batch, tables: Sequence[PluginTable], specs: Sequence[TableSpec], segment: int) -> _Encoded:
-        assert self.database.network
-        results = {**(batch.raw_rows() if batch.headers else {}), **run_plugins(tables, batch, self.database.network)}
-        rows, failures = {}, {}
-        for spec in specs:
-            result = results.get(spec.name)
-            if isinstance(result, PluginError):
-                failures[spec.name] = result
-            elif result is not None and not result.is_empty():
-                rows[spec.name] = EncodedRows.of(spec, result, segment)
-        return _Encoded(batch.span, batch.headers, rows, failures)
+    def _load(
+        self, batches: Iterator[EncodedBatch], writer: SegmentWriter, report: Report
+    ) -> tuple[int, LumenError | None]:
+        """Returns the last ledger loaded, or 0, and the source's error if that is what ended the load."""
+        deadline, last = time.monotonic() + _COMMIT_EVERY_SECS, 0
+        while time.monotonic() < deadline or not last:
+            if self.database.cluster:
+                disk.wait_for_room(self.database.cluster.folder, self.settings.min_free_disk_mb)
+            try:
+                batch = next(batches)
+            except StopIteration:
+                break
+            except (SourceError, ChainError) as error:
+                return last, error
+            for name, failure in batch.failures.items():
+                report.tables[name].error = report.tables[name].error or failure
+                writer.withdraw(name)
+            writer.add(batch.headers, batch.rows)
+            last, events = batch.span.last, batch.rows.get(EVENTS.name)
+            self.on_progress(batch.span.size, events.count if events else 0)
+        return last, None

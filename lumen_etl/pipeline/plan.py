@@ -1,15 +1,16 @@
 """Decides what a job has to write."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lumen_etl.pipeline.catalog import Catalog
-from lumen_etl.ranges import Ranges
+from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store.coverage import read_coverage
 from lumen_etl.store.database import Connection
+from lumen_etl.store.gaps import Standing
+from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
-from lumen_etl.store.tables import EVENTS
+from lumen_etl.store.tables import CHANGES, EVENTS
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Job:
     scope: Scope
     tables: frozenset[str]
     """`events`, which stands for all the raw tables, and append tables."""
+    with_state: bool = True
+    """Ledgers that have events but no storage changes are read again."""
     force: bool = False
 
 
@@ -27,28 +30,42 @@ class Step:
     from_source: bool
 
 
+def gap_jobs(connection: Connection, span: Span, tables: frozenset[str]) -> list[Job]:
+    """Jobs for what is wanted and missing in the span: whole ledgers, then events alone, then plugins alone."""
+    specs = declared_tables(connection)
+    jobs = []
+    if EVENTS.name in tables:
+        for raw in (CHANGES, EVENTS):
+            jobs += [
+                Job(scope, tables, with_state=raw == CHANGES)
+                for scope in Standing.read(connection, raw, span).gap_scopes()
+            ]
+    behind: dict[Scope, set[str]] = defaultdict(set)
+    for name in tables - {EVENTS.name}:
+        for scope in Standing.read(connection, specs[name], span).gap_scopes():
+            behind[scope].add(name)
+    return jobs + [Job(scope, frozenset(names)) for scope, names in behind.items()]
+
+
 def plan(connection: Connection, catalog: Catalog, job: Job) -> list[Step]:
     """Ledgers without events are read from the source. Elsewhere, plugins are built from the stored events."""
     span, contracts = job.scope.span, job.scope.contracts
-    raw, plugins = read_coverage(connection, EVENTS.name, span), job.tables - {EVENTS.name}
+    raw = {spec.name: read_coverage(connection, spec.name, span) for spec in (EVENTS, CHANGES)}
+    plugins = job.tables - {EVENTS.name}
     to_read = Ranges()
     if EVENTS.name in job.tables:
-        to_read = Ranges([span]) - (Ranges() if job.force else raw.current(EVENTS.code_version, contracts))
+        deciding = CHANGES if job.with_state else EVENTS  # Storage changes never come without their events.
+        to_read = Ranges([span]) - (
+            Ranges() if job.force else raw[deciding.name].current(deciding.code_version, contracts)
+        )
     steps = [Step(Scope(part, contracts), plugins, from_source=True) for part in to_read]
 
-    coverages = {name: read_coverage(connection, name, span) for name in plugins}
     behind: dict[Scope, set[str]] = defaultdict(set)
-    for stored in raw.scopes(job.scope):
-        for name, coverage in coverages.items():
-            version = catalog.appends[name].spec.code_version
-            done = Ranges() if job.force else coverage.current(version, stored.contracts)
+    for name in plugins if to_read.size < span.size else ():
+        spec, coverage = catalog.appends[name].spec, read_coverage(connection, name, span)
+        for stored in raw[spec.raw_table].scopes(job.scope):
+            done = Ranges() if job.force else coverage.current(spec.code_version, stored.contracts)
             for part in Ranges([stored.span]) - to_read - done:
                 behind[Scope(part, stored.contracts)].add(name)
     steps += [Step(scope, frozenset(names), from_source=False) for scope, names in behind.items()]
     return sorted(steps, key=lambda step: step.scope.span)
-
-
-def by_segment(steps: list[Step], segment_ledgers: int) -> Iterator[Step]:
-    for step in steps:
-        for span in step.scope.span.split(segment_ledgers):
-            yield Step(Scope(span, step.scope.contracts), step.plugins, step.from_source)

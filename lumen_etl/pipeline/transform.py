@@ -34,7 +34,9 @@ def run_plugins(tables: Sequence[PluginTable], batch: Batch, network: Network) -
             results[name] = PluginError(f"{name} is held back by the failure of {', '.join(failed)}")
             continue
         outcome = _attempt(table, batch, upstream, network)
-        results[name] = outcome if isinstance(outcome, pl.DataFrame) else _diagnose(table, batch, upstream, network, outcome)
+        results[name] = (
+            outcome if isinstance(outcome, pl.DataFrame) else _diagnose(table, batch, upstream, network, outcome)
+        )
     return results
 
 
@@ -81,7 +83,9 @@ def _run(table: PluginTable, batch: Batch, upstream: Mapping[str, pl.DataFrame],
         frames["changes"] = _with_ids(batch.changes.filter(chosen), CHANGES.id_column)
     anchors = [frame.select(id_column, *_ORIGIN) for frame in frames.values() if id_column in frame.columns]
     if all(frame.is_empty() for frame in anchors):
-        return anchors[0].with_columns(_conform(pl.Series(column.name, [], pl.Null), column) for column in plugin.columns)
+        return anchors[0].with_columns(
+            _conform(pl.Series(column.name, [], pl.Null), column) for column in plugin.columns
+        )
 
     matched = pl.concat(frame.select(operation=OPERATION_ID) for frame in frames.values())["operation"].implode()
     for name, spec, rows in (("operation_events", EVENTS, batch.events), ("operation_changes", CHANGES, batch.changes)):
@@ -128,7 +132,9 @@ def _conform(series: pl.Series, column: Column) -> pl.Series:
         if dtype.is_integer():
             return series
         if dtype == pl.String and not (whole := series.str.contains(r"^-?[0-9]{1,200}$")).all():
-            raise PluginError(f"the amount column {column.name} holds {series.filter(~whole)[0][:100]!r}, not an integer")
+            raise PluginError(
+                f"the amount column {column.name} holds {series.filter(~whole)[0][:100]!r}, not an integer"
+            )
     accepted = {
         Kind.INTEGER: dtype.is_integer(),
         Kind.FLOAT: dtype.is_numeric(),

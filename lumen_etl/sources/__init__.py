@@ -1,1 +1,9 @@
 """Where ledgers come from."""
+
+import logging
+
+import stamina
+
+# Both would log request URLs, which can hold a provider's key.
+stamina.instrumentation.set_on_retry_hooks([])
+logging.getLogger("httpx").setLevel(logging.WARNING)

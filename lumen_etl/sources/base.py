@@ -3,9 +3,7 @@
 from collections.abc import Generator, Iterable
 from typing import Protocol
 
-from lumen_etl.errors import ChainError
-from lumen_etl.networks import Network
-from lumen_etl.ranges import Span
+from lumen_etl.errors import ChainError, ProtocolError
 from lumen_etl.store.scope import Scope
 from lumen_etl.xdr.scan import ScannedLedger
 
@@ -13,23 +11,26 @@ from lumen_etl.xdr.scan import ScannedLedger
 class Source(Protocol):
     kind: str
     """Recorded in coverage, since sources differ before protocol 23."""
-    network: Network
+    has_state: bool
+    """It gives whole ledgers, with their storage changes."""
 
     def read(self, scope: Scope) -> Generator[ScannedLedger]:
         """Every ledger of the scope, in order, or an error at the first that cannot be had."""
 
-    def extent(self) -> Span | None:
-        """The oldest and newest ledger held, if the source can tell."""
 
-
-def chained(ledgers: Iterable[ScannedLedger]) -> Generator[ScannedLedger]:
-    """Passes ledgers on for as long as each follows from the one before."""
+def checked(ledgers: Iterable[ScannedLedger], max_protocol: int) -> Generator[ScannedLedger]:
+    """Passes ledgers on for as long as each follows from the one before, in a known protocol."""
     previous = None
     for ledger in ledgers:
-        if previous and ledger.header.previous_hash != previous.hash:
+        header = ledger.header
+        if previous and previous.hash and header.previous_hash not in (None, previous.hash):
             raise ChainError(
-                f"the source's chain is broken: ledger {ledger.header.sequence} does not follow from "
-                f"ledger {previous.sequence}"
+                f"the source's chain is broken: ledger {header.sequence} does not follow from {previous.sequence}"
             )
-        previous = ledger.header
+        if (header.protocol or 0) > max_protocol:
+            raise ProtocolError(
+                f"ledger {header.sequence} is of protocol {header.protocol}, and this lumen-etl knows protocols up to "
+                f"{max_protocol}. Upgrade lumen-etl, and its stellar-sdk with it; it then goes on from this ledger"
+            )
+        previous = header
         yield ledger

@@ -1,16 +1,123 @@
-"""Opens the source that the settings name."""
+"""The sources that the settings name, joined into one history."""
 
-from lumen_etl.errors import ConfigError
-from lumen_etl.networks import Network
+from contextlib import closing
+from functools import cached_property
+
+from lumen_etl.errors import ConfigError, MissingLedgerError, UnavailableError
+from lumen_etl.headers import Header
+from lumen_etl.networks import PUBLIC_LAKES, PUBLIC_RPCS, Network
+from lumen_etl.ranges import Span
 from lumen_etl.settings import Settings
 from lumen_etl.sources.base import Source
-from lumen_etl.sources.lake import PUBLIC_LAKES, Lake
+from lumen_etl.sources.lake import Lake
+from lumen_etl.sources.rpc import Health, RefusedError, RpcClient
+from lumen_etl.sources.rpc_events import RpcEvents
+from lumen_etl.sources.rpc_ledgers import RpcLedgers
+from lumen_etl.store.scope import Scope
 
 
-def open_source(settings: Settings, network: Network | None = None) -> Source:
-    """`network` is the database's, where that is known already."""
-    network = settings.chosen_network or network
-    url = settings.lake_url or (network and PUBLIC_LAKES.get(network.name))
-    if not url:
-        raise ConfigError("there is no source of ledgers: give --lake (LAKE_URL), or --network mainnet for the public lake")
-    return Lake(url, network, signed=settings.lake_credentials)
+class Sources:
+    """RPC for what it retains, and the lake for what is older. Nothing is contacted until it is needed."""
+
+    def __init__(self, settings: Settings, network: Network | None = None, *, live: bool = False) -> None:
+        """`network` is the database's, if known. `live` asks for an RPC server even beside a lake."""
+        self._settings = settings
+        self._known_network = settings.chosen_network or network
+        self._live = live
+        self._health: Health | None = None
+
+    @cached_property
+    def network(self) -> Network:
+        if self._known_network:
+            return self._known_network
+        if self._settings.rpc_url and self.rpc:
+            return self.rpc.network()
+        if self._settings.lake_url and self.lake:
+            return self.lake.network
+        raise ConfigError("there is no source of ledgers: give --network, --rpc or --lake")
+
+    @cached_property
+    def rpc_urls(self) -> tuple[str, ...]:
+        if self._settings.rpc_url or (self._settings.lake_url and not self._live):
+            return self._settings.rpc_url
+        return PUBLIC_RPCS.get(self.network.name, ())
+
+    @cached_property
+    def rpc(self) -> RpcClient | None:
+        settings = self._settings
+        if not self.rpc_urls:
+            return None
+        headers = settings.rpc_headers if settings.rpc_url else {}  # A provider's key is not for the public servers.
+        return RpcClient(self.rpc_urls, self._known_network, headers=headers, timeout=settings.rpc_timeout_secs)
+
+    @cached_property
+    def lake(self) -> Lake | None:
+        url = self._settings.lake_url or PUBLIC_LAKES.get(self.network.name)
+        network = self.network if self._settings.rpc_url else self._known_network
+        return Lake(url, network, signed=self._settings.lake_credentials) if url else None
+
+    @cached_property
+    def rpc_ledgers(self) -> RpcLedgers:
+        assert self.rpc
+        return RpcLedgers(self.rpc)
+
+    @cached_property
+    def rpc_events(self) -> RpcEvents:
+        assert self.rpc
+        return RpcEvents(self.rpc, self._settings.page_size)
+
+    @property
+    def gives_state(self) -> bool:
+        """Whether every range read will include storage changes."""
+        return self._settings.reads_whole_ledgers or not self.rpc_urls
+
+    def poll(self) -> Health:
+        """Asks the RPC server which ledgers it has now."""
+        assert self.rpc
+        self._health = self.rpc.health()
+        return self._health
+
+    def pick(self, span: Span, *, with_state: bool) -> tuple[Source, Span]:
+        """The source for the start of the span, and how much of the span to read from it."""
+        if self.rpc is None:
+            if self.lake is None:
+                raise ConfigError(f"{self.network} has no public source of ledgers: give --rpc or --lake")
+            return self.lake, span
+        oldest = (self._health or self.poll()).oldest_ledger
+        if span.first >= oldest:
+            return self.rpc_ledgers if with_state or self.gives_state else self.rpc_events, span
+        older = Span(span.first, min(span.last, oldest - 1))
+        if self.lake:
+            return self.lake, older
+        try:
+            self.rpc_ledgers.header(span.first)  # A server backed by a lake has more than it says.
+        except RefusedError:
+            problem = f"ledgers {older} are older than the RPC server keeps, and there is no lake"
+            remedy = f"give --lake, or give them up with `lumen-etl skip --from {older.first} --to {older.last}`"
+            raise UnavailableError(f"{problem}; {remedy}", through=older.last) from None
+        return self.rpc_ledgers, older
+
+    def header(self, ledger: int) -> Header:
+        source, span = self.pick(Span(ledger, ledger), with_state=True)
+        with closing(source.read(Scope(span))) as ledgers:
+            return next(ledgers).header
+
+    def extent(self) -> Span | None:
+        """The oldest and newest ledger on offer, if the sources can tell."""
+        in_lake = self.lake.extent() if self.lake else None
+        if self.rpc is None:
+            return in_lake
+        health = self.poll()
+        return Span(min(health.oldest_ledger, in_lake.first if in_lake else health.oldest_ledger), health.latest_ledger)
+
+    def clip(self, span: Span) -> Span:
+        """Cuts a span to what exists, which can leave it empty. A hole inside a lake is still an error."""
+        if self.rpc:
+            return Span(span.first, min(span.last, self.poll().latest_ledger))
+        try:
+            for ledger in span:  # Its two ends; listing a large lake takes much longer.
+                self.header(ledger)
+        except MissingLedgerError:
+            if held := self.extent():
+                return Span(max(span.first, held.first), min(span.last, held.last))
+        return span

@@ -1,5 +1,6 @@
 """Turns `--from` and `--to` into ledgers."""
 
+import math
 import re
 from bisect import bisect_left
 from datetime import UTC, date, datetime, time
@@ -7,8 +8,7 @@ from functools import cache
 
 from lumen_etl.errors import ConfigError
 from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Span
-from lumen_etl.sources.base import Source
-from lumen_etl.store.scope import Scope
+from lumen_etl.sources.choice import Sources
 
 _LEDGER = re.compile(r"[0-9]{1,12}|[0-9]{1,3}([,_][0-9]{3})+")
 _YEAR_FIRST = re.compile(r"([0-9]{4})[-/.]([0-9]{1,2})[-/.]([0-9]{1,2})(?:[T ]+(.+))?")
@@ -32,24 +32,21 @@ def parse_bound(text: str, *, is_end: bool) -> int | datetime:
         raise ConfigError(f"{text!r} is not a valid time: {error}") from None
 
 
-def resolve_span(source: Source, start: int | datetime, end: int | datetime) -> Span:
+def resolve_span(sources: Sources, start: int | datetime, end: int | datetime) -> Span:
     """Searches the source for times, since the interval between ledgers varies."""
-    extent = cache(source.extent)
+    extent = cache(sources.extent)
 
     def first_after(timestamp: float) -> int:
         if (held := extent()) is None:
             raise ConfigError("this source cannot be listed, so it cannot be searched by date; give ledger numbers")
         ledgers = range(held.first, held.last + 1)
-        return held.first + bisect_left(ledgers, True, key=lambda ledger: _close_time(source, ledger) > timestamp)
+        return held.first + bisect_left(
+            ledgers, True, key=lambda ledger: (sources.header(ledger).close_time or 0) > timestamp
+        )
 
-    first = start if isinstance(start, int) else first_after(start.timestamp() - 1e-6)
+    first = start if isinstance(start, int) else first_after(math.ceil(start.timestamp()) - 1)
     last = end if isinstance(end, int) else first_after(end.timestamp()) - 1
     first = max(first, FIRST_LEDGER)
     if first > last:
-        raise ConfigError(f"the source has no ledger from {start} to {end}" if extent.cache_info().misses else f"--from {start} is after --to {end}")
+        raise ConfigError(f"there is no ledger from {start} to {end}; check the order of --from and --to")
     return Span(first, last)
-
-
-def _close_time(source: Source, ledger: int) -> int:
-    (scanned,) = source.read(Scope(Span(ledger, ledger)))
-    return scanned.header.close_time

@@ -15,13 +15,10 @@ from lumen_etl.concurrency import CORES, ordered_map
 from lumen_etl.errors import ChainError, ConfigError, MissingLedgerError, SourceError, XdrError
 from lumen_etl.networks import Network
 from lumen_etl.ranges import FIRST_LEDGER, Span
-from lumen_etl.sources.base import chained
 from lumen_etl.sources.lake_layout import CONFIG_KEY, SUFFIXES, Layout, span_of
 from lumen_etl.sources.objects import Objects
 from lumen_etl.store.scope import Scope
-from lumen_etl.xdr.scan import ScannedLedger, Scanner
-
-PUBLIC_LAKES = {"mainnet": "s3://aws-public-blockchain/v1.1/stellar/ledgers/pubnet"}
+from lumen_etl.xdr.scan import ScannedLedger, Scanner, split_ledgers
 
 _LEDGERS_AHEAD = 256
 _REMOTE_REQUESTS = 64
@@ -37,12 +34,15 @@ class _Config(msgspec.Struct, rename="camel"):
 
 class Lake:
     kind = "lake"
+    has_state = True
 
     def __init__(self, url: str, network: Network | None = None, *, signed: bool = False) -> None:
         self._objects = Objects(url, signed=signed)
         self._suffixes = SUFFIXES
         config = self._read_config()
-        self._layout = Layout(config.ledgers_per_batch, config.batches_per_partition) if config else self._infer_layout()
+        self._layout = (
+            Layout(config.ledgers_per_batch, config.batches_per_partition) if config else self._infer_layout()
+        )
         own = Network(config.network_passphrase) if config and config.network_passphrase else network
         if own is None:
             raise ConfigError(f"the lake {self} has no {CONFIG_KEY} to name its network; name it with --network")
@@ -106,10 +106,19 @@ class Lake:
         if self._objects.is_local:
             batches = ordered_map(scan, spans, threads=CORES, ahead=ahead)
         else:
-            downloads = ordered_map(lambda span: (span, self._fetch(span)), spans, threads=_REMOTE_REQUESTS, ahead=ahead)
+            downloads = ordered_map(
+                lambda span: (span, self._fetch(span)), spans, threads=_REMOTE_REQUESTS, ahead=ahead
+            )
             batches = ordered_map(lambda item: scan(*item), downloads, threads=CORES, ahead=min(ahead, 2 * CORES))
         with closing(batches):
-            yield from chained(chain.from_iterable(batches))
+            yield from chain.from_iterable(batches)
+
+    def meta(self, sequence: int) -> bytes:
+        """One ledger's LedgerCloseMeta, unscanned."""
+        _, data = self._fetch(Span(sequence, sequence))
+        with zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True) as stream:
+            first, _, count = _BATCH_HEADER.unpack(stream.read(_BATCH_HEADER.size))
+            return stream.readall() if count == 1 else split_ledgers(stream.readall())[sequence - first]
 
     def _fetch(self, span: Span) -> tuple[str, memoryview]:
         suffixes = self._suffixes
@@ -129,7 +138,9 @@ class Lake:
             # Streamed, since a frame need not state its size, and a large batch need not fit in memory.
             with zstd.stream_reader(data, read_across_frames=True) as stream:
                 first, last, count = _BATCH_HEADER.unpack(stream.read(_BATCH_HEADER.size))
-                if count != last - first + 1 or {self._layout.key(first), self._layout.key(last)} != {self._layout.key(span.first)}:
+                if count != last - first + 1 or {self._layout.key(first), self._layout.key(last)} != {
+                    self._layout.key(span.first)
+                }:
                     raise XdrError(f"it holds {count} ledgers, numbered {first} to {last}")
                 for expected, ledger in enumerate(scanner.scan(stream.readinto, count), first):
                     if ledger.header.sequence != expected:

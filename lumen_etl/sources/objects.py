@@ -13,6 +13,7 @@ from obstore.exceptions import BaseError, GenericError
 from obstore.store import GCSStore, HTTPStore, LocalStore, ObjectStore, S3Store
 
 from lumen_etl.errors import ConfigError, SourceError
+from lumen_etl.redaction import redact
 
 MAX_OBJECT_BYTES = 1 << 30
 _PUBLIC_BUCKET, _PUBLIC_REGION = "aws-public-blockchain", "us-east-2"
@@ -25,11 +26,15 @@ class Objects:
         self.is_local = parts.scheme == "file"
         self.can_list = parts.scheme not in ("http", "https") or ".amazonaws.com" in parts.netloc
         self._secrets = [secret for secret in (parts.query, parts.netloc.rpartition("@")[0]) if secret]
-        self.name = self._redact(url).rstrip("/")
+        self.name = redact(url, self._secrets).rstrip("/")
         # Retries are around whole downloads, below, so that they also cover a body that is cut short.
         options: dict[str, Any] = {
             "retry_config": {"max_retries": 0},
-            "client_options": {"allow_http": True, "timeout": timedelta(minutes=5), "read_timeout": timedelta(seconds=30)},
+            "client_options": {
+                "allow_http": True,
+                "timeout": timedelta(minutes=5),
+                "read_timeout": timedelta(seconds=30),
+            },
         }
         self._store: ObjectStore
         with self._explained("open"):
@@ -49,17 +54,12 @@ class Objects:
             else:
                 raise ConfigError(f"the lake {self.name} is not a path, or an s3://, gs:// or https:// URL")
 
-    def _redact(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
-
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:
         try:
             yield
         except (BaseError, OSError, ValueError) as error:
-            reason = self._redact(str(error).split("\n\n")[0])[:500]
+            reason = redact(str(error).split("\n\n")[0], self._secrets)[:500]
             raise SourceError(f"could not {action} the lake {self.name}: {reason}") from None
 
     def get(self, key: str) -> memoryview | None:

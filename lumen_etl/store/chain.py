@@ -5,6 +5,7 @@ from datetime import datetime
 
 from lumen_etl.errors import ChainError
 from lumen_etl.headers import Header
+from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store.database import Connection, scalar
 
 
@@ -19,20 +20,46 @@ def check(connection: Connection, headers: Sequence[Header]) -> None:
     )
     for sequence, own_hash, previous_hash in stored:
         disputed, held = (sequence, own_hash) if sequence <= last.sequence else (last.sequence, previous_hash)
-        if held != expected[disputed]:
-            raise ChainError(
-                f"the source is on another chain than the database: ledger {disputed} has hash "
-                f"{expected[disputed].hex()} there and {held.hex()} here. If the network was reset, use a new database"
-            )
+        if held and (offered := expected[disputed]) and held != offered:
+            raise _stranger(f"ledger {disputed} has hash {offered.hex()} there and {held.hex()} here")
+
+
+def check_age(connection: Connection, header: Header) -> None:
+    """Raises if a later ledger here closed before this one. A chain that was reset may have none in common yet."""
+    query = """select sequence from (select * from lumen.ledgers where sequence > %s order by sequence limit 1) as next
+               where closed_at < to_timestamp(%s)"""
+    if later := scalar(connection, query, [header.sequence, header.close_time]):
+        raise _stranger(f"its ledger {header.sequence} closed after ledger {later} here")
+
+
+def _stranger(evidence: str) -> ChainError:
+    return ChainError(
+        f"the source is on another chain than the database: {evidence}. The data is kept. "
+        "If the network was reset, `lumen-etl reset --yes` deletes it and starts over"
+    )
+
+
+def newest_hashed(connection: Connection) -> Header | None:
+    row = connection.execute(
+        """select sequence, extract(epoch from closed_at)::int8, hash from lumen.ledgers
+           where hash is not null order by sequence desc limit 1"""
+    ).fetchone()
+    return Header(*row) if row else None
 
 
 def record(connection: Connection, headers: Sequence[Header]) -> None:
-    fields = [(h.close_time, h.sequence, h.protocol, h.hash, h.previous_hash) for h in headers]
+    fields = [
+        (h.close_time, h.sequence, h.protocol, h.hash, h.previous_hash) for h in headers if h.close_time is not None
+    ]
+    if not fields:
+        return
     connection.execute(
-        """insert into lumen.ledgers select to_timestamp(time), sequence, protocol, hash, parent
+        """insert into lumen.ledgers as held select to_timestamp(time), sequence, protocol, hash, parent
            from unnest(%b::int8[], %b::int4[], %b::int4[], %b::bytea[], %b::bytea[])
                 as new (time, sequence, protocol, hash, parent)
-           on conflict do nothing""",
+           on conflict (sequence) do update
+           set protocol = excluded.protocol, hash = excluded.hash, previous_hash = excluded.previous_hash
+           where held.previous_hash is null and excluded.hash is not null""",
         [list(column) for column in zip(*fields, strict=True)],
     )
 
@@ -45,3 +72,14 @@ def first_closed_since(connection: Connection, time: datetime) -> int | None:
 def last_closed_until(connection: Connection, time: datetime) -> int | None:
     query = "select sequence from lumen.ledgers where closed_at <= %s order by closed_at desc, sequence desc limit 1"
     return scalar(connection, query, [time])  # type: ignore[no-any-return]
+
+
+def broken_links(connection: Connection, span: Span) -> Ranges:
+    rows = connection.execute(
+        """select sequence from (select *, lag(sequence) over w as before, lag(hash) over w as parent
+                                 from lumen.ledgers where sequence between %s and %s
+                                 window w as (order by sequence)) as linked
+           where before = sequence - 1 and parent <> previous_hash""",
+        [span.first - 1, span.last],
+    )
+    return Ranges((sequence, sequence) for (sequence,) in rows)

@@ -63,16 +63,20 @@ class Cluster:
             raise StoreError(f"cannot use {self.folder} (set by LUMEN_HOME): {error.strerror}") from error
         with users:
             try:
-                with _locked(self.folder / "control.lock"):
-                    fcntl.flock(users, fcntl.LOCK_SH)
-                    self._start()
+                fcntl.flock(users, fcntl.LOCK_SH)
+                self.ensure_running()
                 yield
             finally:
                 with _locked(self.folder / "control.lock"):
                     fcntl.flock(users, fcntl.LOCK_UN)
                     if _try_lock(users):
-                        self._stop()
+                        self.stop()
                         fcntl.flock(users, fcntl.LOCK_UN)
+
+    def ensure_running(self) -> None:
+        """For a process inside `running`. Starts the server again if it has died."""
+        with _locked(self.folder / "control.lock"):
+            self._start()
 
     def _server_is_up(self) -> bool:
         with (self.folder / "server.lock").open("a") as server:
@@ -141,8 +145,8 @@ class Cluster:
         record.write_text(str(port))
         return port
 
-    def _stop(self) -> None:
-        while self._server_is_up():
+    def stop(self) -> None:
+        while self.folder.exists() and self._server_is_up():
             with suppress(FileNotFoundError, ProcessLookupError, IndexError):
                 os.kill(int((self._data / "postmaster.pid").read_text().split()[0]), signal.SIGINT)
             time.sleep(0.02)

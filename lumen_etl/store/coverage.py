@@ -1,11 +1,11 @@
-"""Which ledgers were asked for, and which each table holds, for which contracts and at which version."""
+"""Which ledgers each table holds, for which contracts and at which version."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
-from psycopg.types.multirange import Int4Multirange, Multirange
+from psycopg.types.multirange import Int4Multirange
 from psycopg.types.range import Range
 
 from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
@@ -28,10 +28,12 @@ class Coverage:
 
     def __init__(self, entries: Iterable[Entry]) -> None:
         self.entries = list(entries)
+        self._by_contract: dict[str, list[Entry]] = defaultdict(list)
+        for entry in self.entries:
+            self._by_contract[entry.contract].append(entry)
 
     def _union(self, contract: str, version: str | None = None) -> Ranges:
-        matching = (e for e in self.entries if e.contract == contract and version in (None, e.version))
-        return Ranges(span for entry in matching for span in entry.ledgers)
+        return Ranges.union(e.ledgers for e in self._by_contract.get(contract, ()) if version in (None, e.version))
 
     def held(self, contract: str) -> Ranges:
         """At any version."""
@@ -41,7 +43,7 @@ class Coverage:
         """The ledgers held at `version` for all of `contracts`, or for every contract if there are none."""
         general = self._union(EVERY_CONTRACT, version)
         if not contracts:
-            return general - Ranges(span for e in self.entries if e.version != version for span in e.ledgers)
+            return general - Ranges.union(e.ledgers for e in self.entries if e.version != version)
         common = Ranges([ALL_LEDGERS])
         for contract in contracts:
             common &= general - self._union(contract) | self._union(contract, version)
@@ -70,25 +72,27 @@ def split_into_scopes(by_contract: Mapping[str, Ranges], only: frozenset[str] = 
             yield Scope(Span(start, end - 1), active)
 
 
-def _multirange(span: Span) -> Int4Multirange:
+def to_multirange(span: Span) -> Int4Multirange:
     return Int4Multirange([Range(span.first, span.last + 1)])
 
 
-def _ranges(ledgers: Multirange[int]) -> Ranges:
+def to_ranges(ledgers: Iterable[Range[int]]) -> Ranges:
     return Ranges((piece.lower, piece.upper - 1) for piece in ledgers if piece.lower and piece.upper)
 
 
 def read_coverage(connection: Connection, table: str, within: Span = ALL_LEDGERS) -> Coverage:
     rows = connection.execute(
         "select contract_id, version, source, ledgers * %s from lumen.coverage where table_name = %s order by 1, 2, 3",
-        [_multirange(within), table],
+        [to_multirange(within), table],
     )
-    return Coverage(Entry(*row[:3], _ranges(row[3])) for row in rows if row[3])
+    return Coverage(
+        Entry(contract, version, source, to_ranges(held)) for contract, version, source, held in rows if held
+    )
 
 
 def record_coverage(connection: Connection, table: str, scope: Scope, version: str, source: str) -> None:
     """Call it under the publish lock, in the transaction that writes the rows."""
-    ledgers, keys = _multirange(scope.span), scope.coverage_keys
+    ledgers, keys = to_multirange(scope.span), scope.coverage_keys
     connection.execute(
         """update lumen.coverage set ledgers = ledgers - %s
            where table_name = %s and ledgers && %s and (%s or contract_id = any(%s))""",
@@ -96,28 +100,8 @@ def record_coverage(connection: Connection, table: str, scope: Scope, version: s
     )
     connection.execute(
         """insert into lumen.coverage as held select %s, unnest(%s::text[]), %s, %s, %s
-           on conflict (table_name, contract_id, version, source) do update set ledgers = held.ledgers + excluded.ledgers""",
+           on conflict (table_name, contract_id, version, source)
+           do update set ledgers = held.ledgers + excluded.ledgers""",
         [table, keys, version, source, ledgers],
     )
     connection.execute("delete from lumen.coverage where table_name = %s and isempty(ledgers)", [table])
-
-
-def read_wanted(connection: Connection, within: Span = ALL_LEDGERS) -> dict[str, Ranges]:
-    rows = connection.execute("select contract_id, ledgers * %s from lumen.wanted order by 1", [_multirange(within)])
-    return {contract: _ranges(ledgers) for contract, ledgers in rows if ledgers}
-
-
-def record_wanted(connection: Connection, scope: Scope) -> None:
-    connection.execute(
-        """insert into lumen.wanted as asked select unnest(%s::text[]), %s
-           on conflict (contract_id) do update set ledgers = asked.ledgers + excluded.ledgers""",
-        [scope.coverage_keys, _multirange(scope.span)],
-    )
-
-
-def gaps(wanted: Mapping[str, Ranges], coverage: Coverage, version: str) -> Ranges:
-    """The ledgers that are wanted for some contract and not held for it at `version`."""
-    missing = Ranges()
-    for contract, ledgers in wanted.items():
-        missing |= ledgers - coverage.current(version, () if contract == EVERY_CONTRACT else [contract])
-    return missing

@@ -13,6 +13,7 @@ from psycopg import sql
 
 from lumen_etl.errors import ChainError, ConfigError, StoreError
 from lumen_etl.networks import Network
+from lumen_etl.ranges import LAST_LEDGER, Span
 from lumen_etl.settings import DEFAULT_PARTITION_LEDGERS, Settings
 from lumen_etl.store.cluster import Cluster
 from lumen_etl.store.migrations import migrate
@@ -21,6 +22,7 @@ Connection = psycopg.Connection[tuple[Any, ...]]
 
 MAX_SEGMENT_LEDGERS = 10_000
 _OLDEST_SERVER = 150000
+_KEEPALIVE: dict[str, Any] = {"keepalives_idle": 30, "keepalives_interval": 10, "keepalives_count": 3}
 
 
 class Lock(IntEnum):
@@ -29,7 +31,8 @@ class Lock(IntEnum):
     SCHEMA = 0x4C554D01
     SEGMENT = 0x4C554D02
     PUBLISH = 0x4C554D03
-    RUN = 0x4C554D04
+    BACKFILL = 0x4C554D04
+    FOLLOWER = 0x4C554D05
 
 
 @dataclass(frozen=True)
@@ -37,24 +40,31 @@ class Database:
     url: str = field(repr=False)
     network: Network | None
     partition_ledgers: int
-    private_folder: Path | None = None
+    cluster: Cluster | None = None
+    """The private server, if this database is in it."""
 
     @property
     def segment_ledgers(self) -> int:
-        return segment_size(self.partition_ledgers)
+        """Ledgers in a physical partition. The cap bounds what one write holds in memory and can lose in a crash."""
+        return min(self.partition_ledgers, MAX_SEGMENT_LEDGERS)
+
+    def segment_of(self, ledger: int) -> Span:
+        first = ledger - ledger % self.segment_ledgers
+        return Span(first, min(first + self.segment_ledgers - 1, LAST_LEDGER))
 
     def connect(self) -> Connection:
-        return connect(self.url)
-
-
-def segment_size(partition_ledgers: int) -> int:
-    """Ledgers in a physical partition. The cap bounds what one write holds in memory and can lose in a crash."""
-    return min(partition_ledgers, MAX_SEGMENT_LEDGERS)
+        try:
+            return connect(self.url)
+        except StoreError:
+            if self.cluster is None:
+                raise
+            self.cluster.ensure_running()
+            return connect(self.url)
 
 
 def connect(url: str) -> Connection:
     try:
-        return psycopg.connect(url, autocommit=True, connect_timeout=10, application_name="lumen-etl")
+        return psycopg.connect(url, autocommit=True, connect_timeout=10, application_name="lumen-etl", **_KEEPALIVE)
     except psycopg.ProgrammingError:
         # libpq's own message would quote the URL, password and all.
         raise ConfigError("DATABASE_URL is malformed; it looks like postgresql://user:password@host:5432/db") from None
@@ -72,22 +82,32 @@ def lock_for_transaction(connection: Connection, lock: Lock) -> None:
     connection.execute("select pg_advisory_xact_lock(%s, 0)", [lock.value])
 
 
+def lock_holders(connection: Connection, lock: Lock) -> set[int]:
+    """The second keys under which sessions hold this lock."""
+    rows = connection.execute(
+        """select objid::int8 from pg_locks where locktype = 'advisory' and granted and classid = %s::oid
+           and database = (select oid from pg_database where datname = current_database())""",
+        [lock.value],
+    )
+    return {key for (key,) in rows}
+
+
 @contextmanager
 def open_database(settings: Settings, network: Network | None = None) -> Iterator[Database]:
     """`network` is that of the source about to be read, if any. A database keeps the first one it is given."""
     network = network or settings.chosen_network
     with ExitStack() as stack:
-        url, folder = settings.database_url, None
+        url, cluster = settings.database_url, None
         if url is None:
             cluster = Cluster(settings.lumen_home)
             stack.enter_context(cluster.running())
             network = _remember(cluster.folder / "network", network)
-            url, folder = _private_database(cluster, network or Network.named("mainnet")), cluster.folder
+            url = _private_database(cluster, network or Network.named("mainnet"))
         with connect(url) as connection:
             _check_server(connection)
             migrate(connection, url, Lock.SCHEMA)
             network, partition_ledgers = _bind(connection, network, settings.partition_ledgers)
-        yield Database(url, network, partition_ledgers, folder)
+        yield Database(url, network, partition_ledgers, cluster)
 
 
 def _remember(record: Path, network: Network | None) -> Network | None:
@@ -115,16 +135,21 @@ def _check_server(connection: Connection) -> None:
         raise StoreError(f"the database's encoding is {encoding}; contracts' text needs one created with UTF8")
 
 
+def identity(connection: Connection) -> tuple[Network, int] | None:
+    """The database's network and partition size, once a writer has fixed them."""
+    row = connection.execute("select network_passphrase, partition_ledgers from lumen.identity").fetchone()
+    return (Network(row[0]), row[1]) if row else None
+
+
 def _bind(connection: Connection, network: Network | None, partition_ledgers: int | None) -> tuple[Network | None, int]:
-    read = "select network_passphrase, partition_ledgers from lumen.identity"
     size = partition_ledgers or DEFAULT_PARTITION_LEDGERS
-    if network and not connection.execute(read).fetchone():
-        connection.execute("insert into lumen.identity values (%s, %s) on conflict do nothing", [network.passphrase, size])
-    if not (row := connection.execute(read).fetchone()):
-        return None, size
-    bound = Network(row[0])
+    if network and not identity(connection):
+        connection.execute(
+            "insert into lumen.identity values (%s, %s) on conflict do nothing", [network.passphrase, size]
+        )
+    bound, size = identity(connection) or (None, size)
     if network and network != bound:
         raise ChainError(f"this database holds {bound}, not {network}; use another DATABASE_URL")
-    if partition_ledgers and partition_ledgers != row[1]:
-        raise ConfigError(f"PARTITION_LEDGERS is fixed at {row[1]} in this database; unset it, or use a new database")
-    return bound, row[1]
+    if partition_ledgers and partition_ledgers != size:
+        raise ConfigError(f"PARTITION_LEDGERS is fixed at {size} in this database; unset it, or use a new database")
+    return bound, size

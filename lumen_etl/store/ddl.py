@@ -34,8 +34,8 @@ def definitions(spec: TableSpec) -> sql.Composed:
 def index_statements(table: str, indexes: Sequence[Sequence[str]]) -> list[sql.Composed]:
     """The first index is the table's unique key."""
     return [
-        sql.SQL("create index {} on {} ({})" if number else "create unique index {} on {} ({}) nulls not distinct").format(
-            sql.Identifier(f"{table}${number}"), physical(table), names(dict.fromkeys(columns))
-        )
+        sql.SQL(
+            "create index {} on {} ({})" if number else "create unique index {} on {} ({}) nulls not distinct"
+        ).format(sql.Identifier(f"{table}${number}"), physical(table), names(dict.fromkeys(columns)))
         for number, columns in enumerate(indexes)
     ]

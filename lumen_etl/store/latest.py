@@ -46,7 +46,9 @@ def update(connection: Connection, spec: TableSpec, scope: Scope, segment: int, 
     earlier = [name for name in segments.attached(connection, spec.latest_of) if segments.first_ledger(name) < segment]
     for name in [rows, *earlier] if rows else earlier:
         with connection.transaction(force_rollback=True):  # Frees the locks of segments with nothing to offer.
-            found = scalar(connection, sql.SQL("select exists (select from {} where {})").format(physical(name), orphaned))
+            found = scalar(
+                connection, sql.SQL("select exists (select from {} where {})").format(physical(name), orphaned)
+            )
         if found:
             _offer(connection, spec, name, orphaned)
             connection.execute(sql.SQL("delete from orphans where ({0}) in (select {0} from {1})").format(key, table))
@@ -64,7 +66,8 @@ def _offer(connection: Connection, spec: TableSpec, source: str, condition: sql.
                select distinct on ({key}) {columns} from {source} where {condition} and ({key}) is not null
                order by {key}, ledger desc, position desc, digest desc
                on conflict ({key}) do update set ({columns}) = ({offered})
-               where (held.ledger, held.position, held.digest) < (excluded.ledger, excluded.position, excluded.digest)"""
+               where (held.ledger, held.position, held.digest)
+                   < (excluded.ledger, excluded.position, excluded.digest)"""
         ).format(
             table=physical(spec.name),
             columns=all_columns(spec),

@@ -22,7 +22,7 @@ _COLUMNS = ("lookup", "bucket", "segment", "fingerprints", "entries")
 
 def entries_of(spec: TableSpec, frame: pl.DataFrame, segment: int) -> dict[str, Ints]:
     """By lookup. An events frame must have `topic_texts`, the JSON of each topic."""
-    if spec != EVENTS and not spec.located_columns:
+    if not locators.lookups_of(spec):
         return {}
     contracts = hash_slices(Slices.of(frame["contract_id"]))
     places = contracts >> HASH_BITS - TAG_BITS << OFFSET_BITS | integers(frame["ledger"]) - segment
@@ -82,11 +82,7 @@ class PendingEntries:
         """`replace` first deletes the segment's entries, for a write that leaves none of its old rows."""
         for lookup, pieces in self._pieces.items():
             if replace:
-                connection.execute(
-                    """delete from lumen.locators where lookup = %s and segment = %s
-                       and bucket = any(array(select generate_series(0, %s::int4)))""",
-                    [lookup, self._segment, (1 << locators.BUCKET_BITS) - 1],
-                )
+                locators.delete(connection, lookup, self._segment)
             held: list[Ints] = []
             for number, (start, count) in enumerate(pieces, 1):
                 self._file.seek(start)
@@ -108,7 +104,9 @@ class PendingEntries:
                 Slices.of_fixed(buckets.astype(">i4")),
                 Slices.of_fixed(np.full(len(buckets), self._segment, ">i4")),
                 wire.encode_arrays(fingerprints, np.diff(first_keys, append=len(keys)), wire.INT4_OID),
-                Slices(address_of(entries) + 8 * first_entries, 8 * np.diff(first_entries, append=len(entries)), entries),
+                Slices(
+                    address_of(entries) + 8 * first_entries, 8 * np.diff(first_entries, append=len(entries)), entries
+                ),
             ]
         )
         wire.copy_in(connection, sql.Identifier("lumen", "locators"), _COLUMNS, data)

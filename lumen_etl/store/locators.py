@@ -13,11 +13,16 @@ import numpy as np
 from lumen_etl.ranges import Span
 from lumen_etl.store.database import Connection
 from lumen_etl.store.hashing import hash_bytes
+from lumen_etl.store.tables import EVENTS, TableSpec
 
 BUCKET_BITS, FINGERPRINT_BITS, TAG_BITS, OFFSET_BITS = 13, 24, 12, 14
 KEY_BITS = BUCKET_BITS + FINGERPRINT_BITS
 KEY_SHIFT = TAG_BITS + OFFSET_BITS
 HASH_BITS = 63
+
+_LAST_BUCKET = (1 << BUCKET_BITS) - 1
+# Naming each bucket lets the index be used, though the segment is its last column.
+_WHOLE_SEGMENT = "lookup = %s and segment = %s and bucket = any(array(select generate_series(%s::int4, %s::int4)))"
 
 TRANSACTIONS = "events.tx_hash"
 TOPICS = "events.topics"
@@ -30,6 +35,9 @@ class Key:
     lookup: str
     hash: int
     contract: str | None = None
+
+
+Term = Sequence[Key]  # Satisfied by any one of its keys.
 
 
 def transaction_key(tx_hash: bytes) -> Key:
@@ -45,19 +53,51 @@ def column_key(table: str, column: str, value: str, contract: str | None) -> Key
     return Key(f"{table}.{column}", hash_bytes(value.encode()), contract)
 
 
-def locate(connection: Connection, keys: Sequence[Key], span: Span, segment_ledgers: int) -> Iterator[list[int]]:
-    """The ledgers of `span` that may hold all the keys: a list for each segment, newest first."""
+def locate(connection: Connection, terms: Sequence[Term], span: Span, segment_ledgers: int) -> Iterator[list[int]]:
+    """The ledgers of `span` that may satisfy all the terms: a list for each segment, newest first."""
     lowest, segment = span.first - span.first % segment_ledgers, span.last
+    found: dict[Key, tuple[int, set[int]]] = {}
+
+    def newest(key: Key) -> int:
+        if key not in found or found[key][0] > segment:
+            found[key] = _newest(connection, key, lowest, segment) or (-1, set())
+        return found[key][0]
+
     while segment >= lowest:
-        candidates: dict[Key, tuple[int, set[int]]] = {}
-        # Each key moves the search back to its own newest segment, until all stand on the same one.
-        while behind := [key for key in keys if key not in candidates or candidates[key][0] > segment]:
-            if not (found := _newest(connection, behind[0], lowest, segment)):
+        # Each term moves the search back to its own newest segment, until all stand on the same one.
+        agreed = []
+        for term in terms:
+            segment = max(map(newest, term))
+            if segment < lowest:
                 return
-            candidates[behind[0]], segment = found, found[0]
-        ledgers = set.intersection(*(ledgers for _, ledgers in candidates.values()))
-        yield sorted((ledger for ledger in ledgers if span.first <= ledger <= span.last), reverse=True)
-        segment -= 1
+            agreed.append(segment)
+        if agreed[0] == segment:
+            matches = (set().union(*(found[key][1] for key in term if found[key][0] == segment)) for term in terms)
+            yield sorted(
+                (ledger for ledger in set.intersection(*matches) if span.first <= ledger <= span.last), reverse=True
+            )
+            segment -= 1
+
+
+def delete(connection: Connection, lookup: str, segment: int) -> None:
+    connection.execute(f"delete from lumen.locators where {_WHOLE_SEGMENT}", [lookup, segment, 0, _LAST_BUCKET])
+
+
+def compact(connection: Connection, lookup: str, segment: int) -> None:
+    """Merges the rows that many small writes left in each bucket, in short transactions."""
+    for buckets in Span(0, _LAST_BUCKET).split(128):
+        connection.execute(
+            f"""with pieces as (delete from lumen.locators where {_WHOLE_SEGMENT} returning *)
+                insert into lumen.locators select lookup, bucket, segment, array_agg, string_agg from
+                (select lookup, bucket, segment, array_agg(distinct fingerprint)
+                 from pieces, unnest(fingerprints) as fingerprint group by 1, 2, 3) as keys
+                join (select bucket, string_agg(entries, '') from pieces group by 1) as entries using (bucket)""",
+            [lookup, segment, *buckets],
+        )
+
+
+def lookups_of(spec: TableSpec) -> list[str]:
+    return [TOPICS, TRANSACTIONS] if spec == EVENTS else [f"{spec.name}.{name}" for name in spec.located_columns]
 
 
 def _newest(connection: Connection, key: Key, lowest: int, highest: int) -> tuple[int, set[int]] | None:

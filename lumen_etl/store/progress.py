@@ -14,6 +14,10 @@ class Progress:
     events_stored: int
     events_ingested: int
     errors: int
+    follower_next: int | None
+    retention_floor: int
+    revision: int
+    """Rises whenever coverage or the wanted ranges change."""
 
     @property
     def lag(self) -> int:
@@ -24,7 +28,7 @@ def read_progress(connection: Connection) -> Progress:
     rows = connection.execute(
         """select last_ledger, chain_tip, extract(epoch from now() - advanced_at)::int8,
                   (select extract(epoch from now() - closed_at)::int8 from lumen.ledgers where sequence = last_ledger),
-                  events_stored, events_ingested, errors
+                  events_stored, events_ingested, errors, follower_next, retention_floor, revision
            from lumen.progress"""
     )
     return Progress(*rows.fetchall()[0])
@@ -37,6 +41,18 @@ def record_write(connection: Connection, last_ledger: int, events_written: int, 
                events_ingested = events_ingested + %(written)s, events_stored = events_stored + %(gained)s""",
         {"last": last_ledger, "written": events_written, "gained": events_gained},
     )
+
+
+def record_change(connection: Connection) -> None:
+    connection.execute("update lumen.progress set revision = revision + 1")
+
+
+def record_tip(connection: Connection, tip: int) -> None:
+    connection.execute("update lumen.progress set chain_tip = greatest(chain_tip, %s)", [tip])
+
+
+def record_follower(connection: Connection, next_ledger: int) -> None:
+    connection.execute("update lumen.progress set follower_next = %s", [next_ledger])
 
 
 def record_error(connection: Connection) -> None:

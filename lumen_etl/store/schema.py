@@ -64,7 +64,9 @@ def _declare(connection: Connection, spec: TableSpec, old: TableSpec | None) -> 
         _shape(connection, spec, old)
         if spec.public:
             columns = sql.SQL(", ").join(_shown(spec, column) for column in shown_columns(spec))
-            connection.execute(sql.SQL("create view {} as select {} from {}").format(view, columns, physical(spec.name)))
+            connection.execute(
+                sql.SQL("create view {} as select {} from {}").format(view, columns, physical(spec.name))
+            )
     if spec.public:
         _describe(connection, spec)
     connection.execute(
@@ -103,7 +105,9 @@ def _shown(spec: TableSpec, column: Column) -> sql.Composable:
 
 
 def _describe(connection: Connection, spec: TableSpec) -> None:
-    connection.execute(sql.SQL("comment on view {} is {}").format(sql.Identifier("public", spec.name), spec.description))
+    connection.execute(
+        sql.SQL("comment on view {} is {}").format(sql.Identifier("public", spec.name), spec.description)
+    )
     for column in shown_columns(spec):
         name = sql.Identifier("public", spec.name, column.name)
         connection.execute(sql.SQL("comment on column {} is {}").format(name, column.description))

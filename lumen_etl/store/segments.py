@@ -7,6 +7,9 @@ from psycopg import sql
 from lumen_etl.store.database import Connection, Lock, scalar
 from lumen_etl.store.ddl import physical
 
+# Dropping a segment locks its whole table, and readers queue behind a drop that waits, so it gives up soon.
+BRIEF_LOCK_WAIT = "set local lock_timeout = '200ms'"
+
 
 def new_name(table: str, segment: int) -> str:
     return f"{table}${segment:010d}${secrets.token_hex(3)}"

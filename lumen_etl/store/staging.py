@@ -118,7 +118,9 @@ class StagedTable:
         self._old = next(iter(segments.attached(self._connection, self.spec.name, self._segment.first)), None)
         if self._old:
             (self._replaced,) = self._run("select count(*) from {old} where {scope}", scope).fetchall()[0]
-            self._survivors = summaries.row_count(self._connection, self.spec.name, self._segment.first) - self._replaced
+            self._survivors = (
+                summaries.row_count(self._connection, self.spec.name, self._segment.first) - self._replaced
+            )
         if self._replaced:
             self._create()
         outcome = self._compare(scope)

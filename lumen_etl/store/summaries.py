@@ -4,7 +4,8 @@ import polars as pl
 from psycopg import sql
 
 from lumen_etl.native.jit import Ints
-from lumen_etl.store.database import Connection, scalar
+from lumen_etl.ranges import FIRST_LEDGER, Span
+from lumen_etl.store.database import Connection, Database, scalar
 from lumen_etl.store.ddl import physical
 from lumen_etl.store.scope import Scope
 
@@ -31,21 +32,36 @@ def row_count(connection: Connection, table: str, segment: int) -> int:
     return int(scalar(connection, query, [table, segment]))
 
 
+def rows_in(connection: Connection, table: str, span: Span, database: Database) -> int:
+    """Counts only in the segments that the span cuts through."""
+    total = 0
+    for piece in span.split(database.segment_ledgers):
+        segment = database.segment_of(piece.first)
+        if piece.last == segment.last and piece.first <= max(segment.first, FIRST_LEDGER):
+            total += row_count(connection, table, segment.first)
+        else:
+            total += scalar(
+                connection, sql.SQL("select count(*) from {} where {}").format(physical(table), Scope(piece).condition)
+            )
+    return total
+
+
 def add(connection: Connection, table: str, segment: int, summary: pl.DataFrame) -> dict[str, int]:
     """Accounts for rows that replaced none. Returns each contract's gain."""
     connection.execute(
         """insert into lumen.summaries as held
            select %s, contract, %s, first, last, rows, digest
-           from unnest(%b::text[], %b::int4[], %b::int4[], %b::int8[], %b::int8[]) as new (contract, first, last, rows, digest)"""
+           from unnest(%b::text[], %b::int4[], %b::int4[], %b::int8[], %b::int8[])
+                as new (contract, first, last, rows, digest)"""
         + _MERGE,
         [table, segment, *(column.to_list() for column in summary)],
     )
     return dict(zip(summary["contract_id"], summary["rows"], strict=True))
 
 
-def recount(connection: Connection, table: str, segment: int, scope: Scope, rows: str) -> dict[str, int]:
-    """Recounts the contracts of `scope` from the table `rows`. Returns each contract's gain, or loss."""
-    parts = {"table": table, "segment": segment, "contracts": scope.contract_condition, "rows": physical(rows)}
+def recount(connection: Connection, table: str, segment: int, scope: Scope, rows: str | None) -> dict[str, int]:
+    """Recounts the scope's contracts from the table `rows`, if one is left. Returns each one's gain or loss."""
+    parts = {"table": table, "segment": segment, "contracts": scope.contract_condition, "rows": physical(rows or table)}
     lost = sql.SQL(
         """delete from lumen.summaries where table_name = {table} and segment = {segment} and {contracts}
            returning contract_id, -row_count"""
@@ -56,7 +72,7 @@ def recount(connection: Connection, table: str, segment: int, scope: Scope, rows
            from {rows} where {contracts} group by contract_id returning contract_id, row_count"""
     )
     gains: dict[str, int] = {}
-    for statement in (lost, gained):
+    for statement in (lost, gained) if rows else (lost,):
         for contract, count in connection.execute(statement.format(**parts)):
             gains[contract] = gains.get(contract, 0) + count
     return gains

@@ -73,11 +73,18 @@ class TableSpec:
     indexes: tuple[tuple[str, ...], ...] = ()
     latest_of: str | None = None
     public: bool = True
+    needs_state: bool = False
+    """It is built from more than `getEvents` gives, so only where whole ledgers were read."""
 
     @property
     def code_version(self) -> str:
         """Changes with the table's own version and with that of any table it is built from."""
         return ".".join(map(str, (self.version, *self.upstream_versions)))
+
+    @property
+    def raw_table(self) -> str:
+        """The table whose coverage bounds this one's."""
+        return CHANGES.name if self.needs_state else EVENTS.name
 
     @property
     def shape(self) -> set[tuple[str, Kind]]:
@@ -119,6 +126,7 @@ CHANGES = TableSpec(
     "One row for each write, removal, eviction or restoration of a contract's storage entry.",
     (*RAW_CHANGE_COLUMNS, Column("decoded_key", Kind.DECODED, "The key as JSON."), _DECODED_VALUE),
     id_column="change_id",
+    needs_state=True,
 )
 
 
@@ -129,6 +137,7 @@ def _context(name: str, columns: tuple[Column, ...]) -> TableSpec:
         (Column("actual_contract_id", Kind.ADDRESS), *columns),
         key=("contract_id",),
         public=False,
+        needs_state=True,
     )
 
 

@@ -14,10 +14,9 @@ from psycopg import errors, sql
 from lumen_etl.concurrency import CORES, ordered_map
 from lumen_etl.errors import PluginError, StoreError
 from lumen_etl.headers import Header
-from lumen_etl.ranges import LAST_LEDGER, Span
-from lumen_etl.store import chain, latest, progress, summaries
+from lumen_etl.store import chain, latest, progress, segments, summaries
 from lumen_etl.store.coverage import OUTDATED, read_coverage, record_coverage
-from lumen_etl.store.database import Database, Lock, lock_for_transaction, scalar
+from lumen_etl.store.database import Connection, Database, Lock, lock_for_transaction, scalar
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.staging import EncodedRows, Outcome, StagedTable, blaming
@@ -27,8 +26,6 @@ PLUGIN_SOURCE = "plugin"
 _ROWS_WORTH_A_CONNECTION = 50_000
 _MAX_INDEX_BUILDERS = 6
 _SWAP_ATTEMPTS = 3
-# Readers queue behind a swap that waits for its lock, so it gives up soon.
-_SWAP_LOCK_TIMEOUT = "200ms"
 _SESSION = """
 set maintenance_work_mem = '256MB'; set work_mem = '64MB'; set default_statistics_target = 10; set jit = off;
 set statement_timeout = 0; set lock_timeout = 0; set idle_in_transaction_session_timeout = 0;
@@ -41,13 +38,17 @@ class InputsChangedError(StoreError):
 
 
 class SegmentWriter:
-    def __init__(self, database: Database, specs: Sequence[TableSpec], first_ledger: int) -> None:
-        start = first_ledger - first_ledger % database.segment_ledgers
-        self.segment = Span(start, min(start + database.segment_ledgers - 1, LAST_LEDGER))
+    """Borrows a connection, and closes it if the write fails."""
+
+    def __init__(
+        self, database: Database, connection: Connection, specs: Sequence[TableSpec], first_ledger: int
+    ) -> None:
+        self.segment = database.segment_of(first_ledger)
         self._database = database
-        self._connection = database.connect()
+        self._connection = connection
         self._tables = {spec.name: StagedTable(self._connection, spec, self.segment) for spec in specs}
         self._headers: list[Header] = []
+        self._published = False
 
     def __enter__(self) -> Self:
         self._connection.execute(_SESSION)
@@ -58,7 +59,10 @@ class SegmentWriter:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         for table in self._tables.values():
             table.entries.close()
-        self._connection.close()  # Rolls back what is unfinished, and frees the segment's lock.
+        if self._published:
+            self._connection.execute("select pg_advisory_unlock(%s, %s)", [Lock.SEGMENT.value, self.segment.first])
+        else:
+            self._connection.close()  # Rolls back what is unfinished, and frees the segment's lock.
 
     def add(self, headers: Sequence[Header], rows: Mapping[str, EncodedRows]) -> None:
         """The next ledgers. `headers` is empty for rows built from the database."""
@@ -84,14 +88,15 @@ class SegmentWriter:
         for attempt in range(1, _SWAP_ATTEMPTS + 1):
             try:
                 self._commit(scope, source, outcomes)
+                break
             except errors.LockNotAvailable:
                 time.sleep(0.2 * attempt)
-            else:
-                return outcomes
-        # A long query is reading the table. Merging is slower, but waits for nobody.
-        for table in self._tables.values():
-            table.swap &= not table.replaces_segment
-        self._commit(scope, source, outcomes)
+        else:
+            # A long query is reading the table. Merging is slower, but waits for nobody.
+            for table in self._tables.values():
+                table.swap &= not table.replaces_segment
+            self._commit(scope, source, outcomes)
+        self._published = True
         return outcomes
 
     def _index_and_commit(self) -> None:
@@ -141,10 +146,11 @@ class SegmentWriter:
                     with blaming(table.spec):
                         latest.update(connection, follower, scope, self.segment.first, table.current_rows)
             if any(outcomes[spec.name].changed_at for spec in RAW_TABLES if spec.name in outcomes):
-                for name in declared.keys() - outcomes.keys():
+                for name in declared.keys() - outcomes.keys() - {spec.name for spec in RAW_TABLES}:
                     for held in list(read_coverage(connection, name, scope.span).scopes(scope)):
                         record_coverage(connection, name, held, OUTDATED, PLUGIN_SOURCE)
+            progress.record_change(connection)
             if any(table.replaces_segment for table in self._tables.values()):
-                connection.execute(f"set local lock_timeout = '{_SWAP_LOCK_TIMEOUT}'")
+                connection.execute(segments.BRIEF_LOCK_WAIT)
             for table in self._tables.values():
                 table.attach()

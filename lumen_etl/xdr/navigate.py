@@ -23,7 +23,9 @@ def map_value(values: pl.Series, key_xdr: bytes) -> pl.Series:
 def _child(values: pl.Series, tag: int, index: int, key_xdr: bytes) -> pl.Series:
     slices, program, key = Slices.of(values), value_program(), np.frombuffer(key_xdr, np.uint8)
     stack, marks = scratch(STACK_SLOTS), scratch(1)
-    _narrow(slices.addresses, slices.sizes, tag, index, address_of(key), len(key), program.code, program.entry, stack, marks)
+    _narrow(
+        slices.addresses, slices.sizes, tag, index, address_of(key), len(key), program.code, program.entry, stack, marks
+    )
     return slices.binary()
 
 

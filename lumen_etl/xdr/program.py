@@ -96,7 +96,9 @@ class _Compiler:
                     following = self._field(field, place, following, marking)
                 return following
             case Union(arms):
-                entries = {arm: self._field(arm, place, following, marking) for arm in dict.fromkeys(dict(arms).values())}
+                entries = {
+                    arm: self._field(arm, place, following, marking) for arm in dict.fromkeys(dict(arms).values())
+                }
                 targets = {tag: entries[arm] for tag, arm in arms}
                 table, tags = len(self.code), range(min(targets), max(targets) + 1)
                 self.code += [len(tags), *(targets.get(tag, 0) for tag in tags[1:])]

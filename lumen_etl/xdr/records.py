@@ -59,6 +59,10 @@ SILENT = [
 IS_EVENT, POSITION, TYPE, FLAG, WANTED, HAS_CONTRACT, TX_HASH, PARTS, PAYLOAD, GROUP = range(10)
 WIDTH = 10
 PARTS_OFFSET = 64
+# By TYPE, and by a change's FLAG. An event's FLAG is its transaction's success.
+EVENT_TYPES = ("system", "contract", "diagnostic")
+CHANGE_TYPES = ("created", "updated", "removed", "restored", "evicted")
+DURABILITIES = ("temporary", "persistent")
 
 _BEFORE_ALL_TRANSACTIONS, _AFTER_TRANSACTION, _AFTER_ALL_TRANSACTIONS = range(3)
 _CONTRACT_ADDRESS = 1

@@ -1,9 +1,11 @@
 """Scans LedgerCloseMeta XDR into a header and compact records."""
 
 import hashlib
+import io
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -21,10 +23,18 @@ _LAST_CLOSE_TIME = 253_402_300_799  # The end of the year 9999.
 
 _FAULTS = {
     walker.CUT_SHORT: "the data is cut short",
-    walker.UNKNOWN_TAG: "unknown XDR tag: the data is corrupt, or from a protocol that needs a newer lumen-etl",
+    walker.UNKNOWN_TAG: "unknown XDR tag: the data is corrupt, or of a new protocol; upgrade lumen-etl and stellar-sdk",
     walker.TOO_LONG: "a length exceeds its limit",
     walker.TOO_DEEP: "a value is nested too deeply",
 }
+
+
+class UnknownTagError(XdrError):
+    """What a protocol upgrade looks like, and some corruption."""
+
+
+def _error(fault: int, place: str = "") -> XdrError:
+    return (UnknownTagError if fault == walker.UNKNOWN_TAG else XdrError)(_FAULTS[fault] + place)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +47,19 @@ class ScannedLedger:
 @cache
 def ledger_program() -> Program:
     return compile_type("LedgerCloseMeta", records.MARKS, records.SILENT)
+
+
+def split_ledgers(metas: bytes) -> list[bytes]:
+    """Cuts consecutive LedgerCloseMeta values apart."""
+    program, base = ledger_program(), address_of(np.frombuffer(metas, np.uint8))
+    stack, marks, ends = scratch(walker.STACK_SLOTS), scratch(len(metas) // 2), [0]
+    while ends[-1] < len(metas):
+        if (
+            end := records.walk_ledger(program.code, program.entry, base + ends[-1], base + len(metas), stack, marks)
+        ) < 0:
+            raise _error(end)
+        ends.append(end - base)
+    return [metas[start:end] for start, end in pairwise(ends)]
 
 
 class Scanner:
@@ -63,13 +86,15 @@ class Scanner:
         start = filled = 0
         while count:
             base = address_of(self._input)
-            end = records.walk_ledger(program.code, program.entry, base + start, base + filled, self._stack, self._marks)
+            end = records.walk_ledger(
+                program.code, program.entry, base + start, base + filled, self._stack, self._marks
+            )
             if end > 0:
                 yield self._collect()
                 start, count = end - base, count - 1
                 continue
             if end != walker.CUT_SHORT:
-                raise XdrError(f"{_FAULTS[end]} (byte {self._stack[0] - base - start} of a ledger)")
+                raise _error(end, f" (byte {self._stack[0] - base - start} of a ledger)")
             unread = self._input[start:filled]
             if len(unread) == len(self._input):
                 if len(unread) >= MAX_LEDGER_BYTES:
@@ -80,14 +105,18 @@ class Scanner:
             while filled < len(self._input) and (size := read_into(self._input[filled:].data)):
                 filled += size
             if filled == len(unread):
-                raise XdrError(_FAULTS[end])
+                raise _error(end)
         if start < filled or read_into(self._input.data):
             raise XdrError("there are extra bytes after the last ledger")
+
+    def scan_one(self, xdr: bytes) -> ScannedLedger:
+        (ledger,) = self.scan(io.BytesIO(xdr).readinto, 1)
+        return ledger
 
     def _collect(self) -> ScannedLedger:
         count = records.number_records(self._marks, self._wanted, self._header, self._records, self._groups)
         if count < 0:
-            raise XdrError(_FAULTS[count])
+            raise _error(count)
         kept, size = records.copy_payloads(self._marks, self._records, count, self._groups, address_of(self._payload))
         return ScannedLedger(
             self._read_header(),
@@ -101,15 +130,16 @@ class Scanner:
         def field(mark: int, size: int) -> bytes:
             return bytes(data[offsets[mark] : offsets[mark] + size])
 
+        close_time = int.from_bytes(field(records.CLOSE_TIME, 8))
         header = Header(
             sequence=int.from_bytes(field(records.SEQUENCE, 4)),
             hash=field(records.HASH, 32),
             previous_hash=field(records.PARENT, 32),
-            close_time=int.from_bytes(field(records.CLOSE_TIME, 8)),
+            close_time=close_time,
             protocol=int.from_bytes(field(records.PROTOCOL, 4), signed=True),
         )
         if hashlib.sha256(data[offsets[records.PROTOCOL] : offsets[records.HEADER_END]]).digest() != header.hash:
             raise XdrError(f"the header of ledger {header.sequence} does not match its hash")
-        if header.close_time > _LAST_CLOSE_TIME:
+        if close_time > _LAST_CLOSE_TIME:
             raise XdrError(f"ledger {header.sequence} has an impossible close time")
         return header

@@ -20,6 +20,9 @@ create table lumen.progress (
     last_ledger int4,
     chain_tip int4,
     advanced_at timestamptz,
+    follower_next int4,
+    retention_floor int4 not null default 0,
+    revision int8 not null default 0,
     events_stored int8 not null default 0,
     events_ingested int8 not null default 0,
     errors int8 not null default 0
@@ -34,17 +37,25 @@ create table lumen.tables (
 create table lumen.ledgers (
     closed_at timestamptz not null,
     sequence int4 primary key,
-    protocol int4 not null,
-    hash bytea not null,
-    previous_hash bytea not null
+    protocol int4,
+    hash bytea,
+    previous_hash bytea
 );
 create index on lumen.ledgers (closed_at, sequence);
 
 create table lumen.wanted (
-    contract_id text collate "C" primary key,
+    table_name text not null,
+    contract_id text collate "C" not null,
+    ledgers int4multirange not null,
+    primary key (table_name, contract_id)
+);
+comment on table lumen.wanted is 'The ledgers asked for, of each raw table. The contract * is every contract.';
+
+create table lumen.skipped (
+    table_name text primary key,
     ledgers int4multirange not null
 );
-comment on table lumen.wanted is 'The ledgers that were asked for. The contract * is every contract.';
+comment on table lumen.skipped is 'Gaps that the operator gave up on.';
 
 create table lumen.coverage (
     table_name text not null,

@@ -1,0 +1,42 @@
+"""Serves the API with Granian."""
+
+import os
+import socket
+import tempfile
+from functools import partial
+from typing import Any
+
+from granian import Granian
+from granian.constants import Interfaces
+from granian.log import LogLevels
+
+from lumen_api.backend import CONNECTIONS
+from lumen_etl.concurrency import CORES
+from lumen_etl.settings import Settings, host_and_port
+from lumen_etl.store.database import Database
+
+
+def _load(settings: Settings, database: Database) -> Any:
+    from lumen_api.app import create_app  # prometheus_client reads its folder from the environment on import.
+
+    return create_app(settings, database)
+
+
+def serve(settings: Settings, database: Database) -> None:
+    """Until SIGINT or SIGTERM."""
+    host, port = host_and_port(settings.api_bind_addr)
+    with tempfile.TemporaryDirectory(prefix="lumen-metrics-") as folder:
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        server = Granian(
+            "lumen_api",
+            address=str(socket.getaddrinfo(host, port)[0][4][0]),
+            port=port,
+            interface=Interfaces.WSGI,
+            workers=settings.api_workers or min(CORES, 4),
+            blocking_threads=CONNECTIONS,
+            websockets=False,
+            respawn_failed_workers=True,
+            workers_kill_timeout=5,
+            log_level=LogLevels.warning,
+        )
+        server.serve(target_loader=partial(_load, settings, database), wrap_loader=False)

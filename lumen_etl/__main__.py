@@ -1,0 +1,3 @@
+from lumen_etl.cli.main import main
+
+main()

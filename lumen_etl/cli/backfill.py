@@ -1,0 +1,165 @@
+"""`backfill` and `rebuild`."""
+
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from lumen_etl.cli.session import find_sources, open_pipeline
+from lumen_etl.errors import ConfigError, LumenError, MissingLedgerError
+from lumen_etl.orchestration import partitions
+from lumen_etl.orchestration.assets import IngestConfig, asset_tables
+from lumen_etl.orchestration.mirror import mirror
+from lumen_etl.orchestration.runs import run_partitions
+from lumen_etl.orchestration.storage import open_instance
+from lumen_etl.pipeline import disk
+from lumen_etl.pipeline.ingest import Pipeline
+from lumen_etl.pipeline.plan import Job, Step, plan
+from lumen_etl.settings import load_settings
+from lumen_etl.sources.choice import Sources
+from lumen_etl.sources.dates import parse_bound, resolve_span
+from lumen_etl.store.coverage import ALL_LEDGERS
+from lumen_etl.store.database import open_database
+from lumen_etl.store.gaps import record_wanted
+from lumen_etl.store.progress import read_progress
+from lumen_etl.store.scope import Scope
+from lumen_etl.store.tables import EVENTS
+
+_console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+_LINE_EVERY_SECS = 10
+_TIP_SKEW = 3  # Nodes behind one address can differ by this many ledgers.
+
+
+def run_backfill(start: str, end: str, *, force: bool) -> None:
+    bounds, settings = (parse_bound(start, is_end=False), parse_bound(end, is_end=True)), load_settings()
+    sources = find_sources(settings)
+    scope = Scope(resolve_span(sources, *bounds), settings.contract_ids)
+    with open_pipeline(sources) as pipeline:
+        if settings.retention_ledgers and scope.span.first < (
+            floor := read_progress(pipeline.connection).retention_floor
+        ):
+            raise ConfigError(f"RETENTION_LEDGERS would drop the ledgers below {floor} again; raise it, or start there")
+        job = Job(scope, frozenset({EVENTS.name, *pipeline.catalog.appends}), sources.gives_state, force)
+        steps = plan(pipeline.connection, pipeline.catalog, job)
+        if to_read := [step.scope for step in steps if step.from_source]:
+            _check_end(sources, to_read[-1].span.last)
+            _check_room(pipeline, to_read)
+        partitions.keys_of([scope.span], pipeline.database.partition_ledgers)
+        record_wanted(pipeline.connection, scope, with_state=sources.gives_state)
+        config = IngestConfig(
+            from_ledger=scope.span.first, to_ledger=scope.span.last, contract_ids=sorted(scope.contracts), force=force
+        )
+        _run(pipeline, job, steps, config, f"Ledgers {scope.span} are covered already; --force redoes them.")
+
+
+def run_rebuild(table: str | None, *, force: bool) -> None:
+    settings = load_settings()
+    with open_database(settings) as database:
+        if database.network is None:
+            raise ConfigError("nothing has been indexed yet, so there is nothing to build from")
+        with open_pipeline(Sources(settings, database.network)) as pipeline:
+            catalog = pipeline.catalog
+            chosen = catalog.select([table]) if table else frozenset(catalog.appends)
+            if EVENTS.name in chosen:
+                raise ConfigError("events come from the chain; redo them with `lumen-etl backfill --force`")
+            names = {name for name in catalog.appends if chosen & {t.spec.name for t in catalog.needed_for([name])}}
+            job = Job(Scope(ALL_LEDGERS), frozenset(names), force=force)
+            steps = plan(pipeline.connection, catalog, job)
+            _run(pipeline, job, steps, IngestConfig(contract_ids=[], force=force), "Nothing is stale or missing.")
+
+
+def _check_end(sources: Sources, last: int) -> None:
+    """Refuses a mistyped end before it is recorded as wanted."""
+    if sources.rpc:
+        if last > (tip := sources.poll().latest_ledger) + _TIP_SKEW:
+            raise ConfigError(f"ledger {last} has not closed yet; the RPC server is at {tip}")
+        return
+    try:
+        sources.header(last)
+    except MissingLedgerError as error:
+        if (held := sources.extent()) is None or not held.first <= last <= held.last:
+            raise MissingLedgerError(f"{error}" + (f" (it holds ledgers {held})" if held else "")) from None
+    except LumenError:
+        pass  # The load reports it, after storing all that comes before.
+
+
+def _check_room(pipeline: Pipeline, scopes: list[Scope]) -> None:
+    estimate, ledgers = disk.estimate_bytes(pipeline.sources, scopes), sum(scope.span.size for scope in scopes)
+    _console.print(f"{ledgers:,} ledgers of {pipeline.sources.network} to read; about {decimal(estimate)} on disk.")
+    if cluster := pipeline.database.cluster:
+        free = disk.free_bytes(cluster.folder)
+        if estimate > 2 * free:
+            raise ConfigError(
+                f"that cannot fit in the {decimal(free)} free in {cluster.folder}. Narrow the range, "
+                "choose contracts with --contract, or set LUMEN_HOME or DATABASE_URL to somewhere larger"
+            )
+
+
+def _run(pipeline: Pipeline, job: Job, steps: list[Step], config: IngestConfig, nothing_to_do: str) -> None:
+    os.nice(10)  # The follower and the API come first.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    database, started = pipeline.database, time.monotonic()
+    keys = partitions.keys_of((step.scope.span for step in steps), database.partition_ledgers)
+    assets = [spec.name for spec in asset_tables(pipeline.catalog) if (spec.latest_of or spec.name) in job.tables]
+    with open_instance(pipeline.settings) as instance:
+        try:
+            if keys:
+                partitions.register(instance, database, [step.scope.span for step in steps])
+                with _progress(pipeline, sum(step.scope.span.size for step in steps)):
+                    run_partitions(instance, pipeline, keys, assets, config)
+        finally:
+            _summarize(pipeline, started)
+        mirror(instance, pipeline)
+    if not keys:
+        print(nothing_to_do)
+    for problem in pipeline.totals.problems:
+        _console.print(f"error: {problem}")
+    if pipeline.totals.problems:
+        raise typer.Exit(1)
+
+
+def _summarize(pipeline: Pipeline, started: float) -> None:
+    tables = pipeline.totals.tables
+    shown = [spec.name for spec in pipeline.catalog.specs if spec.public and spec.name in tables]
+    for name in (name for name in shown if tables[name].rows or tables[name].redone):
+        print(f"{name}: {tables[name].rows:,} rows, {tables[name].comparison}")
+    if shown:
+        print(f"Took {time.monotonic() - started:.1f} s.")
+
+
+@contextmanager
+def _progress(pipeline: Pipeline, total: int) -> Iterator[None]:
+    """A bar on a terminal, and a line now and then in a log."""
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("ledgers, {task.description},"),
+        TimeRemainingColumn(),
+        "left",
+    )
+    with Progress(
+        *columns, console=_console, refresh_per_second=4, speed_estimate_period=180, disable=not _console.is_terminal
+    ) as bar:
+        task, started = bar.add_task("starting", total=total), time.monotonic()
+        events_so_far, last_line = 0, started
+
+        def advance(ledgers: int, events: int) -> None:
+            nonlocal events_so_far, last_line
+            events_so_far, now = events_so_far + events, time.monotonic()
+            done = min(int(bar.tasks[0].completed) + ledgers, total)
+            rate = f"{done / (now - started):,.0f} ledgers/s, {events_so_far / (now - started):,.0f} events/s"
+            bar.update(task, completed=done, description=rate if done < total else f"{rate}, indexing")
+            if bar.disable and now - last_line > _LINE_EVERY_SECS:
+                _console.print(
+                    f"{done:,}/{total:,} ledgers, {rate}, {(total - done) * (now - started) / done:,.0f} s left"
+                )
+                last_line = now
+
+        pipeline.on_progress = advance
+        yield

@@ -1,0 +1,78 @@
+"""`demo`: `up`, on the dev network."""
+
+import fcntl
+import os
+import shlex
+import shutil
+import time
+
+from lumen_etl.cli.options import export
+from lumen_etl.cli.ports import local_url, unused_address
+from lumen_etl.cli.services import answers, own_command, require_free_ports, running_services
+from lumen_etl.cli.supervisor import Service, Supervisor, log
+from lumen_etl.errors import ConfigError
+from lumen_etl.networks import SIMULATED_PASSPHRASE
+from lumen_etl.settings import Settings, load_settings
+from lumen_etl.store.cluster import Cluster
+from lumen_etl.store.database import open_database
+
+_HISTORY, _BACKFILL_FROM, _PARTITION_LEDGERS, _RPC_RETENTION = 700, 400, 100, 150
+_INTERVAL_SECS = 3
+_KEPT_SETTINGS = {"lumen_home", "api_bind_addr", "api_workers", "dagster_bind_addr", "min_free_disk_mb"}
+
+
+def run_demo() -> None:
+    export(**dict.fromkeys(Settings.model_fields.keys() - _KEPT_SETTINGS, ""))  # Blank overrides .env too.
+    settings = load_settings()
+    require_free_ports(settings)
+    settings.lumen_home.mkdir(parents=True, exist_ok=True)
+    with (settings.lumen_home / "demo.lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"a demo is running in {settings.lumen_home} already") from None
+        home, rpc = settings.lumen_home / "demo", unused_address()
+        if home.exists():  # Each demo is a new chain.
+            Cluster(home).stop()
+            shutil.rmtree(home)
+        export(
+            lumen_home=str(home),
+            network=SIMULATED_PASSPHRASE,
+            rpc_url=local_url(rpc),
+            lake_url=str(home / "lake"),
+            partition_ledgers=str(_PARTITION_LEDGERS),
+            start_ledger=str(_HISTORY),
+        )
+        _run(rpc)
+
+
+def _run(rpc: str) -> None:
+    from lumen_etl.testing.economy import USDC
+
+    settings = load_settings()
+    chain = {
+        "--bind": rpc,
+        "--write-lake": settings.lake_url,
+        "--genesis": int(time.time()) - _HISTORY * _INTERVAL_SECS,
+        "--interval": _INTERVAL_SECS,
+        "--retention": _RPC_RETENTION,
+    }
+    log("lumen", "Starting the demo. Its chain is simulated: nothing in it is real.")
+    with open_database(settings), Supervisor() as supervisor:
+        supervisor.start(
+            Service("devnet", own_command("devnet", *(f"{name}={value}" for name, value in chain.items())))
+        )
+        supervisor.run_until(lambda: answers(local_url(rpc)))
+        supervisor.run_once(
+            Service("backfill", own_command("backfill", f"--from={_BACKFILL_FROM}", f"--to={_HISTORY - 1}"))
+        )
+        with running_services(supervisor):
+            api = local_url(settings.api_bind_addr)
+            for path in ("/contracts", f"/contracts/{USDC}/transfers?limit=3", f"/contracts/{USDC}/events?limit=3"):
+                log("lumen", f"            curl '{api}{path}'")
+            log("lumen", f"SQL         LUMEN_HOME={shlex.quote(os.path.relpath(settings.lumen_home))} lumen-etl sql")
+            log(
+                "lumen",
+                f"Ledgers below {_BACKFILL_FROM} are left for you to backfill in Dagster. Ctrl-C stops the demo.",
+            )
+            supervisor.run_until(lambda: False)

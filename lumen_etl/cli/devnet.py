@@ -1,0 +1,48 @@
+"""`devnet`."""
+
+import logging
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from lumen_etl.cli.ports import require_free
+from lumen_etl.testing import Chain, DevRpc, LakeReplay
+from lumen_etl.testing.economy import simulated_transactions
+from lumen_etl.testing.lakes import LakeWriter
+
+_log = logging.getLogger(__name__)
+
+
+def run_devnet(
+    bind: str,
+    lake: str | None,
+    history: int,
+    interval: float,
+    retention: int,
+    fault_rate: float,
+    write_lake: str | None,
+    genesis: int | None,
+) -> None:
+    require_free(bind, "the dev network", "--bind")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    start = time.time() - history * interval if genesis is None else genesis
+    ledgers = LakeReplay(lake, closed=history) if lake else Chain(genesis_time=int(start), interval=interval)
+    writer = LakeWriter(Path(write_lake), ledgers.network) if write_lake else None
+
+    def close_ledger() -> None:
+        if isinstance(ledgers, LakeReplay):
+            ledgers.close()
+            return
+        sequence = ledgers.close(*simulated_transactions(ledgers.latest + 1))
+        if writer:
+            writer.write(sequence, [ledgers.meta(sequence)])
+
+    with suppress(KeyboardInterrupt):
+        while isinstance(ledgers, Chain) and ledgers.latest < max((time.time() - start) / interval + 1, 2):
+            close_ledger()
+        with DevRpc(ledgers, bind=bind, retention=retention, fault_rate=fault_rate) as rpc:
+            _log.info("A simulated RPC server for %s is at %s, at ledger %d", ledgers.network, rpc.url, ledgers.latest)
+            while True:
+                time.sleep(interval - (time.time() - start) % interval)
+                close_ledger()

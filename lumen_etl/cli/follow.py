@@ -1,0 +1,24 @@
+"""`follow`."""
+
+import signal
+import threading
+
+from lumen_etl.cli.session import find_sources, open_pipeline
+from lumen_etl.orchestration.mirror import mirror
+from lumen_etl.orchestration.storage import open_instance
+from lumen_etl.pipeline.follower import Follower
+from lumen_etl.pipeline.housekeeping import Housekeeper
+from lumen_etl.settings import load_settings
+
+
+def run_follower() -> None:
+    # Stopping anywhere is safe, and quicker than finishing a step of thousands of ledgers.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with open_pipeline(find_sources(load_settings(), live=True)) as pipeline:
+            instance, settings = open_instance(pipeline.settings), pipeline.settings
+            housekeeper = Housekeeper(pipeline.database, settings.retention_ledgers, lambda: mirror(instance, pipeline))
+            housekeeper.start()
+            Follower(pipeline, threading.Event(), housekeeper.advanced_to).run()
+    except KeyboardInterrupt:
+        return

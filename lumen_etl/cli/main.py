@@ -1,0 +1,196 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` and `status` start quickly."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from lumen_etl import __version__
+from lumen_etl.cli.options import Contracts, Lake, Network, Rpc, export
+from lumen_etl.errors import ChainError, LumenError
+
+NEEDS_A_PERSON = 3  # The exit status after which starting again cannot help.
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+plugins = typer.Typer(no_args_is_help=True, help="Work with plugins.")
+app.add_typer(plugins, name="plugins")
+
+_BOUND = "A ledger, or a date or time such as 2026-06-19 or 2026-06-19T12:00Z."
+
+
+@app.callback(invoke_without_command=True)
+def _root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Stellar and Soroban contract data into PostgreSQL. Options can also be set in the environment or in .env."""
+    if version:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.command()
+def demo() -> None:
+    """Run everything on a simulated chain. Needs no Stellar endpoint, and never touches DATABASE_URL."""
+    from lumen_etl.cli.demo import run_demo
+
+    run_demo()
+
+
+@app.command()
+def up(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract: Contracts = None) -> None:
+    """Run the database, the follower, the API and Dagster, until Ctrl-C."""
+    from lumen_etl.cli.services import run_up
+
+    export(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract)
+    run_up()
+
+
+@app.command()
+def backfill(
+    start: Annotated[str, typer.Option("--from", envvar="BACKFILL_FROM", help=_BOUND)],
+    end: Annotated[str, typer.Option("--to", envvar="BACKFILL_TO", help=f"{_BOUND} Included.")],
+    network: Network = None,
+    rpc: Rpc = None,
+    lake: Lake = None,
+    contract: Contracts = None,
+    force: Annotated[bool, typer.Option("--force", help="Redo the ledgers that are covered already.")] = False,
+) -> None:
+    """Fill what is missing in a range of ledgers, as Dagster runs."""
+    export(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract)
+    from lumen_etl.cli.backfill import run_backfill
+
+    run_backfill(start, end, force=force)
+
+
+@app.command()
+def rebuild(
+    table: Annotated[str | None, typer.Argument(help="Only this table and those built from it.")] = None,
+    network: Network = None,
+    force: Annotated[bool, typer.Option("--force", help="Also redo the ledgers that are up to date.")] = False,
+) -> None:
+    """Build new or changed plugin tables from the stored events. Needs no source."""
+    from lumen_etl.cli.backfill import run_rebuild
+
+    export(network=network)
+    run_rebuild(table, force=force)
+
+
+@app.command()
+def follow(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract: Contracts = None) -> None:
+    """Index each new ledger. A second follower stands by."""
+    from lumen_etl.cli.follow import run_follower
+
+    export(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract)
+    run_follower()
+
+
+@app.command()
+def serve(
+    network: Network = None,
+    bind: Annotated[str | None, typer.Option(help="HOST:PORT to listen on. [API_BIND_ADDR]")] = None,
+) -> None:
+    """Serve the HTTP API."""
+    from lumen_etl.cli.serve import run_server
+
+    export(network=network, api_bind_addr=bind)
+    run_server()
+
+
+@app.command()
+def status(
+    network: Network = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Show each table's coverage and gaps, and the lag."""
+    from lumen_etl.cli.status import show_status
+
+    export(network=network)
+    show_status(as_json=as_json)
+
+
+@app.command()
+def skip(
+    start: Annotated[int, typer.Option("--from", help="The first ledger.")],
+    end: Annotated[int, typer.Option("--to", help="The last ledger, included.")],
+    table: Annotated[str | None, typer.Option(help="Only this table's gaps.")] = None,
+    network: Network = None,
+) -> None:
+    """Give up on the gaps in a range, so that nothing waits for them or tries to fill them."""
+    from lumen_etl.cli.upkeep import skip_gaps
+
+    export(network=network)
+    skip_gaps(start, end, table)
+
+
+@app.command()
+def reset(network: Network = None, yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False) -> None:
+    """Delete all indexed data of a network and start over, as after a testnet reset."""
+    from lumen_etl.cli.upkeep import reset_database
+
+    export(network=network)
+    reset_database(confirmed=yes)
+
+
+@app.command()
+def sql(
+    query: Annotated[str | None, typer.Argument(help="Run this and exit.")] = None,
+    network: Network = None,
+    url: Annotated[
+        bool, typer.Option("--url", help="Print the private database's URL, and serve it until Ctrl-C.")
+    ] = False,
+) -> None:
+    """Open psql on the database."""
+    from lumen_etl.cli.upkeep import open_sql
+
+    export(network=network)
+    open_sql(query, url_only=url)
+
+
+@app.command()
+def devnet(
+    bind: Annotated[str, typer.Option(help="HOST:PORT to listen on.")] = "127.0.0.1:8000",
+    lake: Annotated[str | None, typer.Option(help="Replay this lake, in place of a simulated chain.")] = None,
+    history: Annotated[int, typer.Option(min=1, help="Ledgers closed before it starts.")] = 100,
+    interval: Annotated[float, typer.Option(min=0.01, help="Seconds between ledgers.")] = 5,
+    retention: Annotated[int, typer.Option(min=1, help="Ledgers that the RPC keeps.")] = 120_960,
+    fault_rate: Annotated[float, typer.Option(min=0, max=1, help="The share of requests that fail.")] = 0,
+    write_lake: Annotated[str | None, typer.Option(help="Also write the simulated ledgers to this folder.")] = None,
+    genesis: Annotated[int | None, typer.Option(help="The Unix time of ledger 1, to get one chain again.")] = None,
+) -> None:
+    """Serve a simulated Stellar RPC, for development and tests."""
+    from lumen_etl.cli.devnet import run_devnet
+
+    run_devnet(bind, lake, history, interval, retention, fault_rate, write_lake, genesis)
+
+
+@app.command()
+def prepare() -> None:
+    """Compile the decoder and fetch the private PostgreSQL now, rather than on first use."""
+    from lumen_etl.cli.prepare import run_prepare
+
+    run_prepare()
+
+
+@plugins.command("list")
+def list_plugins() -> None:
+    """Show the installed plugins and their tables."""
+    from lumen_etl.cli.status import show_plugins
+
+    show_plugins()
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    for name in ("lumen_etl", "lumen_api"):
+        logging.getLogger(name).addHandler(handler)
+        logging.getLogger(name).setLevel(logging.INFO)
+        logging.getLogger(name).propagate = False
+    try:
+        app()
+    except LumenError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(NEEDS_A_PERSON if isinstance(error, ChainError) else 1)
+    except Exception as error:
+        import psycopg
+
+        if not isinstance(error, psycopg.OperationalError | psycopg.errors.InsufficientPrivilege | OSError):
+            raise
+        sys.exit(f"error: {error}")

@@ -1,0 +1,29 @@
+"""Finds a busy port before a service trips over it."""
+
+import socket
+
+from lumen_etl.errors import ConfigError
+from lumen_etl.settings import host_and_port
+
+
+def require_free(address: str, service: str, setting: str) -> None:
+    try:
+        host, port = host_and_port(address)
+        socket.create_server((host, port), family=socket.getaddrinfo(host, port)[0][0]).close()
+    except (OSError, ValueError) as error:
+        reason = str(getattr(error, "strerror", None) or error).split(" (while")[0].lower()
+        raise ConfigError(
+            f"{service} cannot listen on {address}: {reason}. Stop what is using it, or choose another with {setting}"
+        ) from None
+
+
+def local_url(address: str) -> str:
+    """Where to reach, from this machine, what listens on the address."""
+    host, port = host_and_port(address)
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def unused_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"

@@ -1,0 +1,18 @@
+"""`serve`."""
+
+import logging
+
+from lumen_api.server import serve
+from lumen_etl.cli.ports import local_url, require_free
+from lumen_etl.settings import load_settings
+from lumen_etl.store.database import open_database
+
+_log = logging.getLogger(__name__)
+
+
+def run_server() -> None:
+    settings = load_settings()
+    require_free(settings.api_bind_addr, "the API", "API_BIND_ADDR")
+    with open_database(settings) as database:
+        _log.info("Serving %s at %s", database.network or "an empty database", local_url(settings.api_bind_addr))
+        serve(settings, database)

@@ -1,0 +1,94 @@
+"""`up`: every service, supervised."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+from rich.filesize import decimal
+
+from lumen_etl.cli.options import export
+from lumen_etl.cli.ports import local_url, require_free
+from lumen_etl.cli.session import find_sources
+from lumen_etl.cli.supervisor import Service, Supervisor, log
+from lumen_etl.errors import ConfigError
+from lumen_etl.orchestration.home import dagster_home
+from lumen_etl.pipeline import disk
+from lumen_etl.pipeline.catalog import load_catalog
+from lumen_etl.ranges import Span
+from lumen_etl.settings import Settings, host_and_port, load_settings
+from lumen_etl.sources.choice import Sources
+from lumen_etl.store.database import open_database
+from lumen_etl.store.scope import Scope
+
+_LEDGERS_A_DAY = 15_000
+
+
+def own_command(*arguments: str) -> list[str]:
+    return [sys.executable, "-m", "lumen_etl", *arguments]
+
+
+def answers(url: str) -> bool:
+    try:
+        return httpx.get(url, timeout=2, trust_env=False).status_code < 500
+    except httpx.HTTPError:
+        return False
+
+
+def require_free_ports(settings: Settings) -> None:
+    require_free(settings.api_bind_addr, "the API", "API_BIND_ADDR")
+    require_free(settings.dagster_bind_addr, "the Dagster UI", "DAGSTER_BIND_ADDR")
+
+
+def run_up() -> None:
+    settings = load_settings()
+    require_free_ports(settings)
+    load_catalog()  # A broken plugin is said once here, not by every service.
+    sources = find_sources(settings, live=True)
+    if not sources.rpc:
+        raise ConfigError(f"following {sources.network} needs an RPC server: give --rpc (RPC_URL)")
+    log("lumen", f"Indexing {sources.network} takes about {decimal(_daily_bytes(sources, settings))} of disk a day")
+    export(network=sources.network.passphrase)
+    if not settings.rpc_url:
+        export(rpc_url=list(sources.rpc_urls), rpc_headers="")
+    with open_database(load_settings()), Supervisor() as supervisor, running_services(supervisor):
+        supervisor.run_until(lambda: False)
+
+
+def _daily_bytes(sources: Sources, settings: Settings) -> int:
+    health = sources.poll()
+    recent = Span(max(health.oldest_ledger, health.latest_ledger - 100), health.latest_ledger)
+    return disk.estimate_bytes(sources, [Scope(recent, settings.contract_ids)]) * _LEDGERS_A_DAY // recent.size
+
+
+@contextmanager
+def running_services(supervisor: Supervisor) -> Iterator[None]:
+    """Starts the follower, the API and Dagster, and says where they are once they answer."""
+    settings = load_settings()
+    api, ui, home = local_url(settings.api_bind_addr), local_url(settings.dagster_bind_addr), dagster_home(settings)
+    supervisor.start(Service("follower", own_command("follow")))
+    supervisor.start(Service("api", own_command("serve")))
+    # Dagster reads a .env in its folder over the environment, so it runs in another, with every setting spelled out.
+    export(dagster_home=str(home), **settings.as_environment())
+    with tempfile.TemporaryDirectory(prefix="lumen-") as folder:
+        socket, workspace = Path(folder, "code"), Path(folder, "workspace.yaml")
+        workspace.write_text(
+            json.dumps({"load_from": [{"grpc_server": {"socket": str(socket), "location_name": "lumen_etl"}}]})
+        )
+        dagster, quiet = [sys.executable, "-m"], ["--log-level", "warning"]
+        code = ["dagster", "api", "grpc", "--socket", str(socket), "-m", "lumen_etl.orchestration.definitions"]
+        supervisor.start(Service("code", [*dagster, *code, "--location-name", "lumen_etl", *quiet], home))
+        supervisor.run_until(socket.exists)
+        host, port = host_and_port(settings.dagster_bind_addr)
+        web = ["dagster_webserver", "-w", str(workspace), "-h", host, "-p", str(port), "--dagster-log-level", "warning"]
+        supervisor.start(Service("dagster", [*dagster, *web, *quiet], home))
+        supervisor.start(Service("daemon", [*dagster, "dagster.daemon", "run", "-w", str(workspace), *quiet], home))
+        supervisor.run_until(lambda: answers(f"{api}/livez") and answers(f"{ui}/server_info"))
+        log("lumen", f"Dagster UI  {ui}/asset-groups")
+        log("lumen", f"API         curl {api}/health")
+        for contract in sorted(settings.contract_ids)[:1]:
+            log("lumen", f"            curl {api}/contracts/{contract}/events")
+        yield

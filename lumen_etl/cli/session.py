@@ -1,0 +1,27 @@
+"""What the commands that write have in common."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from lumen_etl.cli.options import export
+from lumen_etl.pipeline.catalog import load_catalog
+from lumen_etl.pipeline.ingest import Pipeline
+from lumen_etl.settings import Settings, load_settings
+from lumen_etl.sources.choice import Sources
+from lumen_etl.store.database import open_database
+
+
+def find_sources(settings: Settings, *, live: bool = False) -> Sources:
+    """With no network, lake or RPC named, the network is the database's."""
+    if settings.network or settings.lake_url or settings.rpc_url:
+        return Sources(settings, live=live)
+    with open_database(settings) as database:
+        return Sources(settings, database.network, live=live)
+
+
+@contextmanager
+def open_pipeline(sources: Sources) -> Iterator[Pipeline]:
+    export(network=sources.network.passphrase)  # Dagster's storage finds the database by the same settings.
+    settings, catalog = load_settings(), load_catalog()
+    with open_database(settings) as database, closing(Pipeline(settings, database, catalog, sources)) as pipeline:
+        yield pipeline

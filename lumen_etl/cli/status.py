@@ -1,0 +1,84 @@
+"""`status` and `plugins list`."""
+
+import json
+from typing import Any
+
+from lumen_etl.ranges import Ranges
+from lumen_etl.settings import load_settings
+from lumen_etl.store.database import Lock, lock_holders, open_database
+from lumen_etl.store.gaps import Standing
+from lumen_etl.store.progress import read_progress
+from lumen_etl.store.scope import EVERY_CONTRACT
+from lumen_etl.store.status import standings
+
+_ENTRIES_SHOWN = 8
+
+
+def show_status(*, as_json: bool) -> None:
+    with open_database(load_settings()) as database, database.connect() as connection:
+        progress, tables = read_progress(connection), standings(connection)
+        following = bool(lock_holders(connection, Lock.FOLLOWER))
+    if as_json:
+        summary = {
+            "network": database.network and database.network.name,
+            "network_passphrase": database.network and database.network.passphrase,
+            "partition_ledgers": database.partition_ledgers,
+            "following": following,
+            "last_processed_ledger": progress.last_ledger,
+            "chain_tip_ledger": progress.chain_tip,
+            "lag_ledgers": progress.lag,
+            "events": progress.events_stored,
+            "tables": {table.spec.name: _as_json(table) for table in tables},
+        }
+        print(json.dumps(summary, default=list, indent=2))
+        return
+    print(f"Network: {database.network or 'none yet'}")
+    if progress.last_ledger is None:
+        print("Nothing is indexed. Start with `lumen-etl up` or `lumen-etl backfill`.")
+    else:
+        follower = f"following, {progress.lag:,} behind the tip" if following else "no follower is running"
+        print(f"Newest ledger: {progress.last_ledger} ({follower})\nEvents: {progress.events_stored:,}")
+    for table in tables:
+        _print_table(table)
+
+
+def _as_json(table: Standing) -> dict[str, Any]:
+    coverage = [
+        {"contract_id": e.contract, "version": e.version, "source": e.source, "ledgers": e.ledgers}
+        for e in table.coverage.entries
+    ]
+    return {"version": table.spec.code_version, "coverage": coverage, "gaps": table.gaps, "skipped": table.skipped}
+
+
+def _print_table(table: Standing) -> None:
+    print(f"\n{table.spec.name} (version {table.spec.code_version})")
+    alike: dict[tuple[str, str, str], list[str]] = {}
+    for entry in table.coverage.entries:
+        alike.setdefault((str(entry.ledgers), entry.source, entry.version), []).append(entry.contract)
+    for (ledgers, source, version), contracts in list(alike.items())[:_ENTRIES_SHOWN]:
+        who = (
+            "every contract"
+            if EVERY_CONTRACT in contracts
+            else contracts[0]
+            if len(contracts) == 1
+            else f"{len(contracts)} contracts"
+        )
+        stale = "" if version == table.spec.code_version else "; stale"
+        print(f"  holds    {ledgers} ({who}; from {source}{stale})")
+    if len(alike) > _ENTRIES_SHOWN:
+        print(f"  and {len(alike) - _ENTRIES_SHOWN} more; --json lists them all")
+    ranges: Ranges
+    for label, ranges in (("gaps", table.gaps), ("skipped", table.skipped)):
+        if ranges:
+            print(f"  {label:8} {ranges} ({ranges.size:,} ledgers)")
+
+
+def show_plugins() -> None:
+    from lumen_etl.pipeline.catalog import installed_plugins, load_catalog
+
+    specs = {spec.name: spec for spec in load_catalog().specs}
+    for plugin, tables in installed_plugins().items():
+        print(plugin)
+        for spec in (specs[table.name] for table in tables):
+            kind = f"latest of {spec.latest_of}" if spec.latest_of else "append"
+            print(f"  {spec.name} ({kind}, version {spec.code_version}): {spec.description.partition(chr(10))[0]}")

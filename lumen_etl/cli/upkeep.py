@@ -1,0 +1,75 @@
+"""`skip`, `reset` and `sql`."""
+
+import os
+import signal
+import subprocess
+import threading
+
+import typer
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from lumen_etl.cli.options import export
+from lumen_etl.errors import ConfigError
+from lumen_etl.ranges import Ranges, Span
+from lumen_etl.settings import load_settings
+from lumen_etl.store import gaps
+from lumen_etl.store.cluster import install_postgres
+from lumen_etl.store.coverage import ALL_LEDGERS
+from lumen_etl.store.database import Lock, lock_holders, open_database, scalar
+from lumen_etl.store.schema import declared_tables
+
+
+def skip_gaps(first: int, last: int, table: str | None) -> None:
+    if first > last:
+        raise ConfigError(f"--from {first} is after --to {last}")
+    with open_database(load_settings()) as database, database.connect() as connection:
+        specs = {name: spec for name, spec in declared_tables(connection).items() if spec.public}
+        if table and table not in specs:
+            raise ConfigError(f"there is no table {table}; the tables are {', '.join(specs)}")
+        chosen = [specs[table]] if table else list(specs.values())
+        skipped = Ranges.union(
+            gaps.skip(connection, spec, span)
+            for span in Ranges([(first, last)]) & Ranges([ALL_LEDGERS])
+            for spec in chosen
+        )
+    print(f"Gave up on ledgers {skipped}." if skipped else f"There is no gap in ledgers {Span(first, last)}.")
+
+
+def reset_database(*, confirmed: bool) -> None:
+    import dagster as dg
+
+    from lumen_etl.orchestration import partitions
+    from lumen_etl.orchestration.storage import open_instance
+    from lumen_etl.store.pruning import erase
+
+    with open_database(load_settings()) as database, database.connect() as connection:
+        if database.network is None:
+            raise ConfigError("nothing has been indexed yet")
+        following = not scalar(connection, "select pg_try_advisory_lock(%s, 0)", [Lock.FOLLOWER.value])
+        if following or lock_holders(connection, Lock.BACKFILL):
+            raise ConfigError("a follower or a backfill is writing to this database; stop it first")
+        if not confirmed:
+            typer.confirm(f"Delete everything indexed from {database.network}?", abort=True)
+        export(network=database.network.passphrase)
+        with open_instance(load_settings()) as instance:
+            instance.wipe_assets([dg.AssetKey(name) for name in declared_tables(connection)])
+            for key in instance.get_dynamic_partitions(partitions.NAME):
+                instance.delete_dynamic_partition(partitions.NAME, key)
+        erase(connection)
+    print(f"Deleted everything indexed from {database.network}. `lumen-etl up` starts over.")
+
+
+def open_sql(query: str | None, *, url_only: bool) -> None:
+    with open_database(load_settings()) as database:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if url_only:
+            if not database.cluster:
+                raise ConfigError("DATABASE_URL is set, so there is no private database")
+            print(database.url, flush=True)
+            threading.Event().wait()
+        # The password goes by the environment, since any user can read a command line.
+        parts = {name: str(value) for name, value in conninfo_to_dict(database.url).items()}
+        environment = os.environ | ({"PGPASSWORD": parts.pop("password")} if "password" in parts else {})
+        command = [str(install_postgres() / "psql"), make_conninfo(**parts), *(["--command", query] if query else [])]
+        signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is psql's, to cancel a query.
+        raise typer.Exit(subprocess.run(command, env=environment).returncode)

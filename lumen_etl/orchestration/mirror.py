@@ -1,0 +1,54 @@
+"""Tells Dagster of partitions that were completed outside its runs: by the follower, or just before a crash."""
+
+import hashlib
+from typing import Any
+
+import dagster as dg
+
+from lumen_etl.orchestration import partitions
+from lumen_etl.orchestration.assets import asset_tables, row_counts, upstream_of
+from lumen_etl.pipeline.ingest import Pipeline
+from lumen_etl.ranges import Ranges, Span
+from lumen_etl.store.gaps import Standing
+from lumen_etl.store.progress import read_progress
+from lumen_etl.store.tables import TableSpec
+
+
+def mirror(instance: dg.DagsterInstance, pipeline: Pipeline) -> None:
+    database = pipeline.database
+    with database.connect() as connection:
+        progress = read_progress(connection)
+        if progress.last_ledger is None:
+            return
+        newest = progress.follower_next or progress.last_ledger
+        partitions.register(instance, database, [Span(newest, newest)])
+        partitions.retire(
+            instance, progress.retention_floor, keep=partitions.key_of(newest, database.partition_ledgers)
+        )
+        for spec in asset_tables(pipeline.catalog):
+            standing = Standing.read(connection, spec)
+            held = Ranges.union(entry.ledgers for entry in standing.coverage.entries)
+            large = [span for span in held if span.size + 2 >= database.partition_ledgers]
+            known = instance.get_materialized_partitions(dg.AssetKey(spec.name))
+            for key in sorted(set(partitions.keys_of(large, database.partition_ledgers)) - known):
+                span = partitions.span_of(key)
+                if Standing.read(connection, spec, span).complete == Ranges([span]):
+                    partitions.register(instance, database, [span])
+                    _report(instance, pipeline, spec, key)
+
+
+def _report(instance: dg.DagsterInstance, pipeline: Pipeline, spec: TableSpec, key: str) -> None:
+    """Dagster judges a runless materialization stale or fresh by these tags."""
+    tags = {"dagster/code_version": spec.code_version}
+    for upstream in upstream_of(pipeline.catalog, spec):
+        found = instance.fetch_materializations(dg.AssetRecordsFilter(dg.AssetKey(upstream), asset_partitions=[key]), 1)
+        for record in found.records:
+            assert record.asset_materialization
+            tags[f"dagster/input_data_version/{upstream}"] = (record.asset_materialization.tags or {}).get(
+                "dagster/data_version", ""
+            )
+            tags[f"dagster/input_event_pointer/{upstream}"] = str(record.storage_id)
+    tags["dagster/data_version"] = hashlib.sha256(repr((key, tags)).encode()).hexdigest()
+    span = partitions.span_of(key)
+    metadata: dict[str, Any] = {"ledgers": str(span), **({} if spec.latest_of else row_counts(pipeline, spec, span))}
+    instance.report_runless_asset_event(dg.AssetMaterialization(spec.name, partition=key, metadata=metadata, tags=tags))

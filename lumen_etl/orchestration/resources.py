@@ -1,0 +1,19 @@
+"""What runs and sensors work with, found from the same settings as every command."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+import dagster as dg
+
+from lumen_etl.orchestration.storage import process_database
+from lumen_etl.pipeline.catalog import load_catalog
+from lumen_etl.pipeline.ingest import Pipeline
+from lumen_etl.settings import load_settings
+from lumen_etl.sources.choice import Sources
+
+
+@dg.resource(description="The database, the sources and the plugins, as the settings name them.")
+def pipeline_resource() -> Iterator[Pipeline]:
+    settings, database = load_settings(), process_database()
+    with closing(Pipeline(settings, database, load_catalog(), Sources(settings, database.network))) as pipeline:
+        yield pipeline

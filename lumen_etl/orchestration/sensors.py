@@ -1,0 +1,58 @@
+"""Fills the gaps in the wanted ranges, and nothing beyond them."""
+
+import json
+import time
+
+import dagster as dg
+
+from lumen_etl.errors import LumenError
+from lumen_etl.orchestration import partitions
+from lumen_etl.orchestration.assets import STEP, IngestConfig, asset_tables
+from lumen_etl.orchestration.runs import UNFINISHED, fail_abandoned_runs
+from lumen_etl.pipeline.ingest import Pipeline
+from lumen_etl.ranges import Ranges
+from lumen_etl.store.database import Lock, lock_holders
+from lumen_etl.store.gaps import Standing
+
+_RUNS_AHEAD = 4
+_FIRST_RETRY_SECS, _LAST_RETRY_SECS = 60, 6 * 3600
+_LISTING_SECS = 3600
+
+ALL_TABLES = dg.define_asset_job("fill_gaps_job", description="Every table, for one partition.")
+
+
+@dg.sensor(job=ALL_TABLES, minimum_interval_seconds=10, default_status=dg.DefaultSensorStatus.RUNNING)
+def fill_gaps(context: dg.SensorEvaluationContext, pipeline: dg.ResourceParam[Pipeline]) -> dg.SensorResult:
+    """Launches a run for each partition with ledgers that were asked for and are missing, newest first."""
+    instance, connection, now = context.instance, pipeline.connection, time.time()
+    memory = json.loads(context.cursor or '{"listed": 0, "tries": {}}')
+    if now - memory["listed"] > _LISTING_SECS:
+        memory["listed"] = now
+        _offer_partitions(context, pipeline)
+    fail_abandoned_runs(instance, connection)
+    if lock_holders(connection, Lock.BACKFILL):
+        return dg.SensorResult(skip_reason="`lumen-etl backfill` is running.", cursor=json.dumps(memory))
+
+    gaps = Ranges.union(Standing.read(connection, spec).gaps for spec in asset_tables(pipeline.catalog))
+    keys = partitions.keys_of(gaps, pipeline.database.partition_ledgers)
+    tries = memory["tries"] = {key: memory["tries"][key] for key in keys if key in memory["tries"]}
+    running = {run.tags.get("dagster/partition") for run in instance.get_runs(dg.RunsFilter(statuses=UNFINISHED))}
+    due = [key for key in reversed(keys) if key not in running and (key not in tries or now >= tries[key]["next"])]
+    requests = []
+    for key in due[: max(_RUNS_AHEAD - len(running), 0)]:
+        delay = min(2 * tries[key]["delay"], _LAST_RETRY_SECS) if key in tries else _FIRST_RETRY_SECS
+        tries[key] = {"delay": delay, "next": now + delay}
+        partitions.register(instance, pipeline.database, [partitions.span_of(key)])
+        requests.append(dg.RunRequest(partition_key=key, run_config=dg.RunConfig({STEP: IngestConfig(only_gaps=True)})))
+    reason = None if requests else f"Waiting to fill the gaps at ledgers {gaps}." if gaps else "There are no gaps."
+    return dg.SensorResult(requests, skip_reason=reason, cursor=json.dumps(memory))
+
+
+def _offer_partitions(context: dg.SensorEvaluationContext, pipeline: Pipeline) -> None:
+    """Lets the UI launch a backfill of any partition up to the source's newest, before anything is indexed."""
+    if pipeline.settings.lake_url and not pipeline.settings.rpc_url and not pipeline.settings.retention_ledgers:
+        try:
+            if extent := pipeline.sources.extent():
+                partitions.register(context.instance, pipeline.database, [extent])
+        except LumenError as error:
+            context.log.warning(f"No partitions were added for the lake: {error}")

@@ -1,0 +1,60 @@
+"""Dagster's own storage, in the `lumen_dagster` schema of the same database."""
+
+import atexit
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+import dagster as dg
+import sqlalchemy
+from dagster._serdes import ConfigurableClassData
+from dagster_postgres import DagsterPostgresStorage
+from psycopg.conninfo import conninfo_to_dict
+
+from lumen_etl.orchestration.home import dagster_home
+from lumen_etl.settings import Settings, load_settings
+from lumen_etl.store.database import Database, Lock, open_database, scalar
+
+_SCHEMA, _DRAFT = "lumen_dagster", "lumen_dagster_draft"
+
+
+@cache
+def process_database() -> Database:
+    """Open until the process ends, which keeps the private server running for that long."""
+    settings, stack = load_settings(), ExitStack()
+    atexit.register(stack.close)
+    network = None
+    if not settings.network and (settings.lake_url or settings.rpc_url):
+        from lumen_etl.sources.choice import Sources  # Brings Numba, which the webserver and daemon can do without.
+
+        network = Sources(settings).network
+    return stack.enter_context(open_database(settings, network))
+
+
+class LumenStorage(DagsterPostgresStorage):
+    @classmethod
+    def config_type(cls) -> Any:
+        return {}
+
+    @classmethod
+    def from_config_value(cls, inst_data: ConfigurableClassData | None, config_value: Any) -> "LumenStorage":
+        database = process_database()
+        with database.connect() as connection:
+            connection.execute("select pg_advisory_lock(%s, 1)", [Lock.SCHEMA.value])
+            if not scalar(connection, "select to_regnamespace(%s)", [_SCHEMA]):
+                # Dagster makes its tables one by one, and after a crash would take some of them for all.
+                connection.execute(f"drop schema if exists {_DRAFT} cascade; create schema {_DRAFT}")
+                cls(_url(database, _DRAFT), should_autocreate_tables=True)
+                connection.execute(f"alter schema {_DRAFT} rename to {_SCHEMA}")
+        return cls(_url(database, _SCHEMA), should_autocreate_tables=False, inst_data=inst_data)
+
+
+def _url(database: Database, schema: str) -> str:
+    """dagster-postgres needs psycopg2."""
+    parts = {name: str(value) for name, value in conninfo_to_dict(database.url).items()}
+    parts["options"] = f"{parts.get('options', '')} -c search_path={schema}".strip()
+    return sqlalchemy.URL.create("postgresql+psycopg2", query=parts).render_as_string(hide_password=False)
+
+
+def open_instance(settings: Settings) -> dg.DagsterInstance:
+    return dg.DagsterInstance.from_config(str(dagster_home(settings)))

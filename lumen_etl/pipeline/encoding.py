@@ -1,0 +1,68 @@
+"""Turns ledgers into rows that are ready to send, on every core."""
+
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
+
+from lumen_etl.concurrency import CORES, ordered_map
+from lumen_etl.errors import PluginError
+from lumen_etl.headers import Header
+from lumen_etl.pipeline import stored
+from lumen_etl.pipeline.batch import Batch, in_batches
+from lumen_etl.pipeline.catalog import PluginTable
+from lumen_etl.pipeline.transform import run_plugins
+from lumen_etl.ranges import Span
+from lumen_etl.store.database import Database
+from lumen_etl.store.scope import Scope
+from lumen_etl.store.staging import EncodedRows
+from lumen_etl.store.tables import TableSpec
+from lumen_etl.xdr.scan import ScannedLedger
+
+# Each thread has a batch in memory, and more of them would only wait for the one connection.
+_THREADS = min(CORES, 8)
+
+
+@dataclass(frozen=True)
+class EncodedBatch:
+    span: Span
+    headers: Sequence[Header]
+    rows: dict[str, EncodedRows]
+    failures: dict[str, PluginError]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    database: Database
+    specs: Sequence[TableSpec]
+    """The tables to encode."""
+    plugins: Sequence[PluginTable]
+    """The plugins to run, which include what those tables are built from."""
+
+    def from_source(self, ledgers: Iterable[ScannedLedger]) -> Generator[EncodedBatch]:
+        return ordered_map(
+            lambda group: self._encode(Batch.of(group)), in_batches(ledgers), threads=_THREADS, ahead=_THREADS + 1
+        )
+
+    def from_database(self, scope: Scope) -> Generator[EncodedBatch]:
+        def encode(span: Span) -> EncodedBatch:
+            with self.database.connect() as connection:
+                return self._encode(stored.read_batch(connection, Scope(span, scope.contracts), self.plugins))
+
+        with self.database.connect() as connection:
+            spans = list(stored.batch_spans(connection, scope.span))
+        return ordered_map(encode, spans, threads=_THREADS, ahead=_THREADS + 1)
+
+    def _encode(self, batch: Batch) -> EncodedBatch:
+        assert self.database.network
+        results = {
+            **(batch.raw_rows() if batch.headers else {}),
+            **run_plugins(self.plugins, batch, self.database.network),
+        }
+        segment = self.database.segment_of(batch.span.first).first
+        rows, failures = {}, {}
+        for spec in self.specs:
+            result = results.get(spec.name)
+            if isinstance(result, PluginError):
+                failures[spec.name] = result
+            elif result is not None and not result.is_empty():
+                rows[spec.name] = EncodedRows.of(spec, result, segment)
+        return EncodedBatch(batch.span, batch.headers, rows, failures)

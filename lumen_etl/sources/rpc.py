@@ -1,0 +1,211 @@
+"""A client for Stellar RPC, with retries and failover. Servers are named by number, since a URL can hold a key."""
+
+import logging
+import re
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any, Generic, TypeVar
+
+import httpx
+import msgspec
+import stamina
+
+from lumen_etl import __version__
+from lumen_etl.errors import ChainError, SourceError
+from lumen_etl.networks import Network
+from lumen_etl.redaction import redact
+
+T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
+
+MAX_REPLY_BYTES = 512 << 20
+_ATTEMPTS = 10
+_MAX_RETRY_AFTER_SECS = 300
+_OVER_TIME_BUDGET = -32001
+_BAD_REQUEST = (-32601, -32602)
+_LEDGER_RANGE = re.compile(r"ledger range: (\d+) - (\d+)|oldest ledger: (\d+) and the latest ledger: (\d+)")
+
+
+class RpcError(SourceError):
+    """A failure that another try, or another server, may get past."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class RefusedError(RpcError):
+    """The server will not take this request, however often it is sent."""
+
+
+class TooSlowError(RpcError):
+    """The reply took too long or was too large. A smaller page may work."""
+
+
+class TooOldError(RefusedError):
+    """The ledger has left the server's retention window."""
+
+
+class Health(msgspec.Struct, rename="camel", frozen=True):
+    latest_ledger: int
+    oldest_ledger: int
+
+
+class _NetworkReply(msgspec.Struct):
+    passphrase: str
+
+
+class _Fault(msgspec.Struct):
+    code: int = 0
+    message: str = ""
+
+
+class _Reply(msgspec.Struct, Generic[T]):
+    result: T | None = None
+    error: _Fault | None = None
+
+
+class RpcClient:
+    def __init__(
+        self,
+        urls: Sequence[str],
+        network: Network | None = None,
+        *,
+        headers: Mapping[str, str] = {},
+        timeout: float = 30,
+    ) -> None:
+        self._urls = urls
+        self._secrets = [*urls, *headers.values()]
+        self._http = httpx.Client(headers={"user-agent": f"lumen-etl/{__version__}", **headers}, timeout=timeout)
+        self._network = network
+        self._verified: set[int] = set()
+        self._preferred = 0
+        self._resting_until = [0.0] * len(urls)
+
+    def network(self) -> Network:
+        """The one given, else the one that the servers are on."""
+        if self._network is None:
+            self.call("getNetwork", None, _NetworkReply)
+        assert self._network
+        return self._network
+
+    def health(self) -> Health:
+        return self.call("getHealth", None, Health)
+
+    def call(
+        self,
+        method: str,
+        params: Mapping[str, Any] | None,
+        result: type[T],
+        *,
+        ledger: int = 0,
+        can_shrink: bool = False,
+    ) -> T:
+        """`ledger` is where the request starts. With `can_shrink`, TooSlowError is left to the caller."""
+
+        def backoff(error: BaseException) -> bool | float:
+            if not isinstance(error, RpcError) or isinstance(error, RefusedError):
+                return False
+            if can_shrink and isinstance(error, TooSlowError):
+                return False
+            _log.warning("%s; trying again", error)
+            return error.retry_after or True
+
+        retry = stamina.retry(on=backoff, attempts=_ATTEMPTS, timeout=None, wait_initial=0.05, wait_jitter=0.05)
+        return retry(self._ask_each_server)(method, params, result, ledger, can_shrink)
+
+    def _ask_each_server(
+        self, method: str, params: Mapping[str, Any] | None, result: type[T], ledger: int, can_shrink: bool
+    ) -> T:
+        failures: list[RpcError] = []
+        for server in [(self._preferred + step) % len(self._urls) for step in range(len(self._urls))]:
+            if (rest := self._resting_until[server] - time.monotonic()) > 0:
+                failures.append(RpcError(f"{self._name(server)} asked for a pause", rest))
+                continue
+            try:
+                self._verify_network(server)
+                answer = self._ask(server, method, params, result, ledger)
+            except RpcError as error:
+                if can_shrink and isinstance(error, TooSlowError):
+                    raise
+                self._resting_until[server] = time.monotonic() + (error.retry_after or 0)
+                failures.append(error)
+            else:
+                if failures:
+                    _log.warning("%s; using %s", failures[0], self._name(server))
+                self._preferred = server
+                return answer
+        # The most hopeful failure decides what happens next.
+        raise min(
+            failures, key=lambda e: (isinstance(e, RefusedError), not isinstance(e, TooOldError), e.retry_after or 0)
+        )
+
+    def move_on(self) -> None:
+        """Prefers the next server, when this one answers but has stopped advancing."""
+        self._preferred = (self._preferred + 1) % len(self._urls)
+
+    def _name(self, server: int) -> str:
+        return "the RPC server" if len(self._urls) == 1 else f"RPC server {server + 1}"
+
+    def _verify_network(self, server: int) -> None:
+        if server not in self._verified:
+            found = Network(self._ask(server, "getNetwork", None, _NetworkReply, 0).passphrase)
+            self._network = self._network or found
+            if found != self._network:
+                raise ChainError(f"{self._name(server)} is on {found}, not {self._network}")
+            self._verified.add(server)
+
+    def _ask(self, server: int, method: str, params: Mapping[str, Any] | None, result: type[T], ledger: int) -> T:
+        context = f"{method} on {self._name(server)}"
+        request = {"jsonrpc": "2.0", "id": 1, "method": method, **({"params": params} if params else {})}
+        body = self._post(server, request, context)
+        try:
+            # Not strict, because times come as numbers from some methods and as strings from others.
+            reply = msgspec.json.decode(body, type=_Reply[result], strict=False)  # type: ignore[valid-type]
+        except msgspec.MsgspecError as error:
+            raise RpcError(f"{context} gave a reply that is not what Stellar RPC 23 or later gives: {error}") from None
+        if reply.result is not None:
+            return reply.result
+        fault = reply.error or _Fault(message="an empty reply")
+        message = f"{context} failed: {redact(fault.message, self._secrets)[:300]}"
+        if held := _LEDGER_RANGE.search(fault.message):
+            # The same error means too old and too new. A node behind the others will catch up.
+            raise (TooOldError if ledger < int(held[1] or held[3]) else RpcError)(message)
+        if fault.code == _OVER_TIME_BUDGET or "limit must not exceed" in fault.message:
+            raise TooSlowError(message)
+        raise (RefusedError if fault.code in _BAD_REQUEST else RpcError)(message)
+
+    def _post(self, server: int, request: Mapping[str, Any], context: str) -> bytearray:
+        try:
+            with self._http.stream("POST", self._urls[server], json=request) as response:
+                if (status := response.status_code) != 200:
+                    kind = (
+                        TooSlowError
+                        if status in (413, 504)
+                        else RpcError
+                        if status in (408, 429) or status >= 500
+                        else RefusedError
+                    )
+                    raise kind(f"{context} got HTTP {status}", _seconds(response.headers.get("retry-after", "")))
+                body = bytearray()
+                for piece in response.iter_bytes():
+                    body += piece
+                    if len(body) > MAX_REPLY_BYTES:
+                        raise TooSlowError(f"{context} gave more than the limit of {MAX_REPLY_BYTES >> 20} MiB")
+                return body
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            kind = TooSlowError if isinstance(error, httpx.ReadTimeout) else RpcError
+            raise kind(f"{context} failed: {type(error).__name__}: {redact(str(error), self._secrets)}") from None
+
+
+def _seconds(retry_after: str) -> float | None:
+    """Retry-After is a number of seconds or a date."""
+    with suppress(ValueError):
+        seconds = (
+            int(retry_after) if retry_after.isdigit() else parsedate_to_datetime(retry_after).timestamp() - time.time()
+        )
+        return float(min(max(seconds, 0), _MAX_RETRY_AFTER_SECS))
+    return None

@@ -1,0 +1,121 @@
+"""Whole ledgers from `getLedgers`."""
+
+import binascii
+import threading
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import chain
+
+import msgspec
+import pybase64
+
+from lumen_etl.concurrency import ordered_map
+from lumen_etl.errors import ProtocolError, SourceError, XdrError
+from lumen_etl.headers import Header
+from lumen_etl.ranges import Span
+from lumen_etl.sources.paging import PageSize
+from lumen_etl.sources.rpc import RpcClient, TooSlowError
+from lumen_etl.store.scope import Scope
+from lumen_etl.xdr.scan import ScannedLedger, Scanner, UnknownTagError
+
+_MAX_PAGE_LEDGERS = 200
+_PAGE_BYTES = 16 << 20
+_REQUESTS = 3  # At once: enough to hide latency, few enough for a public server.
+
+
+class _Ledger(msgspec.Struct, rename="camel"):
+    sequence: int
+    hash: str
+    ledger_close_time: int
+    metadata_xdr: str
+
+
+class _Page(msgspec.Struct):
+    ledgers: list[_Ledger]
+
+
+class RpcLedgers:
+    kind = "rpc-ledgers"
+    has_state = True
+
+    def __init__(self, client: RpcClient) -> None:
+        self._client = client
+        self._page = PageSize(5, _MAX_PAGE_LEDGERS)
+
+    def header(self, sequence: int) -> Header:
+        """From the reply's own fields, so it works in any protocol."""
+        ledger = self._fetch(Span(sequence, sequence))[0]
+        return Header(sequence, ledger.ledger_close_time, bytes.fromhex(ledger.hash))
+
+    def read(self, scope: Scope) -> Generator[ScannedLedger]:
+        local = threading.local()
+
+        def read_span(span: Span) -> Iterator[ScannedLedger]:
+            if not hasattr(local, "scanner"):
+                local.scanner = Scanner(scope.contracts)
+            first = span.first
+            while first <= span.last:  # A page can be short: a node may be behind, or the size may have shrunk.
+                for ledger in self._fetch(Span(first, span.last)):
+                    yield _scan(local.scanner, ledger)
+                    first += 1
+
+        pages = ordered_map(
+            lambda span: _settled(read_span(span)), self._spans(scope.span), threads=_REQUESTS, ahead=_REQUESTS + 1
+        )
+        with closing(pages):
+            for item in chain.from_iterable(pages):
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+
+    def _spans(self, whole: Span) -> Iterator[Span]:
+        first = whole.first
+        while first <= whole.last:
+            span = Span(first, min(first + self._page.value - 1, whole.last))
+            yield span
+            first = span.last + 1
+
+    def _fetch(self, span: Span) -> list[_Ledger]:
+        """One page from the start of the span."""
+        while True:
+            limit, started = min(self._page.value, span.size), time.monotonic()
+            params = {"startLedger": span.first, "pagination": {"limit": limit}}
+            try:
+                ledgers = self._client.call(
+                    "getLedgers", params, _Page, ledger=span.first, can_shrink=limit > 1
+                ).ledgers[:limit]
+            except TooSlowError:
+                if limit == 1:
+                    raise
+                self._page.refused(limit)
+                continue
+            if not ledgers or [ledger.sequence for ledger in ledgers] != list(
+                range(span.first, span.first + len(ledgers))
+            ):
+                raise SourceError(f"getLedgers did not answer with the ledgers from {span.first} on")
+            size = sum(len(ledger.metadata_xdr) for ledger in ledgers) + 1
+            self._page.served(len(ledgers), time.monotonic() - started, room=_PAGE_BYTES * len(ledgers) // size + 1)
+            return ledgers
+
+
+def _settled(ledgers: Iterator[ScannedLedger]) -> list[ScannedLedger | Exception]:
+    """The ledgers and then their error, if any, so that a page's good ledgers are not lost with a bad one."""
+    items: list[ScannedLedger | Exception] = []
+    try:
+        items.extend(ledgers)
+    except Exception as error:
+        items.append(error)
+    return items
+
+
+def _scan(scanner: Scanner, ledger: _Ledger) -> ScannedLedger:
+    try:
+        scanned = scanner.scan_one(pybase64.b64decode(ledger.metadata_xdr, validate=True))
+    except UnknownTagError as error:
+        raise ProtocolError(f"cannot read ledger {ledger.sequence}: {error}") from None
+    except (XdrError, binascii.Error, ValueError) as error:
+        raise SourceError(f"getLedgers gave a damaged ledger {ledger.sequence}: {error}") from None
+    if scanned.header.sequence != ledger.sequence:
+        raise SourceError(f"getLedgers gave ledger {scanned.header.sequence} in the place of {ledger.sequence}")
+    return scanned

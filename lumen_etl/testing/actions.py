@@ -1,0 +1,120 @@
+"""What a simulated transaction does, a line for each event or storage write."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stellar_sdk import Address, StrKey, xdr
+from stellar_sdk import scval as sdk
+
+from lumen_etl.addresses import ANY_ADDRESS
+
+Action = xdr.ContractEvent | xdr.LedgerEntryChange
+
+
+def account(name: str) -> str:
+    """An account address that always goes with this name."""
+    return StrKey.encode_ed25519_public_key(hashlib.sha256(f"account {name}".encode()).digest())
+
+
+def contract(name: str) -> str:
+    return StrKey.encode_contract(hashlib.sha256(f"contract {name}".encode()).digest())
+
+
+def scval(value: Any) -> xdr.SCVal:
+    """An int is an i128. A str is an Address if it is one, else a Symbol if it can be, else a String.
+    For any other type, pass what `stellar_sdk.scval` makes."""
+    match value:
+        case xdr.SCVal():
+            return value
+        case None:
+            return sdk.to_void()
+        case bool():
+            return sdk.to_bool(value)
+        case int():
+            return sdk.to_int128(value)
+        case bytes():
+            return sdk.to_bytes(value)
+        case str() if re.fullmatch(ANY_ADDRESS, value):
+            return sdk.to_address(value)
+        case str():
+            return sdk.to_symbol(value) if re.fullmatch(r"[A-Za-z0-9_]{0,32}", value) else sdk.to_string(value)
+        case list() | tuple():
+            return sdk.to_vec([scval(item) for item in value])
+        case dict():
+            entries = [xdr.SCMapEntry(scval(key), scval(item)) for key, item in value.items()]
+            return xdr.SCVal(xdr.SCValType.SCV_MAP, map=xdr.SCMap(entries))
+    raise TypeError(f"there is no ScVal for {type(value).__name__}")
+
+
+def event(emitter: str | None, topics: Sequence[Any], value: Any = None, *, system: bool = False) -> xdr.ContractEvent:
+    return xdr.ContractEvent(
+        xdr.ExtensionPoint(0),
+        xdr.ContractID(xdr.Hash(StrKey.decode_contract(emitter))) if emitter else None,
+        xdr.ContractEventType.SYSTEM if system else xdr.ContractEventType.CONTRACT,
+        xdr.ContractEventBody(0, xdr.ContractEventV0([scval(topic) for topic in topics], scval(value))),
+    )
+
+
+def _token_event(token: str, topics: list[str], amount: int, asset: str | None) -> xdr.ContractEvent:
+    return event(token, [*topics, *([sdk.to_string(asset)] if asset else [])], amount)
+
+
+def transfer(token: str, sender: str, recipient: str, amount: int, *, asset: str | None = None) -> xdr.ContractEvent:
+    """`asset` adds the last topic of a Stellar Asset Contract: `native` or `CODE:ISSUER`."""
+    return _token_event(token, ["transfer", sender, recipient], amount, asset)
+
+
+def mint(token: str, recipient: str, amount: int, *, asset: str | None = None) -> xdr.ContractEvent:
+    return _token_event(token, ["mint", recipient], amount, asset)
+
+
+def burn(token: str, holder: str, amount: int, *, asset: str | None = None) -> xdr.ContractEvent:
+    return _token_event(token, ["burn", holder], amount, asset)
+
+
+def upgrade(upgraded: str, old_wasm_hash: bytes, new_wasm_hash: bytes) -> xdr.ContractEvent:
+    return event(upgraded, ["executable_update", ["Wasm", old_wasm_hash], ["Wasm", new_wasm_hash]], [], system=True)
+
+
+def _durability(temporary: bool) -> xdr.ContractDataDurability:
+    return xdr.ContractDataDurability.TEMPORARY if temporary else xdr.ContractDataDurability.PERSISTENT
+
+
+def write(owner: str, key: Any, value: Any, *, created: bool = False, temporary: bool = False) -> xdr.LedgerEntryChange:
+    address = Address(owner).to_xdr_sc_address()
+    data = xdr.ContractDataEntry(xdr.ExtensionPoint(0), address, scval(key), _durability(temporary), scval(value))
+    entry = xdr.LedgerEntry(
+        xdr.Uint32(0), xdr.LedgerEntryData(xdr.LedgerEntryType.CONTRACT_DATA, contract_data=data), xdr.LedgerEntryExt(0)
+    )
+    if created:
+        return xdr.LedgerEntryChange(xdr.LedgerEntryChangeType.LEDGER_ENTRY_CREATED, created=entry)
+    return xdr.LedgerEntryChange(xdr.LedgerEntryChangeType.LEDGER_ENTRY_UPDATED, updated=entry)
+
+
+def remove(owner: str, key: Any, *, temporary: bool = False) -> xdr.LedgerEntryChange:
+    data = xdr.LedgerKeyContractData(Address(owner).to_xdr_sc_address(), scval(key), _durability(temporary))
+    removed = xdr.LedgerKey(xdr.LedgerEntryType.CONTRACT_DATA, contract_data=data)
+    return xdr.LedgerEntryChange(xdr.LedgerEntryChangeType.LEDGER_ENTRY_REMOVED, removed=removed)
+
+
+@dataclass(frozen=True)
+class Transaction:
+    """Make one with `transaction`, or from the meta of a real one."""
+
+    meta: xdr.TransactionMeta
+    failed: bool = False
+    hash: bytes | None = None
+
+
+def transaction(*actions: Action, fee: xdr.ContractEvent | None = None, failed: bool = False) -> Transaction:
+    """One operation. A failed transaction keeps only its `fee` event."""
+    changes = xdr.LedgerEntryChanges([action for action in actions if isinstance(action, xdr.LedgerEntryChange)])
+    events = [action for action in actions if isinstance(action, xdr.ContractEvent)]
+    operations = [] if failed else [xdr.OperationMetaV2(xdr.ExtensionPoint(0), changes, events)]
+    fees = [xdr.TransactionEvent(xdr.TransactionEventStage.TRANSACTION_EVENT_STAGE_BEFORE_ALL_TXS, fee)] if fee else []
+    nothing = xdr.LedgerEntryChanges([])
+    meta = xdr.TransactionMetaV4(xdr.ExtensionPoint(0), nothing, operations, nothing, None, fees, [])
+    return Transaction(xdr.TransactionMeta(4, v4=meta), failed)

@@ -1,0 +1,102 @@
+"""Builds a chain of real LedgerCloseMeta XDR, with stellar-sdk's own classes."""
+
+import hashlib
+from typing import Protocol
+
+from stellar_sdk import xdr
+
+from lumen_etl.networks import SIMULATED_PASSPHRASE, Network
+from lumen_etl.ranges import FIRST_LEDGER
+from lumen_etl.testing.actions import Action, Transaction, transaction
+
+SIMULATED = Network(SIMULATED_PASSPHRASE)
+_NO_HASH = xdr.Hash(bytes(32))
+
+
+class Ledgers(Protocol):
+    """Consecutive ledgers, from `first` to `latest`."""
+
+    network: Network
+    first: int
+
+    @property
+    def latest(self) -> int: ...
+
+    def meta(self, sequence: int) -> bytes: ...
+
+
+class Chain:
+    """Transaction sets and results are left empty: indexing reads only headers and meta."""
+
+    def __init__(
+        self,
+        first: int = FIRST_LEDGER,
+        *,
+        network: Network = SIMULATED,
+        genesis_time: int = 1_800_000_000,
+        interval: float = 5,
+    ) -> None:
+        self.network, self.first = network, first
+        self.protocol = 26
+        self._genesis_time, self._interval = genesis_time, interval
+        self._hash = hashlib.sha256(network.id).digest()
+        self._ledgers: list[bytes] = []
+
+    @property
+    def latest(self) -> int:
+        return self.first + len(self._ledgers) - 1
+
+    def meta(self, sequence: int) -> bytes:
+        return self._ledgers[sequence - self.first]
+
+    def close(self, *transactions: Transaction | Action) -> int:
+        """Closes the next ledger and returns its sequence. A bare action is a transaction of its own."""
+        sequence = self.latest + 1
+        applied = [
+            _applied(item if isinstance(item, Transaction) else transaction(item), self._hash + position.to_bytes(4))
+            for position, item in enumerate(transactions)
+        ]
+        header = self._header(sequence)
+        tx_set = xdr.GeneralizedTransactionSet(1, xdr.TransactionSetV1(xdr.Hash(self._hash), []))
+        self._hash = hashlib.sha256(header.to_xdr_bytes()).digest()
+        entry = xdr.LedgerHeaderHistoryEntry(xdr.Hash(self._hash), header, xdr.LedgerHeaderHistoryEntryExt(0))
+        meta = xdr.LedgerCloseMetaV2(xdr.LedgerCloseMetaExt(0), entry, tx_set, applied, [], [], xdr.Uint64(0), [])
+        self._ledgers.append(xdr.LedgerCloseMeta(2, v2=meta).to_xdr_bytes())
+        return sequence
+
+    def close_empty(self, count: int) -> int:
+        for _ in range(count):
+            self.close()
+        return self.latest
+
+    def _header(self, sequence: int) -> xdr.LedgerHeader:
+        close_time = xdr.TimePoint(xdr.Uint64(int(self._genesis_time + (sequence - 1) * self._interval)))
+        return xdr.LedgerHeader(
+            ledger_version=xdr.Uint32(self.protocol),
+            previous_ledger_hash=xdr.Hash(self._hash),
+            scp_value=xdr.StellarValue(
+                _NO_HASH, close_time, [], xdr.StellarValueExt(xdr.StellarValueType.STELLAR_VALUE_BASIC)
+            ),
+            tx_set_result_hash=_NO_HASH,
+            bucket_list_hash=_NO_HASH,
+            ledger_seq=xdr.Uint32(sequence),
+            total_coins=xdr.Int64(0),
+            fee_pool=xdr.Int64(0),
+            inflation_seq=xdr.Uint32(0),
+            id_pool=xdr.Uint64(0),
+            base_fee=xdr.Uint32(100),
+            base_reserve=xdr.Uint32(5_000_000),
+            max_tx_set_size=xdr.Uint32(1000),
+            skip_list=[_NO_HASH] * 4,
+            ext=xdr.LedgerHeaderExt(0),
+        )
+
+
+def _applied(tx: Transaction, seed: bytes) -> xdr.TransactionResultMetaV1:
+    code = xdr.TransactionResultCode.txFAILED if tx.failed else xdr.TransactionResultCode.txSUCCESS
+    result = xdr.TransactionResult(
+        xdr.Int64(100), xdr.TransactionResultResult(code, results=[]), xdr.TransactionResultExt(0)
+    )
+    pair = xdr.TransactionResultPair(xdr.Hash(tx.hash or hashlib.sha256(seed).digest()), result)
+    nothing = xdr.LedgerEntryChanges([])
+    return xdr.TransactionResultMetaV1(xdr.ExtensionPoint(0), pair, nothing, tx.meta, nothing)

@@ -1,0 +1,260 @@
+"""Stellar RPC's methods over some ledgers, with the limits and error messages of RPC 23 and later."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+import pybase64
+from stellar_sdk import xdr
+from xdrlib3 import Unpacker
+
+from lumen_etl.addresses import is_contract
+from lumen_etl.headers import Header
+from lumen_etl.pipeline.batch import Batch
+from lumen_etl.positions import format_id
+from lumen_etl.testing.chain import Ledgers
+from lumen_etl.xdr.scan import ScannedLedger, Scanner
+
+Json = dict[str, Any]
+
+INVALID_REQUEST, NO_SUCH_METHOD, INVALID_PARAMS = -32600, -32601, -32602
+SCAN_WINDOW = 10_000
+_MAX_EVENTS, _MAX_LEDGERS = 10_000, 200
+
+
+class RpcFault(Exception):
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class _Pagination(msgspec.Struct):
+    cursor: str = ""
+    limit: int = 0
+
+
+class _Filter(msgspec.Struct, rename="camel"):
+    type: str = ""
+    contract_ids: list[str] = []
+    topics: list[list[str]] = []
+
+
+class _Query(msgspec.Struct, rename="camel"):
+    start_ledger: int = 0
+    end_ledger: int = 0
+    filters: list[_Filter] | None = None
+    pagination: _Pagination = msgspec.field(default_factory=_Pagination)
+
+
+class History:
+    """Ledgers with their headers and events at hand."""
+
+    def __init__(self, ledgers: Ledgers) -> None:
+        self.ledgers = ledgers
+        self._scanner, self._lock = Scanner(), threading.Lock()
+        self.header: Callable[[int], Header] = lru_cache(20_000)(self._header)
+        self.events: Callable[[int], list[Json]] = lru_cache(200)(self._events)
+
+    def _scan(self, sequence: int) -> ScannedLedger:
+        with self._lock:
+            return self._scanner.scan_one(self.ledgers.meta(sequence))
+
+    def _header(self, sequence: int) -> Header:
+        entry = xdr.LedgerHeaderHistoryEntry.from_xdr_bytes(header_entry(self.ledgers.meta(sequence)))
+        header = entry.header
+        time = header.scp_value.close_time.time_point.uint64
+        return Header(sequence, time, entry.hash.hash, header.previous_ledger_hash.hash, header.ledger_version.uint32)
+
+    def _events(self, sequence: int) -> list[Json]:
+        scanned = self._scan(sequence)
+        if not len(scanned.records):
+            return []
+        closed_at = datetime.fromtimestamp(scanned.header.close_time or 0, UTC)
+        return [
+            {
+                "type": row["event_type"],
+                "ledger": sequence,
+                "ledgerClosedAt": closed_at,
+                "contractId": row["contract_id"],
+                "id": format_id(sequence, row["position"]),
+                "operationIndex": row["position"] >> 31 & 0xFFF,
+                "transactionIndex": row["position"] >> 43,
+                "txHash": row["tx_hash"].hex(),
+                "inSuccessfulContractCall": row["in_successful_call"],
+                **(
+                    {"topic": [pybase64.b64encode_as_string(topic) for topic in row["topics"]]} if row["topics"] else {}
+                ),
+                "value": row["value"],
+            }
+            for row in Batch.of([scanned]).events.drop("ledger_closed_at").iter_rows(named=True)
+        ]
+
+
+def header_entry(meta: bytes) -> bytes:
+    """The LedgerHeaderHistoryEntry of a LedgerCloseMeta."""
+    unpacker = Unpacker(meta[:4096])
+    if unpacker.unpack_int():
+        xdr.LedgerCloseMetaExt.unpack(unpacker)
+    start = unpacker.get_position()
+    xdr.LedgerHeaderHistoryEntry.unpack(unpacker)
+    return meta[start : unpacker.get_position()]
+
+
+@dataclass(frozen=True)
+class Node:
+    """One server's view: the ledgers from `oldest` to `latest`."""
+
+    history: History = field(repr=False)
+    oldest: int
+    latest: int
+    retention: int
+
+    def call(self, method: str, params: Any) -> Json:
+        paged = {"getEvents": self._get_events, "getLedgers": self._get_ledgers}
+        plain = {
+            "getHealth": self._get_health,
+            "getNetwork": self._get_network,
+            "getLatestLedger": self._get_latest_ledger,
+        }
+        if method in plain:
+            return plain[method]()
+        if method not in paged:
+            raise RpcFault(NO_SUCH_METHOD, "method not found")
+        try:
+            return paged[method](msgspec.convert(params or {}, _Query))
+        except msgspec.ValidationError as error:
+            raise RpcFault(INVALID_PARAMS, f"invalid parameters: {error}") from None
+
+    def _bounds(self, spell: Callable[[Any], Any]) -> Json:
+        return {
+            "latestLedger": self.latest,
+            "oldestLedger": self.oldest,
+            "latestLedgerCloseTime": spell(self.history.header(self.latest).close_time),
+            "oldestLedgerCloseTime": spell(self.history.header(self.oldest).close_time),
+        }
+
+    def _get_health(self) -> Json:
+        return {"status": "healthy", "ledgerRetentionWindow": self.retention, **self._bounds(str)}
+
+    def _get_network(self) -> Json:
+        return {
+            "passphrase": self.history.ledgers.network.passphrase,
+            "protocolVersion": self.history.header(self.latest).protocol,
+        }
+
+    def _get_latest_ledger(self) -> Json:
+        ledger = self._ledger(self.latest)
+        return {
+            "id": ledger["hash"],
+            "sequence": self.latest,
+            "protocolVersion": self.history.header(self.latest).protocol,
+            "closeTime": ledger["ledgerCloseTime"],
+            "headerXdr": ledger["headerXdr"][32:-4],
+            "metadataXdr": ledger["metadataXdr"],
+        }
+
+    def _ledger(self, sequence: int) -> Json:
+        header, meta = self.history.header(sequence), self.history.ledgers.meta(sequence)
+        return {
+            "hash": (header.hash or b"").hex(),
+            "sequence": sequence,
+            "ledgerCloseTime": str(header.close_time),
+            "headerXdr": header_entry(meta),
+            "metadataXdr": msgspec.Raw(b'"' + pybase64.b64encode(meta) + b'"'),
+        }
+
+    def _get_ledgers(self, query: _Query) -> Json:
+        start, (cursor, limit) = query.start_ledger, msgspec.structs.astuple(query.pagination)
+        held = f"must be between the oldest ledger: {self.oldest} and the latest ledger: {self.latest}"
+        held += " for this rpc instance"
+        _require(
+            not (start and cursor), INVALID_REQUEST, f"startLedger ({start}) and cursor ({cursor}) cannot both be set"
+        )
+        _require(limit <= _MAX_LEDGERS, INVALID_REQUEST, f"limit must not exceed {_MAX_LEDGERS}")
+        if cursor:
+            start = int(cursor) + 1 if cursor.isdecimal() else 0
+            _require(self.oldest <= start <= self.latest, INVALID_PARAMS, f"cursor ('{cursor}') {held}")
+        _require(self.oldest <= start <= self.latest, INVALID_REQUEST, f"start ledger ({start}) {held}")
+        last = min(start + (limit or 50) - 1, self.latest)
+        return {"ledgers": [self._ledger(n) for n in range(start, last + 1)], "cursor": str(last), **self._bounds(int)}
+
+    def _get_events(self, query: _Query) -> Json:
+        cursor, limit, filters = query.pagination.cursor, query.pagination.limit or 100, query.filters or []
+        if cursor:
+            _require(
+                not query.start_ledger and not query.end_ledger,
+                INVALID_PARAMS,
+                "ledger ranges and cursor cannot both be set",
+            )
+            _require(re.fullmatch(r"\d{19}-\d{10}", cursor), INVALID_PARAMS, f"invalid event id {cursor}")
+        else:
+            _require(query.start_ledger > 0, INVALID_PARAMS, "startLedger must be positive")
+        _require(limit <= _MAX_EVENTS, INVALID_PARAMS, f"limit must not exceed {_MAX_EVENTS}")
+        _check_filters(filters)
+        start = int(cursor[:19]) >> 32 if cursor else query.start_ledger
+        in_range = f"startLedger must be within the ledger range: {self.oldest} - {self.latest}"
+        _require(self.oldest <= start <= self.latest, INVALID_REQUEST, in_range)
+        end = min(start + SCAN_WINDOW, self.latest + 1, query.end_ledger or self.latest + 1)
+        events = []
+        for event in self._matching(range(start, end), filters):
+            if event["id"] > cursor:
+                events.append(event)
+                if len(events) == limit:
+                    return {"events": events, "cursor": event["id"], **self._bounds(str)}
+        return {"events": events, "cursor": f"{(end << 32) - 1:019d}-4294967295", **self._bounds(str)}
+
+    def _matching(self, sequences: range, filters: list[_Filter]) -> Iterator[Json]:
+        for sequence in sequences:
+            for event in self.history.events(sequence):
+                if not filters or any(_matches(event, one) for one in filters):
+                    yield event
+
+
+def _require(condition: object, code: int, message: str) -> None:
+    if not condition:
+        raise RpcFault(code, message)
+
+
+def _check_filters(filters: list[_Filter]) -> None:
+    _require(len(filters) <= 5, INVALID_PARAMS, "maximum 5 filters per request")
+    for number, one in enumerate(filters, 1):
+        problems = [
+            *(
+                ["filter type invalid: if set, type must be either 'system' or 'contract'"]
+                * bool(set(one.type.split(",")) - {"", "system", "contract"})
+            ),
+            *(["maximum 5 contract IDs per filter"] * (len(one.contract_ids) > 5)),
+            *(["maximum 5 topics per filter"] * (len(one.topics) > 5)),
+            *(
+                f"contract ID {n} invalid"
+                for n, contract in enumerate(one.contract_ids, 1)
+                if not is_contract(contract)
+            ),
+            *(
+                f"topic {n} invalid: topic cannot have more than 4 segments"
+                for n, pattern in enumerate(one.topics, 1)
+                if len(pattern) - (pattern[-1:] == ["**"]) > 4
+            ),
+        ]
+        if problems:
+            raise RpcFault(INVALID_PARAMS, f"filter {number} invalid: {problems[0]}")
+
+
+def _matches(event: Json, one: _Filter) -> bool:
+    return (
+        (not one.type or event["type"] in one.type.split(","))
+        and (not one.contract_ids or event["contractId"] in one.contract_ids)
+        and (not one.topics or any(_fits(event.get("topic", []), pattern) for pattern in one.topics))
+    )
+
+
+def _fits(topics: list[str], pattern: list[str]) -> bool:
+    if pattern[-1:] == ["**"]:
+        pattern = pattern[:-1]
+        topics = topics[: len(pattern)]
+    return len(topics) == len(pattern) and all(want in ("*", have) for want, have in zip(pattern, topics, strict=True))
