@@ -50,6 +50,8 @@ class Network:
         return _asset_contract(self, asset) if len(asset) <= 69 else None
 
     def __str__(self) -> str:
+        if self.passphrase == SIMULATED_PASSPHRASE:
+            return "the simulated network"
         return f'"{self.passphrase}"' if self.name == "custom" else self.name
 
 

@@ -28,7 +28,7 @@ class _Indexer(Collector):
             ("events_total", "Events stored now.", progress.events_stored),
         ]
         for name, description, value in gauges:
-            yield GaugeMetricFamily(_PREFIX + name, description, value or 0)
+            yield GaugeMetricFamily(_PREFIX + name, description, max(value or 0, 0))
         yield CounterMetricFamily(_PREFIX + "indexer_ingested", "Events ever written.", progress.events_ingested)
         yield CounterMetricFamily(_PREFIX + "indexer_errors", "Jobs that failed in whole or in part.", progress.errors)
         gaps = GaugeMetricFamily(_PREFIX + "gap_ledgers", "Ledgers asked for and missing.", labels=["table"])

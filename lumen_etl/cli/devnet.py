@@ -39,7 +39,7 @@ def run_devnet(
             writer.write(sequence, [ledgers.meta(sequence)])
 
     with suppress(KeyboardInterrupt):
-        while isinstance(ledgers, Chain) and ledgers.latest < max((time.time() - start) / interval + 1, 2):
+        while isinstance(ledgers, Chain) and ledgers.latest < max((time.time() - start) // interval + 1, 2):
             close_ledger()
         with DevRpc(ledgers, bind=bind, retention=retention, fault_rate=fault_rate) as rpc:
             _log.info("A simulated RPC server for %s is at %s, at ledger %d", ledgers.network, rpc.url, ledgers.latest)

@@ -85,7 +85,7 @@ def running_services(supervisor: Supervisor) -> Iterator[None]:
         host, port = host_and_port(settings.dagster_bind_addr)
         web = ["dagster_webserver", "-w", str(workspace), "-h", host, "-p", str(port), "--dagster-log-level", "warning"]
         supervisor.start(Service("dagster", [*dagster, *web, *quiet], home))
-        supervisor.start(Service("daemon", [*dagster, "dagster.daemon", "run", "-w", str(workspace), *quiet], home))
+        supervisor.start(Service("daemon", [*dagster, "dagster._daemon", "run", "-w", str(workspace), *quiet], home))
         supervisor.run_until(lambda: answers(f"{api}/livez") and answers(f"{ui}/server_info"))
         log("lumen", f"Dagster UI  {ui}/asset-groups")
         log("lumen", f"API         curl {api}/health")

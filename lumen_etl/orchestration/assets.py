@@ -10,7 +10,7 @@ from pydantic import Field
 from lumen_etl.addresses import is_contract
 from lumen_etl.errors import ConfigError, LumenError, SourceError, StoreError
 from lumen_etl.orchestration.checks import checks_of
-from lumen_etl.orchestration.partitions import LEDGER_RANGES, span_of
+from lumen_etl.orchestration.partitions import LEDGER_RANGES, is_key, key_of, span_of
 from lumen_etl.pipeline.catalog import Catalog
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job, gap_jobs
@@ -66,6 +66,8 @@ def build_assets(catalog: Catalog) -> dg.AssetsDefinition:
     def ingest(
         context: dg.AssetExecutionContext, config: IngestConfig, pipeline: dg.ResourceParam[Pipeline]
     ) -> Iterator[Any]:
+        if not is_key(context.partition_key, size := pipeline.database.partition_ledgers):
+            raise dg.Failure(f"A partition is {size} ledgers from a multiple of {size}, such as {key_of(size, size)}.")
         partition = span_of(context.partition_key)
         selected = [spec for spec in tables if dg.AssetKey(spec.name) in context.selected_asset_keys]
         report, fatal = Report(), None
@@ -95,7 +97,7 @@ def _asset_spec(catalog: Catalog, spec: TableSpec) -> dg.AssetSpec:
         spec.name,
         description=spec.description + also,
         deps=upstream_of(catalog, spec),
-        group_name="chain" if spec == EVENTS else "plugins",
+        group_name="stellar",
         kinds={"postgres", "python" if spec == EVENTS else "polars"},
         code_version=spec.code_version,
         partitions_def=LEDGER_RANGES,

@@ -21,6 +21,11 @@ def key_of(ledger: int, size: int) -> str:
     return f"{first:010d}-{first + size - 1:010d}"
 
 
+def is_key(text: str, size: int) -> bool:
+    """The UI lets anyone add a partition of any name."""
+    return text[:10].isdecimal() and text == key_of(int(text[:10]), size)
+
+
 def span_of(key: str) -> Span:
     first, last = map(int, key.split("-"))
     return Span(max(first, FIRST_LEDGER), min(last, LAST_LEDGER))
@@ -57,5 +62,5 @@ def register(instance: dg.DagsterInstance, database: Database, spans: Sequence[S
 def retire(instance: dg.DagsterInstance, floor: int, *, keep: str) -> None:
     """Removes the partitions that retention has cut into. Dagster cannot mark one as no longer materialized."""
     for key in instance.get_dynamic_partitions(NAME):
-        if span_of(key).first < floor and key != keep:
+        if floor and key < f"{floor:010d}" and key != keep:
             instance.delete_dynamic_partition(NAME, key)

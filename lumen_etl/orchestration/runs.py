@@ -17,6 +17,7 @@ UNFINISHED = [
     dg.DagsterRunStatus.STARTED,
 ]
 
+_JOB = "command_line"
 _COMMAND_TAG = "lumen/command"
 _QUIET = {"console": {"config": {"log_level": "CRITICAL"}}}
 
@@ -25,21 +26,19 @@ def run_partitions(
     instance: dg.DagsterInstance, pipeline: Pipeline, keys: Iterable[str], tables: Iterable[str], config: IngestConfig
 ) -> None:
     """A run for each partition. The pipeline's totals say how they went; only an error that ends a job stops them."""
-    assets, command = build_assets(pipeline.catalog), secrets.randbits(31)
+    job = dg.Definitions(
+        assets=[build_assets(pipeline.catalog)],
+        jobs=[dg.define_asset_job(_JOB, dg.AssetSelection.assets(*tables))],
+        resources={"pipeline": pipeline},
+    ).resolve_job_def(_JOB)
+    run_config = {"ops": {STEP: {"config": config.model_dump(exclude_none=True)}}, "loggers": _QUIET}
+    command = secrets.randbits(31)
     with pipeline.database.connect() as connection:
         connection.execute("select pg_advisory_lock(%s, %s)", [Lock.BACKFILL.value, command])
         fail_abandoned_runs(instance, connection)
         for key in keys:
             try:
-                dg.materialize(
-                    [assets],
-                    selection=dg.AssetSelection.assets(*tables),
-                    partition_key=key,
-                    instance=instance,
-                    resources={"pipeline": pipeline},
-                    run_config={"ops": {STEP: {"config": config.model_dump(exclude_none=True)}}, "loggers": _QUIET},
-                    tags={_COMMAND_TAG: str(command)},
-                )
+                job.execute_in_process(run_config, instance, key, tags={_COMMAND_TAG: str(command)})
             except dg.Failure as failure:
                 if isinstance(failure.__cause__, LumenError):
                     raise failure.__cause__ from None

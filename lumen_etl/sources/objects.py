@@ -46,7 +46,7 @@ class Objects:
             elif parts.scheme == "gs":
                 self._store = GCSStore.from_url(url, skip_signature=not signed, **options)
             elif not self.can_list:
-                self._store = HTTPStore.from_url(url, **options)
+                self._store = HTTPStore.from_url(parts._replace(path=parts.path.rstrip("/")).geturl(), **options)
             elif parts.scheme in ("s3", "https"):
                 if parts.netloc == _PUBLIC_BUCKET and "AWS_ENDPOINT" not in os.environ:
                     options["region"] = _PUBLIC_REGION

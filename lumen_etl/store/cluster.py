@@ -24,7 +24,7 @@ from lumen_etl.errors import StoreError
 MAJOR_VERSION = 17
 _USER = "lumen"
 _START_TIMEOUT_SECS = 600  # Recovery after a crash replays up to max_wal_size.
-_SERVER_SETTINGS = {
+_SERVER_SETTINGS: dict[str, object] = {
     "listen_addresses": "127.0.0.1",
     "unix_socket_directories": "",
     "shared_buffers": "512MB",
@@ -45,7 +45,8 @@ class Cluster:
     """Three file locks, which the kernel frees however a process dies, carry all the state: `control` orders
     starts and stops, `users` is shared by the processes using the server, and the server itself holds `server`."""
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, **server_settings: object) -> None:
+        self._settings = _SERVER_SETTINGS | server_settings
         self.folder = home / "postgres"
         self._data = self.folder / "data"
         self._log = self.folder / "server.log"
@@ -103,7 +104,7 @@ class Cluster:
         if not self._data.exists():
             self._create(programs)
         (self._data / "postmaster.pid").unlink(missing_ok=True)  # Stale: no server holds the lock.
-        options = [f"--{name}={value}" for name, value in {**_SERVER_SETTINGS, "port": self._choose_port()}.items()]
+        options = [f"--{name}={value}" for name, value in {**self._settings, "port": self._choose_port()}.items()]
         with _locked(self.folder / "server.lock") as server, self._log.open("a") as log:
             subprocess.Popen(
                 [*_without_root(), programs / "postgres", "-D", self._data, *options],

@@ -144,7 +144,8 @@ class StagedTable:
     def _compare(self, scope: Scope) -> Outcome:
         coverage = read_coverage(self._connection, self.spec.name, scope.span)
         self._redone = any(coverage.scopes(scope))
-        if not self._redone or not self._created:
+        # A context table holds what the scope leaves out, so it differs between scopes when nothing has changed.
+        if not self._redone or not self._created or not self.spec.public:
             return Outcome(self.rows, self._redone, None)
         digests = "select ledger, contract_id, count(*), bit_xor(digest) from {%s} where {scope} group by 1, 2"
         old = digests % "old" + (" having false" if not self._old else "")

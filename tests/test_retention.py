@@ -1,0 +1,62 @@
+import pytest
+from psycopg.errors import LockNotAvailable
+
+from lumen_api import queries
+from lumen_api.parameters import TransactionFilters
+from lumen_etl.ranges import Ranges
+from lumen_etl.store import locators
+from lumen_etl.store.database import connect
+from lumen_etl.store.pruning import prune, retention_floor
+from lumen_etl.testing.economy import POOL, USDC, XLM
+from tests.example_tables import ALL_TABLES
+
+
+@pytest.mark.parametrize("floor", [60, 67])
+def test_pruning_leaves_what_a_shorter_history_would_and_every_newest_state(site, new_site, lake, floor):
+    shorter = new_site()
+    for each, first in ((site, 2), (shorter, floor)):
+        each.install(*ALL_TABLES)
+        each.load(lake, first, 99)
+    newest = site.dump()["last_receipts"]
+    with connect(site.url) as connection:
+        prune(connection, floor, 20)
+    assert min(row["ledger"] for row in newest) < floor
+    assert site.dump() == shorter.dump() | {"last_receipts": newest}
+    for table in ("events", "storage_changes", "transfers"):
+        assert site.standing(table).complete == site.standing(table).wanted["*"] == Ranges([(floor, 99)])
+    assert site.value("select min(segment) from lumen.locators") == 60
+    assert site.value("select min(sequence) from lumen.ledgers") == floor
+
+
+def test_pruning_waits_for_no_long_query(site, lake):
+    site.load(lake, 2, 99)
+    before = site.dump()
+    with connect(site.url) as analyst, analyst.transaction(), connect(site.url) as connection:
+        analyst.execute("select count(*) from events")
+        with pytest.raises(LockNotAvailable):
+            prune(connection, 60, 20)
+    assert site.dump() == before
+
+
+@pytest.mark.parametrize("retention", [1, 50, 9_999, 10_000, 120_960])
+def test_the_floor_keeps_what_was_asked_and_not_twice_that(retention):
+    for newest in range(500_000, 520_000, 37):
+        assert retention <= newest + 1 - retention_floor(newest, retention, 10_000) < 2 * retention
+
+
+def test_compacted_locators_find_the_same(site, lake):
+    for contract in (XLM, USDC, POOL):  # A swap's transaction is then in three rows of one bucket.
+        site.load(lake, 2, 19, contracts=[contract])
+    assert site.query(
+        "select bucket from lumen.locators where lookup = %s group by 1 having count(*) = 3", locators.TRANSACTIONS
+    )
+    with connect(site.url) as connection:
+        locators.compact(connection, locators.TRANSACTIONS, 0)
+        counts = site.query(
+            "select count(*), count(distinct bucket) as buckets from lumen.locators where lookup = %s",
+            locators.TRANSACTIONS,
+        )
+        assert counts[0]["count"] == counts[0]["buckets"]
+        for row in site.query("select tx_hash, count(*) from events group by 1"):
+            found = queries.transaction_events(connection, 20, bytes.fromhex(row["tx_hash"]), TransactionFilters())
+            assert len(found) == row["count"]
