@@ -292,7 +292,8 @@ def test_health_from_an_empty_database_to_a_stale_one(site, lake):
         assert api.get("/health").json().items() >= expected.items()
         assert len(walk(api, "/transfers")) == len(site.rows("transfers"))
         site.query(
-            "select pg_terminate_backend(pid) from pg_stat_activity where datname = current_database() and application_name like '%api'"
+            "select pg_terminate_backend(pid) from pg_stat_activity "
+            "where datname = current_database() and application_name like '%api'"
         )
         assert api.get("/readyz").status_code == 200
         site.query("update lumen.progress set advanced_at = now() - interval '121 s'")

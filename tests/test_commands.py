@@ -155,7 +155,8 @@ def test_a_busy_port_is_explained(site, chain):
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_env_files_as_people_save_them(tmp_path, monkeypatch, encoding, newline):
-    lines = f'contract_ids = "{TOKEN.lower()} , {POOL},"\nexport NETWORK=Testnet  \nRPC_METHOD= Ledgers # all\nLAKE_URL=\nSTATE_INDEXING=YES\nOTHER=1\n'
+    lines = f'contract_ids = "{TOKEN.lower()} , {POOL},"\nOTHER=1\n'
+    lines += "export NETWORK=Testnet  \nRPC_METHOD= Ledgers # all\nLAKE_URL=\nSTATE_INDEXING=YES\n"
     (tmp_path / ".env").write_text(lines, encoding=encoding, newline=newline)
     monkeypatch.chdir(tmp_path)
     settings = load_settings()

@@ -173,7 +173,8 @@ class Bucket(BaseHTTPRequestHandler):
             items = [
                 f"<CommonPrefixes><Prefix>{prefix}{item.name}/</Prefix></CommonPrefixes>"
                 if item.is_dir()
-                else f"<Contents><Key>{prefix}{item.name}</Key><Size>1</Size><LastModified>2026-01-01T00:00:00Z</LastModified></Contents>"
+                else f"<Contents><Key>{prefix}{item.name}</Key><Size>1</Size>"
+                "<LastModified>2026-01-01T00:00:00Z</LastModified></Contents>"
                 for item in (self.server.folder / prefix.removeprefix("lake/")).iterdir()
             ]
             return self.reply(200, f"<ListBucketResult>{''.join(items)}</ListBucketResult>".encode())

@@ -62,7 +62,7 @@ def read_page(
     conditions, parameters = list(selection.conditions), list(selection.parameters)
     span = selection.span
     if before:
-        span = Span(span.first, min(span.last, before[0]))
+        span = Span(span.first, min(span.last, before[0] if before[1] else before[0] - 1))
         conditions.append("(ledger < %s or position < %s)")
         parameters += before
     wanted, deadline = offset + limit + 1, time.monotonic() + SCAN_SECS

@@ -1,0 +1,75 @@
+"""What the benchmarks share."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from lumen_etl.cli.ports import unused_address
+from lumen_etl.cli.services import answers, own_command
+from lumen_etl.settings import Settings
+from lumen_etl.store.cluster import Cluster
+from lumen_etl.store.database import connect
+
+
+@dataclass
+class Home:
+    """A new LUMEN_HOME, and commands that run in it with none of the caller's settings."""
+
+    folder: Path
+    variables: dict[str, str]
+
+    def start(self, *arguments: object, **variables: object) -> subprocess.Popen[bytes]:
+        environment = {name: value for name, value in os.environ.items() if name.lower() not in Settings.model_fields}
+        environment |= self.variables | {name.upper(): str(value) for name, value in variables.items()}
+        command = own_command(*map(str, arguments))
+        return subprocess.Popen(command, cwd=self.folder, env=environment, stdout=sys.stderr)
+
+    def time(self, *arguments: object, **variables: object) -> tuple[float, int]:
+        """Seconds from start to exit, and peak memory in MB."""
+        started = time.perf_counter()
+        _, status, usage = os.wait4(self.start(*arguments, **variables).pid, 0)
+        if status:
+            sys.exit(f"lumen-etl {arguments[0]} failed")
+        return time.perf_counter() - started, usage.ru_maxrss // 1024
+
+    @contextmanager
+    def running(self, *arguments: object, **variables: object) -> Iterator[subprocess.Popen[bytes]]:
+        process = self.start(*arguments, **variables)
+        try:
+            yield process
+        finally:
+            process.terminate()
+            process.wait()
+
+    @contextmanager
+    def api(self, **variables: object) -> Iterator[httpx.Client]:
+        address = unused_address()
+        with self.running("serve", "--bind", address, **variables) as server:
+            while not answers(f"http://{address}/livez") and server.poll() is None:
+                time.sleep(0.1)
+            with httpx.Client(base_url=f"http://{address}", trust_env=False) as client:
+                yield client
+
+
+@contextmanager
+def new_home() -> Iterator[Home]:
+    with tempfile.TemporaryDirectory(prefix="lumen-benchmark-") as folder:
+        yield Home(Path(folder), {"LUMEN_HOME": folder})
+
+
+def new_database(cluster: Cluster, name: str) -> str:
+    with connect(cluster.url("postgres")) as connection:
+        connection.execute(f"create database {name}")
+    return cluster.url(name)
+
+
+def show(name: str, value: object) -> None:
+    print(f"{name:<58} {value}", flush=True)
