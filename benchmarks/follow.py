@@ -86,7 +86,7 @@ def catching_up(home: Home, lake: Path, span: Span, options: argparse.Namespace)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lake", type=Path)
-    parser.add_argument("--ledgers", type=int, default=100)
+    parser.add_argument("--ledgers", type=int, default=60)
     parser.add_argument("--interval", type=float, default=2)
     parser.add_argument("--method", default="ledgers")
     options = parser.parse_args()

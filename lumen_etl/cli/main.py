@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and `status` start quickly."""
 
+import gc
 import logging
 import sys
 from typing import Annotated
@@ -178,6 +179,7 @@ def list_plugins() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # Imports make millions of objects, and the usual 700 spends half a second on them.
     handler = logging.StreamHandler()
     for name in ("lumen_etl", "lumen_api"):
         logging.getLogger(name).addHandler(handler)

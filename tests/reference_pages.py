@@ -1,0 +1,62 @@
+"""Generates the reference parts of the docs from the code. `make format` writes them, and a test checks them."""
+
+import re
+from pathlib import Path
+
+import typer.main
+
+from lumen_etl.cli.main import app
+from lumen_etl.pipeline.catalog import load_catalog
+from lumen_etl.settings import Settings
+from lumen_etl.store.schema import shown_columns
+
+DOCS = Path(__file__).parents[1] / "docs"
+GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def table(header, rows):
+    lines = [header, ["-"] * len(header), *rows]
+    return "".join(f"| {' | '.join(' '.join(str(cell).split()) for cell in line)} |\n" for line in lines)
+
+
+def settings():
+    def default(value):
+        return "" if value in (None, (), {}, frozenset()) else f"`{str(value).lower()}`"
+
+    fields = Settings.model_fields.items()
+    return table(
+        ["Name", "Default", "Meaning"], [(f"`{n.upper()}`", default(f.default), f.description) for n, f in fields]
+    )
+
+
+def commands():
+    def rows(group, prefix=""):
+        for name, command in group.commands.items():
+            if hasattr(command, "commands"):
+                yield from rows(command, f"{name} ")
+            else:
+                words = [p.opts[0] if p.opts[0].startswith("-") else p.name.upper() for p in command.params]
+                yield f"`{prefix}{name}`", " ".join(f"`{word}`" for word in words), command.help
+
+    return table(["Command", "Takes", "Does"], rows(typer.main.get_command(app)))
+
+
+def tables():
+    def section(spec, shared):
+        columns = [
+            (f"`{c.name}`", c.shown_type, c.description) for c in shown_columns(spec) if (c in spec.columns) != shared
+        ]
+        return table(["Column", "Type", "Meaning"], columns)
+
+    specs = [spec for spec in load_catalog().specs if spec.public]
+    own = (f"\n### {spec.name}\n\n{spec.description}\n\n{section(spec, False)}" for spec in specs)
+    return section(specs[0], True) + "".join(own)
+
+
+def regenerated(page):
+    return GENERATED.sub(lambda match: match[1] + globals()[match[2]]() + match[3], page.read_text())
+
+
+if __name__ == "__main__":
+    for page in DOCS.glob("*.md"):
+        page.write_text(regenerated(page))

@@ -1,0 +1,65 @@
+import inspect
+import re
+import subprocess
+import sys
+
+import pytest
+
+from lumen_api import health, routes
+from lumen_etl import hookspecs
+from lumen_etl.testing import Chain, account, contract, event, write_lake
+from tests.reference_pages import DOCS, regenerated
+
+
+def python_examples(page):
+    return re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", sorted(DOCS.glob("*.md")), ids=lambda page: page.name)
+def test_a_page_is_current_and_listed(page):
+    assert page.read_text() == regenerated(page), "run `make format`"
+    assert f"(docs/{page.name})" in (DOCS.parent / "README.md").read_text()
+
+
+def test_every_route_and_hook_is_documented():
+    sources = inspect.getsource(health) + inspect.getsource(routes)
+    paths = [re.sub(r"<(\w+)>", r"{\1}", path) for path in re.findall(r'\.get\("(/[^"]*)"\)', sources)]
+    assert len(paths) >= 9
+    assert [path for path in paths if f"`{path}`" not in (DOCS / "api.md").read_text()] == []
+    hooks = [name for name, item in vars(hookspecs).items() if hasattr(item, "lumen_etl_spec")]
+    assert hooks
+    assert all(hook in (DOCS / "plugins.md").read_text() for hook in hooks)
+
+
+def test_the_example_plugin_installs_and_builds_from_stored_events(site):
+    source = python_examples("plugins.md")[0]
+    assert len(source.splitlines()) <= 25
+    owner, spender, chain = account("owner"), account("spender"), Chain()
+    for amount in (5, 7):
+        chain.close(
+            event(contract("token"), ["approve", owner, spender], [amount, 0]), event(contract("x"), ["approve"])
+        )
+    site.load(write_lake(chain, site.folder / "lake"), 2, 3)
+
+    packages = site.folder / "packages"
+    (packages / "approvals-1.dist-info").mkdir(parents=True)
+    (packages / "approvals-1.dist-info/METADATA").write_text("Name: approvals\nVersion: 1\n")
+    (packages / "approvals-1.dist-info/entry_points.txt").write_text("[lumen_etl]\napprovals = approvals\n")
+    (packages / "approvals.py").write_text(source)
+    assert "allowances (latest of approvals" in site.command("plugins", "list", pythonpath=packages)
+    assert "approvals: 2 rows, new" in site.command("rebuild", pythonpath=packages)
+    assert site.query("select owner, spender, amount from allowances") == [
+        {"owner": owner, "spender": spender, "amount": 7}
+    ]
+
+    (packages / "approvals.py").write_text("import absent")
+    assert "the plugin approvals (approvals) did not load" in site.command(
+        "plugins", "list", status=1, pythonpath=packages
+    )
+
+
+def test_the_dev_network_example_runs(tmp_path):
+    (example,) = python_examples("testing.md")
+    output = subprocess.check_output([sys.executable, "-c", example], cwd=tmp_path, text=True)
+    assert output.startswith("http://127.0.0.1:")
+    assert len(list(tmp_path.glob("lake/*/*.xdr.zst"))) == 2
