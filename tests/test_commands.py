@@ -18,6 +18,7 @@ from tests import oracle
 from tests.harness import simulated_chain, wait_until
 from tests.test_api import serving
 
+BLOCKED = "select count(*) from pg_locks where not granted"
 RUNS = "select status, count(*) from lumen_dagster.runs group by 1"
 GREEN = """select distinct partition from lumen_dagster.event_logs
            where dagster_event_type = 'ASSET_MATERIALIZATION' and asset_key = %s order by 1"""
@@ -72,7 +73,7 @@ def test_ctrl_c_ends_a_backfill_cleanly(site, lake):
     blocker = psycopg.connect(site.url)
     blocker.execute("lock table lumen.summaries in exclusive mode")
     with blocker, site.background("backfill", "--lake", lake, "--from", 2, "--to", 99) as process:
-        wait_until(lambda: site.value("select count(*) from pg_locks where not granted"))
+        wait_until(lambda: site.value(BLOCKED))
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 130
         assert "Traceback" not in process.log()

@@ -14,14 +14,16 @@ from playwright.sync_api import expect, sync_playwright
 
 from lumen_etl.cli.ports import unused_address
 from lumen_etl.orchestration.assets import build_assets
+from lumen_etl.orchestration.home import dagster_home
 from lumen_etl.pipeline.catalog import Catalog
 from lumen_etl.ranges import Ranges
+from lumen_etl.store.database import connect
 from lumen_etl.testing import DevRpc
 from lumen_etl.testing.economy import USDC
 from tests import oracle
 from tests.example_tables import ALL_TABLES
 from tests.harness import wait_until
-from tests.test_commands import green
+from tests.test_commands import BLOCKED, green
 
 PROJECT = Path(__file__).parents[1]
 
@@ -75,6 +77,28 @@ def test_dagsters_own_commands_share_the_runs(site, lake, chain):
     assert site.rows("events") == oracle.of_chain(chain, first=20, last=39) + oracle.of_chain(chain, first=45, last=50)
     assert green(site, "transfers") == [20]
     assert site.value("select count(*) from lumen_dagster.runs") == 2
+
+
+def test_a_killed_run_is_failed_so_that_it_blocks_no_other(site, lake):
+    site.load(lake, 2, 3)
+    home = dagster_home(site.settings())
+    materialize = ["asset", "materialize", "-m", "lumen_etl.orchestration.definitions", "--select", "*", "--partition"]
+    site.command("backfill", "--lake", lake, "--from", 30, "--to", 30)
+    with connect(site.url) as blocker, blocker.transaction():
+        blocker.execute("lock table lumen.summaries in exclusive mode")
+        command, environment = (
+            [sys.executable, "-m", "dagster", *materialize, "0000000000-0000000019"],
+            site.environment(dagster_home=home, lake_url=lake),
+        )
+        with subprocess.Popen(command, env=environment, cwd=site.folder) as run:
+            wait_until(lambda: site.value(BLOCKED))
+            run.kill()
+    site.command("backfill", "--lake", lake, "--from", 31, "--to", 31)
+    assert [row["status"] for row in site.query("select status from lumen_dagster.runs order by id")] == [
+        "SUCCESS",
+        "FAILURE",
+        "SUCCESS",
+    ]
 
 
 def descendants(pid):

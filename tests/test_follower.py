@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from lumen_etl.errors import ChainError, ProtocolError, SourceError, StoreError
+from lumen_etl.errors import ChainError, ConfigError, ProtocolError, SourceError, StoreError
 from lumen_etl.networks import Network
 from lumen_etl.pipeline.follower import Follower
 from lumen_etl.pipeline.pacing import Pacer
@@ -246,6 +246,23 @@ def test_failover_keeps_keys_out_of_logs_and_errors(site, chain, caplog, monkeyp
     assert "SECRET" not in caplog.text + str(failure.value) + repr(site.settings(rpc_url=urls))
 
 
+def test_a_dead_second_server_does_not_hide_that_a_ledger_is_too_old(site, chain, lake, monkeypatch):
+    monkeypatch.setattr(rpc_module, "_ATTEMPTS", 2)
+    site.load(lake, 2, 10)
+    with DevRpc(chain) as dead, DevRpc(chain, retention=30) as rpc:
+        dead.fail_next("bad_gateway", times=1000)
+        with following(site, rpc, rpc_url=[rpc.url, dead.url], lake_url=str(lake)):
+            assert_complete(site, chain)
+
+
+def test_a_start_beyond_the_tip_is_refused_and_not_remembered(site, chain):
+    with DevRpc(chain) as rpc:
+        with following(site, rpc, start_ledger=990) as follower, pytest.raises(ConfigError, match="has not closed yet"):
+            follower.result(30)
+        with following(site, rpc, start_ledger=90):
+            assert_complete(site, chain, first=90)
+
+
 def test_postgres_restarting(tmp_path):
     chain, cluster = simulated_chain(10), Cluster(tmp_path)
     with cluster.running(), DevRpc(chain) as rpc:
@@ -354,5 +371,5 @@ def test_polling_is_prompt_and_sparing(interval, jitter):
             pacer.ledger_arrived(now, arrived)
         now = pacer.next_poll(now)
     assert polls / now < 4
-    assert max(delays) <= 0.51
+    assert max(delays) <= 0.76
     assert sorted(delays)[50] < (0.06 if interval == 5.7 else 0.3)

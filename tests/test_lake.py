@@ -125,7 +125,7 @@ def test_a_broken_link_inside_a_range(site, own_lake, other_chain):
     assert site.standing("events").gaps == Ranges([(10, 15)])
 
 
-@pytest.mark.parametrize("span", [(40, 45), (10, 19), (25, 30)], ids=["after", "before", "over"])
+@pytest.mark.parametrize("span", [(40, 45), (10, 19), (25, 30), (50, 55)], ids=["after", "before", "over", "apart"])
 def test_a_broken_link_across_partitions(site, lake, other_chain, span):
     site.load(lake, 20, 39)
     before = site.dump()

@@ -81,8 +81,7 @@ def test_a_new_version_keeps_old_rows_until_it_is_built(site, lake):
     site.install(first, latest("newest", of=first, key="contract_id"))
     site.load(lake, 2, 99)
     site.install(second)
-    with pytest.raises(PluginError, match="raise its version to 2"):
-        site.load(lake, 2, 99)
+    assert "raise its version to 2" in str(site.load(lake, 2, 99).tables["simple"].error)
     second = replace(second, version=2)
     site.install(second, latest("newest", of=second, key="contract_id"))
     site.load(None, 2, 50, tables=["simple"])
@@ -93,6 +92,26 @@ def test_a_new_version_keeps_old_rows_until_it_is_built(site, lake):
     }
     site.load(None, 2, 99, tables=["simple"])
     assert [row["note"] for row in site.rows("newest")] == ["new"]
+
+
+def test_a_new_key_reaches_segments_of_any_size(site, lake):
+    site.install(simple(lambda events: events.with_columns(n=1), events="mint"))
+    site.load(lake, 2, 99)
+    once = len(site.rows("simple"))
+    site.install(
+        simple(lambda events: events.join(pl.DataFrame({"n": [1, 2]}), how="cross"), events="mint", key="n", version=2)
+    )
+    assert not site.load(lake, 2, 99).problems
+    assert len(site.rows("simple")) == 2 * once
+
+
+def test_old_code_leaves_a_newer_table_alone_and_still_indexes_events(site, lake, chain):
+    site.install(replace(transfers, version=2))
+    site.load(lake, 2, 30)
+    site.install(transfers)
+    assert "newer version of transfers" in str(site.load(lake, 2, 99).tables["transfers"].error)
+    assert site.rows("events") == oracle.of_chain(chain)
+    assert (site.standing("transfers").spec.version, site.standing("transfers").gaps) == (2, Ranges([(31, 99)]))
 
 
 def test_a_changed_table_makes_its_dependants_stale(site, lake):

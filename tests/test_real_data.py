@@ -59,10 +59,8 @@ def sample_lake(sample, tmp_path_factory):
 def assert_equals_the_sdk(site, ledgers):
     site.load(write_lake(ledgers, site.folder / "lake"), ledgers.first, ledgers.latest)
     parsed = [oracle.body(ledgers.meta(n)) for n in range(ledgers.first, ledgers.latest + 1)]
-    here = range(ledgers.first, ledgers.latest + 1)
     for table, extract in (("events", oracle.events), ("storage_changes", oracle.changes)):
-        stored = [row for row in site.rows(table, "change_id") if row["ledger"] in here]
-        assert stored == [row for ledger in parsed for row in extract(ledger)]
+        assert site.rows(table, "change_id") == [row for ledger in parsed for row in extract(ledger)]
 
 
 def test_the_sample_through_the_commands(site, sample_lake):
@@ -94,11 +92,11 @@ def test_the_sample_equals_the_sdk(site, sample):
     assert_equals_the_sdk(site, sample)
 
 
-def test_every_other_ledger_equals_the_sdk(site, real_data):
+def test_every_other_ledger_equals_the_sdk(new_site, real_data):
     paths = [path for path in real_data.glob("ledgers/*/*.zst") if not FIRST <= int(path.name.split(".")[0]) <= LAST]
     assert len(paths) >= 9
     for path in paths:
-        assert_equals_the_sdk(site, Recorded(MAINNET, int(path.name.split(".")[0]), [unzipped(path)[12:]]))
+        assert_equals_the_sdk(new_site(), Recorded(MAINNET, int(path.name.split(".")[0]), [unzipped(path)[12:]]))
 
 
 def test_a_published_object_with_the_old_suffix(site, real_data, tmp_path):

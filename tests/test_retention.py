@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from psycopg.errors import LockNotAvailable
 
@@ -8,7 +10,8 @@ from lumen_etl.store import locators
 from lumen_etl.store.database import connect
 from lumen_etl.store.pruning import prune, retention_floor
 from lumen_etl.testing.economy import POOL, USDC, XLM
-from tests.example_tables import ALL_TABLES
+from lumen_plugins.transfers import transfers
+from tests.example_tables import ALL_TABLES, last_receipts
 
 
 @pytest.mark.parametrize("floor", [60, 67])
@@ -26,6 +29,27 @@ def test_pruning_leaves_what_a_shorter_history_would_and_every_newest_state(site
         assert site.standing(table).complete == site.standing(table).wanted["*"] == Ranges([(floor, 99)])
     assert site.value("select min(segment) from lumen.locators") == 60
     assert site.value("select min(sequence) from lumen.ledgers") == floor
+
+
+def test_a_latest_table_keeps_its_pruned_keys_through_a_new_layout(site, lake):
+    site.install(transfers, last_receipts)
+    site.load(lake, 2, 99)
+    with connect(site.url) as connection:
+        prune(connection, 80, 20)
+    before = site.rows("last_receipts")
+    site.install(transfers, replace(last_receipts, indexes=(("amount",),)))
+    site.load(lake, 80, 99)
+    assert site.rows("last_receipts") == before
+
+
+def test_a_rebuild_claims_nothing_that_is_pruned_under_it(site, lake):
+    site.install()
+    site.load(lake, 2, 59)
+    site.install(transfers)
+    with site.pipeline() as pipeline, connect(site.url) as connection:
+        pipeline.on_progress = lambda *_: prune(connection, 40, 20)
+        site.run(pipeline, 2, 59, tables=["transfers"])
+    assert site.standing("transfers").coverage.current("1") == Ranges([(40, 59)])
 
 
 def test_pruning_waits_for_no_long_query(site, lake):

@@ -24,6 +24,7 @@ from lumen_etl.pipeline.plan import Job, Step, plan
 from lumen_etl.settings import load_settings
 from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.dates import parse_bound, resolve_span
+from lumen_etl.sources.rpc import TIP_SKEW
 from lumen_etl.store.coverage import ALL_LEDGERS
 from lumen_etl.store.database import open_database
 from lumen_etl.store.gaps import record_wanted
@@ -33,7 +34,6 @@ from lumen_etl.store.tables import EVENTS
 
 _console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 _LINE_EVERY_SECS = 10
-_TIP_SKEW = 3  # Nodes behind one address can differ by this many ledgers.
 
 
 def run_backfill(start: str, end: str, *, force: bool) -> None:
@@ -77,7 +77,7 @@ def run_rebuild(table: str | None, *, force: bool) -> None:
 def _check_end(sources: Sources, last: int) -> None:
     """Refuses a mistyped end before it is recorded as wanted."""
     if sources.rpc:
-        if last > (tip := sources.poll().latest_ledger) + _TIP_SKEW:
+        if last > (tip := sources.poll().latest_ledger) + TIP_SKEW:
             raise ConfigError(f"ledger {last} has not closed yet; the RPC server is at {tip}")
         return
     try:
@@ -113,10 +113,12 @@ def _run(pipeline: Pipeline, job: Job, steps: list[Step], config: IngestConfig, 
                 partitions.register(instance, database, [step.scope.span for step in steps])
                 with _progress(pipeline, sum(step.scope.span.size for step in steps)):
                     run_partitions(instance, pipeline, keys, assets, config)
+            else:
+                pipeline.run(job)  # Writes nothing, but reports a table that the database refuses.
         finally:
             _summarize(pipeline, started)
         mirror(instance, pipeline)
-    if not keys:
+    if not keys and not pipeline.totals.problems:
         print(nothing_to_do)
     for problem in pipeline.totals.problems:
         _console.print(f"error: {problem}")
@@ -129,7 +131,7 @@ def _summarize(pipeline: Pipeline, started: float) -> None:
     shown = [spec.name for spec in pipeline.catalog.specs if spec.public and spec.name in tables]
     for name in (name for name in shown if tables[name].rows or tables[name].redone):
         print(f"{name}: {tables[name].rows:,} rows, {tables[name].comparison}")
-    if shown:
+    if any(table.rows for table in tables.values()):
         print(f"Took {time.monotonic() - started:.1f} s.")
 
 

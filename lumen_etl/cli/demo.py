@@ -7,7 +7,7 @@ import time
 
 from lumen_etl.cli.options import export
 from lumen_etl.cli.ports import local_url, unused_address
-from lumen_etl.cli.services import answers, own_command, require_free_ports, running_services
+from lumen_etl.cli.services import answers, own_command, require_free_ports, start_services
 from lumen_etl.cli.supervisor import Service, Supervisor, log
 from lumen_etl.errors import ConfigError
 from lumen_etl.networks import SIMULATED_PASSPHRASE
@@ -65,13 +65,13 @@ def _run(rpc: str) -> None:
         supervisor.run_once(
             Service("backfill", own_command("backfill", f"--from={_BACKFILL_FROM}", f"--to={_HISTORY - 1}"))
         )
-        with running_services(supervisor):
-            api = local_url(settings.api_bind_addr)
-            for path in ("/contracts", f"/contracts/{USDC}/transfers?limit=3", f"/contracts/{USDC}/events?limit=3"):
-                log("lumen", f"            curl '{api}{path}'")
-            log("lumen", f"SQL         LUMEN_HOME={shlex.quote(str(settings.lumen_home))} lumen-etl sql")
-            log(
-                "lumen",
-                f"Ledgers below {_BACKFILL_FROM} are left for you to backfill in Dagster. Ctrl-C stops the demo.",
-            )
-            supervisor.run_until(lambda: False)
+        start_services(supervisor)
+        api = local_url(settings.api_bind_addr)
+        for path in ("/contracts", f"/contracts/{USDC}/transfers?limit=3", f"/contracts/{USDC}/events?limit=3"):
+            log("lumen", f"            curl '{api}{path}'")
+        log("lumen", f"SQL         LUMEN_HOME={shlex.quote(str(settings.lumen_home))} lumen-etl sql")
+        log(
+            "lumen",
+            f"Ledgers below {_BACKFILL_FROM} are left for you to backfill in Dagster. Ctrl-C stops the demo.",
+        )
+        supervisor.run_until(lambda: False)

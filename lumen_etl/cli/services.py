@@ -2,10 +2,6 @@
 
 import json
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
 import httpx
 from rich.filesize import decimal
@@ -54,7 +50,8 @@ def run_up() -> None:
     export(network=sources.network.passphrase)
     if not settings.rpc_url:
         export(rpc_url=list(sources.rpc_urls), rpc_headers="")
-    with open_database(load_settings()), Supervisor() as supervisor, running_services(supervisor):
+    with open_database(load_settings()), Supervisor() as supervisor:
+        start_services(supervisor)
         supervisor.run_until(lambda: False)
 
 
@@ -64,8 +61,7 @@ def _daily_bytes(sources: Sources, settings: Settings) -> int:
     return disk.estimate_bytes(sources, [Scope(recent, settings.contract_ids)]) * _LEDGERS_A_DAY // recent.size
 
 
-@contextmanager
-def running_services(supervisor: Supervisor) -> Iterator[None]:
+def start_services(supervisor: Supervisor) -> None:
     """Starts the follower, the API and Dagster, and says where they are once they answer."""
     settings = load_settings()
     api, ui, home = local_url(settings.api_bind_addr), local_url(settings.dagster_bind_addr), dagster_home(settings)
@@ -73,22 +69,20 @@ def running_services(supervisor: Supervisor) -> Iterator[None]:
     supervisor.start(Service("api", own_command("serve")))
     # Dagster reads a .env in its folder over the environment, so it runs in another, with every setting spelled out.
     export(dagster_home=str(home), **settings.as_environment())
-    with tempfile.TemporaryDirectory(prefix="lumen-") as folder:
-        socket, workspace = Path(folder, "code"), Path(folder, "workspace.yaml")
-        workspace.write_text(
-            json.dumps({"load_from": [{"grpc_server": {"socket": str(socket), "location_name": "lumen_etl"}}]})
-        )
-        dagster, quiet = [sys.executable, "-m"], ["--log-level", "warning"]
-        code = ["dagster", "api", "grpc", "--socket", str(socket), "-m", "lumen_etl.orchestration.definitions"]
-        supervisor.start(Service("code", [*dagster, *code, "--location-name", "lumen_etl", *quiet], home))
-        supervisor.run_until(socket.exists)
-        host, port = host_and_port(settings.dagster_bind_addr)
-        web = ["dagster_webserver", "-w", str(workspace), "-h", host, "-p", str(port), "--dagster-log-level", "warning"]
-        supervisor.start(Service("dagster", [*dagster, *web, *quiet], home))
-        supervisor.start(Service("daemon", [*dagster, "dagster._daemon", "run", "-w", str(workspace), *quiet], home))
-        supervisor.run_until(lambda: answers(f"{api}/livez") and answers(f"{ui}/server_info"))
-        log("lumen", f"Dagster UI  {ui}/asset-groups")
-        log("lumen", f"API         curl {api}/health")
-        for contract in sorted(settings.contract_ids)[:1]:
-            log("lumen", f"            curl {api}/contracts/{contract}/events")
-        yield
+    socket, workspace = supervisor.folder / "code", supervisor.folder / "workspace.yaml"
+    workspace.write_text(
+        json.dumps({"load_from": [{"grpc_server": {"socket": str(socket), "location_name": "lumen_etl"}}]})
+    )
+    dagster, quiet = [sys.executable, "-m"], ["--log-level", "warning"]
+    code = ["dagster", "api", "grpc", "--socket", str(socket), "-m", "lumen_etl.orchestration.definitions"]
+    supervisor.start(Service("code", [*dagster, *code, "--location-name", "lumen_etl", *quiet], home))
+    supervisor.run_until(socket.exists)
+    host, port = host_and_port(settings.dagster_bind_addr)
+    web = ["dagster_webserver", "-w", str(workspace), "-h", host, "-p", str(port), "--dagster-log-level", "warning"]
+    supervisor.start(Service("dagster", [*dagster, *web, *quiet], home))
+    supervisor.start(Service("daemon", [*dagster, "dagster._daemon", "run", "-w", str(workspace), *quiet], home))
+    supervisor.run_until(lambda: answers(f"{api}/livez") and answers(f"{ui}/server_info"))
+    log("lumen", f"Dagster UI  {ui}/asset-groups")
+    log("lumen", f"API         curl {api}/health")
+    for contract in sorted(settings.contract_ids)[:1]:
+        log("lumen", f"            curl {api}/contracts/{contract}/events")

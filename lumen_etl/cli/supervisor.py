@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +19,9 @@ from lumen_etl.errors import LumenError
 
 _STOP_SECS = 10
 _MAX_RESTART_DELAY_SECS = 30
-_OWN_PREFIX = re.compile(r"\x1b\[[0-9;]*m|\d{4}-\d\d-\d\d \d\d:\d\d:\d\d [+-]\d{4}(\x1b\[0m)? - ")
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+# Dagster prints every step of every run at DEBUG, and has no setting for that. Its UI keeps them all.
+_DAGSTER_PREFIX = re.compile(r"^[\d:+ -]{25} - [\w.]+ - ([A-Z]+) - (\w+ - [0-9a-f-]{36} - )?")
 # Should the supervisor itself be killed, Linux can still end its children.
 _DIE_WITH_PARENT = ["setpriv", "--pdeathsig=TERM"] if shutil.which("setpriv") else []
 _printing = threading.Lock()
@@ -37,6 +40,7 @@ class Service:
     process: "subprocess.Popen[str] | None" = field(default=None, init=False)
     started_at: float = field(default=0, init=False)
     restart_at: float | None = field(default=None, init=False)
+    muted: bool = field(default=False, init=False)
     delay: float = field(default=0.5, init=False)
 
     def start(self) -> None:
@@ -58,8 +62,10 @@ class Service:
         assert process.stdout
         with process.stdout:
             for line in process.stdout:
-                if line.strip():
-                    log(self.name, _OWN_PREFIX.sub("", line.rstrip()))
+                text = _COLOURS.sub("", line.rstrip())
+                prefix = _DAGSTER_PREFIX.match(text)
+                if text and not self.muted and not (prefix and prefix[1] == "DEBUG"):
+                    log(self.name, text[prefix.end() :] if prefix else text)
 
     def signal_group(self, number: int) -> None:
         if self.process:
@@ -94,6 +100,7 @@ class Supervisor:
         self._stopping = False
 
     def __enter__(self) -> Self:
+        self.folder = Path(tempfile.mkdtemp(prefix="lumen-"))  # Private, and short enough for a socket's path.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, self._request_stop)
         return self
@@ -105,6 +112,8 @@ class Supervisor:
         log("lumen", "Stopping")
         running = [service for service in self._services if service.process]
         for service in running:
+            service.muted = True  # Each would report the others' going as a failure.
+        for service in running:
             service.signal_group(signal.SIGTERM)
         deadline = time.monotonic() + _STOP_SECS
         for service in running:
@@ -113,6 +122,7 @@ class Supervisor:
                 service.process.wait(max(deadline - time.monotonic(), 0))
             service.signal_group(signal.SIGKILL)
             service.process.wait()
+        shutil.rmtree(self.folder)
         return kind is StopRequestedError
 
     def start(self, service: Service) -> None:

@@ -3,7 +3,6 @@
 import dagster as dg
 
 from lumen_etl.orchestration.assets import build_assets
-from lumen_etl.orchestration.loggers import brief_console
 from lumen_etl.orchestration.resources import pipeline_resource
 from lumen_etl.orchestration.sensors import ALL_TABLES, fill_gaps
 from lumen_etl.pipeline.catalog import load_catalog
@@ -13,6 +12,5 @@ defs = dg.Definitions(
     jobs=[ALL_TABLES],
     sensors=[fill_gaps],
     resources={"pipeline": pipeline_resource},
-    loggers={"console": brief_console},
     executor=dg.in_process_executor,
 )

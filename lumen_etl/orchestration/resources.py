@@ -5,6 +5,7 @@ from contextlib import closing
 
 import dagster as dg
 
+from lumen_etl.orchestration.liveness import liveness_tag
 from lumen_etl.orchestration.storage import process_database
 from lumen_etl.pipeline.catalog import load_catalog
 from lumen_etl.pipeline.ingest import Pipeline
@@ -13,7 +14,9 @@ from lumen_etl.sources.choice import Sources
 
 
 @dg.resource(description="The database, the sources and the plugins, as the settings name them.")
-def pipeline_resource() -> Iterator[Pipeline]:
+def pipeline_resource(context: dg.InitResourceContext) -> Iterator[Pipeline]:
+    if context.instance and context.run:
+        context.instance.add_run_tags(context.run.run_id, liveness_tag(context.run.run_id))
     settings, database = load_settings(), process_database()
     with closing(Pipeline(settings, database, load_catalog(), Sources(settings, database.network))) as pipeline:
         yield pipeline

@@ -18,7 +18,7 @@ from lumen_etl.store.tables import CHANGES, EVENTS, ORIGIN, RAW_TABLES, Column, 
 INPUTS = ("events", "changes", "operation_events", "operation_changes", "network")
 
 _STATE_INPUTS = {"changes", "operation_events", "operation_changes"}
-_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
+_NAME = re.compile(r"[a-z][a-z0-9_]{0,35}")
 _ORIGIN_COLUMNS = {column.name for column in ORIGIN}
 _RESERVED_COLUMNS = _ORIGIN_COLUMNS | {"event_id", "change_id", "digest", "created_at"}
 _RESERVED_COLUMNS |= {"tableoid", "xmin", "xmax", "cmin", "cmax", "ctid"}  # PostgreSQL's own.
@@ -37,7 +37,7 @@ class Catalog:
         tables = list(tables)
         for name, count in Counter(table.name for table in tables).items():
             _require(count == 1, name, "two plugins declare it; rename one")
-            _require(_NAME.fullmatch(name), name, "a name is up to 40 of a-z, 0-9 and _, and starts with a letter")
+            _require(_NAME.fullmatch(name), name, "a name is up to 36 of a-z, 0-9 and _, and starts with a letter")
             _require(name not in _RESERVED_TABLES, name, "that name is reserved")
         appends = {table.name: table for table in tables if isinstance(table, AppendTable)}
         for table in appends.values():
@@ -116,7 +116,7 @@ def _check_append(table: AppendTable, appends: dict[str, AppendTable]) -> None:
     _require(all(isinstance(c, Column) for c in table.columns), table.name, 'columns are written like Text("name")')
     for name, count in Counter(column.name for column in table.columns).items():
         _require(count == 1, table.name, f"the column {name} is declared twice")
-        _require(_NAME.fullmatch(name), table.name, f"the column name {name!r} is not up to 40 of a-z, 0-9 and _")
+        _require(_NAME.fullmatch(name), table.name, f"the column name {name!r} is not up to 36 of a-z, 0-9 and _")
         _require(name not in _RESERVED_COLUMNS, table.name, f"the column {name} is added to every table; leave it out")
     for contract in table.contracts:
         _require(is_contract(contract), table.name, f"{contract!r} is not a contract address")

@@ -31,7 +31,6 @@ class ChainGuard:
             if stored := chain.newest_hashed(connection):
                 header = self._sources.rpc_ledgers.header(min(stored.sequence, self._sources.poll().latest_ledger))
                 chain.check(connection, [header])
-                chain.check_age(connection, header)
 
     def vouch(self, ledger: int, *, has_hashes: bool) -> None:
         """Raises unless what was just read, up to `ledger`, is of the database's chain."""

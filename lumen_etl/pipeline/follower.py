@@ -12,7 +12,7 @@ from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.pacing import Pacer
 from lumen_etl.pipeline.plan import Job
 from lumen_etl.ranges import FIRST_LEDGER, Span
-from lumen_etl.sources.rpc import RpcError
+from lumen_etl.sources.rpc import TIP_SKEW, RpcError
 from lumen_etl.store import progress
 from lumen_etl.store.database import Connection, Lock, scalar
 from lumen_etl.store.gaps import record_wanted
@@ -97,7 +97,10 @@ class Follower:
         state = progress.read_progress(connection)
         start = max(self._settings.start_ledger, FIRST_LEDGER) if self._settings.start_ledger else None
         following = state.follower_next or start or tip
-        if start and (first := max(start, state.retention_floor)) < following:
+        if not state.follower_next and following > tip + TIP_SKEW:
+            raise ConfigError(f"START_LEDGER {start} has not closed yet; the RPC server is at {tip}")
+        floor = state.retention_floor if self._settings.retention_ledgers else 0
+        if start and (first := max(start, floor)) < following:
             self._record(connection, Span(first, following - 1))
         progress.record_follower(connection, following)
         return following

@@ -40,6 +40,7 @@ class Pipeline:
         """Of every job so far, including one that ended in an error."""
         self.guard = ChainGuard(database, sources)
         self._connection: Connection | None = None
+        self._refused: dict[str, PluginError] = {}
         self._ledgers_beside_follower = 10
 
     @property
@@ -47,7 +48,7 @@ class Pipeline:
         """Kept between jobs, and made again after a failure."""
         if self._connection is None or self._connection.closed:
             self._connection = self.database.connect()
-            declare_tables(self._connection, self.catalog.specs)
+            self._refused = declare_tables(self._connection, self.catalog.specs)
             segments.drop_abandoned(self._connection)
         return self._connection
 
@@ -59,8 +60,8 @@ class Pipeline:
         """Writes what is missing of the job. An error is raised after the ledgers before it are stored."""
         report = Report()
         try:
-            for step in plan(self.connection, self.catalog, job):
-                self._complete(step, job.with_state, report)
+            while not self._attempt(job, report):
+                pass
         except (LumenError, psycopg.Error) as error:
             self.close()
             self._count_error()
@@ -72,6 +73,18 @@ class Pipeline:
         if report.problems:
             self._count_error()
         return report
+
+    def _attempt(self, job: Job, report: Report) -> bool:
+        """False if stored events changed under a rebuild, so that it must be planned again."""
+        steps = plan(self.connection, self.catalog, job)
+        for name in job.tables & self._refused.keys():
+            report.tables[name].error = self._refused[name]
+        try:
+            for step in steps:
+                self._complete(step, job.with_state, report)
+        except InputsChangedError:
+            return False
+        return True
 
     def _count_error(self) -> None:
         with suppress(StoreError, psycopg.Error), self.database.connect() as connection:
@@ -100,8 +113,6 @@ class Pipeline:
                 self.sources.poll()
             except RejectedRowsError as error:
                 report.tables[error.table].error = PluginError(f"{error} (in ledgers {Span(first, last)})")
-            except InputsChangedError:
-                pass
 
     def _still_working(self, plugins: frozenset[str], report: Report) -> list[str]:
         for name in plugins:

@@ -22,6 +22,7 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 MAX_REPLY_BYTES = 512 << 20
+TIP_SKEW = 3  # Nodes behind one address can differ by this many ledgers.
 _ATTEMPTS = 10
 _MAX_RETRY_AFTER_SECS = 300
 _OVER_TIME_BUDGET = -32001
@@ -35,6 +36,7 @@ class RpcError(SourceError):
     def __init__(self, message: str, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+        self.too_old_elsewhere: RpcError | None = None
 
 
 class RefusedError(RpcError):
@@ -115,7 +117,11 @@ class RpcClient:
             return error.retry_after or True
 
         retry = stamina.retry(on=backoff, attempts=_ATTEMPTS, timeout=None, wait_initial=0.05, wait_jitter=0.05)
-        return retry(self._ask_each_server)(method, params, result, ledger, can_shrink)
+        try:
+            return retry(self._ask_each_server)(method, params, result, ledger, can_shrink)
+        except RpcError as error:
+            # The servers that might have had the ledger stayed down, so the word of one that answered stands.
+            raise error.too_old_elsewhere or error from None
 
     def _ask_each_server(
         self, method: str, params: Mapping[str, Any] | None, result: type[T], ledger: int, can_shrink: bool
@@ -139,9 +145,11 @@ class RpcClient:
                 self._preferred = server
                 return answer
         # The most hopeful failure decides what happens next.
-        raise min(
+        best = min(
             failures, key=lambda e: (isinstance(e, RefusedError), not isinstance(e, TooOldError), e.retry_after or 0)
         )
+        best.too_old_elsewhere = next((e for e in failures if isinstance(e, TooOldError)), None)
+        raise best
 
     def move_on(self) -> None:
         """Prefers the next server, when this one answers but has stopped advancing."""

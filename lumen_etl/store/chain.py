@@ -10,7 +10,7 @@ from lumen_etl.store.database import Connection, scalar
 
 
 def check(connection: Connection, headers: Sequence[Header]) -> None:
-    """Raises unless these consecutive headers agree with the stored ones that they overlap or touch."""
+    """Raises unless these consecutive headers belong with the stored ones."""
     first, last = headers[0], headers[-1]
     expected = {first.sequence - 1: first.previous_hash} | {header.sequence: header.hash for header in headers}
     stored = connection.execute(
@@ -22,14 +22,13 @@ def check(connection: Connection, headers: Sequence[Header]) -> None:
         disputed, held = (sequence, own_hash) if sequence <= last.sequence else (last.sequence, previous_hash)
         if held and (offered := expected[disputed]) and held != offered:
             raise _stranger(f"ledger {disputed} has hash {offered.hex()} there and {held.hex()} here")
-
-
-def check_age(connection: Connection, header: Header) -> None:
-    """Raises if a later ledger here closed before this one. A chain that was reset may have none in common yet."""
-    query = """select sequence from (select * from lumen.ledgers where sequence > %s order by sequence limit 1) as next
-               where closed_at < to_timestamp(%s)"""
-    if later := scalar(connection, query, [header.sequence, header.close_time]):
-        raise _stranger(f"its ledger {header.sequence} closed after ledger {later} here")
+    # Another chain may have no ledger in common with this one, but then its times and numbers are out of step.
+    if timed := [header for header in headers if header.close_time is not None]:
+        query = """select sequence from (select * from lumen.ledgers where sequence {0} %s
+                   order by sequence {1} limit 1) as neighbour where to_timestamp(%s) {0} closed_at"""
+        for header, side, order, word in ((timed[-1], ">", "asc", "after"), (timed[0], "<", "desc", "before")):
+            if other := scalar(connection, query.format(side, order), [header.sequence, header.close_time]):
+                raise _stranger(f"its ledger {header.sequence} closed {word} ledger {other} here")
 
 
 def _stranger(evidence: str) -> ChainError:

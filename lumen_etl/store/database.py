@@ -33,6 +33,7 @@ class Lock(IntEnum):
     PUBLISH = 0x4C554D03
     BACKFILL = 0x4C554D04
     FOLLOWER = 0x4C554D05
+    RUN_PROCESS = 0x4C554D06
 
 
 @dataclass(frozen=True)

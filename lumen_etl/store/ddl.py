@@ -31,11 +31,15 @@ def definitions(spec: TableSpec) -> sql.Composed:
     return sql.SQL(", ").join([own, *map(column_definition, spec.stored_columns)])
 
 
+def index_name(table: str, number: int) -> str:
+    return f"{table}${number}"
+
+
 def index_statements(table: str, indexes: Sequence[Sequence[str]]) -> list[sql.Composed]:
     """The first index is the table's unique key."""
     return [
         sql.SQL(
             "create index {} on {} ({})" if number else "create unique index {} on {} ({}) nulls not distinct"
-        ).format(sql.Identifier(f"{table}${number}"), physical(table), names(dict.fromkeys(columns)))
+        ).format(sql.Identifier(index_name(table, number)), physical(table), names(dict.fromkeys(columns)))
         for number, columns in enumerate(indexes)
     ]

@@ -24,6 +24,9 @@ def record_wanted(connection: Connection, scope: Scope, *, with_state: bool) -> 
                 scope.coverage_keys,
             ],
         )
+        connection.execute(
+            "update lumen.progress set retention_floor = 0 where retention_floor > %s", [scope.span.first]
+        )
         progress.record_change(connection)
 
 

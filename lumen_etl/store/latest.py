@@ -12,12 +12,16 @@ from lumen_etl.store.tables import TableSpec
 
 
 def followers(declared: Iterable[TableSpec], append: TableSpec) -> list[TableSpec]:
-    """Leaves out one whose columns are out of date, which is filled afresh when its plugin next loads."""
+    """Leaves out one whose columns are out of date, which is brought up to date when its plugin next loads."""
     return [spec for spec in declared if spec.latest_of == append.name and spec.shape == append.shape]
 
 
+def indexes(spec: TableSpec) -> list[tuple[str, ...]]:
+    return [spec.key, ("ledger",), *spec.indexes]
+
+
 def fill(connection: Connection, spec: TableSpec) -> None:
-    """Fills a new latest table from the rows that its append table has already."""
+    """Brings a latest table up to the rows that its append table has already."""
     assert spec.latest_of
     for name in segments.attached(connection, spec.latest_of):
         _offer(connection, spec, name, sql.SQL("true"))

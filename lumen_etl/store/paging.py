@@ -1,4 +1,4 @@
-"""Reads a page of any append table, newest first, touching only the segments that can hold it."""
+"""Reads a page of a table with one row for each event, newest first, touching only the segments that can hold it."""
 
 import time
 from collections.abc import Iterator, Sequence

@@ -9,7 +9,7 @@ from lumen_etl.errors import PluginError, StoreError
 from lumen_etl.positions import INDEX_BITS, LAST_INDEX
 from lumen_etl.store import latest
 from lumen_etl.store.database import Connection, Lock, lock_for_transaction
-from lumen_etl.store.ddl import column_definition, definitions, index_statements, physical
+from lumen_etl.store.ddl import column_definition, definitions, index_name, index_statements, names, physical
 from lumen_etl.store.tables import ORIGIN, Column, Kind, TableSpec
 
 _ROW_ID = sql.SQL(
@@ -31,33 +31,42 @@ def shown_columns(spec: TableSpec) -> list[Column]:
     return [row_id, contract, ledger, closed_at, tx_hash, *spec.columns, position, created_at]
 
 
-def declare_tables(connection: Connection, specs: Iterable[TableSpec]) -> None:
-    """`specs` lists each latest table after its append table. Tables that are left out are left alone."""
+def declare_tables(connection: Connection, specs: Iterable[TableSpec]) -> dict[str, PluginError]:
+    """Returns the tables that conflict with the database's, and why. Tables that are not named are left alone.
+
+    `specs` lists each latest table after its append table.
+    """
     declared = declared_tables(connection)
+    refused: dict[str, PluginError] = {}
     for spec in specs:
-        if declared.get(spec.name) == spec:
+        if declared.get(spec.name) == spec or spec.latest_of in refused:
             continue
         try:
             with connection.transaction():
                 lock_for_transaction(connection, Lock.PUBLISH)
                 _declare(connection, spec, declared_tables(connection).get(spec.name))
+        except PluginError as error:
+            refused[spec.latest_of or spec.name] = error
         except (errors.DuplicateTable, errors.DependentObjectsStillExist, errors.InsufficientPrivilege) as error:
             raise StoreError(f"cannot set up the table {spec.name}: {error}") from error
+    return refused
 
 
-def _layout(spec: TableSpec) -> object:
-    return spec.shape, spec.key, spec.indexes, spec.id_column
+def _check_succession(spec: TableSpec, old: TableSpec) -> None:
+    """Versions only rise, so that a process still running old code cannot undo the work of a new one."""
+    if old.latest_of != spec.latest_of:
+        raise PluginError(f"the database has another kind of table named {spec.name}; choose a new name")
+    remedy = f"restart with the current plugin, or raise its version to {old.version + 1}"
+    if spec.versions < old.versions:
+        raise PluginError(f"the database has a newer version of {spec.name}; {remedy}")
+    if not spec.latest_of and spec.layout != old.layout and spec.version == old.version:
+        raise PluginError(f"the columns, key or indexes of {spec.name} differ from the database's; {remedy}")
 
 
 def _declare(connection: Connection, spec: TableSpec, old: TableSpec | None) -> None:
-    if old and old.latest_of != spec.latest_of:
-        raise PluginError(f"the database has another kind of table named {spec.name}; choose a new name")
-    if old is None or _layout(old) != _layout(spec):
-        if old and not spec.latest_of and spec.version <= old.version:
-            raise PluginError(
-                f"the columns, key or indexes of {spec.name} differ from the database's, at version {old.version}; "
-                f"raise its version to {old.version + 1}"
-            )
+    if old:
+        _check_succession(spec, old)
+    if old is None or old.layout != spec.layout:
         view = sql.Identifier("public", spec.name)
         if old and old.public:
             connection.execute(sql.SQL("drop view if exists {}").format(view))
@@ -77,16 +86,15 @@ def _declare(connection: Connection, spec: TableSpec, old: TableSpec | None) -> 
 
 def _shape(connection: Connection, spec: TableSpec, old: TableSpec | None) -> None:
     table = physical(spec.name)
-    if spec.latest_of:
-        connection.execute(sql.SQL("drop table if exists {}").format(table))
-        connection.execute(sql.SQL("create table {} ({})").format(table, definitions(spec)))
-        for statement in index_statements(spec.name, [spec.key, ("ledger",), *spec.indexes]):
-            connection.execute(statement)
-        latest.fill(connection, spec)
-    elif old is None:
-        connection.execute(sql.SQL("create table {} ({}) partition by range (ledger)").format(table, definitions(spec)))
+    if old and spec.latest_of and old.key != spec.key:
+        connection.execute(sql.SQL("drop table {}").format(table))
+        old = None
+    if old is None:
+        partitioning = sql.SQL("" if spec.latest_of else "partition by range (ledger)")
+        connection.execute(sql.SQL("create table {} ({}) {}").format(table, definitions(spec), partitioning))
     else:
-        # Old rows stay readable, with nulls in the new columns, until their ledgers are rebuilt.
+        # Old rows stay readable, with nulls in the new columns, until their ledgers are rebuilt. In a latest
+        # table they may be all that retention has left of a key.
         kept = old.shape & spec.shape
         for column in old.columns:
             if (column.name, column.kind) not in kept:
@@ -94,6 +102,13 @@ def _shape(connection: Connection, spec: TableSpec, old: TableSpec | None) -> No
         for column in spec.columns:
             if (column.name, column.kind) not in kept:
                 connection.execute(sql.SQL("alter table {} add {}").format(table, column_definition(column)))
+    if spec.latest_of:
+        for number in range(len(latest.indexes(old)) if old else 0):
+            connection.execute(sql.SQL("drop index if exists {}").format(physical(index_name(spec.name, number))))
+        connection.execute(sql.SQL("delete from {} where not ({}) is not null").format(table, names(spec.key)))
+        for statement in index_statements(spec.name, latest.indexes(spec)):
+            connection.execute(statement)
+        latest.fill(connection, spec)
 
 
 def _shown(spec: TableSpec, column: Column) -> sql.Composable:

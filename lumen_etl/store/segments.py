@@ -1,4 +1,4 @@
-"""Segments: the physical partitions of a table, named `table$first ledger$random`."""
+"""Segments: the physical partitions of a table, named `table$first ledger$layout`, and a random ending."""
 
 import secrets
 
@@ -6,13 +6,19 @@ from psycopg import sql
 
 from lumen_etl.store.database import Connection, Lock, scalar
 from lumen_etl.store.ddl import physical
+from lumen_etl.store.tables import TableSpec
 
 # Dropping a segment locks its whole table, and readers queue behind a drop that waits, so it gives up soon.
 BRIEF_LOCK_WAIT = "set local lock_timeout = '200ms'"
 
 
-def new_name(table: str, segment: int) -> str:
-    return f"{table}${segment:010d}${secrets.token_hex(3)}"
+def new_name(spec: TableSpec, segment: int) -> str:
+    return f"{spec.name}${segment:010d}${spec.layout}{secrets.token_hex(3)}"
+
+
+def has_layout(name: str, spec: TableSpec) -> bool:
+    """Whether a segment was made with the table's present key and indexes."""
+    return name.split("$")[2].startswith(spec.layout)
 
 
 def attached(connection: Connection, table: str, segment: int | None = None) -> list[str]:

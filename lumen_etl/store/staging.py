@@ -26,10 +26,9 @@ _MIN_ROWS_TO_SWAP = 20_000
 
 
 class RejectedRowsError(PluginError):
-    """PostgreSQL refused a plugin's rows."""
+    """One plugin's rows cannot be stored. The write can be made again without them."""
 
-    def __init__(self, table: str, error: psycopg.Error) -> None:
-        reason = " ".join(filter(None, (error.diag.message_primary, error.diag.message_detail)))
+    def __init__(self, table: str, reason: str) -> None:
         super().__init__(f"PostgreSQL refused the rows of {table}: {reason[:500]}")
         self.table = table
 
@@ -42,7 +41,8 @@ def blaming(spec: TableSpec) -> Iterator[None]:
     except (psycopg.DataError, psycopg.IntegrityError, psycopg.errors.ProgramLimitExceeded) as error:
         if spec in RAW_TABLES:
             raise
-        raise RejectedRowsError(spec.name, error) from error
+        reason = " ".join(filter(None, (error.diag.message_primary, error.diag.message_detail)))
+        raise RejectedRowsError(spec.name, reason) from error
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class StagedTable:
         self.swap = False
         self._connection = connection
         self._segment = segment
-        self._name = segments.new_name(spec.name, segment.first)
+        self._name = segments.new_name(spec, segment.first)
         self._created = False
         self._old: str | None = None
         self._replaced = self._survivors = 0
@@ -126,12 +126,16 @@ class StagedTable:
         outcome = self._compare(scope)
         changes = self.rows + self._replaced
         worth_swapping = changes >= _MIN_ROWS_TO_SWAP and changes * _BULK_ADVANTAGE >= self._survivors
-        self.swap = worth_swapping if self._old else self.rows > 0
+        self.swap = worth_swapping if self.can_merge else self._created
         if self.replaces_segment:
             self._run("insert into {new} ({columns}) select {columns} from {old} where not {scope}", scope)
         if self.swap:
             self._run("analyze {new}")
         return outcome
+
+    @property
+    def can_merge(self) -> bool:
+        return self._old is not None and segments.has_layout(self._old, self.spec)
 
     @property
     def rows_to_index(self) -> int:

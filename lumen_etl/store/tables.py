@@ -1,5 +1,7 @@
 """What the store knows of a table. Plain data: it is saved in the database, so readers need no plugin code."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -79,7 +81,11 @@ class TableSpec:
     @property
     def code_version(self) -> str:
         """Changes with the table's own version and with that of any table it is built from."""
-        return ".".join(map(str, (self.version, *self.upstream_versions)))
+        return ".".join(map(str, self.versions))
+
+    @property
+    def versions(self) -> tuple[int, ...]:
+        return self.version, *self.upstream_versions
 
     @property
     def raw_table(self) -> str:
@@ -89,6 +95,12 @@ class TableSpec:
     @property
     def shape(self) -> set[tuple[str, Kind]]:
         return {(column.name, column.kind) for column in self.columns}
+
+    @property
+    def layout(self) -> str:
+        """A short digest of all that DDL depends on."""
+        columns = sorted((name, kind.value) for name, kind in self.shape)
+        return hashlib.sha256(json.dumps([columns, self.key, self.indexes, self.id_column]).encode()).hexdigest()[:6]
 
     @property
     def stored_columns(self) -> tuple[Column, ...]:

@@ -4,6 +4,7 @@ Rows load into new, unindexed tables, with no lock held. A second transaction th
 their coverage: as the segment itself if they are many, or merged into it if they are few.
 """
 
+import itertools
 import time
 from collections.abc import Mapping, Sequence
 from types import TracebackType
@@ -12,14 +13,14 @@ from typing import Self
 from psycopg import errors, sql
 
 from lumen_etl.concurrency import CORES, ordered_map
-from lumen_etl.errors import PluginError, StoreError
+from lumen_etl.errors import StoreError
 from lumen_etl.headers import Header
 from lumen_etl.store import chain, latest, progress, segments, summaries
 from lumen_etl.store.coverage import OUTDATED, read_coverage, record_coverage
 from lumen_etl.store.database import Connection, Database, Lock, lock_for_transaction, scalar
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
-from lumen_etl.store.staging import EncodedRows, Outcome, StagedTable, blaming
+from lumen_etl.store.staging import EncodedRows, Outcome, RejectedRowsError, StagedTable, blaming
 from lumen_etl.store.tables import EVENTS, RAW_TABLES, TableSpec
 
 PLUGIN_SOURCE = "plugin"
@@ -34,7 +35,7 @@ set default_transaction_isolation = 'read committed'
 
 
 class InputsChangedError(StoreError):
-    """Raw rows were rewritten while a plugin's table was being built from them. Building it again will work."""
+    """Raw rows were rewritten while a plugin's table was being built from them. Planning again will work."""
 
 
 class SegmentWriter:
@@ -81,21 +82,20 @@ class SegmentWriter:
 
     def publish(self, scope: Scope, source: str | None) -> dict[str, Outcome]:
         self._connection.execute("select pg_advisory_lock(%s, %s)", [Lock.SEGMENT.value, self.segment.first])
-        if not self._headers and self._raw_rows_changed():
+        if not self._headers and self._inputs_changed(scope):
             raise InputsChangedError(f"ledgers {scope.span} were rewritten during a rebuild; run it again")
         outcomes = {name: table.prepare(scope) for name, table in self._tables.items()}
         self._index_and_commit()
-        for attempt in range(1, _SWAP_ATTEMPTS + 1):
+        for attempt in itertools.count(1):
             try:
                 self._commit(scope, source, outcomes)
                 break
             except errors.LockNotAvailable:
-                time.sleep(0.2 * attempt)
-        else:
-            # A long query is reading the table. Merging is slower, but waits for nobody.
-            for table in self._tables.values():
-                table.swap &= not table.replaces_segment
-            self._commit(scope, source, outcomes)
+                time.sleep(min(0.2 * attempt, 5))
+            if attempt == _SWAP_ATTEMPTS:
+                # A long query is reading the table. Merging is slower, but waits for nobody.
+                for table in self._tables.values():
+                    table.swap &= not table.can_merge
         self._published = True
         return outcomes
 
@@ -118,10 +118,14 @@ class SegmentWriter:
         if large:
             list(ordered_map(build, large, threads=builders, ahead=len(large)))
 
-    def _raw_rows_changed(self) -> bool:
+    def _inputs_changed(self, scope: Scope) -> bool:
+        """Whether the raw rows that a rebuild read have since been rewritten, or dropped by retention."""
         query = """select exists (select from lumen.rewinds
                                   where id > %s and table_name = any(%s) and ledger between %s and %s)"""
-        return bool(scalar(self._connection, query, [self._last_rewind, [t.name for t in RAW_TABLES], *self.segment]))
+        if scalar(self._connection, query, [self._last_rewind, [t.name for t in RAW_TABLES], *self.segment]):
+            return True
+        held = read_coverage(self._connection, EVENTS.name, scope.span).current(EVENTS.code_version, scope.contracts)
+        return held.size < scope.span.size
 
     def _commit(self, scope: Scope, source: str | None, outcomes: Mapping[str, Outcome]) -> None:
         connection = self._connection
@@ -137,7 +141,7 @@ class SegmentWriter:
                 progress.record_write(connection, scope.span.last, written, gained)
             for name, table in self._tables.items():
                 if declared[name].code_version != table.spec.code_version:
-                    raise PluginError(f"another process moved {name} to version {declared[name].code_version}")
+                    raise RejectedRowsError(name, f"another process moved it to version {declared[name].code_version}")
                 origin = source if source and table.spec in RAW_TABLES else PLUGIN_SOURCE
                 record_coverage(connection, name, scope, table.spec.code_version, origin)
                 if (ledger := outcomes[name].changed_at) is not None:

@@ -126,7 +126,7 @@ class Node:
         if method not in paged:
             raise RpcFault(NO_SUCH_METHOD, "method not found")
         try:
-            return paged[method](msgspec.convert(params or {}, _Query))
+            return paged[method](msgspec.convert(_without_nulls(params or {}), _Query))
         except msgspec.ValidationError as error:
             raise RpcFault(INVALID_PARAMS, f"invalid parameters: {error}") from None
 
@@ -213,6 +213,13 @@ class Node:
             for event in self.history.events(sequence):
                 if not filters or any(_matches(event, one) for one in filters):
                     yield event
+
+
+def _without_nulls(value: Any) -> Any:
+    """The real server reads a null as an absent field."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _require(condition: object, code: int, message: str) -> None:
