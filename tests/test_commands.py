@@ -132,6 +132,11 @@ def test_follow_mirrors_prunes_and_starts_over_after_a_reset(site):
             wait_until(lambda: "at the tip" in follower.log() and green(site, "transfers") == [40])
             chain.close_empty(15)
             wait_until(lambda: green(site, "transfers") == [40, 60])
+            wait_until(
+                lambda: (
+                    site.value("select count(*) from lumen_dagster.asset_check_executions where partition ~ '60'") == 3
+                )
+            )
             assert site.rows("events") == oracle.of_chain(chain, first=40)
             assert "stop it first" in site.command("reset", "--yes", status=1)
             rpc.replace_chain(reborn)

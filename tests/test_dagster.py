@@ -167,6 +167,8 @@ def test_a_backfill_launched_in_the_demos_ui_turns_its_partitions_green(site):
         expect(page.get_by_text(re.compile(r"Materialized \([78]\)"))).to_be_visible(timeout=60_000)
         expect(page.get_by_text("Failed (0)")).to_be_visible()
         page.screenshot(path=site.folder / "partitions.png")
+        page.goto(f"http://{ui}/asset-groups")
+        expect(page.get_by_text("2 / 2 Passed")).to_be_visible(timeout=60_000)
         health = httpx.get(f"http://{api}/health", trust_env=False).json()
         assert (health["simulated"], health["gap_ledgers"]) == (True, 0)
         assert health["last_processed_ledger"] > 705

@@ -69,7 +69,7 @@ def _run(rpc: str) -> None:
         api = local_url(settings.api_bind_addr)
         for path in ("/contracts", f"/contracts/{USDC}/transfers?limit=3", f"/contracts/{USDC}/events?limit=3"):
             log("lumen", f"            curl '{api}{path}'")
-        log("lumen", f"SQL         LUMEN_HOME={shlex.quote(str(settings.lumen_home))} lumen-etl sql")
+        log("lumen", f"SQL         LUMEN_HOME={shlex.quote(str(settings.lumen_home))} {shlex.join(own_command('sql'))}")
         log(
             "lumen",
             f"Ledgers below {_BACKFILL_FROM} are left for you to backfill in Dagster. Ctrl-C stops the demo.",

@@ -60,8 +60,7 @@ def build_assets(catalog: Catalog) -> dg.AssetsDefinition:
             for check in checks_of(spec)
         ],
         can_subset=True,
-        # A run spreads one partition over every core, and Dagster keeps checks and staleness for each.
-        backfill_policy=dg.BackfillPolicy.multi_run(max_partitions_per_run=1),
+        # No backfill policy, so a run for each partition: a run for a range would lose the checks' partitions.
     )
     def ingest(
         context: dg.AssetExecutionContext, config: IngestConfig, pipeline: dg.ResourceParam[Pipeline]

@@ -7,6 +7,7 @@ import dagster as dg
 
 from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.assets import asset_tables, row_counts, upstream_of
+from lumen_etl.orchestration.checks import checks_of
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store.gaps import Standing
@@ -20,11 +21,11 @@ def mirror(instance: dg.DagsterInstance, pipeline: Pipeline) -> None:
         progress = read_progress(connection)
         if progress.last_ledger is None:
             return
-        newest = progress.follower_next or progress.last_ledger
-        partitions.register(instance, database, [Span(newest, newest)])
-        partitions.retire(
-            instance, progress.retention_floor, keep=partitions.key_of(newest, database.partition_ledgers)
-        )
+        # The unfinished partition is not offered, since a backfill that included it could only end as failed.
+        newest = (progress.follower_next or progress.last_ledger + 1) - database.partition_ledgers
+        if newest >= progress.retention_floor:
+            partitions.register(instance, database, [Span(newest, newest)])
+        partitions.retire(instance, progress.retention_floor)
         for spec in asset_tables(pipeline.catalog):
             standing = Standing.read(connection, spec)
             held = Ranges.union(entry.ledgers for entry in standing.coverage.entries)
@@ -35,6 +36,10 @@ def mirror(instance: dg.DagsterInstance, pipeline: Pipeline) -> None:
                 if Standing.read(connection, spec, span).complete == Ranges([span]):
                     partitions.register(instance, database, [span])
                     _report(instance, pipeline, spec, key)
+                    for check in checks_of(spec):
+                        passed = not check.find_bad_ledgers(connection, spec, span)
+                        evaluation = dg.AssetCheckEvaluation(dg.AssetKey(spec.name), check.name, passed, partition=key)
+                        instance.report_runless_asset_event(evaluation)
 
 
 def _report(instance: dg.DagsterInstance, pipeline: Pipeline, spec: TableSpec, key: str) -> None:

@@ -59,8 +59,8 @@ def register(instance: dg.DagsterInstance, database: Database, spans: Sequence[S
             instance.add_dynamic_partitions(NAME, sorted(new + later))
 
 
-def retire(instance: dg.DagsterInstance, floor: int, *, keep: str) -> None:
+def retire(instance: dg.DagsterInstance, floor: int) -> None:
     """Removes the partitions that retention has cut into. Dagster cannot mark one as no longer materialized."""
     for key in instance.get_dynamic_partitions(NAME):
-        if floor and key < f"{floor:010d}" and key != keep:
+        if floor and key < f"{floor:010d}":
             instance.delete_dynamic_partition(NAME, key)
