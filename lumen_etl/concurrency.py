@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -34,3 +35,23 @@ def ordered_map(function: Callable[[T], R], items: Iterable[T], *, threads: int,
             yield pending.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def ordered_flat_map(
+    function: Callable[[T], Iterable[R]], items: Iterable[T], *, threads: int, ahead: int
+) -> Generator[R]:
+    """`ordered_map` for a function that yields. What it yielded before an error is passed on first."""
+
+    def settle(item: T) -> tuple[list[R], Exception | None]:
+        results: list[R] = []
+        try:
+            results.extend(function(item))
+        except Exception as error:
+            return results, error
+        return results, None
+
+    with closing(ordered_map(settle, items, threads=threads, ahead=ahead)) as outcomes:
+        for results, error in outcomes:
+            yield from results
+            if error:
+                raise error

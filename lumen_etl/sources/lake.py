@@ -3,15 +3,13 @@
 import struct
 import threading
 from collections.abc import Generator
-from contextlib import closing
 from functools import cached_property
-from itertools import chain
 from typing import Annotated
 
 import msgspec
 import zstandard
 
-from lumen_etl.concurrency import CORES, ordered_map
+from lumen_etl.concurrency import CORES, ordered_flat_map, ordered_map
 from lumen_etl.errors import ChainError, ConfigError, MissingLedgerError, SourceError, XdrError
 from lumen_etl.networks import Network
 from lumen_etl.ranges import FIRST_LEDGER, Span
@@ -21,6 +19,7 @@ from lumen_etl.store.scope import Scope
 from lumen_etl.xdr.scan import ScannedLedger, Scanner, split_ledgers
 
 _LEDGERS_AHEAD = 256
+_LEDGERS_PER_TASK = 16
 _REMOTE_REQUESTS = 64
 _BATCH_HEADER = struct.Struct(">III")
 
@@ -102,16 +101,18 @@ class Lake:
                 local.scanner, local.zstd = Scanner(scope.contracts), zstandard.ZstdDecompressor()
             return self._scan(span, *(download or self._fetch(span)), local.scanner, local.zstd)
 
-        spans = scope.span.split(batch_size)
         if self._objects.is_local:
-            batches = ordered_map(scan, spans, threads=CORES, ahead=ahead)
-        else:
-            downloads = ordered_map(
-                lambda span: (span, self._fetch(span)), spans, threads=_REMOTE_REQUESTS, ahead=ahead
+            # Several objects to a task, since handing one between threads costs a tenth of scanning it.
+            group = batch_size * max(_LEDGERS_PER_TASK // batch_size, 1)
+            return ordered_flat_map(
+                lambda spans: (ledger for span in spans.split(batch_size) for ledger in scan(span)),
+                scope.span.split(group),
+                threads=CORES,
+                ahead=max(_LEDGERS_AHEAD // group, 2),
             )
-            batches = ordered_map(lambda item: scan(*item), downloads, threads=CORES, ahead=min(ahead, 2 * CORES))
-        with closing(batches):
-            yield from chain.from_iterable(batches)
+        spans = scope.span.split(batch_size)
+        downloads = ordered_map(lambda span: (span, self._fetch(span)), spans, threads=_REMOTE_REQUESTS, ahead=ahead)
+        return ordered_flat_map(lambda item: scan(*item), downloads, threads=CORES, ahead=min(ahead, 2 * CORES))
 
     def meta(self, sequence: int) -> bytes:
         """One ledger's LedgerCloseMeta, unscanned."""

@@ -4,13 +4,11 @@ import binascii
 import threading
 import time
 from collections.abc import Generator, Iterator
-from contextlib import closing
-from itertools import chain
 
 import msgspec
 import pybase64
 
-from lumen_etl.concurrency import ordered_map
+from lumen_etl.concurrency import ordered_flat_map
 from lumen_etl.errors import ProtocolError, SourceError, XdrError
 from lumen_etl.headers import Header
 from lumen_etl.ranges import Span
@@ -60,14 +58,7 @@ class RpcLedgers:
                     yield _scan(local.scanner, ledger)
                     first += 1
 
-        pages = ordered_map(
-            lambda span: _settled(read_span(span)), self._spans(scope.span), threads=_REQUESTS, ahead=_REQUESTS + 1
-        )
-        with closing(pages):
-            for item in chain.from_iterable(pages):
-                if isinstance(item, Exception):
-                    raise item
-                yield item
+        return ordered_flat_map(read_span, self._spans(scope.span), threads=_REQUESTS, ahead=_REQUESTS + 1)
 
     def _spans(self, whole: Span) -> Iterator[Span]:
         first = whole.first
@@ -97,16 +88,6 @@ class RpcLedgers:
             size = sum(len(ledger.metadata_xdr) for ledger in ledgers) + 1
             self._page.served(len(ledgers), time.monotonic() - started, room=_PAGE_BYTES * len(ledgers) // size + 1)
             return ledgers
-
-
-def _settled(ledgers: Iterator[ScannedLedger]) -> list[ScannedLedger | Exception]:
-    """The ledgers and then their error, if any, so that a page's good ledgers are not lost with a bad one."""
-    items: list[ScannedLedger | Exception] = []
-    try:
-        items.extend(ledgers)
-    except Exception as error:
-        items.append(error)
-    return items
 
 
 def _scan(scanner: Scanner, ledger: _Ledger) -> ScannedLedger:
