@@ -151,6 +151,15 @@ def test_follow_mirrors_prunes_and_starts_over_after_a_reset(site):
     assert site.value("select sum(event_count) from lumen.contracts") == len(site.rows("events"))
 
 
+def test_the_demo_deletes_no_folder_that_it_did_not_make(site):
+    precious = site.options["lumen_home"] / "demo" / "notes.txt"
+    precious.parent.mkdir(parents=True)
+    precious.touch()
+    addresses = {"api_bind_addr": unused_address(), "dagster_bind_addr": unused_address()}
+    assert "not made by a demo" in site.command("demo", status=1, **addresses)
+    assert precious.exists()
+
+
 def test_a_busy_port_is_explained(site, chain):
     with DevRpc(chain) as rpc:
         busy = rpc.url.removeprefix("http://")

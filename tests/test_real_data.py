@@ -13,6 +13,10 @@ from stellar_sdk import xdr
 from lumen_etl.cli.ports import unused_address
 from lumen_etl.cli.services import answers
 from lumen_etl.networks import Network
+from lumen_etl.ranges import Span
+from lumen_etl.sources.rpc import RpcClient
+from lumen_etl.sources.rpc_ledgers import RpcLedgers
+from lumen_etl.store.scope import Scope
 from lumen_etl.testing import Chain, DevRpc, LakeReplay, Transaction, event, write, write_lake
 from tests import oracle
 from tests.harness import wait_until
@@ -185,6 +189,25 @@ def test_the_lake_and_both_rpc_methods_agree(new_site, sample_lake):
         assert by_events.rows(table) == by_lake.rows(table)
     assert {entry.source for entry in by_events.standing("events").coverage.entries} == {"rpc-events"}
     assert not by_events.standing("storage_changes").coverage.entries
+
+
+def test_the_client_reads_published_rpc_replies(real_data, chain, monkeypatch):
+    def published(name):
+        reply = json.loads((real_data / "rpc" / name).read_text())
+        return reply.get("result", reply)
+
+    replies = {
+        "getNetwork": published("jsonrpc/getNetwork.json"),
+        "getHealth": published("jsonrpc/getHealth.json"),
+        "getLedgers": published("getLedgers.GetLedgersResult.json"),
+    }
+    expected = replies["getLedgers"]["ledgers"]
+    with DevRpc(chain) as rpc:
+        monkeypatch.setattr(rpc, "answer", lambda method, params: replies[method])
+        client = RpcClient([rpc.url])
+        assert client.health().latest_ledger == replies["getHealth"]["latestLedger"]
+        ledgers = RpcLedgers(client).read(Scope(Span(expected[0]["sequence"], expected[-1]["sequence"])))
+        assert [ledger.header.hash.hex() for ledger in ledgers] == [ledger["hash"] for ledger in expected]
 
 
 def test_damaged_real_ledgers_give_clean_errors(sample):

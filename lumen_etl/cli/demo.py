@@ -4,6 +4,7 @@ import fcntl
 import shlex
 import shutil
 import time
+from pathlib import Path
 
 from lumen_etl.cli.options import export
 from lumen_etl.cli.ports import local_url, unused_address
@@ -31,9 +32,7 @@ def run_demo() -> None:
         except BlockingIOError:
             raise ConfigError(f"a demo is running in {settings.lumen_home} already") from None
         home, rpc = settings.lumen_home / "demo", unused_address()
-        if home.exists():  # Each demo is a new chain.
-            Cluster(home).stop()
-            shutil.rmtree(home)
+        _clear(home)
         export(
             lumen_home=str(home),
             network=SIMULATED_PASSPHRASE,
@@ -43,6 +42,18 @@ def run_demo() -> None:
             start_ledger=str(_HISTORY),
         )
         _run(rpc)
+
+
+def _clear(home: Path) -> None:
+    """Each demo is a new chain, so the last one's folder goes, but only if a demo made it."""
+    marker = home / "simulated"
+    if marker.exists():
+        Cluster(home).stop()
+        shutil.rmtree(home)
+    elif home.exists():
+        raise ConfigError(f"{home} is in the way, and was not made by a demo; move it, or set LUMEN_HOME")
+    home.mkdir()
+    marker.touch()
 
 
 def _run(rpc: str) -> None:

@@ -24,7 +24,7 @@ _LEDGERS_A_DAY = 15_000
 
 
 def own_command(*arguments: str) -> list[str]:
-    return [sys.executable, "-m", "lumen_etl", *arguments]
+    return [sys.executable, "-P", "-m", "lumen_etl", *arguments]  # -P: the user's folder is not searched for modules.
 
 
 def answers(url: str) -> bool:
