@@ -156,7 +156,7 @@ def _progress(pipeline: Pipeline, total: int) -> Iterator[None]:
             events_so_far, now = events_so_far + events, time.monotonic()
             done = min(int(bar.tasks[0].completed) + ledgers, total)
             rate = f"{done / (now - started):,.0f} ledgers/s, {events_so_far / (now - started):,.0f} events/s"
-            bar.update(task, completed=done, description=rate if done < total else f"{rate}, indexing")
+            bar.update(task, completed=done, description=rate if done < total else "indexing")
             if bar.disable and now - last_line > _LINE_EVERY_SECS:
                 _console.print(
                     f"{done:,}/{total:,} ledgers, {rate}, {(total - done) * (now - started) / done:,.0f} s left"
