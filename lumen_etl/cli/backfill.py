@@ -45,7 +45,7 @@ def run_backfill(start: str, end: str, *, force: bool) -> None:
             floor := read_progress(pipeline.connection).retention_floor
         ):
             raise ConfigError(f"RETENTION_LEDGERS would drop the ledgers below {floor} again; raise it, or start there")
-        job = Job(scope, frozenset({EVENTS.name, *pipeline.catalog.appends}), sources.gives_state, force)
+        job = Job(scope, pipeline.catalog.everything, sources.gives_state, force)
         steps = plan(pipeline.connection, pipeline.catalog, job)
         if to_read := [step.scope for step in steps if step.from_source]:
             _check_end(sources, to_read[-1].span.last)

@@ -10,7 +10,6 @@ from lumen_etl.cli.options import export
 from lumen_etl.cli.ports import local_url, require_free
 from lumen_etl.cli.session import find_sources
 from lumen_etl.cli.supervisor import Service, Supervisor, log
-from lumen_etl.errors import ConfigError
 from lumen_etl.orchestration.home import dagster_home
 from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.catalog import load_catalog
@@ -44,8 +43,7 @@ def run_up() -> None:
     require_free_ports(settings)
     load_catalog()  # A broken plugin is said once here, not by every service.
     sources = find_sources(settings, live=True)
-    if not sources.rpc:
-        raise ConfigError(f"following {sources.network} needs an RPC server: give --rpc (RPC_URL)")
+    sources.rpc_to_follow()
     log("lumen", f"Indexing {sources.network} takes about {decimal(_daily_bytes(sources, settings))} of disk a day")
     export(network=sources.network.passphrase)
     if not settings.rpc_url:

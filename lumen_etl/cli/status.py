@@ -3,7 +3,6 @@
 import json
 from typing import Any
 
-from lumen_etl.ranges import Ranges
 from lumen_etl.settings import load_settings
 from lumen_etl.store.database import Lock, lock_holders, open_database
 from lumen_etl.store.gaps import Standing
@@ -67,7 +66,6 @@ def _print_table(table: Standing) -> None:
         print(f"  holds    {ledgers} ({who}; from {source}{stale})")
     if len(alike) > _ENTRIES_SHOWN:
         print(f"  and {len(alike) - _ENTRIES_SHOWN} more; --json lists them all")
-    ranges: Ranges
     for label, ranges in (("gaps", table.gaps), ("skipped", table.skipped)):
         if ranges:
             print(f"  {label:8} {ranges} ({ranges.size:,} ledgers)")

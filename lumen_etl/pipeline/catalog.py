@@ -56,6 +56,11 @@ class Catalog:
     def specs(self) -> list[TableSpec]:
         return [*RAW_TABLES, *(table.spec for table in self.appends.values()), *self.latests.values()]
 
+    @property
+    def everything(self) -> frozenset[str]:
+        """The tables of a job that writes them all."""
+        return frozenset({EVENTS.name, *self.appends})
+
     def select(self, names: Iterable[str]) -> frozenset[str]:
         """The tables to write in order to get these. A latest table comes with its append table."""
         known = {EVENTS.name: EVENTS.name} | {name: name for name in self.appends}

@@ -30,10 +30,8 @@ class Follower:
     """Outlasts failures of RPC and PostgreSQL. A ChainError needs a person, and ends it."""
 
     def __init__(self, pipeline: Pipeline, stop: threading.Event, on_advance: Callable[[int], None]) -> None:
-        if not pipeline.sources.rpc:
-            raise ConfigError(f"following {pipeline.sources.network} needs an RPC server: give --rpc (RPC_URL)")
         self._pipeline, self._sources, self._settings = pipeline, pipeline.sources, pipeline.settings
-        self._rpc = pipeline.sources.rpc
+        self._rpc = pipeline.sources.rpc_to_follow()
         self._stop, self._on_advance = stop, on_advance
         self._failures = 0
         self._reported_at, self._unreported_events = -float("inf"), 0
@@ -109,8 +107,7 @@ class Follower:
         """Returns the last ledger dealt with. What cannot be had stays wanted, so it shows as a gap."""
         if self._settings.retention_ledgers:
             span = Span(max(span.first, min(span.last, tip - self._settings.retention_ledgers + 1)), span.last)
-        catalog = self._pipeline.catalog
-        tables = frozenset({EVENTS.name, *catalog.appends})
+        tables = self._pipeline.catalog.everything
         try:
             report = self._pipeline.run(
                 Job(Scope(span, self._settings.contract_ids), tables, self._sources.gives_state)

@@ -118,8 +118,7 @@ class Pipeline:
         for name in plugins:
             needed = [table.spec.name for table in self.catalog.needed_for([name])]
             if failed := [other for other in needed if report.tables[other].error]:
-                held_back = PluginError(f"{name} is held back by the failure of {failed[0]}")
-                report.tables[name].error = report.tables[name].error or held_back
+                report.tables[name].fail(PluginError(f"{name} is held back by the failure of {failed[0]}"))
         return sorted(name for name in plugins if not report.tables[name].error)
 
     def _next_piece(self, span: Span) -> Span:
@@ -176,7 +175,7 @@ class Pipeline:
             except (SourceError, ChainError) as error:
                 return last, error
             for name, failure in batch.failures.items():
-                report.tables[name].error = report.tables[name].error or failure
+                report.tables[name].fail(failure)
                 writer.withdraw(name)
             writer.add(batch.headers, batch.rows)
             last, events = batch.span.last, batch.rows.get(EVENTS.name)

@@ -19,6 +19,10 @@ class TableReport:
         self.redone |= other.redone
         self.changed_at = min(filter(None, (self.changed_at, other.changed_at)), default=None)
 
+    def fail(self, error: PluginError | None) -> None:
+        """The first error is the one kept."""
+        self.error = self.error or error
+
     @property
     def comparison(self) -> str:
         """How the rows compare with those that were there before."""
@@ -34,7 +38,7 @@ class Report:
         self.unavailable |= other.unavailable
         for name, table in other.tables.items():
             self.tables[name].add(table)
-            self.tables[name].error = self.tables[name].error or table.error
+            self.tables[name].fail(table.error)
 
     @property
     def problems(self) -> list[LumenError]:

@@ -50,6 +50,11 @@ class Sources:
         headers = settings.rpc_headers if settings.rpc_url else {}  # A provider's key is not for the public servers.
         return RpcClient(self.rpc_urls, self._known_network, headers=headers, timeout=settings.rpc_timeout_secs)
 
+    def rpc_to_follow(self) -> RpcClient:
+        if self.rpc is None:
+            raise ConfigError(f"following {self.network} needs an RPC server: give --rpc (RPC_URL)")
+        return self.rpc
+
     @cached_property
     def lake(self) -> Lake | None:
         url = self._settings.lake_url or PUBLIC_LAKES.get(self.network.name)

@@ -15,8 +15,12 @@ def names(columns: Iterable[str]) -> sql.Composed:
     return sql.SQL(", ").join(map(sql.Identifier, columns))
 
 
+def column_names(spec: TableSpec) -> list[str]:
+    return ["digest", "created_at", *(column.name for column in spec.stored_columns)]
+
+
 def all_columns(spec: TableSpec) -> sql.Composed:
-    return names(["digest", "created_at", *(column.name for column in spec.stored_columns)])
+    return names(column_names(spec))
 
 
 def column_definition(column: Column) -> sql.Composed:

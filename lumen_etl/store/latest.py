@@ -6,7 +6,7 @@ from psycopg import sql
 
 from lumen_etl.store import segments
 from lumen_etl.store.database import Connection, scalar
-from lumen_etl.store.ddl import all_columns, names, physical
+from lumen_etl.store.ddl import all_columns, column_names, names, physical
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.tables import TableSpec
 
@@ -63,7 +63,6 @@ def update(connection: Connection, spec: TableSpec, scope: Scope, segment: int, 
 
 def _offer(connection: Connection, spec: TableSpec, source: str, condition: sql.Composable) -> None:
     """The digest settles a tie between rows of one event, the same way in every load order."""
-    stored = ["digest", "created_at", *(column.name for column in spec.stored_columns)]
     connection.execute(
         sql.SQL(
             """insert into {table} as held ({columns})
@@ -78,6 +77,6 @@ def _offer(connection: Connection, spec: TableSpec, source: str, condition: sql.
             key=names(spec.key),
             source=physical(source),
             condition=condition,
-            offered=sql.SQL(", ").join(sql.Identifier("excluded", name) for name in stored),
+            offered=sql.SQL(", ").join(sql.Identifier("excluded", name) for name in column_names(spec)),
         )
     )
