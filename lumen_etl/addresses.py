@@ -21,3 +21,11 @@ def contract_hash(address: str) -> bytes:
 
 def is_contract(address: str) -> bool:
     return bool(_CONTRACT.fullmatch(address)) and contract_address(contract_hash(address)) == address
+
+
+def is_address(text: str) -> bool:
+    """Of any kind."""
+    if not re.fullmatch(ANY_ADDRESS, text) or len(text) not in (56, 58, 69):
+        return False
+    raw = base64.b32decode(text + "=" * (-len(text) % 8))
+    return binascii.crc_hqx(raw[:-2], 0) == int.from_bytes(raw[-2:], "little")

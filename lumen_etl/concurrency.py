@@ -13,8 +13,13 @@ R = TypeVar("R")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def ordered_map(function: Callable[[T], R], items: Iterable[T], *, threads: int, ahead: int) -> Generator[R]:
-    """`map`, with at most `ahead` results waiting. An error, from `items` too, surfaces in its place in the order."""
+def ordered_map(
+    function: Callable[[T], R], items: Iterable[T], *, threads: int, ahead: int, wait: bool = False
+) -> Generator[R]:
+    """`map`, with at most `ahead` results waiting. An error, from `items` too, surfaces in its place in the order.
+
+    With `wait`, closing it waits for the calls that have started.
+    """
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[R]] = deque()
     remaining = iter(items)
@@ -34,7 +39,7 @@ def ordered_map(function: Callable[[T], R], items: Iterable[T], *, threads: int,
                 return
             yield pending.popleft().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown(wait=wait, cancel_futures=True)
 
 
 def ordered_flat_map(

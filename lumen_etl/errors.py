@@ -43,3 +43,7 @@ class StoreError(LumenError):
 
 class PluginError(LumenError):
     """A plugin is declared wrongly, or failed on a batch."""
+
+
+class ArgumentError(LumenError):
+    """A call's function or arguments do not fit the contract's spec."""

@@ -1,19 +1,37 @@
 """The hooks that a plugin can implement. A plugin is a module in the `lumen_etl` entry-point group."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 import pluggy
 
 if TYPE_CHECKING:
-    from lumen_etl.plugin.tables import AppendTable, LatestTable
+    from apiflask import APIBlueprint
+
+    from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
 
 PROJECT = "lumen_etl"
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
 
 
+class Query(Protocol):
+    def __call__(self, statement: str, *parameters: Any) -> list[dict[str, Any]]:
+        """Runs read-only SQL, with `%s` for each parameter. Amounts come back as decimal text."""
+
+
 @hookspec
 def register_tables() -> "Sequence[AppendTable | LatestTable]":
     """Returns the plugin's tables."""
     raise NotImplementedError
+
+
+@hookspec
+def extend_tables() -> "Sequence[Extension]":
+    """Returns what the plugin adds to tables, its own or another plugin's."""
+    raise NotImplementedError
+
+
+@hookspec
+def register_routes(routes: "APIBlueprint", query: Query) -> None:
+    """Adds routes to the API. They get its keys, limits, errors and OpenAPI document."""

@@ -1,5 +1,6 @@
 """Sets of ledgers, held as sorted, disjoint, inclusive spans."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -42,6 +43,11 @@ class Ranges:
     @property
     def size(self) -> int:
         return sum(span.size for span in self)
+
+    def span_of(self, ledger: int) -> Span | None:
+        """The unbroken span that holds this ledger."""
+        index = bisect_right(self._spans, ledger, key=lambda span: span.first)
+        return self._spans[index - 1] if index and self._spans[index - 1].last >= ledger else None
 
     def __or__(self, other: "Ranges") -> "Ranges":
         return Ranges([*self, *other])

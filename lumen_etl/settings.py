@@ -1,10 +1,12 @@
 """Settings, from options, the environment and `.env`, in that order."""
 
+import ipaddress
 import re
+import socket
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from lumen_etl.addresses import is_contract
@@ -14,6 +16,14 @@ from lumen_etl.networks import PASSPHRASES, Network
 from lumen_etl.ranges import LAST_LEDGER
 
 DEFAULT_PARTITION_LEDGERS = 10_000
+_URL = re.compile(r"https?://([^/@]*@)?([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?([/?].*)?", re.IGNORECASE)
+
+
+def _words(value: Any) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^\s,]+", value if isinstance(value, str) else ",".join(value)))
+
+
+Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_words)]
 
 
 class Settings(BaseSettings):
@@ -47,6 +57,10 @@ class Settings(BaseSettings):
     """Ask for contract state, so that `auto` reads whole ledgers. Whole ledgers always include it."""
     key_indexing: bool = False
     """The same as `STATE_INDEXING`."""
+    balance_key_symbol: str = Field("Balance", pattern=r"^\w{1,32}$")
+    """The Symbol in the key `[Symbol, holder]` of a token's balances. After changing it, run `rebuild --force`."""
+    plugins_dir: Path | None = None
+    """A folder whose `.py` files are loaded as plugins, unless their names start with `_`."""
     start_ledger: int = Field(0, ge=0, le=LAST_LEDGER)
     """Where a new follower starts; 0 is the tip. Lowered later, the difference becomes a gap to fill."""
     poll_interval_secs: float | None = Field(None, gt=0)
@@ -67,6 +81,33 @@ class Settings(BaseSettings):
     """Where the API listens."""
     api_workers: int | None = Field(None, ge=1, le=64)
     """API processes: one for each core, up to 4, unless set."""
+    api_allowed_hosts: Words = ()
+    """Host names that the API and the Dagster UI answer to, besides loopback's own. Needed behind a proxy that
+    passes `Host` on to a server bound to loopback. Bound wider and with none set, any name is accepted."""
+    api_max_body_bytes: int = Field(262_144, ge=1)
+    """A larger request body gets 413."""
+    require_api_key: bool = False
+    """Refuse callers without a key."""
+    rpc_require_api_key: bool = False
+    """Refuse them on the routes that use RPC: `/call`, `/simulate` and `/refresh`."""
+    anon_rate_limit_per_min: int | None = None
+    """Requests for each address without a key; 0 is unlimited. Unset, 60, or unlimited when bound to loopback."""
+    rpc_route_rate_limit_per_min: int | None = None
+    """The same for the routes that use RPC. Unset, 10, or unlimited when bound to loopback."""
+    rate_limit_trust_xff: bool = False
+    """Take a caller's address from the end of `X-Forwarded-For`. Only behind a proxy that sets it."""
+    cors_allowed_origins: Words = ()
+    """Origins whose pages may call the API, separated by commas, or `*`."""
+    call_cache_ttl_secs: float = Field(5, ge=0)
+    """The longest that an answer of `/call` is reused."""
+    instance_mounts: Annotated[dict[str, str], NoDecode] = Field({}, repr=False)
+    """Other instances to serve under a prefix, as `name=http://host:port`, separated by commas."""
+    graphql_max_depth: int = Field(12, ge=1)
+    """The deepest nesting of a GraphQL query."""
+    graphql_max_complexity: int = Field(1000, ge=1)
+    """Its greatest cost: about the number of rows that it asks for."""
+    graphql_introspection_enabled: bool = True
+    """Allow introspection, and serve GraphiQL."""
     dagster_bind_addr: str = "127.0.0.1:3000"
     """Where the Dagster UI of `up` and `demo` listens."""
     readyz_lag_threshold: int = Field(100, ge=0)
@@ -93,11 +134,21 @@ class Settings(BaseSettings):
     @field_validator("rpc_url", mode="before")
     @classmethod
     def _read_urls(cls, value: Any) -> tuple[str, ...]:
-        urls = re.findall(r"[^\s,]+", value if isinstance(value, str) else ",".join(value))
+        urls = _words(value)
         for number, url in enumerate(urls, 1):
-            if not re.fullmatch(r"https?://([^/@]*@)?([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?([/?].*)?", url, re.IGNORECASE):
+            if not _URL.fullmatch(url):
                 raise ValueError(f"URL {number} is not like https://host/path")  # It may hold a key, so is not shown.
-        return tuple(urls)
+        return urls
+
+    @field_validator("instance_mounts", mode="before")
+    @classmethod
+    def _read_mounts(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        mounts = [re.fullmatch(r"\s*([A-Za-z0-9-]+)\s*=\s*(\S+)\s*", part) for part in value.split(",") if part.strip()]
+        if not all(mount and _URL.fullmatch(mount[2]) for mount in mounts):
+            raise ValueError("write them as `name=http://host:port`, separated by commas")
+        return {mount[1]: mount[2].rstrip("/") for mount in mounts if mount}
 
     @field_validator("rpc_headers", mode="before")
     @classmethod
@@ -129,17 +180,20 @@ class Settings(BaseSettings):
         host_and_port(value)
         return value
 
-    @field_validator("lumen_home")
+    @field_validator("lumen_home", "plugins_dir")
     @classmethod
-    def _resolve_home(cls, value: Path) -> Path:
-        return value.expanduser().resolve()
+    def _resolve_folder(cls, value: Path | None) -> Path | None:
+        return value and value.expanduser().resolve()
 
     def as_environment(self) -> dict[str, str]:
         """The variables that give these settings in any folder."""
-        spelled = {name: "" if value is None else str(value) for name, value in self}
+        spelled = {
+            name: "" if value is None else ",".join(value) if isinstance(value, tuple | frozenset) else str(value)
+            for name, value in self
+        }
         if self.lake_url and "://" not in self.lake_url:
             spelled["lake_url"] = str(Path(self.lake_url).expanduser().resolve())
-        spelled["rpc_url"], spelled["contract_ids"] = ",".join(self.rpc_url), ",".join(self.contract_ids)
+        spelled["instance_mounts"] = ",".join(f"{name}={url}" for name, url in self.instance_mounts.items())
         spelled["rpc_headers"] = ";".join(f"{name}: {value}" for name, value in self.rpc_headers.items())
         return spelled
 
@@ -149,6 +203,19 @@ class Settings(BaseSettings):
         if self.rpc_method == "auto":
             return not self.contract_ids or self.state_indexing or self.key_indexing
         return self.rpc_method == "ledgers"
+
+    def trusted_hosts(self, bind_addr: str) -> list[str] | None:
+        """What `Host` may be, or None for anything. A page that rebinds its own name to loopback still sends it."""
+        if not is_loopback(bind_addr) and not self.api_allowed_hosts:
+            return None
+        own = host_and_port(bind_addr)[0]
+        return [
+            "localhost",
+            "127.0.0.1",
+            "[::1]",
+            f"[{own}]" if ":" in own else own,
+            *map(str.lower, self.api_allowed_hosts),
+        ]
 
     @property
     def chosen_network(self) -> Network | None:
@@ -160,6 +227,10 @@ def host_and_port(address: str) -> tuple[str, int]:
     if not host or not port.isdecimal() or not 0 < int(port) < 65536:
         raise ValueError(f"{address!r} is not HOST:PORT, such as 127.0.0.1:8080")
     return host.strip("[]"), int(port)
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(socket.getaddrinfo(*host_and_port(address))[0][4][0]).is_loopback
 
 
 def load_settings() -> Settings:

@@ -1,20 +1,25 @@
+import logging
 import os
 import uuid
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from stellar_sdk import scval
 
 from lumen_etl.settings import Settings
 from lumen_etl.store.cluster import Cluster
 from lumen_etl.store.database import connect
-from lumen_etl.testing import write_lake
-from tests.harness import Site, simulated_chain
+from lumen_etl.testing import Chain, DevRpc, event, instance, mint, write, write_lake
+from lumen_etl.testing.economy import USERS, simulated_transactions
+from lumen_etl.testing.showcase import DEPLOYED_AT, Showcase
+from tests.harness import MARKUP, Site, simulated_chain
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+logging.getLogger("werkzeug").setLevel(logging.WARNING)
 
 # The developer's own settings, above all their database, must not reach a test.
 for name in [*Settings.model_fields, "dagster_home"]:
@@ -23,7 +28,13 @@ for name in [*Settings.model_fields, "dagster_home"]:
 
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
-    server = Cluster(tmp_path_factory.mktemp("postgres"), shared_buffers="128MB", max_locks_per_transaction=64)
+    server = Cluster(
+        tmp_path_factory.mktemp("postgres"),
+        shared_buffers="128MB",
+        max_locks_per_transaction=64,
+        max_connections=200,
+        fsync="off",
+    )
     with server.running():
         yield server
 
@@ -60,3 +71,24 @@ def real_data():
     if not os.environ.get("LUMEN_TEST_DATA"):
         pytest.skip("LUMEN_TEST_DATA is not set to the folder of real Stellar data")
     return Path(os.environ["LUMEN_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def showcase(new_site):
+    """The demo's contracts in ledgers 520 to 579, with a token whose name is markup: a site with an RPC server, and its chain."""
+    site, contracts, chain = new_site(), Showcase(), Chain(520)
+    markup = scval.to_string("<script>alert(1)</script>")
+    metadata = {"METADATA": {"decimal": scval.to_uint32(2), "name": markup, "symbol": markup}}
+    odd = [
+        instance(MARKUP, b"\1" * 32, metadata),
+        mint(MARKUP, USERS[0], 12345),
+        event(MARKUP, [markup, markup], {markup: 1}),
+    ]
+    chain.close(*contracts.transactions(DEPLOYED_AT), *odd, write(MARKUP, ["Balance", USERS[0]], 12345))
+    for ledger in range(521, 580):
+        chain.close(*simulated_transactions(ledger), *contracts.transactions(ledger))
+    site.load(write_lake(chain, site.folder / "lake"), 520, 579)
+    with DevRpc(chain) as rpc:
+        rpc.functions |= contracts.functions
+        site.options["rpc_url"] = rpc.url
+        yield site, chain

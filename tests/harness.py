@@ -1,26 +1,37 @@
 """Drives the product against a database of the test's own."""
 
 import os
+import shutil
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing, contextmanager
 
+import httpx
+import pytest
+from playwright.sync_api import sync_playwright
 from psycopg.rows import dict_row
+from werkzeug.serving import make_server
 
+from lumen_api.app import create_app
+from lumen_etl.cli.ports import unused_address
+from lumen_etl.cli.services import answers
 from lumen_etl.pipeline.catalog import Catalog, load_catalog
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job
 from lumen_etl.ranges import Span
 from lumen_etl.settings import Settings
 from lumen_etl.sources.choice import Sources
+from lumen_etl.store import keys
 from lumen_etl.store.database import connect, open_database
 from lumen_etl.store.gaps import record_wanted
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.status import standings
-from lumen_etl.testing import Chain
+from lumen_etl.testing import Chain, contract
 from lumen_etl.testing.economy import simulated_transactions
 
+MARKUP = contract("markup")
 COMMAND = [sys.executable, "-m", "lumen_etl"]
 
 
@@ -37,6 +48,27 @@ def wait_until(condition, seconds=60, pause=0.03):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
         time.sleep(pause)
     return result
+
+
+def walk(api, path, rows="data", **params):
+    found, cursor = [], ""
+    while cursor is not None:
+        page = api.get(path, params={"limit": 7, "after": cursor, **params}).raise_for_status().json()
+        assert page["has_more"] == (page["next_cursor"] is not None)
+        found, cursor = found + page[rows], page["next_cursor"]
+    return found
+
+
+@contextmanager
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("there is no chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 1400, "height": 800})
+
+
+def failure(response):
+    return response.status_code, response.json()["code"]
 
 
 class Site:
@@ -93,12 +125,49 @@ class Site:
         """All that must not depend on how the ledgers were loaded."""
         names = [row["name"] for row in self.query("select name from lumen.tables where declaration['public']::bool")]
         tables = {name: sorted(self.rows(name), key=repr) for name in names}
-        summaries = "select * from lumen.summaries where table_name not like '%context' order by 1, 2, 3"
+        summaries = "select * from lumen.summaries where table_name = any(%s) order by 1, 2, 3"
         return tables | {
-            "summaries": self.query(summaries),
+            "summaries": self.query(summaries, names),
+            "versions": self.query("select contract_id, wasm_hash, seen from lumen.versions order by 1, 3"),
             "contracts": self.query("select * from lumen.contracts order by 1"),
             "total": self.value("select events_stored from lumen.progress"),
         }
+
+    @contextmanager
+    def api(self, **options):
+        """Over HTTP, from a thread of this process, which starts far sooner than `serve`."""
+        settings = self.settings(**options)
+        with open_database(settings) as database:
+            app = create_app(settings, database)
+            vars(app.extensions["lumen"])["catalog"] = self.catalog
+            server = make_server("127.0.0.1", 0, app, threaded=True)
+            threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+            url = f"http://127.0.0.1:{server.port}"
+            with closing(app.extensions["lumen"]), httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
+                try:
+                    yield client
+                finally:
+                    server.shutdown()
+                    server.server_close()
+
+    @contextmanager
+    def served(self, **variables):
+        """By the `serve` command."""
+        address = unused_address()
+        with (
+            self.background("serve", api_bind_addr=address, **variables),
+            httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=60) as client,
+        ):
+            wait_until(lambda: answers(f"http://{address}/livez"))
+            yield client
+
+    def new_key(self, **options):
+        with open_database(self.settings()) as database, database.connect() as connection:
+            return keys.create(connection, "test", **{"rate_limit_per_min": 0} | options)[0]
+
+    def learn(self, rpc):
+        with self.pipeline(rpc_url=rpc.url) as pipeline:
+            return pipeline.learner.catch_up()
 
     def environment(self, **variables):
         own = {name.upper(): str(value) for name, value in (self.options | variables).items()}

@@ -1,6 +1,7 @@
 """Expected values, worked out with stellar-sdk's object model and none of the product's code."""
 
 import json
+import re
 from collections import Counter
 from datetime import UTC, datetime
 
@@ -157,3 +158,79 @@ def of_chain(chain, extract=events, first=None, last=None, contracts=None):
 def canonical(value):
     """Tells true from 1, which == does not."""
     return json.dumps(value, sort_keys=True)
+
+
+def _type_name(node):
+    if isinstance(node, str):
+        is_lower = node in ("bool", "void") or node[1:].isdecimal()
+        return node if is_lower else node.title().replace("_", "")
+    ((kind, detail),) = node.items()
+    if kind in ("udt", "bytes_n"):
+        return detail.get("name") or f"BytesN<{detail['n']}>"
+    if kind == "tuple":
+        return f"({', '.join(map(_type_name, detail['value_types']))})" if detail["value_types"] else "void"
+    return f"{kind.title()}<{', '.join(map(_type_name, detail.values()))}>"
+
+
+def _unescaped(text):
+    """XDR-JSON writes bytes outside printable ASCII as escapes."""
+    return text.encode().decode("unicode_escape").encode("latin-1").decode()
+
+
+def interface(published):
+    """The API's shape, from a publisher's XDR-JSON."""
+
+    def of(kind):
+        return [entry[kind] for entry in published if kind in entry]
+
+    def typed(fields):
+        return [{"name": field["name"], "type": _type_name(field["type_"])} for field in fields]
+
+    def cases(union):
+        found = [next(iter(case.values())) for case in union["cases"]]
+        return [{"name": case["name"], "types": list(map(_type_name, case.get("type_", [])))} for case in found]
+
+    return {
+        "functions": [
+            {
+                "name": f["name"],
+                "doc": _unescaped(f["doc"]),
+                "inputs": typed(f["inputs"]),
+                "outputs": list(map(_type_name, f["outputs"])),
+            }
+            for f in of("function_v0")
+        ],
+        "events": [
+            {
+                "name": e["name"],
+                "doc": _unescaped(e["doc"]),
+                "prefix_topics": e["prefix_topics"],
+                "data_format": e["data_format"].removesuffix("_value"),
+                "params": [typed([p])[0] | {"location": p["location"].removesuffix("_list")} for p in e["params"]],
+            }
+            for e in of("event_v0")
+        ],
+        "structs": [{"name": s["name"], "fields": typed(s["fields"])} for s in of("udt_struct_v0")],
+        "unions": [{"name": u["name"], "cases": cases(u)} for u in of("udt_union_v0")],
+        "enums": [
+            {"name": e["name"], "cases": [[c["name"], c["value"]] for c in e["cases"]]} for e in of("udt_enum_v0")
+        ],
+    }
+
+
+def entries_by_name(published):
+    def without_docs(node):
+        if isinstance(node, dict):
+            return {key: without_docs(item) for key, item in node.items() if key not in ("doc", "lib")}
+        return list(map(without_docs, node)) if isinstance(node, list) else node
+
+    found = {"functions": {}, "events": {}, "types": {}}
+    for ((kind, entry),) in map(dict.items, published):
+        found[{"function_v0": "functions", "event_v0": "events"}.get(kind, "types")][entry["name"]] = without_docs(
+            entry
+        )
+    return found
+
+
+def name_in(signature):
+    return re.match(r"(?:(?:struct|union|enum|error) )*(\w+)", signature)[1]

@@ -1,36 +1,23 @@
 import base64
 import json
 from collections import Counter
-from contextlib import contextmanager
 
-import httpx
 import pytest
 from stellar_sdk import scval as sdk
 
-from lumen_api import queries
 from lumen_api.parameters import EventFilters, TransactionFilters, TransferFilters
-from lumen_etl.cli.ports import unused_address
-from lumen_etl.cli.services import answers
+from lumen_api.queries import events as queries
+from lumen_api.queries import tables
+from lumen_api.reader import Memory, Reader
 from lumen_etl.store import paging
-from lumen_etl.store.database import connect
+from lumen_etl.store.database import open_database
 from lumen_etl.testing import account, contract, event, write_lake
 from lumen_etl.testing.economy import POOL, USDC, XLM
 from tests import oracle
-from tests.harness import simulated_chain, wait_until
+from tests.harness import simulated_chain, walk
 
 ODD, USER = contract("odd"), account("simulated user 3")
 ODD_TOPICS = [sdk.to_uint32(5), 5, 'a "b"\n\x01é', True, None, [sdk.to_uint32(1), "x"], {"k": 1}, "null"]
-
-
-@contextmanager
-def serving(site):
-    address = unused_address()
-    with (
-        site.background("serve", api_bind_addr=address),
-        httpx.Client(base_url=f"http://{address}", trust_env=False) as client,
-    ):
-        wait_until(lambda: answers(f"http://{address}/livez"))
-        yield client
 
 
 @pytest.fixture(scope="module")
@@ -51,22 +38,13 @@ def loaded(new_site, ledgers):
 
 @pytest.fixture(scope="module")
 def api(loaded):
-    with serving(loaded) as client:
+    with loaded.served() as client:
         yield client
 
 
 @pytest.fixture(scope="module")
 def events(ledgers):
     return oracle.of_chain(ledgers)[::-1]
-
-
-def walk(api, path, **params):
-    rows, cursor = [], ""
-    while cursor is not None:
-        page = api.get(path, params={"limit": 7, "after": cursor, **params}).raise_for_status().json()
-        assert page["has_more"] == (page["next_cursor"] is not None)
-        rows, cursor = rows + page["data"], page["next_cursor"]
-    return rows
 
 
 def ids(rows):
@@ -275,7 +253,7 @@ def test_metrics_add_up_across_workers(api, events):
 
 
 def test_health_from_an_empty_database_to_a_stale_one(site, lake):
-    with serving(site) as api:
+    with site.api() as api:
         assert api.get("/health").json().items() >= {"status": "starting", "network": None}.items()
         assert "lag_ledgers" not in api.get("/health").json()
         assert [
@@ -302,34 +280,33 @@ def test_health_from_an_empty_database_to_a_stale_one(site, lake):
         assert api.get("/contracts").json() == {"code": "internal_error", "error": "internal error"}
 
 
-def test_a_slow_filter_ends_its_page_early_and_loses_nothing(loaded, events, monkeypatch):
+@pytest.mark.parametrize("params", [{"successful_only": True}, {"param": '{"event": "transfer"}'}])
+def test_a_slow_filter_ends_its_page_early_and_loses_nothing(loaded, events, monkeypatch, params):
     monkeypatch.setattr(paging, "SCAN_SECS", 0)
-    pages, cursor = [], ""
-    with connect(loaded.url) as connection:
-        while cursor is not None:
-            filters = EventFilters.model_validate({"successful_only": True, "limit": 1000, "after": cursor})
-            rows, cursor = queries.contract_events(connection, 20, XLM, filters)
-            pages.append(rows)
-    assert len(pages) >= 5
-    assert ids(row for page in pages for row in page) == ids(
-        row for row in events if row["contract_id"] == XLM and row["in_successful_call"]
-    )
+    monkeypatch.setattr(paging, "_ROWS_PER_SIFT", 9)
+    with loaded.api() as api:
+        first = api.get(f"/contracts/{XLM}/events", params={"limit": 1000, **params}).json()
+        found = walk(api, f"/contracts/{XLM}/events", limit=1000, **params)
+    expected = [row for row in events if row["contract_id"] == XLM and row["in_successful_call"]]
+    assert first["has_more"]
+    assert ids(found) == ids(row for row in expected if "param" not in params or row["event_name"] == "transfer")
 
 
 def test_a_lookup_opens_only_the_segments_that_hold_its_rows(loaded, events):
-    oldest = events[-1]
+    oldest, absent = events[-1], account("absent")
     lookups = [
-        (1, lambda db: queries.transaction_events(db, 20, bytes.fromhex(oldest["tx_hash"]), TransactionFilters())),
+        (1, lambda db: queries.transaction_events(db, oldest["tx_hash"], TransactionFilters())),
         (1, lambda db: queries.event(db, oldest["event_id"])),
-        (1, lambda db: queries.contract_events(db, 20, ODD, EventFilters())),
-        (0, lambda db: queries.contract_events(db, 20, XLM, EventFilters(topic1=account("absent")))),
-        (0, lambda db: queries.transfers(db, 20, XLM, TransferFilters.model_validate({"from": POOL}), paged=False)),
+        (1, lambda db: queries.contract_events(db, ODD, EventFilters())),
+        (0, lambda db: queries.contract_events(db, XLM, EventFilters(topic1=absent))),
+        (0, lambda db: queries.contract_events(db, XLM, EventFilters(param=json.dumps({"to": absent})))),
+        (0, lambda db: tables.rows(db, "transfers", XLM, TransferFilters.model_validate({"from": POOL}))),
     ]
     opened = (
         "select count(*) from pg_locks join pg_class on oid = relation where pid = pg_backend_pid() and relispartition"
     )
-    with connect(loaded.url) as connection:
+    with open_database(loaded.settings()) as database, database.connect() as connection:
         for expected, lookup in lookups:
             with connection.transaction():
-                lookup(connection)
+                lookup(Reader(connection, database, Memory()))
                 assert connection.execute(opened).fetchone() == (expected,)

@@ -16,7 +16,6 @@ from lumen_etl.testing import DevRpc, write_lake
 from lumen_etl.testing.economy import POOL, TOKEN, simulated_transactions
 from tests import oracle
 from tests.harness import simulated_chain, wait_until
-from tests.test_api import serving
 
 BLOCKED = "select count(*) from pg_locks where not granted"
 RUNS = "select status, count(*) from lumen_dagster.runs group by 1"
@@ -117,7 +116,7 @@ def test_a_gap_is_reported_everywhere_until_it_is_skipped(site, chain):
     assert "SECRETKEY" not in output + str(site.query("select event from lumen_dagster.event_logs")) + str(
         site.query("select run_body from lumen_dagster.runs")
     )
-    with serving(site) as api:
+    with site.api() as api:
         assert api.get("/health").json()["gaps"] == [{"from_ledger": 30, "to_ledger": 39}]
         assert 'lumenqraph_gap_ledgers{table="events"} 10.0' in api.get("/metrics").text
         assert "Gave up on ledgers 30-39" in site.command("skip", "--from", 0, "--to", 50)
@@ -131,10 +130,10 @@ def test_follow_mirrors_prunes_and_starts_over_after_a_reset(site):
         with site.background("follow", "--rpc", rpc.url, start_ledger=2, retention_ledgers=40) as follower:
             wait_until(lambda: "at the tip" in follower.log() and green(site, "transfers") == [40])
             chain.close_empty(15)
-            wait_until(lambda: green(site, "transfers") == [40, 60])
+            wait_until(lambda: green(site, "transfers") == green(site, "nft_owners") == [40, 60])
             wait_until(
                 lambda: (
-                    site.value("select count(*) from lumen_dagster.asset_check_executions where partition ~ '60'") == 3
+                    site.value("select count(*) from lumen_dagster.asset_check_executions where partition ~ '60'") > 3
                 )
             )
             assert site.rows("events") == oracle.of_chain(chain, first=40)

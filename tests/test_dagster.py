@@ -9,8 +9,7 @@ import sys
 from pathlib import Path
 
 import httpx
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from lumen_etl.cli.ports import unused_address
 from lumen_etl.orchestration.assets import build_assets
@@ -20,9 +19,10 @@ from lumen_etl.ranges import Ranges
 from lumen_etl.store.database import connect
 from lumen_etl.testing import DevRpc
 from lumen_etl.testing.economy import USDC
+from lumen_etl.testing.showcase import COIN
 from tests import oracle
 from tests.example_tables import ALL_TABLES
-from tests.harness import wait_until
+from tests.harness import browser, wait_until
 from tests.test_commands import BLOCKED, green
 
 PROJECT = Path(__file__).parents[1]
@@ -149,15 +149,19 @@ def test_up_fills_gaps_and_nothing_more_and_restarts_a_service(site, chain, lake
 
 
 def test_a_backfill_launched_in_the_demos_ui_turns_its_partitions_green(site):
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("there is no chromium on PATH")
     api, ui = unused_address(), unused_address()
-    with site.background("demo", api_bind_addr=api, dagster_bind_addr=ui) as demo, sync_playwright() as playwright:
+    with browser() as page, site.background("demo", api_bind_addr=api, dagster_bind_addr=ui) as demo:
         wait_until(lambda: "Ctrl-C stops" in demo.log(), 180)
         for url in re.findall(r"curl '?([^'\s]+)", demo.log()):
             assert httpx.get(url, trust_env=False).raise_for_status().json()
-        page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 1400, "height": 800})
-        page.route(lambda url: not url.startswith(f"http://{ui}/"), lambda route: route.abort())
+        assert (
+            httpx.get(f"http://{ui}/server_info", headers={"host": "rebound.example"}, trust_env=False).status_code
+            == 400
+        )
+        page.route(lambda url: not url.startswith((f"http://{ui}/", f"http://{api}/")), lambda route: route.abort())
+        page.goto(f"http://{api}/explorer/contracts/{COIN}/call?function=supply")
+        page.get_by_role("button", name="Call").click()
+        expect(page.locator("#outcome")).to_contain_text("holders", timeout=60_000)
         page.goto(f"http://{ui}/asset-groups")
         page.get_by_role("button", name="Materialize all").click(timeout=60_000)
         page.get_by_role("button", name="Missing", exact=True).click()

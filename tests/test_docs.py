@@ -1,11 +1,9 @@
-import inspect
 import re
 import subprocess
 import sys
 
 import pytest
 
-from lumen_api import health, routes
 from lumen_etl import hookspecs
 from lumen_etl.testing import Chain, account, contract, event, write_lake
 from tests.reference_pages import DOCS, regenerated
@@ -21,11 +19,12 @@ def test_a_page_is_current_and_listed(page):
     assert f"(docs/{page.name})" in (DOCS.parent / "README.md").read_text()
 
 
-def test_every_route_and_hook_is_documented():
-    sources = inspect.getsource(health) + inspect.getsource(routes)
-    paths = [re.sub(r"<(\w+)>", r"{\1}", path) for path in re.findall(r'\.get\("(/[^"]*)"\)', sources)]
-    assert len(paths) >= 9
-    assert [path for path in paths if f"`{path}`" not in (DOCS / "api.md").read_text()] == []
+def test_every_route_and_hook_is_documented(site):
+    with site.api() as api:
+        paths = list(api.get("/openapi.json").json()["paths"])
+    pages = "".join(page.read_text() for page in DOCS.glob("*.md"))
+    assert len(paths) >= 30
+    assert [path for path in paths if not re.search(f"[` ]{re.escape(path)}`", pages)] == []
     hooks = [name for name, item in vars(hookspecs).items() if hasattr(item, "lumen_etl_spec")]
     assert hooks
     assert all(hook in (DOCS / "plugins.md").read_text() for hook in hooks)
@@ -53,7 +52,7 @@ def test_the_example_plugin_installs_and_builds_from_stored_events(site):
     ]
 
     (packages / "approvals.py").write_text("import absent")
-    assert "the plugin approvals (approvals) did not load" in site.command(
+    assert "the plugin approvals (approvals 1) did not load" in site.command(
         "plugins", "list", status=1, pythonpath=packages
     )
 

@@ -38,6 +38,7 @@ def test_the_public_names():
         "topic_count",
         "value",
     }
+    others |= {"Extension", "Query", "Settings", "extends", "listed_in", "topics"}
     assert set(plugin.__all__) == types | others
 
 
@@ -131,7 +132,9 @@ def test_a_failing_plugin_holds_back_only_itself_and_its_dependants(site, lake, 
 
     site.install(transfers, simple(fragile, "fragile"), simple(lambda fragile: fragile, "child"))
     report = site.load(lake, 2, 99)
-    assert "fragile failed at ledger 47" in str(report.tables["fragile"].error)
+    assert f"fragile failed at ledger 47, event {oracle.of_chain(chain, first=47)[0]['event_id']}" in str(
+        report.tables["fragile"].error
+    )
     assert "ValueError: unlucky" in str(report.tables["fragile"].error)
     assert "held back by the failure of fragile" in str(report.tables["child"].error)
     assert site.rows("events") == oracle.of_chain(chain)

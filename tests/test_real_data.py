@@ -30,6 +30,14 @@ def unzipped(path):
     return zstandard.ZstdDecompressor().decompressobj().decompress(path.read_bytes())
 
 
+def core_stream(path):
+    stream, metas = unzipped(path), []
+    while stream:
+        size = int.from_bytes(stream[:4]) - 2**31
+        metas, stream = [*metas, stream[4 : 4 + size]], stream[4 + size :]
+    return metas
+
+
 def json_lines(text):
     return [json.loads(line) for line in text.splitlines()]
 
@@ -48,11 +56,15 @@ class Recorded:
         return self.metas[sequence - self.first]
 
 
-@pytest.fixture(scope="module")
-def sample(real_data):
+def recorded_sample(real_data):
     return Recorded(
         MAINNET, FIRST, [unzipped(real_data / f"ledgers/pubnet/{n}.xdr.zst")[12:] for n in range(FIRST, LAST + 1)]
     )
+
+
+@pytest.fixture(scope="module")
+def sample(real_data):
+    return recorded_sample(real_data)
 
 
 @pytest.fixture(scope="module")
@@ -116,12 +128,8 @@ def test_a_published_object_with_the_old_suffix(site, real_data, tmp_path):
 def test_every_core_stream_equals_the_sdk(new_site, real_data):
     kinds = set()
     for path in real_data.glob("core-streams/*.zst"):
-        stream, metas = unzipped(path), []
-        while stream:
-            size = int.from_bytes(stream[:4]) - 2**31
-            metas, stream = [*metas, stream[4 : 4 + size]], stream[4 + size :]
         site = new_site()
-        assert_equals_the_sdk(site, Recorded(Network("(V) (;,,;) (V)"), 2, metas))
+        assert_equals_the_sdk(site, Recorded(Network("(V) (;,,;) (V)"), 2, core_stream(path)))
         kinds |= {row["change_type"] for row in site.rows("storage_changes")}
     assert kinds == {"created", "updated", "removed", "restored", "evicted"}
 

@@ -2,29 +2,85 @@
 
 import re
 import uuid
+from collections.abc import Mapping
 
-from flask import Flask, Response, request
+from apiflask import APIBlueprint, APIFlask
+from flask import Response, request
+from flask_cors import CORS
 
-from lumen_api import errors, health, metrics, routes
+from lumen_api import access, errors, explorer, graphql, metrics, mounts, openapi
 from lumen_api.backend import Backend
+from lumen_api.parameters import checked_address, checked_contract
+from lumen_api.replies import COMPLETE_HEADER, LEDGERS_HEADER
+from lumen_api.routes import admin, events, health, interfaces, storage, tables
+from lumen_api.routes.plugins import plugin_routes
+from lumen_etl.errors import PluginError
+from lumen_etl.pipeline.plugins import load_plugins
 from lumen_etl.settings import Settings
 from lumen_etl.store.database import Database
+from lumen_etl.store.tables import TableSpec
 
 _REQUEST_ID = re.compile(r"[ -~]{1,200}")
+_EXPOSED = [
+    COMPLETE_HEADER,
+    LEDGERS_HEADER,
+    "x-request-id",
+    "ETag",
+    "Retry-After",
+    "X-RateLimit-Limit",
+    "X-RateLimit-Remaining",
+]
+_PATH_CHECKS = {"contract_id": checked_contract, "address": checked_address}
 
 
-def create_app(settings: Settings, database: Database) -> Flask:
-    app = Flask(__name__, static_folder=None)
-    app.extensions["lumen"] = Backend(settings, database)
+def create_app(settings: Settings, database: Database) -> APIFlask:
+    app = openapi.new_app(__name__)
+    app.config.update(
+        MAX_CONTENT_LENGTH=settings.api_max_body_bytes, TRUSTED_HOSTS=settings.trusted_hosts(settings.api_bind_addr)
+    )
+    app.url_map.merge_slashes = False
+    app.extensions["lumen"] = backend = Backend(settings, database)
     errors.install(app)
-    metrics.install(app)
-    app.register_blueprint(health.probes)
-    app.register_blueprint(routes.data)
+    metrics.install(app, backend.memory)
+    access.install(app, backend)
+    if origins := [origin.rstrip("/") for origin in settings.cors_allowed_origins]:
+        # flask-cors takes an origin with brackets or a star for a pattern.
+        exact = "*" if "*" in origins else [re.compile(re.escape(origin) + "$", re.IGNORECASE) for origin in origins]
+        CORS(app, origins=exact, send_wildcard=True, expose_headers=_EXPOSED, max_age=600)
+
+    of_plugins = list(plugin_routes(load_plugins(settings.plugins_dir)))
+
+    def blueprints(declared: Mapping[str, TableSpec]) -> list[APIBlueprint]:
+        own = [events.routes, tables.fixed_routes(declared), storage.routes, interfaces.routes, graphql.routes]
+        return [*own, admin.routes, health.routes, metrics.routes, *of_plugins]
+
+    for blueprint in (explorer.routes, *blueprints({})):
+        app.register_blueprint(blueprint)
+    _check_for_clashes(app)
+    openapi.install(app, blueprints)
+    mounts.install(app, settings.instance_mounts)
+
+    @app.before_request
+    def check_path() -> None:
+        for name, value in (request.view_args or {}).items():
+            if name in _PATH_CHECKS:
+                _PATH_CHECKS[name](value)
 
     @app.after_request
     def identify(response: Response) -> Response:
         given = request.headers.get("x-request-id", "")
         response.headers["x-request-id"] = given if _REQUEST_ID.fullmatch(given) else str(uuid.uuid4())
+        response.headers["X-Content-Type-Options"] = "nosniff"
         return response
 
     return app
+
+
+def _check_for_clashes(app: APIFlask) -> None:
+    owners: dict[tuple[str, str], str] = {}
+    for rule in app.url_map.iter_rules():
+        for method in (rule.methods or set()) - {"HEAD", "OPTIONS"}:
+            if owners.setdefault((method, re.sub("<[^>]*>", "*", rule.rule)), rule.endpoint) != rule.endpoint:
+                raise PluginError(
+                    f"the route {method} {rule.rule} of {rule.endpoint} is taken already; choose another path"
+                )

@@ -1,64 +1,74 @@
-"""What routes share: the settings and a pool of connections."""
+"""What requests share: the settings, connections, caches and the RPC client."""
 
-from collections.abc import Callable
-from typing import TypeVar, cast
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Concatenate, ParamSpec, TypeVar, cast
 
 import psycopg
 from flask import current_app
 from psycopg_pool import ConnectionPool
 
+from lumen_api.errors import BadGatewayError, RateLimitedError
+from lumen_api.reader import Memory, Reader
 from lumen_etl.networks import Network
+from lumen_etl.pipeline.catalog import Catalog, load_catalog
 from lumen_etl.settings import Settings
-from lumen_etl.store import status
+from lumen_etl.sources.rpc import RpcClient
 from lumen_etl.store.database import Connection, Database, identity
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 CONNECTIONS = 4
+SLOW_REQUESTS = 16  # Those waiting on another server, at once, in each worker.
+
+_SESSION = "set jit = off; set statement_timeout = '15s'; set timezone = 'UTC'"
 # A cached generic plan would lock every segment. Each query here is meant for an index, in its order.
-_SESSION = """
-set plan_cache_mode = force_custom_plan; set enable_seqscan = off; set enable_bitmapscan = off; set jit = off;
-set max_parallel_workers_per_gather = 0; set statement_timeout = '15s'; set timezone = 'UTC';
-set default_transaction_read_only = on
+_READING = """
+set plan_cache_mode = force_custom_plan; set enable_seqscan = off; set enable_bitmapscan = off;
+set max_parallel_workers_per_gather = 0; set default_transaction_read_only = on
 """
 
 
 class Backend:
     def __init__(self, settings: Settings, database: Database) -> None:
         self.settings = settings
+        self.memory = Memory()
+        self.admit_to_rpc: Callable[[], None] = lambda: None
+        """Raises if the caller may not make this server use RPC."""
         self._database = database
-        self._pool: ConnectionPool[Connection] = ConnectionPool(
-            database.url,
-            min_size=1,
-            max_size=CONNECTIONS,
-            kwargs={"autocommit": True, "application_name": "lumen-etl api", "connect_timeout": 5},
-            configure=_configure,
-            timeout=5,
-            reconnect_timeout=2,
-            open=True,
-        )
-        self._completeness: tuple[int, status.Completeness] | None = None
+        self._readers = _pool(database, f"{_SESSION}; {_READING}", 1)
+        self._writers = _pool(database, _SESSION, 0)
+        self._slow_requests = threading.Semaphore(SLOW_REQUESTS)
 
     def close(self) -> None:
-        self._pool.close()
+        self._readers.close()
+        self._writers.close()
 
-    def read(self, query: Callable[[Connection], T]) -> T:
+    def read(self, query: Callable[Concatenate[Reader, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        database = self.database
+        return self._run(self._readers, lambda held: query(Reader(held, database, self.memory), *args, **kwargs))
+
+    def write(self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._run(self._writers, lambda held: change(held, *args, **kwargs))
+
+    def _run(self, pool: ConnectionPool[Connection], work: Callable[[Connection], T]) -> T:
         """Runs it again if its connection turns out to be from before a restart of PostgreSQL."""
         try:
-            with self._pool.connection() as connection:
-                return query(connection)
-        except psycopg.errors.QueryCanceled:
+            return _borrowing(pool, work)
+        except (psycopg.errors.QueryCanceled, psycopg.errors.ProgramLimitExceeded):
             raise
         except psycopg.OperationalError:
             self._database.connect().close()
-            self._pool.check()
-            with self._pool.connection() as connection:
-                return query(connection)
+            pool.check()
+            return _borrowing(pool, work)
 
     @property
     def database(self) -> Database:
         """A new database learns its network and partition size from the first writer, perhaps after we started."""
-        if self._database.network is None and (bound := self.read(identity)):
+        if self._database.network is None and (bound := self._run(self._readers, identity)):
             self._database = Database(self._database.url, *bound, self._database.cluster)
         return self._database
 
@@ -66,15 +76,57 @@ class Backend:
     def network(self) -> Network | None:
         return self.database.network
 
-    def completeness(self, revision: int) -> status.Completeness:
-        """Worked out once for each revision of the coverage."""
-        if self._completeness is None or self._completeness[0] != revision:
-            self._completeness = revision, self.read(status.completeness)
-        return self._completeness[1]
+    @cached_property
+    def catalog(self) -> Catalog:
+        return load_catalog(self.settings.plugins_dir)
+
+    @cached_property
+    def _rpc(self) -> RpcClient | None:
+        return RpcClient.of(self.settings, self.settings.rpc_url, self.network, patient=False)
+
+    @contextmanager
+    def rpc(self) -> Iterator[RpcClient]:
+        self.admit_to_rpc()
+        if self.network is None:
+            raise BadGatewayError("the database has no network yet; index something, or set NETWORK")
+        if self._rpc is None:
+            raise BadGatewayError("this needs an RPC server, and RPC_URL is not set")
+        with self.slow_request():
+            yield self._rpc
+
+    @contextmanager
+    def slow_request(self) -> Iterator[None]:
+        """Keeps a server that hangs from taking every thread."""
+        if not self._slow_requests.acquire(timeout=1):
+            raise RateLimitedError("too many requests are waiting for another server", {"Retry-After": "1"})
+        try:
+            yield
+        finally:
+            self._slow_requests.release()
 
 
-def _configure(connection: Connection) -> None:
-    connection.execute(_SESSION)
+def _pool(database: Database, session: str, least: int) -> ConnectionPool[Connection]:
+    def configure(connection: Connection) -> None:
+        connection.execute(session)
+
+    return ConnectionPool(
+        database.url,
+        min_size=least,
+        max_size=CONNECTIONS,
+        kwargs={"autocommit": True, "application_name": "lumen-etl api", "connect_timeout": 5},
+        configure=configure,
+        timeout=5,
+        reconnect_timeout=2,
+        open=True,
+    )
+
+
+def _borrowing(pool: ConnectionPool[Connection], work: Callable[[Connection], T]) -> T:
+    connection = pool.getconn()
+    try:
+        return work(connection)
+    finally:
+        pool.putconn(connection)
 
 
 def backend() -> Backend:

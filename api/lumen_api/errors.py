@@ -1,37 +1,102 @@
 """Every failure as `{"code", "error"}`."""
 
 import logging
+from collections.abc import Mapping
 
+from apiflask import HTTPError
 from flask import Flask, Response
-from werkzeug.exceptions import HTTPException
+from pydantic import ValidationError
+from werkzeug.exceptions import HTTPException, SecurityError
 
 from lumen_api.replies import reply
+from lumen_etl.errors import ArgumentError
 
 _log = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
-    status: int
-    code: str
+    status, code = 500, "internal_error"
+
+    def __init__(self, message: str, headers: Mapping[str, str] = {}, **details: object) -> None:
+        super().__init__(message)
+        self.headers, self.details = headers, details
 
 
 class BadRequestError(ApiError):
     status, code = 400, "bad_request"
 
 
+class SimulationFailedError(ApiError):
+    status, code = 400, "simulation_failed"
+
+
+class UnauthorizedError(ApiError):
+    status, code = 401, "unauthorized"
+
+
 class NotFoundError(ApiError):
     status, code = 404, "not_found"
 
 
+class SpecUnavailableError(ApiError):
+    status, code = 404, "spec_unavailable"
+
+
+class NotIndexedError(ApiError):
+    status, code = 409, "not_indexed"
+
+
+class NoSpecError(ApiError):
+    status, code = 422, "sac_not_supported"
+
+
+class RateLimitedError(ApiError):
+    status, code = 429, "rate_limited"
+
+
+class BadGatewayError(ApiError):
+    status, code = 502, "bad_gateway"
+
+
+def explained(error: Exception) -> ApiError:
+    """What a caller may be told of any failure."""
+    match error:
+        case ApiError():
+            return error
+        case ArgumentError():
+            return BadRequestError(str(error))
+        case ValidationError():
+            problem = error.errors()[0]
+            name = f"{problem['loc'][0]}: " if problem["loc"] else ""
+            return BadRequestError(name + problem["msg"].removeprefix("Value error, "))
+        case HTTPError(__cause__=ValidationError() as cause):
+            return explained(cause)
+        case HTTPError() if error.status_code < 500:
+            return _with_status(error.status_code, str(error.message), {})
+        case SecurityError():
+            return BadRequestError("this server does not answer to that host name; see API_ALLOWED_HOSTS")
+        case HTTPException(code=int(status)) if status < 500:
+            headers = {name: value for name, value in error.get_headers() if name != "Content-Type"}
+            return _with_status(status, "the body is not valid JSON" if status == 400 else error.name.lower(), headers)
+        case RecursionError():
+            return BadRequestError("the request is nested too deeply")
+    _log.error("A request failed", exc_info=error)
+    return ApiError("internal error")
+
+
+def _with_status(status: int, message: str, headers: Mapping[str, str]) -> ApiError:
+    kinds = {kind.status: kind for kind in (UnauthorizedError, NotFoundError, RateLimitedError)}
+    error = kinds.get(status, BadRequestError)(message, headers)
+    error.status = status
+    return error
+
+
 def install(app: Flask) -> None:
+    @app.errorhandler(HTTPError)
     @app.errorhandler(Exception)
-    def render(error: Exception) -> Response:
-        if isinstance(error, ApiError):
-            return reply({"code": error.code, "error": str(error)}, error.status)
-        if isinstance(error, HTTPException) and error.code and error.code < 500:
-            code = NotFoundError.code if error.code == NotFoundError.status else BadRequestError.code
-            response = reply({"code": code, "error": error.name.lower()}, error.code)
-            response.headers.extend(header for header in error.get_headers() if header[0] != "Content-Type")
-            return response
-        _log.error("A request failed", exc_info=error)
-        return reply({"code": "internal_error", "error": "internal error"}, 500)
+    def render(cause: Exception) -> Response:
+        error = explained(cause)
+        message = str(error).encode(errors="replace").decode()  # It can quote half of a surrogate pair.
+        response = reply({"code": error.code, "error": message, **error.details}, error.status)
+        response.headers.update(error.headers)
+        return response

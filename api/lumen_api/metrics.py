@@ -3,41 +3,71 @@
 import time
 from collections.abc import Iterator
 
-from flask import Flask, Response, g, request
+from apiflask import APIBlueprint, APIFlask
+from flask import Response, current_app, g, request
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_flask_exporter import PrometheusMetrics
 
+from lumen_api import shapes
+from lumen_api.access import needs
 from lumen_api.backend import backend
-from lumen_etl.store.progress import read_progress
+from lumen_api.reader import Memory, Reader
+from lumen_api.routes.health import gaps_by_table
+from lumen_etl.ranges import Ranges
+from lumen_etl.store.progress import TABLE_FAILURES, read_counts, read_progress
+
+routes = APIBlueprint("metrics", __name__)
 
 _PREFIX = "lumenqraph_"
 _BUCKETS_MS = (1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10_000)
 _METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"}
 
 
+_STORED_COUNTERS = {
+    "rpc_calls": "Requests to RPC servers.",
+    "rpc_errors": "Those that failed.",
+    "rpc_errors_32001": "Those that ran over the server's time budget.",
+    "spec_fetch_failures": "Failed fetches of an instance or a WASM.",
+}
+
+
 class _Indexer(Collector):
-    def collect(self) -> Iterator[Metric]:
-        progress = backend().read(read_progress)
-        gauges = [
-            ("indexer_lag_ledgers", "Ledgers between the newest indexed one and the tip.", progress.lag),
-            ("indexer_last_processed_ledger", "The newest indexed ledger.", progress.last_ledger),
-            ("indexer_chain_tip_ledger", "The newest ledger seen on the chain.", progress.chain_tip),
-            ("indexer_lag_seconds", "Seconds since the newest indexed ledger closed.", progress.seconds_since_close),
-            ("events_total", "Events stored now.", progress.events_stored),
-        ]
-        for name, description, value in gauges:
-            yield GaugeMetricFamily(_PREFIX + name, description, max(value or 0, 0))
-        yield CounterMetricFamily(_PREFIX + "indexer_ingested", "Events ever written.", progress.events_ingested)
-        yield CounterMetricFamily(_PREFIX + "indexer_errors", "Jobs that failed in whole or in part.", progress.errors)
-        gaps = GaugeMetricFamily(_PREFIX + "gap_ledgers", "Ledgers asked for and missing.", labels=["table"])
-        for table, ledgers in backend().completeness(progress.revision).gaps_by_table.items():
-            gaps.add_metric([table], ledgers.size)
-        yield gaps
+    def collect(self) -> list[Metric]:
+        return backend().read(lambda reader: list(_stored(reader)))
 
 
-def install(app: Flask) -> None:
+def _stored(reader: Reader) -> Iterator[Metric]:
+    progress, counts = read_progress(reader.connection), read_counts(reader.connection)
+    gauges = [
+        ("indexer_lag_ledgers", "Ledgers between the newest indexed one and the tip.", progress.lag),
+        ("indexer_last_processed_ledger", "The newest indexed ledger.", progress.last_ledger),
+        ("indexer_chain_tip_ledger", "The newest ledger seen on the chain.", progress.chain_tip),
+        ("indexer_lag_seconds", "Seconds since the newest indexed ledger closed.", progress.seconds_since_close),
+        ("events_total", "Events stored now.", progress.events_stored),
+    ]
+    for name, description, value in gauges:
+        yield GaugeMetricFamily(_PREFIX + name, description, max(value or 0, 0))
+    yield CounterMetricFamily(_PREFIX + "indexer_ingested", "Events ever written.", progress.events_ingested)
+    yield CounterMetricFamily(_PREFIX + "indexer_errors", "Jobs that failed in whole or in part.", progress.errors)
+    for name, description in _STORED_COUNTERS.items():
+        yield CounterMetricFamily(_PREFIX + name, description, counts.get(name, 0))
+
+    gaps = GaugeMetricFamily(_PREFIX + "gap_ledgers", "Ledgers asked for and missing.", labels=["table"])
+    lags = GaugeMetricFamily(_PREFIX + "table_lag_ledgers", "From its newest ledger to the tip.", labels=["table"])
+    failures = CounterMetricFamily(_PREFIX + "table_failures", "Jobs in which its plugin failed.", labels=["table"])
+    for table, missing in gaps_by_table(reader).items():
+        gaps.add_metric([table], missing.size)
+        failures.add_metric([table], counts.get(TABLE_FAILURES + (reader.tables[table].latest_of or table), 0))
+        standing = reader.standing(reader.tables[table])
+        if wanted := list(Ranges.union(standing.wanted.values())):
+            newest = max((span.last for span in standing.complete), default=wanted[0].first - 1)
+            lags.add_metric([table], max((progress.chain_tip or 0) - newest, 0))
+    yield from (gaps, lags, failures)
+
+
+def install(app: APIFlask, memory: Memory) -> None:
     registry = CollectorRegistry()
     exporter = PrometheusMetrics(app, path=None, export_defaults=False, registry=registry)
     requests = Counter(_PREFIX + "api_requests", "Requests answered.", registry=registry)
@@ -54,6 +84,15 @@ def install(app: Flask) -> None:
         registry=registry,
     )
 
+    enriched = Counter(_PREFIX + "events_enriched", "Events served with `enriched`.", registry=registry)
+    not_enriched = Counter(_PREFIX + "events_not_enriched", "Events served without it.", registry=registry)
+
+    def count_enriched(some: int, others: int) -> None:
+        enriched.inc(some)
+        not_enriched.inc(others)
+
+    memory.count_enriched = count_enriched
+
     @app.before_request
     def start_clock() -> None:
         g.started = time.perf_counter()
@@ -63,12 +102,17 @@ def install(app: Flask) -> None:
         route = request.url_rule.rule if request.url_rule else "unmatched"
         method = request.method if request.method in _METHODS else "other"
         requests.inc()
-        durations.labels(route, method).observe((time.perf_counter() - g.started) * 1000)
+        durations.labels(route, method).observe((time.perf_counter() - g.get("started", time.perf_counter())) * 1000)
         statuses.labels(route, method, response.status_code).inc()
         return response
 
-    @app.get("/metrics")
-    def metrics() -> Response:
-        """Prometheus metrics."""
-        served, _ = exporter.generate_metrics()
-        return Response(served.encode() + generate_latest(_Indexer()), content_type="text/plain; version=0.0.4")
+    app.extensions["metrics"] = exporter
+
+
+@routes.get("/metrics")
+@needs("nothing")
+@routes.output(shapes.Text, content_type="text/plain")
+def metrics() -> Response:
+    """Prometheus metrics."""
+    served, _ = current_app.extensions["metrics"].generate_metrics()
+    return Response(served.encode() + generate_latest(_Indexer()), content_type="text/plain; version=0.0.4")

@@ -1,25 +1,34 @@
 """Serves the API with Granian."""
 
 import os
+import signal
 import socket
+import sys
 import tempfile
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from granian import Granian
 from granian.constants import Interfaces
 from granian.log import LogLevels
 
-from lumen_api.backend import CONNECTIONS
+from lumen_api.backend import CONNECTIONS, SLOW_REQUESTS
 from lumen_etl.concurrency import CORES
+from lumen_etl.errors import ConfigError, LumenError
 from lumen_etl.settings import Settings, host_and_port
 from lumen_etl.store.database import Database
 
 
-def _load(settings: Settings, database: Database) -> Any:
+def _load(settings: Settings, database: Database, failure: Path) -> Any:
     from lumen_api.app import create_app  # prometheus_client reads its folder from the environment on import.
 
-    return create_app(settings, database)
+    try:
+        return create_app(settings, database)
+    except LumenError as error:  # Another worker would only fail in the same way.
+        failure.write_text(str(error))
+        os.kill(os.getppid(), signal.SIGTERM)
+        sys.exit(0)
 
 
 def serve(settings: Settings, database: Database) -> None:
@@ -33,10 +42,13 @@ def serve(settings: Settings, database: Database) -> None:
             port=port,
             interface=Interfaces.WSGI,
             workers=settings.api_workers or min(CORES, 4),
-            blocking_threads=CONNECTIONS,
+            blocking_threads=CONNECTIONS + SLOW_REQUESTS,
             websockets=False,
             respawn_failed_workers=True,
             workers_kill_timeout=5,
             log_level=LogLevels.warning,
         )
-        server.serve(target_loader=partial(_load, settings, database), wrap_loader=False)
+        failure = Path(folder) / "failure"
+        server.serve(target_loader=partial(_load, settings, database, failure), wrap_loader=False)
+        if failure.exists():
+            raise ConfigError(failure.read_text())

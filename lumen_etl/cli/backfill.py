@@ -29,6 +29,7 @@ from lumen_etl.store.coverage import ALL_LEDGERS
 from lumen_etl.store.database import open_database
 from lumen_etl.store.gaps import record_wanted
 from lumen_etl.store.progress import read_progress
+from lumen_etl.store.schema import forget_extensions
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.tables import EVENTS
 
@@ -55,7 +56,10 @@ def run_backfill(start: str, end: str, *, force: bool) -> None:
         config = IngestConfig(
             from_ledger=scope.span.first, to_ledger=scope.span.last, contract_ids=sorted(scope.contracts), force=force
         )
-        _run(pipeline, job, steps, config, f"Ledgers {scope.span} are covered already; --force redoes them.")
+        with pipeline.learning():
+            _run(pipeline, job, steps, config, f"Ledgers {scope.span} are covered already; --force redoes them.")
+        if pipeline.learner:
+            pipeline.learner.catch_up()
 
 
 def run_rebuild(table: str | None, *, force: bool) -> None:
@@ -68,8 +72,10 @@ def run_rebuild(table: str | None, *, force: bool) -> None:
             chosen = catalog.select([table]) if table else frozenset(catalog.appends)
             if EVENTS.name in chosen:
                 raise ConfigError("events come from the chain; redo them with `lumen-etl backfill --force`")
-            names = {name for name in catalog.appends if chosen & {t.spec.name for t in catalog.needed_for([name])}}
-            job = Job(Scope(ALL_LEDGERS), frozenset(names), force=force)
+            job = Job(Scope(ALL_LEDGERS), catalog.dependants(chosen), force=force)
+            if force and table:
+                with database.connect() as connection:
+                    forget_extensions(connection, job.tables)
             steps = plan(pipeline.connection, catalog, job)
             _run(pipeline, job, steps, IngestConfig(contract_ids=[], force=force), "Nothing is stale or missing.")
 

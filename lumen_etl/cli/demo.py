@@ -58,6 +58,7 @@ def _clear(home: Path) -> None:
 
 def _run(rpc: str) -> None:
     from lumen_etl.testing.economy import USDC
+    from lumen_etl.testing.showcase import COIN, PAIR
 
     settings = load_settings()
     chain = {
@@ -78,7 +79,12 @@ def _run(rpc: str) -> None:
         )
         start_services(supervisor)
         api = local_url(settings.api_bind_addr)
-        for path in ("/contracts", f"/contracts/{USDC}/transfers?limit=3", f"/contracts/{USDC}/events?limit=3"):
+        for path in (
+            "/contracts",
+            f"/contracts/{USDC}/transfers?limit=3",
+            f"/contracts/{PAIR}/swaps?limit=3",
+            f"/contracts/{COIN}/interface/history",
+        ):
             log("lumen", f"            curl '{api}{path}'")
         log("lumen", f"SQL         LUMEN_HOME={shlex.quote(str(settings.lumen_home))} {shlex.join(own_command('sql'))}")
         log(

@@ -10,6 +10,7 @@ from lumen_etl.cli.ports import require_free
 from lumen_etl.testing import Chain, DevRpc, LakeReplay
 from lumen_etl.testing.economy import simulated_transactions
 from lumen_etl.testing.lakes import LakeWriter
+from lumen_etl.testing.showcase import Showcase
 
 _log = logging.getLogger(__name__)
 
@@ -30,11 +31,15 @@ def run_devnet(
     ledgers = LakeReplay(lake, closed=history) if lake else Chain(genesis_time=int(start), interval=interval)
     writer = LakeWriter(Path(write_lake), ledgers.network) if write_lake else None
 
+    showcase = Showcase()
+
     def close_ledger() -> None:
         if isinstance(ledgers, LakeReplay):
             ledgers.close()
             return
-        sequence = ledgers.close(*simulated_transactions(ledgers.latest + 1))
+        sequence = ledgers.close(
+            *simulated_transactions(ledgers.latest + 1), *showcase.transactions(ledgers.latest + 1)
+        )
         if writer:
             writer.write(sequence, [ledgers.meta(sequence)])
 
@@ -42,6 +47,7 @@ def run_devnet(
         while isinstance(ledgers, Chain) and ledgers.latest < max((time.time() - start) // interval + 1, 2):
             close_ledger()
         with DevRpc(ledgers, bind=bind, retention=retention, fault_rate=fault_rate) as rpc:
+            rpc.functions |= {} if lake else showcase.functions
             _log.info("A simulated RPC server for %s is at %s, at ledger %d", ledgers.network, rpc.url, ledgers.latest)
             while True:
                 time.sleep(interval - (time.time() - start) % interval)

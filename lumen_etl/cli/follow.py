@@ -19,6 +19,7 @@ def run_follower() -> None:
             instance, settings = open_instance(pipeline.settings), pipeline.settings
             housekeeper = Housekeeper(pipeline.database, settings.retention_ledgers, lambda: mirror(instance, pipeline))
             housekeeper.start()
-            Follower(pipeline, threading.Event(), housekeeper.advanced_to).run()
+            with pipeline.learning():
+                Follower(pipeline, threading.Event(), housekeeper.advanced_to).run()
     except KeyboardInterrupt:
         return

@@ -16,6 +16,8 @@ NEEDS_A_PERSON = 3  # The exit status after which starting again cannot help.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 plugins = typer.Typer(no_args_is_help=True, help="Work with plugins.")
 app.add_typer(plugins, name="plugins")
+keys = typer.Typer(no_args_is_help=True, help="Work with API keys.")
+app.add_typer(keys, name="keys")
 
 _BOUND = "A ledger, or a date or time such as 2026-06-19 or 2026-06-19T12:00Z."
 
@@ -87,13 +89,37 @@ def follow(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract
 @app.command()
 def serve(
     network: Network = None,
+    rpc: Rpc = None,
     bind: Annotated[str | None, typer.Option(help="HOST:PORT to listen on. [API_BIND_ADDR]")] = None,
 ) -> None:
     """Serve the HTTP API."""
     from lumen_etl.cli.serve import run_server
 
-    export(network=network, api_bind_addr=bind)
+    export(network=network, rpc_url=rpc, api_bind_addr=bind)
     run_server()
+
+
+@app.command()
+def mcp(network: Network = None, rpc: Rpc = None) -> None:
+    """Serve the Model Context Protocol on standard input and output."""
+    from lumen_etl.cli.serve import run_mcp
+
+    export(network=network, rpc_url=rpc)
+    run_mcp()
+
+
+@app.command()
+def inspect(
+    contract: Annotated[str, typer.Argument(help="A contract address, or a WASM file.")],
+    network: Network = None,
+    rpc: Rpc = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show a contract's interface. Needs no database."""
+    from lumen_etl.cli.inspect import show_interface
+
+    export(network=network, rpc_url=rpc)
+    show_interface(contract, as_json=as_json)
 
 
 @app.command()
@@ -173,9 +199,84 @@ def prepare() -> None:
 @plugins.command("list")
 def list_plugins() -> None:
     """Show the installed plugins and their tables."""
-    from lumen_etl.cli.status import show_plugins
+    from lumen_etl.cli.plugins import show_plugins
 
     show_plugins()
+
+
+@plugins.command("new")
+def new_plugin(
+    name: Annotated[str, typer.Argument(help="The plugin's name, and its folder's.")],
+    contract: Annotated[
+        str | None, typer.Option(help="Make a table for each event of this contract or WASM file.")
+    ] = None,
+    network: Network = None,
+    rpc: Rpc = None,
+) -> None:
+    """Write an installable plugin, with a test."""
+    from lumen_etl.cli.scaffold import create_plugin
+
+    export(network=network, rpc_url=rpc)
+    create_plugin(name, contract)
+
+
+@plugins.command("preview")
+def preview_plugin(
+    name: Annotated[str, typer.Argument(help="A plugin, or one table.")],
+    start: Annotated[int, typer.Option("--from", help="The first ledger.")],
+    end: Annotated[int, typer.Option("--to", help="The last ledger, included.")],
+    examples: Annotated[int, typer.Option(min=0, help="Rows to show of each kind of difference.")] = 5,
+    network: Network = None,
+) -> None:
+    """Show the rows that a rebuild would add, change and remove. Writes nothing."""
+    from lumen_etl.cli.plugins import show_preview
+
+    export(network=network)
+    show_preview(name, start, end, examples)
+
+
+@plugins.command("drop")
+def drop_plugin_table(
+    table: str, network: Network = None, yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False
+) -> None:
+    """Delete a table whose plugin is no longer installed."""
+    from lumen_etl.cli.plugins import drop_table
+
+    export(network=network)
+    drop_table(table, confirmed=yes)
+
+
+@keys.command("create")
+def new_key(
+    name: str,
+    admin: Annotated[bool, typer.Option("--admin", help="Let it manage keys.")] = False,
+    rate_limit: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Requests a minute; 0 is unlimited.")] = 60,
+    tier: Annotated[str, typer.Option(help="A label of your own.")] = "free",
+    network: Network = None,
+) -> None:
+    """Make a key, and print only the key on standard output."""
+    from lumen_etl.cli.keys import create_key
+
+    export(network=network)
+    create_key(name, admin=admin, rate_limit=rate_limit, tier=tier)
+
+
+@keys.command("list")
+def show_keys(network: Network = None) -> None:
+    """Show every key's prefix, state and limit."""
+    from lumen_etl.cli.keys import list_keys
+
+    export(network=network)
+    list_keys()
+
+
+@keys.command("revoke")
+def end_key(key: Annotated[str, typer.Argument(help="Its prefix or name.")], network: Network = None) -> None:
+    """End a key."""
+    from lumen_etl.cli.keys import revoke_key
+
+    export(network=network)
+    revoke_key(key)
 
 
 def main() -> None:

@@ -1,8 +1,8 @@
-"""`serve`."""
+"""`serve` and `mcp`."""
 
 import logging
+from contextlib import closing
 
-from lumen_api.server import serve
 from lumen_etl.cli.ports import local_url, require_free
 from lumen_etl.settings import load_settings
 from lumen_etl.store.database import open_database
@@ -11,8 +11,19 @@ _log = logging.getLogger(__name__)
 
 
 def run_server() -> None:
+    from lumen_api.server import serve
+
     settings = load_settings()
     require_free(settings.api_bind_addr, "the API", "API_BIND_ADDR")
     with open_database(settings) as database:
         _log.info("Serving %s at %s", database.network or "an empty database", local_url(settings.api_bind_addr))
         serve(settings, database)
+
+
+def run_mcp() -> None:
+    from lumen_api.backend import Backend
+    from lumen_api.mcp import serve_mcp
+
+    settings = load_settings()
+    with open_database(settings) as database, closing(Backend(settings, database)) as backend:
+        serve_mcp(backend)

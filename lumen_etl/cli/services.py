@@ -6,6 +6,7 @@ import sys
 import httpx
 from rich.filesize import decimal
 
+from lumen_etl.cli.keys import first_admin_key
 from lumen_etl.cli.options import export
 from lumen_etl.cli.ports import local_url, require_free
 from lumen_etl.cli.session import find_sources
@@ -41,7 +42,7 @@ def require_free_ports(settings: Settings) -> None:
 def run_up() -> None:
     settings = load_settings()
     require_free_ports(settings)
-    load_catalog()  # A broken plugin is said once here, not by every service.
+    load_catalog(settings.plugins_dir)  # A broken plugin is said once here, not by every service.
     sources = find_sources(settings, live=True)
     sources.rpc_to_follow()
     log("lumen", f"Indexing {sources.network} takes about {decimal(_daily_bytes(sources, settings))} of disk a day")
@@ -76,11 +77,24 @@ def start_services(supervisor: Supervisor) -> None:
     supervisor.start(Service("code", [*dagster, *code, "--location-name", "lumen_etl", *quiet], home))
     supervisor.run_until(socket.exists)
     host, port = host_and_port(settings.dagster_bind_addr)
-    web = ["dagster_webserver", "-w", str(workspace), "-h", host, "-p", str(port), "--dagster-log-level", "warning"]
+    web = [
+        "lumen_etl.orchestration.webserver",
+        "-w",
+        str(workspace),
+        "-h",
+        host,
+        "-p",
+        str(port),
+        "--dagster-log-level",
+        "warning",
+    ]
     supervisor.start(Service("dagster", [*dagster, *web, *quiet], home))
     supervisor.start(Service("daemon", [*dagster, "dagster._daemon", "run", "-w", str(workspace), *quiet], home))
     supervisor.run_until(lambda: answers(f"{api}/livez") and answers(f"{ui}/server_info"))
+    log("lumen", f"Explorer    {api}/")
     log("lumen", f"Dagster UI  {ui}/asset-groups")
+    if key_file := first_admin_key(settings):
+        log("lumen", f"Admin key   {key_file}")
     log("lumen", f"API         curl {api}/health")
     for contract in sorted(settings.contract_ids)[:1]:
         log("lumen", f"            curl {api}/contracts/{contract}/events")

@@ -22,6 +22,6 @@ def find_sources(settings: Settings, *, live: bool = False) -> Sources:
 @contextmanager
 def open_pipeline(sources: Sources) -> Iterator[Pipeline]:
     export(network=sources.network.passphrase)  # Dagster's storage finds the database by the same settings.
-    settings, catalog = load_settings(), load_catalog()
+    catalog = load_catalog((settings := load_settings()).plugins_dir)
     with open_database(settings) as database, closing(Pipeline(settings, database, catalog, sources)) as pipeline:
         yield pipeline

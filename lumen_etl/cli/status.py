@@ -1,4 +1,4 @@
-"""`status` and `plugins list`."""
+"""`status`."""
 
 import json
 from typing import Any
@@ -69,14 +69,3 @@ def _print_table(table: Standing) -> None:
     for label, ranges in (("gaps", table.gaps), ("skipped", table.skipped)):
         if ranges:
             print(f"  {label:8} {ranges} ({ranges.size:,} ledgers)")
-
-
-def show_plugins() -> None:
-    from lumen_etl.pipeline.catalog import installed_plugins, load_catalog
-
-    specs = {spec.name: spec for spec in load_catalog().specs}
-    for plugin, tables in installed_plugins().items():
-        print(plugin)
-        for spec in (specs[table.name] for table in tables):
-            kind = f"latest of {spec.latest_of}" if spec.latest_of else "append"
-            print(f"  {spec.name} ({kind}, version {spec.code_version}): {spec.description.partition(chr(10))[0]}")

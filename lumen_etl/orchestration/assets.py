@@ -20,7 +20,7 @@ from lumen_etl.store import summaries
 from lumen_etl.store.gaps import Standing, record_wanted
 from lumen_etl.store.schema import shown_columns
 from lumen_etl.store.scope import Scope
-from lumen_etl.store.tables import CHANGES, EVENTS, TableSpec
+from lumen_etl.store.tables import EVENTS, TableSpec
 
 STEP = "ingest"
 
@@ -39,13 +39,15 @@ class IngestConfig(dg.Config):
 
 def asset_tables(catalog: Catalog) -> list[TableSpec]:
     """Upstream first."""
-    return [spec for spec in catalog.specs if spec.public and spec != CHANGES]
+    specs = [EVENTS, *(table.spec for table in catalog.appends.values()), *catalog.latests.values()]
+    return [spec for spec in specs if spec.public]
 
 
 def upstream_of(catalog: Catalog, spec: TableSpec) -> list[str]:
     if spec == EVENTS:
         return []
-    return [spec.latest_of] if spec.latest_of else [EVENTS.name, *catalog.appends[spec.name].upstream]
+    base = catalog.appends[spec.latest_of or spec.name]
+    return [spec.latest_of] if spec.latest_of and base.spec.public else [EVENTS.name, *base.upstream]
 
 
 def build_assets(catalog: Catalog) -> dg.AssetsDefinition:

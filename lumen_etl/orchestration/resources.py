@@ -18,5 +18,6 @@ def pipeline_resource(context: dg.InitResourceContext) -> Iterator[Pipeline]:
     if context.instance and context.run:
         context.instance.add_run_tags(context.run.run_id, liveness_tag(context.run.run_id))
     settings, database = load_settings(), process_database()
-    with closing(Pipeline(settings, database, load_catalog(), Sources(settings, database.network))) as pipeline:
+    catalog = load_catalog(settings.plugins_dir)
+    with closing(Pipeline(settings, database, catalog, Sources(settings, database.network))) as pipeline:
         yield pipeline

@@ -31,6 +31,8 @@ def fill_gaps(context: dg.SensorEvaluationContext, pipeline: dg.ResourceParam[Pi
         memory["listed"] = now
         _offer_partitions(context, pipeline)
     fail_abandoned_runs(instance, connection)
+    if pipeline.settings.rpc_url and not lock_holders(connection, Lock.FOLLOWER) and pipeline.learner:
+        pipeline.learner.catch_up(rounds=5)
     if lock_holders(connection, Lock.BACKFILL):
         return dg.SensorResult(skip_reason="`lumen-etl backfill` is running.", cursor=json.dumps(memory))
 

@@ -46,13 +46,22 @@ class LumenStorage(DagsterPostgresStorage):
                 connection.execute(f"drop schema if exists {_DRAFT} cascade; create schema {_DRAFT}")
                 cls(_url(database, _DRAFT), should_autocreate_tables=True)
                 connection.execute(f"alter schema {_DRAFT} rename to {_SCHEMA}")
-        return cls(_url(database, _SCHEMA), should_autocreate_tables=False, inst_data=inst_data)
+        storage = cls(_url(database, _SCHEMA), should_autocreate_tables=False, inst_data=inst_data)
+        for part in (storage.run_storage, storage.event_log_storage, storage.schedule_storage):
+            part._engine = _engine(storage.postgres_url)  # type: ignore[attr-defined]
+        return storage
+
+
+@cache
+def _engine(url: str) -> sqlalchemy.Engine:
+    """Dagster would connect anew for each of a run's hundreds of events, and has no setting for a pool."""
+    return sqlalchemy.create_engine(url, isolation_level="AUTOCOMMIT", pool_size=2, max_overflow=-1, pool_pre_ping=True)
 
 
 def _url(database: Database, schema: str) -> str:
-    """dagster-postgres needs psycopg2."""
+    """dagster-postgres needs psycopg2. What a crash loses of Dagster's records, the mirror makes good."""
     parts = {name: str(value) for name, value in conninfo_to_dict(database.url).items()}
-    parts["options"] = f"{parts.get('options', '')} -c search_path={schema}".strip()
+    parts["options"] = f"{parts.get('options', '')} -c search_path={schema} -c synchronous_commit=off".strip()
     return sqlalchemy.URL.create("postgresql+psycopg2", query=parts).render_as_string(hide_password=False)
 
 

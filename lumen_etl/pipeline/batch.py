@@ -54,21 +54,19 @@ class Batch:
         )
         return cls(Span(headers[0].sequence, headers[-1].sequence), events.as_events(), changes.as_changes(), headers)
 
-    def within(self, span: Span) -> "Batch":
-        inside = pl.col("ledger").is_between(*span)
-        return Batch(span, self.events.filter(inside), self.changes.filter(inside))
-
     def raw_rows(self) -> dict[str, pl.DataFrame]:
         """The rows of each raw table."""
         events, changes = self.events.filter("wanted"), self.changes.filter("wanted")
         topics, counts = flattened(events["topics"])
-        texts = grouped(_json(topics), counts)
+        texts = grouped(render.json_of(topics), counts)
         rows = {
             EVENTS.name: events.with_columns(
-                topic_texts=texts, decoded_topics="[" + texts.list.join(",") + "]", decoded_value=_json(events["value"])
+                topic_texts=texts,
+                decoded_topics="[" + texts.list.join(",") + "]",
+                decoded_value=render.json_of(events["value"]),
             ),
             CHANGES.name: changes.with_columns(
-                decoded_key=_json(changes["key"]), decoded_value=_json(changes["value"])
+                decoded_key=render.json_of(changes["key"]), decoded_value=render.json_of(changes["value"])
             ),
         }
         for spec, frame in ((EVENT_CONTEXT, self.events), (CHANGE_CONTEXT, self.changes)):
@@ -77,10 +75,6 @@ class Batch:
                 others = frame.filter(~pl.col("wanted")).rename({"contract_id": "actual_contract_id"})
                 rows[spec.name] = others.with_columns(operation=OPERATION_ID).join(owners.unique(), on="operation")
         return rows
-
-
-def _json(values: pl.Series) -> pl.Series:
-    return render.to_json(Slices.of(values))
 
 
 class _Records:
@@ -132,7 +126,7 @@ def in_batches(ledgers: Iterable[ScannedLedger]) -> Iterator[list[ScannedLedger]
     try:
         for ledger in ledgers:
             group.append(ledger)
-            rows, size = rows + len(ledger.records), size + len(ledger.payload)
+            rows, size = rows + len(ledger.records), size + len(ledger.payload) + sum(map(len, ledger.wasms))
             if rows >= MAX_BATCH_ROWS or size >= _MAX_BATCH_BYTES or len(group) >= _MAX_BATCH_LEDGERS:
                 yield group
                 group, rows, size = [], 0, 0

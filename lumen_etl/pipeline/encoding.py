@@ -1,17 +1,20 @@
 """Turns ledgers into rows that are ready to send, on every core."""
 
 from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from lumen_etl.concurrency import CORES, ordered_map
+from lumen_etl.contracts.spec import Code
 from lumen_etl.errors import PluginError
 from lumen_etl.headers import Header
 from lumen_etl.pipeline import stored
 from lumen_etl.pipeline.batch import Batch, in_batches
 from lumen_etl.pipeline.catalog import PluginTable
-from lumen_etl.pipeline.transform import run_plugins
+from lumen_etl.pipeline.sightings import sightings_in
+from lumen_etl.pipeline.transform import Constants, run_plugins
 from lumen_etl.ranges import Span
 from lumen_etl.store.database import Database
+from lumen_etl.store.executables import Sightings
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.staging import EncodedRows
 from lumen_etl.store.tables import TableSpec
@@ -27,35 +30,34 @@ class EncodedBatch:
     headers: Sequence[Header]
     rows: dict[str, EncodedRows]
     failures: dict[str, PluginError]
+    sightings: Sightings = field(default_factory=dict)
+    codes: Sequence[Code] = ()
 
 
 @dataclass(frozen=True)
 class Encoder:
     database: Database
+    constants: Constants
     specs: Sequence[TableSpec]
     """The tables to encode."""
     plugins: Sequence[PluginTable]
     """The plugins to run, which include what those tables are built from."""
 
     def from_source(self, ledgers: Iterable[ScannedLedger]) -> Generator[EncodedBatch]:
-        return ordered_map(
-            lambda group: self._encode(Batch.of(group)), in_batches(ledgers), threads=_THREADS, ahead=_THREADS + 1
-        )
+        def encode(group: list[ScannedLedger]) -> EncodedBatch:
+            batch = Batch.of(group)
+            codes = [_read_code(wasm) for ledger in group for wasm in ledger.wasms]
+            return replace(self._encode(batch), sightings=sightings_in(batch), codes=codes)
+
+        return ordered_map(encode, in_batches(ledgers), threads=_THREADS, ahead=_THREADS + 1)
 
     def from_database(self, scope: Scope) -> Generator[EncodedBatch]:
-        def encode(span: Span) -> EncodedBatch:
-            with self.database.connect() as connection:
-                return self._encode(stored.read_batch(connection, Scope(span, scope.contracts), self.plugins))
-
-        with self.database.connect() as connection:
-            spans = list(stored.batch_spans(connection, scope.span))
-        return ordered_map(encode, spans, threads=_THREADS, ahead=_THREADS + 1)
+        return stored.map_batches(self._encode, self.database, scope, self.plugins, _THREADS)
 
     def _encode(self, batch: Batch) -> EncodedBatch:
-        assert self.database.network
         results = {
             **(batch.raw_rows() if batch.headers else {}),
-            **run_plugins(self.plugins, batch, self.database.network),
+            **run_plugins(self.plugins, batch, self.constants),
         }
         segment = self.database.segment_of(batch.span.first).first
         rows, failures = {}, {}
@@ -66,3 +68,9 @@ class Encoder:
             elif result is not None and not result.is_empty():
                 rows[spec.name] = EncodedRows.of(spec, result, segment)
         return EncodedBatch(batch.span, batch.headers, rows, failures)
+
+
+def _read_code(wasm: bytes) -> Code:
+    from lumen_etl.contracts.wasm import read_code  # It brings stellar-sdk, which takes a second; uploads are rare.
+
+    return read_code(wasm)

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import psycopg
 
@@ -13,18 +15,22 @@ from lumen_etl.pipeline.continuity import ChainGuard
 from lumen_etl.pipeline.encoding import EncodedBatch, Encoder
 from lumen_etl.pipeline.plan import Job, Step, plan
 from lumen_etl.pipeline.report import Report
+from lumen_etl.pipeline.transform import Constants
 from lumen_etl.ranges import Span
 from lumen_etl.settings import Settings
 from lumen_etl.sources.base import Source, checked
 from lumen_etl.sources.choice import Sources
-from lumen_etl.sources.rpc import TooOldError
-from lumen_etl.store import progress, segments
+from lumen_etl.sources.rpc import RpcClient, TooOldError
+from lumen_etl.store import executables, progress, segments
 from lumen_etl.store.database import Connection, Database, Lock, lock_holders
 from lumen_etl.store.schema import declare_tables
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.staging import RejectedRowsError
 from lumen_etl.store.tables import EVENTS, RAW_TABLES
 from lumen_etl.store.writer import InputsChangedError, SegmentWriter
+
+if TYPE_CHECKING:
+    from lumen_etl.pipeline.learner import Learner
 
 # With a slow source, this bounds the work that a crash can lose.
 _COMMIT_EVERY_SECS = 120
@@ -50,7 +56,26 @@ class Pipeline:
             self._connection = self.database.connect()
             self._refused = declare_tables(self._connection, self.catalog.specs)
             segments.drop_abandoned(self._connection)
+            executables.settle(self._connection)
         return self._connection
+
+    @property
+    def constants(self) -> Constants:
+        assert self.database.network
+        return Constants(self.database.network, self.settings)
+
+    @cached_property
+    def learner(self) -> "Learner | None":
+        """None without an RPC server."""
+        if rpc := RpcClient.of(self.settings, self.sources.rpc_urls, self.database.network, patient=False):
+            from lumen_etl.pipeline.learner import Learner  # It brings stellar-sdk, which a lake does without.
+
+            return Learner(self.settings, self.database, self.catalog, rpc)
+        return None
+
+    def learning(self) -> AbstractContextManager[None]:
+        """Fetches contract interfaces for as long as the block runs."""
+        return self.learner.in_background() if self.learner else nullcontext()
 
     def close(self) -> None:
         if self._connection:
@@ -62,6 +87,8 @@ class Pipeline:
         try:
             while not self._attempt(job, report):
                 pass
+            failures = {progress.TABLE_FAILURES + name: 1 for name, table in report.tables.items() if table.error}
+            progress.add_counts(self.connection, {**self.sources.take_counts(), **failures})
         except (LumenError, psycopg.Error) as error:
             self.close()
             self._count_error()
@@ -89,6 +116,7 @@ class Pipeline:
     def _count_error(self) -> None:
         with suppress(StoreError, psycopg.Error), self.database.connect() as connection:
             progress.record_error(connection)
+            progress.add_counts(connection, self.sources.take_counts())
 
     def _complete(self, step: Step, with_state: bool, report: Report) -> None:
         first, last = step.scope.span
@@ -135,7 +163,7 @@ class Pipeline:
         specs = [self.catalog.appends[name].spec for name in plugins]
         if source:
             specs = [spec for spec in (*RAW_TABLES, *specs) if source.has_state or not spec.needs_state]
-        encoder = Encoder(self.database, specs, self.catalog.needed_for(spec.name for spec in specs))
+        encoder = Encoder(self.database, self.constants, specs, self.catalog.needed_for(spec.name for spec in specs))
         with ExitStack() as stack:
             if source:
                 ledgers = stack.enter_context(closing(source.read(scope)))
@@ -146,7 +174,7 @@ class Pipeline:
             writer = stack.enter_context(SegmentWriter(self.database, self.connection, specs, scope.span.first))
             last, interruption = self._load(batches, writer, report)
             if last:
-                if source and source.kind != "lake":
+                if source and source.is_live:
                     self.guard.vouch(last, has_hashes=source.has_state)
                 written = Scope(Span(scope.span.first, last), scope.contracts)
                 outcomes = writer.publish(written, source.kind if source else None)
@@ -178,6 +206,7 @@ class Pipeline:
                 report.tables[name].fail(failure)
                 writer.withdraw(name)
             writer.add(batch.headers, batch.rows)
+            writer.add_code(batch.sightings, batch.codes)
             last, events = batch.span.last, batch.rows.get(EVENTS.name)
             self.on_progress(batch.span.size, events.count if events else 0)
         return last, None

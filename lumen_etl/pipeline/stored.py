@@ -1,15 +1,23 @@
 """Reads batches back from the raw tables, so that a plugin's table can be built without the chain."""
 
-from collections.abc import Iterator, Sequence
+import json
+import threading
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import TypeVar
 
 import polars as pl
 from psycopg import sql
 
-from lumen_etl.pipeline.batch import MAX_BATCH_ROWS, Batch
+from lumen_etl.concurrency import ordered_map
+from lumen_etl.pipeline.batch import MAX_BATCH_ROWS, OPERATION_ID, Batch
 from lumen_etl.pipeline.catalog import PluginTable
+from lumen_etl.plugin.tables import Rule
+from lumen_etl.positions import LAST_INDEX
 from lumen_etl.ranges import Span
-from lumen_etl.store import wire
-from lumen_etl.store.database import Connection
+from lumen_etl.store import locators, wire
+from lumen_etl.store.database import Connection, Database
 from lumen_etl.store.ddl import physical
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.tables import (
@@ -24,53 +32,145 @@ from lumen_etl.store.tables import (
     TableSpec,
 )
 
+R = TypeVar("R")
 
-def batch_spans(connection: Connection, span: Span) -> Iterator[Span]:
-    """Cuts part of one segment into spans of about a batch's worth of rows."""
-    counts = connection.execute(
-        sql.SQL(
-            """select ledger, sum(rows) from (select ledger, count(*) as rows from {} where {scope} group by 1
-               union all select ledger, count(*) from {} where {scope} group by 1) as counted group by 1 order by 1"""
-        ).format(physical(EVENTS.name), physical(CHANGES.name), scope=Scope(span).condition)
-    )
-    first, rows = span.first, 0
-    for ledger, count in counts.fetchall():
-        rows += count
-        if rows >= MAX_BATCH_ROWS and ledger < span.last:
-            yield Span(first, ledger)
-            first, rows = ledger + 1, 0
-    yield Span(first, span.last)
+_MAX_PROBES = 200_000
+_ROWS_WORTH_A_PROBE = 10
+_RAW = (("events", EVENTS, EVENT_CONTEXT, RAW_EVENT_COLUMNS), ("changes", CHANGES, CHANGE_CONTEXT, RAW_CHANGE_COLUMNS))
+_SESSION = "set jit = off; set max_parallel_workers_per_gather = 0; set work_mem = '64MB'"
 
 
-def read_batch(connection: Connection, scope: Scope, tables: Sequence[PluginTable]) -> Batch:
-    """Reads only what `tables` can use."""
-    plugins = [table.declared for table in tables]
-    with_operations = any(name.startswith("operation_") for plugin in plugins for name in plugin.inputs)
+def map_batches(
+    function: Callable[[Batch], R], database: Database, scope: Scope, tables: Sequence[PluginTable], threads: int
+) -> Generator[R]:
+    """Over part of one segment, in order. Only what `tables` can use is read."""
+    with database.connect() as connection:
+        reader = _Reader(connection, database.segment_of(scope.span.first).first, scope, tables)
+        spans = list(reader.spans(connection))
+    local, opened = threading.local(), ExitStack()
 
-    def wanted_by_plugins(given: str) -> sql.Composable:
-        conditions: list[sql.Composable] = [sql.Literal(with_operations)]
-        for plugin in (plugin for plugin in plugins if given in plugin.inputs):
-            narrowing = {"contract_id": plugin.contracts, "event_name": plugin.event_names if given == "events" else ()}
+    def work(span: Span) -> R:
+        if not hasattr(local, "connection"):
+            local.connection = opened.enter_context(closing(database.connect()))
+            local.connection.execute(_SESSION)
+        return function(reader.batch(local.connection, span))
+
+    with opened, closing(ordered_map(work, spans, threads=threads, ahead=threads + 1, wait=True)) as results:
+        yield from results
+
+
+class _Reader:
+    def __init__(self, connection: Connection, segment: int, scope: Scope, tables: Sequence[PluginTable]) -> None:
+        self._scope = scope
+        self._rules = [rule for table in tables for rule in table.rules]
+        self._with_operations = [table for table in tables if any(map(_takes_operations, table.rules))]
+        self._located = self._locate(connection, segment)
+
+    def _locate(self, connection: Connection, segment: int) -> list[tuple[int, str]] | None:
+        """Each ledger and contract that may have one of the wanted events, if those are few."""
+        rules = [rule for rule in self._rules if "events" in rule.inputs]
+        if not rules or not all(rule.event_names for rule in rules):
+            return None
+        query = "select contract_id, row_count from lumen.summaries where table_name = %s and segment = %s"
+        counts: dict[str, int] = dict(connection.execute(query, [EVENTS.name, segment]).fetchall())
+        keys = {
+            locators.topic_key(contract, 0, json.dumps(name, ensure_ascii=False)): contract
+            for rule in rules
+            for contract in counts.keys() & (rule.contracts or counts) & (self._scope.contracts or counts.keys())
+            for name in rule.event_names
+        }
+        found = locators.ledgers_in_segment(connection, keys, segment)
+        places = {(ledger, keys[key]) for key, ledgers in found.items() for ledger in ledgers}
+        return sorted(places) if len(places) <= min(sum(counts.values()) // _ROWS_WORTH_A_PROBE, _MAX_PROBES) else None
+
+    def _matching(self, given: str, spec: TableSpec, span: Span) -> sql.Composed:
+        conditions: list[sql.Composable] = [sql.Literal(False)]
+        for rule in (rule for rule in self._rules if given in rule.inputs):
+            narrowing = {"contract_id": rule.contracts, "event_name": rule.event_names if given == "events" else ()}
             parts = [sql.SQL("{} = any({})").format(sql.Identifier(c), list(v)) for c, v in narrowing.items() if v]
             conditions.append(sql.SQL(" and ").join([sql.Literal(True), *parts]))
-        return sql.SQL(" or ").join(conditions)
-
-    def read(given: str, spec: TableSpec, context: TableSpec, raw_columns: tuple[Column, ...]) -> pl.DataFrame:
-        # In an operation, another indexed contract's rows are in the table, and an unindexed one's in the context.
         rows = sql.SQL("select * from {} where {} and ({})").format(
-            physical(spec.name), (Scope(scope.span) if with_operations else scope).condition, wanted_by_plugins(given)
+            physical(spec.name), Scope(span, self._scope.contracts).condition, sql.SQL(" or ").join(conditions)
         )
-        frame = wire.read_frame(connection, (*ORIGIN, *raw_columns), rows)
-        if with_operations:
-            rows = sql.SQL("select * from {} where {}").format(physical(context.name), scope.condition)
-            others = wire.read_frame(connection, context.stored_columns, rows)
-            others = others.with_columns(contract_id="actual_contract_id").select(frame.columns)
-            frame = pl.concat([frame, others]).unique(["ledger", "position"])
-        wanted = pl.col("contract_id").is_in(list(scope.contracts)) if scope.contracts else pl.lit(True)
-        return frame.sort("ledger", "position").with_columns(wanted=wanted)
+        if spec != EVENTS or self._located is None:
+            return rows
+        places = [place for place in self._located if span.first <= place[0] <= span.last]
+        return _probes(rows, "ledger = a and contract_id = b", places, "text")
 
-    return Batch(
-        scope.span,
-        read("events", EVENTS, EVENT_CONTEXT, RAW_EVENT_COLUMNS),
-        read("changes", CHANGES, CHANGE_CONTEXT, RAW_CHANGE_COLUMNS),
-    )
+    def spans(self, connection: Connection) -> Iterator[Span]:
+        """Of about a batch's worth of rows each."""
+        span = self._scope.span
+        tables = [self._matching("changes", CHANGES, span)]
+        if self._located is not None:
+            tables.append(self._matching("events", EVENTS, span))
+        elif any("events" in rule.inputs for rule in self._rules):  # Counting them all needs only the index.
+            tables.append(sql.SQL("select * from {} where {}").format(physical(EVENTS.name), Scope(span).condition))
+        counts: Counter[int] = Counter()
+        for rows in tables:
+            query = sql.SQL("select ledger, count(*) from ({}) as matching group by 1").format(rows)
+            counts.update(dict(connection.execute(query).fetchall()))
+        first, size = span.first, 0
+        for ledger, count in sorted(counts.items()):
+            size += count
+            if size >= MAX_BATCH_ROWS and ledger < span.last:
+                yield Span(first, ledger)
+                first, size = ledger + 1, 0
+        yield Span(first, span.last)
+
+    def batch(self, connection: Connection, span: Span) -> Batch:
+        frames = [
+            wire.read_frame(connection, (*ORIGIN, *columns), self._matching(given, spec, span))
+            for given, spec, _, columns in _RAW
+        ]
+        if self._with_operations:
+            operations = self._operations(*frames)
+            frames = [
+                pl.concat([frame, *self._in_operations(connection, span, operations, *raw[1:])]).unique(
+                    ["ledger", "position"]
+                )
+                for frame, raw in zip(frames, _RAW, strict=True)
+            ]
+        wanted = pl.col("contract_id").is_in(list(self._scope.contracts)) if self._scope.contracts else pl.lit(True)
+        events, changes = (frame.sort("ledger", "position").with_columns(wanted=wanted) for frame in frames)
+        return Batch(span, events, changes)
+
+    def _operations(self, events: pl.DataFrame, changes: pl.DataFrame) -> list[tuple[int, int]]:
+        """The ledger and first position of each operation that a function will ask about."""
+        rules = [rule for table in self._with_operations for rule in table.rules if _takes_operations(rule)]
+        if all(rule.event_names for rule in rules) and not any(table.upstream for table in self._with_operations):
+            events = events.filter(pl.col("event_name").is_in([name for rule in rules for name in rule.event_names]))
+            changes = changes if any("changes" in rule.inputs for rule in rules) else changes.clear()
+        first = pl.col("position") // (LAST_INDEX + 1) * (LAST_INDEX + 1)
+        places = (frame.filter(OPERATION_ID.is_not_null()).select("ledger", first) for frame in (events, changes))
+        return pl.concat(places).unique().sort("ledger", "position").rows()
+
+    def _in_operations(
+        self,
+        connection: Connection,
+        span: Span,
+        operations: list[tuple[int, int]],
+        spec: TableSpec,
+        context: TableSpec,
+        columns: tuple[Column, ...],
+    ) -> list[pl.DataFrame]:
+        """Another indexed contract's rows are in the table, and an unindexed one's in the context."""
+
+        def read(table: TableSpec, scope: Scope, columns: Sequence[Column]) -> pl.DataFrame:
+            rows = sql.SQL("select * from {} where {}").format(physical(table.name), scope.condition)
+            inside = f"ledger = a and position between b and b + {LAST_INDEX}"
+            return wire.read_frame(connection, columns, _probes(rows, inside, operations, "int8"))
+
+        own = read(spec, Scope(span), (*ORIGIN, *columns))
+        others = read(context, Scope(span, self._scope.contracts), context.stored_columns)
+        return [own, others.with_columns(contract_id="actual_contract_id").select(own.columns)]
+
+
+def _takes_operations(rule: Rule) -> bool:
+    return any(name.startswith("operation_") for name in rule.inputs)
+
+
+def _probes(rows: sql.Composed, condition: str, pairs: Sequence[tuple[int, object]], kind: str) -> sql.Composed:
+    """Runs `rows` for each ledger `a` and value `b`. The offset keeps the planner from scanning instead."""
+    template = f"""select found.* from unnest({{}}::int4[], {{}}::{kind}[]) as probe (a, b),
+                   lateral ({{}} and {condition} offset 0) as found"""
+    return sql.SQL(template).format([a for a, _ in pairs], [b for _, b in pairs], rows)

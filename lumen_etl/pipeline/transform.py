@@ -2,17 +2,22 @@
 
 import traceback
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 
 import polars as pl
 
 from lumen_etl.errors import PluginError
 from lumen_etl.networks import Network
-from lumen_etl.pipeline.batch import OP_INDEX, OPERATION_ID, TX_INDEX, Batch
+from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.catalog import PluginTable
+from lumen_etl.pipeline.inputs import Inputs, for_authors
+from lumen_etl.plugin.tables import Extension, Rule
+from lumen_etl.positions import format_id
 from lumen_etl.ranges import Span
-from lumen_etl.store.tables import CHANGES, EVENTS, ORIGIN, Column, Kind
+from lumen_etl.settings import Settings
+from lumen_etl.store.tables import CHANGES, EVENTS, ORIGIN, Column, Kind, TableSpec
 from lumen_etl.store.wire import TIMESTAMP
-from lumen_etl.xdr.identifiers import row_ids
 
 _ORIGIN = [column.name for column in ORIGIN]
 _DTYPES: dict[Kind, pl.DataType] = {
@@ -24,105 +29,151 @@ _DTYPES: dict[Kind, pl.DataType] = {
 }
 
 
-def run_plugins(tables: Sequence[PluginTable], batch: Batch, network: Network) -> dict[str, pl.DataFrame | PluginError]:
+@dataclass(frozen=True)
+class Constants:
+    """The inputs that are not frames."""
+
+    network: Network
+    settings: Settings
+
+
+def run_plugins(
+    tables: Sequence[PluginTable], batch: Batch, constants: Constants
+) -> dict[str, pl.DataFrame | PluginError]:
     """Each table's rows, or why it has none. `tables` is in building order."""
     results: dict[str, pl.DataFrame | PluginError] = {}
+    inputs = Inputs(batch)
     for table in tables:
         name = table.spec.name
         upstream = {parent: rows for parent in table.upstream if isinstance(rows := results[parent], pl.DataFrame)}
         if failed := [parent for parent in table.upstream if parent not in upstream]:
             results[name] = PluginError(f"{name} is held back by the failure of {', '.join(failed)}")
             continue
-        outcome = _attempt(table, batch, upstream, network)
-        results[name] = (
-            outcome if isinstance(outcome, pl.DataFrame) else _diagnose(table, batch, upstream, network, outcome)
-        )
+        try:
+            runs = (_Run(table.spec, rule, inputs, upstream, constants) for rule in table.rules)
+            results[name] = _combined(table, [run.rows() for run in runs if run.has_input])
+        except PluginError as error:
+            results[name] = error
     return results
 
 
-def _attempt(
-    table: PluginTable, batch: Batch, upstream: Mapping[str, pl.DataFrame], network: Network
-) -> pl.DataFrame | BaseException:
-    try:
-        return _run(table, batch, upstream, network)
-    except (Exception, SystemExit, pl.exceptions.PanicException) as error:
-        return error
+def newest_rows(rows: pl.DataFrame, key: Sequence[str]) -> pl.DataFrame:
+    """Of rows in chain order."""
+    return rows.drop_nulls(key).unique(key, keep="last", maintain_order=True)
 
 
-def _diagnose(
-    table: PluginTable, batch: Batch, upstream: Mapping[str, pl.DataFrame], network: Network, error: BaseException
-) -> PluginError:
-    """Halves the batch until one ledger fails."""
-    span = batch.span
-    while span.size > 1:
-        middle = (span.first + span.last) // 2
-        for half in (Span(span.first, middle), Span(middle + 1, span.last)):
-            rows = {name: frame.filter(pl.col("ledger").is_between(*half)) for name, frame in upstream.items()}
-            outcome = _attempt(table, batch.within(half), rows, network)
-            if isinstance(outcome, BaseException):
-                span, error = half, outcome
-                break
-        else:
-            break
-    reason = str(error) if isinstance(error, PluginError) else f"{type(error).__name__}: {str(error)[:1000]}"
-    own_file = table.declared.transform.__code__.co_filename
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == own_file]
-    place = f" ({own_file}, line {lines[-1]})" if lines else ""
-    return PluginError(f"{table.spec.name} failed at ledger {span}{place}: {reason}")
+def _combined(table: PluginTable, parts: list[pl.DataFrame]) -> pl.DataFrame:
+    spec = table.spec
+    if not parts:
+        return _no_rows(spec)
+    rows = parts[0]
+    for part in parts[1:]:
+        # Anyone can emit an event that fits two protocols, so that must not be an error.
+        rows = pl.concat([rows, part.join(rows, on=spec.id_column, how="anti")], how="vertical_relaxed")
+    rows = rows.sort("ledger", "position", *spec.key, maintain_order=True)
+    return newest_rows(rows, table.declared.newest_per) if table.declared.newest_per else rows
 
 
-def _run(table: PluginTable, batch: Batch, upstream: Mapping[str, pl.DataFrame], network: Network) -> pl.DataFrame:
-    plugin, id_column = table.declared, table.spec.id_column
-    names = plugin.inputs
-    chosen = pl.col("wanted") & (pl.col("contract_id").is_in(plugin.contracts) if plugin.contracts else True)
-    frames = dict(upstream)
-    if "events" in names:
-        named = pl.col("event_name").is_in(plugin.event_names) if plugin.event_names else True
-        frames["events"] = _with_ids(batch.events.filter(chosen & named), EVENTS.id_column)
-    if "changes" in names:
-        frames["changes"] = _with_ids(batch.changes.filter(chosen), CHANGES.id_column)
-    anchors = [frame.select(id_column, *_ORIGIN) for frame in frames.values() if id_column in frame.columns]
-    if all(frame.is_empty() for frame in anchors):
-        return anchors[0].with_columns(
-            _conform(pl.Series(column.name, [], pl.Null), column) for column in plugin.columns
-        )
-
-    matched = pl.concat(frame.select(operation=OPERATION_ID) for frame in frames.values())["operation"].implode()
-    for name, spec, rows in (("operation_events", EVENTS, batch.events), ("operation_changes", CHANGES, batch.changes)):
-        if name in names:
-            frames[name] = _with_ids(rows.filter(OPERATION_ID.is_in(matched)), spec.id_column)
-    arguments = {name: network if name == "network" else _for_authors(frames[name]) for name in names}
-    origins = pl.concat(anchors).unique(id_column) if len(anchors) > 1 or upstream else anchors[0]
-    return _checked(table, plugin.transform(**arguments), origins)
-
-
-def _with_ids(frame: pl.DataFrame, id_column: str) -> pl.DataFrame:
-    return frame.drop("wanted").with_columns(row_ids(frame["ledger"], frame["position"]).alias(id_column))
-
-
-def _for_authors(frame: pl.DataFrame) -> pl.DataFrame:
-    return frame.with_columns(
-        pl.col("tx_hash").bin.encode("hex"), tx_index=TX_INDEX, op_index=OP_INDEX, operation_id=OPERATION_ID
+@lru_cache(maxsize=1024)
+def _no_rows(spec: TableSpec) -> pl.DataFrame:
+    dtypes = _DTYPES | {Kind.LEDGER: pl.Int32(), Kind.HASH: pl.Binary(), Kind.AMOUNT: pl.Int128()}
+    return pl.DataFrame(
+        schema={spec.id_column: pl.String()} | {c.name: dtypes.get(c.kind, pl.String()) for c in spec.stored_columns}
     )
 
 
-def _checked(table: PluginTable, result: object, origins: pl.DataFrame) -> pl.DataFrame:
-    spec = table.spec
-    frame = result.collect() if isinstance(result, pl.LazyFrame) else result
-    if not isinstance(frame, pl.DataFrame):
-        raise PluginError(f"it returned {type(result).__name__}, not a Polars frame")
-    if missing := [name for name in (spec.id_column, *(c.name for c in spec.columns)) if name not in frame.columns]:
-        raise PluginError(f"its result has no column {', '.join(missing)}; it has {', '.join(frame.columns)}")
-    own = pl.DataFrame([frame[spec.id_column].cast(pl.String), *(_conform(frame[c.name], c) for c in spec.columns)])
-    rows = own.join(origins, on=spec.id_column, how="left")
-    if rows["ledger"].null_count():
-        stray = rows.filter(pl.col("ledger").is_null())[spec.id_column][0]
-        raise PluginError(f"it returned the {spec.id_column} {stray}, which is not in its input")
-    key = rows.select(spec.id_column, *spec.key)
-    if key.n_unique() < len(rows):
-        repeated = key.filter(key.is_duplicated()).row(0, named=True)
-        raise PluginError(f"it returned several rows for {repeated}; declare a `key` that tells them apart")
-    return rows.sort("ledger", "position", *spec.key)
+class _Run:
+    """One function on one batch."""
+
+    def __init__(
+        self, spec: TableSpec, rule: Rule, inputs: Inputs, upstream: Mapping[str, pl.DataFrame], constants: Constants
+    ) -> None:
+        self._spec, self._rule, self._inputs, self._constants = spec, rule, inputs, constants
+        self._names = rule.inputs
+        self._anchors = {name: rows for name, rows in upstream.items() if name in self._names}
+        self._anchors |= {name: inputs.anchor(name, rule) for name in ("events", "changes") if name in self._names}
+        self.has_input = any(len(frame) for frame in self._anchors.values())
+
+    def rows(self) -> pl.DataFrame:
+        outcome = self._attempt(self._anchors)
+        if isinstance(outcome, BaseException):
+            raise self._diagnose(outcome)
+        return outcome
+
+    def _attempt(self, anchors: Mapping[str, pl.DataFrame]) -> pl.DataFrame | BaseException:
+        def given(name: str) -> object:
+            if name in anchors:
+                return for_authors(anchors[name])
+            if name.startswith("operation_"):
+                return for_authors(self._inputs.in_operations(name, anchors.values()))
+            return getattr(self._constants, name)
+
+        try:
+            return self._checked(self._rule.transform(**{name: given(name) for name in self._names}), anchors)
+        except (Exception, SystemExit, pl.exceptions.PanicException) as error:
+            return error
+
+    def _diagnose(self, error: BaseException) -> PluginError:
+        """Halves the input for as long as one half fails."""
+        places = pl.concat(frame.select("ledger", "position") for frame in self._anchors.values()).unique()
+        places = places.sort("ledger", "position")
+        while len(places) > 1:
+            for half in (places[: len(places) // 2], places[len(places) // 2 :]):
+                rows = {
+                    name: f.join(half, on=half.columns, how="semi", maintain_order="left")
+                    for name, f in self._anchors.items()
+                }
+                if isinstance(outcome := self._attempt(rows), BaseException):
+                    places, error = half, outcome
+                    break
+            else:
+                break
+        first, last = places.row(0), places.row(-1)
+        ids = " to ".join(dict.fromkeys(format_id(*place) for place in (first, last)))
+        reason = str(error) if isinstance(error, PluginError) else f"{type(error).__name__}: {str(error)[:1000]}"
+        own_file = self._rule.transform.__code__.co_filename
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == own_file]
+        source = f" ({own_file}, line {lines[-1]})" if lines else ""
+        who = self._spec.name + (f" (extension {self._rule.name})" if isinstance(self._rule, Extension) else "")
+        row = self._spec.id_column.removesuffix("_id")
+        return PluginError(f"{who} failed at ledger {Span(first[0], last[0])}, {row} {ids}{source}: {reason}")
+
+    def _checked(self, result: object, anchors: Mapping[str, pl.DataFrame]) -> pl.DataFrame:
+        spec = self._spec
+        frame = result.collect() if isinstance(result, pl.LazyFrame) else result
+        if not isinstance(frame, pl.DataFrame):
+            raise PluginError(f"it returned {type(result).__name__}, not a Polars frame")
+        if isinstance(self._rule, Extension):
+            frame = frame.with_columns(pl.lit(None).alias(c.name) for c in spec.columns if c.name not in frame.columns)
+        if missing := [name for name in (spec.id_column, *(c.name for c in spec.columns)) if name not in frame.columns]:
+            raise PluginError(f"its result has no column {', '.join(missing)}; it has {', '.join(frame.columns)}")
+
+        other_id = EVENTS.id_column if spec.id_column == CHANGES.id_column else CHANGES.id_column
+        if other_id in frame.columns and frame[spec.id_column].null_count():
+            by_other = frame[spec.id_column].is_null()
+            parts = [(frame.filter(~by_other), spec.id_column), (frame.filter(by_other), other_id)]
+            rows = pl.concat(self._placed(part, id_column, anchors) for part, id_column in parts)
+        else:
+            rows = self._placed(frame, spec.id_column, anchors)
+        key = rows.select("ledger", "position", *(name for name in spec.key if name not in ("ledger", "position")))
+        if spec.public and key.n_unique() < len(rows):
+            repeated = rows.filter(key.is_duplicated()).select(spec.id_column, *spec.key).row(0, named=True)
+            raise PluginError(f"it returned several rows for {repeated}; declare a `key` that tells them apart")
+        return rows
+
+    def _placed(self, frame: pl.DataFrame, id_column: str, anchors: Mapping[str, pl.DataFrame]) -> pl.DataFrame:
+        """The table's columns, and where each row came from."""
+        origins = [rows.select(id_column, *_ORIGIN) for rows in anchors.values() if id_column in rows.columns]
+        if not origins:
+            raise PluginError(f"it returned a null {self._spec.id_column}")
+        is_raw = len(anchors) == 1 and anchors.keys() <= {"events", "changes"}
+        own = [frame[id_column].cast(pl.String), *(_conform(frame[c.name], c) for c in self._spec.columns)]
+        known = origins[0] if is_raw else pl.concat(origins).unique(id_column)
+        rows = pl.DataFrame(own).join(known, on=id_column, how="left", maintain_order="left")
+        if rows["ledger"].null_count():
+            stray = rows.filter(pl.col("ledger").is_null())[id_column][0]
+            raise PluginError(f"it returned the {id_column} {stray}, which is not in its input")
+        return rows.rename({id_column: self._spec.id_column})
 
 
 def _conform(series: pl.Series, column: Column) -> pl.Series:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from lumen_etl.store.tables import Column
+from lumen_etl.store.tables import Column, Exists
 
-Transform = Callable[..., pl.DataFrame | pl.LazyFrame]
+Transform = Callable[..., pl.DataFrame | pl.LazyFrame | None]
 Names = str | Sequence[str]
 
 
@@ -17,13 +17,11 @@ def _names(names: Names) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class AppendTable:
+class Rule:
+    """A function that makes rows, and what it is given."""
+
     name: str
-    description: str
     version: int
-    columns: tuple[Column, ...]
-    key: tuple[str, ...]
-    indexes: tuple[tuple[str, ...], ...]
     event_names: tuple[str, ...]
     contracts: tuple[str, ...]
     transform: Transform
@@ -31,6 +29,22 @@ class AppendTable:
     @property
     def inputs(self) -> tuple[str, ...]:
         return tuple(inspect.signature(self.transform).parameters)
+
+
+@dataclass(frozen=True)
+class AppendTable(Rule):
+    description: str
+    columns: tuple[Column, ...]
+    lookups: tuple[Exists, ...]
+    key: tuple[str, ...]
+    indexes: tuple[tuple[str, ...], ...]
+    needs_state: bool
+    newest_per: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Extension(Rule):
+    of: str
 
 
 @dataclass(frozen=True)
@@ -44,19 +58,25 @@ class LatestTable:
 
 def table(
     *,
-    columns: Sequence[Column],
+    columns: Sequence[Column | Exists],
     version: int = 1,
     name: str | None = None,
     events: Names = (),
     contracts: Names = (),
     key: Names = (),
     indexes: Sequence[Names] | str = (),
+    needs_state: bool = True,
+    newest_per: Names = (),
 ) -> Callable[[Transform], AppendTable]:
     """Declares an append table, made by the function below it, which also gives its name and description.
 
-    The function's parameters name its inputs, and it returns `event_id` (or `change_id`) and the `columns`.
-    `events` and `contracts` narrow the input by event name and contract. `key` tells apart several rows of one
-    event. Raise `version` whenever the same ledgers would give other rows.
+    The function's parameters name its inputs, and it returns `event_id` (or `change_id`) and the `columns`. One
+    without parameters leaves the rows to extensions. `events` and `contracts` narrow the input by event name and
+    contract. `key` tells apart several rows of one event. Raise `version` whenever the same ledgers would give
+    other rows.
+
+    With `needs_state=False`, a table that takes an `operation_` input is also built where only events were read.
+    With `newest_per`, the table is hidden and keeps only what a latest table with that key needs.
     """
 
     def declare(transform: Transform) -> AppendTable:
@@ -64,15 +84,30 @@ def table(
             name=name or transform.__name__,
             description=inspect.getdoc(transform) or "",
             version=version,
-            columns=tuple(columns),
+            columns=tuple(column for column in columns if not isinstance(column, Exists)),
+            lookups=tuple(column for column in columns if isinstance(column, Exists)),
             key=_names(key),
             indexes=_indexes(indexes),
             event_names=_names(events),
             contracts=_names(contracts),
             transform=transform,
+            needs_state=needs_state,
+            newest_per=_names(newest_per),
         )
 
     return declare
+
+
+def extends(
+    of: str, *, version: int = 1, name: str | None = None, events: Names = (), contracts: Names = ()
+) -> Callable[[Transform], Extension]:
+    """Declares more rows for the append table named `of`, such as another protocol's swaps.
+
+    The function is written as for `table`, and takes `events`. A column that it leaves out is null.
+    """
+    return lambda transform: Extension(
+        name or transform.__name__, version, _names(events), _names(contracts), transform, of
+    )
 
 
 def latest(
@@ -81,6 +116,11 @@ def latest(
     """Declares a table with the newest row of `of` for each `key`. Rows with a null in the key are left out."""
     described = description or f"The newest row of {of.name} for each {', '.join(_names(key))}."
     return LatestTable(name, described, of, _names(key), _indexes(indexes))
+
+
+def listed_in(within: LatestTable, name: str, description: str = "", *, by: str = "contract_id") -> Exists:
+    """A boolean column, worked out when read: whether `within`, keyed by one column, has this row's `by`."""
+    return Exists(name, description, within.name, within.key[0], by)
 
 
 def _indexes(indexes: Sequence[Names] | str) -> tuple[tuple[str, ...], ...]:

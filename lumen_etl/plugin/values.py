@@ -1,17 +1,30 @@
 """Polars expressions over contract values. Each accessor gives null for a value of any other type."""
 
+import builtins
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import polars as pl
 
-from lumen_etl.native.slices import Slices
-from lumen_etl.xdr import navigate, render, tags
+from lumen_etl.contracts.timeline import executable_of, is_wasm
+from lumen_etl.lazy import lazy_module
+from lumen_etl.xdr import tags
+
+if TYPE_CHECKING:
+    from lumen_etl.xdr import navigate, render
+else:  # They bring Numba, which the API does without though it loads plugins for their routes.
+    navigate, render = lazy_module("lumen_etl.xdr.navigate"), lazy_module("lumen_etl.xdr.render")
 
 
 def topic(index: int) -> "Value":
     """An event's topic, from 0. Negative indexes count from the end."""
     return Value(pl.col("topics").list.get(index, null_on_oob=True))
+
+
+def topics(read: "Callable[[Value], pl.Expr]") -> pl.Expr:
+    """A list of what `read` makes of each topic: `topics(Value.address)`."""
+    return pl.col("topics").list.eval(read(Value(pl.element())))
 
 
 def topic_count() -> pl.Expr:
@@ -38,9 +51,35 @@ class Value:
 
     def field(self, name: str) -> "Value":
         """The value under a Symbol key of a Map."""
-        text = name.encode()
-        symbol = tags.SYMBOL.to_bytes(4) + len(text).to_bytes(4) + text + bytes(-len(text) % 4)
-        return Value(self._map(lambda values: navigate.map_value(values, symbol), pl.Binary()))
+        return self._under(_symbol(name))
+
+    def entry(self, key: int | list[str]) -> "Value":
+        """The value under a u32 key of a Map, or under a Vec of Symbols such as `["TokenA"]`."""
+        if isinstance(key, int):
+            return self._under(_words(tags.U32, key))
+        return self._under(_words(tags.VEC, 1, len(key)) + b"".join(map(_symbol, key)))
+
+    def each(self, read: "Callable[[Value], pl.Expr]") -> pl.Expr:
+        """A list of what `read` makes of each item of a Vec: `each(Value.i128)`."""
+        items = self._map(lambda values: navigate.vec_items(values), pl.List(pl.Binary))
+        return pl.when(self._is(tags.VEC)).then(items.list.eval(read(Value(pl.element()))))
+
+    def storage(self) -> "Value":
+        """The storage of a contract instance, which is a Map."""
+        return Value(self._map(lambda values: navigate.instance_storage(values), pl.Binary()))
+
+    def wasm_hash(self) -> pl.Expr:
+        """The code of a contract instance, in hex."""
+
+        def hashes(values: pl.Series) -> pl.Series:
+            names = (executable_of(xdr) if xdr else "" for xdr in navigate.instance_executable(values))
+            return pl.Series([name if is_wasm(name) else None for name in names], dtype=pl.String)
+
+        return self._map(hashes, pl.String())
+
+    def is_instance_key(self) -> pl.Expr:
+        """Whether this is the key of a contract's instance entry."""
+        return self._is(tags.LEDGER_KEY_CONTRACT_INSTANCE).fill_null(False)
 
     def exists(self) -> pl.Expr:
         """Whether there is such a topic, item or field at all."""
@@ -77,6 +116,13 @@ class Value:
     def i64(self) -> pl.Expr:
         return self._number(tags.I64, pl.Int64(), 8)
 
+    def timepoint(self) -> pl.Expr:
+        """In seconds; so is `duration`."""
+        return self._number(tags.TIMEPOINT, pl.UInt64(), 8)
+
+    def duration(self) -> pl.Expr:
+        return self._number(tags.DURATION, pl.UInt64(), 8)
+
     def i128(self) -> pl.Expr:
         return self._number(tags.I128, pl.Int128(), 16)
 
@@ -96,7 +142,10 @@ class Value:
 
     def json(self) -> pl.Expr:
         """Any value, as JSON text for a `Json` column."""
-        return self._map(lambda values: render.to_json(Slices.of(values)), pl.String())
+        return self._map(lambda values: render.json_of(values), pl.String())
+
+    def _under(self, key_xdr: builtins.bytes) -> "Value":
+        return Value(self._map(lambda values: navigate.map_value(values, key_xdr), pl.Binary()))
 
     def _is(self, tag: int) -> pl.Expr:
         return self.raw.bin.starts_with(tag.to_bytes(4))
@@ -105,7 +154,16 @@ class Value:
         return pl.when(self._is(tag)).then(self.raw.bin.slice(4, size).bin.reinterpret(dtype=dtype, endianness="big"))
 
     def _text(self, *accepted: int) -> pl.Expr:
-        return self._map(lambda values: render.to_text(Slices.of(values), *accepted), pl.String())
+        return self._map(lambda values: render.text_of(values, *accepted), pl.String())
 
     def _map(self, function: Callable[[pl.Series], pl.Series], dtype: pl.DataType) -> pl.Expr:
         return self.raw.map_batches(function, dtype, is_elementwise=True)
+
+
+def _words(*numbers: int) -> bytes:
+    return b"".join(number.to_bytes(4) for number in numbers)
+
+
+def _symbol(name: str) -> bytes:
+    text = name.encode()
+    return _words(tags.SYMBOL, len(text)) + text + bytes(-len(text) % 4)

@@ -13,6 +13,8 @@ class Source(Protocol):
     """Recorded in coverage, since sources differ before protocol 23."""
     has_state: bool
     """It gives whole ledgers, with their storage changes."""
+    is_live: bool
+    """It can move to another chain under the same passphrase."""
 
     def read(self, scope: Scope) -> Generator[ScannedLedger]:
         """Every ledger of the scope, in order, or an error at the first that cannot be had."""

@@ -1,5 +1,6 @@
 """The sources that the settings name, joined into one history."""
 
+from collections.abc import Mapping
 from contextlib import closing
 from functools import cached_property
 
@@ -44,11 +45,11 @@ class Sources:
 
     @cached_property
     def rpc(self) -> RpcClient | None:
-        settings = self._settings
-        if not self.rpc_urls:
-            return None
-        headers = settings.rpc_headers if settings.rpc_url else {}  # A provider's key is not for the public servers.
-        return RpcClient(self.rpc_urls, self._known_network, headers=headers, timeout=settings.rpc_timeout_secs)
+        return RpcClient.of(self._settings, self.rpc_urls, self._known_network)
+
+    def take_counts(self) -> Mapping[str, int]:
+        client = vars(self).get("rpc")  # Unless it has been made, there is nothing to count.
+        return client.take_counts() if client else {}
 
     def rpc_to_follow(self) -> RpcClient:
         if self.rpc is None:

@@ -34,6 +34,7 @@ class _Config(msgspec.Struct, rename="camel"):
 class Lake:
     kind = "lake"
     has_state = True
+    is_live = False
 
     def __init__(self, url: str, network: Network | None = None, *, signed: bool = False) -> None:
         self._objects = Objects(url, signed=signed)

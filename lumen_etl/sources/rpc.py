@@ -3,6 +3,7 @@
 import logging
 import re
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
@@ -16,6 +17,7 @@ from lumen_etl import __version__
 from lumen_etl.errors import ChainError, SourceError
 from lumen_etl.networks import Network
 from lumen_etl.redaction import redact
+from lumen_etl.settings import Settings
 
 T = TypeVar("T")
 
@@ -78,14 +80,27 @@ class RpcClient:
         *,
         headers: Mapping[str, str] = {},
         timeout: float = 30,
+        attempts: int = _ATTEMPTS,
     ) -> None:
-        self._urls = urls
+        self._urls, self._attempts = urls, attempts
+        self._counts: Counter[str] = Counter()
         self._secrets = [*urls, *headers.values()]
         self._http = httpx.Client(headers={"user-agent": f"lumen-etl/{__version__}", **headers}, timeout=timeout)
         self._network = network
         self._verified: set[int] = set()
         self._preferred = 0
         self._resting_until = [0.0] * len(urls)
+
+    @classmethod
+    def of(
+        cls, settings: Settings, urls: Sequence[str], network: Network | None, *, patient: bool = True
+    ) -> "RpcClient | None":
+        """One that is not `patient` is for work that someone is waiting on, or that is tried again later."""
+        if not urls:
+            return None
+        headers = settings.rpc_headers if settings.rpc_url else {}  # A provider's key is not for the public servers.
+        attempts = _ATTEMPTS if patient else 2
+        return cls(urls, network, headers=headers, timeout=settings.rpc_timeout_secs, attempts=attempts)
 
     def network(self) -> Network:
         """The one given, else the one that the servers are on."""
@@ -116,7 +131,7 @@ class RpcClient:
             _log.warning("%s; trying again", error)
             return error.retry_after or True
 
-        retry = stamina.retry(on=backoff, attempts=_ATTEMPTS, timeout=None, wait_initial=0.05, wait_jitter=0.05)
+        retry = stamina.retry(on=backoff, attempts=self._attempts, timeout=None, wait_initial=0.05, wait_jitter=0.05)
         try:
             return retry(self._ask_each_server)(method, params, result, ledger, can_shrink)
         except RpcError as error:
@@ -132,9 +147,11 @@ class RpcClient:
                 failures.append(RpcError(f"{self._name(server)} asked for a pause", rest))
                 continue
             try:
+                self._counts["rpc_calls"] += 1
                 self._verify_network(server)
                 answer = self._ask(server, method, params, result, ledger)
             except RpcError as error:
+                self._counts["rpc_errors"] += 1
                 if can_shrink and isinstance(error, TooSlowError):
                     raise
                 self._resting_until[server] = time.monotonic() + (error.retry_after or 0)
@@ -150,6 +167,14 @@ class RpcClient:
         )
         best.too_old_elsewhere = next((e for e in failures if isinstance(e, TooOldError)), None)
         raise best
+
+    def redact(self, text: str) -> str:
+        return redact(text, self._secrets)
+
+    def take_counts(self) -> Counter[str]:
+        """Calls and errors since the last time."""
+        counts, self._counts = self._counts, Counter()
+        return counts
 
     def move_on(self) -> None:
         """Prefers the next server, when this one answers but has stopped advancing."""
@@ -178,7 +203,8 @@ class RpcClient:
         if reply.result is not None:
             return reply.result
         fault = reply.error or _Fault(message="an empty reply")
-        message = f"{context} failed: {redact(fault.message, self._secrets)[:300]}"
+        self._counts["rpc_errors_32001"] += fault.code == _OVER_TIME_BUDGET
+        message = f"{context} failed: {self.redact(fault.message)[:300]}"
         if held := _LEDGER_RANGE.search(fault.message):
             # The same error means too old and too new. A node behind the others will catch up.
             raise (TooOldError if ledger < int(held[1] or held[3]) else RpcError)(message)
@@ -206,7 +232,7 @@ class RpcClient:
                 return body
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             kind = TooSlowError if isinstance(error, httpx.ReadTimeout) else RpcError
-            raise kind(f"{context} failed: {type(error).__name__}: {redact(str(error), self._secrets)}") from None
+            raise kind(f"{context} failed: {type(error).__name__}: {self.redact(str(error))}") from None
 
 
 def _seconds(retry_after: str) -> float | None:

@@ -1,6 +1,5 @@
 """Events alone from `getEvents`: a tiny fraction of the bytes for a few contracts, but no storage changes."""
 
-import struct
 import time
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
@@ -8,9 +7,7 @@ from datetime import datetime
 from typing import Annotated, Any, Literal
 
 import msgspec
-import numpy as np
 
-from lumen_etl.addresses import contract_hash
 from lumen_etl.errors import SourceError
 from lumen_etl.headers import Header
 from lumen_etl.positions import parse_id
@@ -18,11 +15,10 @@ from lumen_etl.ranges import Span
 from lumen_etl.sources.paging import PageSize
 from lumen_etl.sources.rpc import RpcClient, TooOldError, TooSlowError
 from lumen_etl.store.scope import Scope
-from lumen_etl.xdr import records
+from lumen_etl.xdr.compose import compose, loose_event
 from lumen_etl.xdr.scan import ScannedLedger
 
 _FILTERS, _CONTRACTS_PER_FILTER = 5, 5
-_SIZE = struct.Struct(">i")
 
 
 class _Event(msgspec.Struct, rename="camel"):
@@ -49,6 +45,7 @@ _Placed = list[tuple[int, _Event]]
 class RpcEvents:
     kind = "rpc-events"
     has_state = False
+    is_live = True
 
     def __init__(self, client: RpcClient, page_size: int) -> None:
         self._client = client
@@ -110,22 +107,16 @@ def _groups(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
 
 
 def _as_ledger(sequence: int, events: _Placed) -> ScannedLedger:
-    """The records that scanning the ledger would have given for these events."""
-    table = np.zeros((len(events), records.WIDTH), np.int64)
-    payload, rows = bytearray(), []
-    for position, event in events:
-        parts = [*(event.topic or ()), event.value]
-        kind = records.EVENT_TYPES.index(event.type)
-        rows.append(
-            (position, kind, event.in_successful_contract_call, bool(event.contract_id), len(parts), len(payload))
-        )
-        payload += bytes.fromhex(event.tx_hash) + contract_hash(event.contract_id).ljust(32)
-        for part in parts:
-            payload += _SIZE.pack(len(part)) + part
-    if events:
-        table[:, [records.IS_EVENT, records.WANTED, records.TX_HASH]] = 1
-        table[
-            :, [records.POSITION, records.TYPE, records.FLAG, records.HAS_CONTRACT, records.PARTS, records.PAYLOAD]
-        ] = rows
     close_time = int(events[0][1].ledger_closed_at.timestamp()) if events else None
-    return ScannedLedger(Header(sequence, close_time), table, np.frombuffer(payload, np.uint8))
+    loose = (
+        loose_event(
+            position,
+            event.contract_id,
+            event.type,
+            [*(event.topic or ()), event.value],
+            bytes.fromhex(event.tx_hash),
+            event.in_successful_contract_call,
+        )
+        for position, event in events
+    )
+    return compose(Header(sequence, close_time), loose)

@@ -36,6 +36,7 @@ class _Page(msgspec.Struct):
 class RpcLedgers:
     kind = "rpc-ledgers"
     has_state = True
+    is_live = True
 
     def __init__(self, client: RpcClient) -> None:
         self._client = client

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from lumen_etl.errors import ChainError
 from lumen_etl.headers import Header
-from lumen_etl.ranges import Ranges, Span
+from lumen_etl.ranges import FIRST_LEDGER, Ranges, Span
 from lumen_etl.store.database import Connection, scalar
 
 
@@ -63,14 +63,14 @@ def record(connection: Connection, headers: Sequence[Header]) -> None:
     )
 
 
-def first_closed_since(connection: Connection, time: datetime) -> int | None:
-    query = "select sequence from lumen.ledgers where closed_at >= %s order by closed_at, sequence limit 1"
-    return scalar(connection, query, [time])  # type: ignore[no-any-return]
-
-
-def last_closed_until(connection: Connection, time: datetime) -> int | None:
-    query = "select sequence from lumen.ledgers where closed_at <= %s order by closed_at desc, sequence desc limit 1"
-    return scalar(connection, query, [time])  # type: ignore[no-any-return]
+def ledgers_between(
+    connection: Connection, since: datetime | None, until: datetime | None
+) -> tuple[int | None, int | None]:
+    """The first and last ledger that can have closed in that time, ends included, going by the stored ones."""
+    earlier = "select sequence from lumen.ledgers where closed_at < %s order by closed_at desc, sequence desc limit 1"
+    later = "select sequence - 1 from lumen.ledgers where closed_at > %s order by closed_at, sequence limit 1"
+    first = (scalar(connection, earlier, [since]) or FIRST_LEDGER - 1) + 1 if since else None
+    return first, scalar(connection, later, [until]) if until else None
 
 
 def broken_links(connection: Connection, span: Span) -> Ranges:

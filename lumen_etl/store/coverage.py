@@ -1,7 +1,7 @@
 """Which ledgers each table holds, for which contracts and at which version."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from psycopg.types.range import Range
 from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
 from lumen_etl.store.database import Connection
 from lumen_etl.store.scope import EVERY_CONTRACT, Scope
+from lumen_etl.store.tables import TableSpec
 
 ALL_LEDGERS = Span(FIRST_LEDGER, LAST_LEDGER)
 OUTDATED = "outdated"  # The version of rows whose inputs changed after they were built.
@@ -90,18 +91,37 @@ def read_coverage(connection: Connection, table: str, within: Span = ALL_LEDGERS
     )
 
 
+def watched_ledgers(connection: Connection, spec: TableSpec, contracts: Collection[str]) -> dict[str, Ranges]:
+    """For each contract, the ledgers that have gone into a table, even if retention has since dropped them."""
+    if not contracts:
+        return {}
+    rows = connection.execute(
+        """select contract_id, range_agg(ledgers) from
+           (select table_name, contract_id, ledgers from lumen.coverage where version = %s
+            union all select * from lumen.pruned) as held
+           where table_name = %s and contract_id = any(%s) group by 1""",
+        [spec.code_version, spec.latest_of or spec.name, [EVERY_CONTRACT, *contracts]],
+    )
+    held = {contract: to_ranges(ledgers) for contract, ledgers in rows}
+    general = held.get(EVERY_CONTRACT, Ranges())
+    return {contract: general | held[contract] if contract in held else general for contract in contracts}
+
+
 def record_coverage(connection: Connection, table: str, scope: Scope, version: str, source: str) -> None:
     """Call it under the publish lock, in the transaction that writes the rows."""
-    ledgers, keys = to_multirange(scope.span), scope.coverage_keys
-    connection.execute(
-        """update lumen.coverage set ledgers = ledgers - %s
-           where table_name = %s and ledgers && %s and (%s or contract_id = any(%s))""",
-        [ledgers, table, ledgers, not scope.contracts, keys],
+    parameters: dict[str, object] = {"table": table, "ledgers": to_multirange(scope.span), "keys": scope.coverage_keys}
+    parameters |= {"every": not scope.contracts, "version": version, "source": source}
+    displaced = connection.execute(
+        """update lumen.coverage set ledgers = ledgers - %(ledgers)s
+           where table_name = %(table)s and ledgers && %(ledgers)s and (%(every)s or contract_id = any(%(keys)s))""",
+        parameters,
     )
     connection.execute(
-        """insert into lumen.coverage as held select %s, unnest(%s::text[]), %s, %s, %s
+        """insert into lumen.coverage as held
+           select %(table)s, unnest(%(keys)s::text[]), %(version)s, %(source)s, %(ledgers)s
            on conflict (table_name, contract_id, version, source)
            do update set ledgers = held.ledgers + excluded.ledgers""",
-        [table, keys, version, source, ledgers],
+        parameters,
     )
-    connection.execute("delete from lumen.coverage where table_name = %s and isempty(ledgers)", [table])
+    if displaced.rowcount:
+        connection.execute("delete from lumen.coverage where table_name = %s and isempty(ledgers)", [table])

@@ -23,6 +23,16 @@ def all_columns(spec: TableSpec) -> sql.Composed:
     return names(column_names(spec))
 
 
+def column_value(spec: TableSpec, name: str) -> sql.Composable:
+    """A stored or looked-up column, in a query of the table under its own name."""
+    for lookup in spec.lookups:
+        if lookup.name == name:
+            return sql.SQL("exists (select from {} as listed where {} = {})").format(
+                physical(lookup.within), sql.Identifier("listed", lookup.key), sql.Identifier(spec.name, lookup.by)
+            )
+    return sql.Identifier(name)
+
+
 def column_definition(column: Column) -> sql.Composed:
     sql_type = SQL_TYPES[column.kind]
     collation = ' collate "C"' if sql_type == "text" else ""

@@ -5,7 +5,8 @@ segment. A row of `lumen.locators` holds one bucket of one write, so a search re
 and a bulk write adds thousands of rows, not millions. Entries are hints: a few are false, and none is missing.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,6 +78,30 @@ def locate(connection: Connection, terms: Sequence[Term], span: Span, segment_le
                 (ledger for ledger in set.intersection(*matches) if span.first <= ledger <= span.last), reverse=True
             )
             segment -= 1
+
+
+def ledgers_in_segment(connection: Connection, keys: Collection[Key], segment: int) -> dict[Key, set[int]]:
+    """For many keys of one lookup at once."""
+    if not keys:
+        return {}
+    prefixes = np.array([key.hash >> HASH_BITS - KEY_BITS for key in keys])
+    rows = connection.execute(
+        """select entries from (select bucket, array_agg(fingerprint) as wanted
+                                from unnest(%b::int4[], %b::int4[]) as key (bucket, fingerprint) group by 1) as keys
+           join lumen.locators using (bucket) where lookup = %s and segment = %s and fingerprints && wanted""",
+        [
+            (prefixes >> FINGERPRINT_BITS).tolist(),
+            (prefixes & (1 << FINGERPRINT_BITS) - 1).tolist(),
+            next(iter(keys)).lookup,
+            segment,
+        ],
+        binary=True,
+    )
+    entries = np.frombuffer(b"".join(held for (held,) in rows), "<i8")
+    found = defaultdict(set)
+    for entry in entries[np.isin(entries >> KEY_SHIFT, prefixes)].tolist():
+        found[entry >> KEY_SHIFT].add(segment + (entry & (1 << OFFSET_BITS) - 1))
+    return {key: found[key.hash >> HASH_BITS - KEY_BITS] for key in keys}
 
 
 def delete(connection: Connection, lookup: str, segment: int) -> None:

@@ -1,32 +1,42 @@
-"""Reads a page of a table with one row for each event, newest first, touching only the segments that can hold it."""
+"""Reads a page of a table, newest first, touching only the segments that can hold it."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from lumen_etl.ranges import Span
 from lumen_etl.store import locators
 from lumen_etl.store.coverage import ALL_LEDGERS
-from lumen_etl.store.database import Connection, scalar
+from lumen_etl.store.database import Connection
+from lumen_etl.store.tables import TableSpec
 
-Place = tuple[int, int]  # A ledger and a position.
+Row = tuple[Any, ...]  # It starts with its ledger and position.
 
-SCAN_SECS = 1.0
+SCAN_SECS = 0.8  # With the step that is under way by then, about a second.
 _LEDGERS_PER_SCAN = 200
-_ROW_ORDER = "ledger desc, position desc"
+_ROWS_PER_SIFT = 1000
+
+
+class Place(NamedTuple):
+    ledger: int
+    position: int
+    served: int = 0
+    """How many of this event's rows have been given, if a page ended among them."""
 
 
 @dataclass
 class Selection:
-    """`conditions` decide which rows match. `terms` only narrow the search, so each must follow from them."""
+    """`conditions` and `sift` decide which rows match. `terms` only narrow the search, and must follow from them."""
 
-    table: str
+    spec: TableSpec
     contract: str | None = None
     span: Span = ALL_LEDGERS
     conditions: list[str] = field(default_factory=list)
     parameters: list[Any] = field(default_factory=list)
     terms: list[locators.Term] = field(default_factory=list)
+    sift: Callable[[list[Row]], list[Row]] | None = None
+    """For what SQL cannot test, in a table with one row for each event."""
 
     def require(self, condition: str, *parameters: Any, term: locators.Term = ()) -> None:
         self.conditions.append(condition)
@@ -34,97 +44,145 @@ class Selection:
         if term:
             self.terms.append(term)
 
+    def require_equal(self, columns: Sequence[str], value: Any) -> None:
+        """Any one of the columns holds the value."""
+        if isinstance(value, str) and not is_storable(value):
+            return self.match_nothing()
+        is_located = not self.spec.latest_of and set(columns) <= set(self.spec.located_columns)
+        term = [locators.column_key(self.spec.name, name, value, self.contract) for name in columns if is_located]
+        either = " or ".join(f'"{name}" = %s' for name in columns)
+        return self.require(f"({either})", *[value] * len(columns), term=term)
+
+    def match_nothing(self) -> None:
+        self.span = Span(1, 0)
+
     def narrow(self, first: int | None, last: int | None) -> None:
         self.span = Span(
             max(self.span.first, first or 0), self.span.last if last is None else min(self.span.last, last)
         )
 
 
+def is_storable(text: str) -> bool:
+    return "\0" not in text and (text.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in text))
+
+
 @dataclass(frozen=True)
 class Page:
-    rows: list[tuple[Any, ...]]
-    """Each starts with its ledger and position."""
+    rows: list[Row]
     resume_at: Place | None
 
 
-def read_page(
-    connection: Connection,
-    segment_ledgers: int,
-    selection: Selection,
-    columns: str,
-    *,
-    limit: int,
-    offset: int = 0,
-    before: Place | None = None,
-    may_stop_early: bool = True,
-) -> Page:
-    """A filter that matches seldom can end the page early, after SCAN_SECS, with a place to resume at."""
-    conditions, parameters = list(selection.conditions), list(selection.parameters)
-    span = selection.span
-    if before:
-        span = Span(span.first, min(span.last, before[0] if before[1] else before[0] - 1))
-        conditions.append("(ledger < %s or position < %s)")
-        parameters += before
-    wanted, deadline = offset + limit + 1, time.monotonic() + SCAN_SECS
-    rows: list[tuple[Any, ...]] = []
-    for window, window_parameters, order, lowest in _windows(connection, segment_ledgers, selection, span):
-        rows += connection.execute(
-            f"""select ledger, position, {columns} from lumen_rows."{selection.table}"
-                where {" and ".join([window, *conditions])} order by {order} limit %s""",
-            [*window_parameters, *parameters, wanted - len(rows)],
+@dataclass(frozen=True)
+class Pager:
+    connection: Connection
+    segment_ledgers: int
+    memory: MutableMapping[Any, Any] = field(default_factory=dict)
+    """Where each table has rows. It holds until the next write."""
+
+    def page(
+        self,
+        selection: Selection,
+        columns: str,
+        *,
+        limit: int,
+        offset: int = 0,
+        before: Place | None = None,
+        may_stop_early: bool = True,
+    ) -> Page:
+        """A filter that matches seldom can end the page early, after SCAN_SECS, with a place to resume at."""
+        span, served = selection.span, before.served if before else 0
+        if before:
+            span = Span(span.first, min(span.last, before.ledger - (not before.position and not served)))
+        wanted, deadline = served + offset + limit + 1, time.monotonic() + SCAN_SECS
+        rows: list[Row] = []
+        stopped = None
+        for window in self._windows(selection, span):
+            reached: Place | None = before
+            while True:
+                count = _ROWS_PER_SIFT if selection.sift else wanted - len(rows)
+                found = self._read(selection, columns, window, reached, count)
+                rows += selection.sift(found) if selection.sift else found
+                reached = Place(*found[-1][:2]) if len(found) == count else None
+                if len(rows) < wanted and may_stop_early and len(rows) >= offset and time.monotonic() > deadline:
+                    stopped = reached or (Place(window.lowest, 0) if window.lowest > span.first else None)
+                if stopped or not reached or len(rows) >= wanted:
+                    break
+            if stopped or len(rows) >= wanted:
+                break
+        start = offset + sum(row[:2] == before[:2] for row in rows[:served]) if before else offset
+        end = start + limit
+        if len(rows) <= end:
+            return Page(rows[start:], stopped)
+        last = rows[end - 1][:2]
+        among = sum(row[:2] == last for row in rows[:end]) if rows[end][:2] == last else 0
+        return Page(rows[start:end], Place(last[0], last[1], among))
+
+    def _read(
+        self, selection: Selection, columns: str, window: "_Window", before: Place | None, count: int
+    ) -> list[Row]:
+        conditions, parameters = [window.condition, *selection.conditions], [*window.parameters, *selection.parameters]
+        if before:
+            conditions.append(f"ledger <= %s and (ledger < %s or position {'<=' if before.served else '<'} %s)")
+            parameters += before.ledger, before.ledger, before.position
+        order = "".join(f', "{selection.spec.name}"."{name}" desc' for name in selection.spec.key)
+        return self.connection.execute(
+            f"""select ledger, position, {columns} from lumen_rows."{selection.spec.name}"
+                where {" and ".join(conditions)} order by {window.order}ledger desc, position desc{order} limit %s""",
+            [*parameters, count],
             binary=True,
-        )
-        if len(rows) == wanted:
-            return Page(rows[offset:-1], rows[-2][:2])
-        if may_stop_early and len(rows) >= offset and time.monotonic() > deadline and lowest > span.first:
-            return Page(rows[offset:], (lowest, 0))
-    return Page(rows[offset:], None)
+        ).fetchall()
 
-
-def _windows(
-    connection: Connection, segment_ledgers: int, selection: Selection, span: Span
-) -> Iterator[tuple[str, Sequence[Any], str, int]]:
-    """Conditions that each cover part of one segment, with their parameters, ordering and lowest ledger."""
-    contract = selection.contract
-    if span.size < 1:
-        return
-    if selection.terms:
-        for located in locators.locate(connection, selection.terms, span, segment_ledgers):
-            for start in range(0, len(located), 64):
-                ledgers = located[start : start + 64]
-                if contract is None:
-                    yield "ledger = any(%s::int4[])", [ledgers], _ROW_ORDER, ledgers[-1]
-                else:
-                    yield "contract_id = %s and ledger = any(%s::int4[])", [contract, ledgers], _ROW_ORDER, ledgers[-1]
-        return
-    for held in _occupied(connection, segment_ledgers, selection, span):
-        for first, last in reversed(list(held.split(_LEDGERS_PER_SCAN))) if selection.conditions else [held]:
-            if contract is None:
-                yield "ledger between %s and %s", [first, last], _ROW_ORDER, first
-            else:
-                # Written so that only the contract's index gives the order, whatever the statistics suggest.
-                window = "ledger between %s and %s and (contract_id, ledger) between (%s, %s) and (%s, %s)"
-                yield window, [first, last, contract, first, contract, last], f"contract_id desc, {_ROW_ORDER}", first
-
-
-def _occupied(connection: Connection, segment_ledgers: int, selection: Selection, span: Span) -> Iterator[Span]:
-    """The part of each segment where there can be rows, newest first."""
-    lowest, highest = span.first - span.first % segment_ledgers, span.last
-    while highest >= lowest:
-        if selection.contract is None:
-            query = "select max(segment) from lumen.summaries where table_name = %s and segment between %s and %s"
-            segment = scalar(connection, query, [selection.table, lowest, highest])
-            found = [] if segment is None else [(segment, segment, segment + segment_ledgers - 1)]
-        else:
-            found = connection.execute(
-                """select segment, first_ledger, last_ledger from lumen.summaries
-                   where table_name = %s and contract_id = %s and segment between %s and %s
-                   order by segment desc limit 8""",
-                [selection.table, selection.contract, lowest, highest],
-            ).fetchall()
-        if not found:
+    def _windows(self, selection: Selection, span: Span) -> Iterator["_Window"]:
+        contract = selection.contract
+        own, values = ("contract_id = %s and ", [contract]) if contract else ("", [])
+        if span.size < 1:
             return
-        for _, first, last in found:
-            if (held := Span(max(first, span.first), min(last, span.last))).size > 0:
-                yield held
-        highest = found[-1][0] - 1
+        if selection.spec.latest_of:
+            yield _Window(own + "ledger between %s and %s", [*values, *span], span.first)
+        elif selection.terms:
+            for located in locators.locate(self.connection, selection.terms, span, self.segment_ledgers):
+                for start in range(0, len(located), 64):
+                    ledgers = located[start : start + 64]
+                    yield _Window(own + "ledger = any(%s::int4[])", [*values, ledgers], ledgers[-1])
+        else:
+            for held in self.occupied(selection.spec.name, contract, span):
+                for first, last in reversed(list(held.split(_LEDGERS_PER_SCAN))) if selection.conditions else [held]:
+                    if contract is None:
+                        yield _Window("ledger between %s and %s", [first, last], first)
+                    else:
+                        # Written so that only the contract's index gives the order, whatever the statistics suggest.
+                        condition = "ledger between %s and %s and (contract_id, ledger) between (%s, %s) and (%s, %s)"
+                        bounds = [first, last, contract, first, contract, last]
+                        yield _Window(condition, bounds, first, "contract_id desc, ")
+
+    def occupied(self, table: str, contract: str | None, span: Span) -> Iterator[Span]:
+        """The part of each segment where there can be rows, newest first."""
+        size = self.segment_ledgers
+        highest = span.last - span.last % size
+        while highest + size > span.first and (found := self._segments_from(table, contract, highest)):
+            for _, first, last in found:
+                if (held := Span(max(first, span.first), min(last, span.last))).size > 0:
+                    yield held
+            highest = found[-1][0] - size
+
+    def _segments_from(self, table: str, contract: str | None, highest: int) -> list[Row]:
+        if (found := self.memory.get(key := (table, contract, highest))) is None:
+            if contract is None:
+                query = """select segment, segment, segment + (%s - 1)::int8 from lumen.summaries
+                           where table_name = %s and segment <= %s order by segment desc limit 1"""
+                parameters: list[Any] = [self.segment_ledgers, table, highest]
+            else:
+                query = """select segment, first_ledger, last_ledger from lumen.summaries
+                           where table_name = %s and contract_id = %s and segment <= %s order by segment desc limit 8"""
+                parameters = [table, contract, highest]
+            found = self.memory[key] = self.connection.execute(query, parameters).fetchall()
+        return found
+
+
+class _Window(NamedTuple):
+    """Part of one segment."""
+
+    condition: str
+    parameters: Sequence[Any]
+    lowest: int
+    order: str = ""

@@ -1,8 +1,11 @@
 """One row of running totals, so that health checks and metrics never count anything."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lumen_etl.store.database import Connection
+
+TABLE_FAILURES = "table_failures:"  # With a table's name, a counter.
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Progress:
     follower_next: int | None
     retention_floor: int
     revision: int
-    """Rises whenever coverage or the wanted ranges change."""
+    """Rises whenever coverage, the wanted ranges, a declaration or what is known of a contract changes."""
 
     @property
     def lag(self) -> int:
@@ -57,3 +60,16 @@ def record_follower(connection: Connection, next_ledger: int) -> None:
 
 def record_error(connection: Connection) -> None:
     connection.execute("update lumen.progress set errors = errors + 1")
+
+
+def add_counts(connection: Connection, counts: Mapping[str, int]) -> None:
+    if names := sorted(name for name, count in counts.items() if count):
+        connection.execute(
+            """insert into lumen.counters as held select * from unnest(%s::text[], %s::int8[])
+               on conflict (name) do update set value = held.value + excluded.value""",
+            [names, [counts[name] for name in names]],
+        )
+
+
+def read_counts(connection: Connection) -> dict[str, int]:
+    return dict(connection.execute("select name, value from lumen.counters").fetchall())

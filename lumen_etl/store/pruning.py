@@ -9,7 +9,7 @@ from lumen_etl.store.database import Connection, Lock, lock_for_transaction
 from lumen_etl.store.ddl import physical
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
-from lumen_etl.store.tables import EVENTS
+from lumen_etl.store.tables import EVENTS, TableSpec
 
 
 def retention_floor(newest: int, retention: int, segment_ledgers: int) -> int:
@@ -64,8 +64,14 @@ def _prune_segment(connection: Connection, segment: int, floor: int, whole: bool
 
 
 def _forget(connection: Connection, floor: int, since: int = 0) -> None:
-    for table in ("coverage", "wanted", "skipped"):
-        name, gone = sql.Identifier("lumen", table), to_multirange(Span(since, floor - 1))
+    gone = to_multirange(Span(since, floor - 1))
+    connection.execute(
+        """insert into lumen.pruned as held
+           select table_name, contract_id, range_agg(ledgers * %s) from lumen.coverage where ledgers && %s group by 1, 2
+           on conflict (table_name, contract_id) do update set ledgers = held.ledgers + excluded.ledgers""",
+        [gone, gone],
+    )
+    for name in (sql.Identifier("lumen", table) for table in ("coverage", "wanted", "skipped")):
         connection.execute(
             sql.SQL("update {} set ledgers = ledgers - %s where ledgers && %s").format(name), [gone, gone]
         )
@@ -81,7 +87,8 @@ def erase(connection: Connection) -> None:
     with connection.transaction():
         lock_for_transaction(connection, Lock.PUBLISH)
         connection.execute(
-            "truncate lumen.coverage, lumen.wanted, lumen.skipped, lumen.summaries, lumen.contracts, lumen.locators"
+            """truncate lumen.coverage, lumen.wanted, lumen.skipped, lumen.pruned, lumen.summaries, lumen.contracts,
+               lumen.locators, lumen.sightings, lumen.versions, lumen.instances"""
         )
         connection.execute(
             "insert into lumen.rewinds (table_name, ledger) select name, %s from lumen.tables", [FIRST_LEDGER]
@@ -90,8 +97,7 @@ def erase(connection: Connection) -> None:
     for spec in declared:
         if spec.latest_of:
             connection.execute(sql.SQL("truncate {}").format(physical(spec.name)))
-        for name in segments.attached(connection, spec.name):  # One at a time, to stay within the lock table.
-            connection.execute(sql.SQL("drop table {}").format(physical(name)))
+        _drop_segments(connection, spec)
     # Last, because until the old hashes go, no writer can add the new chain to what is left of the old.
     with connection.transaction():
         connection.execute("truncate lumen.ledgers")
@@ -99,3 +105,25 @@ def erase(connection: Connection) -> None:
             """update lumen.progress set last_ledger = null, chain_tip = null, advanced_at = null, follower_next = null,
                retention_floor = 0, events_stored = 0"""
         )
+
+
+def drop_table(connection: Connection, spec: TableSpec) -> None:
+    """Removes a plugin's table and all record of it. Safe to run again after a crash."""
+    with connection.transaction():
+        lock_for_transaction(connection, Lock.PUBLISH)
+        connection.execute(sql.SQL("drop view if exists {}").format(sql.Identifier("public", spec.name)))
+        for table in ("coverage", "skipped", "pruned", "summaries"):
+            statement = sql.SQL("delete from {} where table_name = %s").format(sql.Identifier("lumen", table))
+            connection.execute(statement, [spec.name])
+        connection.execute("delete from lumen.locators where lookup = any(%s)", [locators.lookups_of(spec)])
+        connection.execute("insert into lumen.rewinds (table_name, ledger) values (%s, %s)", [spec.name, FIRST_LEDGER])
+    _drop_segments(connection, spec)
+    with connection.transaction():
+        connection.execute(sql.SQL("drop table {}").format(physical(spec.name)))
+        connection.execute("delete from lumen.tables where name = %s", [spec.name])
+        progress.record_change(connection)
+
+
+def _drop_segments(connection: Connection, spec: TableSpec) -> None:
+    for name in segments.attached(connection, spec.name):  # One at a time, to stay within the lock table.
+        connection.execute(sql.SQL("drop table {}").format(physical(name)))

@@ -1,15 +1,24 @@
 """Makes the database's tables and views match their declarations."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import msgspec
 from psycopg import errors, sql
 
 from lumen_etl.errors import PluginError, StoreError
 from lumen_etl.positions import INDEX_BITS, LAST_INDEX
-from lumen_etl.store import latest
+from lumen_etl.store import latest, progress
 from lumen_etl.store.database import Connection, Lock, lock_for_transaction
-from lumen_etl.store.ddl import column_definition, definitions, index_name, index_statements, names, physical
+from lumen_etl.store.ddl import (
+    column_definition,
+    column_value,
+    definitions,
+    index_name,
+    index_statements,
+    names,
+    physical,
+)
 from lumen_etl.store.tables import ORIGIN, Column, Kind, TableSpec
 
 _ROW_ID = sql.SQL(
@@ -28,7 +37,7 @@ def shown_columns(spec: TableSpec) -> list[Column]:
     position, closed_at, ledger, contract, tx_hash = ORIGIN
     row_id = Column(spec.id_column, Kind.TEXT, "Sorts in chain order. An event's id is the one Stellar RPC gives it.")
     created_at = Column("created_at", Kind.TIMESTAMP, "When the row was stored.")
-    return [row_id, contract, ledger, closed_at, tx_hash, *spec.columns, position, created_at]
+    return [row_id, contract, ledger, closed_at, tx_hash, *spec.own_columns, position, created_at]
 
 
 def declare_tables(connection: Connection, specs: Iterable[TableSpec]) -> dict[str, PluginError]:
@@ -40,6 +49,9 @@ def declare_tables(connection: Connection, specs: Iterable[TableSpec]) -> dict[s
     refused: dict[str, PluginError] = {}
     for spec in specs:
         if declared.get(spec.name) == spec or spec.latest_of in refused:
+            continue
+        if absent := [lookup.within for lookup in spec.lookups if lookup.within not in declared_tables(connection)]:
+            refused[spec.latest_of or spec.name] = PluginError(f"{spec.name} needs the table {absent[0]}")
             continue
         try:
             with connection.transaction():
@@ -59,6 +71,13 @@ def _check_succession(spec: TableSpec, old: TableSpec) -> None:
     remedy = f"restart with the current plugin, or raise its version to {old.version + 1}"
     if spec.versions < old.versions:
         raise PluginError(f"the database has a newer version of {spec.name}; {remedy}")
+    installed = dict(spec.extensions)
+    for name, version in () if spec.latest_of else old.extensions:
+        if installed.get(name, 0) < version:
+            raise PluginError(
+                f"{spec.name} has rows from version {version} of the extension {name}, which is not loaded; install it "
+                f"and restart, or drop its rows with `lumen-etl rebuild {name.partition('.')[0]} --force`"
+            )
     if not spec.latest_of and spec.layout != old.layout and spec.version == old.version:
         raise PluginError(f"the columns, key or indexes of {spec.name} differ from the database's; {remedy}")
 
@@ -66,7 +85,7 @@ def _check_succession(spec: TableSpec, old: TableSpec) -> None:
 def _declare(connection: Connection, spec: TableSpec, old: TableSpec | None) -> None:
     if old:
         _check_succession(spec, old)
-    if old is None or old.layout != spec.layout:
+    if old is None or (old.layout, old.lookups, old.public) != (spec.layout, spec.lookups, spec.public):
         view = sql.Identifier("public", spec.name)
         if old and old.public:
             connection.execute(sql.SQL("drop view if exists {}").format(view))
@@ -78,6 +97,20 @@ def _declare(connection: Connection, spec: TableSpec, old: TableSpec | None) -> 
             )
     if spec.public:
         _describe(connection, spec)
+    _store(connection, spec)
+
+
+def forget_extensions(connection: Connection, tables: Iterable[str]) -> None:
+    """Lets these tables be declared again with fewer extensions."""
+    with connection.transaction():
+        lock_for_transaction(connection, Lock.PUBLISH)
+        declared = declared_tables(connection)
+        for name in declared.keys() & set(tables):
+            _store(connection, replace(declared[name], extensions=()))
+
+
+def _store(connection: Connection, spec: TableSpec) -> None:
+    progress.record_change(connection)
     connection.execute(
         "insert into lumen.tables values (%s, %s) on conflict (name) do update set declaration = excluded.declaration",
         [spec.name, msgspec.json.encode(spec).decode()],
@@ -115,8 +148,8 @@ def _shown(spec: TableSpec, column: Column) -> sql.Composable:
     name = sql.Identifier(column.name)
     if column.name == spec.id_column:
         return sql.SQL('({}) collate "C" as {}').format(_ROW_ID, name)
-    template = {Kind.HASH: "encode({0}, 'hex') as {0}", Kind.DECODED: "{0}::jsonb as {0}"}.get(column.kind, "{0}")
-    return sql.SQL(template).format(name)
+    template = {Kind.HASH: "encode({}, 'hex') as {}", Kind.DECODED: "{}::jsonb as {}"}.get(column.kind, "{} as {}")
+    return sql.SQL(template).format(column_value(spec, column.name), name)
 
 
 def _describe(connection: Connection, spec: TableSpec) -> None:

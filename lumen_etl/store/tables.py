@@ -63,6 +63,18 @@ ORIGIN = (
 
 
 @dataclass(frozen=True)
+class Exists:
+    """A boolean column worked out when it is read: whether the latest table `within` has a row whose key is this
+    row's column `by`. So what is learned later needs no rebuild."""
+
+    name: str
+    description: str
+    within: str
+    key: str
+    by: str
+
+
+@dataclass(frozen=True)
 class TableSpec:
     name: str
     description: str
@@ -77,11 +89,14 @@ class TableSpec:
     public: bool = True
     needs_state: bool = False
     """It is built from more than `getEvents` gives, so only where whole ledgers were read."""
+    lookups: tuple[Exists, ...] = ()
+    extensions: tuple[tuple[str, int], ...] = ()
+    """The name and version of each extension of it, or of a table that it is built from."""
 
     @property
     def code_version(self) -> str:
-        """Changes with the table's own version and with that of any table it is built from."""
-        return ".".join(map(str, self.versions))
+        """Changes with the table's own version and extensions, and with those of any table it is built from."""
+        return ".".join(map(str, self.versions)) + (f"+{_digest(self.extensions)}" if self.extensions else "")
 
     @property
     def versions(self) -> tuple[int, ...]:
@@ -100,17 +115,26 @@ class TableSpec:
     def layout(self) -> str:
         """A short digest of all that DDL depends on."""
         columns = sorted((name, kind.value) for name, kind in self.shape)
-        return hashlib.sha256(json.dumps([columns, self.key, self.indexes, self.id_column]).encode()).hexdigest()[:6]
+        return _digest([columns, self.key, self.indexes, self.id_column])
 
     @property
     def stored_columns(self) -> tuple[Column, ...]:
         return (*ORIGIN, *self.columns)
 
     @property
+    def own_columns(self) -> tuple[Column, ...]:
+        """Stored or looked up."""
+        return (*self.columns, *(Column(lookup.name, Kind.BOOLEAN, lookup.description) for lookup in self.lookups))
+
+    @property
     def located_columns(self) -> tuple[str, ...]:
         """Text that leads an index, which a locator can find without visiting every segment."""
         leaders = {index[0] for index in self.indexes}
         return tuple(c.name for c in self.columns if c.name in leaders and c.kind in (Kind.TEXT, Kind.ADDRESS))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:6]
 
 
 RAW_EVENT_COLUMNS = (

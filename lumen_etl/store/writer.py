@@ -6,17 +6,20 @@ their coverage: as the segment itself if they are many, or merged into it if the
 
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import Self
 
 from psycopg import errors, sql
 
 from lumen_etl.concurrency import CORES, ordered_map
+from lumen_etl.contracts.spec import Code
+from lumen_etl.contracts.timeline import Sighting
 from lumen_etl.errors import StoreError
 from lumen_etl.headers import Header
-from lumen_etl.store import chain, latest, progress, segments, summaries
-from lumen_etl.store.coverage import OUTDATED, read_coverage, record_coverage
+from lumen_etl.store import chain, executables, latest, progress, segments, specs, summaries
+from lumen_etl.store.coverage import OUTDATED, read_coverage, record_coverage, watched_ledgers
 from lumen_etl.store.database import Connection, Database, Lock, lock_for_transaction, scalar
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
@@ -42,13 +45,15 @@ class SegmentWriter:
     """Borrows a connection, and closes it if the write fails."""
 
     def __init__(
-        self, database: Database, connection: Connection, specs: Sequence[TableSpec], first_ledger: int
+        self, database: Database, connection: Connection, tables: Sequence[TableSpec], first_ledger: int
     ) -> None:
         self.segment = database.segment_of(first_ledger)
         self._database = database
         self._connection = connection
-        self._tables = {spec.name: StagedTable(self._connection, spec, self.segment) for spec in specs}
+        self._tables = {spec.name: StagedTable(self._connection, spec, self.segment) for spec in tables}
         self._headers: list[Header] = []
+        self._sightings: dict[str, list[Sighting]] = defaultdict(list)
+        self._codes: dict[str, Code] = {}
         self._published = False
 
     def __enter__(self) -> Self:
@@ -65,9 +70,15 @@ class SegmentWriter:
         else:
             self._connection.close()  # Rolls back what is unfinished, and frees the segment's lock.
 
+    def add_code(self, sightings: executables.Sightings, codes: Iterable[Code]) -> None:
+        """What the next ledgers show of contracts' code."""
+        for subject, own in sightings.items():
+            self._sightings[subject] += own
+        self._codes |= {code.wasm_hash: code for code in codes}
+
     def add(self, headers: Sequence[Header], rows: Mapping[str, EncodedRows]) -> None:
         """The next ledgers. `headers` is empty for rows built from the database."""
-        if headers and not self._headers:
+        if len(headers) > 1 and not self._headers:
             chain.check(self._connection, headers)  # Refuses a stranger before loading a whole segment of it.
         self._headers += headers
         for name, encoded in rows.items():
@@ -153,8 +164,17 @@ class SegmentWriter:
                 for name in declared.keys() - outcomes.keys() - {spec.name for spec in RAW_TABLES}:
                     for held in list(read_coverage(connection, name, scope.span).scopes(scope)):
                         record_coverage(connection, name, held, OUTDATED, PLUGIN_SOURCE)
+            if self._headers:
+                self._record_code(scope, gains[EVENTS.name])
             progress.record_change(connection)
             if any(table.replaces_segment for table in self._tables.values()):
                 connection.execute(segments.BRIEF_LOCK_WAIT)
             for table in self._tables.values():
                 table.attach()
+
+    def _record_code(self, scope: Scope, emitters: Iterable[str]) -> None:
+        specs.record_specs(self._connection, self._codes.values())
+        executables.record(self._connection, self._sightings)
+        watched = watched_ledgers(self._connection, EVENTS, scope.coverage_keys).values()
+        since = max(island.first for ledgers in watched if (island := ledgers.span_of(scope.span.first)))
+        specs.want_instances(self._connection, list(emitters), unbroken_since=since)

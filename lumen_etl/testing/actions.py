@@ -12,6 +12,7 @@ from stellar_sdk import scval as sdk
 from lumen_etl.addresses import ANY_ADDRESS
 
 Action = xdr.ContractEvent | xdr.LedgerEntryChange
+INSTANCE_KEY = xdr.SCVal(xdr.SCValType.SCV_LEDGER_KEY_CONTRACT_INSTANCE)
 
 
 def account(name: str) -> str:
@@ -83,20 +84,46 @@ def _durability(temporary: bool) -> xdr.ContractDataDurability:
     return xdr.ContractDataDurability.TEMPORARY if temporary else xdr.ContractDataDurability.PERSISTENT
 
 
-def write(owner: str, key: Any, value: Any, *, created: bool = False, temporary: bool = False) -> xdr.LedgerEntryChange:
+def _entry(data: xdr.LedgerEntryData, kind: str) -> xdr.LedgerEntryChange:
+    entry = xdr.LedgerEntry(xdr.Uint32(0), data, xdr.LedgerEntryExt(0))
+    return xdr.LedgerEntryChange(xdr.LedgerEntryChangeType[f"LEDGER_ENTRY_{kind.upper()}"], **{kind: entry})  # type: ignore[arg-type]
+
+
+def write(
+    owner: str, key: Any, value: Any, *, created: bool = False, restored: bool = False, temporary: bool = False
+) -> xdr.LedgerEntryChange:
     address = Address(owner).to_xdr_sc_address()
     data = xdr.ContractDataEntry(xdr.ExtensionPoint(0), address, scval(key), _durability(temporary), scval(value))
-    entry = xdr.LedgerEntry(
-        xdr.Uint32(0), xdr.LedgerEntryData(xdr.LedgerEntryType.CONTRACT_DATA, contract_data=data), xdr.LedgerEntryExt(0)
-    )
-    if created:
-        return xdr.LedgerEntryChange(xdr.LedgerEntryChangeType.LEDGER_ENTRY_CREATED, created=entry)
-    return xdr.LedgerEntryChange(xdr.LedgerEntryChangeType.LEDGER_ENTRY_UPDATED, updated=entry)
+    kind = "created" if created else "restored" if restored else "updated"
+    return _entry(xdr.LedgerEntryData(xdr.LedgerEntryType.CONTRACT_DATA, contract_data=data), kind)
+
+
+def instance(
+    owner: str, code: bytes | xdr.ContractExecutable | None, storage: Any = None, *, created: bool = False
+) -> xdr.LedgerEntryChange:
+    """`code` is a WASM hash, or None for a Stellar Asset Contract. `storage` is a Map, or a list of pairs."""
+    if not isinstance(code, xdr.ContractExecutable):
+        kind = xdr.ContractExecutableType(0 if code else 1)
+        code = xdr.ContractExecutable(kind, wasm_hash=xdr.Hash(code) if code else None)
+    pairs = storage.items() if isinstance(storage, dict) else storage or ()
+    entries = xdr.SCMap([xdr.SCMapEntry(scval(key), scval(item)) for key, item in pairs]) if storage else None
+    value = xdr.SCVal(xdr.SCValType.SCV_CONTRACT_INSTANCE, instance=xdr.SCContractInstance(code, entries))
+    return write(owner, INSTANCE_KEY, value, created=created)
+
+
+def upload(module: bytes) -> xdr.LedgerEntryChange:
+    code = xdr.ContractCodeEntry(xdr.ContractCodeEntryExt(0), xdr.Hash(hashlib.sha256(module).digest()), module)
+    return _entry(xdr.LedgerEntryData(xdr.LedgerEntryType.CONTRACT_CODE, contract_code=code), "created")
+
+
+def evict(owner: str, key: Any, *, temporary: bool = False) -> xdr.LedgerKey:
+    """For `Chain.close`, since it belongs to no transaction."""
+    data = xdr.LedgerKeyContractData(Address(owner).to_xdr_sc_address(), scval(key), _durability(temporary))
+    return xdr.LedgerKey(xdr.LedgerEntryType.CONTRACT_DATA, contract_data=data)
 
 
 def remove(owner: str, key: Any, *, temporary: bool = False) -> xdr.LedgerEntryChange:
-    data = xdr.LedgerKeyContractData(Address(owner).to_xdr_sc_address(), scval(key), _durability(temporary))
-    removed = xdr.LedgerKey(xdr.LedgerEntryType.CONTRACT_DATA, contract_data=data)
+    removed = evict(owner, key, temporary=temporary)
     return xdr.LedgerEntryChange(xdr.LedgerEntryChangeType.LEDGER_ENTRY_REMOVED, removed=removed)
 
 

@@ -49,9 +49,11 @@ class Chain:
     def meta(self, sequence: int) -> bytes:
         return self._ledgers[sequence - self.first]
 
-    def close(self, *transactions: Transaction | Action) -> int:
+    def close(self, *items: Transaction | Action | xdr.LedgerKey) -> int:
         """Closes the next ledger and returns its sequence. A bare action is a transaction of its own."""
         sequence = self.latest + 1
+        evicted = [item for item in items if isinstance(item, xdr.LedgerKey)]
+        transactions = [item for item in items if not isinstance(item, xdr.LedgerKey)]
         applied = [
             _applied(item if isinstance(item, Transaction) else transaction(item), self._hash + position.to_bytes(4))
             for position, item in enumerate(transactions)
@@ -60,7 +62,7 @@ class Chain:
         tx_set = xdr.GeneralizedTransactionSet(1, xdr.TransactionSetV1(xdr.Hash(self._hash), []))
         self._hash = hashlib.sha256(header.to_xdr_bytes()).digest()
         entry = xdr.LedgerHeaderHistoryEntry(xdr.Hash(self._hash), header, xdr.LedgerHeaderHistoryEntryExt(0))
-        meta = xdr.LedgerCloseMetaV2(xdr.LedgerCloseMetaExt(0), entry, tx_set, applied, [], [], xdr.Uint64(0), [])
+        meta = xdr.LedgerCloseMetaV2(xdr.LedgerCloseMetaExt(0), entry, tx_set, applied, [], [], xdr.Uint64(0), evicted)
         self._ledgers.append(xdr.LedgerCloseMeta(2, v2=meta).to_xdr_bytes())
         return sequence
 

@@ -1,4 +1,4 @@
-"""The demo's simulated activity: payments, a token and a pool. A ledger's content follows from its sequence."""
+"""Simulated activity: payments, a token and a pool. A ledger's content follows from its sequence."""
 
 import random
 
@@ -18,17 +18,17 @@ from lumen_etl.testing.actions import (
 )
 from lumen_etl.testing.chain import SIMULATED
 
-_USDC_ASSET = f"USDC:{account('simulated issuer')}"
-XLM, USDC = (str(SIMULATED.asset_contract(asset)) for asset in ("native", _USDC_ASSET))
+USDC_ASSET = f"USDC:{account('simulated issuer')}"
+XLM, USDC = (str(SIMULATED.asset_contract(asset)) for asset in ("native", USDC_ASSET))
 TOKEN, POOL = contract("simulated token"), contract("simulated pool")
-_USERS = [account(f"simulated user {number}") for number in range(24)]
+USERS = [account(f"simulated user {number}") for number in range(24)]
 
 
 def simulated_transactions(sequence: int) -> list[Transaction]:
     rng = random.Random(sequence)
     transactions = []
     for _ in range(rng.randint(1, 4)):
-        user, other = rng.sample(_USERS, 2)
+        user, other = rng.sample(USERS, 2)
         fee = event(XLM, ["fee", user], 100)
         transactions.append(transaction(*_actions(rng, user, other), fee=fee, failed=rng.random() < 0.1))
     return transactions
@@ -40,15 +40,15 @@ def _actions(rng: random.Random, user: str, other: str) -> list[Action]:
         case 0:
             return [mint(TOKEN, user, amount), write(TOKEN, ["LastMint", user], amount)]
         case 1:
-            return [burn(USDC, user, amount, asset=_USDC_ASSET)]
+            return [burn(USDC, user, amount, asset=USDC_ASSET)]
         case 2:
             bought = amount * rng.randint(220, 240) // 1000
             swap = {"amount_0_in": amount, "amount_0_out": 0, "amount_1_in": 0, "amount_1_out": bought, "to": user}
             return [
                 transfer(XLM, user, POOL, amount, asset="native"),
-                transfer(USDC, POOL, user, bought, asset=_USDC_ASSET),
+                transfer(USDC, POOL, user, bought, asset=USDC_ASSET),
                 event(POOL, [sdk.to_string("SoroswapPair"), "swap"], swap),
             ]
         case 3 | 4:
             return [transfer(XLM, user, other, amount, asset="native")]
-    return [transfer(USDC, user, other, amount, asset=_USDC_ASSET)]
+    return [transfer(USDC, user, other, amount, asset=USDC_ASSET)]

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -18,13 +18,14 @@ from lumen_etl.headers import Header
 from lumen_etl.pipeline.batch import Batch
 from lumen_etl.positions import format_id
 from lumen_etl.testing.chain import Ledgers
+from lumen_etl.testing.rpc_state import Function, State
 from lumen_etl.xdr.scan import ScannedLedger, Scanner
 
 Json = dict[str, Any]
 
 INVALID_REQUEST, NO_SUCH_METHOD, INVALID_PARAMS = -32600, -32601, -32602
 SCAN_WINDOW = 10_000
-_MAX_EVENTS, _MAX_LEDGERS = 10_000, 200
+_MAX_EVENTS, _MAX_LEDGERS, _MAX_KEYS = 10_000, 200, 200
 
 
 class RpcFault(Exception):
@@ -48,6 +49,8 @@ class _Query(msgspec.Struct, rename="camel"):
     start_ledger: int = 0
     end_ledger: int = 0
     filters: list[_Filter] | None = None
+    keys: list[bytes] = []
+    transaction: str = ""
     pagination: _Pagination = msgspec.field(default_factory=_Pagination)
 
 
@@ -56,6 +59,7 @@ class History:
 
     def __init__(self, ledgers: Ledgers) -> None:
         self.ledgers = ledgers
+        self.state = State(ledgers)
         self._scanner, self._lock = Scanner(), threading.Lock()
         self.header: Callable[[int], Header] = lru_cache(20_000)(self._header)
         self.events: Callable[[int], list[Json]] = lru_cache(200)(self._events)
@@ -113,9 +117,17 @@ class Node:
     oldest: int
     latest: int
     retention: int
+    functions: Mapping[tuple[str, str], Function]
 
     def call(self, method: str, params: Any) -> Json:
-        paged = {"getEvents": self._get_events, "getLedgers": self._get_ledgers}
+        with_params: dict[str, Callable[[_Query], Json]] = {
+            "getEvents": self._get_events,
+            "getLedgers": self._get_ledgers,
+            "getLedgerEntries": self._get_ledger_entries,
+            "simulateTransaction": lambda query: self.history.state.simulate(
+                query.transaction, self.functions, self.latest
+            ),
+        }
         plain = {
             "getHealth": self._get_health,
             "getNetwork": self._get_network,
@@ -123,10 +135,10 @@ class Node:
         }
         if method in plain:
             return plain[method]()
-        if method not in paged:
+        if method not in with_params:
             raise RpcFault(NO_SUCH_METHOD, "method not found")
         try:
-            return paged[method](msgspec.convert(_without_nulls(params or {}), _Query))
+            return with_params[method](msgspec.convert(_without_nulls(params or {}), _Query))
         except msgspec.ValidationError as error:
             raise RpcFault(INVALID_PARAMS, f"invalid parameters: {error}") from None
 
@@ -182,6 +194,17 @@ class Node:
         _require(self.oldest <= start <= self.latest, INVALID_REQUEST, f"start ledger ({start}) {held}")
         last = min(start + (limit or 50) - 1, self.latest)
         return {"ledgers": [self._ledger(n) for n in range(start, last + 1)], "cursor": str(last), **self._bounds(int)}
+
+    def _get_ledger_entries(self, query: _Query) -> Json:
+        too_many = f"key count ({len(query.keys)}) exceeds maximum supported ({_MAX_KEYS})"
+        _require(len(query.keys) <= _MAX_KEYS, INVALID_PARAMS, too_many)
+        try:
+            keys = [xdr.LedgerKey.from_xdr_bytes(key) for key in query.keys]
+        except (ValueError, EOFError):
+            raise RpcFault(INVALID_PARAMS, "cannot unmarshal key") from None
+        _require(not any(key.ttl for key in keys), INVALID_PARAMS, "ledger ttl entries cannot be queried directly")
+        latest = self.history.ledgers.latest  # A lagging node's state is not kept.
+        return {"entries": self.history.state.entries(keys, latest), "latestLedger": latest}
 
     def _get_events(self, query: _Query) -> Json:
         cursor, limit, filters = query.pagination.cursor, query.pagination.limit or 100, query.filters or []

@@ -13,6 +13,7 @@ import msgspec
 from lumen_etl.settings import host_and_port
 from lumen_etl.testing.chain import Ledgers
 from lumen_etl.testing.rpc_methods import INVALID_REQUEST, History, Node, RpcFault
+from lumen_etl.testing.rpc_state import Function
 
 _MAX_BODY_BYTES = 512 << 10
 _OVER_TIME_BUDGET = -32001, "request exceeded processing limit threshold"
@@ -39,6 +40,8 @@ class DevRpc:
         """Requests go in turn to nodes that are this many ledgers behind."""
         self.slow_above_ledgers: int | None = None
         """`getLedgers` runs over its time budget for a larger limit."""
+        self.functions: dict[tuple[str, str], Function] = {}
+        """What `simulateTransaction` runs, by contract and function name."""
         self.calls: Counter[str] = Counter()
         self.is_closed = False
         self.replace_chain(ledgers)
@@ -86,9 +89,8 @@ class DevRpc:
         history = self._history
         ledgers = history.ledgers
         latest = max(ledgers.latest - self.node_lags[next(self._turns) % len(self.node_lags)], ledgers.first)
-        result = Node(history, max(ledgers.first, latest - self.retention + 1), latest, self.retention).call(
-            method, params
-        )
+        oldest = max(ledgers.first, latest - self.retention + 1)
+        result = Node(history, oldest, latest, self.retention, self.functions).call(method, params)
         if self.slow_above_ledgers and len(result.get("ledgers", ())) > self.slow_above_ledgers:
             raise RpcFault(*_OVER_TIME_BUDGET)
         return result

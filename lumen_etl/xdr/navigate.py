@@ -1,13 +1,15 @@
-"""Steps into columns of ScVal vecs and maps."""
+"""Steps into columns of ScVal vecs, maps and contract instances."""
+
+from functools import cache
 
 import numpy as np
 import polars as pl
 
 from lumen_etl.native.jit import Ints, kernel
 from lumen_etl.native.memory import get_i32, get_u32
-from lumen_etl.native.slices import NULL, Slices, address_of, scratch
+from lumen_etl.native.slices import NULL, Slices, address_of, grouped, scratch
 from lumen_etl.xdr import tags
-from lumen_etl.xdr.program import value_program
+from lumen_etl.xdr.program import Program, compile_type, value_program
 from lumen_etl.xdr.walker import STACK_SLOTS, walk
 
 
@@ -18,6 +20,73 @@ def vec_item(values: pl.Series, index: int) -> pl.Series:
 
 def map_value(values: pl.Series, key_xdr: bytes) -> pl.Series:
     return _child(values, tags.MAP, 0, key_xdr)
+
+
+def vec_items(values: pl.Series) -> pl.Series:
+    """A list for each Vec, and an empty one for any other value."""
+    slices, program = Slices.of(values), value_program()
+    room = slices.total_size // 4
+    items, counts = Slices(scratch(room), scratch(room), slices.owner), scratch(len(slices))
+    work = scratch(STACK_SLOTS), scratch(1)
+    _spread(slices.addresses, slices.sizes, program.code, program.entry, work, items.addresses, items.sizes, counts)
+    return grouped(items.take(np.arange(counts.sum())).binary(), counts)
+
+
+def instance_executable(values: pl.Series) -> pl.Series:
+    """The ContractExecutable of each contract instance."""
+    slices = Slices.of(values)
+    return Slices(slices.addresses + 4, _executable_sizes(slices), slices.owner).binary()
+
+
+def instance_storage(values: pl.Series) -> pl.Series:
+    """The storage of each contract instance as a Map, which it is but for the tag."""
+    slices = Slices.of(values)
+    skipped = 4 + (sizes := _executable_sizes(slices))
+    rest = Slices(slices.addresses + skipped, np.where(sizes < 0, NULL, slices.sizes - skipped), slices.owner)
+    return pl.select(pl.lit(tags.MAP.to_bytes(4)) + rest.binary()).to_series()
+
+
+@cache
+def _executable_program() -> Program:
+    return compile_type("ContractExecutable", {})
+
+
+def _executable_sizes(instances: Slices) -> Ints:
+    program, sizes = _executable_program(), instances.sizes.copy()
+    _measure_executables(instances.addresses, sizes, program.code, program.entry, scratch(STACK_SLOTS), scratch(1))
+    return sizes
+
+
+@kernel
+def _measure_executables(addresses: Ints, sizes: Ints, program: Ints, entry: int, stack: Ints, marks: Ints) -> None:
+    for row in range(len(sizes)):
+        at, end = addresses[row] + 4, addresses[row] + sizes[row]
+        is_instance = at <= end and get_i32(at - 4) == tags.CONTRACT_INSTANCE
+        sizes[row] = max(walk(program, entry, at, end, stack, marks) - at, NULL) if is_instance else NULL
+
+
+@kernel
+def _spread(
+    addresses: Ints,
+    sizes: Ints,
+    program: Ints,
+    entry: int,
+    work: tuple[Ints, Ints],
+    item_addresses: Ints,
+    item_sizes: Ints,
+    counts: Ints,
+) -> None:
+    item = 0
+    for row in range(len(sizes)):
+        at, end, first = addresses[row] + 12, addresses[row] + sizes[row], item
+        if at <= end and get_i32(at - 12) == tags.VEC and get_i32(at - 8) == 1:
+            for _ in range(get_u32(at - 4)):
+                after = walk(program, entry, at, end, work[0], work[1])
+                if after < 0:
+                    break
+                item_addresses[item], item_sizes[item] = at, after - at
+                item, at = item + 1, after
+        counts[row] = item - first
 
 
 def _child(values: pl.Series, tag: int, index: int, key_xdr: bytes) -> pl.Series:

@@ -9,8 +9,8 @@ from lumen_etl.xdr.walker import MARK_BITS, UNKNOWN_TAG, walk
 # Marks. The header's come first, and index the `header` array.
 HASH, PROTOCOL, PARENT, CLOSE_TIME, SEQUENCE, HEADER_END = range(6)
 TRANSACTION, RESULT, OPERATION, AFTER_OPERATIONS, CALL_EVENTS, STAGE, UPGRADES, EVICTIONS = range(6, 14)
-EMITTER, EVENT_TYPE, OWNER, DURABILITY, PART, END = range(14, 20)
-CREATED, UPDATED, REMOVED, RESTORED, EVICTED = range(20, 25)
+EMITTER, EVENT_TYPE, OWNER, DURABILITY, PART, END, CODE = range(14, 21)
+CREATED, UPDATED, REMOVED, RESTORED, EVICTED = range(21, 26)
 
 MARKS = {
     "LedgerHeaderHistoryEntry.hash": HASH,
@@ -42,6 +42,7 @@ MARKS = {
     "ContractDataEntry.durability": DURABILITY,
     "ContractDataEntry.val": PART,
     "ContractDataEntry.val$": END,
+    "ContractCodeEntry.code": CODE,
     "LedgerKey.contractData.contract": OWNER,
     "LedgerKey.contractData.key": PART,
     "LedgerKey.contractData.durability": DURABILITY,
@@ -96,15 +97,15 @@ def _is_wanted(contract: int, wanted: Ints) -> bool:
 
 
 @kernel
-def number_records(marks: Ints, wanted: Ints, header: Ints, records: Ints, wanted_groups: Ints) -> int:
+def number_records(marks: Ints, wanted: Ints, header: Ints, records: Ints, wanted_groups: Ints, codes: Ints) -> int:
     """Fills a record for every event and change, before any filter, and returns their count or a fault.
 
     For now PAYLOAD is the record's first mark, and TX_HASH and HAS_CONTRACT are addresses. GROUP numbers the
-    ledger's operations from 1, and is 0 outside one.
+    ledger's operations from 1, and is 0 outside one. `codes` gets a count, then the address of each WASM module.
     """
     count = transaction = tx_hash = succeeded = operation = groups = first_group = group = 0
     slot = change_type = event_index = change_index = charges = refunds = late_refunds = 0
-    wanted_groups[0] = 0
+    wanted_groups[0] = codes[0] = 0
     for number in range(1, marks[0] + 1):
         mark, at, record = marks[number] & _MARK_MASK, marks[number] >> MARK_BITS, count * WIDTH
         if mark >= CREATED:
@@ -139,6 +140,9 @@ def number_records(marks: Ints, wanted: Ints, header: Ints, records: Ints, wante
             if group and records[record + WANTED]:
                 wanted_groups[group] = 1
             count += 1
+        elif mark == CODE:
+            codes[0] += 1
+            codes[codes[0]] = at
         elif mark <= HEADER_END:
             header[mark] = at
         elif mark == TRANSACTION:

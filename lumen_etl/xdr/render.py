@@ -64,6 +64,14 @@ def to_text(values: Slices, *accepted_tags: int) -> pl.Series:
     return _run(values, sum(1 << tag for tag in accepted_tags)).text()
 
 
+def json_of(values: pl.Series) -> pl.Series:
+    return to_json(Slices.of(values))
+
+
+def text_of(values: pl.Series, *accepted_tags: int) -> pl.Series:
+    return to_text(Slices.of(values), *accepted_tags)
+
+
 def _run(values: Slices, plain_tags: int) -> Slices:
     out, target = Slices.allocate(len(values), _MAX_GROWTH * values.total_size + _SLACK)
     program = value_program()

@@ -42,6 +42,8 @@ class ScannedLedger:
     header: Header
     records: Ints
     payload: Buffer
+    wasms: tuple[bytes, ...] = ()
+    """The modules that it uploaded or restored."""
 
 
 @cache
@@ -78,6 +80,7 @@ class Scanner:
         self._payload: Buffer = np.empty(4 * size, np.uint8)
         self._marks = scratch(size // 2)
         self._groups = scratch(size // 4)
+        self._codes = scratch(size // 32)
         self._records = scratch(size // 20 * records.WIDTH)
 
     def scan(self, read_into: Callable[[memoryview], int], count: int) -> Iterator[ScannedLedger]:
@@ -114,7 +117,9 @@ class Scanner:
         return ledger
 
     def _collect(self) -> ScannedLedger:
-        count = records.number_records(self._marks, self._wanted, self._header, self._records, self._groups)
+        count = records.number_records(
+            self._marks, self._wanted, self._header, self._records, self._groups, self._codes
+        )
         if count < 0:
             raise _error(count)
         kept, size = records.copy_payloads(self._marks, self._records, count, self._groups, address_of(self._payload))
@@ -122,7 +127,12 @@ class Scanner:
             self._read_header(),
             self._records[: kept * records.WIDTH].reshape(-1, records.WIDTH).copy(),
             self._payload[:size].copy(),
+            tuple(map(self._read_opaque, self._codes[1 : 1 + self._codes[0]].tolist())),
         )
+
+    def _read_opaque(self, address: int) -> bytes:
+        data = self._input.data[address - address_of(self._input) :]
+        return bytes(data[4 : 4 + int.from_bytes(data[:4])])
 
     def _read_header(self) -> Header:
         offsets, data = (self._header - address_of(self._input)).tolist(), self._input.data

@@ -2,12 +2,13 @@
 
 import polars as pl
 
-from lumen_etl.plugin import Address, Amount, AppendTable, Network, Text, hookimpl, table, topic, topic_count, value
+from lumen_etl.plugin import Address, Amount, AppendTable, Network, Text, hookimpl, table, topic, value
+from lumen_plugins.token_events import NAMES, fungible_moves, verified_asset
 
 
 @table(
     version=1,
-    events=["transfer", "mint", "burn", "clawback"],
+    events=NAMES,
     columns=[
         Text("kind", "`transfer`, `mint`, `burn` or `clawback`."),
         Address("from_addr", "Who paid. Null for a mint."),
@@ -20,37 +21,10 @@ from lumen_etl.plugin import Address, Amount, AppendTable, Network, Text, hookim
 )
 def transfers(events: pl.DataFrame, network: Network) -> pl.DataFrame:
     """One row for each transfer, mint, burn or clawback of a fungible token."""
-    kind, parties, first, second = pl.col("kind"), pl.col("parties"), pl.col("first"), pl.col("second")
-    moves = events.select(
-        "event_id",
-        "contract_id",
-        kind=topic(0).symbol(),
-        first=topic(1).address(),
-        second=topic(2).address(),
-        parties=topic_count() - 1 - topic(-1).is_string(),
-        claimed_asset=topic(-1).string(),
-        amount=pl.coalesce(value().i128(), value().field("amount").i128()),
-        to_muxed_id=value().field("to_muxed_id").text(),
-        is_nft=value().field("token_id").exists(),
-    ).filter(
-        pl.col("amount").is_not_null() & ~pl.col("is_nft") & kind.is_not_null() & first.is_not_null(),
-        ((parties == 1) & (kind != "transfer")) | ((parties == 2) & (kind != "burn") & second.is_not_null()),
+    moves = fungible_moves(events).with_columns(
+        claimed=topic(-1).string(), to_muxed_id=value().field("to_muxed_id").text()
     )
-    # Older mints and clawbacks name the admin first, so the holder is the last address.
-    holder = pl.coalesce(second, first)
-    return moves.with_columns(
-        from_addr=pl.when(kind == "transfer").then(first).when(kind != "mint").then(holder),
-        to_addr=pl.when(kind.is_in(["transfer", "mint"])).then(holder),
-        asset=_verified_asset(moves["claimed_asset"], network),
-    )
-
-
-def _verified_asset(claims: pl.Series, network: Network) -> pl.Expr:
-    """Any contract can name an asset. Only the contract whose address derives from it is believed."""
-    assets = claims.drop_nulls().unique()
-    contracts = pl.Series([network.asset_contract(asset) for asset in assets.to_list()], dtype=pl.String)
-    genuine = pl.col("claimed_asset").replace_strict(assets, contracts, default=None)
-    return pl.when(genuine == pl.col("contract_id")).then("claimed_asset")
+    return moves.with_columns(asset=verified_asset(moves, "claimed", network))
 
 
 @hookimpl

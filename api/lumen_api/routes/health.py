@@ -3,26 +3,45 @@
 from typing import Any
 
 import psycopg
-from flask import Blueprint, Response
+from apiflask import APIBlueprint
+from flask import Response
 
+from lumen_api import shapes
+from lumen_api.access import needs
 from lumen_api.backend import backend
+from lumen_api.queries.tables import shown_ranges
+from lumen_api.reader import Reader
 from lumen_api.replies import reply
 from lumen_etl import __version__
 from lumen_etl.errors import StoreError
 from lumen_etl.networks import SIMULATED_PASSPHRASE
+from lumen_etl.ranges import Ranges
 from lumen_etl.store.progress import read_progress
 
-probes = Blueprint("probes", __name__)
+routes = APIBlueprint("probes", __name__)
 
 _DEGRADED_LAG, _DEGRADED_AGE_SECS = 100, 120
 _GAPS_SHOWN = 20
+_ALIVE: Any = {200: {"description": "Alive"}}
+_READY: Any = {200: {"description": "Ready"}, 503: {"description": "Not ready"}}
 
 
-@probes.get("/health")
+@routes.get("/health")
+@needs("nothing")
+@routes.output(shapes.Health)
 def health() -> Response:
     """How far indexing has come, and its gaps."""
-    progress, network = backend().read(read_progress), backend().network
-    gaps = backend().completeness(progress.revision).gaps
+    mounts = {name: f"/{name}" for name in backend().settings.instance_mounts}
+    return reply(backend().read(read_health) | ({"mounts": mounts} if mounts else {}))
+
+
+def gaps_by_table(reader: Reader) -> dict[str, Ranges]:
+    return reader.remembered("gaps", lambda: {name: reader.standing(spec).gaps for name, spec in reader.tables.items()})
+
+
+def read_health(reader: Reader) -> dict[str, Any]:
+    progress, network = read_progress(reader.connection), reader.database.network
+    gaps = Ranges.union(gaps_by_table(reader).values())
     body: dict[str, Any] = {
         "status": "starting",
         "network": network and network.name,
@@ -32,9 +51,7 @@ def health() -> Response:
         "commit": None,
         "build_time": None,
         "gap_ledgers": gaps.size,
-        "gaps": [
-            {"from_ledger": gap.first, "to_ledger": gap.last} for gap, _ in zip(gaps, range(_GAPS_SHOWN), strict=False)
-        ],
+        "gaps": shown_ranges(gaps)[:_GAPS_SHOWN],
     }
     if progress.seconds_since_advance is not None:
         degraded = progress.lag >= _DEGRADED_LAG or progress.seconds_since_advance > _DEGRADED_AGE_SECS
@@ -47,21 +64,25 @@ def health() -> Response:
             "events_ingested_total": progress.events_ingested,
             "errors_total": progress.errors,
         }
-    return reply(body)
+    return body
 
 
-@probes.get("/livez")
+@routes.get("/livez")
+@needs("nothing")
+@routes.doc(responses=_ALIVE)
 def livez() -> Response:
     """200 while the server runs."""
     return Response()
 
 
-@probes.get("/readyz")
+@routes.get("/readyz")
+@needs("nothing")
+@routes.doc(responses=_READY)
 def readyz() -> Response:
     """200 if the database answers and indexing is near the tip, else 503."""
     settings = backend().settings
     try:
-        progress = backend().read(read_progress)
+        progress = backend().read(lambda reader: read_progress(reader.connection))
     except (psycopg.Error, StoreError):
         return Response(status=503)
     age = progress.seconds_since_advance

@@ -1,0 +1,203 @@
+"""The MCP server, on standard input and output."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import anyio
+import msgspec
+from mcp import types
+from mcp.server.lowlevel import Server
+from mcp.server.stdio import stdio_server
+from pydantic import AfterValidator, create_model
+
+from lumen_api import parameters
+from lumen_api.backend import Backend
+from lumen_api.errors import NotFoundError, explained
+from lumen_api.parameters import Parameters, checked_contract, clamped
+from lumen_api.queries import calls, events, interfaces, stats, storage, tables
+from lumen_api.replies import Listing, Row
+from lumen_etl import __version__
+
+_CONTRACT: Row = {"contract_id": Annotated[str, AfterValidator(checked_contract)]}
+_LIMIT: Row = {"limit": (Annotated[int, clamped(200)], 20)}
+_RAW: Row = {"include_raw": (bool, False)}
+Run = Callable[[Backend, Any], Row]
+
+
+@dataclass(frozen=True)
+class _Tool:
+    description: str
+    arguments: type[Parameters]
+    run: Run
+
+
+_TOOLS: dict[str, _Tool] = {}
+
+
+def _tool(base: type[Parameters] = Parameters, **fields: Any) -> Callable[[Run], Run]:
+    def register(run: Run) -> Run:
+        _TOOLS[run.__name__] = _Tool(run.__doc__ or "", create_model(run.__name__, __base__=base, **fields), run)
+        return run
+
+    return register
+
+
+def _brief(row: Row, given: Any) -> Row:
+    if given.include_raw:
+        return row
+    renamed = {"closed_at": "ledger_closed_at", "name": "event_name"}
+    names = "event_id", "contract_id", "ledger", "closed_at", "event_type", "name", "tx_hash", "in_successful_call"
+    return {name: row[renamed.get(name, name)] for name in names} | {"params": row["enriched"] or row["decoded_value"]}
+
+
+def _found(contract: str, name: str, listing: Listing, rows: list[Row]) -> Row:
+    completeness = {"next_cursor": listing.next_cursor, "complete": listing.extent.is_complete}
+    return {"contract_id": contract, "count": len(rows), name: rows, **completeness}
+
+
+@_tool()
+def list_contracts(backend: Backend, given: Any) -> Row:
+    """Every indexed contract with its event count, busiest first."""
+    return {"contracts": backend.read(events.contracts, None).rows}
+
+
+@_tool(interfaces.VersionChoice, **_CONTRACT)
+def get_contract_interface(backend: Backend, given: Any) -> Row:
+    """A contract's functions, events and types."""
+    return interfaces.interface(backend, given.contract_id, given)
+
+
+@_tool(**_CONTRACT)
+def list_contract_functions(backend: Backend, given: Any) -> Row:
+    """The functions that can be called, with their argument types."""
+    return interfaces.functions(backend, given.contract_id)
+
+
+@_tool(storage.StateFilters, **_CONTRACT)
+def get_contract_state(backend: Backend, given: Any) -> Row:
+    """A contract's instance storage, newest first."""
+    listing = backend.read(storage.state, given.contract_id, given)
+    return listing.extra | {"versions": listing.rows}
+
+
+@_tool(storage.DataFilters, **_CONTRACT)
+def get_contract_data(backend: Backend, given: Any) -> Row:
+    """The value of each of a contract's storage keys."""
+    return backend.read(storage.data, given.contract_id, given).page("keys")
+
+
+@_tool(interfaces.DiffChoice, **_CONTRACT)
+def diff_contract_interface(backend: Backend, given: Any) -> Row:
+    """What changed between two versions of a contract: by default, in the newest."""
+    return interfaces.difference(backend, given.contract_id, given)
+
+
+@_tool(**_CONTRACT, **_LIMIT)
+def get_contract_upgrades(backend: Backend, given: Any) -> Row:
+    """Each WASM that a contract has had, newest first, with what changed."""
+    upgrades = len(interfaces.versions(backend, given.contract_id)) - 1
+    listing = interfaces.history(backend, given.contract_id, interfaces.HistoryPaging(limit=given.limit))
+    return {"contract_id": given.contract_id, "upgrades_observed": upgrades, "versions": listing.rows}
+
+
+@_tool(parameters.Call, **_CONTRACT)
+def call_contract(backend: Backend, given: Any) -> Row:
+    """A function's result, by simulation. Nothing is signed or submitted."""
+    return calls.call(backend, given.contract_id, given)
+
+
+@_tool(parameters.Call, **_CONTRACT)
+def simulate_call(backend: Backend, given: Any) -> Row:
+    """A function's result, with the events, storage changes and table rows it would make. Nothing is submitted."""
+    return calls.simulate(backend, given.contract_id, given)
+
+
+@_tool(parameters.EventFilters, **_CONTRACT, **_LIMIT, **_RAW)
+def query_events(backend: Backend, given: Any) -> Row:
+    """A contract's events, newest first."""
+    listing = backend.read(events.contract_events, given.contract_id, given)
+    return _found(given.contract_id, "events", listing, [_brief(row, given) for row in listing.rows])
+
+
+@_tool(event_id=str, **_RAW)
+def get_event(backend: Backend, given: Any) -> Row:
+    """One event."""
+    return {"event": _brief(backend.read(events.event, given.event_id), given)}
+
+
+@_tool(parameters.TransactionFilters, tx_hash=str, **_RAW)
+def get_transaction_events(backend: Backend, given: Any) -> Row:
+    """A transaction's events, in chain order."""
+    listing = backend.read(events.transaction_events, given.tx_hash, given)
+    rows = [_brief(row, given) for row in listing.rows]
+    return {"tx_hash": listing.extra["tx_hash"], "count": len(rows), "events": rows}
+
+
+def _table_tool(table: str, filters: type[Parameters], description: str) -> None:
+    def run(backend: Backend, given: Any) -> Row:
+        listing = backend.read(tables.rows, table, given.contract_id, given)
+        return _found(given.contract_id, table, listing, listing.rows)
+
+    run.__name__, run.__doc__ = f"query_{table}", f"{description}, newest first."
+    _tool(filters, **_CONTRACT, **_LIMIT)(run)
+
+
+_table_tool("transfers", parameters.TransferFilters, "A token's transfers, mints, burns and clawbacks")
+_table_tool("swaps", parameters.SwapFilters, "A pool's swaps")
+_table_tool("nft_events", parameters.NftFilters, "An NFT collection's mints, transfers and burns")
+_table_tool("liquidity_events", parameters.LiquidityFilters, "A pool's deposits and withdrawals")
+
+
+@_tool(**_CONTRACT, limit=(Annotated[int, clamped(50)], 10))
+def get_contract_stats(backend: Backend, given: Any) -> Row:
+    """A contract's commonest event names. With a long history, `counted_events` is of its newest part."""
+    filters = stats.StatsFilters.model_validate({"resolution": "1M", "group_by": "event_name"})
+    counts: Counter[str] = sum(
+        (Counter(row["breakdown"]) for row in backend.read(stats.stats, given.contract_id, filters).rows), Counter()
+    )
+    return {
+        "contract_id": given.contract_id,
+        "total_events": (backend.read(events.contract_totals, given.contract_id) or {}).get("event_count", 0),
+        "counted_events": counts.total(),
+        "counts": [{"event_name": name or None, "count": count} for name, count in counts.most_common(given.limit)],
+    }
+
+
+def _answer(backend: Backend, name: str, arguments: Row) -> types.CallToolResult:
+    try:
+        if name not in _TOOLS:
+            raise NotFoundError(f"there is no tool {name}")
+        body, failed = _TOOLS[name].run(backend, _TOOLS[name].arguments.model_validate(arguments)), False
+    except Exception as error:
+        body, failed = {"error": str(explained(error))}, True
+    return types.CallToolResult(content=[types.TextContent(text=msgspec.json.encode(body).decode())], is_error=failed)
+
+
+def serve_mcp(backend: Backend) -> None:
+    """Until standard input ends."""
+
+    async def list_tools(*_: Any) -> types.ListToolsResult:
+        read_only = types.ToolAnnotations(read_only_hint=True)
+        return types.ListToolsResult(
+            tools=[
+                types.Tool(
+                    name=name,
+                    description=t.description,
+                    input_schema=t.arguments.model_json_schema(),
+                    annotations=read_only,
+                )
+                for name, t in _TOOLS.items()
+            ]
+        )
+
+    async def call_tool(_: Any, request: types.CallToolRequestParams) -> types.CallToolResult:
+        return await anyio.to_thread.run_sync(_answer, backend, request.name, request.arguments or {})
+
+    async def run() -> None:
+        server: Server[Any] = Server("lumen-etl", version=__version__, on_list_tools=list_tools, on_call_tool=call_tool)
+        async with stdio_server() as (incoming, outgoing):
+            await server.run(incoming, outgoing, server.create_initialization_options())
+
+    anyio.run(run)

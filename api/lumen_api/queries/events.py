@@ -1,0 +1,201 @@
+"""Events, with what their contract's interface at the time says of them."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from lumen_api.errors import BadRequestError, NotFoundError
+from lumen_api.parameters import ContractPaging, EventFilters, TransactionFilters
+from lumen_api.queries import tables
+from lumen_api.reader import Reader
+from lumen_api.replies import Listing, Row
+from lumen_etl.addresses import ANY_ADDRESS, is_contract
+from lumen_etl.contracts.enrichment import Emitted, Enriched, enrich, enrich_asset_event
+from lumen_etl.contracts.timeline import executables_at, is_wasm
+from lumen_etl.positions import format_id, parse_id
+from lumen_etl.ranges import Span
+from lumen_etl.store import locators
+from lumen_etl.store.coverage import ALL_LEDGERS
+from lumen_etl.store.paging import Selection, is_storable
+from lumen_etl.store.tables import EVENTS
+
+COLUMNS = """contract_id, topics, value, decoded_topics, decoded_value, event_type, ledger_closed_at,
+             encode(tx_hash, 'hex'), event_name, in_successful_call, created_at"""
+_CONTRACT_FIELDS = ("contract_id", "event_count", "first_seen_ledger", "last_seen_ledger")
+_MAX_PARAM_ADDRESSES = 4
+_decode = msgspec.json.Decoder().decode
+
+
+def spelled(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Row]:
+    """From the ledger, the position and COLUMNS."""
+    rows = []
+    for row, enriched in zip(found, _enriched(reader, found), strict=True):
+        ledger, position, contract, topics, value, topics_json, value_json, kind, closed_at, tx, name, ok, stored = row
+        event_id = format_id(ledger, position)
+        rows.append(
+            {
+                "event_id": event_id,
+                "contract_id": contract,
+                "ledger": ledger,
+                "ledger_closed_at": closed_at,
+                "tx_hash": tx,
+                "event_type": kind,
+                "topics": topics,
+                "value": value,
+                "decoded_topics": msgspec.Raw(topics_json),
+                "decoded_value": msgspec.Raw(value_json),
+                "event_name": name,
+                "enriched": enriched,
+                "in_successful_call": ok,
+                "paging_token": event_id,
+                "created_at": stored,
+            }
+        )
+    bare = sum(row["enriched"] is None for row in rows)
+    reader.memory.count_enriched(len(rows) - bare, bare)
+    return rows
+
+
+def _enriched(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Enriched | None]:
+    results: list[Enriched | None] = []
+    network, may_be_behind = reader.database.network, True
+    for ledger, position, contract, topics, value, topics_json, value_json, kind, *_ in found:
+        if kind != "contract" or network is None:
+            results.append(None)
+            continue
+        event = Emitted.of(_decode(topics_json), _decode(value_json), topics, value)
+        if (enriched := enrich_asset_event(network, contract, event)) is None:
+            executables = executables_at(reader.timeline(contract), ledger, position)
+            if not executables and may_be_behind:  # The row may be newer than what is remembered.
+                may_be_behind = False
+                executables = executables_at(reader.timeline(contract), ledger, position) if reader.catch_up() else []
+            for executable in executables:
+                if (spec := reader.spec(executable) if is_wasm(executable) else None) is None:
+                    break
+                if spec.interface and (enriched := enrich(spec.interface, event)):
+                    break
+        results.append(enriched)
+    return results
+
+
+def contract_events(reader: Reader, contract: str, filters: EventFilters) -> Listing:
+    if EVENTS.name not in reader.tables:
+        return tables.NOTHING
+    selection = tables.select(reader, EVENTS, contract, filters)
+    topics = [filters.topic0, filters.topic1, filters.topic2, filters.topic3]
+    if not all(is_storable(text) for text in (filters.event_name, *topics) if text):
+        selection.match_nothing()
+    else:
+        if filters.event_name is not None:
+            key = locators.topic_key(contract, 0, _json(filters.event_name))
+            selection.require("event_name = %s", filters.event_name, term=[key])
+        for index, text in enumerate(topics):
+            if text is not None:
+                require_topic(selection, index, text)
+    if filters.successful_only:
+        selection.require("in_successful_call")
+    if filters.param is not None:
+        _require_param(reader, selection, contract, filters.param)
+    return tables.listed(reader, selection, filters, COLUMNS, lambda found: spelled(reader, found))
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def require_topic(selection: Selection, index: int, text: str) -> None:
+    """The topic is that text, or what the text means as JSON."""
+    meanings: list[Any] = [text]
+    with suppress(msgspec.MsgspecError, RecursionError, ValueError):
+        meaning = _decode(text)
+        if "\\u0000" not in _json(meaning).replace("\\\\", ""):
+            meanings.append(meaning)
+    spellings = [_json(meaning) for meaning in meanings]
+    equal = f"decoded_topics::jsonb -> {index} = any(%s::jsonb[])"
+    if any(isinstance(meaning, list | dict | float) for meaning in meanings):
+        selection.require(equal, spellings)  # These have many spellings, so cannot be located by one.
+    else:
+        # Looking for the text first spares most rows a parse.
+        found = " or ".join(["strpos(decoded_topics, %s) > 0"] * len(spellings))
+        keys = [locators.topic_key(selection.contract, index, s) for s in spellings] if selection.contract else []
+        selection.require(f"case when {found} then {equal} end", *spellings, spellings, term=keys)
+
+
+def _require_param(reader: Reader, selection: Selection, contract: str, wanted: dict[str, Any]) -> None:
+    addresses = dict.fromkeys(re.findall(f'"{ANY_ADDRESS}"', json.dumps(list(wanted.values()))))
+    for address in list(addresses)[:_MAX_PARAM_ADDRESSES]:
+        anywhere = [locators.topic_key(contract, place, address) for place in range(locators.OTHER_ADDRESSES + 1)]
+        selection.require("strpos(decoded_topics || decoded_value, %s) > 0", address, term=anywhere)
+    selection.sift = lambda found: [
+        row for row, enriched in zip(found, _enriched(reader, found), strict=True) if has_param(enriched, wanted)
+    ]
+
+
+def has_param(enriched: Enriched | None, wanted: dict[str, Any]) -> bool:
+    if enriched is None:
+        return False
+    return _contains({name: p["value"] for name, p in enriched["params"].items()}, wanted) or _contains(
+        enriched, wanted
+    )
+
+
+def _contains(whole: Any, part: Any) -> bool:
+    """As PostgreSQL's `@>`."""
+    if isinstance(part, dict):
+        return isinstance(whole, dict) and all(key in whole and _contains(whole[key], part[key]) for key in part)
+    if isinstance(part, list):
+        return isinstance(whole, list) and all(any(_contains(item, wanted) for item in whole) for wanted in part)
+    return bool(whole == part) and isinstance(whole, bool) == isinstance(part, bool)
+
+
+def event(reader: Reader, event_id: str) -> Row:
+    query = f"select ledger, position, {COLUMNS} from lumen_rows.events where ledger = %s and position = %s"
+    place = parse_id(event_id) if EVENTS.name in reader.tables else None
+    if not place or not (found := reader.connection.execute(query, place, binary=True).fetchall()):
+        raise NotFoundError("no such event")
+    return spelled(reader, found)[0]
+
+
+def transaction_events(reader: Reader, tx_hash: str, filters: TransactionFilters) -> Listing:
+    """In chain order."""
+    if not re.fullmatch("[0-9a-fA-F]{64}", tx_hash):
+        raise BadRequestError("invalid transaction hash: expected 64 hex digits")
+    query = f"""select ledger, position, {COLUMNS} from lumen_rows.events
+                where ledger = any(%s::int4[]) and tx_hash = %s order by ledger, position limit %s"""
+    wanted, size, span = bytes.fromhex(tx_hash), reader.database.segment_ledgers, ALL_LEDGERS
+    rows = []
+    for ledgers in locators.locate(reader.connection, [[locators.transaction_key(wanted)]], ALL_LEDGERS, size):
+        if found := reader.connection.execute(query, [ledgers, wanted, filters.limit + 1], binary=True).fetchall():
+            rows = [row for row in spelled(reader, found) if row["in_successful_call"] or not filters.successful_only]
+            span = Span(found[0][0], found[0][0])
+            break
+    shown = rows[: filters.limit]
+    body = {"tx_hash": wanted.hex(), "count": len(shown), "data": shown, "has_more": len(rows) > len(shown)}
+    return Listing(shown, None, reader.extent(EVENTS.name, None, span, bounded_below=bool(rows)), body)
+
+
+def contracts(reader: Reader, paging: ContractPaging | None) -> Listing:
+    """Busiest first."""
+    limit, after = (paging.limit, paging.after or None) if paging else (None, None)
+    if after and not is_contract(after):
+        raise BadRequestError("after: not a cursor; pass the next_cursor of the page before")
+    extent = reader.extent(EVENTS.name, None)
+    found = reader.connection.execute(
+        f"""select {", ".join(_CONTRACT_FIELDS)} from lumen.contracts
+            where %(after)s::text is null or (-event_count, contract_id) >
+                  (select -event_count, contract_id from lumen.contracts where contract_id = %(after)s)
+            order by event_count desc, contract_id limit %(limit)s""",
+        {"after": after, "limit": limit and limit + 1},
+    )
+    rows = [dict(zip(_CONTRACT_FIELDS, row, strict=True)) for row in found]
+    return Listing(rows[:limit], rows[-2]["contract_id"] if limit and len(rows) > limit else None, extent)
+
+
+def contract_totals(reader: Reader, contract: str) -> Row | None:
+    query = f"select {', '.join(_CONTRACT_FIELDS)} from lumen.contracts where contract_id = %s"
+    row = reader.connection.execute(query, [contract]).fetchone()
+    return dict(zip(_CONTRACT_FIELDS, row, strict=True)) if row else None

@@ -1,0 +1,87 @@
+"""Values in storage as of a ledger, claimed only as far as coverage vouches for them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lumen_api.errors import NotIndexedError
+from lumen_api.queries.tables import layout_of
+from lumen_api.reader import Reader
+from lumen_api.replies import Row
+from lumen_etl.ranges import FIRST_LEDGER
+from lumen_etl.store.database import scalar
+from lumen_etl.store.paging import Selection
+from lumen_etl.store.tables import TableSpec
+
+
+class History:
+    """Of one kind of value: a latest table, and the append table that it is kept from."""
+
+    def __init__(self, reader: Reader, latest: TableSpec) -> None:
+        assert latest.latest_of
+        self._reader = reader
+        self.latest, self.changes = latest, reader.table(latest.latest_of)
+        self.layout = layout_of(reader, latest, "created_at")
+
+    def newest(self, contract: str, identity: Mapping[str, Any]) -> list[Row]:
+        return self._read(Selection(self.latest, contract), identity, 10)
+
+    def versions(self, newest: Row, identity: Mapping[str, Any], limit: int, ledger: int | None) -> list[Row]:
+        """The value at the end of each ledger that changed it, newest first. Retention keeps only `newest`."""
+        rows = [newest] if ledger is None or newest["ledger"] <= ledger else []
+        below = newest["ledger"] if ledger is None else min(newest["ledger"], ledger + 1)
+        while len(rows) < limit:
+            selection = Selection(self.changes, newest["contract_id"])
+            selection.narrow(None, below - 1)
+            found = self._read(selection, identity, wanted := limit - len(rows))
+            for row in found:
+                if row["ledger"] < below:
+                    rows.append(row)
+                    below = row["ledger"]
+            if len(found) < wanted:
+                break
+        return rows
+
+    def _read(self, selection: Selection, identity: Mapping[str, Any], limit: int) -> list[Row]:
+        for column, value in identity.items():
+            selection.require_equal([column], value)
+        return self.layout.rows(
+            self._reader.pager.page(selection, self.layout.sql, limit=limit, may_stop_early=False).rows
+        )
+
+    def known_until(self, contract: str, ledger: int) -> int:
+        """The end of the unbroken coverage after a ledger at which a value is known."""
+        island = self._reader.watched(self.changes, contract).span_of(ledger + 1)
+        return island.last if island else ledger
+
+    def is_whole(self, contract: str, ledger: int) -> bool:
+        """Whether every change of the contract up to that ledger is held, so that no row means no value."""
+        born = self._deployed_at(contract) or FIRST_LEDGER
+        island = self._reader.covered(self.changes, contract).span_of(born)
+        return ledger < born or (island is not None and island.last >= ledger)
+
+    def _deployed_at(self, contract: str) -> int | None:
+        query = """select first_ledger from lumen.summaries where table_name = 'contract_state' and contract_id = %s
+                   order by segment limit 1"""
+        created = """select ledger from lumen_rows.contract_state
+                     where contract_id = %s and ledger = %s and change_type = 'created'"""
+
+        def find() -> int | None:
+            first = scalar(self._reader.connection, query, [contract])
+            return first and scalar(self._reader.connection, created, [contract, first])  # type: ignore[no-any-return]
+
+        return self._reader.remembered(("deployed", contract), find)
+
+
+def not_indexed(ledger: int, known_until: int | None = None) -> NotIndexedError:
+    missing = (
+        f"ledgers {known_until + 1} to {ledger} are not all indexed" if known_until else "no earlier change is indexed"
+    )
+    return NotIndexedError(f"the value at ledger {ledger} is not known: {missing} with state; backfill them")
+
+
+def vanished(row: Row) -> Row:
+    """An expired persistent entry can be restored. A temporary one is gone."""
+    if row["change_type"] not in ("removed", "evicted"):
+        return {}
+    is_archived = row["change_type"] == "evicted" and row.get("durability") != "temporary"
+    return {"archived": True} if is_archived else {"deleted": True}

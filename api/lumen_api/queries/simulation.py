@@ -1,0 +1,141 @@
+"""Calls a contract by simulation. Importing this brings Numba and stellar-sdk, so it waits for the first call."""
+
+import logging
+import threading
+import time
+from typing import Any
+
+import msgspec
+import polars as pl
+from cachetools import TLRUCache
+
+from lumen_api.backend import Backend
+from lumen_api.errors import BadGatewayError, BadRequestError, SimulationFailedError
+from lumen_api.parameters import Call
+from lumen_api.queries import interfaces
+from lumen_api.reader import Reader
+from lumen_api.replies import Row
+from lumen_etl.contracts.arguments import encode_arguments
+from lumen_etl.contracts.enrichment import Emitted, enrich
+from lumen_etl.contracts.naming import named
+from lumen_etl.contracts.spec import Interface
+from lumen_etl.errors import ChainError, SourceError
+from lumen_etl.pipeline.detached import run_detached
+from lumen_etl.pipeline.transform import Constants
+from lumen_etl.plugin import value
+from lumen_etl.sources import rpc_simulation
+from lumen_etl.sources.rpc_simulation import Simulation, SimulationError
+from lumen_etl.store import progress
+from lumen_etl.store.tables import CHANGES, EVENTS
+from lumen_etl.xdr import render
+
+_log = logging.getLogger(__name__)
+_decode = msgspec.json.decode
+# Each answer is kept with its time to live.
+_answers: TLRUCache[Any, tuple[float, Row]] = TLRUCache(1000, lambda _, kept, now: now + kept[0], time.monotonic)
+_answers_lock = threading.Lock()
+_STORAGE = value().storage().json().alias("storage")
+
+
+class _Invocation:
+    def __init__(self, backend: Backend, contract: str, request: Call) -> None:
+        self._backend, self._contract = backend, contract
+        found = interfaces.callable_interface(backend, contract)
+        self.interface = found.interface
+        if (function := self.interface.function(request.function)) is None:
+            raise BadRequestError(f'contract has no function named "{request.function[:100]}"')
+        self._function = function
+        arguments = encode_arguments(self.interface, function, request.args)
+        assert backend.network
+        self._envelope = rpc_simulation.invocation(
+            backend.network, contract, function.name, arguments, request.source_account
+        )
+        # Any write ends an answer's use, whichever worker made it: a new ledger, or a refresh.
+        self.identity = backend, found.version.wasm_hash, self._envelope, backend.read(lambda reader: reader.revision)
+
+    def run(self) -> tuple[Simulation, Row]:
+        with self._backend.rpc() as rpc:
+            try:
+                simulation = rpc_simulation.simulate(rpc, self._envelope)
+            except SimulationError as error:
+                raise self._failure(error) from None
+            except (SourceError, ChainError) as error:
+                raise BadGatewayError(str(error)) from None
+            finally:
+                self._backend.write(progress.add_counts, rpc.take_counts())
+        result = _decode(render.json_of(pl.Series([simulation.result], dtype=pl.Binary))[0])
+        return simulation, {
+            "contract_id": self._contract,
+            "function": self._function.name,
+            "result": named(self.interface, self._function.result, result),
+            "result_type": str(self._function.result),
+            "simulated_at_ledger": simulation.ledger,
+        }
+
+    def _failure(self, error: SimulationError) -> SimulationFailedError:
+        """A code means what the contract that raised it says, and that can be one that this one called."""
+        if error.code is None:
+            return SimulationFailedError(f"simulation failed: {error}")
+        raiser = error.raised_by or self._contract
+        interface = self.interface if raiser == self._contract else self._backend.read(_present_interface, raiser)
+        name = interface and interface.error_name(error.code)
+        details = {"contract_id": raiser, "code": error.code, "name": name}
+        return SimulationFailedError(f"simulation failed: {f'{name}: ' if name else ''}{error}", contract_error=details)
+
+
+def _present_interface(reader: Reader, contract: str) -> Interface | None:
+    return next((s.interface for last in reader.timeline(contract)[-1:] if (s := reader.spec(last.executable))), None)
+
+
+def call(backend: Backend, contract: str, request: Call) -> Row:
+    invocation = _Invocation(backend, contract, request)
+    with _answers_lock:
+        kept = _answers.get(invocation.identity)
+    if kept is None:
+        kept = backend.settings.call_cache_ttl_secs, invocation.run()[1]
+        with _answers_lock:
+            _answers[invocation.identity] = kept
+    return kept[1]
+
+
+def simulate(backend: Backend, contract: str, request: Call) -> Row:
+    invocation = _Invocation(backend, contract, request)
+    simulation, answer = invocation.run()
+    assert backend.network
+    constants = Constants(backend.network, backend.settings)
+    outcome = run_detached(backend.catalog, constants, simulation.ledger + 1, simulation.effects)
+    for failure in outcome.failures.values():
+        _log.error("In a simulation, %s", failure)
+    raw = outcome.batch.raw_rows()
+    return answer | {
+        "min_resource_fee": str(simulation.min_resource_fee),
+        "events": [_event(row, contract, invocation.interface) for row in raw[EVENTS.name].iter_rows(named=True)],
+        "state_changes": [_change(row) for row in raw[CHANGES.name].with_columns(_STORAGE).iter_rows(named=True)],
+        "tables": outcome.tables,
+        "failed_tables": sorted(outcome.failures),
+    }
+
+
+def _event(row: Row, contract: str, interface: Interface) -> Row:
+    event = Emitted.of(_decode(row["decoded_topics"]), _decode(row["decoded_value"]), row["topics"], row["value"])
+    is_own = row["contract_id"] == contract and row["event_type"] == "contract"
+    return {
+        "contract_id": row["contract_id"] or None,
+        "type": row["event_type"],
+        "event": row["event_name"],
+        "topics": event.topics,
+        "data": event.value,
+        "enriched": enrich(interface, event) if is_own else None,
+    }
+
+
+def _change(row: Row) -> Row:
+    """An instance is shown as its storage, with no key."""
+    shown = row["storage"] or row["decoded_value"]
+    return {
+        "contract_id": row["contract_id"],
+        "change_type": row["change_type"],
+        "durability": "instance" if row["storage"] else row["durability"],
+        "key": None if row["storage"] else _decode(row["decoded_key"]),
+        "value": shown and _decode(shown),
+    }

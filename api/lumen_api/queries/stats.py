@@ -1,0 +1,85 @@
+"""Counts of a contract's events over time."""
+
+import time
+from collections import Counter, defaultdict
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from lumen_api.parameters import LedgerBounds, Time
+from lumen_api.reader import Reader
+from lumen_api.replies import Listing
+from lumen_etl.ranges import Span
+from lumen_etl.store import chain
+from lumen_etl.store.paging import Selection
+from lumen_etl.store.tables import EVENTS
+
+MAX_SECS, MAX_BUCKETS = 3, 10_000
+_UNITS = {"1m": "minute", "1h": "hour", "1d": "day", "1w": "week", "1M": "month"}
+_WINDOWS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_LONGEST_WINDOW = timedelta(days=36_500)
+
+
+class StatsFilters(LedgerBounds):
+    resolution: Literal["1m", "1h", "1d", "1w", "1M", "hour", "day"] | None = None
+    """`1d` unless this or `bucket` is given."""
+    bucket: Literal["hour", "day", "ledger"] | None = None
+    window: Annotated[str, Field(pattern=r"^[1-9][0-9]{0,6}[mhdw]$")] | None = None
+    """How far to look back from now, such as `12h`."""
+    since: Time | None = Field(None, alias="from")
+    until: Time | None = Field(None, alias="to")
+    group_by: Literal["event_name"] | None = None
+
+    @model_validator(mode="after")
+    def _settle(self) -> Self:
+        if self.since and self.until and self.since > self.until:
+            raise ValueError("from is after to")
+        if self.window:
+            start = datetime.now(UTC) - min(
+                timedelta(**{_WINDOWS[self.window[-1]]: int(self.window[:-1])}), _LONGEST_WINDOW
+            )
+            self.since = max(start, self.since or start)
+        return self
+
+    @property
+    def unit(self) -> str:
+        chosen = self.resolution or self.bucket or "day"
+        return _UNITS.get(chosen, chosen)
+
+
+def stats(reader: Reader, contract: str, filters: StatsFilters) -> Listing:
+    """Newest first. Past MAX_SECS or MAX_BUCKETS it stops between two segments, and says where to go on."""
+    selection = Selection(EVENTS, contract)
+    selection.narrow(filters.from_ledger, filters.to_ledger)
+    selection.narrow(*chain.ledgers_between(reader.connection, filters.since, filters.until))
+    buckets: dict[Any, Counter[str]] = defaultdict(Counter)
+    deadline, span, next_to_ledger = time.monotonic() + MAX_SECS, selection.span, None
+    for held in reader.pager.occupied(EVENTS.name, contract, span) if span.size > 0 else ():
+        if buckets and (time.monotonic() > deadline or len(buckets) >= MAX_BUCKETS):
+            span, next_to_ledger = Span(held.last + 1, span.last), held.last
+            break
+        for bucket, name, count in _count(reader, contract, held, filters):
+            buckets[bucket][name] += count
+    rows = [
+        {"bucket": str(bucket), "count": names.total(), **({"breakdown": dict(names)} if filters.group_by else {})}
+        for bucket, names in sorted(buckets.items(), reverse=True)
+    ]
+    totals = {"total": sum(names.total() for names in buckets.values())}
+    bounded = bool(filters.since) or filters.from_ledger is not None
+    extent = reader.extent(EVENTS.name, contract, span, bounded_below=bounded)
+    return Listing(
+        rows, None, extent, totals | {"has_more": next_to_ledger is not None, "next_to_ledger": next_to_ledger}
+    )
+
+
+def _count(reader: Reader, contract: str, span: Span, filters: StatsFilters) -> list[tuple[Any, ...]]:
+    """Without names, the index alone answers."""
+    bucket = "ledger" if filters.unit == "ledger" else f"date_trunc('{filters.unit}', closed_at)::text"
+    query = f"""select {bucket}, name, sum(events)::int8 from
+                (select ledger, {"coalesce(event_name, '')" if filters.group_by else "''"} as name, count(*) as events
+                 from lumen_rows.events where contract_id = %s and ledger between %s and %s group by 1, 2) as counted
+                join lumen.ledgers on sequence = ledger and sequence between %s and %s group by 1, 2"""
+    return reader.remembered(
+        (query, contract, span), lambda: reader.connection.execute(query, [contract, *span, *span]).fetchall()
+    )

@@ -1,0 +1,203 @@
+"""Instance state, storage entries, balances and tokens."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+from lumen_api.errors import NotFoundError, NotIndexedError
+from lumen_api.parameters import AsOf, Cursor, Limit, Paging, Parameters, clamped
+from lumen_api.queries import tables
+from lumen_api.queries.history import History, not_indexed, vanished
+from lumen_api.reader import Reader
+from lumen_api.replies import Listing, Row
+from lumen_etl.ranges import Ranges, Span
+from lumen_etl.store import specs
+from lumen_etl.store.coverage import ALL_LEDGERS
+from lumen_etl.store.paging import Selection
+
+_LEFT_OUT = "A G account's XLM and classic assets are not in contract storage, so they are not listed."
+_TOKEN_FIELDS = ("name", "symbol", "decimals", "asset")
+
+
+class StateFilters(Parameters):
+    limit: Annotated[int, clamped(200)] = 1
+    ledger: AsOf = None
+
+
+class EntryFilters(Parameters):
+    limit: Annotated[int, clamped(500)] = 1
+    ledger: AsOf = None
+
+
+class _Values(Parameters):
+    limit: Limit = 100
+    after: Cursor = None
+    ledger: AsOf = None
+
+
+class DataFilters(_Values):
+    label: str | None = None
+
+
+class BalanceFilters(_Values):
+    holder: str | None = None
+    token: str | None = None
+
+
+def _history(reader: Reader, latest: str) -> History:
+    if latest not in reader.tables:
+        raise NotFoundError("no storage has been indexed")
+    return History(reader, reader.tables[latest])
+
+
+def _claim(history: History, contract: str, versions: Sequence[Row], ledger: int | None, what: str) -> int:
+    """The ledger that the first of `versions` is known to hold at."""
+    if not versions:
+        if ledger is None or history.is_whole(contract, ledger):
+            raise NotFoundError(
+                f"no {what} is indexed" if ledger is None else f"there was no {what} at ledger {ledger}"
+            )
+        raise not_indexed(ledger)
+    known_until = history.known_until(contract, versions[0].get("read_at_ledger") or versions[0]["ledger"])
+    if ledger is not None and ledger > known_until:
+        raise not_indexed(ledger, known_until)
+    return known_until if ledger is None else ledger
+
+
+def _version(row: Row, field: str) -> Row:
+    return {"ledger": row["ledger"], field: row[field], "captured_at": row["created_at"], **vanished(row)}
+
+
+def _versions_listed(
+    reader: Reader, history: History, contract: str, rows: list[Row], as_of: int, body: Row
+) -> Listing:
+    extent = reader.extent(history.changes.name, contract, Span(rows[-1]["ledger"], as_of), bounded_below=True)
+    return Listing(rows, None, extent, {"contract_id": contract, **body, "count": len(rows), "as_of_ledger": as_of})
+
+
+def state(reader: Reader, contract: str, filters: StateFilters) -> Listing:
+    history, ledger = _history(reader, "contract_state_latest"), filters.ledger
+    reader.watched(history.changes, contract)
+    rows = [
+        row for newest in history.newest(contract, {}) for row in history.versions(newest, {}, filters.limit, ledger)
+    ]
+    by_ledger = {row["ledger"]: row for row in rows}
+    read = specs.read_instances(reader.connection, [contract]).get(contract)
+    if read and read.modified_ledger <= (ledger or ALL_LEDGERS.last):
+        for row in read.plugin_rows.get("contract_state", ()):
+            by_ledger.setdefault(
+                read.modified_ledger, row | {"ledger": read.modified_ledger, "created_at": read.read_at}
+            )
+            by_ledger[read.modified_ledger]["read_at_ledger"] = read.read_ledger
+    rows = [by_ledger[changed] for changed in sorted(by_ledger, reverse=True)[: filters.limit]]
+    as_of = _claim(history, contract, rows, ledger, "state of this contract")
+    return _versions_listed(reader, history, contract, [_version(row, "storage") for row in rows], as_of, {})
+
+
+def entry(reader: Reader, contract: str, key_hash: str, filters: EntryFilters) -> Listing:
+    history, key_hash = _history(reader, "contract_data_latest"), key_hash.lower()
+    reader.watched(history.changes, contract)
+    found = []
+    if re.fullmatch("[0-9a-f]{64}", key_hash):
+        found = history.newest(contract, {"key_hash": key_hash}) or history.newest(
+            contract, {"ledger_key_hash": key_hash}
+        )
+    rows = history.versions(found[0], _identity(found[0]), filters.limit, filters.ledger) if found else []
+    as_of = _claim(history, contract, rows, filters.ledger, "such entry")
+    return _versions_listed(reader, history, contract, [_version(row, "value") for row in rows], as_of, _key(found[0]))
+
+
+def _key(row: Row) -> Row:
+    return {name: row[name] for name in ("key_hash", "ledger_key_hash", "key", "durability", "label")}
+
+
+def _identity(row: Row) -> Row:
+    return {name: row[name] for name in ("ledger_key_hash", "holder") if name in row}
+
+
+def _values(reader: Reader, history: History, contract: str | None, equal: Row, filters: _Values) -> Listing:
+    """A page of keys by their newest change, each with its value at the ledger asked for. Those whose value there
+    is not known are named in `not_indexed`."""
+    ledger, selection = filters.ledger, Selection(history.latest, contract)
+    for column, value in equal.items():
+        if value is not None:
+            selection.require_equal([column], value)
+    if ledger is None:
+        selection.require("change_type <> 'removed'")
+        if "durability" in history.latest.key:
+            selection.require("(change_type, durability) <> ('evicted', 'temporary')")
+    else:
+        held = (entry.ledgers for entry in reader.standing(history.changes).coverage.entries)
+        if not (reader.watched(history.changes, contract) if contract else Ranges.union(held)).span_of(ledger):
+            raise NotIndexedError(f"ledger {ledger} is not indexed with state; backfill it")
+    paging = Paging.model_construct(limit=filters.limit, after=filters.after)
+    listing = tables.listed(reader, selection, paging, history.layout.sql, history.layout.rows)
+    rows, unknown = [], []
+    for newest in listing.rows:
+        try:
+            versions = history.versions(newest, _identity(newest), 1, ledger)
+            as_of = _claim(history, newest["contract_id"], versions, ledger, "value")
+        except NotIndexedError as error:
+            unknown.append(({"contract_id": newest["contract_id"], **_identity(newest)}, error))
+        except NotFoundError:
+            continue
+        else:
+            rows += [versions[0] | {"as_of_ledger": as_of}] * ("deleted" not in vanished(versions[0]))
+    if unknown and not rows and not listing.next_cursor and not filters.after:
+        raise unknown[0][1]
+    extent = reader.extent(history.changes.name, contract, Span(ALL_LEDGERS.first, ledger or ALL_LEDGERS.last))
+    rows.sort(key=lambda row: -row["ledger"])
+    extent = replace(extent, is_complete=extent.is_complete and not unknown)
+    return Listing(rows, listing.next_cursor, extent, {"not_indexed": [key for key, _ in unknown]})
+
+
+def data(reader: Reader, contract: str, filters: DataFilters) -> Listing:
+    listing = _values(reader, _history(reader, "contract_data_latest"), contract, {"label": filters.label}, filters)
+    if not listing.rows and not listing.next_cursor and not filters.after:
+        raise NotFoundError("no storage entry of this contract is indexed")
+    rows = [_key(row) | _version(row, "value") | {"as_of_ledger": row["as_of_ledger"]} for row in listing.rows]
+    return replace(listing, rows=rows, extra={"contract_id": contract, "count": len(rows), **listing.extra})
+
+
+def balances(reader: Reader, contract: str | None, holder: str | None, filters: BalanceFilters) -> Listing:
+    left_out = {"left_out": None if holder and not holder.startswith("G") else _LEFT_OUT}
+    if "balances" not in reader.tables:
+        return replace(tables.NOTHING, extra={"not_indexed": [], **left_out})
+    history = _history(reader, "balances")
+    listing = _values(
+        reader, history, contract, {"holder": holder or filters.holder, "contract_id": filters.token}, filters
+    )
+    known = tokens(reader, {row["contract_id"] for row in listing.rows})
+    rows = []
+    for row in listing.rows:
+        if is_archived := "archived" in vanished(row):  # It is the amount that a restoration would bring back.
+            before = history.versions(row, _identity(row), 2, None)[1:]
+            if before and history.known_until(row["contract_id"], before[0]["ledger"]) >= row["ledger"]:
+                row |= {"amount": before[0]["amount"], "authorized": before[0]["authorized"]}
+        own = {name: row[name] for name in ("contract_id", "holder", "amount", "authorized", "ledger", "as_of_ledger")}
+        token = known.get(row["contract_id"], {})
+        rows.append(own | {"archived": is_archived} | {name: token.get(name) for name in _TOKEN_FIELDS[1:]})
+    return replace(listing, rows=rows, extra=listing.extra | left_out)
+
+
+def tokens(reader: Reader, contracts: set[str]) -> dict[str, Row]:
+    """From the `tokens` table or from an instance read over RPC, whichever is newer."""
+    found: dict[str, dict[str, Any]] = {}
+    if "tokens" in reader.tables and contracts:
+        fields = ("contract_id", "ledger", *_TOKEN_FIELDS)
+        query = f"select {', '.join(fields)} from lumen_rows.tokens where contract_id = any(%s)"
+        found = {
+            row[0]: dict(zip(fields, row, strict=True)) for row in reader.connection.execute(query, [list(contracts)])
+        }
+    for contract, read in specs.read_instances(reader.connection, contracts).items():
+        if read.modified_ledger > found.get(contract, {}).get("ledger", 0):
+            for row in read.plugin_rows.get("tokens", ()):
+                found[contract] = row | {"ledger": read.modified_ledger}
+    return {contract: row | {"verified": row["asset"] is not None} for contract, row in found.items()}
+
+
+def token(reader: Reader, contract: str) -> Row:
+    if contract not in (found := tokens(reader, {contract})):
+        raise NotFoundError("no token is known at this address")
+    return found[contract]

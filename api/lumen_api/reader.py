@@ -1,0 +1,111 @@
+"""One request's view of the database. What changes only with a write is remembered until the next one."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from lumen_api.errors import NotFoundError
+from lumen_api.replies import Extent
+from lumen_etl.contracts.timeline import Stretch
+from lumen_etl.ranges import Ranges, Span
+from lumen_etl.store import executables, specs
+from lumen_etl.store.coverage import ALL_LEDGERS, watched_ledgers
+from lumen_etl.store.database import Connection, Database, scalar
+from lumen_etl.store.gaps import Standing
+from lumen_etl.store.paging import Pager
+from lumen_etl.store.schema import declared_tables
+from lumen_etl.store.tables import TableSpec
+
+T = TypeVar("T")
+
+_MAX_FACTS = 50_000
+_MAX_SPECS = 2_000
+
+
+class Memory:
+    """A worker's. Threads replace a dict rather than clear it, so none sees one change under it."""
+
+    def __init__(self) -> None:
+        self.of_revision: tuple[int, dict[Hashable, Any]] = -1, {}
+        self.specs: dict[str, specs.StoredSpec] = {}
+        self.count_enriched: Callable[[int, int], None] = lambda enriched, others: None
+
+
+class Reader:
+    def __init__(self, connection: Connection, database: Database, memory: Memory) -> None:
+        self.connection, self.database, self.memory = connection, database, memory
+        self.revision: int = -1
+        self.catch_up()
+
+    def catch_up(self) -> bool:
+        """Whether anything has been written since this reader last looked."""
+        seen = self.revision
+        self.revision = int(scalar(self.connection, "select revision from lumen.progress"))
+        revision, self._facts = self.memory.of_revision
+        if revision != self.revision or len(self._facts) > _MAX_FACTS:
+            self._facts = {}
+            self.memory.of_revision = self.revision, self._facts
+        self.pager = Pager(self.connection, self.database.segment_ledgers, self._facts)
+        return seen != self.revision
+
+    def remembered(self, key: Hashable, work_out: Callable[[], T]) -> T:
+        if key not in self._facts:
+            self._facts[key] = work_out()
+        return self._facts[key]  # type: ignore[no-any-return]
+
+    @property
+    def tables(self) -> dict[str, TableSpec]:
+        """The public ones."""
+
+        def public() -> dict[str, TableSpec]:
+            return {name: spec for name, spec in declared_tables(self.connection).items() if spec.public}
+
+        return self.remembered("tables", public)
+
+    def table(self, name: str) -> TableSpec:
+        if name not in self.tables:
+            raise NotFoundError(f"there is no table {name[:40]}; /v1/tables lists them")
+        return self.tables[name]
+
+    def standing(self, spec: TableSpec) -> Standing:
+        return self.remembered(("standing", spec.name), lambda: Standing.read(self.connection, spec))
+
+    def covered(self, spec: TableSpec, contract: str | None) -> Ranges:
+        """For that contract, or for every contract."""
+        return self.remembered(
+            ("covered", spec.name, contract),
+            lambda: self.standing(spec).coverage.current(spec.code_version, [contract] if contract else ()),
+        )
+
+    def watched(self, spec: TableSpec, contract: str) -> Ranges:
+        key = "watched", spec.name, contract
+        return self.remembered(key, lambda: watched_ledgers(self.connection, spec, [contract])[contract])
+
+    def extent(
+        self, name: str, contract: str | None, span: Span = ALL_LEDGERS, *, bounded_below: bool = False
+    ) -> Extent:
+        """An end of the span that the caller left open stops where the operator's ranges do."""
+        if name not in self.tables or (asked := self.remembered("asked", self._asked)) is None:
+            return Extent(None, is_complete=False)
+        first = span.first if bounded_below or span.first > ALL_LEDGERS.first else min(asked.first, span.last)
+        last = span.last if span.last < ALL_LEDGERS.last else max(asked.last, first)
+        if first > last:
+            return Extent(None, is_complete=True)
+        island = self.covered(self.tables[name], contract).span_of(first)
+        return Extent(Span(first, last), island is not None and island.last >= last)
+
+    def _asked(self) -> Span | None:
+        events = self.standing(self.tables["events"])
+        spans = list(Ranges.union([*events.wanted.values(), *(entry.ledgers for entry in events.coverage.entries)]))
+        return Span(spans[0].first, spans[-1].last) if spans else None
+
+    def timeline(self, contract: str) -> list[Stretch]:
+        key = "timeline", contract
+        return self.remembered(key, lambda: executables.timelines(self.connection, [contract]).get(contract, []))
+
+    def spec(self, wasm_hash: str) -> specs.StoredSpec | None:
+        if (found := self.memory.specs.get(wasm_hash)) is None:
+            found = self.remembered(("spec", wasm_hash), lambda: specs.read_spec(self.connection, wasm_hash))
+            if found:
+                kept = self.memory.specs if len(self.memory.specs) < _MAX_SPECS else {}
+                self.memory.specs = kept | {wasm_hash: found}
+        return found

@@ -1,0 +1,55 @@
+"""State, storage entries, balances and tokens."""
+
+from apiflask import APIBlueprint
+from flask import Response
+
+from lumen_api import shapes
+from lumen_api.backend import backend
+from lumen_api.queries import storage
+from lumen_api.replies import page_reply, reply
+
+routes = APIBlueprint("storage", __name__)
+
+
+@routes.get("/contracts/<contract_id>/state")
+@routes.input(storage.StateFilters, "query", "filters")
+@routes.output(shapes.State)
+def state(contract_id: str, filters: storage.StateFilters) -> Response:
+    """A contract's instance storage, at each ledger that changed it."""
+    listing = backend().read(storage.state, contract_id, filters)
+    return reply(listing.extra | {"versions": listing.rows}, extent=listing.extent)
+
+
+@routes.get("/contracts/<contract_id>/data")
+@routes.input(storage.DataFilters, "query", "filters")
+@routes.output(shapes.Data)
+def data(contract_id: str, filters: storage.DataFilters) -> Response:
+    """The value of each of a contract's storage keys."""
+    listing = backend().read(storage.data, contract_id, filters)
+    return reply(listing.page("keys"), extent=listing.extent)
+
+
+@routes.get("/contracts/<contract_id>/data/<key_hash>")
+@routes.input(storage.EntryFilters, "query", "filters")
+@routes.output(shapes.Entry)
+def entry(contract_id: str, key_hash: str, filters: storage.EntryFilters) -> Response:
+    """One key's values. Its `ledger_key_hash` works too."""
+    listing = backend().read(storage.entry, contract_id, key_hash, filters)
+    return reply(listing.extra | {"versions": listing.rows}, extent=listing.extent)
+
+
+@routes.get("/tokens/<contract_id>")
+@routes.output(shapes.Token)
+def token(contract_id: str) -> Response:
+    """A token's name, symbol, decimals and verified asset."""
+    return reply(backend().read(storage.token, contract_id))
+
+
+@routes.get("/tokens/<contract_id>/balances")
+@routes.get("/contracts/<contract_id>/balances")
+@routes.get("/accounts/<address>/balances")
+@routes.input(storage.BalanceFilters, "query", "filters")
+@routes.output(shapes.Balances)
+def balances(filters: storage.BalanceFilters, contract_id: str | None = None, address: str | None = None) -> Response:
+    """A page of the balances that contract storage holds, of one token or of one holder."""
+    return page_reply(backend().read(storage.balances, contract_id, address, filters))

@@ -1,0 +1,89 @@
+"""`plugins list`, `preview` and `drop`."""
+
+import json
+
+import typer
+
+from lumen_etl.cli.inspect import printable
+from lumen_etl.errors import ConfigError
+from lumen_etl.pipeline.catalog import Catalog, load_catalog
+from lumen_etl.pipeline.plugins import load_plugins
+from lumen_etl.pipeline.preview import Preview, preview
+from lumen_etl.pipeline.transform import Constants
+from lumen_etl.plugin.tables import Extension
+from lumen_etl.ranges import Span
+from lumen_etl.settings import load_settings
+from lumen_etl.store import pruning
+from lumen_etl.store.database import open_database
+from lumen_etl.store.schema import declared_tables
+
+
+def show_plugins() -> None:
+    plugins = load_plugins(load_settings().plugins_dir)
+    specs = {spec.name: spec for spec in Catalog(item for plugin in plugins for item in plugin.declarations).specs}
+    for plugin in plugins:
+        print(f"{plugin.name} ({plugin.origin})")
+        for item in plugin.declarations:
+            if isinstance(item, Extension):
+                print(f"  extends {item.of} ({item.name}, version {item.version})")
+            elif (spec := specs[item.name]).public:
+                kind = f"latest of {spec.latest_of}" if spec.latest_of else "append"
+                print(f"  {spec.name} ({kind}, version {spec.code_version}): {spec.description.partition(chr(10))[0]}")
+        if plugin.has_routes:
+            print("  routes of its own")
+
+
+def show_preview(name: str, first: int, last: int, examples: int) -> None:
+    if first > last:
+        raise ConfigError(f"--from {first} is after --to {last}")
+    settings = load_settings()
+    plugins = load_plugins(settings.plugins_dir)
+    catalog = Catalog(item for plugin in plugins for item in plugin.declarations)
+    declared = [item for plugin in plugins if plugin.name == name for item in plugin.declarations]
+    tables = catalog.select([item.of if isinstance(item, Extension) else item.name for item in declared] or [name])
+    if not (tables := frozenset(t for t in tables & catalog.appends.keys() if catalog.appends[t].spec.public)):
+        raise ConfigError(f"{name} has no append table to preview")
+    with open_database(settings) as database:
+        if database.network is None:
+            raise ConfigError("nothing has been indexed yet, so there is nothing to build from")
+        for table in sorted(tables):
+            constants = Constants(database.network, settings)
+            _print(table, preview(database, constants, catalog, table, Span(first, last), examples))
+
+
+def _print(table: str, found: Preview) -> None:
+    counts = ", ".join(f"{found.counts[kind]:,} {kind}" for kind in ("added", "changed", "removed", "unchanged"))
+    print(f"{table}: {counts}, in ledgers {found.ledgers}")
+    for kind, sign in (("added", "+"), ("changed", "~"), ("removed", "-")):
+        for place, old, new in found.examples[kind]:
+            if kind == "changed":
+                names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
+                detail = ", ".join(f"{name}: {_spelled(old.get(name))} -> {_spelled(new.get(name))}" for name in names)
+            else:
+                detail = ", ".join(f"{name}: {_spelled(value)}" for name, value in (new or old).items())
+            print(f"  {sign} {place}  {detail}")
+
+
+def _spelled(value: object) -> str:
+    return printable(json.dumps(value, ensure_ascii=False, default=str)[:200])
+
+
+def drop_table(name: str, *, confirmed: bool) -> None:
+    settings = load_settings()
+    if name in {spec.name for spec in load_catalog(settings.plugins_dir).specs}:
+        raise ConfigError(f"{name} is still loaded, and would be made again; uninstall its plugin first")
+    with open_database(settings) as database, database.connect() as connection:
+        declared = declared_tables(connection)
+        if name not in declared:
+            raise ConfigError(f"there is no table {name}; `lumen-etl status` shows them")
+        doomed = [spec for spec in declared.values() if spec.latest_of == name] + [declared[name]]
+        names = [spec.name for spec in doomed]
+        if users := [
+            s.name for s in declared.values() if s not in doomed and any(x.within in names for x in s.lookups)
+        ]:
+            raise ConfigError(f"{users[0]} looks rows up in it; drop or change that table first")
+        if not confirmed:
+            typer.confirm(f"Delete {' and '.join(names)}?", abort=True)
+        for spec in doomed:
+            pruning.drop_table(connection, spec)
+    print(f"Deleted {' and '.join(names)}.")

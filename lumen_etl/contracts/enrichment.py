@@ -1,0 +1,163 @@
+"""Matches an event to the entry of a spec that describes it, and names its parameters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from lumen_etl.contracts.naming import named
+from lumen_etl.contracts.spec import Enum, Event, Field, Interface, Record, Type, Union
+from lumen_etl.networks import Network
+from lumen_etl.xdr import tags
+
+Enriched = dict[str, Any]
+
+_TAGS = {
+    **{name: getattr(tags, name.upper()) for name in ("bool", "void", "u32", "i32", "u64", "i64", "u128", "i128")},
+    **{name: getattr(tags, name.upper()) for name in ("u256", "i256", "Timepoint", "Duration", "Error", "Bytes")},
+    **{name: getattr(tags, name.upper()) for name in ("String", "Symbol", "Address", "Vec", "Map")},
+    "BytesN": tags.BYTES,
+    "MuxedAddress": tags.ADDRESS,
+    "Tuple": tags.VEC,
+}
+_CONTAINERS = {"vec": tags.VEC, "map": tags.MAP}
+_TEXTS = (tags.SYMBOL, tags.STRING)
+
+
+@dataclass(slots=True)
+class Emitted:
+    """An event's decoded topics and value, with the ScVal tags that JSON does not keep."""
+
+    topics: list[Any]
+    value: Any
+    topic_tags: tuple[int, ...]
+    value_tag: int
+
+    @classmethod
+    def of(cls, topics: list[Any], value: Any, topic_xdrs: Sequence[bytes], value_xdr: bytes) -> "Emitted":
+        return cls(topics, value, tuple([xdr[3] for xdr in topic_xdrs]), value_xdr[3])
+
+
+def enrich(interface: Interface, event: Emitted) -> Enriched | None:
+    leading = tuple([t if tag in _TEXTS else None for t, tag in zip(event.topics[:2], event.topic_tags, strict=False)])
+    candidates = _candidates(interface, leading, event.topic_tags, event.value_tag)
+    if not candidates:
+        return None
+    chosen = candidates[0]
+    if len(candidates) > 1:
+        chosen = next((candidate for candidate in candidates if candidate.has_exactly(event.value)), chosen)
+    return chosen.read(interface, event)
+
+
+def enrich_asset_event(network: Network, contract: str, event: Emitted) -> Enriched | None:
+    """For a Stellar Asset Contract, which is one whose address derives from the asset that its event names."""
+    if event.topic_tags[-1:] == (tags.STRING,) and network.asset_contract(event.topics[-1]) == contract:
+        return enrich(_ASSET, Emitted(event.topics[:-1], event.value, event.topic_tags[:-1], event.value_tag))
+    return enrich(_FEES, event) if contract == network.asset_contract("native") else None
+
+
+class _Candidate:
+    """An event entry, with the place of each parameter worked out."""
+
+    def __init__(self, entry: Event) -> None:
+        self.entry = entry
+        self.topics = [param for param in entry.params if param.is_topic]
+        self.data = [param for param in entry.params if not param.is_topic]
+        topic_places, data_places = iter(range(len(entry.prefix_topics), 1 << 30)), iter(range(len(self.data)))
+        self._places = [
+            (p, str(p.type), next(topic_places if p.is_topic else data_places), p.type.kind not in _PLAIN)
+            for p in entry.params
+        ]
+
+    def has_exactly(self, value: Any) -> bool:
+        if self.entry.data_format == "map":
+            required = {param.name for param in self.data if param.type.kind != "Option"}
+            return isinstance(value, dict) and required <= value.keys() <= {param.name for param in self.data}
+        return self.entry.data_format == "single" or len(value) == len(self.data)
+
+    def read(self, interface: Interface, event: Emitted) -> Enriched:
+        params, data, data_format = {}, event.value, self.entry.data_format
+        for param, type_name, place, has_parts in self._places:
+            if param.is_topic:
+                value = event.topics[place]
+            elif data_format == "single":
+                value = data
+            elif data_format == "map":
+                value = data.get(param.name) if isinstance(data, dict) else None
+            else:
+                value = data[place] if isinstance(data, list) and place < len(data) else None
+            params[param.name] = {
+                "type": type_name,
+                "value": named(interface, param.type, value) if has_parts else value,
+            }
+        return {"event": self.entry.name, "params": params}
+
+
+_PLAIN = _TAGS.keys() - {"Vec", "Map", "Tuple", "Error"}
+
+
+@lru_cache(maxsize=4096)
+def _candidates(
+    interface: Interface, leading: tuple[str | None, ...], topic_tags: tuple[int, ...], value_tag: int
+) -> list[_Candidate]:
+    """Those that fit best, in declaration order: the longest prefix first, then matching parameter types."""
+    ranked = []
+    for candidate in map(_Candidate, interface.events):
+        prefix, data_format = candidate.entry.prefix_topics, candidate.entry.data_format
+        if leading[: len(prefix)] != prefix or len(topic_tags) != len(prefix) + len(candidate.topics):
+            continue
+        typed = list(zip(candidate.topics, topic_tags[len(prefix) :], strict=True))
+        if data_format == "single":
+            fits = value_tag == tags.VOID
+            if candidate.data:
+                typed.append((candidate.data[0], value_tag))
+                fits |= any(_shape(tag) == _shape(value_tag) for tag in _tags_of(interface, candidate.data[0].type))
+        else:
+            fits = value_tag == _CONTAINERS[data_format] or (value_tag == tags.VOID and not candidate.data)
+        if fits:
+            ranked.append(((len(prefix), all(tag in _tags_of(interface, p.type) for p, tag in typed)), candidate))
+    best = max((rank for rank, _ in ranked), default=None)
+    return [candidate for rank, candidate in ranked if rank == best]
+
+
+def _shape(tag: int) -> int | None:
+    return tag if tag in _CONTAINERS.values() else None
+
+
+def _tags_of(interface: Interface, declared: Type) -> set[int]:
+    """The ScVal types that a value of this type can have."""
+    if declared.kind in ("Option", "Result"):
+        return {tags.VOID if declared.kind == "Option" else tags.ERROR, *_tags_of(interface, declared.parts[0])}
+    match interface.types.get(declared.name) if declared.kind == "Named" else None:
+        case Enum(is_error=is_error):
+            return {tags.ERROR if is_error else tags.U32}
+        case Union() | Record(is_tuple=True):
+            return {tags.VEC}
+        case Record():
+            return {tags.MAP}
+    return {_TAGS[declared.kind]} if declared.kind in _TAGS else set(range(tags.EXECUTABLE_TAG + 1))
+
+
+def _built_in(name: str, addresses: str, data_format: Any = "single", **data: str) -> Event:
+    topics = [Field(address, Type("Address"), is_topic=True) for address in addresses.split()]
+    return Event(name, "", (name,), data_format, (*topics, *(Field(key, Type(kind)) for key, kind in data.items())))
+
+
+# Less the final asset topic. Before protocol 23, some of these named the admin first.
+_ASSET = Interface(
+    events=(
+        _built_in("transfer", "from to", amount="i128"),
+        _built_in("transfer", "from to", "map", amount="i128", to_muxed_id="Val"),
+        _built_in("mint", "to", amount="i128"),
+        _built_in("mint", "to", "map", amount="i128", to_muxed_id="Val"),
+        _built_in("mint", "admin to", amount="i128"),
+        _built_in("burn", "from", amount="i128"),
+        _built_in("clawback", "from", amount="i128"),
+        _built_in("clawback", "admin from", amount="i128"),
+        _built_in("approve", "from spender", "vec", amount="i128", expiration_ledger="u32"),
+        _built_in("set_admin", "admin", new_admin="Address"),
+        _built_in("set_authorized", "id", authorize="bool"),
+        _built_in("set_authorized", "admin id", authorize="bool"),
+    )
+)
+_FEES = Interface(events=(_built_in("fee", "from", amount="i128"),))

@@ -1,0 +1,57 @@
+"""Names the parts of a decoded value by its declared type. What does not fit is left as decoded."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lumen_etl.contracts.spec import Enum, Interface, Record, Type, Union
+
+
+def named(interface: Interface, declared: Type, value: Any) -> Any:
+    try:
+        return _named(interface, declared, value)
+    except RecursionError:  # A type that refers to itself, and a value nested to the limit.
+        return value
+
+
+def _named(interface: Interface, declared: Type, value: Any) -> Any:
+    match declared.kind, value:
+        case (("Result" | "Error" | "Named"), {"error": {"type": "Contract", "code": int(code)} as error}):
+            name = interface.error_name(code)
+            return {"error": error | {"name": name}} if name else value
+        case (("Option" | "Result"), _):
+            return _named(interface, declared.parts[0], value)
+        case "Vec", list():
+            return [_named(interface, declared.parts[0], item) for item in value]
+        case "Tuple", list():
+            return _each(interface, declared.parts, value)
+        case "Map", dict():
+            return {key: _named(interface, declared.parts[1], item) for key, item in value.items()}
+        case "Map", list() if all(isinstance(pair, dict) and pair.keys() == {"key", "val"} for pair in value):
+            return [pair | {"val": _named(interface, declared.parts[1], pair["val"])} for pair in value]
+        case "Named", _:
+            return _by_definition(interface, declared.name, value)
+    return value
+
+
+def _by_definition(interface: Interface, name: str, value: Any) -> Any:
+    match interface.types.get(name), value:
+        case Enum(cases=cases), int() if not isinstance(value, bool):
+            return next((case for case, number in cases if number == value), value)
+        case Union(cases=cases), [str(tag), *items]:
+            for case in cases:
+                if case.name == tag and len(case.types) == len(items):
+                    return {tag: _each(interface, case.types, items)} if items else tag
+        case Record() as record, list() if record.is_tuple:
+            return _each(interface, record.positional_types, value)
+        case Record(fields=fields), dict():
+            # From protocol 28, a void field is left out of its map.
+            absent = {field.name: None for field in fields if field.type.kind in ("Option", "void")}
+            present = {f.name: _named(interface, f.type, value[f.name]) for f in fields if f.name in value}
+            return absent | value | present
+    return value
+
+
+def _each(interface: Interface, types: Sequence[Type], items: list[Any]) -> list[Any]:
+    if len(types) != len(items):
+        return items
+    return [_named(interface, declared, item) for declared, item in zip(types, items, strict=True)]

@@ -1,0 +1,81 @@
+"""Tests a plugin without a database."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import polars as pl
+from stellar_sdk import xdr
+
+from lumen_etl.errors import PluginError
+from lumen_etl.pipeline.batch import Batch
+from lumen_etl.pipeline.catalog import Catalog
+from lumen_etl.pipeline.detached import json_rows
+from lumen_etl.pipeline.plugins import load_plugins
+from lumen_etl.pipeline.transform import Constants, newest_rows, run_plugins
+from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
+from lumen_etl.settings import Settings
+from lumen_etl.store.tables import Kind
+from lumen_etl.testing.actions import Action, Transaction
+from lumen_etl.testing.chain import Chain, Ledgers
+from lumen_etl.xdr.scan import Scanner
+
+Declaration = AppendTable | LatestTable | Extension
+Row = dict[str, Any]
+
+
+def rows_of(
+    table: Declaration | str, *given: Transaction | Action | xdr.LedgerKey | Ledgers, also: Iterable[Declaration] = ()
+) -> list[Row]:
+    """The rows that a table gets from a chain, or from these events and transactions, each in a ledger of its own.
+
+    A row has `contract_id` and the table's stored columns, with amounts as ints. Installed plugins are loaded too,
+    and `also` adds what is not installed. Raises AssertionError if the rows differ between two runs, or depend on
+    how ledgers are grouped into batches.
+    """
+    chain = _as_chain(given)
+    own = [*also, *([] if isinstance(table, str) else [table])]
+    own += [item.of for item in own if isinstance(item, LatestTable)]
+    installed = [item for plugin in load_plugins() for item in plugin.declarations]
+    catalog = Catalog(
+        {(item.of if isinstance(item, Extension) else "", item.name): item for item in (*installed, *own)}.values()
+    )
+    name = table if isinstance(table, str) else table.of if isinstance(table, Extension) else table.name
+    (base,) = catalog.select([name])
+    spec = catalog.latests.get(name) or catalog.appends[name].spec
+    constants = Constants(chain.network, Settings.model_construct())
+    ledgers = list(map(Scanner().scan_one, map(chain.meta, range(chain.first, chain.latest + 1))))
+
+    def rows(batch_size: int) -> list[Row]:
+        frames = []
+        for start in range(0, len(ledgers), batch_size):
+            result = run_plugins(catalog.needed_for([base]), Batch.of(ledgers[start : start + batch_size]), constants)[
+                base
+            ]
+            if isinstance(result, PluginError):
+                raise result
+            frames.append(result)
+        frame = pl.concat(frames, how="diagonal_relaxed")
+        return json_rows(spec, newest_rows(frame, spec.key) if spec.latest_of else frame, spec.id_column)
+
+    expected = rows(len(ledgers))
+    _require_same(expected, rows(len(ledgers)), f"{name} is not deterministic: a second run gave other rows")
+    for size in sorted({1, 2} & set(range(len(ledgers)))):
+        _require_same(expected, rows(size), f"{name} depends on batch boundaries: a row may use only its own ledger")
+    amounts = {column.name for column in spec.columns if column.kind == Kind.AMOUNT}
+    return [{k: int(v) if v and k in amounts else v for k, v in row.items() if k != spec.id_column} for row in expected]
+
+
+def _as_chain(given: tuple[Any, ...]) -> Ledgers:
+    if len(given) == 1 and hasattr(given[0], "latest"):
+        return given[0]  # type: ignore[no-any-return]
+    chain = Chain()
+    for item in given:
+        chain.close(item)
+    chain.close_empty(not given)
+    return chain
+
+
+def _require_same(expected: list[Row], found: list[Row], problem: str) -> None:
+    if repr(expected) != repr(found):  # Unlike ==, this takes NaN for NaN.
+        pairs = zip([*expected, None], [*found, None], strict=False)
+        raise AssertionError("{}\n  {}\n  {}".format(problem, *next(p for p in pairs if repr(p[0]) != repr(p[1]))))

@@ -1,0 +1,139 @@
+"""The dev network's `getLedgerEntries` and `simulateTransaction`. It runs Python functions in the place of WASM."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stellar_sdk import Address, xdr
+
+from lumen_etl.pipeline.batch import Batch, in_batches
+from lumen_etl.testing import actions
+from lumen_etl.testing.actions import Action, scval
+from lumen_etl.testing.chain import Ledgers
+from lumen_etl.xdr.scan import Scanner
+
+Json = dict[str, Any]
+_LIFETIME = 100_000
+
+
+@dataclass(frozen=True)
+class Returns:
+    """A simulated function's result, with the events and writes that it makes."""
+
+    value: Any = None
+    effects: Sequence[Action] = ()
+
+
+class ContractError(Exception):
+    """Raised by a simulated function, with a code of its error enum."""
+
+    def __init__(self, code: int, raised_by: str | None = None) -> None:
+        self.code, self.raised_by = code, raised_by
+
+
+Function = Callable[..., Any]  # From ScVals to a `Returns`, or to anything that `scval` takes.
+
+
+class State:
+    """Every entry as of the newest ledger, worked out when first asked for."""
+
+    def __init__(self, ledgers: Ledgers) -> None:
+        self._ledgers, self._next = ledgers, ledgers.first
+        self._lock = threading.Lock()
+        self._data: dict[tuple[str, bytes, bool], tuple[bytes, int, bool]] = {}
+        self._code: dict[bytes, tuple[bytes, int]] = {}
+
+    def _catch_up(self) -> None:
+        with self._lock:
+            sequences = range(self._next, self._ledgers.latest + 1)
+            for group in in_batches(map(Scanner().scan_one, map(self._ledgers.meta, sequences))) if sequences else ():
+                self._code |= {hashlib.sha256(m).digest(): (m, one.header.sequence) for one in group for m in one.wasms}
+                columns = "contract_id", "key", "durability", "value", "ledger", "change_type"
+                for contract, key, durability, value, ledger, kind in Batch.of(group).changes.select(columns).rows():
+                    place = contract, key, durability == "temporary"
+                    held = self._data.pop(place, None)
+                    if value:
+                        self._data[place] = value, ledger, True
+                    elif held and kind == "evicted" and durability == "persistent":
+                        self._data[place] = held[0], held[1], False
+            self._next = sequences.stop
+
+    def find(self, key: xdr.LedgerKey) -> tuple[xdr.LedgerEntry, int, bool] | None:
+        """The entry, the ledger that last changed it, and whether it is live."""
+        self._catch_up()
+        change = None
+        if key.contract_code and (code := self._code.get(key.contract_code.hash.hash)):
+            change, ledger, is_live = actions.upload(code[0]), code[1], True
+        elif data := key.contract_data:
+            owner, temporary = Address.from_xdr_sc_address(data.contract).address, data.durability.name == "TEMPORARY"
+            if held := self._data.get((owner, data.key.to_xdr_bytes(), temporary)):
+                value, ledger, is_live = held
+                change = actions.write(
+                    owner, data.key, xdr.SCVal.from_xdr_bytes(value), created=True, temporary=temporary
+                )
+        return (change.created, ledger, is_live) if change and change.created else None
+
+    def entries(self, keys: Iterable[xdr.LedgerKey], latest: int) -> list[Json]:
+        return [
+            {
+                "key": key.to_xdr(),
+                "xdr": found[0].data.to_xdr(),
+                "lastModifiedLedgerSeq": found[1],
+                "liveUntilLedgerSeq": (latest + _LIFETIME) * found[2],
+            }
+            for key in keys
+            if (found := self.find(key))
+        ]
+
+    def simulate(self, envelope: str, functions: Mapping[tuple[str, str], Function], latest: int) -> Json:
+        try:
+            parsed: Any = xdr.TransactionEnvelope.from_xdr(envelope)
+            (operation,) = parsed.v1.tx.operations
+            call = operation.body.invoke_host_function_op.host_function.invoke_contract
+            contract, name = Address.from_xdr_sc_address(call.contract_address).address, call.function_name.sc_symbol
+        except (ValueError, EOFError, AttributeError):
+            return {"error": "Could not unmarshal transaction", "latestLedger": 0}
+        if (function := functions.get((contract, name.decode()))) is None:
+            return {
+                "error": "HostError: Error(WasmVm, MissingValue)\n\nEvent log (newest first):\n",
+                "latestLedger": latest,
+            }
+        try:
+            result = function(*call.args)
+        except ContractError as failure:
+            code = xdr.SCError(xdr.SCErrorType.SCE_CONTRACT, contract_code=xdr.Uint32(failure.code))
+            note = _diagnostic(failure.raised_by or contract, ["error", xdr.SCVal(xdr.SCValType.SCV_ERROR, error=code)])
+            error = f"HostError: Error(Contract, #{failure.code})\n\nEvent log (newest first):\n"
+            return {"error": error, "events": [xdr.DiagnosticEvent(False, note).to_xdr()], "latestLedger": latest}
+        result = result if isinstance(result, Returns) else Returns(result)
+        events = [_diagnostic(None, ["fn_call"]), *(e for e in result.effects if isinstance(e, xdr.ContractEvent))]
+        return {
+            "latestLedger": latest,
+            "minResourceFee": str(50_000 + 5_000 * len(result.effects)),
+            "results": [{"auth": [], "xdr": scval(result.value).to_xdr()}],
+            "events": [xdr.DiagnosticEvent(True, event).to_xdr() for event in events],
+            "stateChanges": [self._change(e) for e in result.effects if isinstance(e, xdr.LedgerEntryChange)],
+        }
+
+    def _change(self, change: xdr.LedgerEntryChange) -> Json:
+        after, key = change.created or change.updated, change.removed
+        if after and (data := after.data.contract_data):
+            place = xdr.LedgerKeyContractData(data.contract, data.key, data.durability)
+            key = xdr.LedgerKey(xdr.LedgerEntryType.CONTRACT_DATA, contract_data=place)
+        assert key
+        before = self.find(key)
+        kind = "deleted" if not after else "updated" if before else "created"
+        return {
+            "type": kind,
+            "key": key.to_xdr(),
+            "before": before and before[0].to_xdr(),
+            "after": after and after.to_xdr(),
+        }
+
+
+def _diagnostic(contract: str | None, topics: list[Any]) -> xdr.ContractEvent:
+    event = actions.event(contract, topics)
+    event.type = xdr.ContractEventType.DIAGNOSTIC
+    return event

@@ -1,0 +1,49 @@
+"""Gives loose events and storage changes, as RPC has them, the form of a scanned ledger."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lumen_etl.addresses import contract_hash
+from lumen_etl.headers import Header
+from lumen_etl.xdr import records
+from lumen_etl.xdr.scan import ScannedLedger
+
+_SIZE = struct.Struct(">i")
+_FIELDS = [records.IS_EVENT, records.POSITION, records.TYPE, records.FLAG]
+_DERIVED = [records.HAS_CONTRACT, records.PARTS, records.PAYLOAD]
+
+
+class Loose(NamedTuple):
+    fields: tuple[bool, int, int, int]
+    contract: str
+    parts: Sequence[bytes | None]
+    tx_hash: bytes
+
+
+def loose_event(
+    position: int, contract: str, kind: str, parts: Sequence[bytes], tx_hash: bytes = bytes(32), succeeded: bool = True
+) -> Loose:
+    """`parts` is the topics, then the value."""
+    return Loose((True, position, records.EVENT_TYPES.index(kind), succeeded), contract, parts, tx_hash)
+
+
+def loose_change(position: int, contract: str, kind: str, durability: str, key: bytes, value: bytes | None) -> Loose:
+    fields = False, position, records.CHANGE_TYPES.index(kind), records.DURABILITIES.index(durability)
+    return Loose(fields, contract, [key, value], bytes(32))
+
+
+def compose(header: Header, items: Iterable[Loose]) -> ScannedLedger:
+    payload, rows = bytearray(), []
+    for item in items:
+        rows.append((*item.fields, bool(item.contract), len(item.parts), len(payload)))
+        payload += item.tx_hash + contract_hash(item.contract).ljust(32)
+        for part in item.parts:
+            payload += _SIZE.pack(-1) if part is None else _SIZE.pack(len(part)) + part
+    table = np.zeros((len(rows), records.WIDTH), np.int64)
+    if rows:
+        table[:, [records.WANTED, records.TX_HASH]] = 1
+        table[:, _FIELDS + _DERIVED] = rows
+    return ScannedLedger(header, table, np.frombuffer(payload, np.uint8))

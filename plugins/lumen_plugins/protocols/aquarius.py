@@ -1,0 +1,85 @@
+"""Aquarius: constant-product, stableswap and concentrated pools, which share their event shapes."""
+
+import polars as pl
+
+from lumen_etl.plugin import Extension, Value, extends, hookimpl, topic, topic_count, topics, value
+from lumen_plugins.protocols.operations import json_array, kind_of, nearest, spread, token_moves
+
+ROUTER = "CBQDHNBFBZYE4MKPWBSJOPIYLW4SFSXAXUTSXJN76GNKYVYPCKWC6QUK"  # Also the factory.
+_PROTOCOL = pl.lit("aquarius").alias("protocol")
+_PLACE = "event_id", "contract_id", "operation_id", "position"
+
+
+def _routed(operation_events: pl.DataFrame, *names: str) -> pl.DataFrame:
+    """The router's event follows the pool's, and names the user. Nobody else's word is taken for that."""
+    routed = operation_events.filter(pl.col("event_name").is_in(names), contract_id=ROUTER)
+    return routed.select("operation_id", "position", contract_id=value().item(0).address(), user=topic(2).address())
+
+
+@extends("swaps", name="aquarius", events="trade")
+def swaps(events: pl.DataFrame, operation_events: pl.DataFrame) -> pl.DataFrame:
+    rows = (
+        events.filter(topic_count() == 4)
+        .select(
+            *_PLACE,
+            _PROTOCOL,
+            raw_event_name=topic(0).symbol(),
+            sell_token=topic(1).address(),
+            buy_token=topic(2).address(),
+            sender=topic(3).address(),
+            sell_amount=value().item(0).i128(),
+            buy_amount=value().item(1).i128(),
+            fee=value().item(2).i128(),
+        )
+        .drop_nulls()
+    )
+    user = pl.when(pl.col("sender") == ROUTER).then("user")
+    routed = nearest(rows, _routed(operation_events, "swap"), "forward", "contract_id")
+    return routed.with_columns(sender=pl.coalesce(user, "sender"))
+
+
+@extends("liquidity_events", name="aquarius", events=["deposit_liquidity", "withdraw_liquidity"])
+def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame) -> pl.DataFrame:
+    tokens, numbers = pl.col("tokens"), pl.col("numbers")
+    rows = (
+        events.select(
+            *_PLACE,
+            _PROTOCOL,
+            raw_event_name=topic(0).symbol(),
+            event_kind=kind_of(pl.col("event_name") == "deposit_liquidity"),
+            tokens=topics(Value.address).list.slice(1),
+            numbers=value().each(lambda item: item.i128().cast(pl.String)),
+        )
+        .drop_nulls()
+        .filter(
+            tokens.list.len() >= 2,
+            numbers.list.len() == tokens.list.len() + 1,
+            pl.concat_list(tokens, numbers).list.drop_nulls().list.len() == 2 * tokens.list.len() + 1,
+        )
+        .with_columns(shares=numbers.list.first(), amounts=numbers.list.slice(1))  # Shares come first.
+    )
+    minted = token_moves(operation_events).filter(pl.col("kind").is_in(["mint", "burn"]))
+    holders = minted.select(
+        "operation_id",
+        "position",
+        event_kind=kind_of(pl.col("kind") == "mint"),
+        shares="amount",
+        holder=pl.coalesce("to_addr", "from_addr"),
+    )
+    positions = operation_events.filter(event_name="position_update")
+    positions = positions.select("operation_id", "position", "contract_id", owner=topic(1).address())
+    rows = nearest(rows, holders, "backward", "event_kind", "shares")
+    rows = nearest(rows, positions, "forward", "contract_id")
+    rows = nearest(rows, _routed(operation_events, "deposit", "withdraw"), "forward", "contract_id")
+    return spread(rows).with_columns(provider=pl.coalesce("owner", "holder", "user"))
+
+
+@extends("pool_announcements", name="aquarius", events="add_pool", contracts=ROUTER)
+def pools(events: pl.DataFrame) -> pl.DataFrame:
+    tokens = json_array(topic(1).each(Value.address))
+    return events.select("event_id", _PROTOCOL, pool=value().item(0).address(), tokens=tokens)
+
+
+@hookimpl
+def extend_tables() -> list[Extension]:
+    return [swaps, liquidity, pools]

@@ -1,0 +1,92 @@
+"""Phoenix. Older pools emit an event for each field, and newer ones a single map."""
+
+from collections.abc import Callable, Mapping
+
+import polars as pl
+
+from lumen_etl.plugin import Extension, Value, extends, hookimpl, topic, topic_count, value
+from lumen_plugins.protocols.operations import nearest, token_moves, with_flows, with_pool_tokens
+
+FACTORY = "CB4SVAWJA6TSRNOJZ7W2AWFW46D5VR4ZMFZKDIKXEINZCZEGZCJZCKMI"
+_PROTOCOL = pl.lit("phoenix").alias("protocol")
+_PLACE = "event_id", "contract_id", "operation_id", "position"
+
+# For each column: how to read it, and its field's name in either style.
+Fields = Mapping[str, tuple[Callable[[Value], pl.Expr], tuple[str, ...]]]
+_SWAP: Fields = {
+    "sender": (Value.address, ("sender",)),
+    "sell_token": (Value.address, ("sell_token",)),
+    "buy_token": (Value.address, ("buy_token",)),
+    "sell_amount": (Value.i128, ("offer_amount",)),
+    "buy_amount": (Value.i128, ("return_amount",)),
+}
+_ADD: Fields = {
+    "provider": (Value.address, ("sender",)),
+    "token_a": (Value.address, ("token_a",)),
+    "token_b": (Value.address, ("token_b",)),
+    "amount_a": (Value.i128, ("token_a-amount", "actual_received_a")),
+    "amount_b": (Value.i128, ("token_b-amount", "actual_received_b")),
+}
+_REMOVE: Fields = {
+    "provider": (Value.address, ("sender",)),
+    "amount_a": (Value.i128, ("return_amount_a",)),
+    "amount_b": (Value.i128, ("return_amount_b",)),
+    "shares": (Value.i128, ("shares_amount",)),
+}
+
+
+def _actions(events: pl.DataFrame, fields: Fields) -> pl.DataFrame:
+    """A row for each action that has all the fields, from events of one name."""
+    events = events.with_columns(field=pl.when(topic(0).is_string() & (topic_count() == 2)).then(topic(1).string()))
+    field, pool_call = pl.col("field"), ["operation_id", "contract_id"]
+    # One operation can use a pool twice, and the number of events varies, so each `sender` opens an action.
+    several = (
+        events.drop_nulls("field")
+        .with_columns(action=(field == "sender").cum_sum().over(pool_call))
+        .filter(pl.col("action") > 0)
+        .group_by(*pool_call, "action")
+        .agg(
+            pl.first("event_id", "position"),
+            **{name: value().raw.filter(field == spellings[0]).first() for name, (_, spellings) in fields.items()},
+        )
+    )
+    single = events.filter(~topic(0).is_string(), topic_count() == 1)
+    if len(single):
+        named = {name: value().field(spellings[-1]).raw for name, (_, spellings) in fields.items()}
+        several = pl.concat([several, single.select(*_PLACE, **named)], how="diagonal")
+    typed = {name: read(Value(pl.col(name))) for name, (read, _) in fields.items()}
+    return several.select(*_PLACE, _PROTOCOL, **typed).drop_nulls()
+
+
+@extends("swaps", name="phoenix", events="swap")
+def swaps(events: pl.DataFrame) -> pl.DataFrame:
+    return _actions(events, _SWAP).with_columns(raw_event_name=pl.lit("swap"))
+
+
+@extends("liquidity_events", name="phoenix_deposits", events="provide_liquidity")
+def deposits(events: pl.DataFrame, operation_events: pl.DataFrame) -> pl.DataFrame:
+    minted = token_moves(operation_events).filter(kind="mint")
+    shares = minted.select("operation_id", "position", provider="to_addr", shares="amount")
+    rows = nearest(_actions(events, _ADD), shares, "backward", "provider")
+    return rows.with_columns(event_kind=pl.lit("add"), raw_event_name=pl.lit("provide_liquidity"))
+
+
+@extends("liquidity_events", name="phoenix_withdrawals", events="withdraw_liquidity")
+def withdrawals(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
+    def tokens(storage: Value) -> tuple[Value, Value]:
+        return storage.field("CONFIG").field("token_a"), storage.field("CONFIG").field("token_b")
+
+    rows = _actions(events, _REMOVE).with_columns(
+        event_kind=pl.lit("remove"), raw_event_name=pl.lit("withdraw_liquidity")
+    )
+    return with_pool_tokens(with_flows(rows), operation_events, operation_changes, tokens)
+
+
+@extends("pool_announcements", name="phoenix", events="create", contracts=FACTORY)
+def pools(events: pl.DataFrame) -> pl.DataFrame:
+    return events.filter(topic(1).string() == "liquidity_pool").select("event_id", _PROTOCOL, pool=value().address())
+
+
+@hookimpl
+def extend_tables() -> list[Extension]:
+    return [swaps, deposits, withdrawals, pools]

@@ -1,0 +1,62 @@
+"""Soroswap. Its events never name the tokens, but each one comes with a write of the pair's instance."""
+
+import polars as pl
+
+from lumen_etl.plugin import Extension, Value, extends, hookimpl, topic, topic_count, value
+from lumen_plugins.protocols.operations import as_swaps, json_array, kind_of, with_flows, with_pool_tokens
+
+FACTORY = "CA4HEQTL2WPEUYKYKCDOHCDNIV4QHNJ7EL4J4NQ6VADP7SYHVRYZ7AW2"
+_PROTOCOL = pl.lit("soroswap").alias("protocol")
+_PLACE = "event_id", "contract_id", "operation_id"
+
+
+def _named(events: pl.DataFrame, *names: str) -> pl.DataFrame:
+    return events.filter(topic(0).is_string(), topic_count() == 2, topic(1).symbol().is_in(names))
+
+
+def _tokens(storage: Value) -> tuple[Value, Value]:
+    return storage.entry(0), storage.entry(1)
+
+
+@extends("swaps", name="soroswap", events="SoroswapPair")
+def swaps(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
+    amounts = {f"{side}_{way}": value().field(f"amount_{side}_{way}").i128() for side in "01" for way in ("in", "out")}
+    net_a, net_b = pl.col("0_in") - pl.col("0_out"), pl.col("1_in") - pl.col("1_out")
+    rows = (
+        _named(events, "swap")
+        .select(*_PLACE, _PROTOCOL, raw_event_name=pl.lit("swap"), sender=value().field("to").address(), **amounts)
+        .drop_nulls()
+        .filter(*(pl.col(name) >= 0 for name in amounts), ((net_a > 0) & (net_b < 0)) | ((net_a < 0) & (net_b > 0)))
+        .with_columns(recipient="sender", flow_a=net_a.cast(pl.String), flow_b=net_b.cast(pl.String))
+    )
+    return as_swaps(with_pool_tokens(rows, operation_events, operation_changes, _tokens)) if len(rows) else rows
+
+
+@extends("liquidity_events", name="soroswap", events="SoroswapPair")
+def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
+    if (events := _named(events, "deposit", "withdraw")).is_empty():
+        return events
+    rows = events.select(
+        *_PLACE,
+        _PROTOCOL,
+        raw_event_name=topic(1).symbol(),
+        event_kind=kind_of(topic(1).symbol() == "deposit"),
+        provider=value().field("to").address(),
+        amount_a=value().field("amount_0").i128(),
+        amount_b=value().field("amount_1").i128(),
+        shares=value().field("liquidity").i128(),
+    ).drop_nulls()
+    return with_pool_tokens(with_flows(rows), operation_events, operation_changes, _tokens)
+
+
+@extends("pool_announcements", name="soroswap", events="SoroswapFactory", contracts=FACTORY)
+def pools(events: pl.DataFrame) -> pl.DataFrame:
+    tokens = pl.concat_list(value().field("token_0").address(), value().field("token_1").address())
+    return _named(events, "new_pair").select(
+        "event_id", _PROTOCOL, pool=value().field("pair").address(), tokens=json_array(tokens)
+    )
+
+
+@hookimpl
+def extend_tables() -> list[Extension]:
+    return [swaps, liquidity, pools]

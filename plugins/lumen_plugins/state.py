@@ -1,0 +1,91 @@
+"""Contract storage: each contract's instance, and every other entry."""
+
+import base64
+import hashlib
+from functools import lru_cache
+
+import polars as pl
+
+from lumen_etl.plugin import AppendTable, Json, LatestTable, Settings, Text, hookimpl, key, latest, table, value
+
+CHANGE_TYPE = Text("change_type", "`created`, `updated`, `restored`, `removed`, or `evicted` once it has expired.")
+
+
+@table(
+    columns=[
+        CHANGE_TYPE,
+        Text("wasm_hash", "The contract's code. Null unless it is a WASM of its own."),
+        Json("storage", "The instance storage, decoded as any Map. Null once evicted."),
+    ]
+)
+def contract_state(changes: pl.DataFrame) -> pl.DataFrame:
+    """A contract's instance entry at the end of each ledger that changed it."""
+    ledger = ["contract_id", "ledger"]
+    is_new = (pl.col("change_type") == "created").any().over(ledger)
+    return (
+        changes.filter(key().is_instance_key())
+        .with_columns(change_type=pl.when(is_new).then(pl.lit("created")).otherwise("change_type"))
+        .unique(ledger, keep="last")
+        .with_columns(wasm_hash=value().wasm_hash(), storage=value().storage().json())
+    )
+
+
+@table(
+    columns=[
+        CHANGE_TYPE,
+        Text("durability", "`persistent` or `temporary`."),
+        Text("key_hash", "SHA-256 of the base64 text of the key's XDR, as Lumenqraph has it."),
+        Text("ledger_key_hash", "SHA-256 of the entry's LedgerKey, which also tells contract and durability."),
+        Text("label", "The Symbol that the key is or starts with, in lower case."),
+        Json("key", "The key, decoded."),
+        Json("value", "The new value, decoded. Null once removed or evicted."),
+    ],
+    indexes=["ledger_key_hash"],
+)
+def contract_data(changes: pl.DataFrame, settings: Settings) -> pl.DataFrame:
+    """One row for each change to a storage entry other than the instance."""
+    entries = changes.filter(~key().is_instance_key())
+    places = entries.select("contract_id", "key", "durability").rows()
+    symbol = pl.coalesce(key().symbol(), key().item(0).symbol()).str.to_lowercase()
+    return entries.with_columns(
+        key_hash=pl.Series([_sha256(base64.b64encode(xdr)) for _, xdr, _ in places], dtype=pl.String),
+        ledger_key_hash=pl.Series([_sha256(_ledger_key(*place)) for place in places], dtype=pl.String),
+        label=pl.when(holder(settings).is_not_null()).then(pl.lit("balance")).otherwise(symbol),
+        key=key().json(),
+        value=value().json(),
+    )
+
+
+def holder(settings: Settings) -> pl.Expr:
+    """The address in a key of the form `[Balance, holder]`."""
+    is_balance = (key().item(0).symbol() == settings.balance_key_symbol) & ~key().item(2).exists()
+    return pl.when(is_balance).then(key().item(1).address())
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _ledger_key(contract: str, key_xdr: bytes, durability: str) -> bytes:
+    return _ledger_key_start(contract) + key_xdr + (durability == "persistent").to_bytes(4)
+
+
+@lru_cache(maxsize=10_000)
+def _ledger_key_start(contract: str) -> bytes:
+    """CONTRACT_DATA, then the contract's address."""
+    return (6).to_bytes(4) + (1).to_bytes(4) + base64.b32decode(contract)[1:33]
+
+
+@hookimpl
+def register_tables() -> list[AppendTable | LatestTable]:
+    return [
+        contract_state,
+        latest("contract_state_latest", of=contract_state, key="contract_id"),
+        contract_data,
+        latest(
+            "contract_data_latest",
+            of=contract_data,
+            key=["contract_id", "key_hash", "durability"],
+            indexes=[("contract_id", "ledger"), ("contract_id", "label", "ledger"), "ledger_key_hash"],
+        ),
+    ]
