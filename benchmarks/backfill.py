@@ -15,6 +15,18 @@ from lumen_etl.sources.lake import Lake
 from lumen_etl.store.cluster import Cluster
 from lumen_etl.store.database import open_database, scalar
 
+_RARE_PLUGIN = """
+from lumen_etl.plugin import Amount, hookimpl, table, value
+
+@table(events="supply", columns=[Amount("amount")])
+def rare(events):
+    return events.select("event_id", amount=value().item(0).i128())
+
+@hookimpl
+def register_tables():
+    return [rare]
+"""
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -39,12 +51,16 @@ def main() -> None:
             show("whole database", f"{size / events:.0f} bytes an event")
             rebuild, _ = home.time("rebuild", "transfers", "--force")
             show("rebuild of transfers", f"{rebuild:.1f} s, {events / rebuild:,.0f} events/s")
+            (home.folder / "rare.py").write_text(_RARE_PLUGIN)
+            rare, _ = home.time("rebuild", "rare", plugins_dir=home.folder)
+            show("first build of a plugin for a rare event", f"{rare:.1f} s")
             if options.yardstick:
                 url = new_database(Cluster(home.folder), "yardstick")
                 command = [word.replace("{url}", url) for word in shlex.split(options.yardstick)]
                 rate = json.loads(subprocess.check_output(command))["row_store_events_per_s"]
                 show("row_store on the same server", f"{rate:,} events/s")
                 show("backfill over row_store", f"{events / seconds / rate:.1f} times")
+                show("rebuild of transfers over row_store", f"{events / rebuild / rate:.1f} times")
 
     if options.contract:
         with new_home() as home:

@@ -3,6 +3,7 @@
 import base64
 import binascii
 import re
+from functools import lru_cache
 
 _CONTRACT = re.compile(r"C[A-D][A-Z2-7]{54}")
 _CONTRACT_VERSION = b"\x10"
@@ -19,8 +20,13 @@ def contract_hash(address: str) -> bytes:
     return base64.b32decode(address)[1:33]
 
 
+@lru_cache(maxsize=4096)
+def _has_checksum(address: str) -> bool:
+    return contract_address(contract_hash(address)) == address
+
+
 def is_contract(address: str) -> bool:
-    return bool(_CONTRACT.fullmatch(address)) and contract_address(contract_hash(address)) == address
+    return bool(_CONTRACT.fullmatch(address)) and _has_checksum(address)
 
 
 def is_address(text: str) -> bool:

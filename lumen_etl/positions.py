@@ -17,7 +17,7 @@ _ID = re.compile(r"([0-9]{19})-([0-9]{10})")
 
 
 def format_id(ledger: int, position: int) -> str:
-    return f"{ledger << 32 | position >> INDEX_BITS:019d}-{position & LAST_INDEX:010d}"
+    return "%019d-%010d" % (ledger << 32 | position >> INDEX_BITS, position & LAST_INDEX)  # noqa: UP031 (twice as quick)
 
 
 def parse_id(text: str) -> tuple[int, int] | None:

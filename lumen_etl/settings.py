@@ -1,8 +1,6 @@
 """Settings, from options, the environment and `.env`, in that order."""
 
-import ipaddress
 import re
-import socket
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -204,19 +202,6 @@ class Settings(BaseSettings):
             return not self.contract_ids or self.state_indexing or self.key_indexing
         return self.rpc_method == "ledgers"
 
-    def trusted_hosts(self, bind_addr: str) -> list[str] | None:
-        """What `Host` may be, or None for anything. A page that rebinds its own name to loopback still sends it."""
-        if not is_loopback(bind_addr) and not self.api_allowed_hosts:
-            return None
-        own = host_and_port(bind_addr)[0]
-        return [
-            "localhost",
-            "127.0.0.1",
-            "[::1]",
-            f"[{own}]" if ":" in own else own,
-            *map(str.lower, self.api_allowed_hosts),
-        ]
-
     @property
     def chosen_network(self) -> Network | None:
         return Network.named(self.network) if self.network else None
@@ -227,10 +212,6 @@ def host_and_port(address: str) -> tuple[str, int]:
     if not host or not port.isdecimal() or not 0 < int(port) < 65536:
         raise ValueError(f"{address!r} is not HOST:PORT, such as 127.0.0.1:8080")
     return host.strip("[]"), int(port)
-
-
-def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(socket.getaddrinfo(*host_and_port(address))[0][4][0]).is_loopback
 
 
 def load_settings() -> Settings:

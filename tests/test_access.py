@@ -196,8 +196,10 @@ def test_origins(site, allowed, expected):
 
 def test_bodies_and_slow_statements(site):
     with site.served(api_workers=1, api_max_body_bytes=200_000) as api:
+        api.headers["connection"] = "close"  # The server hangs up rather than read the rest of a refused body.
         assert failure(api.post(CALL[0], content=b" " * 200_001)) == (413, "bad_request")
         assert failure(api.post(CALL[0], content=iter([b" " * 100_000] * 3))) == (413, "bad_request")
+        assert api.post(CALL[0], content=iter([b'{"function":', b'"decimals"}'])).json()["result"] == 6
         for body in (b"{", b"[" * 100_000, b"\xff", b'{"function": "\\ud800"}', b"[1]"):
             assert failure(api.post(CALL[0], content=body)) == (400, "bad_request")
     (site.folder / "timeouts.py").write_text(

@@ -105,7 +105,7 @@ def test_new_install_rebuild_and_curl_with_no_source(site, lake, chain):
 def test_every_scaffold_and_the_example_pass_their_own_tests(real_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     odd = wasm(
-        "Odd(ledger: u32 @topic, from: Address @topic, class: Tier @data, Class: Option<Timepoint> @data, é: Vec<u32> @data) [map] topics (a, b)",
+        "Odd(ledger: u32 @topic, from: Address @topic, class: Tier @data, Class: Option<Timepoint> @data, _1: Vec<u32> @data) [map] topics (a, b)",
         "odd(a: i256 @data, b: BytesN<1> @data, c: bool @data) [vec]",
         "Odd() [single] topics (c)",
         "enum Tier { Low = 0 }",

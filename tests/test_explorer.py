@@ -60,9 +60,9 @@ def test_the_demos_contracts(showcase):
         assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(15, 17, 23)"
 
         visit.search(f"  {COIN.lower()} ")
-        visit.shows("events", "Simulated coin", "Events a ledger", "Transfer")
+        visit.shows("events", "Simulated coin", "Events a ledger", "Transfer", "executable_update")
         visit.click("Older")
-        visit.shows("older", "executable_update")
+        visit.shows("older", "#522", "Newest")
         visit.click("Transfers")
         newest = site.query("select * from transfers where contract_id = %s order by event_id desc limit 1", COIN)[0]
         visit.shows("transfers", f"{newest['amount'] / 10**6:,}".rstrip("0") + " SIM")

@@ -34,7 +34,7 @@ def ask(api, query, **variables):
         ("transfers(", "/transfers?", "amount", "amount"),
         (
             f'swaps(contractId: "{PAIR}", sellToken: "{XLM}", verified: false',
-            f"/swaps?sell_token={XLM}",
+            f"/contracts/{PAIR}/swaps?sell_token={XLM}",
             "buy_amount",
             "buyAmount",
         ),
@@ -175,7 +175,7 @@ def test_every_mcp_tool(showcase, api):
         )
         assert tool("get_transaction_events", tx_hash=events[0]["tx_hash"])["events"] == [brief]
         assert tool("query_transfers", to=USERS[0])["transfers"] == rest(f"/contracts/{COIN}/transfers?to={USERS[0]}")
-        assert tool("query_swaps", PAIR, limit=3)["swaps"] == rest("/swaps?limit=3")["data"]
+        assert tool("query_swaps", PAIR, limit=3)["swaps"] == rest(f"/contracts/{PAIR}/swaps?limit=3")["data"]
         assert tool("query_nft_events", BADGES, kind="mint")["nft_events"] == rest(f"/contracts/{BADGES}/nfts")["data"]
         assert tool("query_liquidity_events")["count"] == 0
         counted = site.query(

@@ -186,6 +186,10 @@ def test_changes_equal_stellar_experts(real_data):
                 assert states[effect["owner"]]["wasm_hash"] == (
                     held.executable.wasm_hash and held.executable.wasm_hash.hash.hex()
                 )
+            elif effect["durability"] == "instance":  # Older records have an effect for each key of the instance.
+                storage = states[effect["owner"]]["storage"]
+                pairs = storage.items() if isinstance(storage, dict) else [(p["key"], p["val"]) for p in storage]
+                assert (oracle.decoded(key), decoded(effect["value"])) in list(pairs)
             elif key.type != xdr.SCValType.SCV_LEDGER_KEY_NONCE:
                 (row,) = (
                     r for r in data.values() if (r["contract_id"], r["key"]) == (effect["owner"], oracle.decoded(key))

@@ -11,7 +11,7 @@ from flask import Flask, current_app, g, request
 from lumen_api.backend import Backend
 from lumen_api.errors import BadRequestError, UnauthorizedError
 from lumen_api.limits import Limiter
-from lumen_etl.settings import is_loopback
+from lumen_etl.hosts import REFUSAL, is_loopback, own_hosts
 from lumen_etl.store import keys
 from lumen_etl.store.keys import Key
 
@@ -119,11 +119,14 @@ def gate() -> Gate:
 def install(app: Flask, backend: Backend) -> None:
     app.extensions["gate"] = own = Gate(backend)
     backend.admit_to_rpc = own.admit_to_rpc
+    hosts = own_hosts(backend.settings, backend.settings.api_bind_addr)
     origins = {origin.rstrip("/").lower() for origin in backend.settings.cors_allowed_origins}
 
     @app.before_request
     def check() -> None:
         method = request.method
+        if not hosts.fullmatch(request.environ.get("HTTP_HOST", "localhost")):
+            raise BadRequestError(REFUSAL)
         if request.routing_exception or method == "OPTIONS":
             return
         # A browser sends a simple POST to any origin, and only hides the answer.

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping
 
 from apiflask import APIBlueprint, APIFlask
-from flask import Response, request
+from flask import Response, abort, request
 from flask_cors import CORS
 
 from lumen_api import access, errors, explorer, graphql, metrics, mounts, openapi
@@ -35,9 +35,7 @@ _PATH_CHECKS = {"contract_id": checked_contract, "address": checked_address}
 
 def create_app(settings: Settings, database: Database) -> APIFlask:
     app = openapi.new_app(__name__)
-    app.config.update(
-        MAX_CONTENT_LENGTH=settings.api_max_body_bytes, TRUSTED_HOSTS=settings.trusted_hosts(settings.api_bind_addr)
-    )
+    app.config["MAX_CONTENT_LENGTH"] = settings.api_max_body_bytes
     app.url_map.merge_slashes = False
     app.extensions["lumen"] = backend = Backend(settings, database)
     errors.install(app)
@@ -61,16 +59,20 @@ def create_app(settings: Settings, database: Database) -> APIFlask:
     mounts.install(app, settings.instance_mounts)
 
     @app.before_request
-    def check_path() -> None:
+    def check_input() -> None:
+        if "HTTP_TRANSFER_ENCODING" in request.environ:  # Werkzeug would cut such a body short, or not read it at all.
+            request.environ["wsgi.input_terminated"], request.max_content_length = True, settings.api_max_body_bytes + 1
+            if len(request.get_data()) > settings.api_max_body_bytes:
+                abort(413)
         for name, value in (request.view_args or {}).items():
             if name in _PATH_CHECKS:
                 _PATH_CHECKS[name](value)
 
     @app.after_request
     def identify(response: Response) -> Response:
-        given = request.headers.get("x-request-id", "")
+        given = request.environ.get("HTTP_X_REQUEST_ID", "")
         response.headers["x-request-id"] = given if _REQUEST_ID.fullmatch(given) else str(uuid.uuid4())
-        response.headers["X-Content-Type-Options"] = "nosniff"
+        response.headers.add("X-Content-Type-Options", "nosniff")
         return response
 
     return app

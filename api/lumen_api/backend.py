@@ -1,5 +1,6 @@
 """What requests share: the settings, connections, caches and the RPC client."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,9 +26,9 @@ CONNECTIONS = 4
 SLOW_REQUESTS = 16  # Those waiting on another server, at once, in each worker.
 
 _SESSION = "set jit = off; set statement_timeout = '15s'; set timezone = 'UTC'"
-# A cached generic plan would lock every segment. Each query here is meant for an index, in its order.
+# Each query here is meant for an index, in its order.
 _READING = """
-set plan_cache_mode = force_custom_plan; set enable_seqscan = off; set enable_bitmapscan = off;
+set enable_seqscan = off; set enable_bitmapscan = off;
 set max_parallel_workers_per_gather = 0; set default_transaction_read_only = on
 """
 
@@ -50,6 +51,22 @@ class Backend:
     def read(self, query: Callable[Concatenate[Reader, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         database = self.database
         return self._run(self._readers, lambda held: query(Reader(held, database, self.memory), *args, **kwargs))
+
+    def read_page(self, query: Callable[Concatenate[Reader, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """`read`, for a quick query of one page. Unless something has been written, it takes one statement, not two."""
+        database = self.database
+
+        def work(held: Connection) -> T:
+            reader = Reader(held, database, self.memory, hopeful=True)
+            pager, assumed = reader.pager, reader.revision
+            result = query(reader, *args, **kwargs)
+            if not pager.is_assumption_proved:
+                reader.catch_up()
+            return (
+                result if pager.is_assumption_proved or reader.revision == assumed else query(reader, *args, **kwargs)
+            )
+
+        return self._run(self._readers, work)
 
     def write(self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         return self._run(self._writers, lambda held: change(held, *args, **kwargs))
@@ -108,6 +125,7 @@ class Backend:
 def _pool(database: Database, session: str, least: int) -> ConnectionPool[Connection]:
     def configure(connection: Connection) -> None:
         connection.execute(session)
+        connection.prepare_threshold = sys.maxsize  # Only what asks for it, since a kept plan locks every segment.
 
     return ConnectionPool(
         database.url,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from apiflask import HTTPError
 from flask import Flask, Response
 from pydantic import ValidationError
-from werkzeug.exceptions import HTTPException, SecurityError
+from werkzeug.exceptions import HTTPException
 
 from lumen_api.replies import reply
 from lumen_etl.errors import ArgumentError
@@ -73,8 +73,6 @@ def explained(error: Exception) -> ApiError:
             return explained(cause)
         case HTTPError() if error.status_code < 500:
             return _with_status(error.status_code, str(error.message), {})
-        case SecurityError():
-            return BadRequestError("this server does not answer to that host name; see API_ALLOWED_HOSTS")
         case HTTPException(code=int(status)) if status < 500:
             headers = {name: value for name, value in error.get_headers() if name != "Content-Type"}
             return _with_status(status, "the body is not valid JSON" if status == 400 else error.name.lower(), headers)

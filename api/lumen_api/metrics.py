@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Iterator
+from functools import cache
 
 from apiflask import APIBlueprint, APIFlask
-from flask import Response, current_app, g, request
+from flask import Response, current_app, request
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -21,6 +22,7 @@ from lumen_etl.store.progress import TABLE_FAILURES, read_counts, read_progress
 routes = APIBlueprint("metrics", __name__)
 
 _PREFIX = "lumenqraph_"
+_STARTED = "lumen.started"
 _BUCKETS_MS = (1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10_000)
 _METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"}
 
@@ -88,22 +90,28 @@ def install(app: APIFlask, memory: Memory) -> None:
     not_enriched = Counter(_PREFIX + "events_not_enriched", "Events served without it.", registry=registry)
 
     def count_enriched(some: int, others: int) -> None:
-        enriched.inc(some)
-        not_enriched.inc(others)
+        for counter, count in ((enriched, some), (not_enriched, others)):
+            if count:
+                counter.inc(count)
 
     memory.count_enriched = count_enriched
 
+    @cache
+    def series(route: str, method: str, status: int) -> tuple[Histogram, Gauge]:
+        return durations.labels(route, method), statuses.labels(route, method, status)
+
     @app.before_request
     def start_clock() -> None:
-        g.started = time.perf_counter()
+        request.environ[_STARTED] = time.perf_counter()
 
     @app.after_request
     def count(response: Response) -> Response:
-        route = request.url_rule.rule if request.url_rule else "unmatched"
-        method = request.method if request.method in _METHODS else "other"
+        rule, environ = request.url_rule, request.environ
+        method = environ["REQUEST_METHOD"] if environ["REQUEST_METHOD"] in _METHODS else "other"
+        duration, status = series(rule.rule if rule else "unmatched", method, response.status_code)
         requests.inc()
-        durations.labels(route, method).observe((time.perf_counter() - g.get("started", time.perf_counter())) * 1000)
-        statuses.labels(route, method, response.status_code).inc()
+        duration.observe((time.perf_counter() - environ[_STARTED]) * 1000)
+        status.inc()
         return response
 
     app.extensions["metrics"] = exporter

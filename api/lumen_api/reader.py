@@ -31,14 +31,18 @@ class Memory:
 
 
 class Reader:
-    def __init__(self, connection: Connection, database: Database, memory: Memory) -> None:
+    def __init__(self, connection: Connection, database: Database, memory: Memory, *, hopeful: bool = False) -> None:
+        """A `hopeful` one takes what is remembered for current, and its pager puts that to the test."""
         self.connection, self.database, self.memory = connection, database, memory
-        self.revision: int = -1
-        self.catch_up()
+        self.revision, self._facts = memory.of_revision
+        if hopeful and len(self._facts) <= _MAX_FACTS:
+            self.pager = Pager(connection, database.segment_ledgers, self._facts, self.revision)
+        else:
+            self.catch_up()
 
     def catch_up(self) -> bool:
         """Whether anything has been written since this reader last looked."""
-        seen = self.revision
+        seen: int = self.revision
         self.revision = int(scalar(self.connection, "select revision from lumen.progress"))
         revision, self._facts = self.memory.of_revision
         if revision != self.revision or len(self._facts) > _MAX_FACTS:

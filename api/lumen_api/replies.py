@@ -39,9 +39,9 @@ class Listing:
 def reply(body: Any, status: int = 200, *, extent: Extent | None = None) -> Response:
     response = Response(msgspec.json.encode(body), status, content_type="application/json")
     if extent:
-        response.headers[COMPLETE_HEADER] = "true" if extent.is_complete else "false"
+        response.headers.add(COMPLETE_HEADER, "true" if extent.is_complete else "false")
         if extent.ledgers:
-            response.headers[LEDGERS_HEADER] = f"{extent.ledgers.first}-{extent.ledgers.last}"
+            response.headers.add(LEDGERS_HEADER, f"{extent.ledgers.first}-{extent.ledgers.last}")
     return response
 
 

@@ -1,5 +1,6 @@
 """Serves the API with Granian."""
 
+import logging
 import os
 import signal
 import socket
@@ -31,8 +32,14 @@ def _load(settings: Settings, database: Database, failure: Path) -> Any:
         sys.exit(0)
 
 
+def _is_not_about_threads(record: logging.LogRecord) -> bool:
+    """Granian warns of our many threads, but most only wait on other servers, and CONNECTIONS bounds the rest."""
+    return "Python threads" not in record.getMessage()
+
+
 def serve(settings: Settings, database: Database) -> None:
     """Until SIGINT or SIGTERM."""
+    logging.getLogger("_granian").addFilter(_is_not_about_threads)
     host, port = host_and_port(settings.api_bind_addr)
     with tempfile.TemporaryDirectory(prefix="lumen-metrics-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder

@@ -1,8 +1,11 @@
 """Matches an event to the entry of a spec that describes it, and names its parameters."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 from lumen_etl.contracts.naming import named
@@ -21,6 +24,7 @@ _TAGS = {
     "Tuple": tags.VEC,
 }
 _CONTAINERS = {"vec": tags.VEC, "map": tags.MAP}
+_HOLE = re.compile(r'"\\u0000([0-9]+)"')
 _TEXTS = (tags.SYMBOL, tags.STRING)
 
 
@@ -56,6 +60,34 @@ def enrich_asset_event(network: Network, contract: str, event: Emitted) -> Enric
     return enrich(_FEES, event) if contract == network.asset_contract("native") else None
 
 
+@lru_cache(maxsize=16_384)
+def asset_template(
+    passphrase: str, contract: str, name: str, count: int, asset: bytes, value_tag: int
+) -> tuple[str, Callable[[list[str]], Any]] | None:
+    """`enrich_asset_event` as JSON with holes, which is five times as quick, and what picks their fillings from the
+    JSON of each topic and then the value. `count` is of the topics; `asset` is the last one's XDR if it is a String."""
+    if value_tag in _CONTAINERS.values():
+        return None
+    holes = [f"\0{index}" for index in range(count + 1)]
+    topics, topic_tags = [name, *holes[1:-1]], [tags.SYMBOL] + [tags.ADDRESS] * (count - 1)
+    if asset:
+        topics[-1], topic_tags[-1] = asset[8 : 8 + int.from_bytes(asset[4:8])].decode(errors="replace"), tags.STRING
+    found = enrich_asset_event(Network(passphrase), contract, Emitted(topics, holes[-1], tuple(topic_tags), value_tag))
+    text = json.dumps(found, separators=(",", ":"))
+    return (_HOLE.sub("%s", text), itemgetter(*map(int, _HOLE.findall(text)))) if found else None
+
+
+def places_of(interfaces: Iterable[Interface], param: str) -> set[tuple[str | None, int | None]]:
+    """The first topic of each event with this parameter, an asset's included, and the topic it is in, if any."""
+    return {
+        (next(iter(entry.prefix_topics), None), place if field.is_topic else None)
+        for interface in (*interfaces, _ASSET, _FEES)
+        for entry in interface.events
+        for field, _, place, _ in _Candidate(entry).places
+        if field.name == param
+    }
+
+
 class _Candidate:
     """An event entry, with the place of each parameter worked out."""
 
@@ -64,7 +96,7 @@ class _Candidate:
         self.topics = [param for param in entry.params if param.is_topic]
         self.data = [param for param in entry.params if not param.is_topic]
         topic_places, data_places = iter(range(len(entry.prefix_topics), 1 << 30)), iter(range(len(self.data)))
-        self._places = [
+        self.places = [
             (p, str(p.type), next(topic_places if p.is_topic else data_places), p.type.kind not in _PLAIN)
             for p in entry.params
         ]
@@ -77,7 +109,7 @@ class _Candidate:
 
     def read(self, interface: Interface, event: Emitted) -> Enriched:
         params, data, data_format = {}, event.value, self.entry.data_format
-        for param, type_name, place, has_parts in self._places:
+        for param, type_name, place, has_parts in self.places:
             if param.is_topic:
                 value = event.topics[place]
             elif data_format == "single":

@@ -5,9 +5,11 @@ segment. A row of `lumen.locators` holds one bucket of one write, so a search re
 and a bulk write adds thousands of rows, not millions. Entries are hints: a few are false, and none is missing.
 """
 
+import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
@@ -78,6 +80,21 @@ def locate(connection: Connection, terms: Sequence[Term], span: Span, segment_le
                 (ledger for ledger in set.intersection(*matches) if span.first <= ledger <= span.last), reverse=True
             )
             segment -= 1
+
+
+def locate_any(
+    connection: Connection, alternatives: Sequence[Sequence[Term]], span: Span, segment_ledgers: int
+) -> Iterator[list[int]]:
+    """`locate`, for the ledgers that may satisfy all the terms of any one alternative."""
+    searches = (filter(None, locate(connection, terms, span, segment_ledgers)) for terms in alternatives)
+
+    def segment_of(ledgers: list[int]) -> int:
+        return ledgers[0] // segment_ledgers
+
+    if len(alternatives) == 1:  # Merging would read a segment ahead.
+        yield from next(searches)
+    for _, found in groupby(heapq.merge(*searches, key=segment_of, reverse=True), segment_of):
+        yield sorted(set().union(*found), reverse=True)
 
 
 def ledgers_in_segment(connection: Connection, keys: Collection[Key], segment: int) -> dict[Key, set[int]]:

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from psycopg.errors import UndefinedTable
+
 from lumen_etl.ranges import Span
-from lumen_etl.store import locators
+from lumen_etl.store import locators, segments
 from lumen_etl.store.coverage import ALL_LEDGERS
 from lumen_etl.store.database import Connection
 from lumen_etl.store.tables import TableSpec
@@ -15,7 +17,7 @@ Row = tuple[Any, ...]  # It starts with its ledger and position.
 
 SCAN_SECS = 0.8  # With the step that is under way by then, about a second.
 _LEDGERS_PER_SCAN = 200
-_ROWS_PER_SIFT = 1000
+_ROWS_PER_SIFT = 250
 
 
 class Place(NamedTuple):
@@ -35,6 +37,7 @@ class Selection:
     conditions: list[str] = field(default_factory=list)
     parameters: list[Any] = field(default_factory=list)
     terms: list[locators.Term] = field(default_factory=list)
+    alternatives: Sequence[Sequence[locators.Term]] = ((),)
     sift: Callable[[list[Row]], list[Row]] | None = None
     """For what SQL cannot test, in a table with one row for each event."""
 
@@ -52,6 +55,11 @@ class Selection:
         term = [locators.column_key(self.spec.name, name, value, self.contract) for name in columns if is_located]
         either = " or ".join(f'"{name}" = %s' for name in columns)
         return self.require(f"({either})", *[value] * len(columns), term=term)
+
+    def require_any(self, alternatives: Sequence[Sequence[locators.Term]]) -> None:
+        """Narrows the search to where all the terms of one alternative hold."""
+        if all(alternatives):
+            self.alternatives = alternatives
 
     def match_nothing(self) -> None:
         self.span = Span(1, 0)
@@ -72,12 +80,15 @@ class Page:
     resume_at: Place | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pager:
     connection: Connection
     segment_ledgers: int
     memory: MutableMapping[Any, Any] = field(default_factory=dict)
     """Where each table has rows. It holds until the next write."""
+    assumed_revision: int | None = None
+    """If set, a read finds nothing unless the database is at this revision, which saves asking it first."""
+    is_assumption_proved: bool = False
 
     def page(
         self,
@@ -101,6 +112,7 @@ class Pager:
             while True:
                 count = _ROWS_PER_SIFT if selection.sift else wanted - len(rows)
                 found = self._read(selection, columns, window, reached, count)
+                self.is_assumption_proved = bool(found)
                 rows += selection.sift(found) if selection.sift else found
                 reached = Place(*found[-1][:2]) if len(found) == count else None
                 if len(rows) < wanted and may_stop_early and len(rows) >= offset and time.monotonic() > deadline:
@@ -121,16 +133,28 @@ class Pager:
         self, selection: Selection, columns: str, window: "_Window", before: Place | None, count: int
     ) -> list[Row]:
         conditions, parameters = [window.condition, *selection.conditions], [*window.parameters, *selection.parameters]
+        if window.order and not window.table:  # Partitions are pruned only by plain bounds.
+            conditions.append("ledger between %s and %s")
+            parameters += window.parameters[1::2]
         if before:
             conditions.append(f"ledger <= %s and (ledger < %s or position {'<=' if before.served else '<'} %s)")
             parameters += before.ledger, before.ledger, before.position
-        order = "".join(f', "{selection.spec.name}"."{name}" desc' for name in selection.spec.key)
-        return self.connection.execute(
-            f"""select ledger, position, {columns} from lumen_rows."{selection.spec.name}"
-                where {" and ".join(conditions)} order by {window.order}ledger desc, position desc{order} limit %s""",
-            [*parameters, count],
-            binary=True,
-        ).fetchall()
+        if self.assumed_revision is not None:
+            conditions.append("(select revision from lumen.progress) = %s::int8")
+            parameters.append(self.assumed_revision)
+        name = selection.spec.name
+        order = f"{window.order}ledger desc, position desc" + "".join(
+            f', "{name}"."{c}" desc' for c in selection.spec.key
+        )
+        query = f"""select ledger, position, {columns} from lumen_rows."{window.table or name}" as "{name}"
+                    where {" and ".join(conditions)} order by {order} limit {count:d}"""
+        try:
+            # A prepared statement keeps its plan. One for the whole table would lock every segment each time.
+            return self.connection.execute(query, parameters, binary=True, prepare=bool(window.table)).fetchall()
+        except UndefinedTable:
+            if window.table is None:
+                raise
+            return self._read(selection, columns, window._replace(table=None), before, count)  # It has been replaced.
 
     def _windows(self, selection: Selection, span: Span) -> Iterator["_Window"]:
         contract = selection.contract
@@ -139,8 +163,9 @@ class Pager:
             return
         if selection.spec.latest_of:
             yield _Window(own + "ledger between %s and %s", [*values, *span], span.first)
-        elif selection.terms:
-            for located in locators.locate(self.connection, selection.terms, span, self.segment_ledgers):
+        elif selection.terms or all(selection.alternatives):
+            searches = [[*terms, *selection.terms] for terms in selection.alternatives]
+            for located in locators.locate_any(self.connection, searches, span, self.segment_ledgers):
                 for start in range(0, len(located), 64):
                     ledgers = located[start : start + 64]
                     yield _Window(own + "ledger = any(%s::int4[])", [*values, ledgers], ledgers[-1])
@@ -151,9 +176,15 @@ class Pager:
                         yield _Window("ledger between %s and %s", [first, last], first)
                     else:
                         # Written so that only the contract's index gives the order, whatever the statistics suggest.
-                        condition = "ledger between %s and %s and (contract_id, ledger) between (%s, %s) and (%s, %s)"
-                        bounds = [first, last, contract, first, contract, last]
-                        yield _Window(condition, bounds, first, "contract_id desc, ")
+                        condition = "(contract_id, ledger) between (%s, %s) and (%s, %s)"
+                        table = None if selection.conditions else self._segment_table(selection.spec.name, first)
+                        yield _Window(condition, [contract, first, contract, last], first, "contract_id desc, ", table)
+
+    def _segment_table(self, table: str, ledger: int) -> str | None:
+        segment = ledger - ledger % self.segment_ledgers
+        if (key := (table, segment)) not in self.memory:
+            self.memory[key] = next(iter(segments.attached(self.connection, table, segment)), None)
+        return self.memory[key]  # type: ignore[no-any-return]
 
     def occupied(self, table: str, contract: str | None, span: Span) -> Iterator[Span]:
         """The part of each segment where there can be rows, newest first."""
@@ -186,3 +217,5 @@ class _Window(NamedTuple):
     parameters: Sequence[Any]
     lowest: int
     order: str = ""
+    table: str | None = None
+    """The segment's own, if one plan suits every contract and ledger."""

@@ -53,7 +53,8 @@ def protect(response: Response) -> Response:
 @routes.errorhandler(Exception)
 def failed(cause: Exception) -> tuple[str, int, dict[str, str]]:
     error = explained(cause)
-    return render_template("error.html", error=error), error.status, dict(error.headers)
+    page = render_template("error.html", error=error) if error.status >= 500 else _page("error", error=error)
+    return page, error.status, dict(error.headers)
 
 
 def _page(template: str, **values: Any) -> str:
@@ -68,7 +69,7 @@ def home() -> str:
     try:
         gate().admit("read", is_counted=False)
     except ApiError as error:
-        return render_template("error.html", error=error)
+        return _page("error", error=error)
     host, port = host_and_port(backend().settings.dagster_bind_addr)
     host = request.host.rsplit(":", 1)[0] if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
     return _page("home", dagster=f"http://{host}:{port}/asset-groups", **backend().read(_status))

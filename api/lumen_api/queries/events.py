@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -14,7 +15,7 @@ from lumen_api.queries import tables
 from lumen_api.reader import Reader
 from lumen_api.replies import Listing, Row
 from lumen_etl.addresses import ANY_ADDRESS, is_contract
-from lumen_etl.contracts.enrichment import Emitted, Enriched, enrich, enrich_asset_event
+from lumen_etl.contracts.enrichment import Emitted, Enriched, asset_template, enrich, enrich_asset_event, places_of
 from lumen_etl.contracts.timeline import executables_at, is_wasm
 from lumen_etl.positions import format_id, parse_id
 from lumen_etl.ranges import Span
@@ -22,6 +23,7 @@ from lumen_etl.store import locators
 from lumen_etl.store.coverage import ALL_LEDGERS
 from lumen_etl.store.paging import Selection, is_storable
 from lumen_etl.store.tables import EVENTS
+from lumen_etl.xdr import tags
 
 COLUMNS = """contract_id, topics, value, decoded_topics, decoded_value, event_type, ledger_closed_at,
              encode(tx_hash, 'hex'), event_name, in_successful_call, created_at"""
@@ -30,56 +32,90 @@ _MAX_PARAM_ADDRESSES = 4
 _decode = msgspec.json.Decoder().decode
 
 
-def spelled(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Row]:
+class EventRow(msgspec.Struct, gc=False):
+    """A struct, because a page of these is the commonest request, and a dict takes three times as long."""
+
+    event_id: str
+    contract_id: str
+    ledger: int
+    ledger_closed_at: datetime
+    tx_hash: str
+    event_type: str
+    topics: list[bytes]
+    value: bytes
+    decoded_topics: msgspec.Raw
+    decoded_value: msgspec.Raw
+    event_name: str | None
+    enriched: Enriched | msgspec.Raw | None
+    in_successful_call: bool
+    paging_token: str
+    created_at: datetime
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+
+def spelled(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Any]:
     """From the ledger, the position and COLUMNS."""
-    rows = []
-    for row, enriched in zip(found, _enriched(reader, found), strict=True):
+    rows, enriched, raw = [], _enriched(reader, found), msgspec.Raw
+    for row, described in zip(found, enriched, strict=True):
         ledger, position, contract, topics, value, topics_json, value_json, kind, closed_at, tx, name, ok, stored = row
-        event_id = format_id(ledger, position)
+        own = format_id(ledger, position)
         rows.append(
-            {
-                "event_id": event_id,
-                "contract_id": contract,
-                "ledger": ledger,
-                "ledger_closed_at": closed_at,
-                "tx_hash": tx,
-                "event_type": kind,
-                "topics": topics,
-                "value": value,
-                "decoded_topics": msgspec.Raw(topics_json),
-                "decoded_value": msgspec.Raw(value_json),
-                "event_name": name,
-                "enriched": enriched,
-                "in_successful_call": ok,
-                "paging_token": event_id,
-                "created_at": stored,
-            }
+            EventRow(
+                own,
+                contract,
+                ledger,
+                closed_at,
+                tx,
+                kind,
+                topics,
+                value,
+                raw(topics_json),
+                raw(value_json),
+                name,
+                described,
+                ok,
+                own,
+                stored,
+            )
         )
-    bare = sum(row["enriched"] is None for row in rows)
+    bare = enriched.count(None)
     reader.memory.count_enriched(len(rows) - bare, bare)
     return rows
 
 
-def _enriched(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Enriched | None]:
-    results: list[Enriched | None] = []
-    network, may_be_behind = reader.database.network, True
-    for ledger, position, contract, topics, value, topics_json, value_json, kind, *_ in found:
-        if kind != "contract" or network is None:
-            results.append(None)
-            continue
+def _enriched(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Enriched | msgspec.Raw | None]:
+    if (network := reader.database.network) is None:
+        return [None] * len(found)
+    results: list[Enriched | msgspec.Raw | None] = []
+    passphrase, may_be_behind = network.passphrase, True
+    for ledger, position, contract, topics, value, topics_json, value_json, kind, _, _, name, _, _ in found:
+        if name and kind == "contract" and len(texts := topics_json[1:-1].split(",")) == len(topics):
+            asset = topics[-1] if topics[-1][3] == tags.STRING else b""
+            if template := asset_template(passphrase, contract, name, len(texts), asset, value[3]):
+                texts.append(value_json)
+                results.append(msgspec.Raw(template[0] % template[1](texts)))
+                continue
         event = Emitted.of(_decode(topics_json), _decode(value_json), topics, value)
-        if (enriched := enrich_asset_event(network, contract, event)) is None:
+        enriched = enrich_asset_event(network, contract, event) if kind == "contract" else None
+        if enriched is None and kind == "contract":
             executables = executables_at(reader.timeline(contract), ledger, position)
             if not executables and may_be_behind:  # The row may be newer than what is remembered.
                 may_be_behind = False
                 executables = executables_at(reader.timeline(contract), ledger, position) if reader.catch_up() else []
-            for executable in executables:
-                if (spec := reader.spec(executable) if is_wasm(executable) else None) is None:
-                    break
-                if spec.interface and (enriched := enrich(spec.interface, event)):
-                    break
+            enriched = _by_spec(reader, executables, event)
         results.append(enriched)
     return results
+
+
+def _by_spec(reader: Reader, executables: list[str], event: Emitted) -> Enriched | None:
+    for executable in executables:
+        if (spec := reader.spec(executable) if is_wasm(executable) else None) is None:
+            break
+        if spec.interface and (enriched := enrich(spec.interface, event)):
+            return enriched
+    return None
 
 
 def contract_events(reader: Reader, contract: str, filters: EventFilters) -> Listing:
@@ -126,18 +162,37 @@ def require_topic(selection: Selection, index: int, text: str) -> None:
 
 
 def _require_param(reader: Reader, selection: Selection, contract: str, wanted: dict[str, Any]) -> None:
-    addresses = dict.fromkeys(re.findall(f'"{ANY_ADDRESS}"', json.dumps(list(wanted.values()))))
-    for address in list(addresses)[:_MAX_PARAM_ADDRESSES]:
-        anywhere = [locators.topic_key(contract, place, address) for place in range(locators.OTHER_ADDRESSES + 1)]
+    def key(place: int, text: str) -> list[locators.Key]:
+        return [locators.topic_key(contract, place, text)]
+
+    def addresses_in(value: Any) -> list[str]:
+        return list(dict.fromkeys(re.findall(f'"{ANY_ADDRESS}"', json.dumps(value))))[:_MAX_PARAM_ADDRESSES]
+
+    for address in addresses_in(list(wanted.values())):
+        anywhere = [one for place in range(locators.OTHER_ADDRESSES + 1) for one in key(place, address)]
         selection.require("strpos(decoded_topics || decoded_value, %s) > 0", address, term=anywhere)
+    if not wanted.keys() <= {"event", "params"}:
+        # The specs say which events have the parameter, and where. An address is often common elsewhere.
+        name, value = max(wanted.items(), key=lambda item: len(addresses_in(item[1])))
+        specs = (reader.spec(stretch.executable) for stretch in reader.timeline(contract))
+        places = places_of({spec.interface for spec in specs if spec and spec.interface}, name)
+        alternatives = []
+        for first, topic in places:
+            others = locators.OTHER_ADDRESSES
+            place = min(topic, others) if topic is not None and isinstance(value, str) else others
+            alternatives.append(
+                [*(key(place, a) for a in addresses_in(value)), *([key(0, _json(first))] if first else [])]
+            )
+        selection.require_any(alternatives)
     selection.sift = lambda found: [
         row for row, enriched in zip(found, _enriched(reader, found), strict=True) if has_param(enriched, wanted)
     ]
 
 
-def has_param(enriched: Enriched | None, wanted: dict[str, Any]) -> bool:
-    if enriched is None:
+def has_param(found: Enriched | msgspec.Raw | None, wanted: dict[str, Any]) -> bool:
+    if found is None:
         return False
+    enriched = _decode(found) if isinstance(found, msgspec.Raw) else found
     return _contains({name: p["value"] for name, p in enriched["params"].items()}, wanted) or _contains(
         enriched, wanted
     )
@@ -152,7 +207,7 @@ def _contains(whole: Any, part: Any) -> bool:
     return bool(whole == part) and isinstance(whole, bool) == isinstance(part, bool)
 
 
-def event(reader: Reader, event_id: str) -> Row:
+def event(reader: Reader, event_id: str) -> Any:
     query = f"select ledger, position, {COLUMNS} from lumen_rows.events where ledger = %s and position = %s"
     place = parse_id(event_id) if EVENTS.name in reader.tables else None
     if not place or not (found := reader.connection.execute(query, place, binary=True).fetchall()):

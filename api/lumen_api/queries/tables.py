@@ -104,7 +104,9 @@ def listed(
     may_stop_early: bool = True,
 ) -> Listing:
     name, contract = selection.spec.name, selection.contract
-    reader.extent(name, contract)  # Coverage is read before the rows, so that it never claims more than they hold.
+    reader.covered(
+        selection.spec, contract
+    )  # Coverage is read before the rows, so that it never claims more than they hold.
     page: Page = reader.pager.page(
         selection,
         columns,

@@ -26,7 +26,8 @@ def contracts(paging: ContractPaging) -> Response:
 @routes.output(shapes.page_of(shapes.Event))
 def contract_events(contract_id: str, filters: EventFilters) -> Response:
     """A page of a contract's events."""
-    return page_reply(backend().read(events.contract_events, contract_id, filters), offset=filters.offset)
+    read = backend().read_page if filters.model_fields_set <= {"limit", "after"} else backend().read
+    return page_reply(read(events.contract_events, contract_id, filters), offset=filters.offset)
 
 
 @routes.get("/contracts/<contract_id>/stats")
