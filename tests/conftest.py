@@ -75,7 +75,7 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def showcase(new_site):
-    """The demo's contracts in ledgers 520 to 579, with a token whose name is markup: a site with an RPC server, and its chain."""
+    """The demo's contracts in ledgers 520 to 579, with a token named in markup: a site with RPC, and its chain."""
     site, contracts, chain = new_site(), Showcase(), Chain(520)
     markup = scval.to_string("<script>alert(1)</script>")
     metadata = {"METADATA": {"decimal": scval.to_uint32(2), "name": markup, "symbol": markup}}

@@ -105,7 +105,8 @@ def test_new_install_rebuild_and_curl_with_no_source(site, lake, chain):
 def test_every_scaffold_and_the_example_pass_their_own_tests(real_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     odd = wasm(
-        "Odd(ledger: u32 @topic, from: Address @topic, class: Tier @data, Class: Option<Timepoint> @data, _1: Vec<u32> @data) [map] topics (a, b)",
+        "Odd(ledger: u32 @topic, from: Address @topic, class: Tier @data, "
+        "Class: Option<Timepoint> @data, _1: Vec<u32> @data) [map] topics (a, b)",
         "odd(a: i256 @data, b: BytesN<1> @data, c: bool @data) [vec]",
         "Odd() [single] topics (c)",
         "enum Tier { Low = 0 }",
@@ -215,7 +216,8 @@ def test_a_plugin_that_does_not_load_or_takes_a_route_is_named(site, tmp_path):
         load_catalog(tmp_path)
     (tmp_path / "broken.py").rename(tmp_path / "greedy.py")
     (tmp_path / "greedy.py").write_text(
-        "from lumen_etl.plugin import hookimpl\n@hookimpl\ndef register_routes(routes): routes.get('/events/<x>')(lambda x: x)"
+        "from lumen_etl.plugin import hookimpl\n@hookimpl\n"
+        "def register_routes(routes): routes.get('/events/<x>')(lambda x: x)"
     )
     assert "GET /events/<x> of plugin_greedy" in site.command(
         "serve", status=1, plugins_dir=tmp_path, api_bind_addr=unused_address()
@@ -276,7 +278,8 @@ def test_a_rare_events_plugin_reads_only_its_own_operations(site, monkeypatch):
         connection.execute("set local enable_seqscan = off")  # As the planner chooses for a table of any size.
         for query in queries:
             connection.execute(query)
-        fetched = "select sum(seq_tup_read + idx_tup_fetch) from pg_stat_xact_user_tables where starts_with(relname, 'events')"
+        fetched = """select sum(seq_tup_read + idx_tup_fetch) from pg_stat_xact_user_tables
+                     where starts_with(relname, 'events')"""
         assert connection.execute(fetched).fetchone()[0] <= 40
 
 

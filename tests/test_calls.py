@@ -272,7 +272,7 @@ def test_the_client_round_trips_under_node(world, tmp_path):
           const wrong = () => client.tier({{ value: "Middle" }});
           const failed = (error: CallError) => [error instanceof CallError, error.status, error.message];
           found.push(await client.then_(), await client.risky({{ code: 4 }}, {{ sourceAccount: "{A}" }}).catch(failed));
-          found.push(await new ContractClient({{ ...options, apiKey: "wrong" }}).count().catch((error) => error.status));
+          found.push(await new ContractClient({{ ...options, apiKey: "wrong" }}).count().catch((e) => e.status));
           found.push(typeof new hostile.ContractClient(options)['a"b']);
           console.log(JSON.stringify(found));
         }}

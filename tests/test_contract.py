@@ -22,7 +22,8 @@ from tests.harness import MARKUP, failure
 from tests.test_plugins import simple
 
 PLACED = "event_id contract_id ledger ledger_closed_at"
-EVENT = f"{PLACED} tx_hash event_type topics value decoded_topics decoded_value event_name enriched in_successful_call paging_token created_at"
+EVENT = f"{PLACED} tx_hash event_type topics value decoded_topics decoded_value event_name enriched"
+EVENT += " in_successful_call paging_token created_at"
 TRANSFER, SWAP = (
     f"{PLACED} from_addr to_addr amount kind",
     f"{PLACED} sender sell_token buy_token sell_amount buy_amount raw_event_name",
@@ -54,7 +55,8 @@ def names(showcase, events):
 ROUTES = [
     (
         "/health",
-        "status network network_passphrase last_processed_ledger chain_tip_ledger lag_ledgers seconds_since_cursor_update events_ingested_total errors_total version commit build_time",
+        "status network network_passphrase last_processed_ledger chain_tip_ledger lag_ledgers "
+        "seconds_since_cursor_update events_ingested_total errors_total version commit build_time",
         None,
         "",
         None,
@@ -322,7 +324,8 @@ def test_a_failing_plugin_shows_in_the_metrics(site, lake):
 def test_schemathesis_finds_no_server_error_and_no_mismatch(showcase, api, names, tmp_path):
     """Addresses are given, since no generator finds a checksum."""
     (tmp_path / "schemathesis.toml").write_text(
-        f"""[dictionaries.contracts]\nvalues = {[COIN, PAIR, XLM, BADGES]}\n[dictionaries.accounts]\nvalues = {[USERS[0], PAIR]}
+        f"""[dictionaries.contracts]\nvalues = {[COIN, PAIR, XLM, BADGES]}
+[dictionaries.accounts]\nvalues = {[USERS[0], PAIR]}
         [parameters]
         "path.contract_id" = {{ dictionary = "contracts", probability = 0.95 }}
         "path.address" = {{ dictionary = "accounts", probability = 0.95 }}

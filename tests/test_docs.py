@@ -24,6 +24,8 @@ def test_every_route_and_hook_is_documented(site):
         paths = list(api.get("/openapi.json").json()["paths"])
     pages = "".join(page.read_text() for page in DOCS.glob("*.md"))
     assert len(paths) >= 30
+    by_table = re.compile(r"(/tables|/contracts/\{contract_id\})/(" + "|".join(re.findall(r"### (\w+)", pages)) + ")")
+    paths = [path for path in paths if not by_table.fullmatch(path)]
     assert [path for path in paths if not re.search(f"[` ]{re.escape(path)}`", pages)] == []
     hooks = [name for name, item in vars(hookspecs).items() if hasattr(item, "lumen_etl_spec")]
     assert hooks
@@ -62,3 +64,14 @@ def test_the_dev_network_example_runs(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", example], cwd=tmp_path, text=True)
     assert output.startswith("http://127.0.0.1:")
     assert len(list(tmp_path.glob("lake/*/*.xdr.zst"))) == 2
+
+
+def test_the_example_extension_and_test_run(tmp_path):
+    plugin, extension, test = python_examples("plugins.md")
+    (tmp_path / "approvals.py").write_text(plugin)
+    check = """
+from lumen_etl.testing import account, contract, event, rows_of
+(row,) = rows_of(my_amm, event(contract("pool"), ["exchanged", account("a")], {"got": 2, "paid": 3}))
+print(row["protocol"], row["sell_amount"], row["buy_amount"])"""
+    program = f"{test}\ntest_an_approval()\n{extension}{check}"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == "my_amm 3 2\n"

@@ -42,7 +42,8 @@ def ask(api, query, **variables):
     ],
 )
 def test_a_connection_pages_as_rest_does(api, field, path, column, name):
-    query = f"query($after: String) {{ rows: {field} first: 9, after: $after) {{ edges {{ node {{ {name} }} }} pageInfo {{ hasNextPage endCursor }} }} }}"
+    query = f"""query($after: String) {{ rows: {field} first: 9, after: $after) {{
+                edges {{ node {{ {name} }} }} pageInfo {{ hasNextPage endCursor }} }} }}"""
     found, page = [], {"hasNextPage": True, "endCursor": None}
     while page["hasNextPage"]:
         rows = ask(api, query, after=page["endCursor"])["data"]["rows"]
@@ -55,7 +56,8 @@ def test_lists_defaults_and_missing_data(api):
     found = ask(
         api,
         """query($pair: String!, $coin: String!, $absent: String!) {
-          contracts { contractId eventCount } transfers { edges { cursor } } most: transfers(first: 9999) { edges { cursor } }
+          contracts { contractId eventCount } transfers { edges { cursor } }
+          most: transfers(first: 9999) { edges { cursor } }
           contractState(contractId: $pair, limit: 2) { ledger storage capturedAt }
           contractData(contractId: $coin, label: "balance") { keyHash key value durability }
           none: contractState(contractId: $absent) { ledger } }""",

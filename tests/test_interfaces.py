@@ -102,7 +102,7 @@ def test_every_partition_order_gives_the_same_enrichment_and_history(site, upgra
 
 
 def test_the_routes_go_by_ledger_when_older_code_is_found_later(site, upgrades):
-    chain, lake, truth = upgrades
+    chain, _, truth = upgrades
     site.install()
     base = f"/contracts/{SHOP}/interface"
     with DevRpc(chain) as rpc, site.api(rpc_url=rpc.url, network=chain.network.passphrase) as api:

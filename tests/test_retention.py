@@ -3,8 +3,6 @@ from dataclasses import replace
 import pytest
 from psycopg.errors import LockNotAvailable
 
-from lumen_api import queries
-from lumen_api.parameters import TransactionFilters
 from lumen_etl.ranges import Ranges
 from lumen_etl.store import locators
 from lumen_etl.store.database import connect
@@ -81,6 +79,6 @@ def test_compacted_locators_find_the_same(site, lake):
             locators.TRANSACTIONS,
         )
         assert counts[0]["count"] == counts[0]["buckets"]
+    with site.api() as api:
         for row in site.query("select tx_hash, count(*) from events group by 1"):
-            found = queries.transaction_events(connection, 20, bytes.fromhex(row["tx_hash"]), TransactionFilters())
-            assert len(found) == row["count"]
+            assert api.get(f"/transactions/{row['tx_hash']}/events").json()["count"] == row["count"]

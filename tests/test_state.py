@@ -172,7 +172,8 @@ def test_changes_equal_stellar_experts(real_data):
     compared = 0
     for path in sorted(real_data.glob("transactions/effects/*.json")):
         recorded = json.loads(path.read_text())
-        effects = [e for operation in recorded["expected"] for e in operation if e["type"].startswith("contractData")]
+        by_operation = [effects for effects in recorded["expected"] if isinstance(effects, list)]
+        effects = [e for operation in by_operation for e in operation if e["type"].startswith("contractData")]
         applied = Transaction(xdr.TransactionMeta.from_xdr(recorded["meta"]))
         data = {row["ledger_key_hash"]: row for row in rows_of("contract_data_latest", applied)} if effects else {}
         states = {row["contract_id"]: row for row in rows_of("contract_state", applied)} if effects else {}

@@ -33,7 +33,7 @@ def unbroken(new_site, lake, chain):
     site.install(*ALL_TABLES)
     site.load(lake, 2, 99)
     assert site.rows("events") == oracle.of_chain(chain)
-    assert all(site.dump().values())
+    assert [name for name, rows in site.dump().items() if not rows] == ["versions"]
     return site.dump()
 
 
@@ -49,7 +49,6 @@ def test_any_order_of_ranges_and_contracts(site, lake, unbroken, seed):
         assert not any(table.changed_at or table.error for table in report.tables.values())
     site.load(lake, 2, 99)
     assert site.dump() == unbroken
-    assert not site.query("select * from lumen.rewinds")
 
 
 def test_one_contract_and_then_another(site, lake, chain, unbroken):

@@ -24,6 +24,7 @@ P = ParamSpec("P")
 
 CONNECTIONS = 4
 SLOW_REQUESTS = 16  # Those waiting on another server, at once, in each worker.
+WAITING_REQUESTS = 256  # Streams and long polls, likewise.
 
 _SESSION = "set jit = off; set statement_timeout = '15s'; set timezone = 'UTC'"
 # Each query here is meant for an index, in its order.

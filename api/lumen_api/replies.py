@@ -37,7 +37,8 @@ class Listing:
 
 
 def reply(body: Any, status: int = 200, *, extent: Extent | None = None) -> Response:
-    response = Response(msgspec.json.encode(body), status, content_type="application/json")
+    # Passed through, the body reaches Granian as a list, which it sends in one piece and not as a stream.
+    response = Response(msgspec.json.encode(body), status, content_type="application/json", direct_passthrough=True)
     if extent:
         response.headers.add(COMPLETE_HEADER, "true" if extent.is_complete else "false")
         if extent.ledgers:

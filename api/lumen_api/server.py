@@ -1,5 +1,6 @@
 """Serves the API with Granian."""
 
+import gc
 import logging
 import os
 import signal
@@ -14,7 +15,7 @@ from granian import Granian
 from granian.constants import Interfaces
 from granian.log import LogLevels
 
-from lumen_api.backend import CONNECTIONS, SLOW_REQUESTS
+from lumen_api.backend import CONNECTIONS, SLOW_REQUESTS, WAITING_REQUESTS
 from lumen_etl.concurrency import CORES
 from lumen_etl.errors import ConfigError, LumenError
 from lumen_etl.settings import Settings, host_and_port
@@ -25,15 +26,17 @@ def _load(settings: Settings, database: Database, failure: Path) -> Any:
     from lumen_api.app import create_app  # prometheus_client reads its folder from the environment on import.
 
     try:
-        return create_app(settings, database)
+        app = create_app(settings, database)
     except LumenError as error:  # Another worker would only fail in the same way.
         failure.write_text(str(error))
         os.kill(os.getppid(), signal.SIGTERM)
         sys.exit(0)
+    gc.freeze()  # Each full collection would otherwise pause a request for tens of ms.
+    return app
 
 
 def _is_not_about_threads(record: logging.LogRecord) -> bool:
-    """Granian warns of our many threads, but most only wait on other servers, and CONNECTIONS bounds the rest."""
+    """Granian warns of our many threads, but most only wait, and CONNECTIONS bounds the rest."""
     return "Python threads" not in record.getMessage()
 
 
@@ -49,7 +52,7 @@ def serve(settings: Settings, database: Database) -> None:
             port=port,
             interface=Interfaces.WSGI,
             workers=settings.api_workers or min(CORES, 4),
-            blocking_threads=CONNECTIONS + SLOW_REQUESTS,
+            blocking_threads=CONNECTIONS + SLOW_REQUESTS + WAITING_REQUESTS,
             websockets=False,
             respawn_failed_workers=True,
             workers_kill_timeout=5,

@@ -48,7 +48,7 @@ class LumenStorage(DagsterPostgresStorage):
                 connection.execute(f"alter schema {_DRAFT} rename to {_SCHEMA}")
         storage = cls(_url(database, _SCHEMA), should_autocreate_tables=False, inst_data=inst_data)
         for part in (storage.run_storage, storage.event_log_storage, storage.schedule_storage):
-            part._engine = _engine(storage.postgres_url)  # type: ignore[attr-defined]
+            part._engine = _engine(storage.postgres_url)  # type: ignore[union-attr]
         return storage
 
 

@@ -101,6 +101,7 @@ class Follower:
         if start and (first := max(start, floor)) < following:
             self._record(connection, Span(first, following - 1))
         progress.record_follower(connection, following)
+        progress.record_following(connection, max(following, tip))
         return following
 
     def _step(self, connection: Connection, span: Span, tip: int) -> int:

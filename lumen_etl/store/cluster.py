@@ -153,7 +153,13 @@ class Cluster:
             time.sleep(0.02)
 
 
-_SERVER_ENVIRONMENT = {"PATH": os.environ.get("PATH", os.defpath), "LC_ALL": "C"}
+_SERVER_ENVIRONMENT = {
+    "PATH": os.environ.get("PATH", os.defpath),
+    "LC_ALL": "C",
+    # Otherwise glibc returns each batch's memory to the kernel, and a tenth of a rebuild goes on clearing pages.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
 
 
 def install_postgres() -> Path:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from lumen_etl.store.database import Connection
 
+CHANGES_CHANNEL = "lumen_changes"  # Notified when the revision rises.
 TABLE_FAILURES = "table_failures:"  # With a table's name, a counter.
 
 
@@ -47,7 +48,7 @@ def record_write(connection: Connection, last_ledger: int, events_written: int, 
 
 
 def record_change(connection: Connection) -> None:
-    connection.execute("update lumen.progress set revision = revision + 1")
+    connection.execute(f"update lumen.progress set revision = revision + 1; notify {CHANGES_CHANNEL}")
 
 
 def record_tip(connection: Connection, tip: int) -> None:
@@ -56,6 +57,11 @@ def record_tip(connection: Connection, tip: int) -> None:
 
 def record_follower(connection: Connection, next_ledger: int) -> None:
     connection.execute("update lumen.progress set follower_next = %s", [next_ledger])
+
+
+def record_following(connection: Connection, tip: int) -> None:
+    """The first time, this tells where history ends and live ledgers begin."""
+    connection.execute("update lumen.progress set followed_from = coalesce(followed_from, %s)", [tip])
 
 
 def record_error(connection: Connection) -> None:

@@ -2,8 +2,8 @@
 
 from psycopg import sql
 
-from lumen_etl.ranges import FIRST_LEDGER, Span
-from lumen_etl.store import locators, progress, segments, summaries
+from lumen_etl.ranges import Span
+from lumen_etl.store import locators, progress, rewinds, segments, summaries
 from lumen_etl.store.coverage import to_multirange
 from lumen_etl.store.database import Connection, Lock, lock_for_transaction
 from lumen_etl.store.ddl import physical
@@ -90,9 +90,9 @@ def erase(connection: Connection) -> None:
             """truncate lumen.coverage, lumen.wanted, lumen.skipped, lumen.pruned, lumen.summaries, lumen.contracts,
                lumen.locators, lumen.sightings, lumen.versions, lumen.instances"""
         )
-        connection.execute(
-            "insert into lumen.rewinds (table_name, ledger) select name, %s from lumen.tables", [FIRST_LEDGER]
-        )
+        for spec in declared:
+            rewinds.record(connection, rewinds.Rewind(spec.name))
+        connection.execute("update lumen.progress set followed_from = null, retention_floor = 0")
         progress.record_change(connection)
     for spec in declared:
         if spec.latest_of:
@@ -103,7 +103,7 @@ def erase(connection: Connection) -> None:
         connection.execute("truncate lumen.ledgers")
         connection.execute(
             """update lumen.progress set last_ledger = null, chain_tip = null, advanced_at = null, follower_next = null,
-               retention_floor = 0, events_stored = 0"""
+               events_stored = 0"""
         )
 
 
@@ -116,7 +116,8 @@ def drop_table(connection: Connection, spec: TableSpec) -> None:
             statement = sql.SQL("delete from {} where table_name = %s").format(sql.Identifier("lumen", table))
             connection.execute(statement, [spec.name])
         connection.execute("delete from lumen.locators where lookup = any(%s)", [locators.lookups_of(spec)])
-        connection.execute("insert into lumen.rewinds (table_name, ledger) values (%s, %s)", [spec.name, FIRST_LEDGER])
+        rewinds.record(connection, rewinds.Rewind(spec.name))
+        progress.record_change(connection)
     _drop_segments(connection, spec)
     with connection.transaction():
         connection.execute(sql.SQL("drop table {}").format(physical(spec.name)))

@@ -17,12 +17,14 @@ from lumen_etl.store.coverage import read_coverage
 from lumen_etl.store.database import Connection
 from lumen_etl.store.ddl import all_columns, definitions, index_statements, physical
 from lumen_etl.store.locator_entries import PendingEntries, entries_of
+from lumen_etl.store.rewinds import Rewind
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.tables import RAW_TABLES, TableSpec
 
 # Changing a row of an indexed table costs about as much as copying and indexing this many in bulk.
 _BULK_ADVANTAGE = 4
 _MIN_ROWS_TO_SWAP = 20_000
+_SUMMARIES_KEPT = 50
 
 
 class RejectedRowsError(PluginError):
@@ -67,6 +69,8 @@ class Outcome:
     """Some of these ledgers were covered already."""
     changed_at: int | None
     """The first of those ledgers whose rows are now different."""
+    rewind: Rewind | None = None
+    """That, and new contracts' rows in ledgers that a reader of every contract may have passed."""
 
 
 class StagedTable:
@@ -80,8 +84,9 @@ class StagedTable:
         self._created = False
         self._old: str | None = None
         self._replaced = self._survivors = 0
-        self._redone = self._identical = False
+        self._redone = self._identical = self._sums_agree = False
         self._summaries: list[pl.DataFrame] = []
+        self._old_summary: list[tuple[Any, ...]] | None = None
         self.entries = PendingEntries(segment.first)
 
     def _run(self, statement: str, scope: Scope | None = None) -> psycopg.Cursor[tuple[Any, ...]]:
@@ -110,14 +115,24 @@ class StagedTable:
         with blaming(self.spec):
             wire.copy_in(self._connection, physical(self._name), columns, rows.data, freeze=True)
         self.rows += rows.count
-        self._summaries = [summaries.combine([*self._summaries, rows.summary])]
+        self._summaries.append(rows.summary)
+        if len(self._summaries) > _SUMMARIES_KEPT:
+            self._summaries = [self._summary]
         self.entries.add(rows.entries)
+
+    @property
+    def _summary(self) -> pl.DataFrame:
+        return summaries.combine(self._summaries) if len(self._summaries) > 1 else self._summaries[0]
 
     def prepare(self, scope: Scope) -> Outcome:
         """Compares the new rows with the old, and chooses between a swap and a merge. Needs the segment's lock."""
         self._old = next(iter(segments.attached(self._connection, self.spec.name, self._segment.first)), None)
         if self._old:
-            (self._replaced,) = self._run("select count(*) from {old} where {scope}", scope).fetchall()[0]
+            self._old_summary = summaries.enclosed(self._connection, self.spec.name, self._segment.first, scope)
+            if self._old_summary:
+                self._replaced = sum(row[3] for row in self._old_summary)
+            else:
+                (self._replaced,) = self._run("select count(*) from {old} where {scope}", scope).fetchall()[0]
             self._survivors = (
                 summaries.row_count(self._connection, self.spec.name, self._segment.first) - self._replaced
             )
@@ -149,23 +164,28 @@ class StagedTable:
         coverage = read_coverage(self._connection, self.spec.name, scope.span)
         self._redone = any(coverage.scopes(scope))
         # A context table holds what the scope leaves out, so it differs between scopes when nothing has changed.
-        if not self._redone or not self._created or not self.spec.public:
+        if not coverage.entries or not self._created or not self.spec.public:
             return Outcome(self.rows, self._redone, None)
+        self._sums_agree = bool(self.rows) and set(self._summary.rows()) == set(self._old_summary or ())
+        differing = {} if self._sums_agree else self._differences(scope)
+        is_current = all(entry.version == self.spec.code_version for entry in coverage.entries)
+        self._identical = self._redone and is_current and not differing
+        changed = Ranges.union(ledgers & coverage.held(contract) for contract, ledgers in differing.items())
+        passed = list(Ranges.union(differing.values()) & Ranges.union(entry.ledgers for entry in coverage.entries))
+        rewind = Rewind(self.spec.name, passed[0].first, passed[-1].last, sorted(differing)) if passed else None
+        return Outcome(self.rows, self._redone, next((span.first for span in changed), None), rewind)
+
+    def _differences(self, scope: Scope) -> dict[str, Ranges]:
+        """For each contract, the ledgers whose new rows are not the old ones."""
         digests = "select ledger, contract_id, count(*), bit_xor(digest) from {%s} where {scope} group by 1, 2"
         old = digests % "old" + (" having false" if not self._old else "")
-        differing = self._run(
+        rows = self._run(
             f"""select contract_id, array_agg(ledger)
                 from ({old}) as old full join ({digests % "new"}) as new using (ledger, contract_id)
                 where (old.count, old.bit_xor) is distinct from (new.count, new.bit_xor) group by 1""",
             scope,
-        ).fetchall()
-        self._identical = not differing and all(e.version == self.spec.code_version for e in coverage.entries)
-        changed = (
-            span.first
-            for contract, ledgers in differing
-            for span in Ranges((ledger, ledger) for ledger in ledgers) & coverage.held(contract)
         )
-        return Outcome(self.rows, True, min(changed, default=None))
+        return {contract: Ranges((ledger, ledger) for ledger in ledgers) for contract, ledgers in rows}
 
     @property
     def current_rows(self) -> str | None:
@@ -186,9 +206,11 @@ class StagedTable:
         if not self._identical:
             self.entries.store(self._connection, replace=bool(self._replaced) and not self._survivors)
         place = self._connection, self.spec.name, self._segment.first
+        if self._sums_agree:
+            return dict.fromkeys(self._summary["contract_id"], 0)
         if self.current_rows and self._redone:
             return summaries.recount(*place, scope, self.current_rows)
-        return summaries.add(*place, self._summaries[0]) if self.rows else {}
+        return summaries.add(*place, self._summary) if self.rows else {}
 
     def attach(self) -> None:
         if self.replaces_segment:

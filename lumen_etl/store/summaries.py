@@ -1,5 +1,7 @@
 """Row counts, ledger bounds and digests for each contract in each segment, and the totals behind `/contracts`."""
 
+from typing import Any
+
 import polars as pl
 from psycopg import sql
 
@@ -30,6 +32,16 @@ def combine(summaries: list[pl.DataFrame]) -> pl.DataFrame:
 def row_count(connection: Connection, table: str, segment: int) -> int:
     query = "select coalesce(sum(row_count), 0) from lumen.summaries where table_name = %s and segment = %s"
     return int(scalar(connection, query, [table, segment]))
+
+
+def enclosed(connection: Connection, table: str, segment: int, scope: Scope) -> list[tuple[Any, ...]] | None:
+    """The summaries of the scope's contracts, as `summarize` has them, unless one has rows beyond its ledgers."""
+    query = sql.SQL(
+        """select contract_id, first_ledger, last_ledger, row_count, digest from lumen.summaries
+           where table_name = {} and segment = {} and {}"""
+    ).format(table, segment, scope.contract_condition)
+    rows = connection.execute(query).fetchall()
+    return rows if all(scope.span.first <= row[1] and row[2] <= scope.span.last for row in rows) else None
 
 
 def rows_in(connection: Connection, table: str, span: Span, database: Database) -> int:

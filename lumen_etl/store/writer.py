@@ -18,9 +18,9 @@ from lumen_etl.contracts.spec import Code
 from lumen_etl.contracts.timeline import Sighting
 from lumen_etl.errors import StoreError
 from lumen_etl.headers import Header
-from lumen_etl.store import chain, executables, latest, progress, segments, specs, summaries
+from lumen_etl.store import chain, executables, latest, progress, rewinds, segments, specs, summaries
 from lumen_etl.store.coverage import OUTDATED, read_coverage, record_coverage, watched_ledgers
-from lumen_etl.store.database import Connection, Database, Lock, lock_for_transaction, scalar
+from lumen_etl.store.database import Connection, Database, Lock, lock_for_transaction
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.staging import EncodedRows, Outcome, RejectedRowsError, StagedTable, blaming
@@ -58,7 +58,7 @@ class SegmentWriter:
 
     def __enter__(self) -> Self:
         self._connection.execute(_SESSION)
-        self._last_rewind = scalar(self._connection, "select coalesce(max(id), 0) from lumen.rewinds")
+        self._last_rewind = rewinds.generation(self._connection)
         self._connection.execute("begin")
         return self
 
@@ -131,9 +131,9 @@ class SegmentWriter:
 
     def _inputs_changed(self, scope: Scope) -> bool:
         """Whether the raw rows that a rebuild read have since been rewritten, or dropped by retention."""
-        query = """select exists (select from lumen.rewinds
-                                  where id > %s and table_name = any(%s) and ledger between %s and %s)"""
-        if scalar(self._connection, query, [self._last_rewind, [t.name for t in RAW_TABLES], *self.segment]):
+        raw, now = [spec.name for spec in RAW_TABLES], rewinds.generation(self._connection)
+        since = rewinds.between(self._connection, self._last_rewind, now, raw)
+        if any(rewind.first <= scope.span.last and scope.span.first <= rewind.last for rewind in since):
             return True
         held = read_coverage(self._connection, EVENTS.name, scope.span).current(EVENTS.code_version, scope.contracts)
         return held.size < scope.span.size
@@ -155,8 +155,8 @@ class SegmentWriter:
                     raise RejectedRowsError(name, f"another process moved it to version {declared[name].code_version}")
                 origin = source if source and table.spec in RAW_TABLES else PLUGIN_SOURCE
                 record_coverage(connection, name, scope, table.spec.code_version, origin)
-                if (ledger := outcomes[name].changed_at) is not None:
-                    connection.execute("insert into lumen.rewinds (table_name, ledger) values (%s, %s)", [name, ledger])
+                if rewind := outcomes[name].rewind:
+                    rewinds.record(connection, rewind)
                 for follower in latest.followers(declared.values(), table.spec):
                     with blaming(table.spec):
                         latest.update(connection, follower, scope, self.segment.first, table.current_rows)

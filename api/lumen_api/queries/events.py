@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ from lumen_api.reader import Reader
 from lumen_api.replies import Listing, Row
 from lumen_etl.addresses import ANY_ADDRESS, is_contract
 from lumen_etl.contracts.enrichment import Emitted, Enriched, asset_template, enrich, enrich_asset_event, places_of
+from lumen_etl.contracts.spec import Interface
 from lumen_etl.contracts.timeline import executables_at, is_wasm
 from lumen_etl.positions import format_id, parse_id
 from lumen_etl.ranges import Span
@@ -91,31 +93,35 @@ def _enriched(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Enriched
     results: list[Enriched | msgspec.Raw | None] = []
     passphrase, may_be_behind = network.passphrase, True
     for ledger, position, contract, topics, value, topics_json, value_json, kind, _, _, name, _, _ in found:
-        if name and kind == "contract" and len(texts := topics_json[1:-1].split(",")) == len(topics):
-            asset = topics[-1] if topics[-1][3] == tags.STRING else b""
-            if template := asset_template(passphrase, contract, name, len(texts), asset, value[3]):
+        if kind != "contract":
+            results.append(None)
+            continue
+        asset = topics[-1] if name and topics[-1][3] == tags.STRING else b""
+        enriched = None
+        if asset or name == "fee":
+            template = asset_template(passphrase, contract, name, len(topics), asset, value[3])
+            if template and len(texts := topics_json[1:-1].split(",")) == len(topics):
                 texts.append(value_json)
                 results.append(msgspec.Raw(template[0] % template[1](texts)))
                 continue
-        event = Emitted.of(_decode(topics_json), _decode(value_json), topics, value)
-        enriched = enrich_asset_event(network, contract, event) if kind == "contract" else None
-        if enriched is None and kind == "contract":
+            event = Emitted.of(_decode(topics_json), _decode(value_json), topics, value)
+            enriched = enrich_asset_event(network, contract, event)
+        if enriched is None:
             executables = executables_at(reader.timeline(contract), ledger, position)
             if not executables and may_be_behind:  # The row may be newer than what is remembered.
                 may_be_behind = False
                 executables = executables_at(reader.timeline(contract), ledger, position) if reader.catch_up() else []
-            enriched = _by_spec(reader, executables, event)
+            if interfaces := executables and _interfaces(reader, executables):
+                event = Emitted.of(_decode(topics_json), _decode(value_json), topics, value)
+                enriched = next(filter(None, (enrich(interface, event) for interface in interfaces)), None)
         results.append(enriched)
     return results
 
 
-def _by_spec(reader: Reader, executables: list[str], event: Emitted) -> Enriched | None:
-    for executable in executables:
-        if (spec := reader.spec(executable) if is_wasm(executable) else None) is None:
-            break
-        if spec.interface and (enriched := enrich(spec.interface, event)):
-            return enriched
-    return None
+def _interfaces(reader: Reader, executables: list[str]) -> list[Interface]:
+    """Up to the first that is not known, since an event could be that one's."""
+    specs = (reader.spec(executable) if is_wasm(executable) else None for executable in executables)
+    return [spec.interface for spec in takewhile(bool, specs) if spec and spec.interface]
 
 
 def contract_events(reader: Reader, contract: str, filters: EventFilters) -> Listing:
