@@ -22,3 +22,7 @@ groups:
         expr: increase(lumenqraph_table_failures_total[15m]) > 0
         annotations:
           summary: The plugin of {{ $labels.table }} is failing. The writer's log names the ledger and the event.
+      - alert: LumenWebhooksWaiting
+        expr: lumenqraph_webhook_oldest_pending_age_seconds > 900 and increase(lumenqraph_webhook_delivered_total[15m]) == 0
+        annotations:
+          summary: Webhook deliveries are pending and none is being made. Is a dispatcher running?

@@ -14,6 +14,7 @@ from lumen_etl.networks import PASSPHRASES, Network
 from lumen_etl.ranges import LAST_LEDGER
 
 DEFAULT_PARTITION_LEDGERS = 10_000
+MIN_KEY_CHARS = 32
 _URL = re.compile(r"https?://([^/@]*@)?([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?([/?].*)?", re.IGNORECASE)
 
 
@@ -106,6 +107,34 @@ class Settings(BaseSettings):
     """Its greatest cost: about the number of rows that it asks for."""
     graphql_introspection_enabled: bool = True
     """Allow introspection, and serve GraphiQL."""
+    feed_signing_key: str | None = Field(None, min_length=MIN_KEY_CHARS, repr=False)
+    """Random text from which the key that signs the feed and dumps derives. Unset, `signing.key` in `LUMEN_HOME`."""
+    dump_url: str | None = Field(None, repr=False)
+    """Where dumps go: a path, `s3://` or `gs://`. Once it is set, Dagster has the asset `dumps`."""
+    webhook_encryption_key: str | None = Field(None, min_length=MIN_KEY_CHARS, repr=False)
+    """Random text that encrypts subscriptions' secrets. Unset, `webhooks.key` in `LUMEN_HOME`."""
+    webhook_allow_private_targets: bool | Literal["loopback"] = False
+    """Send to addresses that are not public: `true`, or `loopback` for those alone."""
+    webhook_max_attempts: int = Field(80, ge=1)
+    """Tries before a delivery has failed. The default lasts about a day and a half."""
+    webhook_failure_threshold: int = Field(10, ge=1)
+    """Failed deliveries in a row that disable a subscription."""
+    webhook_connect_timeout_secs: float = Field(5, gt=0)
+    """For an attempt to connect."""
+    webhook_total_timeout_secs: float = Field(10, gt=0, le=3600)
+    """For a whole attempt."""
+    webhook_max_concurrent_per_host: int = Field(5, ge=1)
+    """Attempts under way for one subscription, and prompt ones for one host."""
+    webhook_max_concurrent_deliveries: int = Field(100, ge=1)
+    """Prompt attempts under way in a dispatcher. One that takes over a quarter of a second no longer counts."""
+    webhook_batch_size: int = Field(100, ge=1)
+    """The most deliveries of one subscription that a dispatcher holds."""
+    webhook_tick_secs: float = Field(3, gt=0)
+    """How often a dispatcher looks for new rows when no commit has woken it."""
+    webhook_secret_grace_secs: int = Field(300, ge=0, le=604_800)
+    """How long a rotated secret still signs, unless the request says."""
+    webhook_delivery_retention_days: float = Field(14, gt=0, le=36_500)
+    """How long delivered and failed deliveries are kept."""
     dagster_bind_addr: str = "127.0.0.1:3000"
     """Where the Dagster UI of `up` and `demo` listens."""
     readyz_lag_threshold: int = Field(100, ge=0)
@@ -160,10 +189,10 @@ class Settings(BaseSettings):
             raise ValueError("write them as `Name: value`, separated by semicolons")
         return {header[1]: header[2] for header in headers if header}
 
-    @field_validator("rpc_method", mode="before")
+    @field_validator("rpc_method", "webhook_allow_private_targets", mode="before")
     @classmethod
-    def _lower(cls, value: str) -> str:
-        return value.lower()
+    def _lower(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
 
     @field_validator("network")
     @classmethod
@@ -189,8 +218,9 @@ class Settings(BaseSettings):
             name: "" if value is None else ",".join(value) if isinstance(value, tuple | frozenset) else str(value)
             for name, value in self
         }
-        if self.lake_url and "://" not in self.lake_url:
-            spelled["lake_url"] = str(Path(self.lake_url).expanduser().resolve())
+        for name in ("lake_url", "dump_url"):
+            if spelled[name] and "://" not in spelled[name]:
+                spelled[name] = str(Path(spelled[name]).expanduser().resolve())
         spelled["instance_mounts"] = ",".join(f"{name}={url}" for name, url in self.instance_mounts.items())
         spelled["rpc_headers"] = ";".join(f"{name}: {value}" for name, value in self.rpc_headers.items())
         return spelled

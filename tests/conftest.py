@@ -13,6 +13,7 @@ from lumen_etl.store.database import connect
 from lumen_etl.testing import Chain, DevRpc, event, instance, mint, write, write_lake
 from lumen_etl.testing.economy import USERS, simulated_transactions
 from lumen_etl.testing.showcase import DEPLOYED_AT, Showcase
+from tests import feeds
 from tests.harness import MARKUP, Site, simulated_chain
 
 settings.register_profile(
@@ -22,7 +23,7 @@ settings.load_profile("seeded")
 logging.getLogger("werkzeug").setLevel(logging.WARNING)
 
 # The developer's own settings, above all their database, must not reach a test.
-for name in [*Settings.model_fields, "dagster_home"]:
+for name in [*Settings.model_fields, "dagster_home", "lumen_token"]:
     os.environ.pop(name.upper(), None)
 
 
@@ -92,3 +93,23 @@ def showcase(new_site):
         rpc.functions |= contracts.functions
         site.options["rpc_url"] = rpc.url
         yield site, chain
+
+
+@pytest.fixture(scope="session")
+def moves_lake(tmp_path_factory):
+    return feeds.lake_of(tmp_path_factory.mktemp("lake"))
+
+
+@pytest.fixture(scope="session")
+def changed_lake(tmp_path_factory):
+    """The same headers, with other amounts in ledgers 27, 31 and 45."""
+    return feeds.lake_of(tmp_path_factory.mktemp("lake"), changed=(27, 31, 45))
+
+
+@pytest.fixture(scope="session")
+def fed(new_site, moves_lake):
+    """All of `moves_lake`, and its API. Not to be written to."""
+    site = feeds.lean(new_site())
+    site.load(moves_lake, 2, feeds.LAST)
+    with site.api() as api:
+        yield site, api

@@ -2,14 +2,15 @@
 
 import ipaddress
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
 from cachetools import TTLCache
 from flask import Flask, current_app, g, request
 
-from lumen_api.backend import Backend
-from lumen_api.errors import BadRequestError, UnauthorizedError
+from lumen_api.backend import WAITING_REQUESTS, Backend
+from lumen_api.errors import BadRequestError, RateLimitedError, UnauthorizedError
 from lumen_api.limits import Limiter
 from lumen_etl.hosts import REFUSAL, is_loopback, own_hosts
 from lumen_etl.store import keys
@@ -21,6 +22,7 @@ Need = keys.Scope | Literal["nothing", "feed"]
 KEY_COOKIE = "lumen_key"
 _TRUST_SECS = 2
 _KEYLESS_LIMIT, _KEYLESS_RPC_LIMIT = 60, 10
+_KEYLESS_WAITS = 8
 _CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
@@ -40,6 +42,7 @@ class Gate:
         self._limiter = Limiter(backend)
         self._is_local = is_loopback(self._settings.api_bind_addr)
         self._known: TTLCache[str, Key | None] = TTLCache(10_000, _TRUST_SECS)
+        self._waiting: list[str | None] = []
         self._lock = threading.Lock()
 
     def admit(self, need: Need, *, is_counted: bool = True) -> None:
@@ -62,6 +65,25 @@ class Gate:
         if not g.get("may_use_rpc"):
             self.admit("rpc")
             g.may_use_rpc = True
+
+    def confirm(self) -> None:
+        """For a request that outlasts the trust in its key."""
+        if g.get("key") and self.key_of(_offered_key() or "") is None:
+            raise UnauthorizedError("the API key has expired or been revoked", _CHALLENGE)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """A place for a stream or a long poll, each of which holds a thread."""
+        stranger = None if g.get("key") or self._is_local else self._caller()
+        with self._lock:
+            if len(self._waiting) >= WAITING_REQUESTS or (stranger and self._waiting.count(stranger) >= _KEYLESS_WAITS):
+                raise RateLimitedError("too many streams and long polls are open", {"Retry-After": "5"})
+            self._waiting.append(stranger)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._waiting.remove(stranger)
 
     def key_of(self, text: str) -> Key | None:
         key_hash = keys.hashed(text)

@@ -12,11 +12,12 @@ from lumen_api import access, errors, explorer, graphql, metrics, mounts, openap
 from lumen_api.backend import Backend
 from lumen_api.parameters import checked_address, checked_contract
 from lumen_api.replies import COMPLETE_HEADER, LEDGERS_HEADER
-from lumen_api.routes import admin, events, health, interfaces, storage, tables
+from lumen_api.routes import admin, events, feed, health, interfaces, storage, tables, webhooks
 from lumen_api.routes.plugins import plugin_routes
 from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.plugins import load_plugins
 from lumen_etl.settings import Settings
+from lumen_etl.signatures import FEED_HEADER
 from lumen_etl.store.database import Database
 from lumen_etl.store.tables import TableSpec
 
@@ -24,6 +25,7 @@ _REQUEST_ID = re.compile(r"[ -~]{1,200}")
 _EXPOSED = [
     COMPLETE_HEADER,
     LEDGERS_HEADER,
+    FEED_HEADER,
     "x-request-id",
     "ETag",
     "Retry-After",
@@ -50,7 +52,7 @@ def create_app(settings: Settings, database: Database) -> APIFlask:
 
     def blueprints(declared: Mapping[str, TableSpec]) -> list[APIBlueprint]:
         own = [events.routes, tables.fixed_routes(declared), storage.routes, interfaces.routes, graphql.routes]
-        return [*own, admin.routes, health.routes, metrics.routes, *of_plugins]
+        return [*own, feed.routes, webhooks.routes, admin.routes, health.routes, metrics.routes, *of_plugins]
 
     for blueprint in (explorer.routes, *blueprints({})):
         app.register_blueprint(blueprint)

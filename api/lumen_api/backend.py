@@ -9,6 +9,7 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 
 import psycopg
 from flask import current_app
+from nacl.secret import SecretBox
 from psycopg_pool import ConnectionPool
 
 from lumen_api.errors import BadGatewayError, RateLimitedError
@@ -16,8 +17,12 @@ from lumen_api.reader import Memory, Reader
 from lumen_etl.networks import Network
 from lumen_etl.pipeline.catalog import Catalog, load_catalog
 from lumen_etl.settings import Settings
+from lumen_etl.signatures import Signer
 from lumen_etl.sources.rpc import RpcClient
+from lumen_etl.store import local_keys
 from lumen_etl.store.database import Connection, Database, identity
+from lumen_etl.store.notices import Notices
+from lumen_etl.store.progress import CHANGES_CHANNEL
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -40,18 +45,29 @@ class Backend:
         self.memory = Memory()
         self.admit_to_rpc: Callable[[], None] = lambda: None
         """Raises if the caller may not make this server use RPC."""
+        self.is_closed = False
         self._database = database
         self._readers = _pool(database, f"{_SESSION}; {_READING}", 1)
         self._writers = _pool(database, _SESSION, 0)
         self._slow_requests = threading.Semaphore(SLOW_REQUESTS)
 
     def close(self) -> None:
+        self.is_closed = True
+        if "commits" in vars(self):
+            self.commits.close()
         self._readers.close()
         self._writers.close()
 
     def read(self, query: Callable[Concatenate[Reader, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         database = self.database
         return self._run(self._readers, lambda held: query(Reader(held, database, self.memory), *args, **kwargs))
+
+    @contextmanager
+    def reading(self) -> Iterator[Reader]:
+        """`read`, for work that must not be run twice."""
+        database = self.database
+        with self._readers.connection() as held:
+            yield Reader(held, database, self.memory)
 
     def read_page(self, query: Callable[Concatenate[Reader, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """`read`, for a quick query of one page. Unless something has been written, it takes one statement, not two."""
@@ -97,6 +113,18 @@ class Backend:
     @cached_property
     def catalog(self) -> Catalog:
         return load_catalog(self.settings.plugins_dir)
+
+    @cached_property
+    def commits(self) -> Notices:
+        return Notices(self._database, CHANGES_CHANNEL)
+
+    @cached_property
+    def signer(self) -> Signer:
+        return self.write(local_keys.signer, self.settings)
+
+    @cached_property
+    def webhook_box(self) -> SecretBox:
+        return local_keys.webhook_box(self.settings)
 
     @cached_property
     def _rpc(self) -> RpcClient | None:

@@ -46,6 +46,10 @@ class NotIndexedError(ApiError):
     status, code = 409, "not_indexed"
 
 
+class CursorExpiredError(ApiError):
+    status, code = 410, "cursor_expired"
+
+
 class NoSpecError(ApiError):
     status, code = 422, "sac_not_supported"
 

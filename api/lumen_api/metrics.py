@@ -16,6 +16,7 @@ from lumen_api.access import needs
 from lumen_api.backend import backend
 from lumen_api.reader import Memory, Reader
 from lumen_api.routes.health import gaps_by_table
+from lumen_api.webhooks import deliveries
 from lumen_etl.ranges import Ranges
 from lumen_etl.store.progress import TABLE_FAILURES, read_counts, read_progress
 
@@ -32,6 +33,8 @@ _STORED_COUNTERS = {
     "rpc_errors": "Those that failed.",
     "rpc_errors_32001": "Those that ran over the server's time budget.",
     "spec_fetch_failures": "Failed fetches of an instance or a WASM.",
+    deliveries.DELIVERED: "Webhook deliveries made.",
+    deliveries.FAILED: "Those given up on.",
 }
 
 
@@ -42,12 +45,15 @@ class _Indexer(Collector):
 
 def _stored(reader: Reader) -> Iterator[Metric]:
     progress, counts = read_progress(reader.connection), read_counts(reader.connection)
+    pending, oldest = deliveries.backlog(reader.connection)
     gauges = [
         ("indexer_lag_ledgers", "Ledgers between the newest indexed one and the tip.", progress.lag),
         ("indexer_last_processed_ledger", "The newest indexed ledger.", progress.last_ledger),
         ("indexer_chain_tip_ledger", "The newest ledger seen on the chain.", progress.chain_tip),
         ("indexer_lag_seconds", "Seconds since the newest indexed ledger closed.", progress.seconds_since_close),
         ("events_total", "Events stored now.", progress.events_stored),
+        ("webhook_pending_backlog", "Webhook deliveries still to be made.", pending),
+        ("webhook_oldest_pending_age_seconds", "The age of the oldest.", oldest),
     ]
     for name, description, value in gauges:
         yield GaugeMetricFamily(_PREFIX + name, description, max(value or 0, 0))

@@ -64,7 +64,7 @@ def _in_utc(time: datetime) -> datetime:
         raise ValueError("the time is out of range") from None
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.MsgspecError, RecursionError):
@@ -78,6 +78,7 @@ def clamped(highest: int) -> AfterValidator:
 Limit = Annotated[int, clamped(MAX_LIMIT), Field(description=f"Clamped to 1-{MAX_LIMIT}.")]
 Time = Annotated[AwareDatetime, BeforeValidator(_rfc3339), AfterValidator(_in_utc)]
 Cursor = Annotated[Place | None, PlainValidator(_cursor), _TEXT, Field(description="The page before's `next_cursor`.")]
+JsonObject = Annotated[dict[str, Any] | None, PlainValidator(json_object), _TEXT]
 AsOf = Annotated[int | None, Field(ge=FIRST_LEDGER - 1, le=LAST_LEDGER, description="As of the end of this ledger.")]
 
 
@@ -118,7 +119,7 @@ class Paging(LedgerBounds):
 
 class EventFilters(Paging):
     event_name: str | None = None
-    param: Annotated[dict[str, Any] | None, PlainValidator(_json_object), _TEXT] = None
+    param: JsonObject = None
     """A JSON object of parameter values, or one that `enriched` contains."""
     topic0: str | None = None
     topic1: str | None = None

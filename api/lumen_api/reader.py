@@ -51,6 +51,10 @@ class Reader:
         self.pager = Pager(self.connection, self.database.segment_ledgers, self._facts)
         return seen != self.revision
 
+    def forget(self) -> None:
+        self.memory.of_revision = -1, {}
+        self.catch_up()
+
     def remembered(self, key: Hashable, work_out: Callable[[], T]) -> T:
         if key not in self._facts:
             self._facts[key] = work_out()
@@ -98,8 +102,7 @@ class Reader:
         return Extent(Span(first, last), island is not None and island.last >= last)
 
     def _asked(self) -> Span | None:
-        events = self.standing(self.tables["events"])
-        spans = list(Ranges.union([*events.wanted.values(), *(entry.ledgers for entry in events.coverage.entries)]))
+        spans = list(self.standing(self.tables["events"]).known)
         return Span(spans[0].first, spans[-1].last) if spans else None
 
     def timeline(self, contract: str) -> list[Stretch]:

@@ -7,7 +7,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, RootModel, create_model
 
 from lumen_api.queries.tables import title_of
-from lumen_etl.store.tables import Kind, TableSpec
+from lumen_api.webhooks.terms import Terms
+from lumen_etl.store.tables import Column, Kind, TableSpec
 
 _TYPES: dict[Kind, Any] = {
     Kind.INTEGER: int,
@@ -53,11 +54,17 @@ class Placed(BaseModel):
     tx_hash: str | None
 
 
+def _described(column: Column) -> Any:
+    """`x-kind` tells a client which strings are amounts."""
+    return Field(
+        alias=column.name, description=column.description or None, json_schema_extra={"x-kind": column.kind.value}
+    )
+
+
 @cache
 def row_of(spec: TableSpec) -> type[BaseModel]:
     own: dict[str, Any] = {
-        f"column_{c.name}": (_TYPES.get(c.kind, str) | None, Field(alias=c.name, description=c.description or None))
-        for c in spec.own_columns
+        f"column_{c.name}": (_TYPES.get(c.kind, str) | None, _described(c)) for c in spec.own_columns
     }
     fields = {spec.id_column: str, **own}
     return create_model(f"{title_of(spec)}Row", __base__=Placed, __doc__=spec.description, **fields)
@@ -151,6 +158,33 @@ class Table(BaseModel):
 
 class Tables(BaseModel):
     tables: list[Table]
+
+
+class FeedRewind(BaseModel):
+    ledger: int = Field(description="Rows from this ledger on are void.")
+    depth: int
+    reset: bool
+
+
+class FeedPage(BaseModel):
+    rows: list[dict[str, Any]]
+    next_cursor: str | None
+    has_more: bool
+    scanned_ledger: int | None
+    tip_ledger: int | None
+    hole: LedgerRange | None
+    skipped: list[LedgerRange]
+    rewind: FeedRewind | None
+    types: dict[str, dict[str, Kind]]
+
+
+class SigningKey(BaseModel):
+    key_id: str
+    public_key: str
+
+
+class SigningKeys(BaseModel):
+    keys: list[SigningKey]
 
 
 class OfContract(BaseModel):
@@ -339,6 +373,56 @@ class IssuedKey(ApiKey):
 
 class ApiKeys(BaseModel):
     data: list[ApiKey]
+
+
+class Webhook(Terms):
+    id: str
+    active: bool
+    created_at: datetime
+    auto_disabled_at: datetime | None
+    auto_disabled_reason: str | None
+    next_ledger: int | None = Field(description="The first ledger that it has not finished queueing.")
+
+
+class IssuedWebhook(Webhook):
+    secret: str
+
+
+class Webhooks(RootModel[list[Webhook]]):
+    pass
+
+
+class RotatedSecret(BaseModel):
+    id: str
+    secret: str
+    previous_secret_valid_until: datetime
+    message: str
+
+
+class Delivery(BaseModel):
+    id: int
+    event: str
+    status: Literal["delivered", "failed", "pending"]
+    attempts: int
+    last_error: str | None
+    delivered_at: datetime | None
+    created_at: datetime
+
+
+class Deliveries(BaseModel):
+    deliveries: list[Delivery]
+    total_count: int
+    limit: int
+    offset: int
+    has_more: bool
+    summary: dict[str, int]
+
+
+class Ping(BaseModel):
+    status: int | None
+    latency_ms: int
+    success: bool
+    error: str = ""
 
 
 class Health(BaseModel):

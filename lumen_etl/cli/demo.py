@@ -40,6 +40,7 @@ def run_demo() -> None:
             lake_url=str(home / "lake"),
             partition_ledgers=str(_PARTITION_LEDGERS),
             start_ledger=str(_HISTORY),
+            webhook_allow_private_targets="loopback",
         )
         _run(rpc)
 

@@ -40,7 +40,7 @@ def demo() -> None:
 
 @app.command()
 def up(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract: Contracts = None) -> None:
-    """Run the database, the follower, the API and Dagster, until Ctrl-C."""
+    """Run the database, the follower, the API, the dispatcher and Dagster, until Ctrl-C."""
     from lumen_etl.cli.services import run_up
 
     export(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract)
@@ -97,6 +97,28 @@ def serve(
 
     export(network=network, rpc_url=rpc, api_bind_addr=bind)
     run_server()
+
+
+@app.command()
+def dispatch(network: Network = None) -> None:
+    """Send webhooks. Several dispatchers share the work."""
+    from lumen_etl.cli.serve import run_dispatcher
+
+    export(network=network)
+    run_dispatcher()
+
+
+@app.command()
+def dump(
+    tables: Annotated[list[str] | None, typer.Argument(help="Unless given, every table of history.")] = None,
+    out: Annotated[str | None, typer.Option(help="A path, s3:// or gs://. [DUMP_URL]")] = None,
+    network: Network = None,
+) -> None:
+    """Bring Parquet dumps and their signed manifests up to date."""
+    from lumen_etl.cli.dump import run_dump
+
+    export(network=network, dump_url=out)
+    run_dump(tables or [])
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""`serve` and `mcp`."""
+"""`serve`, `dispatch` and `mcp`."""
 
 import logging
 from contextlib import closing
@@ -18,6 +18,16 @@ def run_server() -> None:
     with open_database(settings) as database:
         _log.info("Serving %s at %s", database.network or "an empty database", local_url(settings.api_bind_addr))
         serve(settings, database)
+
+
+def run_dispatcher() -> None:
+    from lumen_api.backend import Backend
+    from lumen_api.webhooks import dispatcher
+
+    settings = load_settings()
+    with open_database(settings) as database, closing(Backend(settings, database)) as backend:
+        _log.info("Sending the webhooks of %s", database.network or "an empty database")
+        dispatcher.run(backend)
 
 
 def run_mcp() -> None:

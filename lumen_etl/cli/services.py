@@ -61,11 +61,12 @@ def _daily_bytes(sources: Sources, settings: Settings) -> int:
 
 
 def start_services(supervisor: Supervisor) -> None:
-    """Starts the follower, the API and Dagster, and says where they are once they answer."""
+    """Starts the follower, the API, the dispatcher and Dagster, and says where they are once they answer."""
     settings = load_settings()
     api, ui, home = local_url(settings.api_bind_addr), local_url(settings.dagster_bind_addr), dagster_home(settings)
     supervisor.start(Service("follower", own_command("follow")))
     supervisor.start(Service("api", own_command("serve")))
+    supervisor.start(Service("webhooks", own_command("dispatch")))
     # Dagster reads a .env in its folder over the environment, so it runs in another, with every setting spelled out.
     export(dagster_home=str(home), **settings.as_environment())
     socket, workspace = supervisor.folder / "code", supervisor.folder / "workspace.yaml"

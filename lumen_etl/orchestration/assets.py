@@ -22,7 +22,7 @@ from lumen_etl.store.schema import shown_columns
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.tables import EVENTS, TableSpec
 
-STEP = "ingest"
+STEP, GROUP = "ingest", "stellar"
 
 warnings.filterwarnings("ignore", category=dg.PreviewWarning)  # Partitioned checks.
 
@@ -98,7 +98,7 @@ def _asset_spec(catalog: Catalog, spec: TableSpec) -> dg.AssetSpec:
         spec.name,
         description=spec.description + also,
         deps=upstream_of(catalog, spec),
-        group_name="stellar",
+        group_name=GROUP,
         kinds={"postgres", "python" if spec == EVENTS else "polars"},
         code_version=spec.code_version,
         partitions_def=LEDGER_RANGES,

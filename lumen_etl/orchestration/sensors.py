@@ -7,7 +7,7 @@ import dagster as dg
 
 from lumen_etl.errors import LumenError
 from lumen_etl.orchestration import partitions
-from lumen_etl.orchestration.assets import STEP, IngestConfig
+from lumen_etl.orchestration.assets import GROUP, STEP, IngestConfig
 from lumen_etl.orchestration.liveness import UNFINISHED, fail_abandoned_runs
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.ranges import Ranges
@@ -19,7 +19,9 @@ _RUNS_AHEAD = 4
 _FIRST_RETRY_SECS, _LAST_RETRY_SECS = 60, 6 * 3600
 _LISTING_SECS = 3600
 
-ALL_TABLES = dg.define_asset_job("fill_gaps_job", description="Every table, for one partition.")
+ALL_TABLES = dg.define_asset_job(
+    "fill_gaps_job", dg.AssetSelection.groups(GROUP), description="Every table, for one partition."
+)
 
 
 @dg.sensor(job=ALL_TABLES, minimum_interval_seconds=10, default_status=dg.DefaultSensorStatus.RUNNING)

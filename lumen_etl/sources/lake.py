@@ -12,9 +12,9 @@ import zstandard
 from lumen_etl.concurrency import CORES, ordered_flat_map, ordered_map
 from lumen_etl.errors import ChainError, ConfigError, MissingLedgerError, SourceError, XdrError
 from lumen_etl.networks import Network
+from lumen_etl.objects import Objects
 from lumen_etl.ranges import FIRST_LEDGER, Span
 from lumen_etl.sources.lake_layout import CONFIG_KEY, SUFFIXES, Layout, span_of
-from lumen_etl.sources.objects import Objects
 from lumen_etl.store.scope import Scope
 from lumen_etl.xdr.scan import ScannedLedger, Scanner, split_ledgers
 

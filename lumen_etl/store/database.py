@@ -34,6 +34,8 @@ class Lock(IntEnum):
     BACKFILL = 0x4C554D04
     FOLLOWER = 0x4C554D05
     RUN_PROCESS = 0x4C554D06
+    WEBHOOK_QUEUE = 0x4C554D07
+    DUMP = 0x4C554D08
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import progress
@@ -58,12 +59,21 @@ class Standing:
         return {contract: ledgers - self._current(contract) for contract, ledgers in self.wanted.items()}
 
     @property
+    def missing(self) -> Ranges:
+        return Ranges.union(self._missing().values())
+
+    @property
     def gaps(self) -> Ranges:
-        return Ranges.union(self._missing().values()) - self.given_up
+        return self.missing - self.given_up
 
     @property
     def skipped(self) -> Ranges:
-        return Ranges.union(self._missing().values()) & self.given_up
+        return self.missing & self.given_up
+
+    @property
+    def known(self) -> Ranges:
+        """Wanted or held."""
+        return Ranges.union([*self.wanted.values(), *(entry.ledgers for entry in self.coverage.entries)])
 
     def gap_scopes(self) -> Iterator[Scope]:
         return split_into_scopes({contract: ledgers - self.given_up for contract, ledgers in self._missing().items()})
@@ -78,10 +88,14 @@ class Standing:
 
 
 def skip(connection: Connection, spec: TableSpec, span: Span) -> Ranges:
-    """Gives up on a table's gaps in the span, and returns them."""
+    """Gives up on a table's gaps in the span, and returns them. Ledgers between wanted ranges count too, since
+    the feed waits for them."""
     with connection.transaction():
         lock_for_transaction(connection, Lock.PUBLISH)
-        gaps = Standing.read(connection, spec, span).gaps
+        standing = Standing.read(connection, spec)
+        known = list(standing.known)
+        between = Ranges((one.last + 1, other.first - 1) for one, other in pairwise(known))
+        gaps = (standing.gaps | between - standing.given_up) & Ranges([span])
         for gap in gaps:
             connection.execute(
                 """insert into lumen.skipped as held values (%s, %s)

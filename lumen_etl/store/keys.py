@@ -15,7 +15,7 @@ DEFAULT_RATE_LIMIT = 60
 PREFIX_DIGITS = 12
 _COLUMNS = """key_hash, owner, name, tier, rate_limit_per_min, scopes, expires_at, created_at, last_used_at,
               coalesce(revocation_scheduled_at <= now(), false), revocation_scheduled_at"""
-_USABLE = "coalesce(least(revocation_scheduled_at, expires_at) > now(), true)"
+USABLE = "coalesce(least(revocation_scheduled_at, expires_at) > now(), true)"
 
 
 class Key(NamedTuple):
@@ -66,7 +66,7 @@ def create(
 
 def use(connection: Connection, key_hash: str) -> Key | None:
     """The key, if it works now."""
-    query = f"select {_COLUMNS} from lumen.api_keys where key_hash = %s and {_USABLE}"
+    query = f"select {_COLUMNS} from lumen.api_keys where key_hash = %s and {USABLE}"
     if row := connection.execute(query, [key_hash]).fetchone():
         connection.execute(
             """update lumen.api_keys set last_used_at = now()
@@ -77,7 +77,7 @@ def use(connection: Connection, key_hash: str) -> Key | None:
 
 
 def listed(connection: Connection, *, only_usable: bool = False) -> list[Key]:
-    query = f"select {_COLUMNS} from lumen.api_keys where not %s or {_USABLE} order by created_at desc, key_hash"
+    query = f"select {_COLUMNS} from lumen.api_keys where not %s or {USABLE} order by created_at desc, key_hash"
     return [Key(*row) for row in connection.execute(query, [only_usable])]
 
 

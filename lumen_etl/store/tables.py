@@ -180,3 +180,10 @@ def _context(name: str, columns: tuple[Column, ...]) -> TableSpec:
 EVENT_CONTEXT = _context("event_context", RAW_EVENT_COLUMNS)
 CHANGE_CONTEXT = _context("change_context", RAW_CHANGE_COLUMNS)
 RAW_TABLES = (EVENTS, CHANGES, EVENT_CONTEXT, CHANGE_CONTEXT)
+
+_FEED_FIELDS = {"cursor", "row_id", "labels", "event_type", "table"}
+
+
+def feed_name(spec: TableSpec, column: str) -> str:
+    """In the feed and in dumps, a plugin's column makes way for the feed's own field of that name."""
+    return f"{column}_" if column in _FEED_FIELDS and spec.name != EVENTS.name else column

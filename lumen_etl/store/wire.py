@@ -90,7 +90,7 @@ def _split(packed: bytes | None, offset: int, count: int) -> Slices:
 
 
 def _decode(fields: Slices, kind: Kind) -> pl.Series:
-    """The kinds that raw tables have; plugins' tables are never read back."""
+    """Amounts, floats and JSON are to be selected as text."""
     if kind in (Kind.BYTES, Kind.HASH):
         return fields.binary()
     if kind in (Kind.TEXT, Kind.ADDRESS):

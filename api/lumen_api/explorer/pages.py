@@ -1,21 +1,35 @@
 """The explorer's routes."""
 
+import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from apiflask import APIBlueprint
-from flask import Response, abort, redirect, render_template, request, send_from_directory, url_for
+from flask import (
+    Response,
+    abort,
+    get_template_attribute,
+    redirect,
+    render_template,
+    request,
+    send_from_directory,
+    url_for,
+)
 from werkzeug.wrappers import Response as Redirect
 
 from lumen_api.access import KEY_COOKIE, gate, needs
 from lumen_api.backend import backend
 from lumen_api.errors import ApiError, BadRequestError, UnauthorizedError, explained
 from lumen_api.explorer import charts, spelling, tabs
+from lumen_api.feed import streams
+from lumen_api.feed.pages import Page
 from lumen_api.parameters import ContractPaging, Paging, TransactionFilters
 from lumen_api.queries import events, storage, tables
 from lumen_api.reader import Reader
 from lumen_api.replies import Row, plain
+from lumen_api.routes import feed
 from lumen_api.routes.health import read_health
 from lumen_etl.addresses import is_address, is_contract
 from lumen_etl.networks import SIMULATED_PASSPHRASE
@@ -136,6 +150,21 @@ def contract(contract_id: str, tab: str = "events") -> str:
     return _page(
         "contract", contract=contract_id, tab=tab, tabs=list(tabs.TABS), totals=totals, tokens=known, **content
     )
+
+
+@routes.get("/explorer/live/<contract_id>")
+def live_events(contract_id: str) -> Response:
+    """Rows for the top of a contract's event list."""
+    draw = get_template_attribute("parts.html", "event_row")
+    known = backend().read(storage.tokens, {contract_id})
+
+    def frames(page: Page) -> Iterator[bytes]:
+        for row in plain(page.rows):
+            yield streams.frame(json.dumps(str(draw(row, known))).encode(), id=row["event_id"])
+
+    after = request.headers.get("last-event-id") or request.args.get("after")
+    query = feed.events_of(contract_id, request.args.get("event_name"))
+    return streams.stream(query, feed.after_event(after) if after else None, frames)
 
 
 @routes.get("/explorer/accounts/<address>")

@@ -16,6 +16,7 @@ from lumen_api.reader import Reader
 from lumen_api.replies import Row, plain
 from lumen_etl.contracts.diff import signature
 from lumen_etl.contracts.spec import Type
+from lumen_etl.positions import LAST_POSITION, format_id
 
 M = TypeVar("M", bound=Parameters)
 
@@ -47,9 +48,13 @@ def _activity(reader: Reader, contract: str) -> charts.Chart | None:
 
 
 def _events(backend: Backend, contract: str) -> Row:
-    listing = backend.read(events.contract_events, contract, filters := paging(EventFilters, "event_name"))
+    newest = backend.read(Reader.extent, "events", None).ledgers
+    filters = paging(EventFilters, "event_name")
+    filters.to_ledger = newest and newest.last  # The live list takes over from there.
+    listing = backend.read(events.contract_events, contract, filters)
     chart = None if filters.after else backend.read(_activity, contract)
-    return {"listing": listing, "rows": plain(listing.rows), "chart": chart}
+    live_after = format_id(newest.last, LAST_POSITION) if newest and listing.rows and not filters.after else None
+    return {"listing": listing, "rows": plain(listing.rows), "chart": chart, "live_after": live_after}
 
 
 def _transfers(backend: Backend, contract: str) -> Row:

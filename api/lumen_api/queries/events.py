@@ -137,7 +137,7 @@ def contract_events(reader: Reader, contract: str, filters: EventFilters) -> Lis
             selection.require("event_name = %s", filters.event_name, term=[key])
         for index, text in enumerate(topics):
             if text is not None:
-                require_topic(selection, index, text)
+                _require_topic(selection, index, text)
     if filters.successful_only:
         selection.require("in_successful_call")
     if filters.param is not None:
@@ -149,17 +149,26 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def require_topic(selection: Selection, index: int, text: str) -> None:
-    """The topic is that text, or what the text means as JSON."""
+def topic_meanings(text: str) -> list[Any]:
+    """A topic filter matches that text, and what the text means as JSON."""
     meanings: list[Any] = [text]
     with suppress(msgspec.MsgspecError, RecursionError, ValueError):
         meaning = _decode(text)
         if "\\u0000" not in _json(meaning).replace("\\\\", ""):
             meanings.append(meaning)
-    spellings = [_json(meaning) for meaning in meanings]
+    return meanings
+
+
+def only_spellings(meanings: list[Any]) -> list[str] | None:
+    """How stored JSON spells them, unless one has many spellings."""
+    return None if any(isinstance(meaning, list | dict | float) for meaning in meanings) else list(map(_json, meanings))
+
+
+def _require_topic(selection: Selection, index: int, text: str) -> None:
+    meanings = topic_meanings(text)
     equal = f"decoded_topics::jsonb -> {index} = any(%s::jsonb[])"
-    if any(isinstance(meaning, list | dict | float) for meaning in meanings):
-        selection.require(equal, spellings)  # These have many spellings, so cannot be located by one.
+    if (spellings := only_spellings(meanings)) is None:
+        selection.require(equal, list(map(_json, meanings)))
     else:
         # Looking for the text first spares most rows a parse.
         found = " or ".join(["strpos(decoded_topics, %s) > 0"] * len(spellings))

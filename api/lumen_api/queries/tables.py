@@ -1,6 +1,6 @@
 """Pages of any table, from its declaration alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Annotated, Any
 
@@ -174,5 +174,5 @@ def _described(reader: Reader, spec: TableSpec) -> Row:
     }
 
 
-def shown_ranges(ranges: Ranges) -> list[Row]:
+def shown_ranges(ranges: Iterable[Span]) -> list[Row]:
     return [{"from_ledger": span.first, "to_ledger": span.last} for span in ranges]

@@ -1,4 +1,4 @@
-"""Reads objects from a folder, S3, GCS or a web server."""
+"""Objects in a folder, S3, GCS or a web server."""
 
 import os
 from collections.abc import Iterator
@@ -21,7 +21,8 @@ _ATTEMPTS = 6
 
 
 class Objects:
-    def __init__(self, url: str, *, signed: bool = False) -> None:
+    def __init__(self, url: str, *, signed: bool = False, noun: str = "lake", create: bool = False) -> None:
+        self._noun = noun
         parts = urlsplit(url) if "://" in url else urlsplit("file:")
         self.is_local = parts.scheme == "file"
         self.can_list = parts.scheme not in ("http", "https") or ".amazonaws.com" in parts.netloc
@@ -40,8 +41,10 @@ class Objects:
         with self._explained("open"):
             if self.is_local:
                 folder = Path(unquote(parts.path) or url).expanduser()
+                if create:
+                    folder.mkdir(parents=True, exist_ok=True)
                 if not folder.is_dir():
-                    raise ConfigError(f"the lake {url} is not a folder")
+                    raise ConfigError(f"the {noun} {url} is not a folder")
                 self._store = LocalStore(folder)
             elif parts.scheme == "gs":
                 self._store = GCSStore.from_url(url, skip_signature=not signed, **options)
@@ -52,7 +55,7 @@ class Objects:
                     options["region"] = _PUBLIC_REGION
                 self._store = S3Store.from_url(url, skip_signature=not signed, **options)
             else:
-                raise ConfigError(f"the lake {self.name} is not a path, or an s3://, gs:// or https:// URL")
+                raise ConfigError(f"the {noun} {self.name} is not a path, or an s3://, gs:// or https:// URL")
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:
@@ -60,7 +63,7 @@ class Objects:
             yield
         except (BaseError, OSError, ValueError) as error:
             reason = redact(str(error).split("\n\n")[0], self._secrets)[:500]
-            raise SourceError(f"could not {action} the lake {self.name}: {reason}") from None
+            raise SourceError(f"could not {action} the {self._noun} {self.name}: {reason}") from None
 
     def get(self, key: str) -> memoryview | None:
         """None if there is no such object."""
@@ -76,6 +79,15 @@ class Objects:
         if result.meta["size"] > MAX_OBJECT_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_OBJECT_BYTES >> 20} MiB")
         return memoryview(result.bytes())
+
+    def put(self, key: str, content: bytes | Path) -> None:
+        """Readers see the old object or the whole new one."""
+        with self._explained(f"write {key} to"):
+            stamina.retry(on=GenericError, attempts=_ATTEMPTS, timeout=None)(self._store.put)(key, content)
+
+    def delete(self, key: str) -> None:
+        with self._explained(f"delete {key} from"):
+            stamina.retry(on=GenericError, attempts=_ATTEMPTS)(self._store.delete)(key)
 
     def list(self, folder: str | None = None) -> list[str]:
         """The keys of the objects and folders directly inside."""

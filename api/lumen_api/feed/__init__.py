@@ -1,0 +1,1 @@
+"""The ordered feed, which pages, streams and webhooks all read."""

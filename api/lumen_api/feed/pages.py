@@ -1,0 +1,155 @@
+"""A page of the feed: the rows after a cursor, up to the first ledger that is not indexed, or else a rewind."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+
+from lumen_api.errors import BadRequestError, CursorExpiredError
+from lumen_api.feed.filters import Query
+from lumen_api.feed.rows import OvertakenError, Placed, matching
+from lumen_api.reader import Reader
+from lumen_api.replies import Row
+from lumen_etl.cursors import ANY_DATABASE, Cursor
+from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
+from lumen_etl.store import rewinds
+from lumen_etl.store.frontier import Frontier, Ground
+
+MAX_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class Voided:
+    """What rewinds have done to the rows behind a cursor."""
+
+    ledgers: Span
+    """From the first that changed to the last."""
+    is_reset: bool
+    depth: int
+    kept: Cursor
+    """The same place, for a reader that takes the news and goes on."""
+
+
+@dataclass(frozen=True)
+class Page:
+    cursor: Cursor | None
+    """None is the feed's start."""
+    tip: int
+    rows: list[Row] = field(default_factory=list)
+    has_more: bool = False
+    hole: Span | None = None
+    skipped: Sequence[Span] = ()
+    rewind: Voided | None = None
+
+
+def frontier_of(reader: Reader, query: Query) -> Frontier:
+    specs = [filters[0].spec for filters in query.by_table.values()]
+    key = "frontier", *((spec.name, spec.versions, spec.extensions) for spec in specs)
+    return reader.remembered(key, lambda: Frontier.read(reader.connection, specs))
+
+
+def ground_of(frontier: Frontier, query: Query) -> Ground:
+    return Ground.shared_by([frontier.ground(own.spec.name, own.search.contracts) for own in query.filters])
+
+
+def at_tip(reader: Reader, query: Query) -> Cursor | None:
+    frontier = frontier_of(reader, query)
+    return frontier.issue(Cursor.before(frontier.newest + 1)) if frontier.newest else None
+
+
+def bare(row: Row) -> Row:
+    """An event as REST has it."""
+    return {name: value for name, value in row.items() if name not in ("cursor", "row_id")}
+
+
+def read(reader: Reader, query: Query, cursor: Cursor | None, last: int = LAST_LEDGER, limit: int = MAX_ROWS) -> Page:
+    while True:
+        try:
+            return _read(reader, frontier_of(reader, query), query, cursor, last, limit)
+        except OvertakenError:
+            reader.forget()
+
+
+def _read(reader: Reader, frontier: Frontier, query: Query, cursor: Cursor | None, last: int, limit: int) -> Page:
+    ground = ground_of(frontier, query)
+    if cursor is None:
+        if ground.start is None:
+            return Page(None, frontier.tip)
+        cursor = Cursor.before(ground.start)
+    elif cursor.database != ANY_DATABASE:
+        if cursor.database != frontier.database or cursor.generation > frontier.generation:
+            raise BadRequestError("cursor: it is from another network or database")
+        if cursor.generation < frontier.generation and (page := _rewound(reader, frontier, query, ground, cursor)):
+            return page
+    cursor = frontier.issue(cursor)
+    if cursor.ledger > last:
+        return Page(cursor, frontier.tip)
+    if (island := ground.passable.span_of(cursor.ledger)) is None:
+        if cursor.ledger < frontier.retention_floor:
+            floor = frontier.retention_floor
+            raise CursorExpiredError(f"retention has dropped the ledgers below {floor}", oldest_ledger=floor)
+        return Page(cursor, frontier.tip, hole=frontier.hole_at(ground, cursor.ledger))
+
+    end = min(island.last, last)
+    found, through = _merged(reader, frontier, query, cursor, end, cursor.served + limit)
+    rows, after = _numbered(found, cursor, limit)
+    following = after if len(rows) == limit else cursor.moved_to(through + 1)
+    if query.fields:
+        rows = [{name: value for name, value in row.items() if name in query.fields} for row in rows]
+    return Page(
+        following,
+        frontier.tip,
+        rows,
+        has_more=following.ledger <= end,
+        hole=frontier.hole_at(ground, end + 1) if following.ledger > end < last else None,
+        skipped=list(ground.skipped & Ranges([(cursor.ledger, following.last_entered)])) if ground.skipped else (),
+    )
+
+
+def _merged(
+    reader: Reader, frontier: Frontier, query: Query, cursor: Cursor, last: int, count: int
+) -> tuple[list[Placed], int]:
+    """No row is missing before the `count`th. If there are fewer, they are all that the ledgers finished hold."""
+    found: list[Placed] = []
+    for filters in query.by_table.values():
+        rows, through = matching(reader, frontier, filters, cursor, last, count)
+        # Past where one table ran out of rows or of time, the others' rows are of no use.
+        last = rows[count - 1][0] if len(rows) >= count else through
+        found += rows
+    if len(query.by_table) > 1:
+        found.sort(key=itemgetter(0, 1))
+    return [placed for placed in found if placed[0] <= last], last
+
+
+def _numbered(found: list[Placed], cursor: Cursor, limit: int) -> tuple[list[Row], Cursor]:
+    """The first rows that the cursor has not passed, each with its own cursor, and the last of those."""
+    start, template = (cursor.ledger, cursor.position), cursor.template
+    rows: list[Row] = []
+    place, served = start, 0
+    for ledger, position, row in found:
+        place, served = (ledger, position), served + 1 if (ledger, position) == place else 1
+        if served > cursor.served or place != start:
+            row["cursor"] = template % (ledger, position, served)
+            rows.append(row)
+            if len(rows) == limit:
+                break
+    return rows, cursor.moved_to(*place, served)
+
+
+def _rewound(reader: Reader, frontier: Frontier, query: Query, ground: Ground, cursor: Cursor) -> Page | None:
+    def concerns(rewind: rewinds.Rewind) -> bool:
+        wanted = [own.search.contracts for own in query.by_table[rewind.table]]
+        is_ours = rewind.contracts is None or any(not some or some.intersection(rewind.contracts) for some in wanted)
+        return rewind.is_reset or (
+            is_ours and max(rewind.first, cursor.origin) <= min(rewind.last, cursor.last_entered)
+        )
+
+    asked = cursor.generation, frontier.generation, tuple(query.by_table)
+    since = reader.remembered(("rewinds", asked), lambda: rewinds.between(reader.connection, *asked))
+    if not (pending := list(filter(concerns, since))):
+        return None
+    is_reset = any(rewind.is_reset for rewind in pending)
+    first = FIRST_LEDGER if is_reset else max(min(rewind.first for rewind in pending), cursor.origin)
+    ledgers = Span(first, max(min(max(rewind.last for rewind in pending), cursor.last_entered), first))
+    depth = cursor.last_entered - max(first, cursor.origin) + 1
+    resumed = None if is_reset or first == ground.start else frontier.issue(cursor.moved_to(first))
+    return Page(resumed, frontier.tip, has_more=True, rewind=Voided(ledgers, is_reset, depth, frontier.issue(cursor)))

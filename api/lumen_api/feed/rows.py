@@ -1,0 +1,108 @@
+"""One table's matching rows, in chain order."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from lumen_api.feed.filters import Filter
+from lumen_api.queries import events, tables
+from lumen_api.reader import Reader
+from lumen_api.replies import Row
+from lumen_etl.cursors import Cursor
+from lumen_etl.ranges import Span
+from lumen_etl.store.frontier import Frontier
+from lumen_etl.store.paging import SCAN_SECS
+from lumen_etl.store.scanning import Scan, Search
+from lumen_etl.store.tables import EVENTS, TableSpec, feed_name
+
+Placed = tuple[int, int, Row]  # With its ledger and position.
+
+SHARED_LEDGERS = 8
+_MAX_SHARED_ROWS = 20_000
+_LEAST_ROWS_PER_STEP = 100
+
+
+class OvertakenError(Exception):
+    """A rewind or retention came between reading the frontier and the rows."""
+
+
+def matching(
+    reader: Reader, frontier: Frontier, filters: Sequence[Filter], cursor: Cursor, last: int, count: int
+) -> tuple[list[Placed], int]:
+    """The rows from the cursor's position, until there are `count` or time is up, and the last ledger finished.
+    The caller may change them."""
+    spec, span, searches = filters[0].spec, Span(cursor.ledger, last), [own.search for own in filters]
+    if last == frontier.newest and span.size <= SHARED_LEDGERS and (shared := _shared(reader, frontier, spec, span)):
+        contracts = (
+            frozenset().union(*(s.contracts for s in searches)) if all(s.contracts for s in searches) else [None]
+        )
+        near = sorted(entry for contract in contracts for entry in shared.get(contract, ()))
+        start = cursor.ledger, cursor.position
+        return _sifted(filters, [placed for _, placed in near if placed[:2] >= start], copy=True), last
+    found: list[Placed] = []
+    deadline, through = time.monotonic() + SCAN_SECS, span.first - 1
+    for step in _scan(reader, spec, searches).steps(span, cursor.position, max(count, _LEAST_ROWS_PER_STEP)):
+        found += _sifted(filters, _spelled(reader, spec, step.rows), copy=False)
+        through = step.through
+        if len(found) >= count or (through >= span.first and time.monotonic() > deadline):
+            break
+    if not frontier.still_holds(reader.connection):
+        raise OvertakenError
+    return found, through
+
+
+def _shared(reader: Reader, frontier: Frontier, spec: TableSpec, span: Span) -> dict[str | None, list[Any]]:
+    """The newest ledgers' rows, numbered, by contract and under None. Every stream and subscription wants them at
+    the same moment, so they are read once. Empty if there are too many."""
+
+    def read() -> dict[str | None, list[Any]]:
+        found: list[Any] = []
+        for step in _scan(reader, spec, [Search()]).steps(span, 0, _MAX_SHARED_ROWS):
+            if len(found := found + step.rows) >= _MAX_SHARED_ROWS:
+                return {}
+        if not frontier.still_holds(reader.connection):
+            raise OvertakenError
+        shared: dict[str | None, list[Any]] = defaultdict(list, {None: list(enumerate(_spelled(reader, spec, found)))})
+        for entry in shared[None]:
+            shared[entry[1][2]["contract_id"]].append(entry)
+        return shared
+
+    # Keyed by the frontier, since a later one can cover more contracts in the same ledgers.
+    return reader.remembered(("newest rows", frontier, spec.name, span), read)
+
+
+def _scan(reader: Reader, spec: TableSpec, searches: Sequence[Search]) -> Scan:
+    columns = events.COLUMNS if spec == EVENTS else tables.layout_of(reader, spec).sql
+    return Scan(reader.connection, reader.database.segment_ledgers, spec, columns, searches)
+
+
+def _spelled(reader: Reader, spec: TableSpec, found: Sequence[tuple[Any, ...]]) -> list[Placed]:
+    """As REST has them, with `row_id` and `event_type`."""
+    name, id_column = spec.name, spec.id_column
+    if spec == EVENTS:
+        rows = list(map(msgspec.structs.asdict, events.spelled(reader, found)))
+    else:
+        rows = tables.layout_of(reader, spec).rows(found)
+    for column in (column.name for column in spec.own_columns if feed_name(spec, column.name) != column.name):
+        for row in rows:
+            row[feed_name(spec, column)] = row.pop(column)
+    key = [feed_name(spec, column) for column in spec.key]
+    for row in rows:
+        row["row_id"] = f"{name}:{row[id_column]}"
+        row.setdefault("event_type", name)
+        if key:
+            row["row_id"] += ":" + msgspec.json.encode([row[column] for column in key]).decode()
+    return [(stored[0], stored[1], row) for stored, row in zip(found, rows, strict=True)]
+
+
+def _sifted(filters: Sequence[Filter], rows: list[Placed], *, copy: bool) -> list[Placed]:
+    if filters[0].label is None:
+        kept = rows
+        for test in filters[0].tests:
+            kept = [placed for placed in kept if test(placed[2])]
+        return [(ledger, position, row.copy()) for ledger, position, row in kept] if copy else kept
+    labelled = ((placed, [own.label for own in filters if own.matches(placed[2])]) for placed in rows)
+    return [(ledger, position, row | {"labels": labels}) for (ledger, position, row), labels in labelled if labels]

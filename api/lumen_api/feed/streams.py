@@ -1,0 +1,83 @@
+"""Waits for commits on a caller's behalf: long polls, and Server-Sent Events."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+
+import msgspec
+from flask import Response, stream_with_context
+
+from lumen_api.access import gate
+from lumen_api.backend import backend
+from lumen_api.errors import explained
+from lumen_api.feed import pages
+from lumen_api.feed.filters import Query
+from lumen_api.feed.pages import Page
+from lumen_etl.cursors import Cursor
+
+HEARTBEAT_SECS = 5
+KEEP_ALIVE = b": keep-alive\n\n"
+
+
+def polled(query: Query, cursor: Cursor | None, last: int, limit: int, seconds: float) -> Page:
+    """If the cursor cannot move yet, waits until it can."""
+    server, deadline = backend(), time.monotonic() + seconds
+    with ExitStack() as stack:
+        is_waiting = False
+        while True:
+            seen = server.commits.count if seconds else 0
+            page = server.read(pages.read, query, cursor, last, limit)
+            is_stuck = (page.cursor or ())[:3] == (cursor or ())[:3] and not page.rewind
+            if not is_stuck or (cursor and cursor.ledger > last) or time.monotonic() >= deadline:
+                return page
+            if not is_waiting:
+                is_waiting = True
+                stack.enter_context(gate().waiting())
+            server.commits.wait(seen, deadline - time.monotonic())
+            gate().confirm()
+
+
+def frame(data: bytes, **fields: object) -> bytes:
+    """`data` is JSON, so it has no line break."""
+    head = "".join(f"{name}: {value}\n" for name, value in fields.items() if value is not None)
+    return head.encode() + b"data: " + data + b"\n\n"
+
+
+def stream(
+    query: Query,
+    cursor: Cursor | None,
+    frames: Callable[[Page], Iterable[bytes]],
+    heartbeat: Callable[[Page], bytes] = lambda page: KEEP_ALIVE,
+    heartbeat_secs: float = HEARTBEAT_SECS,
+    opening: bytes = KEEP_ALIVE,
+) -> Response:
+    """From the cursor, or from the tip. It takes no row back: after a rewind it goes on from where it is."""
+    server, keeper = backend(), gate()
+    start = cursor or server.read(pages.at_tip, query)
+    server.read(pages.read, query, start, limit=1)  # A bad cursor gets an ordinary error.
+
+    def chunks() -> Iterator[bytes]:
+        cursor, due = start, time.monotonic() + heartbeat_secs
+        yield opening
+        try:
+            while not server.is_closed:
+                seen = server.commits.count
+                keeper.confirm()
+                page = server.read(pages.read, query, cursor)
+                cursor = page.rewind.kept if page.rewind and not page.rewind.is_reset else page.cursor
+                if (chunk := b"".join(frames(page))) or time.monotonic() >= due:
+                    due = time.monotonic() + heartbeat_secs
+                    yield chunk or heartbeat(page)  # Writing is also how a caller is found to have gone.
+                if not page.has_more:
+                    server.commits.wait(seen, due - time.monotonic())
+        except Exception as cause:
+            error = explained(cause)
+            body = {"code": error.code, "error": str(error), "status": error.status}
+            yield frame(msgspec.json.encode(body), event="error")
+
+    with ExitStack() as stack:
+        stack.enter_context(keeper.waiting())
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        response = Response(stream_with_context(chunks()), mimetype="text/event-stream", headers=headers)
+        response.call_on_close(stack.pop_all().close)
+    return response

@@ -1,0 +1,215 @@
+"""The feed: pages and streams of any table, in chain order."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Self
+
+import msgspec
+from apiflask import APIBlueprint
+from flask import Response, request
+from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
+
+from lumen_api import shapes
+from lumen_api.backend import backend
+from lumen_api.errors import BadRequestError
+from lumen_api.feed import pages, streams
+from lumen_api.feed.filters import Query
+from lumen_api.feed.pages import Page
+from lumen_api.parameters import JsonObject, Parameters, clamped, json_object
+from lumen_api.queries.tables import shown_ranges
+from lumen_api.replies import Row, reply
+from lumen_etl import signatures
+from lumen_etl.cursors import Cursor
+from lumen_etl.positions import parse_id
+from lumen_etl.ranges import LAST_LEDGER
+from lumen_etl.store import local_keys
+from lumen_etl.store.tables import EVENTS, Kind, feed_name
+
+routes = APIBlueprint("feed", __name__)
+
+MAX_WAIT_SECS = 60
+_STREAM = "text/event-stream"
+_SPELLED_AS_TEXT = (Kind.AMOUNT, Kind.TIMESTAMP, Kind.BYTES, Kind.BYTES_LIST)
+_Ledger = Annotated[int, Field(ge=0, le=LAST_LEDGER)]
+_encode = msgspec.json.encode
+
+
+class Reading(Parameters):
+    """Any other parameter is a filter on that column, and can be repeated for any of several values."""
+
+    cursor: Annotated[Cursor | None, PlainValidator(Cursor.parse), WithJsonSchema({"type": "string"})] = None
+    """Start after this."""
+    from_ledger: _Ledger | None = None
+    table: str | None = None
+    """Tables, separated by commas."""
+    where: JsonObject = None
+    """Filters on columns, as a JSON object."""
+    filters: JsonObject = None
+    """A JSON object of 1-8 labelled filters. A row matches any of them, and lists those in `labels`."""
+    fields: str | None = None
+    """Columns to keep, separated by commas."""
+
+    @model_validator(mode="after")
+    def _settle(self) -> Self:
+        if self.from_ledger is not None:
+            if self.cursor:
+                raise ValueError("give cursor or from_ledger, not both")
+            self.cursor = Cursor.before(self.from_ledger)
+        if not all(isinstance(own, dict) for own in (self.filters or {}).values()):
+            raise ValueError("filters: each label needs a JSON object")
+        return self
+
+    def query(self, name: str | None) -> Query:
+        known, where = type(self).model_fields, dict(self.where or {})
+        for key, values in request.args.lists():
+            if len(values) > 1 if key in known else key in where:
+                raise BadRequestError(f"{key[:40]} is given twice")
+            if key not in known:
+                where[key] = _param(values) if key == "param" else values
+        if name and (self.table or any(own.get("table", name) != name for own in (self.filters or {}).values())):
+            raise BadRequestError("table: for several tables, use /v1/rows or /v1/stream")
+        tables = [name] if name else _split(self.table)
+        return backend().read(lambda reader: Query.of(reader.tables, tables, where, self.filters, _split(self.fields)))
+
+
+def _param(values: list[str]) -> Any:
+    try:
+        (text,) = values
+        return json_object(text)
+    except ValueError:
+        raise BadRequestError("param: expected one JSON object") from None
+
+
+def _split(names: str | None) -> list[str]:
+    return [name.strip() for name in (names or "").split(",") if name.strip()]
+
+
+class Paging(Reading):
+    to_ledger: _Ledger = LAST_LEDGER
+    limit: int = Field(pages.MAX_ROWS, ge=1, le=pages.MAX_ROWS)
+    wait: float = Field(0, ge=0, le=MAX_WAIT_SECS)
+    """Seconds to wait if the cursor cannot move yet."""
+
+    @model_validator(mode="after")
+    def _check_ledgers(self) -> Self:
+        if (self.from_ledger or 0) > self.to_ledger:
+            raise ValueError("from_ledger is after to_ledger")
+        return self
+
+
+class Streaming(Reading):
+    signed: bool = False
+    """Give each frame a `signature` field."""
+
+
+def _types(query: Query) -> Row:
+    """By `event_type`, the columns that JSON has no type for."""
+    types: Row = {}
+    for spec in (filters[0].spec for filters in query.by_table.values()):
+        own = {feed_name(spec, c.name): c.kind for c in spec.columns if c.kind in _SPELLED_AS_TEXT}
+        own |= {"ledger_closed_at": Kind.TIMESTAMP} | ({"created_at": Kind.TIMESTAMP} if spec == EVENTS else {})
+        own = {name: kind for name, kind in own.items() if name in query.fields or not query.fields}
+        types |= dict.fromkeys(["contract", "system"] if spec == EVENTS else [spec.name], own)
+    return types
+
+
+def _news(page: Page) -> Row:
+    rewind = page.rewind
+    return {
+        "next_cursor": page.cursor and str(page.cursor),
+        "has_more": page.has_more,
+        "scanned_ledger": page.cursor and page.cursor.ledger - 1,
+        "tip_ledger": page.tip or None,
+        "hole": page.hole and shown_ranges([page.hole])[0],
+        "skipped": shown_ranges(page.skipped),
+        "rewind": rewind and {"ledger": rewind.ledgers.first, "depth": rewind.depth, "reset": rewind.is_reset},
+    }
+
+
+@routes.get("/v1/tables/<name>/rows")
+@routes.get("/v1/rows")
+@routes.input(Paging, "query", "asked")
+@routes.output(shapes.FeedPage)
+def rows(asked: Paging, name: str | None = None) -> Response:
+    """The rows after a cursor, in chain order. It never passes a ledger that is not indexed."""
+    query = asked.query(name)
+    page = streams.polled(query, asked.cursor, asked.to_ledger, asked.limit, asked.wait)
+    body = _encode({"rows": page.rows, **_news(page), "types": _types(query)})
+    response = reply(msgspec.Raw(body))
+    response.headers[signatures.FEED_HEADER] = backend().signer.sign("page", request.args.get("cursor", ""), body)
+    return response
+
+
+@routes.get("/v1/tables/<name>/stream")
+@routes.get("/v1/stream")
+@routes.input(Streaming, "query", "asked")
+@routes.output(shapes.Text, content_type=_STREAM)
+def stream(asked: Streaming, name: str | None = None) -> Response:
+    """The same rows as Server-Sent Events, from the tip unless a cursor or `Last-Event-ID` says otherwise."""
+    query, signer = asked.query(name), backend().signer if asked.signed else None
+    if resumed := request.headers.get("last-event-id"):
+        asked = Streaming.model_validate({"cursor": resumed})
+    start = asked.cursor or backend().read(pages.at_tip, query)
+
+    def framed(event: str, cursor: object, body: object) -> bytes:
+        data, place = _encode(body), "" if cursor is None else str(cursor)
+        signature = signer and signer.sign("frame", f"{event} {place}", data)
+        return streams.frame(data, event=event, id=place, signature=signature)
+
+    def progress(page: Page) -> bytes:
+        return framed("progress", page.cursor, _news(page))
+
+    def frames(page: Page) -> Iterator[bytes]:
+        yield from (framed("row", row["cursor"], row) for row in page.rows)
+        if page.rewind:
+            yield framed("rewind", None if page.rewind.is_reset else page.rewind.kept, _news(page)["rewind"])
+        elif page.skipped:
+            yield progress(page)
+
+    return streams.stream(query, start, frames, progress, opening=framed("types", start, _types(query)))
+
+
+@routes.get("/v1/keys")
+@routes.output(shapes.SigningKeys)
+def keys() -> Response:
+    """The Ed25519 keys that sign pages, frames and dumps' manifests."""
+    known = dict.fromkeys([backend().signer.public_key, *backend().write(local_keys.public_keys)])
+    return reply({"keys": [{"key_id": signatures.key_id(key), "public_key": key} for key in known]})
+
+
+class EventStreaming(Parameters):
+    event_name: str | None = None
+    cursor: _Ledger | None = None
+    """Start after this ledger."""
+    cursor_event_id: str | None = None
+    """Start after this event."""
+    poll_interval: Annotated[int, clamped(60)] = streams.HEARTBEAT_SECS
+    """Seconds between keep-alive comments, clamped to 1-60. Events never wait for it."""
+
+
+def after_event(event_id: str) -> Cursor:
+    """Takes `LEDGER:EVENT_ID` too."""
+    place = parse_id(event_id.rpartition(":")[2])
+    if place is None or place[0] > LAST_LEDGER:
+        raise BadRequestError("not an event id to resume after")
+    return Cursor.before(place[0])._replace(position=place[1], served=1)
+
+
+def events_of(contract: str, event_name: str | None) -> Query:
+    return Query.of({}, [EVENTS.name], {"contract_id": contract} | ({"event_name": event_name} if event_name else {}))
+
+
+@routes.get("/contracts/<contract_id>/events/stream")
+@routes.input(EventStreaming, "query", "asked")
+@routes.output(shapes.Text, content_type=_STREAM)
+def contract_stream(contract_id: str, asked: EventStreaming) -> Response:
+    """A contract's events as Server-Sent Events, in Lumenqraph's form."""
+    cursor = None if asked.cursor is None else Cursor.before(asked.cursor + 1)
+    if resumed := request.headers.get("last-event-id") or asked.cursor_event_id:
+        cursor = after_event(resumed)
+
+    def frames(page: Page) -> Iterator[bytes]:
+        for row in map(pages.bare, page.rows):
+            data = _encode({"ledger": row["ledger"], "event_id": row["event_id"], "data": row})
+            yield streams.frame(data, id=f"{row['ledger']}:{row['event_id']}")
+
+    return streams.stream(events_of(contract_id, asked.event_name), cursor, frames, heartbeat_secs=asked.poll_interval)

@@ -1,0 +1,234 @@
+"""Webhook subscriptions, each visible only to the key that made it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Annotated, Literal, Self, TypeVar
+from urllib.parse import urlsplit
+from uuid import UUID
+
+import msgspec
+from apiflask import APIBlueprint
+from flask import Response, g
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
+
+from lumen_api import shapes
+from lumen_api.access import needs
+from lumen_api.backend import backend
+from lumen_api.errors import BadRequestError, NotFoundError, NotIndexedError
+from lumen_api.feed import pages
+from lumen_api.feed.filters import Query
+from lumen_api.parameters import Parameters, Time, clamped
+from lumen_api.reader import Reader
+from lumen_api.replies import Row, reply
+from lumen_api.routes.admin import given_grace
+from lumen_api.webhooks import deliveries, subscriptions, targets
+from lumen_api.webhooks.subscriptions import Subscription
+from lumen_api.webhooks.terms import Terms
+from lumen_etl.cursors import Cursor
+from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
+from lumen_etl.store.database import Connection
+
+T = TypeVar("T")
+
+routes = APIBlueprint("webhooks", __name__)
+
+
+class NewWebhook(Terms):
+    since: Annotated[str, Field(max_length=100)] | None = None
+    """`last N` rows, a ledger or a time. Unset, only later rows are sent."""
+
+
+class Changes(Parameters):
+    """Any of a subscription's terms. Absent keeps, and null clears."""
+
+    model_config = ConfigDict(extra="allow")
+
+    active: bool | None = Field(None, strict=True)
+
+
+class DeliveryPaging(Parameters):
+    limit: Annotated[int, clamped(500)] = 50
+    offset: Annotated[int, AfterValidator(lambda offset: min(max(offset, 0), 2**62))] = 0
+    status: Literal["delivered", "failed", "pending"] | None = None
+
+
+class Redrive(Parameters):
+    since: Time | None = None
+
+
+class Replay(Parameters):
+    from_ledger: int = Field(ge=FIRST_LEDGER, le=LAST_LEDGER)
+    to_ledger: int = Field(ge=FIRST_LEDGER, le=LAST_LEDGER)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.from_ledger > self.to_ledger:
+            raise ValueError("from_ledger is after to_ledger")
+        return self
+
+
+def _own(webhook_id: str, work: Callable[[Subscription], T]) -> T:
+    """Runs it in one transaction, on a subscription of the caller's."""
+
+    def run(connection: Connection) -> T:
+        with connection.transaction():
+            subscription = Subscription(connection, g.key.owner, found)
+            subscription.shown()
+            return work(subscription)
+
+    try:
+        found = UUID(webhook_id)
+    except ValueError:
+        raise NotFoundError("no such webhook") from None
+    return backend().write(run)
+
+
+def _checked(terms: Terms) -> Query:
+    """Names are checked at each send. An address can be refused now."""
+    with suppress(ValueError):
+        if not targets.is_allowed(urlsplit(terms.url).hostname or "", backend().settings.webhook_allow_private_targets):
+            raise BadRequestError(f"url: {targets.REFUSAL}")
+    try:
+        return backend().read(lambda reader: terms.query(reader.tables))
+    except NotFoundError as error:
+        raise BadRequestError(str(error)) from None
+
+
+@routes.post("/webhooks")
+@needs("webhooks")
+@routes.input(NewWebhook, "json", "body")
+@routes.output(shapes.IssuedWebhook)
+def create(body: NewWebhook) -> Response:
+    """Subscribes. The secret is shown only now."""
+    terms, server = Terms.model_validate(body.model_dump(exclude={"since"})), backend()
+    start = server.read(subscriptions.starting_point, _checked(terms), body.since)
+    return reply(server.write(subscriptions.create, g.key.owner, terms, start, server.webhook_box))
+
+
+@routes.get("/webhooks")
+@needs("webhooks")
+@routes.output(shapes.Webhooks)
+def listed() -> Response:
+    """This key's subscriptions, newest first."""
+    return reply(backend().write(subscriptions.listed, g.key.owner))
+
+
+@routes.get("/webhooks/<webhook_id>")
+@needs("webhooks")
+@routes.output(shapes.Webhook)
+def show(webhook_id: str) -> Response:
+    """One subscription."""
+    return reply(_own(webhook_id, Subscription.shown))
+
+
+@routes.patch("/webhooks/<webhook_id>")
+@needs("webhooks")
+@routes.input(Changes, "json", "body")
+@routes.output(shapes.Webhook)
+def change(webhook_id: str, body: Changes) -> Response:
+    """Changes, pauses or resumes a subscription. A paused one keeps its place."""
+
+    def apply(subscription: Subscription) -> Row:
+        old = subscription.terms()
+        terms = Terms.model_validate(old.model_dump() | (body.model_extra or {}))
+        if (terms.kind, terms.table) != (old.kind, old.table):
+            raise BadRequestError("kind and table cannot be changed; make another subscription")
+        if terms != old:
+            _checked(terms)
+        return subscription.change(terms, body.active)
+
+    return reply(_own(webhook_id, apply))
+
+
+@routes.delete("/webhooks/<webhook_id>")
+@needs("webhooks")
+@routes.output(shapes.AnyObject)
+def delete(webhook_id: str) -> Response:
+    """Deletes a subscription and its deliveries."""
+    _own(webhook_id, Subscription.delete)
+    return reply({"deleted": webhook_id})
+
+
+@routes.get("/webhooks/<webhook_id>/deliveries")
+@needs("webhooks")
+@routes.input(DeliveryPaging, "query", "paging")
+@routes.output(shapes.Deliveries)
+def list_deliveries(webhook_id: str, paging: DeliveryPaging) -> Response:
+    """Newest first."""
+    return reply(_own(webhook_id, lambda own: deliveries.listed(own.connection, own.id, **paging.model_dump())))
+
+
+@routes.post("/webhooks/<webhook_id>/rotate-secret")
+@needs("webhooks")
+@routes.output(shapes.RotatedSecret)
+def rotate_secret(webhook_id: str) -> Response:
+    """Issues a new secret. For `grace_seconds`, deliveries are signed with both."""
+    server, given = backend(), given_grace()
+    grace = server.settings.webhook_secret_grace_secs if given is None else given
+    secret, until = _own(webhook_id, lambda own: own.rotate(server.webhook_box, grace))
+    message = "Store this secret now. Until the previous one ends, it signs in X-Lumenqraph-Signature-Next."
+    return reply({"id": webhook_id, "secret": secret, "previous_secret_valid_until": until, "message": message})
+
+
+@routes.post("/webhooks/<webhook_id>/redrive")
+@needs("webhooks")
+@routes.input(Redrive, "query", "choice")
+@routes.output(shapes.AnyObject)
+def redrive(webhook_id: str, choice: Redrive) -> Response:
+    """Makes failed deliveries pending again."""
+    return reply({"redriven": _own(webhook_id, lambda own: deliveries.redrive(own.connection, own.id, choice.since))})
+
+
+@routes.post("/webhooks/<webhook_id>/replay")
+@needs("webhooks")
+@routes.input(Replay, "json", "body")
+@routes.output(shapes.LedgerRange)
+def replay(webhook_id: str, body: Replay) -> Response:
+    """Sends a range of ledgers again."""
+    span = Span(body.from_ledger, body.to_ledger)
+
+    def start(reader: Reader, terms: Terms) -> Cursor:
+        query = terms.query(reader.tables)
+        frontier = pages.frontier_of(reader, query)
+        if missing := Ranges([span]) - pages.ground_of(frontier, query).passable:
+            raise NotIndexedError(f"ledgers {missing} are not indexed")
+        return frontier.issue(Cursor.before(span.first))
+
+    _own(webhook_id, lambda own: own.replay(backend().read(start, own.terms()), span))
+    return reply(body.model_dump())
+
+
+@routes.post("/webhooks/<webhook_id>/reenable")
+@needs("webhooks")
+@routes.output(shapes.AnyObject)
+def reenable(webhook_id: str) -> Response:
+    """Resumes a subscription that failures disabled."""
+
+    def apply(own: Subscription) -> bool:
+        return bool(own.shown()["auto_disabled_at"] and own.change(own.terms(), active=True))
+
+    return reply({"reenabled": _own(webhook_id, apply)})
+
+
+@routes.post("/webhooks/<webhook_id>/test")
+@needs("webhooks")
+@routes.output(shapes.Ping)
+def ping(webhook_id: str) -> Response:
+    """Sends a signed ping now."""
+    from lumen_api.webhooks.sending import Result, Sender
+
+    server, endpoint = backend(), _own(webhook_id, lambda own: deliveries.endpoint_of(own.connection, own.id))
+    body = msgspec.json.encode({"type": "ping", "subscription_id": endpoint.subscription, "sent_at": datetime.now(UTC)})
+
+    async def send() -> Result:
+        async with Sender(server.settings, server.webhook_box) as sender:
+            return await sender.send(deliveries.Delivery(0, 1, "ping", body, endpoint))
+
+    with server.slow_request():
+        started = time.monotonic()
+        status, error = asyncio.run(send())
+    outcome = {"status": status, "latency_ms": round((time.monotonic() - started) * 1000), "success": not error}
+    return reply(outcome | ({"error": error} if error else {}))

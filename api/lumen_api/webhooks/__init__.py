@@ -1,0 +1,1 @@
+"""Subscriptions to the feed, and the dispatcher that delivers to them."""

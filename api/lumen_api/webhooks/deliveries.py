@@ -1,0 +1,164 @@
+"""The stored deliveries. A dispatcher claims one by putting off its due time, so a killed one loses nothing."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import NamedTuple
+from uuid import UUID
+
+from psycopg.rows import dict_row
+
+from lumen_api.replies import Row
+from lumen_etl.settings import Settings
+from lumen_etl.store import keys, progress
+from lumen_etl.store.database import Connection
+
+DELIVERIES_CHANNEL = "lumen_deliveries"
+DELIVERED, FAILED = "webhook_delivered", "webhook_failed"  # Counters.
+HAS_A_KEY = f"owner in (select owner from lumen.api_keys where {keys.USABLE})"
+_ENDPOINT = "own.id, terms ->> 'url', secret, case when previous_secret_valid_until > now() then previous_secret end"
+_MAX_DELAY_SECS = 3600
+
+
+class Endpoint(NamedTuple):
+    subscription: UUID
+    url: str
+    secret: bytes
+    previous_secret: bytes | None
+
+
+class Delivery(NamedTuple):
+    id: int
+    attempt: int
+    event: str
+    body: bytes
+    endpoint: Endpoint
+
+
+class Attempt(NamedTuple):
+    delivery: Delivery
+    was_sent: bool
+    error: str | None = None
+
+
+def endpoint_of(connection: Connection, subscription: UUID) -> Endpoint:
+    query = f"select {_ENDPOINT} from lumen.subscriptions as own where id = %s"
+    return Endpoint(*connection.execute(query, [subscription]).fetchall()[0])
+
+
+def add(connection: Connection, new: Sequence[tuple[UUID, str, bytes]]) -> None:
+    if new:
+        with connection.cursor().copy(
+            "copy lumen.deliveries (subscription_id, event, body) from stdin (format binary)"
+        ) as copy:
+            copy.set_types(["uuid", "text", "bytea"])
+            for row in new:
+                copy.write_row(row)
+        connection.execute(f"notify {DELIVERIES_CHANNEL}")
+
+
+def backlogged(connection: Connection, size: int) -> set[UUID]:
+    query = """select id from lumen.subscriptions as own, lateral
+               (select from lumen.deliveries where subscription_id = own.id and status = 'pending'
+                order by due_at offset %s limit 1) as beyond"""
+    return {subscription for (subscription,) in connection.execute(query, [size])}
+
+
+def claim(connection: Connection, quotas: Mapping[UUID, int], usual: int, seconds: float) -> list[Delivery]:
+    """The due deliveries of each active subscription, up to its quota."""
+    rows = connection.execute(
+        f"""with due as materialized (
+                select next.id as delivery, {_ENDPOINT} from lumen.subscriptions as own
+                left join unnest(%b::uuid[], %b::int4[]) as quota (id, size) using (id),
+                lateral (select id from lumen.deliveries
+                         where subscription_id = own.id and status = 'pending' and due_at <= now()
+                         order by due_at, id limit coalesce(size, %s) for no key update skip locked) as next
+                where active and {HAS_A_KEY}),
+            claimed as (update lumen.deliveries set attempts = attempts + 1, due_at = now() + %s * interval '1s'
+                        where id = any(array(select delivery from due)) returning id, attempts, event, body)
+            select attempts, event, body, due.* from claimed join due on claimed.id = delivery order by delivery""",
+        [list(quotas), list(quotas.values()), usual, seconds],
+        binary=True,
+    )
+    return [Delivery(row[3], *row[:3], Endpoint(*row[4:])) for row in rows]  # type: ignore[call-arg]
+
+
+def settle(connection: Connection, attempts: Sequence[Attempt], settings: Settings) -> None:
+    """A failure counts only if nobody has claimed the delivery since."""
+    with connection.transaction():
+        ended = connection.execute(
+            f"""update lumen.deliveries as held set
+                    status = case when not was_sent then 'pending' when error is null then 'delivered'
+                                  when attempt >= %s then 'failed' else 'pending' end,
+                    attempts = attempts - (not was_sent)::int4,
+                    last_error = coalesce(error, last_error),
+                    delivered_at = case when was_sent and error is null then now() end,
+                    due_at = case when not was_sent then created_at when error is null then now()
+                             else now() + random() * least(2 ^ least(attempt, 12), {_MAX_DELAY_SECS}) * interval '1s'
+                             end
+                from unnest(%b::int8[], %b::int4[], %b::bool[], %b::text[]) as made (id, attempt, was_sent, error)
+                where held.id = made.id and status = 'pending' and (attempts = attempt or was_sent and error is null)
+                returning subscription_id, status""",
+            [
+                settings.webhook_max_attempts,
+                *map(list, zip(*((d.id, d.attempt, *r) for d, *r in attempts), strict=True)),
+            ],
+        ).fetchall()
+        failed = Counter(subscription for subscription, status in ended if status == "failed")
+        delivered = Counter(subscription for subscription, status in ended if status == "delivered")
+        connection.execute(
+            "update lumen.subscriptions set failures = 0 where failures > 0 and id = any(%b::uuid[])", [list(delivered)]
+        )
+        for subscription in sorted(failed):
+            _count_failures(connection, subscription, failed[subscription], settings.webhook_failure_threshold)
+        progress.add_counts(connection, {DELIVERED: delivered.total(), FAILED: failed.total()})
+
+
+def _count_failures(connection: Connection, subscription: UUID, count: int, threshold: int) -> None:
+    connection.execute("update lumen.subscriptions set failures = failures + %s where id = %s", [count, subscription])
+    connection.execute(
+        """update lumen.subscriptions set active = false, auto_disabled_at = now(),
+               auto_disabled_reason = failures || ' deliveries in a row have failed'
+           where id = %s and active and failures >= %s""",
+        [subscription, threshold],
+    )
+
+
+def prune(connection: Connection, days: float) -> bool:
+    """Some of the finished ones. Whether there may be more."""
+    deleted = connection.execute(
+        """delete from lumen.deliveries where id = any(array(select id from lumen.deliveries
+           where status <> 'pending' and due_at < now() - %s * interval '1 day' limit 10000 for update skip locked))""",
+        [days],
+    )
+    return deleted.rowcount > 0
+
+
+def redrive(connection: Connection, subscription: UUID, since: datetime | None) -> int:
+    changed = connection.execute(
+        """update lumen.deliveries set status = 'pending', attempts = 0, due_at = now()
+           where subscription_id = %s and status = 'failed' and created_at >= coalesce(%s::timestamptz, '-infinity')""",
+        [subscription, since],
+    )
+    connection.execute(f"notify {DELIVERIES_CHANNEL}")
+    return changed.rowcount
+
+
+def listed(connection: Connection, subscription: UUID, status: str | None, limit: int, offset: int) -> Row:
+    query = "select status, count(*) from lumen.deliveries where subscription_id = %s group by 1"
+    summary = {"delivered": 0, "failed": 0, "pending": 0} | dict(connection.execute(query, [subscription]).fetchall())
+    rows = connection.cursor(row_factory=dict_row).execute(
+        """select id, event, status, attempts, last_error, delivered_at, created_at from lumen.deliveries
+           where subscription_id = %s and status = coalesce(%s, status) order by id desc limit %s offset %s""",
+        [subscription, status, limit, offset],
+    )
+    total = summary[status] if status else sum(summary.values())
+    page = {"total_count": total, "limit": limit, "offset": offset, "has_more": offset + limit < total}
+    return {"deliveries": rows.fetchall(), **page, "summary": summary}
+
+
+def backlog(connection: Connection) -> tuple[int, float]:
+    """How many are pending, and the age of the oldest in seconds."""
+    query = """select count(*), coalesce(extract(epoch from now() - min(created_at)), 0)::float8
+               from lumen.deliveries where status = 'pending'"""
+    return connection.execute(query).fetchall()[0]

@@ -1,0 +1,174 @@
+"""Turns the feed into deliveries. They commit with the cursor that passed them, so none is lost or queued twice."""
+
+import logging
+import random
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import NamedTuple
+from uuid import UUID
+
+import msgspec
+
+from lumen_api.backend import Backend
+from lumen_api.errors import ApiError, CursorExpiredError
+from lumen_api.feed import pages
+from lumen_api.feed.filters import Query
+from lumen_api.feed.pages import Page
+from lumen_api.feed.rows import SHARED_LEDGERS
+from lumen_api.queries.interfaces import history_entry
+from lumen_api.reader import Reader
+from lumen_api.replies import Row
+from lumen_api.webhooks import deliveries
+from lumen_api.webhooks.subscriptions import add_cursor
+from lumen_api.webhooks.terms import Terms
+from lumen_etl.cursors import Cursor
+from lumen_etl.ranges import LAST_LEDGER
+from lumen_etl.store import executables, progress
+from lumen_etl.store.database import Connection, Lock, scalar
+
+_log = logging.getLogger(__name__)
+
+MAX_PENDING = 20_000  # Beyond it a subscription keeps its place and waits, so a dead endpoint fills no disk.
+_CATCH_UP_SECS = 0.2
+_ROWS_PER_INSERT = 5_000
+_SPEC_WAIT_SECS = 30
+_PLACES = f"""select place.id, own.id, terms::text, cursor, to_ledger, created_at
+              from lumen.subscriptions as own join lumen.subscription_cursors as place on subscription_id = own.id
+              where (active or auto_disabled_at is not null) and {deliveries.HAS_A_KEY}"""
+_FIRST_LIVE = """select least(followed_from, (select sequence from lumen.ledgers
+                                              where closed_at between %s and now() order by closed_at limit 1))
+                 from lumen.progress"""
+
+Message = tuple[str, Row]  # Its event header, and its body.
+
+
+class _Place(NamedTuple):
+    id: int
+    subscription: UUID
+    terms: str
+    cursor: Cursor | None
+    last: int | None
+    created_at: datetime
+
+
+class _TooSoonError(Exception):
+    """What a message needs is about to be fetched."""
+
+
+class Queuer:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._queries: dict[str, tuple[Terms, Query]] = {}
+        self._declared: object = None
+        self._complaints: dict[int, str] = {}
+
+    def advance(self) -> bool:
+        """Whether there is more to do at once. Subscriptions that are behind never hold up those at the tip."""
+        return any([self._backend.write(self._round, at_tip=True), self._backend.write(self._round, at_tip=False)])
+
+    def _round(self, connection: Connection, *, at_tip: bool) -> bool:
+        with connection.transaction():
+            if not scalar(connection, "select pg_try_advisory_xact_lock(%s, 0)", [Lock.WEBHOOK_QUEUE.value]):
+                return False
+            near = (progress.read_progress(connection).last_ledger or 0) - SHARED_LEDGERS
+            places = [
+                _Place(row[0], row[1], row[2], row[3] and Cursor.parse(row[3]), row[4], row[5])
+                for row in connection.execute(_PLACES, binary=True)
+            ]
+            if len(self._queries) > 2 * len(places):
+                self._queries = {}
+            places = [p for p in places if (not p.last and (not p.cursor or p.cursor.ledger > near)) == at_tip]
+            full = deliveries.backlogged(connection, MAX_PENDING) if places else set()
+            random.shuffle(places := [place for place in places if place.subscription not in full])
+            deadline = float("inf") if at_tip else time.monotonic() + _CATCH_UP_SECS
+            with self._backend.reading() as reader:
+                return self._move(connection, reader, places, deadline)
+
+    def _move(self, connection: Connection, reader: Reader, places: list[_Place], deadline: float) -> bool:
+        if self._declared != reader.tables:
+            self._declared, self._queries = reader.tables, {}
+        has_more, new, moved, finished = False, [], {}, []
+        for place in places:
+            if time.monotonic() > deadline:
+                has_more = True
+                break
+            try:
+                messages, cursor, goes_on = self._read(connection, reader, place)
+            except _TooSoonError:
+                continue
+            except ApiError as error:  # Its table or a column has gone. It keeps its place, in case they return.
+                if self._complaints.get(place.id) != str(error):
+                    self._complaints[place.id] = str(error)
+                    _log.warning("The webhook %s is waiting: %s", place.subscription, error)
+                continue
+            has_more |= goes_on
+            new += [(place.subscription, event, msgspec.json.encode(body)) for event, body in messages]
+            if place.last and (cursor is None or cursor.ledger > place.last):
+                finished.append(place.id)
+            elif cursor != place.cursor:
+                moved[place.id] = cursor and str(cursor)
+            if len(new) >= _ROWS_PER_INSERT:
+                deliveries.add(connection, new)
+                new = []
+        deliveries.add(connection, new)
+        if moved:
+            connection.execute(
+                """update lumen.subscription_cursors as place set cursor = moved.cursor
+                   from unnest(%b::int8[], %b::text[]) as moved (id, cursor) where place.id = moved.id""",
+                [list(moved), list(moved.values())],
+            )
+        if finished:
+            connection.execute("delete from lumen.subscription_cursors where id = any(%s)", [finished])
+        return has_more
+
+    def _read(self, connection: Connection, reader: Reader, place: _Place) -> tuple[list[Message], Cursor | None, bool]:
+        """The messages, the cursor after them, and whether more follow."""
+        if place.terms not in self._queries:
+            terms = Terms.model_validate_json(place.terms)
+            self._queries[place.terms] = terms, terms.query(reader.tables)
+        terms, query = self._queries[place.terms]
+        cursor = place.cursor
+        if cursor is None:
+            if (first := scalar(connection, _FIRST_LIVE, [place.created_at])) is None:
+                return [], None, False
+            cursor = Cursor.before(first)
+        table = query.filters[0].spec.name
+        try:
+            page = pages.read(reader, query, cursor, place.last or LAST_LEDGER)
+        except CursorExpiredError:
+            floor = pages.frontier_of(reader, query).retention_floor
+            return [_notice("skipped", table, cursor.ledger, floor - 1)], cursor.moved_to(floor), True
+        if (rewind := page.rewind) is None:
+            skipped = [_notice("skipped", table, *span) for span in page.skipped]
+            return [*skipped, *self._messages(reader, terms, page)], page.cursor, page.has_more
+        if rewind.is_reset:
+            return [] if place.last else [_notice("reset", table, *rewind.ledgers)], None, True
+        add_cursor(connection, place.subscription, rewind.kept.moved_to(rewind.ledgers.first), rewind.ledgers.last)
+        return [_notice("rewind", table, *rewind.ledgers)], rewind.kept, True
+
+    def _messages(self, reader: Reader, terms: Terms, page: Page) -> Iterator[Message]:
+        for row in page.rows:
+            if terms.kind == "event":
+                yield "contract.event", pages.bare(row)
+            elif terms.kind == "table":
+                yield "table.row", row
+            else:
+                yield from self._upgrades(reader, row)
+
+    def _upgrades(self, reader: Reader, event: Row) -> Iterator[Message]:
+        contract, code = event["contract_id"], str(msgspec.json.decode(event["decoded_topics"])[-1])
+        known = executables.versions(reader.connection, contract)
+        for place, version in enumerate(known):
+            if place and version.ledger == event["ledger"] and version.wasm_hash in code:
+                entry = history_entry(reader, known, place)
+                if (
+                    entry["diff"] is None
+                    and (datetime.now(UTC) - event["created_at"]).total_seconds() < _SPEC_WAIT_SECS
+                ):
+                    raise _TooSoonError
+                yield "contract.upgraded", {"type": "contract.upgraded", "contract_id": contract, **entry}
+
+
+def _notice(kind: str, table: str, first: int, last: int) -> Message:
+    return f"feed.{kind}", {"type": f"feed.{kind}", "table": table, "from_ledger": first, "to_ledger": last}

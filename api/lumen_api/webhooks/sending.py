@@ -1,0 +1,96 @@
+"""One signed POST. Importing this brings aiohttp, which the API needs only for a test ping."""
+
+import socket
+from datetime import UTC, datetime
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+
+import aiohttp
+from nacl.exceptions import CryptoError
+from nacl.secret import SecretBox
+
+from lumen_api.webhooks import targets
+from lumen_api.webhooks.deliveries import Delivery
+from lumen_etl import __version__, signatures
+from lumen_etl.settings import Settings
+
+_MAX_REPLY_BYTES = 16 << 10
+_WRONG_KEY = "the secret was encrypted with another WEBHOOK_ENCRYPTION_KEY; restore that key, or rotate the secret"
+
+
+class Result(NamedTuple):
+    status: int | None
+    error: str | None
+
+
+class _RefusedError(OSError):
+    pass
+
+
+class Sender:
+    def __init__(self, settings: Settings, box: SecretBox) -> None:
+        self._settings, self._box = settings, box
+
+    async def __aenter__(self) -> Self:
+        connector = aiohttp.TCPConnector(
+            limit=0, socket_factory=self._guarded_socket, resolver=aiohttp.ThreadedResolver()
+        )
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            headers={"User-Agent": f"lumen-etl/{__version__}", "Content-Type": "application/json"},
+            timeout=aiohttp.ClientTimeout(
+                self._settings.webhook_total_timeout_secs,
+                self._settings.webhook_connect_timeout_secs,
+                ceil_threshold=1e9,
+            ),
+        )
+        return self
+
+    async def __aexit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
+        await self._session.close()
+
+    def _guarded_socket(self, info: Any) -> socket.socket:
+        """Called with the very address that is about to be connected to, so no name can change its answer after."""
+        family, kind, protocol, _, address = info
+        try:
+            is_allowed = targets.is_allowed(address[0], self._settings.webhook_allow_private_targets)
+        except ValueError:
+            is_allowed = False
+        if not is_allowed:
+            raise _RefusedError(targets.REFUSAL)
+        return socket.socket(family, kind, protocol)
+
+    async def send(self, delivery: Delivery) -> Result:
+        """An error never quotes the receiver, whose answer may not be the subscriber's to see."""
+        try:
+            async with self._session.post(
+                delivery.endpoint.url, data=delivery.body, headers=self._headers(delivery), allow_redirects=False
+            ) as response:
+                if (response.content_length or _MAX_REPLY_BYTES) < _MAX_REPLY_BYTES:
+                    await response.read()  # So that the connection can be used again.
+                return Result(response.status, None if 200 <= response.status < 300 else f"HTTP {response.status}")
+        except CryptoError:
+            return Result(None, _WRONG_KEY)
+        except TimeoutError:
+            return Result(None, "timed out")
+        except aiohttp.ClientSSLError:
+            return Result(None, "the TLS handshake or certificate failed")
+        except aiohttp.ClientConnectorDNSError:
+            return Result(None, "the host name could not be resolved")
+        except aiohttp.ClientConnectorError as error:
+            return Result(None, targets.REFUSAL if targets.REFUSAL in str(error.os_error) else "could not connect")
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            return Result(None, f"the request failed ({type(error).__name__})")
+
+    def _headers(self, delivery: Delivery) -> dict[str, str]:
+        sealed = filter(None, (delivery.endpoint.previous_secret, delivery.endpoint.secret))
+        signed = [signatures.webhook_signature(self._box.decrypt(secret).decode(), delivery.body) for secret in sealed]
+        return {
+            **dict(zip((signatures.WEBHOOK_HEADER, signatures.WEBHOOK_NEXT_HEADER), signed, strict=False)),
+            "X-Lumenqraph-Delivery-Id": str(delivery.id),
+            "X-Lumenqraph-Timestamp": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            "X-Lumenqraph-Attempt": str(delivery.attempt),
+            "X-Lumenqraph-Event": delivery.event,
+        }

@@ -1,0 +1,148 @@
+"""Stored subscriptions. Each belongs to the key that made it, and no other key can find it."""
+
+import re
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+from nacl.secret import SecretBox
+from psycopg.rows import dict_row
+from pydantic import TypeAdapter, ValidationError
+
+from lumen_api.errors import BadRequestError, NotFoundError
+from lumen_api.feed import pages
+from lumen_api.feed.filters import Query
+from lumen_api.parameters import Time
+from lumen_api.reader import Reader
+from lumen_api.replies import Row
+from lumen_api.webhooks.deliveries import DELIVERIES_CHANNEL
+from lumen_api.webhooks.terms import Terms
+from lumen_etl.cursors import Cursor
+from lumen_etl.ranges import Span
+from lumen_etl.store import chain
+from lumen_etl.store.database import Connection, scalar
+from lumen_etl.store.paging import Selection
+
+SUBSCRIPTIONS_CHANNEL = "lumen_subscriptions"
+MAX_SUBSCRIPTIONS, MAX_REPLAYS, MAX_LAST_ROWS = 5_000, 20, 10_000
+_SHOWN = """select id, terms, active, created_at, auto_disabled_at, auto_disabled_reason,
+            (select cursor from lumen.subscription_cursors where subscription_id = own.id and to_ledger is null)
+            from lumen.subscriptions as own where owner = %s"""
+_NOTIFY = f"notify {SUBSCRIPTIONS_CHANNEL}; notify {DELIVERIES_CHANNEL}"
+
+
+def _shown(row: Row) -> Row:
+    cursor = row.pop("cursor")
+    return {"id": row["id"], **row.pop("terms"), **row, "next_ledger": cursor and Cursor.parse(cursor).ledger}
+
+
+def listed(connection: Connection, owner: UUID) -> list[Row]:
+    rows = connection.cursor(row_factory=dict_row).execute(f"{_SHOWN} order by created_at desc", [owner])
+    return list(map(_shown, rows))
+
+
+def starting_point(reader: Reader, query: Query, since: str | None) -> Cursor | None:
+    """None until a follower has run, since what backfills load before then is history."""
+    frontier = pages.frontier_of(reader, query)
+    if since is None:
+        tip = scalar(
+            reader.connection,
+            "select greatest(chain_tip, follower_next - 1) from lumen.progress where follower_next is not null",
+        )
+        return frontier.issue(Cursor.before(max(tip, frontier.newest) + 1)) if tip else None
+    first = _first_ledger_and_position(reader, query, since.strip().lower())
+    start = max(pages.ground_of(frontier, query).start or 0, frontier.retention_floor)
+    ledger, position = max(first, (start, 0))
+    return frontier.issue(Cursor.before(ledger)._replace(position=position)) if ledger else None
+
+
+def _first_ledger_and_position(reader: Reader, query: Query, since: str) -> tuple[int, int]:
+    if re.fullmatch("[0-9]{1,10}", since):
+        return int(since), 0
+    if (match := re.fullmatch("last +([0-9]{1,5})", since)) and 0 < (count := int(match[1])) <= MAX_LAST_ROWS:
+        spec, search = query.filters[0].spec, query.filters[0].search
+        only = next(iter(search.contracts)) if len(search.contracts) == 1 else None
+        selection = Selection(spec, only, conditions=[*search.conditions], parameters=[*search.parameters])
+        selection.terms += search.terms
+        if search.contracts:
+            selection.require("contract_id = any(%s)", list(search.contracts))
+        page = reader.pager.page(selection, "true", limit=count) if spec.name in reader.tables else None
+        return (page.resume_at.ledger, page.resume_at.position) if page and page.resume_at else (0, 0)
+    with suppress(ValidationError):
+        return chain.ledgers_between(reader.connection, TypeAdapter(Time).validate_python(since), None)[0] or 0, 0
+    raise BadRequestError(f'since: expected a ledger, an RFC 3339 time, or "last N" with N up to {MAX_LAST_ROWS}')
+
+
+def create(connection: Connection, owner: UUID, terms: Terms, start: Cursor | None, box: SecretBox) -> Row:
+    secret = secrets.token_hex(32)
+    with connection.transaction():
+        if (
+            scalar(connection, "select count(*) from lumen.subscriptions where owner = %s", [owner])
+            >= MAX_SUBSCRIPTIONS
+        ):
+            raise BadRequestError(f"a key can have at most {MAX_SUBSCRIPTIONS} subscriptions")
+        made = scalar(
+            connection,
+            "insert into lumen.subscriptions (owner, terms, secret) values (%s, %s, %s) returning id",
+            [owner, terms.model_dump_json(), bytes(box.encrypt(secret.encode()))],
+        )
+        add_cursor(connection, made, start, None)
+    return Subscription(connection, owner, made).shown() | {"secret": secret}
+
+
+def add_cursor(connection: Connection, subscription: UUID, cursor: Cursor | None, last: int | None) -> None:
+    connection.execute(
+        "insert into lumen.subscription_cursors (subscription_id, cursor, to_ledger) values (%s, %s, %s)",
+        [subscription, cursor and str(cursor), last],
+    )
+    connection.execute(_NOTIFY)
+
+
+@dataclass(frozen=True)
+class Subscription:
+    connection: Connection
+    owner: UUID
+    id: UUID
+
+    def shown(self) -> Row:
+        query = f"{_SHOWN} and id = %s for no key update"
+        if row := self.connection.cursor(row_factory=dict_row).execute(query, [self.owner, self.id]).fetchone():
+            return _shown(row)
+        raise NotFoundError("no such webhook")
+
+    def terms(self) -> Terms:
+        return Terms.model_validate({name: value for name, value in self.shown().items() if name in Terms.model_fields})
+
+    def _set(self, assignments: str, *values: Any) -> None:
+        self.connection.execute(f"update lumen.subscriptions set {assignments} where id = %s", [*values, self.id])
+        self.connection.execute(_NOTIFY)
+
+    def change(self, terms: Terms, active: bool | None) -> Row:
+        self._set("terms = %s", terms.model_dump_json())
+        if active is not None:
+            self._set("active = %s, failures = 0, auto_disabled_at = null, auto_disabled_reason = null", active)
+        return self.shown()
+
+    def delete(self) -> None:
+        self.connection.execute("delete from lumen.subscriptions where id = %s", [self.id])
+
+    def rotate(self, box: SecretBox, grace_seconds: int) -> tuple[str, datetime]:
+        """Rotating again within the grace period keeps the secret that receivers may still be using."""
+        secret = secrets.token_hex(32)
+        self._set(
+            """previous_secret = case when previous_secret_valid_until > now() then previous_secret else secret end,
+               secret = %s, previous_secret_valid_until = now() + %s * interval '1s'""",
+            bytes(box.encrypt(secret.encode())),
+            grace_seconds,
+        )
+        query = "select previous_secret_valid_until from lumen.subscriptions where id = %s"
+        return secret, scalar(self.connection, query, [self.id])
+
+    def replay(self, start: Cursor, span: Span) -> None:
+        query = "select count(to_ledger) from lumen.subscription_cursors where subscription_id = %s"
+        if scalar(self.connection, query, [self.id]) >= MAX_REPLAYS:
+            raise BadRequestError(f"a subscription can have at most {MAX_REPLAYS} replays under way")
+        add_cursor(self.connection, self.id, start, span.last)

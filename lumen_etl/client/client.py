@@ -1,0 +1,128 @@
+"""The client's entry point."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any, Self, Unpack, cast
+
+from lumen_etl.client.consumer import Consumer, Consuming, Handler, Progress
+from lumen_etl.client.dumps import DumpFile, Replayer
+from lumen_etl.client.errors import CancelledError, HoleError, RewindError
+from lumen_etl.client.feed import Feed, first_cursor
+from lumen_etl.client.pages import Page, Reading, Rewind, Row, parameters_of
+from lumen_etl.client.rest import Rest
+from lumen_etl.client.streams import Subscriber
+from lumen_etl.client.transport import Observer, Transport
+from lumen_etl.client.trust import Trust
+
+
+class Client(Rest):
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8080",
+        token: str | None = None,
+        *,
+        timeout: float = 30,
+        retry_delay: float = 1,
+        strict: bool = False,
+        public_key: str | None = None,
+    ) -> None:
+        """`token` defaults to LUMEN_TOKEN. `strict` requires signatures, and `public_key` pins their key."""
+        self._transport = Transport(url, token, timeout, retry_delay)
+        self._trust = Trust(self._transport, public_key, strict=strict)
+
+    def close(self) -> None:
+        self._transport.http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _feed(self, reading: Reading, **bounds: Any) -> Feed:
+        return Feed(self._transport, self._trust, parameters_of(reading) | bounds)
+
+    def _consumed(self, options: Consuming) -> Feed:
+        own = Consuming.__optional_keys__ - Reading.__optional_keys__
+        reading = cast(Reading, {name: value for name, value in options.items() if name not in own})
+        return self._feed(reading, to_ledger=options.get("to_ledger"), limit=options.get("limit"))
+
+    def page(
+        self,
+        cursor: str | None = None,
+        *,
+        from_ledger: int | None = None,
+        to_ledger: int | None = None,
+        limit: int | None = None,
+        wait: float = 0,
+        **reading: Unpack[Reading],
+    ) -> Page:
+        """One page of the feed, with no retry."""
+        return self._feed(reading, to_ledger=to_ledger, limit=limit).page(first_cursor(cursor, from_ledger), wait)
+
+    def walk(
+        self,
+        cursor: str | None = None,
+        *,
+        from_ledger: int | None = None,
+        to_ledger: int | None = None,
+        limit: int | None = None,
+        stop: threading.Event | None = None,
+        on_error: Observer | None = None,
+        **reading: Unpack[Reading],
+    ) -> Iterator[Row]:
+        """The rows of a range in chain order; by default, all there are now. If it ends without an error, that
+        was every one."""
+        feed, stop = self._feed(reading, to_ledger=to_ledger, limit=limit), stop or threading.Event()
+        with closing(feed.pages(first_cursor(cursor, from_ledger), None, 0, stop, on_error)) as pages:
+            for page in pages:
+                if page.rewind:
+                    raise RewindError(page.rewind.ledger, page.rewind.depth, "walk that range again")
+                yield from page.rows
+                scanned = page.scanned_ledger or 0
+                if page.hole:
+                    raise HoleError(page.hole.from_ledger, page.hole.to_ledger)
+                if not page.has_more and to_ledger and scanned < to_ledger:
+                    raise HoleError(scanned + 1, to_ledger)
+                if not page.has_more:
+                    return
+        raise CancelledError("the walk was stopped before its end")
+
+    def consumer(self, on_batch: Handler | None = None, **options: Unpack[Consuming]) -> Consumer:
+        """`consume`, to be run later, and watched or stopped from another thread."""
+        return Consumer(self._consumed(options), on_batch, options)
+
+    def consume(self, on_batch: Handler | None = None, **options: Unpack[Consuming]) -> Progress:
+        """Hands each batch of rows to the handler, inside the sink's transaction."""
+        return self.consumer(on_batch, **options).run()
+
+    def replay(
+        self,
+        dumps: str,
+        on_batch: Handler | None = None,
+        *,
+        on_file: Callable[[DumpFile], object] | None = None,
+        credentials: bool = False,
+        verify: bool = True,
+        **options: Unpack[Consuming],
+    ) -> Progress:
+        """`consume`, with history read from the dumps at that path or URL. `credentials` signs cloud requests."""
+        feed = self._consumed(options)
+        return Replayer(feed, str(dumps), on_file, on_batch, options, signed=credentials, verify=verify).run()
+
+    def subscribe(
+        self,
+        on_row: Callable[[Row], object],
+        cursor: str | None = None,
+        *,
+        stop: threading.Event | None = None,
+        on_error: Callable[[BaseException], object] | None = None,
+        on_rewind: Callable[[Rewind], object] | None = None,
+        **reading: Unpack[Reading],
+    ) -> str | None:
+        """Calls `on_row` for each new row until `stop` is set, and returns the cursor reached. If it raises, so does
+        this, unless `on_error` is given: then the row comes again."""
+        subscriber = Subscriber(self._feed(reading), on_row, cursor, stop or threading.Event(), on_error, on_rewind)
+        subscriber.run()
+        return subscriber.cursor

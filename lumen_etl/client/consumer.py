@@ -1,0 +1,162 @@
+"""Hands the feed to a handler, and keeps its sink true through crashes and rewinds."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from lumen_etl.client.errors import RewindError, UsageError
+from lumen_etl.client.feed import Feed, first_cursor
+from lumen_etl.client.pages import Page, Reading, Rewind, Row
+from lumen_etl.client.sinks.base import Sink
+from lumen_etl.client.transport import Observer
+from lumen_etl.cursors import ANY_DATABASE, Cursor
+from lumen_etl.manifests import LedgerRange
+
+HEALTHY_SECS = 120
+_POLL_SECS = 25
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: list[Row]
+    cursor: str | None
+    """The checkpoint that commits with it."""
+    transaction: Any
+    """The sink's connection, or None without a sink."""
+    sink: Sink | None = field(repr=False)
+
+    def insert(self, table: str, rows: list[Row] | None = None) -> None:
+        """Stores the batch's rows, or others: the fields that the table has columns for. Duplicates are ignored."""
+        if self.sink is None:
+            raise UsageError("`insert` needs a sink")
+        self.sink.insert(table, self.rows if rows is None else rows)
+
+
+@dataclass(frozen=True)
+class Progress:
+    cursor: str | None = None
+    rows: int = 0
+    """Since it started."""
+    scanned_ledger: int | None = None
+    tip_ledger: int | None = None
+    hole: LedgerRange | None = None
+    skipped: tuple[LedgerRange, ...] = ()
+    """By the newest page."""
+
+    @property
+    def lag(self) -> int:
+        return max((self.tip_ledger or 0) - (self.scanned_ledger or 0), 0)
+
+
+Handler = Callable[[Batch], object]
+
+
+class Consuming(Reading, total=False):
+    on: Mapping[str, Handler]
+    """A handler for each label, called in this order."""
+    sink: Sink
+    cursor: str | None
+    """Overrides the sink's checkpoint."""
+    from_ledger: int
+    """Where to start if there is no checkpoint."""
+    to_ledger: int
+    tail: bool
+    """Wait for new rows, which is the default. Otherwise return once caught up."""
+    limit: int
+    max_rollback_depth: int
+    on_rewind: Callable[[int, str | None], object]
+    on_progress: Callable[[Progress], object]
+    on_error: Observer
+    stop: threading.Event
+
+
+class Consumer:
+    def __init__(self, feed: Feed, on_batch: Handler | None, options: Consuming) -> None:
+        self._feed, self._on_batch, self._options = feed, on_batch, options
+        self._sink, self._on = options.get("sink"), options.get("on", {})
+        self._stop = options.get("stop") or threading.Event()
+        self._start = first_cursor(options.get("cursor"), options.get("from_ledger"))
+        self._heard_at = -float("inf")
+        self.progress = Progress()
+        if not on_batch and not self._on:
+            raise UsageError("give a handler: `on_batch`, or `on`")
+        if self._on and (odd := self._on.keys() ^ options.get("filters", {}).keys()):
+            raise UsageError(f"the label {min(odd)} must be in both `filters` and `on`")
+
+    @property
+    def is_healthy(self) -> bool:
+        """Whether a page has arrived lately, even an empty one."""
+        return time.monotonic() - self._heard_at < HEALTHY_SECS
+
+    def stop(self) -> None:
+        """Lets the current batch commit."""
+        self._stop.set()
+
+    def run(self) -> Progress:
+        with self._running():
+            self._follow()
+        return self.progress
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                previous = signal.signal(signal.SIGTERM, lambda *_: self.stop())
+                stack.callback(signal.signal, signal.SIGTERM, previous)
+            checkpoint = stack.enter_context(closing(self._sink)).open() if self._sink else None
+            self.progress = Progress(self._options.get("cursor") or checkpoint or self._start)
+            yield
+
+    @property
+    def _restart(self) -> str | None:
+        """Where to go after a rewind to the feed's start. A cursor that the server issued is void by then."""
+        try:
+            return self._start if self._start and Cursor.parse(self._start).database == ANY_DATABASE else None
+        except ValueError as error:
+            raise UsageError(str(error)) from error
+
+    def _follow(self) -> None:
+        wait = _POLL_SECS if self._options.get("tail", True) else 0
+        pages = self._feed.pages(self.progress.cursor, self._restart, wait, self._stop, self._options.get("on_error"))
+        with closing(pages):
+            for page in pages:
+                if page.rewind:
+                    self._roll_back(page.rewind, page.next_cursor)
+                elif page.rows or page.next_cursor != self.progress.cursor:
+                    with self._committing(page.next_cursor) as transaction:
+                        self._hand_over(Batch(page.rows, page.next_cursor, transaction, self._sink))
+                self._note(page)
+
+    def _committing(self, cursor: str | None) -> Any:
+        return self._sink.commit(cursor) if self._sink else nullcontext()
+
+    def _hand_over(self, batch: Batch) -> None:
+        if self._on_batch and batch.rows:
+            self._on_batch(batch)
+        for label, handler in self._on.items():
+            if rows := [row for row in batch.rows if label in row["labels"]]:
+                handler(replace(batch, rows=rows))
+
+    def _note(self, page: Page) -> None:
+        rows, skipped = self.progress.rows + len(page.rows), tuple(page.skipped)
+        self._report(Progress(page.next_cursor, rows, page.scanned_ledger, page.tip_ledger, page.hole, skipped))
+
+    def _report(self, progress: Progress) -> None:
+        self.progress, self._heard_at = progress, time.monotonic()
+        if on_progress := self._options.get("on_progress"):
+            on_progress(progress)
+
+    def _roll_back(self, rewind: Rewind, cursor: str | None) -> None:
+        ledger, depth, on_rewind = rewind.ledger, rewind.depth, self._options.get("on_rewind")
+        if self._sink.append_only if self._sink else not on_rewind:
+            raise RewindError(ledger, depth, "the sink is append-only" if self._sink else "give `sink` or `on_rewind`")
+        if depth > self._options.get("max_rollback_depth", 1000):
+            raise RewindError(ledger, depth, f"to roll them back, run again with max_rollback_depth={depth}")
+        if self._sink:
+            self._sink.roll_back(ledger, cursor)
+        if on_rewind:
+            on_rewind(ledger, cursor)

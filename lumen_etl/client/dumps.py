@@ -1,0 +1,185 @@
+"""Reads a table's dump, then goes on with the feed."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from lumen_etl.client.consumer import Batch, Consumer, Consuming, Handler, Progress
+from lumen_etl.client.errors import HoleError, IntegrityError, TransportError, UsageError
+from lumen_etl.client.feed import Feed
+from lumen_etl.client.pages import Page, Row
+from lumen_etl.client.transport import decoded
+from lumen_etl.cursors import Cursor
+from lumen_etl.errors import ConfigError, SourceError
+from lumen_etl.manifests import FORMAT, DumpedFile, Envelope, Manifest, manifest_path
+from lumen_etl.objects import Objects
+from lumen_etl.ranges import LAST_LEDGER
+
+if TYPE_CHECKING:
+    import pyarrow
+
+_ROWS_PER_BATCH = 20_000
+_PARSERS: dict[str, Callable[[str], Any]] = {"amount": int, "json": msgspec.json.decode, "decoded": msgspec.json.decode}
+
+
+@dataclass(frozen=True)
+class DumpFile:
+    arrow: "pyarrow.Table"
+    """The whole file, whose first rows may be behind `start`."""
+    start: str | None
+    entry: DumpedFile
+    manifest: Manifest
+    transaction: Any = None
+    """The sink's connection, or None without a sink."""
+
+    def trim(self) -> "pyarrow.Table":
+        """The rows after `start`."""
+        import pyarrow.compute as pc
+
+        if self.start is None or (start := Cursor.parse(self.start)).last_entered < self.entry.from_ledger:
+            return self.arrow
+        own = self.arrow.filter(pc.field("ledger") == start.ledger)["position"].to_pylist()
+        behind = sum(position < start.position for position in own) + min(own.count(start.position), start.served)
+        return self.arrow.slice(pc.sum(pc.less(self.arrow["ledger"], start.ledger)).as_py() + behind)
+
+    def batches(self) -> Iterator[list[Row]]:
+        """The rows after `start`, with the feed's types, `row_id` and `event_type`."""
+        kinds, table = self.manifest.columns, self.manifest.table
+        names = [name for name in kinds if name != "position"]
+        for batch in self.trim().to_batches(_ROWS_PER_BATCH):
+            columns = {name: _values(batch[name], kinds[name]) for name in names}
+            ids = [f"{table}:{own}" for own in columns[names[0]]]
+            if key := [
+                batch[name].to_pylist() if kinds[name] == "amount" else columns[name] for name in self.manifest.key
+            ]:
+                ids = [f"{own}:{msgspec.json.encode(rest).decode()}" for own, *rest in zip(ids, *key, strict=True)]
+            columns = {"event_type": [table] * len(ids), **columns, "row_id": ids}
+            yield [dict(zip(columns, values, strict=False)) for values in zip(*columns.values(), strict=True)]
+
+
+def _values(column: "pyarrow.Array", kind: str) -> list[Any]:
+    if kind == "timestamp":  # Making one is slow, and a ledger's rows share theirs.
+        encoded = column.dictionary_encode(null_encoding="encode")
+        times = encoded.dictionary.to_pylist()
+        return [times[index] for index in encoded.indices.to_numpy().tolist()]
+    is_plain = kind in ("text", "address", "hash", "bytes", *_PARSERS) or (
+        kind != "bytes_list" and not column.null_count
+    )
+    values: list[Any] = column.to_numpy(zero_copy_only=False).tolist() if is_plain else column.to_pylist()
+    return [value and parse(value) for value in values] if (parse := _PARSERS.get(kind)) else values
+
+
+@contextmanager
+def _store_errors() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise UsageError(str(error)) from error
+    except SourceError as error:
+        raise TransportError(str(error)) from error
+
+
+class Replayer(Consumer):
+    def __init__(
+        self,
+        feed: Feed,
+        url: str,
+        on_file: Callable[[DumpFile], object] | None,
+        on_batch: Handler | None,
+        options: Consuming,
+        *,
+        signed: bool,
+        verify: bool,
+    ) -> None:
+        super().__init__(feed, on_batch, options)
+        self._on_file, self._table, self._verify = on_file, feed.parameters["table"], verify
+        if "," in self._table or any("table" in own for own in options.get("filters", {}).values()):
+            raise UsageError("a dump is of one table")
+        if not on_file and any(options.get(name) for name in ("where", "filters", "on")):
+            raise UsageError("filters narrow only the live part, so give `on_file` for the files")
+        with _store_errors():
+            self._objects = Objects(url, signed=signed, noun="dump folder")
+
+    def run(self) -> Progress:
+        with self._running():
+            manifest = self._manifest()
+            if self.progress.cursor and (page := self._news(self.progress.cursor)) and page.rewind:
+                self._roll_back(page.rewind, page.next_cursor)
+                self._note(page)
+            if manifest.coverage and manifest.end_cursor:
+                self._read_files(manifest, manifest.coverage.from_ledger, Cursor.parse(manifest.end_cursor))
+            self._follow()
+        return self.progress
+
+    def _get(self, path: str) -> memoryview:
+        with _store_errors():
+            if (content := self._objects.get(path)) is None:
+                raise UsageError(f"there is no {path} in {self._objects.name}")
+        return content
+
+    def _manifest(self) -> Manifest:
+        envelope = decoded(bytes(self._get(manifest_path(self._table))), Envelope)
+        if self._verify:
+            self._feed.trust.check(envelope.signature, "manifest", self._table, bytes(envelope.manifest), required=True)
+        if (manifest := decoded(bytes(envelope.manifest), Manifest)).format != FORMAT:
+            raise UsageError("the dump is from a newer lumen-etl; upgrade this one")
+        return manifest
+
+    def _news(self, cursor: str) -> Page | None:
+        """Asks only whether a rewind concerns the cursor, in any row of the table."""
+        feed = replace(self._feed, parameters={"table": self._table, "to_ledger": 0})
+        return self._feed.transport.retried(lambda: feed.page(cursor), self._options.get("on_error"))
+
+    def _read_files(self, manifest: Manifest, first: int, end: Cursor) -> None:
+        page = self._news(str(end))
+        if page and page.rewind:  # The feed has what takes the place of the files from there on.
+            end = end.moved_to(max(page.rewind.ledger, first))
+        end = end.moved_to(min(end.ledger, self._options.get("to_ledger", LAST_LEDGER) + 1))
+        if cut := next((file for file in manifest.files if file.from_ledger < end.ledger <= file.to_ledger), None):
+            end = end.moved_to(cut.from_ledger)
+        given = self.progress.cursor or self._restart
+        start = Cursor.parse(given) if given else Cursor.before(first)
+        if start.ledger < first:
+            raise HoleError(start.ledger, first - 1)
+        if start.ledger >= end.ledger or end.ledger == first:
+            return
+        end = end._replace(origin=start.origin)
+        files = [file for file in manifest.files if start.ledger <= file.to_ledger < end.ledger]
+        with ThreadPoolExecutor(1) as pool:
+            ahead = [pool.submit(self._download, file) for file in files[:1]]
+            for number, entry in enumerate(files, 1):
+                if self._stop.is_set():
+                    return
+                file = DumpFile(ahead.pop().result(), given, entry, manifest)
+                ahead += [pool.submit(self._download, following) for following in files[number : number + 1]]
+                self._hand_over_file(file, end.moved_to(entry.to_ledger + 1))
+        self.progress = replace(self.progress, cursor=str(end))
+
+    def _download(self, entry: DumpedFile) -> "pyarrow.Table":
+        import pyarrow.parquet as pq
+        from pyarrow import BufferReader
+
+        content = self._get(entry.path)
+        if hashlib.sha256(content).hexdigest() != entry.sha256:
+            raise IntegrityError(f"{entry.path} does not have the hash that the manifest gives")
+        return pq.ParquetFile(BufferReader(content)).read()
+
+    def _hand_over_file(self, file: DumpFile, after: Cursor) -> None:
+        with self._committing(str(after)) as transaction:
+            if self._on_file:
+                self._on_file(replace(file, transaction=transaction))
+            else:
+                for rows in file.batches():
+                    self._hand_over(Batch(rows, str(after), transaction, self._sink))
+        rows, skipped = self.progress.rows + file.trim().num_rows, file.manifest.skipped
+        own = (
+            one
+            for one in skipped
+            if one.from_ledger < after.ledger and one.to_ledger > (self.progress.scanned_ledger or 0)
+        )
+        self._report(Progress(str(after), rows, after.ledger - 1, skipped=tuple(own)))

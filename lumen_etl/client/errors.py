@@ -1,0 +1,60 @@
+"""What the client raises. Where there is an underlying error, it is `__cause__`."""
+
+from typing import Any
+
+
+class ClientError(Exception):
+    code = "client_error"
+    retryable = False
+    retry_after: float | None = None
+    body: dict[str, Any] | None = None
+    """The server's `{error, code}`."""
+
+
+class ApiError(ClientError):
+    """The server refused, or failed."""
+
+    def __init__(self, status: int, body: dict[str, Any], retry_after: float | None = None) -> None:
+        super().__init__(f"{body.get('error', 'the server failed')} (HTTP {status})")
+        self.status, self.body, self.retry_after = status, body, retry_after
+        self.code, self.retryable = str(body.get("code", "http_error")), status == 429 or status >= 500
+
+
+class TransportError(ClientError):
+    """No whole answer came in time."""
+
+    code, retryable = "transport", True
+
+
+class UsageError(ClientError):
+    code = "usage"
+
+
+class IntegrityError(ClientError):
+    """A signature or a hash is missing or wrong."""
+
+    code = "integrity"
+
+
+class SinkError(ClientError):
+    code = "sink"
+
+
+class CancelledError(ClientError):
+    code = "cancelled"
+
+
+class HoleError(ClientError):
+    code = "hole"
+
+    def __init__(self, from_ledger: int, to_ledger: int) -> None:
+        super().__init__(f"ledgers {from_ledger} to {to_ledger} are not indexed")
+        self.from_ledger, self.to_ledger = from_ledger, to_ledger
+
+
+class RewindError(ClientError):
+    code = "rewind"
+
+    def __init__(self, ledger: int, depth: int, remedy: str) -> None:
+        super().__init__(f"the rows from ledger {ledger} on are void; {remedy}")
+        self.ledger, self.depth = ledger, depth

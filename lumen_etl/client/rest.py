@@ -1,0 +1,184 @@
+"""The REST routes. Lists are iterators that fetch their own pages, newest first. Nothing here is retried."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, cast
+from urllib.parse import quote
+
+from lumen_etl.client.errors import UsageError
+from lumen_etl.client.pages import PARSERS, Row, Types, restore_types
+from lumen_etl.client.transport import Transport, decoded
+
+_PAGE_ROWS = 1000
+_RENAMED = {"from_addr": "from", "to_addr": "to"}
+
+
+def _path(*parts: object) -> str:
+    return "".join("/" + quote(str(part), safe="").replace(".", "%2E") for part in parts)
+
+
+class Rest:
+    _transport: Transport
+
+    def request(self, method: str, path: str, body: object = None, **parameters: Any) -> Any:
+        """Any route, such as a plugin's, as plain JSON."""
+        return decoded(self._transport.send(method, path, parameters, body)[0], cast(type[Any], Any))
+
+    def _get(self, *parts: object, **parameters: Any) -> Row:
+        return cast(Row, self.request("GET", _path(*parts), **parameters))
+
+    def _post(self, *parts: object, body: object = None, **parameters: Any) -> Row:
+        return cast(Row, self.request("POST", _path(*parts), body, **parameters))
+
+    @cached_property
+    def _document(self) -> Row:
+        return cast(Row, self.request("GET", "/openapi.json"))
+
+    def _listed(self, template: str, *values: str, filters: Row, rows: str = "data", table: str = "") -> Iterator[Row]:
+        """The server ignores a parameter that it does not know, so a misspelt filter is caught here."""
+        if template not in self._document["paths"]:
+            del self._document
+        if template not in self._document["paths"]:
+            raise UsageError(f"the server has no route {template}")
+        known = {one["name"]: one["in"] for one in self._document["paths"][template]["get"]["parameters"]}
+        filters = {name if name in known else _RENAMED.get(name, name): value for name, value in filters.items()}
+        if unknown := [name for name in filters if known.get(name) != "query"]:
+            raise UsageError(f"{template} has no filter {unknown[0]}")
+        path = template.format(**dict.fromkeys(("contract_id", "address"), _path(*values)[1:]))
+        return self._paged(path, {"limit": _PAGE_ROWS, "after": "", **filters}, rows, self._types(table))
+
+    def _types(self, table: str) -> Types:
+        if not table:
+            return {}
+        schema = self._document["components"]["schemas"].get(table.title().replace("_", "") + "Row", {})
+        kinds = {name: column.get("x-kind") for name, column in schema.get("properties", {}).items()}
+        return {table: {"ledger_closed_at": "timestamp"} | {n: kind for n, kind in kinds.items() if kind in PARSERS}}
+
+    def _paged(self, path: str, parameters: Row, rows: str, types: Types) -> Iterator[Row]:
+        while parameters["after"] is not None:
+            page = decoded(self._transport.send("GET", path, parameters)[0], dict[str, Any])
+            restore_types(page[rows], types)
+            yield from page[rows]
+            parameters["after"] = page["next_cursor"]
+
+    def health(self) -> Row:
+        return self._get("health")
+
+    def tables(self) -> list[Row]:
+        return list(self._get("v1", "tables")["tables"])
+
+    def contracts(self) -> Iterator[Row]:
+        return self._listed("/contracts", filters={})
+
+    def rows(self, table: str, contract_id: str | None = None, **filters: Any) -> Iterator[Row]:
+        """Of any table, filtered by any column."""
+        if contract_id is None:
+            return self._listed(f"/tables/{table}", filters=filters, table=table)
+        return self._listed(f"/contracts/{{contract_id}}/{table}", contract_id, filters=filters, table=table)
+
+    def events(self, contract_id: str, **filters: Any) -> Iterator[Row]:
+        return self.rows("events", contract_id, **filters)
+
+    def _of(self, route: str, table: str, contract_id: str | None, account: str | None, filters: Row) -> Iterator[Row]:
+        if account is not None and contract_id is not None:
+            raise UsageError("give `contract_id` or `account`, not both")
+        if account is not None:
+            return self._listed(f"/accounts/{{address}}/{route}", account, filters=filters, table=table)
+        if contract_id is not None:
+            return self._listed(f"/contracts/{{contract_id}}/{route}", contract_id, filters=filters, table=table)
+        return self._listed(f"/{route}", filters=filters, table=table)
+
+    def transfers(self, contract_id: str | None = None, *, account: str | None = None, **filters: Any) -> Iterator[Row]:
+        return self._of("transfers", "transfers", contract_id, account, filters)
+
+    def swaps(self, contract_id: str | None = None, *, account: str | None = None, **filters: Any) -> Iterator[Row]:
+        return self._of("swaps", "swaps", contract_id, account, filters)
+
+    def liquidity(self, contract_id: str, **filters: Any) -> Iterator[Row]:
+        return self._of("liquidity", "liquidity_events", contract_id, None, filters)
+
+    def nfts(self, contract_id: str, **filters: Any) -> Iterator[Row]:
+        return self._of("nfts", "nft_events", contract_id, None, filters)
+
+    def balances(self, contract_id: str | None = None, *, account: str | None = None, **filters: Any) -> Iterator[Row]:
+        rows = self._of("balances", "", contract_id, account, filters)
+        return (row | {"amount": row["amount"] and int(row["amount"])} for row in rows)
+
+    def data(self, contract_id: str, **filters: Any) -> Iterator[Row]:
+        return self._listed("/contracts/{contract_id}/data", contract_id, filters=filters, rows="keys")
+
+    def history(self, contract_id: str) -> Iterator[Row]:
+        return self._listed("/contracts/{contract_id}/interface/history", contract_id, filters={}, rows="versions")
+
+    def event(self, event_id: str) -> Row:
+        restore_types([row := self._get("events", event_id)], self._types("events"))
+        return row
+
+    def transaction(self, tx_hash: str, *, successful_only: bool = False) -> Row:
+        """`data` has its first 1,000 events, in chain order."""
+        found = self._get("transactions", tx_hash, "events", limit=_PAGE_ROWS, successful_only=successful_only)
+        restore_types(found["data"], self._types("events"))
+        return found
+
+    def stats(self, contract_id: str, **parameters: Any) -> Row:
+        return self._get("contracts", contract_id, "stats", **parameters)
+
+    def token(self, contract_id: str) -> Row:
+        return self._get("tokens", contract_id)
+
+    def state(self, contract_id: str, *, ledger: int | None = None, limit: int = 1) -> Row:
+        return self._get("contracts", contract_id, "state", ledger=ledger, limit=limit)
+
+    def entry(self, contract_id: str, key_hash: str, *, ledger: int | None = None, limit: int = 1) -> Row:
+        return self._get("contracts", contract_id, "data", key_hash, ledger=ledger, limit=limit)
+
+    def interface(self, contract_id: str, *, version: int | None = None) -> Row:
+        return self._get("contracts", contract_id, "interface", version=version)
+
+    def diff(self, contract_id: str, old: int | None = None, new: int | None = None) -> Row:
+        return self._get("contracts", contract_id, "interface", "diff", **{"from": old, "to": new})
+
+    def functions(self, contract_id: str) -> list[Row]:
+        return list(self._get("contracts", contract_id, "functions")["functions"])
+
+    def refresh(self, contract_id: str) -> Row:
+        return self._post("contracts", contract_id, "refresh")
+
+    def call(self, contract_id: str, function: str, args: Any = None, *, source_account: str | None = None) -> Row:
+        body = {"function": function, "args": args, "source_account": source_account}
+        return self._post("contracts", contract_id, "call", body=body)
+
+    def simulate(self, contract_id: str, function: str, args: Any = None, *, source_account: str | None = None) -> Row:
+        body = {"function": function, "args": args, "source_account": source_account}
+        return self._post("contracts", contract_id, "simulate", body=body)
+
+    def create_webhook(self, url: str, **terms: Any) -> Row:
+        return self._post("webhooks", body={"url": url, **terms})
+
+    def webhooks(self) -> list[Row]:
+        return list(self.request("GET", "/webhooks"))
+
+    def update_webhook(self, webhook_id: str, **changes: Any) -> Row:
+        return cast(Row, self.request("PATCH", _path("webhooks", webhook_id), changes))
+
+    def delete_webhook(self, webhook_id: str) -> None:
+        self.request("DELETE", _path("webhooks", webhook_id))
+
+    def deliveries(self, webhook_id: str, *, status: str | None = None) -> Iterator[Row]:
+        offset, has_more = 0, True
+        while has_more:
+            page = self._get("webhooks", webhook_id, "deliveries", status=status, limit=500, offset=offset)
+            yield from page["deliveries"]
+            offset, has_more = offset + page["limit"], page["has_more"]
+
+    def rotate_secret(self, webhook_id: str, *, grace_seconds: int | None = None) -> Row:
+        return self._post("webhooks", webhook_id, "rotate-secret", body={"grace_seconds": grace_seconds})
+
+    def redrive(self, webhook_id: str) -> int:
+        return int(self._post("webhooks", webhook_id, "redrive")["redriven"])
+
+    def replay_webhook(self, webhook_id: str, from_ledger: int, to_ledger: int) -> None:
+        self._post("webhooks", webhook_id, "replay", body={"from_ledger": from_ledger, "to_ledger": to_ledger})
+
+    def test_webhook(self, webhook_id: str) -> Row:
+        return self._post("webhooks", webhook_id, "test")

@@ -1,0 +1,1 @@
+"""Databases that commit a batch and its checkpoint together."""

@@ -1,0 +1,130 @@
+"""What a sink does, and the part that is the same in any SQL database."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
+
+from lumen_etl.client.errors import SinkError
+from lumen_etl.client.pages import Row
+
+Undo = Callable[[Any, int], object]
+"""Given the sink's connection and the first void ledger, while that ledger's rows can still be read."""
+
+CHECKPOINTS = "lumen_checkpoints"
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,62}")
+
+
+class Sink(Protocol):
+    append_only: bool
+
+    def open(self) -> str | None:
+        """Takes the checkpoint for this writer alone, or raises SinkError at once. Returns its cursor."""
+
+    def commit(self, cursor: str | None) -> AbstractContextManager[Any]:
+        """Lends a transaction, which commits with the cursor unless the block raises."""
+
+    def insert(self, table: str, rows: Sequence[Row]) -> None:
+        """Inside `commit`. A row that breaks a unique key is left out."""
+
+    def roll_back(self, ledger: int, cursor: str | None) -> None:
+        """In one transaction: undoes folds, deletes the rows of that ledger and later ones, and sets the cursor."""
+
+    def close(self) -> None: ...
+
+
+def quoted(name: str, parts: int = 1) -> str:
+    pieces = name.split(".", parts - 1)
+    if not all(map(_NAME.fullmatch, pieces)):
+        raise SinkError(f"{name!r} is not a plain SQL name")
+    return ".".join(f'"{piece}"' for piece in pieces)
+
+
+class SqlSink(ABC):
+    _placeholder: str
+    _errors: type[Exception]
+    _connection: Any = None
+
+    def __init__(
+        self,
+        database: str,
+        checkpoint: str,
+        tables: Sequence[str],
+        *,
+        ledger_column: str = "ledger",
+        on_rollback: Undo | None = None,
+        append_only: bool = False,
+    ) -> None:
+        """`tables` hold rows that belong to a ledger, and must exist. A fold is not one of them: see `on_rollback`."""
+        if not tables or isinstance(tables, str):
+            raise SinkError("`tables` must be a list of one or more tables")
+        self._database, self._checkpoint, self._on_rollback = str(database), checkpoint, on_rollback
+        self._tables, self._ledger_column = {name: quoted(name, 2) for name in tables}, ledger_column
+        self._ledger = quoted(ledger_column)
+        self._columns: dict[str, dict[str, str]] = {}
+        self.append_only = append_only
+
+    @abstractmethod
+    def _connect(self) -> bool:
+        """Whether this is the checkpoint's only writer."""
+
+    @abstractmethod
+    def _transaction(self) -> AbstractContextManager[Any]: ...
+
+    @abstractmethod
+    def _columns_of(self, table: str) -> dict[str, str]:
+        """The type of each. Empty if there is no such table."""
+
+    @abstractmethod
+    def _insert(self, table: str, columns: dict[str, str], rows: Sequence[Row]) -> None: ...
+
+    def _run(self, statement: str, *parameters: object) -> Any:
+        try:
+            return self._connection.execute(statement.replace("?", self._placeholder), parameters)
+        except self._errors as error:
+            raise SinkError(f"the sink's database failed: {error}") from error
+
+    def open(self) -> str | None:
+        try:
+            is_alone = self._connect()
+        except (self._errors, OSError) as error:
+            raise SinkError(f"cannot open the sink's database: {error}") from error
+        if not is_alone:
+            self.close()
+            raise SinkError(f"another consumer is writing with the checkpoint {self._checkpoint!r}")
+        self._columns = {name: self._columns_of(name) for name in self._tables}
+        for name, columns in self._columns.items():
+            if self._ledger_column not in columns:
+                self.close()
+                raise SinkError(f"there is no table {name} with a column {self._ledger_column}")
+        row = self._run(f"select cursor from {CHECKPOINTS} where id = ?", self._checkpoint).fetchone()
+        return row[0] if row else None
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    @contextmanager
+    def commit(self, cursor: str | None) -> Iterator[Any]:
+        with self._transaction():
+            yield self._connection
+            upsert = f"insert into {CHECKPOINTS} values (?, ?) on conflict (id) do update set cursor = excluded.cursor"
+            self._run(upsert, self._checkpoint, cursor)
+
+    def insert(self, table: str, rows: Sequence[Row]) -> None:
+        if table not in self._tables:
+            raise SinkError(f"{table} is not one of the sink's tables, so a rewind would leave its rows behind")
+        if rows:
+            given = set().union(*rows)
+            if self._ledger_column not in given:
+                raise SinkError(f"the rows for {table} have no {self._ledger_column}")
+            columns = {name: kind for name, kind in self._columns[table].items() if name in given}
+            self._insert(self._tables[table], columns, rows)
+
+    def roll_back(self, ledger: int, cursor: str | None) -> None:
+        with self.commit(cursor) as connection:
+            if self._on_rollback:
+                self._on_rollback(connection, ledger)
+            for table in reversed(self._tables.values()):  # A later one may refer to an earlier.
+                self._run(f"delete from {table} where {self._ledger} >= ?", ledger)

@@ -1,0 +1,72 @@
+"""A sink in a SQLite file. Its transaction is a sqlite3 connection."""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from lumen_etl.client.errors import SinkError
+from lumen_etl.client.pages import Row
+from lumen_etl.client.sinks.base import CHECKPOINTS, SqlSink, quoted
+
+
+class SqliteSink(SqlSink):
+    _placeholder, _errors = "?", sqlite3.Error
+    _lock: sqlite3.Connection | None = None
+
+    def _connect(self) -> bool:
+        # An empty database serves as a lock that works on every system, and that a crash frees.
+        name = f"{Path(self._database).resolve()}-{hashlib.sha256(self._checkpoint.encode()).hexdigest()[:12]}.lock"
+        self._lock = sqlite3.connect(name, timeout=0, isolation_level=None)
+        try:
+            self._lock.execute("begin exclusive")
+        except sqlite3.OperationalError:
+            return False
+        self._connection = sqlite3.connect(self._database, timeout=60, isolation_level=None)
+        self._run(f"create table if not exists {CHECKPOINTS} (id text primary key, cursor text)")
+        return True
+
+    def close(self) -> None:
+        super().close()
+        if self._lock:
+            self._lock.close()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        self._run("begin immediate")
+        with self._connection:
+            self._connection.set_authorizer(_keep_transaction)
+            try:
+                yield
+            finally:
+                self._connection.set_authorizer(None)
+
+    def _columns_of(self, table: str) -> dict[str, str]:
+        return dict(self._run("select name, upper(type) from pragma_table_info(?)", table).fetchall())
+
+    def _insert(self, table: str, columns: dict[str, str], rows: Sequence[Row]) -> None:
+        names, holes = ", ".join(map(quoted, columns)), ", ".join("?" * len(columns))
+        self._connection.executemany(
+            f"insert into {table} ({names}) values ({holes}) on conflict do nothing",
+            ([_stored(row.get(name), name, kind) for name, kind in columns.items()] for row in rows),
+        )
+
+
+def _keep_transaction(action: int, *_: Any) -> int:
+    """A handler that committed would part its rows from their checkpoint."""
+    return sqlite3.SQLITE_DENY if action == sqlite3.SQLITE_TRANSACTION else sqlite3.SQLITE_OK
+
+
+def _stored(value: Any, name: str, kind: str) -> Any:
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        if "TEXT" not in kind and "CHAR" not in kind:
+            raise SinkError(f"SQLite would round {value} in the column {name}; declare that column as TEXT")
+        return str(value)
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return msgspec.json.encode(value).decode() if isinstance(value, list | dict) else value

@@ -1,0 +1,120 @@
+"""Reads a table in chain order, in steps of bounded cost, touching only the ledgers that can hold a match."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from lumen_etl.ranges import Span
+from lumen_etl.store import locators
+from lumen_etl.store.database import Connection
+from lumen_etl.store.paging import Row
+from lumen_etl.store.tables import TableSpec
+
+_LEDGERS_PER_STEP = 200
+_ROWS_PER_STEP = 100_000
+_LEDGERS_WORTH_LOCATING = 20
+_MAX_KEYS = 5_000
+
+
+@dataclass
+class Search:
+    """`terms` only narrow it, and must follow from the conditions. No contracts means all."""
+
+    contracts: frozenset[str] = frozenset()
+    conditions: list[str] = field(default_factory=list)
+    parameters: list[Any] = field(default_factory=list)
+    terms: list[locators.Term] = field(default_factory=list)
+
+
+class Step(NamedTuple):
+    rows: list[Row]
+    through: int
+    """No row of this ledger or an earlier one is still to come."""
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Of the rows that any of the searches finds."""
+
+    connection: Connection
+    segment_ledgers: int
+    spec: TableSpec
+    columns: str
+    searches: Sequence[Search]
+
+    @property
+    def _contracts(self) -> list[str]:
+        each = [search.contracts for search in self.searches]
+        return sorted(frozenset().union(*each)) if all(each) else []
+
+    def steps(self, span: Span, position: int, count: int) -> Iterator[Step]:
+        """From that position in the span's first ledger, with at most `count` rows each."""
+        place, first = (span.first, position), span.first
+        while first <= span.last and (found := self._next_segment(first, span.last)):
+            held, density = found
+            segment = held.first - held.first % self.segment_ledgers
+            ledgers = self._candidates(Span(max(held.first, first), min(held.last, span.last)), segment)
+            size = int(count / density) + 1 if density else _LEDGERS_PER_STEP
+            while ledgers:
+                yield from self._read(ledgers[:size], place, count)
+                ledgers = ledgers[size:]
+                size = min(4 * size, int(_ROWS_PER_STEP / density) + 1) if density else size
+            first = segment + self.segment_ledgers
+            yield Step([], min(first - 1, span.last))
+        yield Step([], span.last)
+
+    def _next_segment(self, first: int, last: int) -> tuple[Span, float] | None:
+        """Where it has rows, and how many the contracts have in a ledger, if any are named."""
+        bounds = [self.spec.name, first - first % self.segment_ledgers, last]
+        within = "from lumen.summaries where table_name = %s and segment between %s and %s"
+        if not (contracts := self._contracts):
+            row = self.connection.execute(f"select segment {within} order by 1 limit 1", bounds).fetchone()
+            return (Span(row[0], row[0] + self.segment_ledgers - 1), 0) if row else None
+        row = self.connection.execute(
+            f"""select min(first_ledger), max(last_ledger), sum(row_count)::int8 from unnest(%s::text[]) as contract,
+                lateral (select * {within} and contract_id = contract order by segment limit 1) as next
+                group by segment order by segment limit 1""",
+            [contracts, *bounds],
+        ).fetchone()
+        return (Span(*row[:2]), row[2] / Span(*row[:2]).size) if row else None
+
+    def _candidates(self, span: Span, segment: int) -> Sequence[int]:
+        terms = [[term for term in search.terms if len(term) <= _MAX_KEYS] for search in self.searches]
+        if span.size < _LEDGERS_WORTH_LOCATING or not all(terms):
+            return range(span.first, span.last + 1)
+
+        def located(term: locators.Term) -> set[int]:
+            return set().union(*locators.ledgers_in_segment(self.connection, term, segment).values())
+
+        found = set().union(*(set.intersection(*map(located, own)) for own in terms))
+        return sorted(ledger for ledger in found if span.first <= ledger <= span.last)
+
+    def _read(self, ledgers: Sequence[int], place: tuple[int, int], count: int) -> Iterator[Step]:
+        name, contracts = self.spec.name, self._contracts
+        conditions, parameters = ["ledger between %s and %s"], list[Any]((ledgers[0], ledgers[-1]))
+        if len(ledgers) <= ledgers[-1] - ledgers[0]:
+            conditions.append("ledger = any(%s::int4[])")
+            parameters.append(ledgers)
+        if contracts:
+            conditions.append("contract_id = any(%s::text[])")
+            parameters.append(contracts)
+        if all(search.conditions for search in self.searches):
+            conditions.append("(" + " or ".join(" and ".join(search.conditions) for search in self.searches) + ")")
+            parameters += (value for search in self.searches for value in search.parameters)
+        # The sum keeps the planner from walking every contract's rows for the sake of their order.
+        order = "ledger + 0" if contracts else "ledger"
+        query = f"""select ledger, position, {self.columns} from lumen_rows."{name}" as "{name}"
+                    where {" and ".join(conditions)} and ledger >= %s and (ledger > %s or position >= %s)
+                    order by {order}, position{"".join(f', "{name}"."{column}"' for column in self.spec.key)}
+                    offset %s limit %s"""
+        passed = 0
+        while True:
+            rows = self.connection.execute(
+                query, [*parameters, place[0], *place, passed, count], binary=True
+            ).fetchall()
+            if len(rows) < count:
+                yield Step(rows, ledgers[-1])
+                return
+            yield Step(rows, rows[-1][0] - 1)
+            last = rows[-1][0], rows[-1][1]
+            place, passed = last, sum(row[:2] == last for row in rows) + passed * (last == place)
