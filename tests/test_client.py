@@ -348,15 +348,18 @@ def test_a_walk_that_returns_is_complete(site, moves_lake):
 def test_a_subscriber_starts_at_the_tip_and_loses_no_row(site, moves_lake, changed_lake):
     lean(site).load(moves_lake, 2, 19)
     heard, errors, rewinds, faults = [], [], [], [ValueError("once")]
+    stop = threading.Event()
 
     def hear(row):
         if len(heard) == 4 and faults:
             raise faults.pop()
         heard.append(row)
+        if len(heard) == len(moves(20, 30)):
+            stop.set()
 
     with site.api() as api, client_of(api, strict=True) as client:
         options = {"table": "transfers", "on_error": errors.append, "on_rewind": rewinds.append}
-        with in_thread(lambda stop: client.subscribe(hear, stop=stop, **options)):
+        with in_thread(lambda _: client.subscribe(hear, stop=stop, **options)):
             wait_until(
                 lambda: site.query(
                     "select 1 from pg_stat_activity where datname = current_database() and query ^@ 'listen'"
@@ -365,8 +368,6 @@ def test_a_subscriber_starts_at_the_tip_and_loses_no_row(site, moves_lake, chang
             site.load(moves_lake, 20, 29)
             wait_until(lambda: len(heard) == len(moves(20, 29)))
             site.load(changed_lake, 20, 30, force=True)
-            wait_until(lambda: heard[-1]["ledger"] == 30 and len(heard) == len(moves(20, 30)))
-            threading.Timer(0.2, site.load, [moves_lake, 31, 31]).start()
         assert (as_moves(heard), list(map(str, errors))) == (moves(20, 30), ["once"])
         assert [rewind.ledger for rewind in rewinds] == [27]
         with pytest.raises(ApiError, match="not a cursor"):

@@ -67,7 +67,10 @@ def row_of(spec: TableSpec) -> type[BaseModel]:
         f"column_{c.name}": (_TYPES.get(c.kind, str) | None, _described(c)) for c in spec.own_columns
     }
     fields = {spec.id_column: str, **own}
-    return create_model(f"{title_of(spec)}Row", __base__=Placed, __doc__=spec.description, **fields)
+    tagged = {"json_schema_extra": {"x-table": spec.name}}
+    return create_model(
+        f"{title_of(spec)}Row", __base__=Placed, __doc__=spec.description, __cls_kwargs__=tagged, **fields
+    )
 
 
 class Error(BaseModel):

@@ -50,8 +50,9 @@ class Rest:
     def _types(self, table: str) -> Types:
         if not table:
             return {}
-        schema = self._document["components"]["schemas"].get(table.title().replace("_", "") + "Row", {})
-        kinds = {name: column.get("x-kind") for name, column in schema.get("properties", {}).items()}
+        schemas = (one for one in self._document["components"]["schemas"].values() if one.get("x-table") == table)
+        kinds = {name: column.get("x-kind") for name, column in next(schemas, {}).get("properties", {}).items()}
+        kinds |= {"created_at": "timestamp"} if table == "events" else {}
         return {table: {"ledger_closed_at": "timestamp"} | {n: kind for n, kind in kinds.items() if kind in PARSERS}}
 
     def _paged(self, path: str, parameters: Row, rows: str, types: Types) -> Iterator[Row]:
