@@ -2,7 +2,9 @@
 
 import hashlib
 import hmac
+from collections.abc import Iterable
 from typing import Literal
+from urllib.parse import urlencode
 
 from nacl.exceptions import CryptoError
 from nacl.signing import SigningKey, VerifyKey
@@ -15,6 +17,11 @@ WEBHOOK_HEADER, WEBHOOK_NEXT_HEADER = "X-Lumenqraph-Signature", "X-Lumenqraph-Si
 
 def key_id(public_key: str) -> str:
     return hashlib.sha256(bytes.fromhex(public_key)).hexdigest()[:16]
+
+
+def question(parameters: Iterable[tuple[str, str]]) -> str:
+    """A query string, spelled one way."""
+    return urlencode(sorted(parameters))
 
 
 def _message(purpose: Purpose, context: str, body: bytes) -> bytes:

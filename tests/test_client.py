@@ -22,6 +22,7 @@ from lumen_etl.client import (
     Cursor,
     HoleError,
     IntegrityError,
+    LedgerRange,
     PostgresSink,
     RewindError,
     SinkError,
@@ -338,6 +339,13 @@ def test_a_walk_that_returns_is_complete(site, moves_lake):
             list(client.walk())
         with pytest.raises(HoleError, match="51 to 60"):
             list(client.walk(from_ledger=45, to_ledger=60))
+        site.command("skip", "--from", 31, "--to", 39)
+        with pytest.raises(HoleError, match="31 to 39 were skipped"):
+            list(client.walk())
+        skipped, told = [], threading.Event()
+        assert as_moves(client.walk(table="transfers", on_skipped=skipped.append)) == moves(2, 30) + moves(40, 50)
+        client.subscribe(len, Cursor.at_ledger(30), stop=told, on_skipped=lambda one: (skipped.append(one), told.set()))
+        assert skipped == [LedgerRange(31, 39)] * 2
         rows = client.walk(to_ledger=30, limit=1, stop=(stop := threading.Event()))
         next(rows)
         stop.set()
@@ -431,6 +439,13 @@ def test_signatures_and_keys(fed):
         for own in (client, strict):
             with pytest.raises(IntegrityError, match="signature is wrong"):
                 own.page(limit=1)
+
+    def narrowed(request, _):
+        other = api.get(f"{request.full_path}&kind=mint")
+        return Response(other.content, headers={"x-lumen-signature": other.headers["x-lumen-signature"]})
+
+    with relay(api, narrowed) as url, pytest.raises(IntegrityError, match="signature is wrong"):
+        Client(url, public_key=key["public_key"]).page(table="transfers")
     with pytest.raises(UsageError, match="needs `public_key`"):
         Client("http://lumen.invalid", strict=True)
 

@@ -302,6 +302,7 @@ def test_every_metric_and_those_that_the_alerts_use(api):
             for name in ("events", "api_requests", "events_enriched", "events_not_enriched", "spec_fetch_failures")
         ),
         *(f"rpc_{name}_total" for name in ("calls", "errors", "errors_32001")),
+        *(f"webhook_{name}" for name in ("pending_backlog", "oldest_pending_age_seconds", "failed_total")),
         *("http_request_duration_ms_bucket", "http_request_status", "table_lag_ledgers", "gap_ledgers"),
     }
     assert COIN not in text

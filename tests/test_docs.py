@@ -6,6 +6,7 @@ import pytest
 
 from lumen_etl import hookspecs
 from lumen_etl.testing import Chain, account, contract, event, write_lake
+from tests.feeds import moves
 from tests.reference_pages import DOCS, regenerated
 
 
@@ -75,3 +76,9 @@ from lumen_etl.testing import account, contract, event, rows_of
 print(row["protocol"], row["sell_amount"], row["buy_amount"])"""
     program = f"{test}\ntest_an_approval()\n{extension}{check}"
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == "my_amm 3 2\n"
+
+
+def test_the_clients_example_runs_twice(fed, tmp_path):
+    (example,) = python_examples("client.md")
+    command = [sys.executable, "-c", example.replace("http://127.0.0.1:8080", str(fed[1].base_url))]
+    assert [int(subprocess.check_output(command, cwd=tmp_path)) for _ in range(2)] == [len(moves()), 0]

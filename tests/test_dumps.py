@@ -185,6 +185,19 @@ def test_forged_files_and_manifests(fed):
     with pytest.raises(IntegrityError, match="not signed"):
         replayed(client, site)
     assert replayed(client, site, verify=False)[0]["amount"] == 1
+    with pytest.raises(ConfigError, match="has been altered"):
+        dump(site)
+
+
+def test_earlier_history_joins_the_dump(site, moves_lake):
+    lean(site).load(moves_lake, 30, 50)
+    dump(site)
+    site.load(moves_lake, 2, 29)
+    with site.api() as api, client_of(api) as client:
+        with pytest.raises(HoleError, match="2 to 29 are not in the dump"):
+            replayed(client, site)
+        dump(site)
+        assert as_moves(replayed(client, site)) == on_disk(site) == moves(2, 50)
 
 
 def test_an_object_store(fed, monkeypatch):

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
+from stellar_sdk import scval
 
 from lumen_api.explorer import spelling
-from lumen_etl.testing import contract, write_lake
+from lumen_etl.testing import Chain, contract, event, write_lake
 from lumen_etl.testing.economy import USERS
 from lumen_etl.testing.showcase import COIN, PAIR
 from tests.harness import MARKUP, browser
@@ -134,6 +135,21 @@ def test_an_empty_database_and_then_real_ledgers(site, real_data):
         for row in api.get("/contracts").json()[:40:3] + site.query("select distinct contract_id from storage_changes"):
             for tab in ("events", "state"):
                 api.get(f"/explorer/contracts/{row['contract_id']}/{tab}").raise_for_status()
+
+
+def test_the_event_list_is_live(site, tmp_path):
+    chain = Chain()
+    for name in ("first", scval.to_string("<script>alert(1)</script>")):
+        chain.close(event(MARKUP, [name]))
+    site.install()
+    site.load(lake := write_lake(chain, tmp_path), 2, 2)
+    with site.api() as api, browser() as page:
+        visit = Visit(page, api.base_url)
+        visit.search(MARKUP)
+        expect(page.locator("#live")).to_be_visible()
+        site.load(lake, 3, 3)
+        expect(page.locator("#events .badge")).to_have_text(["<script>alert(1)</script>", "first"])
+        assert visit.problems == []
 
 
 @pytest.mark.parametrize(

@@ -269,7 +269,7 @@ def test_a_page_is_signed(fed):
     cursor = Cursor.at_ledger(5)
     response, (key,) = fed[1].get(ROWS, params={"cursor": cursor}), fed[1].get("/v1/keys").json()["keys"]
     key_id, signature = response.headers["x-lumen-signature"].split(":")
-    message = f"lumen-etl page\n{cursor}\n{hashlib.sha256(response.content).hexdigest()}"
+    message = f"lumen-etl page\ncursor={cursor}&table=transfers\n{hashlib.sha256(response.content).hexdigest()}"
     Ed25519PublicKey.from_public_bytes(bytes.fromhex(key["public_key"])).verify(
         bytes.fromhex(signature), message.encode()
     )
@@ -329,3 +329,12 @@ def test_a_stranger_gets_few_streams_and_gets_them_back(fed):
         assert [attempt() for _ in range(9)] == [200] * 8 + [429]
         opened[0].close()
         wait_until(lambda: attempt() == 200, pause=0.3)
+
+
+def test_a_rewind_at_the_retention_floor_keeps_a_cursor(site, moves_lake, changed_lake):
+    lean(site).load(moves_lake, 2, 39)
+    with site.api() as api, connect(site.url) as connection:
+        cursor = page(api)["next_cursor"]
+        prune(connection, 27, 20)
+        site.load(changed_lake, 27, 39, force=True)
+        assert page(api, cursor)["scanned_ledger"] == 26

@@ -19,7 +19,7 @@ from lumen_api.webhooks import dispatcher, queueing, targets
 from lumen_etl.client import ApiError, IntegrityError, verify_webhook
 from lumen_etl.store import progress
 from lumen_etl.store.database import connect, open_database
-from lumen_etl.store.pruning import erase, prune
+from lumen_etl.store.pruning import drop_table, erase, prune
 from lumen_etl.testing import Chain, event, instance, transaction, upgrade, upload, wasm, wasm_hash, write_lake
 from tests.feeds import HOLDERS, LAST, A, B, as_moves, client_of, http_server, in_thread, lean, moves
 from tests.harness import failure, wait_until, walk
@@ -114,6 +114,7 @@ def test_the_routes_and_whose_they_are(site, hooks, receiver):
     for wrong in (
         {"url": "ftp://127.0.0.1/"},
         {"url": "http://"},
+        {"url": "http://u:p]x@127.0.0.1/"},
         {"kind": "other"},
         {"kind": "upgrade", "event_name": "x"},
         {"kind": "table"},
@@ -219,7 +220,7 @@ def test_upgrades_and_parameters(site, receiver, tmp_path):
     lean(site).load(write_lake(chain, tmp_path), 2, 4)
     with site.api() as api, client_of(api, site.new_key()) as client, dispatching(site):
         client.create_webhook(f"{receiver.url}/up", kind="upgrade", since="2")
-        client.create_webhook(f"{receiver.url}/to", filter={"to": HOLDERS[3]}, since="2")
+        client.create_webhook(f"{receiver.url}/to", filter={"to": [HOLDERS[3], B], "amount": 5}, since="2")
         assert receiver.wait("up", 1) == [
             {"type": "contract.upgraded", "contract_id": A}
             | api.get(f"/contracts/{A}/interface/history").json()["versions"][0]
@@ -273,6 +274,21 @@ def test_pause_replay_rewind_retention_and_reset(site, hooks, receiver, moves_la
         assert as_moves(fresh(1)) == of_b(5, 5)
 
 
+def test_a_dropped_table_holds_up_no_other_and_its_rebuild_is_history(site, hooks, receiver, moves_lake, monkeypatch):
+    monkeypatch.setattr(queueing, "_REST_SECS", 0.01)
+    hooks.create_webhook(f"{receiver.url}/table", **TRANSFERS)
+    hooks.create_webhook(f"{receiver.url}/events")
+    with connect(site.url) as connection:
+        drop_table(connection, site.catalog.appends["transfers"].spec)
+    with dispatching(site, webhook_tick_secs=0.1):
+        site.install()
+        site.load(moves_lake, 20, 20)
+        receiver.wait("events", 3)
+        lean(site).load(moves_lake, 10, 20)
+        notice, *rows = receiver.wait("table", 4)
+    assert (notice["type"], as_moves(rows)) == ("feed.reset", moves(20, 20))
+
+
 def test_dead_letters_disabling_and_pruning(site, hooks, receiver, moves_lake):
     receiver.answers["a"] = lambda _: Response(status=302, headers={"Location": "/elsewhere"})
     hook = hooks.create_webhook(f"{receiver.url}/a", **TRANSFERS)
@@ -301,7 +317,6 @@ def test_rotation_leaves_no_gap_and_a_revoked_key_gets_nothing(site, hooks, rece
     hook = hooks.create_webhook(f"{receiver.url}/a", contract_id=B)
     witness = client_of(hooks.api, site.new_key())
     with dispatching(site):
-        hooks.rotate_secret(hook["id"])
         new = hooks.rotate_secret(hook["id"])["secret"]
         site.load(moves_lake, 20, 20)
         receiver.wait("a", 1)

@@ -34,6 +34,8 @@ class Reader:
     def __init__(self, connection: Connection, database: Database, memory: Memory, *, hopeful: bool = False) -> None:
         """A `hopeful` one takes what is remembered for current, and its pager puts that to the test."""
         self.connection, self.database, self.memory = connection, database, memory
+        self.patience = float("inf")
+        """Seconds after which a scan of the feed stops, if that is sooner than usual."""
         self.revision, self._facts = memory.of_revision
         if hopeful and len(self._facts) <= _MAX_FACTS:
             self.pager = Pager(connection, database.segment_ledgers, self._facts, self.revision)

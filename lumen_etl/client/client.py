@@ -14,6 +14,7 @@ from lumen_etl.client.rest import Rest
 from lumen_etl.client.streams import Subscriber
 from lumen_etl.client.transport import Observer, Transport
 from lumen_etl.client.trust import Trust
+from lumen_etl.manifests import LedgerRange
 
 
 class Client(Rest):
@@ -70,15 +71,22 @@ class Client(Rest):
         limit: int | None = None,
         stop: threading.Event | None = None,
         on_error: Observer | None = None,
+        on_skipped: Callable[[LedgerRange], object] | None = None,
         **reading: Unpack[Reading],
     ) -> Iterator[Row]:
         """The rows of a range in chain order; by default, all there are now. If it ends without an error, that
-        was every one."""
+        was every one. With `on_skipped`, it passes the ledgers that the operator gave up on."""
         feed, stop = self._feed(reading, to_ledger=to_ledger, limit=limit), stop or threading.Event()
         with closing(feed.pages(first_cursor(cursor, from_ledger), None, 0, stop, on_error)) as pages:
             for page in pages:
                 if page.rewind:
                     raise RewindError(page.rewind.ledger, page.rewind.depth, "walk that range again")
+                for ledgers in page.skipped:
+                    if not on_skipped:
+                        raise HoleError(
+                            ledgers.from_ledger, ledgers.to_ledger, "were skipped; `on_skipped` passes them"
+                        )
+                    on_skipped(ledgers)
                 yield from page.rows
                 scanned = page.scanned_ledger or 0
                 if page.hole:
@@ -119,10 +127,13 @@ class Client(Rest):
         stop: threading.Event | None = None,
         on_error: Callable[[BaseException], object] | None = None,
         on_rewind: Callable[[Rewind], object] | None = None,
+        on_skipped: Callable[[LedgerRange], object] | None = None,
         **reading: Unpack[Reading],
     ) -> str | None:
         """Calls `on_row` for each new row until `stop` is set, and returns the cursor reached. If it raises, so does
         this, unless `on_error` is given: then the row comes again."""
-        subscriber = Subscriber(self._feed(reading), on_row, cursor, stop or threading.Event(), on_error, on_rewind)
+        subscriber = Subscriber(
+            self._feed(reading), on_row, cursor, stop or threading.Event(), on_error, on_rewind, on_skipped
+        )
         subscriber.run()
         return subscriber.cursor

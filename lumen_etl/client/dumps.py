@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -59,7 +60,7 @@ class DumpFile:
             ]:
                 ids = [f"{own}:{msgspec.json.encode(rest).decode()}" for own, *rest in zip(ids, *key, strict=True)]
             columns = {"event_type": [table] * len(ids), **columns, "row_id": ids}
-            yield [dict(zip(columns, values, strict=False)) for values in zip(*columns.values(), strict=True)]
+            yield list(map(dict, map(zip, repeat(tuple(columns)), zip(*columns.values(), strict=True))))
 
 
 def _values(column: "pyarrow.Array", kind: str) -> list[Any]:
@@ -108,7 +109,7 @@ class Replayer(Consumer):
     def run(self) -> Progress:
         with self._running():
             manifest = self._manifest()
-            if self.progress.cursor and (page := self._news(self.progress.cursor)) and page.rewind:
+            if self.progress.cursor and (page := self._news(self.progress.cursor)).rewind:
                 self._roll_back(page.rewind, page.next_cursor)
                 self._note(page)
             if manifest.coverage and manifest.end_cursor:
@@ -130,22 +131,26 @@ class Replayer(Consumer):
             raise UsageError("the dump is from a newer lumen-etl; upgrade this one")
         return manifest
 
-    def _news(self, cursor: str) -> Page | None:
+    def _news(self, cursor: str | None) -> Page:
         """Asks only whether a rewind concerns the cursor, in any row of the table."""
         feed = replace(self._feed, parameters={"table": self._table, "to_ledger": 0})
         return self._feed.transport.retried(lambda: feed.page(cursor), self._options.get("on_error"))
 
     def _read_files(self, manifest: Manifest, first: int, end: Cursor) -> None:
-        page = self._news(str(end))
-        if page and page.rewind:  # The feed has what takes the place of the files from there on.
+        if (page := self._news(str(end))).rewind:  # The feed has what takes the place of the files from there on.
             end = end.moved_to(max(page.rewind.ledger, first))
         end = end.moved_to(min(end.ledger, self._options.get("to_ledger", LAST_LEDGER) + 1))
         if cut := next((file for file in manifest.files if file.from_ledger < end.ledger <= file.to_ledger), None):
             end = end.moved_to(cut.from_ledger)
         given = self.progress.cursor or self._restart
-        start = Cursor.parse(given) if given else Cursor.before(first)
+        begins = None if given else self._news(None).next_cursor  # Retention can put the feed's start after the dump's.
+        start = (
+            Cursor.parse(given)
+            if given
+            else Cursor.before(min(first, Cursor.parse(begins).ledger if begins else first))
+        )
         if start.ledger < first:
-            raise HoleError(start.ledger, first - 1)
+            raise HoleError(start.ledger, first - 1, "are not in the dump; dump again, or start later")
         if start.ledger >= end.ledger or end.ledger == first:
             return
         end = end._replace(origin=start.origin)

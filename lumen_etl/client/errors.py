@@ -47,8 +47,8 @@ class CancelledError(ClientError):
 class HoleError(ClientError):
     code = "hole"
 
-    def __init__(self, from_ledger: int, to_ledger: int) -> None:
-        super().__init__(f"ledgers {from_ledger} to {to_ledger} are not indexed")
+    def __init__(self, from_ledger: int, to_ledger: int, problem: str = "are not indexed") -> None:
+        super().__init__(f"ledgers {from_ledger} to {to_ledger} {problem}")
         self.from_ledger, self.to_ledger = from_ledger, to_ledger
 
 

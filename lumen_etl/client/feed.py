@@ -4,14 +4,17 @@ import queue
 import threading
 from collections.abc import Generator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+import msgspec
 
 from lumen_etl.client.errors import UsageError
 from lumen_etl.client.pages import Page, restore_types
-from lumen_etl.client.transport import Observer, Transport, decoded
+from lumen_etl.client.transport import Observer, Transport, decoded, spelled
 from lumen_etl.client.trust import Trust
 from lumen_etl.cursors import Cursor
-from lumen_etl.signatures import FEED_HEADER
+from lumen_etl.signatures import FEED_HEADER, question
 
 _GLANCE_SECS = 0.1
 
@@ -22,6 +25,20 @@ def first_cursor(cursor: str | None, from_ledger: int | None) -> str | None:
     return cursor if from_ledger is None else Cursor.at_ledger(from_ledger)
 
 
+class _Outline(msgspec.Struct):
+    """Enough of a page to ask for the next, while the reader's thread parses the rows."""
+
+    next_cursor: str | None
+    has_more: bool
+    scanned_ledger: int | None
+
+
+def _parsed(content: bytes) -> Page:
+    page = decoded(content, Page)
+    restore_types(page.rows, page.types)
+    return page
+
+
 @dataclass(frozen=True)
 class Feed:
     transport: Transport
@@ -29,26 +46,30 @@ class Feed:
     parameters: dict[str, Any]
 
     def page(self, cursor: str | None, wait: float = 0) -> Page:
+        return _parsed(self._fetch(cursor, wait))
+
+    def _fetch(self, cursor: str | None, wait: float) -> bytes:
         parameters = self.parameters | {"cursor": cursor, "wait": wait or None}
         content, headers = self.transport.send("GET", "/v1/rows", parameters, wait=wait)
-        self.trust.check(headers.get(FEED_HEADER), "page", cursor or "", content)
-        page = decoded(content, Page)
-        restore_types(page.rows, page.types)
-        return page
+        self.trust.check(headers.get(FEED_HEADER), "page", question(spelled(parameters).items()), content)
+        return content
 
     def pages(
         self, cursor: str | None, start: str | None, wait: float, stop: threading.Event, on_error: Observer | None
     ) -> Generator[Page]:
         """Until `stop`; or with no `wait`, until there is no more for now. `start` stands in for a null cursor."""
-        fetched: queue.SimpleQueue[Page | Exception | None] = queue.SimpleQueue()
+        fetched: queue.SimpleQueue[bytes | Exception | None] = queue.SimpleQueue()
         room, closed = threading.Semaphore(2), threading.Event()
 
         def fetch() -> None:
             place, is_first = cursor, True
             try:
                 while room.acquire() and not closed.is_set():
-                    page = self.transport.retried(lambda: self.page(place or start, 0 if is_first else wait), on_error)  # noqa: B023
-                    fetched.put(page)
+                    content = self.transport.retried(
+                        partial(self._fetch, place or start, 0 if is_first else wait), on_error
+                    )
+                    page = decoded(content, _Outline)
+                    fetched.put(content)
                     if not page.has_more and (not wait or self._is_finished(page)):
                         break
                     place, is_first = page.next_cursor, False
@@ -67,12 +88,12 @@ class Feed:
                     return
                 if isinstance(item, Exception):
                     raise item
-                yield item
+                yield _parsed(item)
                 room.release()
         finally:
             closed.set()
             room.release()
 
-    def _is_finished(self, page: Page) -> bool:
+    def _is_finished(self, page: _Outline) -> bool:
         last = self.parameters.get("to_ledger")
         return last is not None and (page.scanned_ledger or 0) >= last

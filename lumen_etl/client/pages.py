@@ -3,6 +3,7 @@
 import binascii
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, TypedDict
 
 import msgspec
@@ -16,7 +17,7 @@ Types = dict[str, dict[str, str]]
 DECODED_TABLES = ("transfers", "swaps", "liquidity_events", "nft_events")
 PARSERS: dict[str, Callable[[Any], Any]] = {
     "amount": int,
-    "timestamp": datetime.fromisoformat,
+    "timestamp": lru_cache(256)(datetime.fromisoformat),  # A ledger's rows share their time.
     "bytes": binascii.a2b_base64,
     "bytes_list": lambda items: list(map(binascii.a2b_base64, items)),
 }

@@ -5,13 +5,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from lumen_etl.client.errors import ApiError, ClientError, TransportError
 from lumen_etl.client.feed import Feed
 from lumen_etl.client.pages import Rewind, Row, Types, restore_types
-from lumen_etl.client.transport import MAX_RETRY_AFTER_SECS, decoded, network_errors
+from lumen_etl.client.transport import MAX_RETRY_AFTER_SECS, decoded, network_errors, spelled
+from lumen_etl.manifests import LedgerRange
+from lumen_etl.signatures import question
 
 _HEARTBEAT_SECS = 5
 _MAX_DOUBLINGS = 5
+
+
+class _Progress(msgspec.Struct):
+    skipped: list[LedgerRange]
 
 
 class _HandlerError(Exception):
@@ -26,7 +34,10 @@ class Subscriber:
     stop: threading.Event
     on_error: Callable[[BaseException], object] | None
     on_rewind: Callable[[Rewind], object] | None
+    on_skipped: Callable[[LedgerRange], object] | None
     _failures: int = 0
+    _has_begun: bool = False
+    """From then on, no cursor means the feed's start and not its tip."""
 
     def run(self) -> None:
         while not self.stop.is_set():
@@ -48,7 +59,8 @@ class Subscriber:
         return None
 
     def _listen(self) -> None:
-        parameters, types = self.feed.parameters | {"cursor": self.cursor, "signed": True}, Types()
+        parameters = self.feed.parameters | {"cursor": self.cursor, "from_start": self._has_begun, "signed": True}
+        asked, types = question(spelled(parameters).items()), Types()
         with self.feed.transport.open("GET", "/v1/stream", parameters, wait=_HEARTBEAT_SECS) as response:
             for fields in _frames(response.iter_bytes()):
                 event, place, data = fields.get("event", ""), fields.get("id", ""), fields.get("data", "").encode()
@@ -57,13 +69,13 @@ class Subscriber:
                     raise ApiError(body.pop("status", 500), body)
                 if not data:
                     continue
-                self.feed.trust.check(fields.get("signature"), "frame", f"{event} {place}", data)
+                self.feed.trust.check(fields.get("signature"), "frame", f"{event} {place} {asked}", data)
                 if event == "types":
                     types = decoded(data, Types)
                 else:
                     self._handle(event, data, types)
                     self._failures = 0
-                self.cursor = place or None
+                self.cursor, self._has_begun = place or None, True
                 if self.stop.is_set():
                     return
         raise TransportError("the server ended the stream")
@@ -77,6 +89,9 @@ class Subscriber:
                 raise _HandlerError(error) from None
         elif event == "rewind" and self.on_rewind:
             self.on_rewind(decoded(data, Rewind))
+        elif event == "progress" and self.on_skipped:
+            for ledgers in decoded(data, _Progress).skipped:
+                self.on_skipped(ledgers)
 
 
 def _frames(chunks: Iterator[bytes]) -> Iterator[dict[str, str]]:

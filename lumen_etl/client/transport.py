@@ -37,7 +37,7 @@ class Transport:
         request = self.http.build_request(
             method,
             path,
-            params={name: _spelled(value) for name, value in params.items() if value is not None},
+            params=spelled(params),
             content=None if body is None else msgspec.json.encode(body),
             headers={} if body is None else {"Content-Type": "application/json"},
             timeout=httpx.Timeout(self.timeout, read=self.timeout + wait),
@@ -86,6 +86,10 @@ def decoded(content: bytes, kind: type[T]) -> T:
         return msgspec.json.decode(content, type=kind)
     except msgspec.MsgspecError as error:
         raise ClientError(f"the answer is not from a Lumen ETL server of this kind: {error}") from error
+
+
+def spelled(params: Mapping[str, Any]) -> dict[str, str]:
+    return {name: _spelled(value) for name, value in params.items() if value is not None}
 
 
 def _spelled(value: Any) -> str:

@@ -16,6 +16,7 @@ from lumen_etl.objects import Objects
 from lumen_etl.pipeline import parquet
 from lumen_etl.ranges import LAST_LEDGER, Ranges, Span
 from lumen_etl.settings import Settings
+from lumen_etl.signatures import is_signed_by
 from lumen_etl.store import local_keys, rewinds
 from lumen_etl.store.database import Connection, Database, Lock
 from lumen_etl.store.frontier import Frontier
@@ -79,9 +80,19 @@ class _Dump:
         if (content := self._objects.get(path := manifest_path(self._spec.name))) is None:
             return None
         try:
-            old = msgspec.json.decode(msgspec.json.decode(content, type=Envelope).manifest, type=Manifest)
+            envelope = msgspec.json.decode(content, type=Envelope)
+            old = msgspec.json.decode(envelope.manifest, type=Manifest)
         except msgspec.MsgspecError as error:
             raise ConfigError(f"{path} in {self._objects.name} is not a manifest ({error}); move it away") from None
+        signature, body, keys = (
+            envelope.signature or "",
+            bytes(envelope.manifest),
+            local_keys.public_keys(self._connection),
+        )
+        if not any(is_signed_by(key, signature, "manifest", self._spec.name, body) for key in keys):
+            raise ConfigError(
+                f"{path} is another database's, or has been altered; delete it to dump anew, or choose another folder"
+            )
         if old.format != FORMAT:
             raise ConfigError(f"{path} is from a newer lumen-etl; upgrade this one")
         return old

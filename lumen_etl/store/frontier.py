@@ -11,6 +11,7 @@ from lumen_etl.store.gaps import Standing
 from lumen_etl.store.scope import EVERY_CONTRACT
 from lumen_etl.store.tables import EVENTS, TableSpec
 
+_MAX_GROUNDS = 10_000
 _MARKS = "(select coalesce(max(id), 0) from lumen.rewinds), retention_floor"
 
 
@@ -69,6 +70,8 @@ class Frontier:
     def ground(self, table: str, contracts: frozenset[str] = frozenset()) -> Ground:
         """No contracts means all that the operator asked for in each ledger."""
         if (ground := self._grounds.get((table, contracts))) is None:
+            if len(self._grounds) > _MAX_GROUNDS:
+                self._grounds.clear()
             standing = self.standings[table]
             version, coverage = standing.spec.code_version, standing.coverage
             if contracts:

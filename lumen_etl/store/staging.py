@@ -13,7 +13,7 @@ from lumen_etl.errors import PluginError
 from lumen_etl.native.jit import Buffer, Ints
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import segments, summaries, wire
-from lumen_etl.store.coverage import read_coverage
+from lumen_etl.store.coverage import Coverage, read_coverage
 from lumen_etl.store.database import Connection
 from lumen_etl.store.ddl import all_columns, definitions, index_statements, physical
 from lumen_etl.store.locator_entries import PendingEntries, entries_of
@@ -25,6 +25,8 @@ from lumen_etl.store.tables import RAW_TABLES, TableSpec
 _BULK_ADVANTAGE = 4
 _MIN_ROWS_TO_SWAP = 20_000
 _SUMMARIES_KEPT = 50
+# So few rows, in new ledgers, go straight into their segment: staging them would double the follower's work.
+_MAX_UNSTAGED_ROWS = 5_000
 
 
 class RejectedRowsError(PluginError):
@@ -85,6 +87,7 @@ class StagedTable:
         self._old: str | None = None
         self._replaced = self._survivors = 0
         self._redone = self._identical = self._sums_agree = False
+        self._unsent: list[Buffer] = []
         self._summaries: list[pl.DataFrame] = []
         self._old_summary: list[tuple[Any, ...]] | None = None
         self.entries = PendingEntries(segment.first)
@@ -110,15 +113,26 @@ class StagedTable:
             self._created = True
 
     def add(self, rows: EncodedRows) -> None:
-        self._create()
-        columns = [*(column.name for column in self.spec.stored_columns), "digest"]
-        with blaming(self.spec):
-            wire.copy_in(self._connection, physical(self._name), columns, rows.data, freeze=True)
         self.rows += rows.count
+        self._unsent.append(rows.data)
+        if self.rows > _MAX_UNSTAGED_ROWS:
+            self._stage()
         self._summaries.append(rows.summary)
         if len(self._summaries) > _SUMMARIES_KEPT:
             self._summaries = [self._summary]
         self.entries.add(rows.entries)
+
+    def _stage(self) -> None:
+        if self._unsent:
+            self._create()
+            self._send(self._name, freeze=True)
+            self._unsent = []
+
+    def _send(self, table: str, *, freeze: bool) -> None:
+        columns = [*(column.name for column in self.spec.stored_columns), "digest"]
+        with blaming(self.spec):
+            for data in self._unsent:
+                wire.copy_in(self._connection, physical(table), columns, data, freeze=freeze)
 
     @property
     def _summary(self) -> pl.DataFrame:
@@ -126,19 +140,21 @@ class StagedTable:
 
     def prepare(self, scope: Scope) -> Outcome:
         """Compares the new rows with the old, and chooses between a swap and a merge. Needs the segment's lock."""
-        self._old = next(iter(segments.attached(self._connection, self.spec.name, self._segment.first)), None)
-        if self._old:
-            self._old_summary = summaries.enclosed(self._connection, self.spec.name, self._segment.first, scope)
-            if self._old_summary:
-                self._replaced = sum(row[3] for row in self._old_summary)
+        coverage = read_coverage(self._connection, self.spec.name, scope.span)
+        place = self._connection, self.spec.name, self._segment.first
+        self._old = next(iter(segments.attached(*place)), None)
+        if coverage.entries or not self.can_merge or self.rows >= _MIN_ROWS_TO_SWAP:
+            self._stage()
+        if self._old and coverage.entries:  # Rows are only where there is coverage.
+            if summary := summaries.enclosed(*place, scope):
+                self._old_summary, self._replaced = summary, sum(row[3] for row in summary)
             else:
                 (self._replaced,) = self._run("select count(*) from {old} where {scope}", scope).fetchall()[0]
-            self._survivors = (
-                summaries.row_count(self._connection, self.spec.name, self._segment.first) - self._replaced
-            )
+        if self._old and (self._created or self._replaced):
+            self._survivors = summaries.row_count(*place) - self._replaced
         if self._replaced:
             self._create()
-        outcome = self._compare(scope)
+        outcome = self._compare(scope, coverage)
         changes = self.rows + self._replaced
         worth_swapping = changes >= _MIN_ROWS_TO_SWAP and changes * _BULK_ADVANTAGE >= self._survivors
         self.swap = worth_swapping if self.can_merge else self._created
@@ -160,8 +176,7 @@ class StagedTable:
         by_ledger = [(*index, "ledger") for index in (("contract_id",), *self.spec.indexes)]
         return index_statements(self._name, [("ledger", "position", *self.spec.key), *by_ledger]) if self.swap else []
 
-    def _compare(self, scope: Scope) -> Outcome:
-        coverage = read_coverage(self._connection, self.spec.name, scope.span)
+    def _compare(self, scope: Scope, coverage: Coverage) -> Outcome:
         self._redone = any(coverage.scopes(scope))
         # A context table holds what the scope leaves out, so it differs between scopes when nothing has changed.
         if not coverage.entries or not self._created or not self.spec.public:
@@ -198,8 +213,11 @@ class StagedTable:
 
     def apply(self, scope: Scope) -> dict[str, int]:
         """The part of publishing that blocks nobody. Returns each contract's gain in rows."""
+        if self._old:
+            self._send(self._old, freeze=False)
         if self._created and not self.swap:
-            self._run("delete from {old} where {scope}", scope)
+            if self._replaced:
+                self._run("delete from {old} where {scope}", scope)
             with blaming(self.spec):
                 self._run("insert into {old} ({columns}) select {columns} from {new} where {scope}", scope)
             self._run("drop table {new}")

@@ -162,9 +162,9 @@ def live_events(contract_id: str) -> Response:
         for row in plain(page.rows):
             yield streams.frame(json.dumps(str(draw(row, known))).encode(), id=row["event_id"])
 
-    after = request.headers.get("last-event-id") or request.args.get("after")
+    after = request.headers.get("last-event-id") or request.args.get("after", "")
     query = feed.events_of(contract_id, request.args.get("event_name"))
-    return streams.stream(query, feed.after_event(after) if after else None, frames)
+    return streams.stream(query, feed.after_event(after), frames)
 
 
 @routes.get("/explorer/accounts/<address>")

@@ -151,5 +151,5 @@ def _rewound(reader: Reader, frontier: Frontier, query: Query, ground: Ground, c
     first = FIRST_LEDGER if is_reset else max(min(rewind.first for rewind in pending), cursor.origin)
     ledgers = Span(first, max(min(max(rewind.last for rewind in pending), cursor.last_entered), first))
     depth = cursor.last_entered - max(first, cursor.origin) + 1
-    resumed = None if is_reset or first == ground.start else frontier.issue(cursor.moved_to(first))
+    resumed = None if is_reset or first == ground.start == cursor.origin else frontier.issue(cursor.moved_to(first))
     return Page(resumed, frontier.tip, has_more=True, rewind=Voided(ledgers, is_reset, depth, frontier.issue(cursor)))

@@ -22,7 +22,7 @@ Placed = tuple[int, int, Row]  # With its ledger and position.
 
 SHARED_LEDGERS = 8
 _MAX_SHARED_ROWS = 20_000
-_LEAST_ROWS_PER_STEP = 100
+_LEAST_ROWS_PER_STEP, _MOST_ROWS_PER_STEP = 100, 2_000
 
 
 class OvertakenError(Exception):
@@ -43,8 +43,9 @@ def matching(
         start = cursor.ledger, cursor.position
         return _sifted(filters, [placed for _, placed in near if placed[:2] >= start], copy=True), last
     found: list[Placed] = []
-    deadline, through = time.monotonic() + SCAN_SECS, span.first - 1
-    for step in _scan(reader, spec, searches).steps(span, cursor.position, max(count, _LEAST_ROWS_PER_STEP)):
+    deadline, through = time.monotonic() + min(SCAN_SECS, reader.patience), span.first - 1
+    size = min(max(count, _LEAST_ROWS_PER_STEP), _MOST_ROWS_PER_STEP)
+    for step in _scan(reader, spec, searches).steps(span, cursor.position, size):
         found += _sifted(filters, _spelled(reader, spec, step.rows), copy=False)
         through = step.through
         if len(found) >= count or (through >= span.first and time.monotonic() > deadline):

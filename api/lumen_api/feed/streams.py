@@ -45,15 +45,14 @@ def frame(data: bytes, **fields: object) -> bytes:
 
 def stream(
     query: Query,
-    cursor: Cursor | None,
+    start: Cursor | None,
     frames: Callable[[Page], Iterable[bytes]],
     heartbeat: Callable[[Page], bytes] = lambda page: KEEP_ALIVE,
     heartbeat_secs: float = HEARTBEAT_SECS,
     opening: bytes = KEEP_ALIVE,
 ) -> Response:
-    """From the cursor, or from the tip. It takes no row back: after a rewind it goes on from where it is."""
+    """It takes no row back: after a rewind it goes on from where it is."""
     server, keeper = backend(), gate()
-    start = cursor or server.read(pages.at_tip, query)
     server.read(pages.read, query, start, limit=1)  # A bad cursor gets an ordinary error.
 
     def chunks() -> Iterator[bytes]:

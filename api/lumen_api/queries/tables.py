@@ -68,7 +68,7 @@ class Layout:
         self._json = [column.name for column in columns if column.kind in (Kind.JSON, Kind.DECODED)]
 
     def rows(self, found: Sequence[tuple[Any, ...]]) -> list[Row]:
-        rows = [dict(zip(self._names, values, strict=True)) for values in found]
+        rows = [dict(zip(self._names, values)) for values in found]  # noqa: B905 (the keyword is slow)
         for row in rows:
             row[self._id] = format_id(row["ledger"], row[self._id])
             for name in self._json:

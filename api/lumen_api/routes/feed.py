@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
 import msgspec
+import zstandard
 from apiflask import APIBlueprint
 from flask import Response, request
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
@@ -97,6 +98,8 @@ class Paging(Reading):
 
 
 class Streaming(Reading):
+    from_start: bool = False
+    """Without a cursor, start at the feed's start and not at the tip."""
     signed: bool = False
     """Give each frame a `signature` field."""
 
@@ -110,6 +113,10 @@ def _types(query: Query) -> Row:
         own = {name: kind for name, kind in own.items() if name in query.fields or not query.fields}
         types |= dict.fromkeys(["contract", "system"] if spec == EVENTS else [spec.name], own)
     return types
+
+
+def _question(name: str | None) -> str:
+    return signatures.question([*request.args.items(multi=True), *([("table", name)] if name else [])])
 
 
 def _news(page: Page) -> Row:
@@ -134,8 +141,11 @@ def rows(asked: Paging, name: str | None = None) -> Response:
     query = asked.query(name)
     page = streams.polled(query, asked.cursor, asked.to_ledger, asked.limit, asked.wait)
     body = _encode({"rows": page.rows, **_news(page), "types": _types(query)})
-    response = reply(msgspec.Raw(body))
-    response.headers[signatures.FEED_HEADER] = backend().signer.sign("page", request.args.get("cursor", ""), body)
+    response = Response(body, content_type="application/json", headers={"Vary": "Accept-Encoding"})
+    if "zstd" in request.accept_encodings.values():  # A tenth of the bytes, which is quicker even over loopback.
+        response.data, response.content_encoding = zstandard.compress(body, level=-1), "zstd"
+    response.direct_passthrough = True
+    response.headers[signatures.FEED_HEADER] = backend().signer.sign("page", _question(name), body)
     return response
 
 
@@ -148,11 +158,12 @@ def stream(asked: Streaming, name: str | None = None) -> Response:
     query, signer = asked.query(name), backend().signer if asked.signed else None
     if resumed := request.headers.get("last-event-id"):
         asked = Streaming.model_validate({"cursor": resumed})
-    start = asked.cursor or backend().read(pages.at_tip, query)
+    question = _question(name)
+    start = asked.cursor or (None if asked.from_start else backend().read(pages.at_tip, query))
 
     def framed(event: str, cursor: object, body: object) -> bytes:
         data, place = _encode(body), "" if cursor is None else str(cursor)
-        signature = signer and signer.sign("frame", f"{event} {place}", data)
+        signature = signer and signer.sign("frame", f"{event} {place} {question}", data)
         return streams.frame(data, event=event, id=place, signature=signature)
 
     def progress(page: Page) -> bytes:
@@ -212,4 +223,7 @@ def contract_stream(contract_id: str, asked: EventStreaming) -> Response:
             data = _encode({"ledger": row["ledger"], "event_id": row["event_id"], "data": row})
             yield streams.frame(data, id=f"{row['ledger']}:{row['event_id']}")
 
-    return streams.stream(events_of(contract_id, asked.event_name), cursor, frames, heartbeat_secs=asked.poll_interval)
+    query = events_of(contract_id, asked.event_name)
+    return streams.stream(
+        query, cursor or backend().read(pages.at_tip, query), frames, heartbeat_secs=asked.poll_interval
+    )

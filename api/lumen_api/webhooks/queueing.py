@@ -9,9 +9,11 @@ from typing import NamedTuple
 from uuid import UUID
 
 import msgspec
+import psycopg
+from cachetools import TTLCache
 
 from lumen_api.backend import Backend
-from lumen_api.errors import ApiError, CursorExpiredError
+from lumen_api.errors import CursorExpiredError, explained
 from lumen_api.feed import pages
 from lumen_api.feed.filters import Query
 from lumen_api.feed.pages import Page
@@ -24,15 +26,16 @@ from lumen_api.webhooks.subscriptions import add_cursor
 from lumen_api.webhooks.terms import Terms
 from lumen_etl.cursors import Cursor
 from lumen_etl.ranges import LAST_LEDGER
-from lumen_etl.store import executables, progress
+from lumen_etl.store import executables, progress, rewinds
 from lumen_etl.store.database import Connection, Lock, scalar
+from lumen_etl.store.tables import EVENTS
 
 _log = logging.getLogger(__name__)
 
 MAX_PENDING = 20_000  # Beyond it a subscription keeps its place and waits, so a dead endpoint fills no disk.
-_CATCH_UP_SECS = 0.2
+_CATCH_UP_SECS = 0.05
 _ROWS_PER_INSERT = 5_000
-_SPEC_WAIT_SECS = 30
+_SPEC_WAIT_SECS = _REST_SECS = 30
 _PLACES = f"""select place.id, own.id, terms::text, cursor, to_ledger, created_at
               from lumen.subscriptions as own join lumen.subscription_cursors as place on subscription_id = own.id
               where (active or auto_disabled_at is not null) and {deliveries.HAS_A_KEY}"""
@@ -61,7 +64,7 @@ class Queuer:
         self._backend = backend
         self._queries: dict[str, tuple[Terms, Query]] = {}
         self._declared: object = None
-        self._complaints: dict[int, str] = {}
+        self._resting: TTLCache[int, bool] = TTLCache(100_000, _REST_SECS)
 
     def advance(self) -> bool:
         """Whether there is more to do at once. Subscriptions that are behind never hold up those at the tip."""
@@ -80,9 +83,14 @@ class Queuer:
                 self._queries = {}
             places = [p for p in places if (not p.last and (not p.cursor or p.cursor.ledger > near)) == at_tip]
             full = deliveries.backlogged(connection, MAX_PENDING) if places else set()
-            random.shuffle(places := [place for place in places if place.subscription not in full])
+            random.shuffle(
+                places := [
+                    place for place in places if place.subscription not in full and place.id not in self._resting
+                ]
+            )
             deadline = float("inf") if at_tip else time.monotonic() + _CATCH_UP_SECS
             with self._backend.reading() as reader:
+                reader.patience = _CATCH_UP_SECS
                 return self._move(connection, reader, places, deadline)
 
     def _move(self, connection: Connection, reader: Reader, places: list[_Place], deadline: float) -> bool:
@@ -91,16 +99,17 @@ class Queuer:
         has_more, new, moved, finished = False, [], {}, []
         for place in places:
             if time.monotonic() > deadline:
-                has_more = True
+                has_more |= bool(moved or finished)
                 break
             try:
                 messages, cursor, goes_on = self._read(connection, reader, place)
             except _TooSoonError:
                 continue
-            except ApiError as error:  # Its table or a column has gone. It keeps its place, in case they return.
-                if self._complaints.get(place.id) != str(error):
-                    self._complaints[place.id] = str(error)
-                    _log.warning("The webhook %s is waiting: %s", place.subscription, error)
+            except Exception as error:  # Its table may have gone, say. It keeps its place, and holds up no other.
+                if connection.closed or reader.connection.closed or isinstance(error, psycopg.IntegrityError):
+                    raise
+                self._resting[place.id] = True
+                _log.warning("The webhook %s is waiting: %s", place.subscription, explained(error))
                 continue
             has_more |= goes_on
             new += [(place.subscription, event, msgspec.json.encode(body)) for event, body in messages]
@@ -143,7 +152,12 @@ class Queuer:
             skipped = [_notice("skipped", table, *span) for span in page.skipped]
             return [*skipped, *self._messages(reader, terms, page)], page.cursor, page.has_more
         if rewind.is_reset:
-            return [] if place.last else [_notice("reset", table, *rewind.ledgers)], None, True
+            if place.last:
+                return [], None, False
+            # If only the table was dropped, the chain goes on, and what a rebuild brings back is history.
+            since = rewinds.between(connection, cursor.generation, rewind.kept.generation, [EVENTS.name])
+            is_new_chain = any(one.is_reset for one in since)
+            return [_notice("reset", table, *rewind.ledgers)], None if is_new_chain else rewind.kept, True
         add_cursor(connection, place.subscription, rewind.kept.moved_to(rewind.ledgers.first), rewind.ledgers.last)
         return [_notice("rewind", table, *rewind.ledgers)], rewind.kept, True
 

@@ -130,11 +130,9 @@ class Subscription:
         self.connection.execute("delete from lumen.subscriptions where id = %s", [self.id])
 
     def rotate(self, box: SecretBox, grace_seconds: int) -> tuple[str, datetime]:
-        """Rotating again within the grace period keeps the secret that receivers may still be using."""
         secret = secrets.token_hex(32)
         self._set(
-            """previous_secret = case when previous_secret_valid_until > now() then previous_secret else secret end,
-               secret = %s, previous_secret_valid_until = now() + %s * interval '1s'""",
+            "previous_secret = secret, secret = %s, previous_secret_valid_until = now() + %s * interval '1s'",
             bytes(box.encrypt(secret.encode())),
             grace_seconds,
         )

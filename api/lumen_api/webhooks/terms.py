@@ -1,11 +1,15 @@
 """What a subscription asks for."""
 
+from functools import partial
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ConfigDict, Field, HttpUrl, TypeAdapter, model_validator
 
 from lumen_api.feed.filters import Query, Tables
 from lumen_api.parameters import Parameters
+from lumen_api.queries.events import has_param
+from lumen_api.replies import Row
 from lumen_etl.store.paging import is_storable
 from lumen_etl.store.tables import EVENTS
 
@@ -21,6 +25,7 @@ def _storable(text: str) -> str:
 
 def _http_url(text: str) -> str:
     _URL.validate_python(text)
+    urlsplit(text)  # It is stricter about brackets.
     return text.strip()
 
 
@@ -55,10 +60,7 @@ class Terms(Parameters):
 
     def query(self, declared: Tables) -> Query:
         where: dict[str, Any] = dict(self.filter or {})
-        if self.kind == "event" and (named := [key for key in where if not _is_topic(key)]):
-            where = {key: value for key, value in where.items() if key not in named} | {
-                "param": {key: where[key] for key in named}
-            }
+        named = {key: where.pop(key) for key in list(where) if self.kind == "event" and not _is_topic(key)}
         if self.kind == "upgrade":
             where |= {"event_type": "system", "event_name": "executable_update"}
         for key, one, several in (
@@ -67,7 +69,16 @@ class Terms(Parameters):
         ):
             if values := [*([] if one is None else [one]), *(several or [])]:
                 where[key] = values
-        return Query.of(declared, [self.table or EVENTS.name], where)
+        query = Query.of(declared, [self.table or EVENTS.name], where)
+        query.filters[0].tests += [partial(_has_any, name, wanted) for name, wanted in named.items()]
+        return query
+
+
+def _has_any(name: str, wanted: Any, event: Row) -> bool:
+    """A wide integer is a string in `enriched`."""
+    values = wanted if isinstance(wanted, list) else [wanted]
+    spellings = (*values, *(str(value) for value in values if type(value) is int))
+    return any(has_param(event["enriched"], {name: value}) for value in spellings)
 
 
 def _is_topic(key: str) -> bool:

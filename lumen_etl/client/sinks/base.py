@@ -116,10 +116,9 @@ class SqlSink(ABC):
         if table not in self._tables:
             raise SinkError(f"{table} is not one of the sink's tables, so a rewind would leave its rows behind")
         if rows:
-            given = set().union(*rows)
-            if self._ledger_column not in given:
+            columns = {name: kind for name, kind in self._columns[table].items() if any(name in row for row in rows)}
+            if self._ledger_column not in columns:
                 raise SinkError(f"the rows for {table} have no {self._ledger_column}")
-            columns = {name: kind for name, kind in self._columns[table].items() if name in given}
             self._insert(self._tables[table], columns, rows)
 
     def roll_back(self, ledger: int, cursor: str | None) -> None:

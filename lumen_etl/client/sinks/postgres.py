@@ -36,6 +36,9 @@ class PostgresSink(SqlSink):
         for own, kind in zip(values, columns.values(), strict=True):
             if kind in ("json", "jsonb"):
                 own[:] = [None if value is None else msgspec.json.encode(value).decode() for value in own]
+            elif kind == "timestamp with time zone":  # Spelling one is slow, and a ledger's rows share theirs.
+                spelled = {value: value and str(value) for value in set(own)}
+                own[:] = map(spelled.__getitem__, own)
         target, cursor = f"{table} ({', '.join(map(quoted, columns))})", self._connection.cursor()
         try:
             with self._transaction(), cursor.copy(f"copy {target} from stdin") as copy:
