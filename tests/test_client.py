@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from contextlib import closing, contextmanager
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -121,7 +121,7 @@ def test_the_rest_routes(showcase):
         assert [row["sell_amount"] for row in client.swaps(PAIR)] == [
             row["sell_amount"] for row in site.rows("swaps")[::-1] if row["contract_id"] == PAIR
         ]
-        newest = next(client.events(COIN, until=datetime.now().astimezone()))
+        newest = next(client.events(COIN, since=datetime.fromtimestamp(0, UTC)))
         assert client.event(newest["event_id"]) == newest
         assert newest in client.transaction(newest["tx_hash"])["data"]
         assert (type(newest["value"]), type(newest["ledger_closed_at"])) == (bytes, datetime)

@@ -328,6 +328,7 @@ def test_schemathesis_finds_no_server_error_and_no_mismatch(showcase, api, names
         f"""[dictionaries.contracts]\nvalues = {[COIN, PAIR, XLM, BADGES]}
 [dictionaries.accounts]\nvalues = {[USERS[0], PAIR]}
         [parameters]
+        "query.wait" = 0
         "path.contract_id" = {{ dictionary = "contracts", probability = 0.95 }}
         "path.address" = {{ dictionary = "accounts", probability = 0.95 }}
         "path.key_hash" = "{names["key"]}"\n"path.event_id" = "{names["event"]}"\n"path.tx_hash" = "{names["tx"]}"
@@ -348,7 +349,7 @@ def test_schemathesis_finds_no_server_error_and_no_mismatch(showcase, api, names
     ]
     options += [
         "--exclude-path-regex",
-        f"{alike}|stream|^/webhooks",
+        f"{alike}|stream|/test$",
         "--suppress-health-check",
         "all",
         "--generation-database",

@@ -105,7 +105,7 @@ def test_the_demos_contracts(showcase):
         for tab in ("Events", "Transfers", "State"):
             visit.click(tab)
             visit.shows("markup", "<script>alert(1)</script>")
-            assert not page.locator("main script").count()
+            assert not page.locator("main script:not([data-stream])").count()
         visit.click("Interface")
         visit.shows("no-interface", "has not been fetched")
 

@@ -51,7 +51,7 @@ class Rest:
         if not table:
             return {}
         schemas = (one for one in self._document["components"]["schemas"].values() if one.get("x-table") == table)
-        kinds = {name: column.get("x-kind") for name, column in next(schemas, {}).get("properties", {}).items()}
+        kinds = {name: column.get("x-kind") for one in schemas for name, column in one["properties"].items()}
         kinds |= {"created_at": "timestamp"} if table == "events" else {}
         return {table: {"ledger_closed_at": "timestamp"} | {n: kind for n, kind in kinds.items() if kind in PARSERS}}
 

@@ -96,7 +96,9 @@ class Queuer:
     def _move(self, connection: Connection, reader: Reader, places: list[_Place], deadline: float) -> bool:
         if self._declared != reader.tables:
             self._declared, self._queries = reader.tables, {}
-        has_more, new, moved, finished = False, [], {}, []
+        has_more, new = False, []
+        moved: dict[int, str | None] = {}
+        finished: list[int] = []
         for place in places:
             if time.monotonic() > deadline:
                 has_more |= bool(moved or finished)
