@@ -1,23 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PREPARED := .venv/prepared
 
-.PHONY: install demo test check format pin clean
+.PHONY: install demo test pytest check format pin clean
 
-install: $(INSTALLED)
+install: $(PREPARED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(PREPARED): $(INSTALLED)
 	$(BIN)/lumen-etl prepare
 	touch $@
 
-demo: $(INSTALLED)
+demo: $(PREPARED)
 	@exec $(BIN)/lumen-etl demo
 
-test: check
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+test: check pytest
+
+# More processes than cores, since many tests mostly wait.
+pytest: $(PREPARED)
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 check: $(INSTALLED)
 	$(BIN)/ruff format --check

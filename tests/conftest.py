@@ -91,7 +91,7 @@ def showcase(new_site):
     site.load(write_lake(chain, site.folder / "lake"), 520, 579)
     with DevRpc(chain) as rpc:
         rpc.functions |= contracts.functions
-        site.options["rpc_url"] = rpc.url
+        site.options |= {"rpc_url": rpc.url, "readyz_max_age_secs": 86_400}
         yield site, chain
 
 

@@ -241,7 +241,7 @@ def test_failover_keeps_keys_out_of_logs_and_errors(site, chain, caplog, monkeyp
             assert_complete(site, chain)
         assert broken.calls.total() == 1
     with pytest.raises(SourceError) as failure:
-        RpcClient(urls).health()
+        RpcClient(urls, attempts=2).health()
     assert "RPC server 1 got HTTP 502" in caplog.text
     assert "SECRET" not in caplog.text + str(failure.value) + repr(site.settings(rpc_url=urls))
 

@@ -207,7 +207,7 @@ def test_changes_equal_stellar_experts(real_data):
                 )
             compared += 1
         for effect in (
-            e for operation in recorded["expected"] for e in operation if e["type"] == "contractBalanceUpdated"
+            e for operation in by_operation for e in operation if e["type"] == "contractBalanceUpdated"
         ):
             assert (effect["source"], int(effect["balance"])) in [
                 (r["holder"], r["amount"]) for r in rows_of("balances", applied)
