@@ -206,9 +206,7 @@ def test_changes_equal_stellar_experts(real_data):
                     effect.get("value") and decoded(effect["value"]),
                 )
             compared += 1
-        for effect in (
-            e for operation in by_operation for e in operation if e["type"] == "contractBalanceUpdated"
-        ):
+        for effect in (e for operation in by_operation for e in operation if e["type"] == "contractBalanceUpdated"):
             assert (effect["source"], int(effect["balance"])) in [
                 (r["holder"], r["amount"]) for r in rows_of("balances", applied)
             ]

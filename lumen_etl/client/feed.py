@@ -1,8 +1,9 @@
-"""Fetches and verifies pages, one ahead of their reader."""
+"""Fetches and verifies pages, ahead of their reader."""
 
 import queue
 import threading
 from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from lumen_etl.cursors import Cursor
 from lumen_etl.signatures import FEED_HEADER, question
 
 _GLANCE_SECS = 0.1
+_PAGES_HELD = 4
 
 
 def first_cursor(cursor: str | None, from_ledger: int | None) -> str | None:
@@ -26,7 +28,7 @@ def first_cursor(cursor: str | None, from_ledger: int | None) -> str | None:
 
 
 class _Outline(msgspec.Struct):
-    """Enough of a page to ask for the next, while the reader's thread parses the rows."""
+    """Enough of a page to ask for the next, while another thread parses the rows."""
 
     next_cursor: str | None
     has_more: bool
@@ -58,8 +60,8 @@ class Feed:
         self, cursor: str | None, start: str | None, wait: float, stop: threading.Event, on_error: Observer | None
     ) -> Generator[Page]:
         """Until `stop`; or with no `wait`, until there is no more for now. `start` stands in for a null cursor."""
-        fetched: queue.SimpleQueue[bytes | Exception | None] = queue.SimpleQueue()
-        room, closed = threading.Semaphore(2), threading.Event()
+        fetched: queue.SimpleQueue[Future[Page] | Exception | None] = queue.SimpleQueue()
+        room, closed, parser = threading.Semaphore(_PAGES_HELD), threading.Event(), ThreadPoolExecutor(1)
 
         def fetch() -> None:
             place, is_first = cursor, True
@@ -69,7 +71,7 @@ class Feed:
                         partial(self._fetch, place or start, 0 if is_first else wait), on_error
                     )
                     page = decoded(content, _Outline)
-                    fetched.put(content)
+                    fetched.put(parser.submit(_parsed, content))
                     if not page.has_more and (not wait or self._is_finished(page)):
                         break
                     place, is_first = page.next_cursor, False
@@ -88,10 +90,11 @@ class Feed:
                     return
                 if isinstance(item, Exception):
                     raise item
-                yield _parsed(item)
+                yield item.result()
                 room.release()
         finally:
             closed.set()
+            parser.shutdown(wait=False)
             room.release()
 
     def _is_finished(self, page: _Outline) -> bool:

@@ -122,17 +122,14 @@ def _merged(
 
 def _numbered(found: list[Placed], cursor: Cursor, limit: int) -> tuple[list[Row], Cursor]:
     """The first rows that the cursor has not passed, each with its own cursor, and the last of those."""
-    start, template = (cursor.ledger, cursor.position), cursor.template
-    rows: list[Row] = []
-    place, served = start, 0
-    for ledger, position, row in found:
-        place, served = (ledger, position), served + 1 if (ledger, position) == place else 1
-        if served > cursor.served or place != start:
-            row["cursor"] = template % (ledger, position, served)
-            rows.append(row)
-            if len(rows) == limit:
-                break
-    return rows, cursor.moved_to(*place, served)
+    ledger, position, served = cursor[:3]
+    behind = sum(placed[:2] == (ledger, position) for placed in found[:served])
+    given, template = found[behind : behind + limit], cursor.template
+    for own_ledger, own_position, row in given:
+        served = served + 1 if own_position == position and own_ledger == ledger else 1
+        ledger, position = own_ledger, own_position
+        row["cursor"] = template % (ledger, position, served)
+    return list(map(itemgetter(2), given)), cursor.moved_to(ledger, position, served)
 
 
 def _rewound(reader: Reader, frontier: Frontier, query: Query, ground: Ground, cursor: Cursor) -> Page | None:

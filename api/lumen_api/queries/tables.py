@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from itertools import repeat
 from typing import Annotated, Any
 
 import msgspec
@@ -68,10 +69,11 @@ class Layout:
         self._json = [column.name for column in columns if column.kind in (Kind.JSON, Kind.DECODED)]
 
     def rows(self, found: Sequence[tuple[Any, ...]]) -> list[Row]:
-        rows = [dict(zip(self._names, values)) for values in found]  # noqa: B905 (the keyword is slow)
-        for row in rows:
-            row[self._id] = format_id(row["ledger"], row[self._id])
-            for name in self._json:
+        rows: list[Row] = list(map(dict, map(zip, repeat(self._names), found)))
+        for row, values in zip(rows, found, strict=True):
+            row[self._id] = format_id(values[0], values[1])
+        for name in self._json:
+            for row in rows:
                 row[name] = row[name] and msgspec.Raw(row[name])
         return rows
 

@@ -143,7 +143,7 @@ def rows(asked: Paging, name: str | None = None) -> Response:
     body = _encode({"rows": page.rows, **_news(page), "types": _types(query)})
     response = Response(body, content_type="application/json", headers={"Vary": "Accept-Encoding"})
     if "zstd" in request.accept_encodings.values():  # A tenth of the bytes, which is quicker even over loopback.
-        response.data, response.content_encoding = zstandard.compress(body, level=-1), "zstd"
+        response.data, response.content_encoding = zstandard.compress(body, level=-3), "zstd"
     response.direct_passthrough = True
     response.headers[signatures.FEED_HEADER] = backend().signer.sign("page", _question(name), body)
     return response
