@@ -12,7 +12,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
 	@# On every core, where pip uses one. Some packages hold files that are not meant to compile.
-	$(BIN)/python -m compileall -qq -j 0 .venv/lib api lumen_etl plugins || true
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib api lumen_etl plugins || true
 	touch $@
 
 $(PREPARED): $(INSTALLED)
@@ -41,7 +41,7 @@ format: $(INSTALLED)
 
 # Records the versions now in .venv.
 pin:
-	$(BIN)/python -m pip list --format freeze --exclude-editable --exclude pip --exclude setuptools > constraints.txt
+	$(BIN)/python -m pip list --format freeze --exclude-editable --exclude pip --exclude uv --exclude setuptools > constraints.txt
 
 clean:
 	rm -rf .venv .mypy_cache .ruff_cache .pytest_cache .import_linter_cache .hypothesis

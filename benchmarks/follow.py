@@ -57,7 +57,7 @@ def live(home: Home, lake: Path, span: Span, options: argparse.Namespace) -> Non
     ):
         wait_for(api, replay.network, start)
         at_the_tip("at the tip", replay, rpc, api, options.interval, lambda done: done < options.ledgers)
-        with home.running("backfill", "--lake", lake, "--from", span.first, "--to", start - 1) as backfill:
+        with home.running("backfill", "--lake", lake, "--from", start - BEHIND, "--to", start - 1) as backfill:
             started = time.perf_counter()
             at_the_tip(
                 "beside a backfill",
@@ -67,7 +67,7 @@ def live(home: Home, lake: Path, span: Span, options: argparse.Namespace) -> Non
                 options.interval,
                 lambda done: backfill.poll() is None and replay.latest < span.last,
             )
-            show("that backfill", f"{start - span.first:,} ledgers in {time.perf_counter() - started:.0f} s")
+            show("that backfill", f"{BEHIND:,} ledgers in {time.perf_counter() - started:.0f} s")
 
 
 def catching_up(home: Home, lake: Path, span: Span, options: argparse.Namespace) -> None:

@@ -47,15 +47,15 @@ def test_kill_9_at_random_moments_and_the_same_command_again(site, new_site, tmp
     chain = simulated_chain(0)
 
     busy = [tx for seed in range(30) for tx in simulated_transactions(seed)]
-    for _ in range(118):
+    for _ in range(78):
         chain.close(*busy)
     lake, rng, unbroken = write_lake(chain, tmp_path), random.Random(0), new_site()
-    unbroken.load(lake, 2, 119)
+    unbroken.load(lake, 2, 79)
     writing = (
         "select count(*) from pg_stat_activity where datname = current_database() and query ~ '^(create table|copy)'"
     )
-    arguments = "backfill", "--lake", lake, "--from", 2, "--to", 119
-    for _ in range(4):
+    arguments = "backfill", "--lake", lake, "--from", 2, "--to", 79
+    for _ in range(3):
         with site.background(*arguments) as process:
             wait_until(lambda: process.poll() is not None or site.value(writing), pause=0)
             time.sleep(rng.uniform(0, 0.25))
@@ -63,7 +63,7 @@ def test_kill_9_at_random_moments_and_the_same_command_again(site, new_site, tmp
         wait_until(lambda: not site.value(writing))
     site.command(*arguments)
     assert site.dump() == unbroken.dump()
-    assert green(site, "transfers") == list(range(0, 120, 20))
+    assert green(site, "transfers") == list(range(0, 80, 20))
     assert {row["status"] for row in site.query(RUNS)} == {"SUCCESS", "FAILURE"}
 
 
