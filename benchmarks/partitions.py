@@ -78,7 +78,7 @@ def main() -> None:
             fill(url, home.folder / str(count), count)
             show(f"filling {count} partitions", f"{(time.perf_counter() - started) / count * 1000:.0f} ms each")
             show("status", f"{home.time('status', database_url=url)[0]:.2f} s")
-            clients.append(stack.enter_context(home.api(database_url=url)))
+            clients.append(stack.enter_context(home.api(database_url=url, readyz_max_age_secs=86_400)))
         for name, path in routes(clients[0].get(f"/contracts/{RARE_TOKEN}/events").json()["data"][-1]).items():
             timings: list[list[float]] = [[], []]
             for _ in range(REQUESTS):

@@ -39,9 +39,13 @@ def gaps_by_table(reader: Reader) -> dict[str, Ranges]:
     return reader.remembered("gaps", lambda: {name: reader.standing(spec).gaps for name, spec in reader.tables.items()})
 
 
+def _all_gaps(reader: Reader) -> dict[str, Any]:
+    gaps = Ranges.union(gaps_by_table(reader).values())
+    return {"gap_ledgers": gaps.size, "gaps": shown_ranges(gaps)[:_GAPS_SHOWN]}
+
+
 def read_health(reader: Reader) -> dict[str, Any]:
     progress, network = read_progress(reader.connection), reader.database.network
-    gaps = Ranges.union(gaps_by_table(reader).values())
     body: dict[str, Any] = {
         "status": "starting",
         "network": network and network.name,
@@ -50,8 +54,7 @@ def read_health(reader: Reader) -> dict[str, Any]:
         "version": __version__,
         "commit": None,
         "build_time": None,
-        "gap_ledgers": gaps.size,
-        "gaps": shown_ranges(gaps)[:_GAPS_SHOWN],
+        **reader.remembered("all gaps", lambda: _all_gaps(reader)),
     }
     if progress.seconds_since_advance is not None:
         degraded = progress.lag >= _DEGRADED_LAG or progress.seconds_since_advance > _DEGRADED_AGE_SECS
