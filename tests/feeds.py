@@ -3,9 +3,6 @@
 import threading
 from contextlib import contextmanager
 
-from werkzeug.serving import make_server
-from werkzeug.wrappers import Request
-
 from lumen_etl.client import Client
 from lumen_etl.ranges import Span
 from lumen_etl.store.database import connect
@@ -53,18 +50,6 @@ def want(site, first, last):
 
 def client_of(api, token=None, **options):
     return Client(str(api.base_url), token, **{"retry_delay": 0.01} | options)
-
-
-@contextmanager
-def http_server(answer):
-    """On loopback. `answer` takes a request and returns a response."""
-    server = make_server("127.0.0.1", 0, Request.application(answer), threaded=True)
-    threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-    try:
-        yield f"http://127.0.0.1:{server.port}"
-    finally:
-        server.shutdown()
-        server.server_close()
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 from psycopg.rows import dict_row
 from werkzeug.serving import make_server
+from werkzeug.wrappers import Request
 
 from lumen_api.app import create_app
 from lumen_etl.cli.ports import unused_address
@@ -57,6 +58,23 @@ def walk(api, path, rows="data", **params):
         assert page["has_more"] == (page["next_cursor"] is not None)
         found, cursor = found + page[rows], page["next_cursor"]
     return found
+
+
+@contextmanager
+def serving(app):
+    """The URL of a WSGI application, on loopback."""
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{server.port}"
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+def http_server(answer):
+    """`answer` takes a request and returns a response."""
+    return serving(Request.application(answer))
 
 
 @contextmanager
@@ -140,15 +158,12 @@ class Site:
         with open_database(settings) as database:
             app = create_app(settings, database)
             vars(app.extensions["lumen"])["catalog"] = self.catalog
-            server = make_server("127.0.0.1", 0, app, threaded=True)
-            threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-            url = f"http://127.0.0.1:{server.port}"
-            with closing(app.extensions["lumen"]), httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
-                try:
-                    yield client
-                finally:
-                    server.shutdown()
-                    server.server_close()
+            with (
+                closing(app.extensions["lumen"]),
+                serving(app) as url,
+                httpx.Client(base_url=url, trust_env=False, timeout=60) as client,
+            ):
+                yield client
 
     @contextmanager
     def served(self, **variables):

@@ -4,19 +4,17 @@ import hashlib
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import httpx
 import pytest
-from werkzeug.serving import make_server
-from werkzeug.wrappers import Request, Response
+from werkzeug.wrappers import Response
 
 from lumen_api import access
 from lumen_etl.cli.keys import first_admin_key
 from lumen_etl.cli.ports import unused_address
 from lumen_etl.errors import ConfigError
 from lumen_etl.testing.showcase import COIN
-from tests.harness import failure, wait_until
+from tests.harness import failure, http_server, wait_until
 
 CALL = f"/contracts/{COIN}/call", {"function": "decimals"}
 PUBLIC = [
@@ -211,17 +209,6 @@ def test_bodies_and_slow_statements(site):
         assert failure(api.get("/sql/delete from lumen.contracts returning 1")) == (500, "internal_error")
 
 
-@contextmanager
-def receiver(respond):
-    server = make_server("127.0.0.1", 0, Request.application(respond), threaded=True)
-    threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-    try:
-        yield f"http://127.0.0.1:{server.port}"
-    finally:
-        server.shutdown()
-        server.server_close()
-
-
 def test_mounts(site):
     seen, go_on = [], threading.Event()
 
@@ -230,7 +217,7 @@ def test_mounts(site):
         return Response((b"x" for _ in "12" if _ == "1" or go_on.wait(30)), 418, {"x-own": "1", "set-cookie": "a=b"})
 
     with (
-        receiver(stage) as url,
+        http_server(stage) as url,
         site.api(instance_mounts=f"stage={url}/, down=http://{unused_address()}", require_api_key=True) as api,
     ):
         assert api.get("/health").json()["mounts"] == {"stage": "/stage", "down": "/down"}

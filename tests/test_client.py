@@ -38,8 +38,8 @@ from lumen_etl.store.pruning import erase
 from lumen_etl.testing.economy import USERS
 from lumen_etl.testing.showcase import BADGES, COIN, PAIR
 from tests import fold_consumer
-from tests.feeds import HOLDERS, HUGE, LAST, A, B, as_moves, client_of, http_server, in_thread, lean, moves, want
-from tests.harness import wait_until
+from tests.feeds import HOLDERS, HUGE, LAST, A, B, as_moves, client_of, in_thread, lean, moves, want
+from tests.harness import http_server, wait_until
 
 MOVES = (
     "create table moves (row_id text unique, ledger int, contract_id text, from_addr text, to_addr text, amount text)"

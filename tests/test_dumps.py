@@ -18,7 +18,8 @@ from lumen_etl.pipeline.dumps import dump_table
 from lumen_etl.plugin import Amount, Boolean, Bytes, Float, Integer, Json, Text, Timestamp, table
 from lumen_etl.store.database import connect, open_database
 from lumen_etl.store.pruning import erase, prune
-from tests.feeds import HOLDERS, LAST, as_moves, client_of, http_server, lean, moves
+from tests.feeds import HOLDERS, LAST, as_moves, client_of, lean, moves
+from tests.harness import http_server
 from tests.test_client import CHANGED, Store, keep
 
 

@@ -21,8 +21,8 @@ from lumen_etl.store import progress
 from lumen_etl.store.database import connect, open_database
 from lumen_etl.store.pruning import drop_table, erase, prune
 from lumen_etl.testing import Chain, event, instance, transaction, upgrade, upload, wasm, wasm_hash, write_lake
-from tests.feeds import HOLDERS, LAST, A, B, as_moves, client_of, http_server, in_thread, lean, moves
-from tests.harness import failure, wait_until, walk
+from tests.feeds import HOLDERS, LAST, A, B, as_moves, client_of, in_thread, lean, moves
+from tests.harness import failure, http_server, wait_until, walk
 
 TRANSFERS = {"kind": "table", "table": "transfers"}
 
