@@ -37,6 +37,10 @@ class Ranges:
                 self._spans.append(Span(first, last))
 
     @classmethod
+    def of(cls, ledgers: Iterable[int]) -> "Ranges":
+        return cls((ledger, ledger) for ledger in ledgers)
+
+    @classmethod
     def union(cls, sets: Iterable["Ranges"]) -> "Ranges":
         return cls(span for ranges in sets for span in ranges)
 

@@ -319,3 +319,5 @@ def main() -> None:
         if not isinstance(error, psycopg.OperationalError | psycopg.errors.InsufficientPrivilege | OSError):
             raise
         sys.exit(f"error: {error}")
+    finally:
+        gc.freeze()  # Exiting would otherwise walk all those objects, several times.

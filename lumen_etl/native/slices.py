@@ -1,5 +1,6 @@
 """Columns of byte strings as kernels see them, and their conversion to and from Polars."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +9,12 @@ import polars as pl
 import pyarrow as pa
 
 from lumen_etl.native.jit import Buffer, Ints, kernel
-from lumen_etl.native.memory import get_i32, move
+from lumen_etl.native.memory import get_i32, get_u32, move
 
 NULL = -1
 _INLINE_BYTES = 12  # An Arrow view holds a value this short itself.
+_MEMO_SLOTS = 1 << 13
+_ROWS_WORTH_A_MEMO = 8
 
 
 def address_of(array: npt.NDArray[np.generic]) -> int:
@@ -20,6 +23,11 @@ def address_of(array: npt.NDArray[np.generic]) -> int:
 
 def scratch(count: int) -> Ints:
     return np.empty(count, np.int64)
+
+
+def new_buffer(size: int) -> Buffer:
+    """From Arrow's pool, which reuses memory. NumPy would have the kernel clear fresh pages for each batch."""
+    return np.frombuffer(pa.allocate_buffer(size), np.uint8)
 
 
 def integers(series: pl.Series) -> Ints:
@@ -57,7 +65,7 @@ class Slices:
     @classmethod
     def allocate(cls, rows: int, capacity: int) -> tuple["Slices", int]:
         """Rows for a kernel to fill, and the address of `capacity` bytes to put their values in."""
-        buffer = np.empty(capacity, np.uint8)
+        buffer = new_buffer(capacity)
         return cls(scratch(rows), scratch(rows), buffer), address_of(buffer)
 
     def __len__(self) -> int:
@@ -69,6 +77,14 @@ class Slices:
 
     def take(self, rows: Ints | npt.NDArray[np.bool_]) -> "Slices":
         return Slices(self.addresses[rows], self.sizes[rows], self.owner)
+
+    def mapped(self, convert: Callable[["Slices"], "Slices"]) -> "Slices":
+        """`convert(self)`, for XDR values. Most repeats of a value are not converted again."""
+        if len(self) < _ROWS_WORTH_A_MEMO:
+            return convert(self)
+        fresh, sources = scratch(len(self)), scratch(len(self))
+        count = _find_repeats(self.addresses, self.sizes, np.full(_MEMO_SLOTS, NULL), fresh, sources)
+        return convert(self.take(fresh[:count])).take(sources)
 
     def nulled_like(self, series: pl.Series) -> "Slices":
         if series.null_count():
@@ -90,7 +106,7 @@ class Slices:
         return self._series(pa.large_string())
 
     def _series(self, arrow_type: object) -> pl.Series:
-        data: Buffer = np.empty(self.total_size, np.uint8)
+        data = new_buffer(self.total_size)
         offsets = scratch(len(self) + 1)
         _pack(self.addresses, self.sizes, address_of(data), offsets)
         valid = np.packbits(self.sizes >= 0, bitorder="little")
@@ -118,6 +134,26 @@ def _resolve_views(words: npt.NDArray[np.int32], views: int, buffers: Ints, addr
             addresses[row] = views + 16 * row + 4
         else:
             addresses[row] = buffers[words[4 * row + 2]] + words[4 * row + 3]
+
+
+@kernel
+def _find_repeats(addresses: Ints, sizes: Ints, memo: Ints, fresh: Ints, sources: Ints) -> int:
+    """Lists in `fresh` the rows not recognised, and gives each row the place there of one equal to it."""
+    count = 0
+    for row in range(len(sizes)):
+        at, size = addresses[row], sizes[row]
+        ending = get_u32(at + size - 8) << 32 | get_u32(at + size - 4) if size >= 8 else 0
+        slot = (ending + size) * 0x5851F42D4C957F2D >> 40 & _MEMO_SLOTS - 1
+        offset, known = 0, memo[slot]
+        if known >= 0 and sizes[fresh[known]] == size:
+            other = addresses[fresh[known]]
+            while offset + 4 <= size and get_u32(at + offset) == get_u32(other + offset):
+                offset += 4
+        if offset != size or size == 0:
+            fresh[count], memo[slot] = row, count
+            count += 1
+        sources[row] = memo[slot]
+    return count
 
 
 @kernel

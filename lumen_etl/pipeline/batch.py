@@ -8,7 +8,7 @@ import polars as pl
 
 from lumen_etl.headers import Header
 from lumen_etl.native.jit import Buffer, Ints
-from lumen_etl.native.slices import NULL, Slices, address_of, flattened, grouped
+from lumen_etl.native.slices import NULL, Slices, address_of, flattened, grouped, new_buffer
 from lumen_etl.positions import INDEX_BITS, LAST_OPERATION, LAST_TRANSACTION, OPERATION_BITS
 from lumen_etl.ranges import Span
 from lumen_etl.store.tables import CHANGE_CONTEXT, CHANGES, EVENT_CONTEXT, EVENTS
@@ -17,8 +17,8 @@ from lumen_etl.xdr import records, render, tags
 from lumen_etl.xdr.identifiers import contract_addresses
 from lumen_etl.xdr.scan import ScannedLedger
 
-MAX_BATCH_ROWS = 30_000
-_MAX_BATCH_BYTES = 12 << 20
+MAX_BATCH_ROWS = 60_000
+_MAX_BATCH_BYTES = 24 << 20
 _MAX_BATCH_LEDGERS = 1_000
 
 _SLOT = pl.col("position") // (1 << INDEX_BITS)
@@ -43,10 +43,11 @@ class Batch:
     @classmethod
     def of(cls, ledgers: Sequence[ScannedLedger]) -> "Batch":
         headers = [ledger.header for ledger in ledgers]
-        payload = np.concatenate([ledger.payload for ledger in ledgers])
+        payloads = [ledger.payload for ledger in ledgers]
+        payload = np.concatenate(payloads, out=new_buffer(sum(map(len, payloads))))
         table = np.concatenate([ledger.records for ledger in ledgers])
         owner = np.repeat(np.arange(len(ledgers)), [len(ledger.records) for ledger in ledgers])
-        table[:, records.PAYLOAD] += np.cumsum([0, *(len(ledger.payload) for ledger in ledgers)])[owner]
+        table[:, records.PAYLOAD] += np.cumsum([0, *map(len, payloads)])[owner]
         order = np.lexsort((table[:, records.POSITION], owner))
         is_event = table[order, records.IS_EVENT] == 1
         events, changes = (

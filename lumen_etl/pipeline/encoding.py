@@ -15,8 +15,8 @@ from lumen_etl.pipeline.transform import Constants, run_plugins
 from lumen_etl.ranges import Span
 from lumen_etl.store.database import Database
 from lumen_etl.store.executables import Sightings
+from lumen_etl.store.loading import EncodedRows
 from lumen_etl.store.scope import Scope
-from lumen_etl.store.staging import EncodedRows
 from lumen_etl.store.tables import TableSpec
 from lumen_etl.xdr.scan import ScannedLedger
 
@@ -49,7 +49,7 @@ class Encoder:
             codes = [_read_code(wasm) for ledger in group for wasm in ledger.wasms]
             return replace(self._encode(batch), sightings=sightings_in(batch), codes=codes)
 
-        return ordered_map(encode, in_batches(ledgers), threads=_THREADS, ahead=_THREADS + 1)
+        return ordered_map(encode, in_batches(ledgers), threads=_THREADS, ahead=_THREADS + 2)
 
     def from_database(self, scope: Scope) -> Generator[EncodedBatch]:
         return stored.map_batches(self._encode, self.database, scope, self.plugins, _THREADS)

@@ -23,9 +23,9 @@ from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.rpc import RpcClient, TooOldError
 from lumen_etl.store import executables, progress, segments
 from lumen_etl.store.database import Connection, Database, Lock, lock_holders
+from lumen_etl.store.loading import RejectedRowsError
 from lumen_etl.store.schema import declare_tables
 from lumen_etl.store.scope import Scope
-from lumen_etl.store.staging import RejectedRowsError
 from lumen_etl.store.tables import EVENTS, RAW_TABLES
 from lumen_etl.store.writer import InputsChangedError, SegmentWriter
 

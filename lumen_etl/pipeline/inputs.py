@@ -11,9 +11,21 @@ from lumen_etl.store.tables import CHANGES, EVENTS
 from lumen_etl.xdr.identifiers import row_ids
 
 
+class Anchor:
+    """Rows from which a function's own rows come."""
+
+    def __init__(self, rows: pl.DataFrame) -> None:
+        self.rows = rows
+
+    @cached_property
+    def for_authors(self) -> pl.DataFrame:
+        return _for_authors(self.rows)
+
+
 class Inputs:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
+        self._anchors: dict[object, Anchor] = {}
 
     @cached_property
     def _by_name(self) -> dict[str | None, pl.Series]:
@@ -21,23 +33,19 @@ class Inputs:
         numbered = self._batch.events.with_row_index().filter("wanted").group_by("event_name").agg("index")
         return dict(zip(numbered["event_name"], numbered["index"], strict=True))
 
-    @cached_property
-    def _changes(self) -> pl.DataFrame:
-        return _with_ids(self._batch.changes.filter("wanted"), CHANGES.id_column)
-
-    def anchor(self, name: str, rule: Rule) -> pl.DataFrame:
-        if name == "changes":
-            frame = self._changes
-        elif rule.event_names:
-            rows = [self._by_name[name] for name in set(rule.event_names) if name in self._by_name]
-            frame = _with_ids(self._batch.events[pl.concat(rows).sort()], "event_id") if rows else self._no_events
-        else:
-            frame = _with_ids(self._batch.events.filter("wanted"), EVENTS.id_column)
-        return frame.filter(pl.col("contract_id").is_in(rule.contracts)) if rule.contracts else frame
-
-    @cached_property
-    def _no_events(self) -> pl.DataFrame:
-        return _with_ids(self._batch.events.clear(), EVENTS.id_column)
+    def anchor(self, name: str, rule: Rule) -> Anchor:
+        """Functions that come to the same rows share them."""
+        present = frozenset(self._by_name.keys() & rule.event_names) if name == "events" and rule.event_names else None
+        if (key := (name, present, rule.contracts)) not in self._anchors:
+            rows, spec = (self._batch.changes, CHANGES) if name == "changes" else (self._batch.events, EVENTS)
+            if present is None:
+                rows = rows.filter("wanted")
+            else:
+                rows = rows[pl.concat(self._by_name[own] for own in present).sort()] if present else rows.clear()
+            if rule.contracts:
+                rows = rows.filter(pl.col("contract_id").is_in(rule.contracts))
+            self._anchors[key] = Anchor(_with_ids(rows, spec.id_column))
+        return self._anchors[key]
 
     @cached_property
     def _operations(self) -> dict[str, tuple[pl.DataFrame, pl.Series, str]]:
@@ -46,17 +54,17 @@ class Inputs:
             name: (rows, rows.select(OPERATION_ID).to_series(), spec.id_column) for name, (rows, spec) in raw.items()
         }
 
-    def in_operations(self, name: str, anchors: Iterable[pl.DataFrame]) -> pl.DataFrame:
-        matched = pl.concat(frame.select(operation=OPERATION_ID) for frame in anchors)["operation"]
+    def in_operations(self, name: str, anchors: Iterable[Anchor]) -> pl.DataFrame:
+        matched = pl.concat(anchor.rows.select(operation=OPERATION_ID) for anchor in anchors)["operation"]
         rows, operations, id_column = self._operations[name]
-        return _with_ids(rows.filter(operations.is_in(matched.implode())), id_column)
+        return _for_authors(_with_ids(rows.filter(operations.is_in(matched.implode())), id_column))
 
 
 def _with_ids(frame: pl.DataFrame, id_column: str) -> pl.DataFrame:
     return frame.drop("wanted").with_columns(row_ids(frame["ledger"], frame["position"]).alias(id_column))
 
 
-def for_authors(frame: pl.DataFrame) -> pl.DataFrame:
+def _for_authors(frame: pl.DataFrame) -> pl.DataFrame:
     return frame.with_columns(
         pl.col("tx_hash").bin.encode("hex"), tx_index=TX_INDEX, op_index=OP_INDEX, operation_id=OPERATION_ID
     )

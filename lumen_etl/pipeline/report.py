@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from lumen_etl.errors import LumenError, PluginError, UnavailableError
-from lumen_etl.store.staging import Outcome
+from lumen_etl.store.comparison import Outcome
 
 
 @dataclass

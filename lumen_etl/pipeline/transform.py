@@ -11,7 +11,7 @@ from lumen_etl.errors import PluginError
 from lumen_etl.networks import Network
 from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.catalog import PluginTable
-from lumen_etl.pipeline.inputs import Inputs, for_authors
+from lumen_etl.pipeline.inputs import Anchor, Inputs
 from lumen_etl.plugin.tables import Extension, Rule
 from lumen_etl.positions import format_id
 from lumen_etl.ranges import Span
@@ -90,9 +90,9 @@ class _Run:
     ) -> None:
         self._spec, self._rule, self._inputs, self._constants = spec, rule, inputs, constants
         self._names = rule.inputs
-        self._anchors = {name: rows for name, rows in upstream.items() if name in self._names}
+        self._anchors = {name: Anchor(rows) for name, rows in upstream.items() if name in self._names}
         self._anchors |= {name: inputs.anchor(name, rule) for name in ("events", "changes") if name in self._names}
-        self.has_input = any(len(frame) for frame in self._anchors.values())
+        self.has_input = any(len(anchor.rows) for anchor in self._anchors.values())
 
     def rows(self) -> pl.DataFrame:
         outcome = self._attempt(self._anchors)
@@ -100,12 +100,12 @@ class _Run:
             raise self._diagnose(outcome)
         return outcome
 
-    def _attempt(self, anchors: Mapping[str, pl.DataFrame]) -> pl.DataFrame | BaseException:
+    def _attempt(self, anchors: Mapping[str, Anchor]) -> pl.DataFrame | BaseException:
         def given(name: str) -> object:
             if name in anchors:
-                return for_authors(anchors[name])
+                return anchors[name].for_authors.clone()  # A function may change its frame in place.
             if name.startswith("operation_"):
-                return for_authors(self._inputs.in_operations(name, anchors.values()))
+                return self._inputs.in_operations(name, anchors.values())
             return getattr(self._constants, name)
 
         try:
@@ -115,13 +115,13 @@ class _Run:
 
     def _diagnose(self, error: BaseException) -> PluginError:
         """Halves the input for as long as one half fails."""
-        places = pl.concat(frame.select("ledger", "position") for frame in self._anchors.values()).unique()
+        places = pl.concat(anchor.rows.select("ledger", "position") for anchor in self._anchors.values()).unique()
         places = places.sort("ledger", "position")
         while len(places) > 1:
             for half in (places[: len(places) // 2], places[len(places) // 2 :]):
                 rows = {
-                    name: f.join(half, on=half.columns, how="semi", maintain_order="left")
-                    for name, f in self._anchors.items()
+                    name: Anchor(anchor.rows.join(half, on=half.columns, how="semi", maintain_order="left"))
+                    for name, anchor in self._anchors.items()
                 }
                 if isinstance(outcome := self._attempt(rows), BaseException):
                     places, error = half, outcome
@@ -138,7 +138,7 @@ class _Run:
         row = self._spec.id_column.removesuffix("_id")
         return PluginError(f"{who} failed at ledger {Span(first[0], last[0])}, {row} {ids}{source}: {reason}")
 
-    def _checked(self, result: object, anchors: Mapping[str, pl.DataFrame]) -> pl.DataFrame:
+    def _checked(self, result: object, anchors: Mapping[str, Anchor]) -> pl.DataFrame:
         spec = self._spec
         frame = result.collect() if isinstance(result, pl.LazyFrame) else result
         if not isinstance(frame, pl.DataFrame):
@@ -161,9 +161,9 @@ class _Run:
             raise PluginError(f"it returned several rows for {repeated}; declare a `key` that tells them apart")
         return rows
 
-    def _placed(self, frame: pl.DataFrame, id_column: str, anchors: Mapping[str, pl.DataFrame]) -> pl.DataFrame:
+    def _placed(self, frame: pl.DataFrame, id_column: str, anchors: Mapping[str, Anchor]) -> pl.DataFrame:
         """The table's columns, and where each row came from."""
-        origins = [rows.select(id_column, *_ORIGIN) for rows in anchors.values() if id_column in rows.columns]
+        origins = [a.rows.select(id_column, *_ORIGIN) for a in anchors.values() if id_column in a.rows.columns]
         if not origins:
             raise PluginError(f"it returned a null {self._spec.id_column}")
         is_raw = len(anchors) == 1 and anchors.keys() <= {"events", "changes"}

@@ -81,4 +81,4 @@ def broken_links(connection: Connection, span: Span) -> Ranges:
            where before = sequence - 1 and parent <> previous_hash""",
         [span.first - 1, span.last],
     )
-    return Ranges((sequence, sequence) for (sequence,) in rows)
+    return Ranges.of(sequence for (sequence,) in rows)

@@ -6,6 +6,8 @@ from psycopg import sql
 
 from lumen_etl.store.tables import ORIGIN, SQL_TYPES, Column, TableSpec
 
+CREATED_AT = sql.SQL("created_at timestamptz not null default now()")
+
 
 def physical(name: str) -> sql.Identifier:
     return sql.Identifier("lumen_rows", name)
@@ -15,8 +17,13 @@ def names(columns: Iterable[str]) -> sql.Composed:
     return sql.SQL(", ").join(map(sql.Identifier, columns))
 
 
+def sent_columns(spec: TableSpec) -> list[str]:
+    """The fields of an encoded row."""
+    return [*(column.name for column in spec.stored_columns), "digest"]
+
+
 def column_names(spec: TableSpec) -> list[str]:
-    return ["digest", "created_at", *(column.name for column in spec.stored_columns)]
+    return [*sent_columns(spec), "created_at"]
 
 
 def all_columns(spec: TableSpec) -> sql.Composed:
@@ -40,20 +47,24 @@ def column_definition(column: Column) -> sql.Composed:
     return sql.SQL("{} " + sql_type + collation + required).format(sql.Identifier(column.name))
 
 
+def sent_definitions(spec: TableSpec) -> sql.Composed:
+    return sql.SQL(", ").join([sql.SQL("digest int8 not null"), *map(column_definition, spec.stored_columns)])
+
+
 def definitions(spec: TableSpec) -> sql.Composed:
-    own = sql.SQL("digest int8 not null, created_at timestamptz not null default now()")
-    return sql.SQL(", ").join([own, *map(column_definition, spec.stored_columns)])
+    return sql.SQL("{}, {}").format(sent_definitions(spec), CREATED_AT)
 
 
 def index_name(table: str, number: int) -> str:
     return f"{table}${number}"
 
 
-def index_statements(table: str, indexes: Sequence[Sequence[str]]) -> list[sql.Composed]:
+def index_statements(table: str, indexes: Sequence[Sequence[str]], *, packed: bool = False) -> list[sql.Composed]:
     """The first index is the table's unique key."""
     return [
         sql.SQL(
-            "create index {} on {} ({})" if number else "create unique index {} on {} ({}) nulls not distinct"
+            ("create index {} on {} ({})" if number else "create unique index {} on {} ({}) nulls not distinct")
+            + (" with (fillfactor = 100)" if packed else "")
         ).format(sql.Identifier(index_name(table, number)), physical(table), names(dict.fromkeys(columns)))
         for number, columns in enumerate(indexes)
     ]

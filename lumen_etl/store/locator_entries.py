@@ -109,4 +109,4 @@ class PendingEntries:
                 ),
             ]
         )
-        wire.copy_in(connection, sql.Identifier("lumen", "locators"), _COLUMNS, data)
+        wire.copy_in(connection, sql.Identifier("lumen", "locators"), _COLUMNS, [data])

@@ -21,6 +21,14 @@ def has_layout(name: str, spec: TableSpec) -> bool:
     return name.split("$")[2].startswith(spec.layout)
 
 
+def indexes(spec: TableSpec) -> list[tuple[str, ...]]:
+    """A locator names the ledgers of a located value, so its index does without them: PostgreSQL then stores an
+    address once for the segment and not once for each ledger, in a quarter of the space."""
+    located = {(name,) for name in spec.located_columns}
+    own = [index if index in located else (*index, "ledger") for index in spec.indexes]
+    return [("ledger", "position", *spec.key), ("contract_id", "ledger"), *own]
+
+
 def attached(connection: Connection, table: str, segment: int | None = None) -> list[str]:
     """The names of a table's segments, or of one of them, newest first."""
     prefix = f"{table}$" if segment is None else f"{table}${segment:010d}$"

@@ -8,7 +8,7 @@ from psycopg import sql
 
 from lumen_etl.native.jit import Buffer, Ints, kernel
 from lumen_etl.native.memory import get_u8, move, put16, put32, put64
-from lumen_etl.native.slices import NULL, Slices, address_of, flattened, grouped, scratch
+from lumen_etl.native.slices import NULL, Slices, address_of, flattened, grouped, new_buffer, scratch
 from lumen_etl.store.database import Connection
 from lumen_etl.store.ddl import names
 from lumen_etl.store.hash_columns import hash_slices
@@ -39,7 +39,7 @@ def join_fields(fields: Sequence[Slices]) -> tuple[Slices, Buffer]:
     """COPY rows of already encoded fields: each row, and all of them together."""
     addresses, sizes = np.stack([f.addresses for f in fields]), np.stack([f.sizes for f in fields])
     row_sizes = np.maximum(sizes, 0).sum(axis=0) + 2 + 4 * len(fields)
-    data = np.empty(row_sizes.sum(), np.uint8)
+    data = new_buffer(int(row_sizes.sum()))
     _join(addresses, sizes, address_of(data))
     return Slices(address_of(data) + np.cumsum(row_sizes) - row_sizes, row_sizes, data), data
 
@@ -52,13 +52,20 @@ def encode_arrays(items: Slices, counts: Ints, item_oid: int) -> Slices:
 
 
 def copy_in(
-    connection: Connection, table: sql.Identifier, columns: Iterable[str], data: Buffer, *, freeze: bool = False
+    connection: Connection,
+    table: sql.Identifier,
+    columns: Iterable[str],
+    parts: Iterable[Buffer],
+    *,
+    freeze: bool = False,
 ) -> None:
     """`freeze` needs a table made in this transaction, and saves the later vacuum that would rewrite it."""
     statement = sql.SQL("copy {} ({}) from stdin (format binary, freeze {})").format(table, names(columns), freeze)
     with connection.cursor().copy(statement) as copy:
-        for part in (_SIGNATURE, data.data, _TRAILER):
-            copy.write(part)
+        copy.write(_SIGNATURE)
+        for part in parts:
+            copy.write(part.data)
+        copy.write(_TRAILER)
 
 
 def read_frame(connection: Connection, columns: Sequence[Column], rows: sql.Composable) -> pl.DataFrame:

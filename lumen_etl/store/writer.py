@@ -7,31 +7,36 @@ their coverage: as the segment itself if they are many, or merged into it if the
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Self
 
 from psycopg import errors, sql
 
-from lumen_etl.concurrency import CORES, ordered_map
+from lumen_etl.concurrency import CORES
 from lumen_etl.contracts.spec import Code
 from lumen_etl.contracts.timeline import Sighting
 from lumen_etl.errors import StoreError
 from lumen_etl.headers import Header
 from lumen_etl.store import chain, executables, latest, progress, rewinds, segments, specs, summaries
+from lumen_etl.store.comparison import Outcome
 from lumen_etl.store.coverage import OUTDATED, read_coverage, record_coverage, watched_ledgers
 from lumen_etl.store.database import Connection, Database, Lock, lock_for_transaction
+from lumen_etl.store.loading import EncodedRows, NewRows, RejectedRowsError, blaming
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
-from lumen_etl.store.staging import EncodedRows, Outcome, RejectedRowsError, StagedTable, blaming
+from lumen_etl.store.staging import Replacement
 from lumen_etl.store.tables import EVENTS, RAW_TABLES, TableSpec
 
 PLUGIN_SOURCE = "plugin"
 _ROWS_WORTH_A_CONNECTION = 50_000
 _MAX_INDEX_BUILDERS = 6
 _SWAP_ATTEMPTS = 3
+# A sort that stays in the processor's cache, and then merges, beats one that fills memory.
 _SESSION = """
-set maintenance_work_mem = '256MB'; set work_mem = '64MB'; set default_statistics_target = 10; set jit = off;
+set maintenance_work_mem = '16MB'; set work_mem = '64MB'; set default_statistics_target = 10; set jit = off;
 set statement_timeout = 0; set lock_timeout = 0; set idle_in_transaction_session_timeout = 0;
 set default_transaction_isolation = 'read committed'
 """
@@ -50,7 +55,9 @@ class SegmentWriter:
         self.segment = database.segment_of(first_ledger)
         self._database = database
         self._connection = connection
-        self._tables = {spec.name: StagedTable(self._connection, spec, self.segment) for spec in tables}
+        self._specs = {spec.name: spec for spec in tables}
+        self._rows = {spec.name: NewRows(connection, spec, self.segment) for spec in tables}
+        self._tables: dict[str, Replacement] = {}
         self._headers: list[Header] = []
         self._sightings: dict[str, list[Sighting]] = defaultdict(list)
         self._codes: dict[str, Code] = {}
@@ -63,8 +70,8 @@ class SegmentWriter:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        for table in self._tables.values():
-            table.entries.close()
+        for rows in self._rows.values():
+            rows.entries.close()
         if self._published:
             self._connection.execute("select pg_advisory_unlock(%s, %s)", [Lock.SEGMENT.value, self.segment.first])
         else:
@@ -82,36 +89,42 @@ class SegmentWriter:
             chain.check(self._connection, headers)  # Refuses a stranger before loading a whole segment of it.
         self._headers += headers
         for name, encoded in rows.items():
-            if name in self._tables:
-                self._tables[name].add(encoded)
+            if name in self._rows:
+                self._rows[name].add(encoded)
 
     def withdraw(self, table: str) -> None:
         """Leaves a table as it was."""
-        if staged := self._tables.pop(table, None):
-            staged.discard()
-            staged.entries.close()
+        if rows := self._rows.pop(table, None):
+            rows.drop()
+            rows.entries.close()
 
-    def publish(self, scope: Scope, source: str | None) -> dict[str, Outcome]:
+    def publish(self, scope: Scope, source: str | None, *, distrust: bool = False) -> dict[str, Outcome]:
         self._connection.execute("select pg_advisory_lock(%s, %s)", [Lock.SEGMENT.value, self.segment.first])
         if not self._headers and self._inputs_changed(scope):
             raise InputsChangedError(f"ledgers {scope.span} were rewritten during a rebuild; run it again")
-        outcomes = {name: table.prepare(scope) for name, table in self._tables.items()}
-        self._index_and_commit()
-        for attempt in itertools.count(1):
-            try:
-                self._commit(scope, source, outcomes)
-                break
-            except errors.LockNotAvailable:
-                time.sleep(min(0.2 * attempt, 5))
-            if attempt == _SWAP_ATTEMPTS:
-                # A long query is reading the table. Merging is slower, but waits for nobody.
-                for table in self._tables.values():
-                    table.swap &= not table.can_merge
+        self._tables = {
+            name: Replacement(self._connection, self._specs[name], self.segment, scope, rows, distrust=distrust)
+            for name, rows in self._rows.items()
+        }
+        outcomes = {name: table.outcome for name, table in self._tables.items()}
+        with self._indexing() as builds:
+            for attempt in itertools.count(1):
+                try:
+                    self._commit(scope, source, outcomes, builds)
+                    break
+                except errors.LockNotAvailable:
+                    time.sleep(min(0.2 * attempt, 5))
+                if attempt == _SWAP_ATTEMPTS:
+                    # A long query is reading the table. Merging is slower, but waits for nobody.
+                    for table in self._tables.values():
+                        table.swap &= not table.can_merge
         self._published = True
         return outcomes
 
-    def _index_and_commit(self) -> None:
-        """Large tables get a connection for each index: that fills the cores better than parallel workers do."""
+    @contextmanager
+    def _indexing(self) -> Iterator[list[Future[None]]]:
+        """Commits the staged tables. Large ones get a connection for each index, which fills the cores better than
+        parallel workers do, and those builds go on during the block."""
         tables = sorted(self._tables.values(), key=lambda table: -table.rows_to_index)
         builds = [(table, statement) for table in tables for statement in reversed(table.index_statements())]
         large = [(table, statement) for table, statement in builds if table.rows_to_index >= _ROWS_WORTH_A_CONNECTION]
@@ -119,15 +132,18 @@ class SegmentWriter:
             with blaming(table.spec):
                 self._connection.execute(statement)
         self._connection.execute("commit")
-        builders = min(CORES, len(large), _MAX_INDEX_BUILDERS)
+        builders = max(min(CORES, len(large), _MAX_INDEX_BUILDERS), 1)
 
-        def build(job: tuple[StagedTable, sql.Composed]) -> None:
-            with blaming(job[0].spec), self._database.connect() as connection:
+        def build(table: Replacement, statement: sql.Composed) -> None:
+            with blaming(table.spec), self._database.connect() as connection:
                 connection.execute(f"{_SESSION}; set max_parallel_maintenance_workers = {CORES // builders - 1}")
-                connection.execute(job[1])
+                connection.execute(statement)
 
-        if large:
-            list(ordered_map(build, large, threads=builders, ahead=len(large)))
+        pool = ThreadPoolExecutor(builders)
+        try:
+            yield [pool.submit(build, *job) for job in large]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def _inputs_changed(self, scope: Scope) -> bool:
         """Whether the raw rows that a rebuild read have since been rewritten, or dropped by retention."""
@@ -138,10 +154,14 @@ class SegmentWriter:
         held = read_coverage(self._connection, EVENTS.name, scope.span).current(EVENTS.code_version, scope.contracts)
         return held.size < scope.span.size
 
-    def _commit(self, scope: Scope, source: str | None, outcomes: Mapping[str, Outcome]) -> None:
+    def _commit(
+        self, scope: Scope, source: str | None, outcomes: Mapping[str, Outcome], builds: Iterable[Future[None]]
+    ) -> None:
         connection = self._connection
         with connection.transaction():
-            gains = {name: table.apply(scope) for name, table in self._tables.items()}
+            gains = {name: table.apply() for name, table in self._tables.items()}
+            for build in builds:
+                build.result()
             lock_for_transaction(connection, Lock.PUBLISH)
             declared = declared_tables(connection)
             if self._headers:

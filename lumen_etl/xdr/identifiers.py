@@ -11,9 +11,13 @@ from lumen_etl.xdr.text import CONTRACT_VERSION, MINUS, put_digits, put_strkey
 
 def contract_addresses(hashes: Slices) -> pl.Series:
     """A null hash gives the empty string, as Stellar RPC does for an event without a contract."""
+    return hashes.mapped(_strkeys).text()
+
+
+def _strkeys(hashes: Slices) -> Slices:
     out, target = Slices.allocate(len(hashes), 56 * len(hashes) + 256)
     _put_contracts(hashes.addresses, hashes.sizes, target, out.addresses, out.sizes)
-    return out.text()
+    return out
 
 
 def row_ids(ledgers: pl.Series, positions: pl.Series) -> pl.Series:

@@ -1,6 +1,7 @@
 """ScVal to JSON, by the rules in docs/tables.md."""
 
 import base64
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -52,7 +53,7 @@ _SIGNED = 1 << tags.I32 | 1 << tags.I64 | 1 << tags.I128 | 1 << tags.I256
 
 def to_json(values: Slices) -> pl.Series:
     """JSON text for each ScVal. One that is malformed or nested too deeply is given as its XDR."""
-    rendered = _run(values, NULL).text()
+    rendered = values.mapped(partial(_run, plain_tags=NULL)).text()
     if len(failed := (rendered.is_null() & pl.Series(values.sizes >= 0)).arg_true()):
         raw = values.take(failed.to_numpy().astype(np.int64)).binary()
         rendered.scatter(failed, [f'{{"_type":"unknown","xdr":"{base64.b64encode(xdr).decode()}"}}' for xdr in raw])
@@ -61,7 +62,7 @@ def to_json(values: Slices) -> pl.Series:
 
 def to_text(values: Slices, *accepted_tags: int) -> pl.Series:
     """What is inside the JSON string of each scalar with one of these tags, unescaped; null for other values."""
-    return _run(values, sum(1 << tag for tag in accepted_tags)).text()
+    return values.mapped(partial(_run, plain_tags=sum(1 << tag for tag in accepted_tags))).text()
 
 
 def json_of(values: pl.Series) -> pl.Series:

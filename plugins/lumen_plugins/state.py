@@ -45,11 +45,13 @@ def contract_state(changes: pl.DataFrame) -> pl.DataFrame:
 def contract_data(changes: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     """One row for each change to a storage entry other than the instance."""
     entries = changes.filter(~key().is_instance_key())
-    places = entries.select("contract_id", "key", "durability").rows()
+    places = entries.select(place := ["contract_id", "key", "durability"]).unique()
+    hashes = places.with_columns(
+        key_hash=pl.Series([_sha256(base64.b64encode(xdr)) for xdr in places["key"].to_list()], dtype=pl.String),
+        ledger_key_hash=pl.Series([_sha256(_ledger_key(*row)) for row in places.rows()], dtype=pl.String),
+    )
     symbol = pl.coalesce(key().symbol(), key().item(0).symbol()).str.to_lowercase()
-    return entries.with_columns(
-        key_hash=pl.Series([_sha256(base64.b64encode(xdr)) for _, xdr, _ in places], dtype=pl.String),
-        ledger_key_hash=pl.Series([_sha256(_ledger_key(*place)) for place in places], dtype=pl.String),
+    return entries.join(hashes, on=place, maintain_order="left").with_columns(
         label=pl.when(holder(settings).is_not_null()).then(pl.lit("balance")).otherwise(symbol),
         key=key().json(),
         value=value().json(),
