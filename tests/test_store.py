@@ -8,7 +8,7 @@ import pytest
 
 from lumen_etl.errors import ChainError, ConfigError, StoreError
 from lumen_etl.ranges import Ranges
-from lumen_etl.store import staging, writer
+from lumen_etl.store import loading, staging, writer
 from lumen_etl.store.database import connect
 from lumen_etl.testing import Chain, account, transfer, write_lake
 from lumen_etl.testing.economy import POOL, TOKEN, USDC, XLM
@@ -22,6 +22,7 @@ def site(request, site, monkeypatch):
     if request.param == "swap":
         monkeypatch.setattr(staging, "_MIN_ROWS_TO_SWAP", 1)
         monkeypatch.setattr(staging, "_BULK_ADVANTAGE", 10**6)
+        monkeypatch.setattr(loading, "_BYTES_WORTH_A_CONNECTION", 8000)
         monkeypatch.setattr(writer, "_ROWS_WORTH_A_CONNECTION", 60)
     site.install(*ALL_TABLES)
     return site

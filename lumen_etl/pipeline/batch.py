@@ -17,8 +17,8 @@ from lumen_etl.xdr import records, render, tags
 from lumen_etl.xdr.identifiers import contract_addresses
 from lumen_etl.xdr.scan import ScannedLedger
 
-MAX_BATCH_ROWS = 60_000
-_MAX_BATCH_BYTES = 24 << 20
+MAX_BATCH_ROWS = 80_000
+_MAX_BATCH_BYTES = 32 << 20
 _MAX_BATCH_LEDGERS = 1_000
 
 _SLOT = pl.col("position") // (1 << INDEX_BITS)

@@ -49,7 +49,7 @@ class Encoder:
             codes = [_read_code(wasm) for ledger in group for wasm in ledger.wasms]
             return replace(self._encode(batch), sightings=sightings_in(batch), codes=codes)
 
-        return ordered_map(encode, in_batches(ledgers), threads=_THREADS, ahead=_THREADS + 2)
+        return ordered_map(encode, in_batches(ledgers), threads=_THREADS, ahead=_THREADS + 1)
 
     def from_database(self, scope: Scope) -> Generator[EncodedBatch]:
         return stored.map_batches(self._encode, self.database, scope, self.plugins, _THREADS)

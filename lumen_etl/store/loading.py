@@ -1,7 +1,7 @@
 """One table's new rows on their way into PostgreSQL."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 import polars as pl
@@ -17,8 +17,7 @@ from lumen_etl.store.ddl import CREATED_AT, physical, sent_columns, sent_definit
 from lumen_etl.store.locator_entries import PendingEntries, entries_of
 from lumen_etl.store.tables import RAW_TABLES, TableSpec
 
-# Each COPY leaves up to half a megabyte of empty pages behind it, so it should be far larger than that.
-_BYTES_PER_COPY = 96 << 20
+_BYTES_WORTH_A_CONNECTION = 24 << 20
 _SUMMARIES_KEPT = 50
 
 
@@ -58,22 +57,32 @@ class EncodedRows:
 
 
 class NewRows:
-    """Held in memory while they are few, and staged in an unindexed table of their own when they are many."""
+    """Held in memory while they are few. Many are staged in an unindexed table, through a connection of their own
+    that stays in one COPY: each COPY would leave up to half a megabyte of empty pages behind it."""
 
-    def __init__(self, connection: Connection, spec: TableSpec, segment: Span) -> None:
+    def __init__(
+        self, connection: Connection, connect: Callable[[], Connection], spec: TableSpec, segment: Span
+    ) -> None:
         self.count = 0
         self.table = segments.new_name(spec, segment.first)
         self.is_staged = False
         self.entries = PendingEntries(segment.first)
-        self._connection, self._spec, self._segment = connection, spec, segment
+        self.connection = self._shared = connection
+        """The one that sees the staged table until it is committed."""
+        self._connect, self._spec, self._segment = connect, spec, segment
         self._held: list[Buffer] = []
         self._summaries: list[pl.DataFrame] = []
+        self._copy: psycopg.Copy | None = None
+        self._copying = ExitStack()
 
     def add(self, rows: EncodedRows) -> None:
         self.count += rows.count
         self._held.append(rows.data)
-        if sum(map(len, self._held)) >= _BYTES_PER_COPY:
-            self._stage_held()
+        if not self.is_staged and sum(map(len, self._held)) >= _BYTES_WORTH_A_CONNECTION:
+            self.connection = self._connect()
+            self.connection.execute("begin")
+            self._create()
+        self._pass_on()
         self._summaries.append(rows.summary)
         if len(self._summaries) > _SUMMARIES_KEPT:
             self._summaries = [self.summary]
@@ -85,27 +94,38 @@ class NewRows:
 
     def stage_all(self) -> None:
         """Once, after the last rows."""
-        self._stage_held()
-        # Added after the rows, its value is kept once in the catalog and not in each of them.
-        self._connection.execute(sql.SQL("alter table {} add {}").format(physical(self.table), CREATED_AT))
-
-    def _stage_held(self) -> None:
         if not self.is_staged:
-            # The check spares ATTACH a scan of the rows.
-            self._connection.execute(
-                sql.SQL("create table {} ({}, check (ledger >= {} and ledger < {}))").format(
-                    physical(self.table), sent_definitions(self._spec), self._segment.first, self._segment.last + 1
-                )
-            )
-            self.is_staged = True
-        self.send_held(self.table, freeze=True)
-        self._held = []
+            self._create()
+        with blaming(self._spec), self._copying:
+            self._pass_on()
+        # Added after the rows, its value is kept once in the catalog and not in each of them.
+        self.connection.execute(sql.SQL("alter table {} add {}").format(physical(self.table), CREATED_AT))
 
-    def send_held(self, table: str, *, freeze: bool = False) -> None:
+    def _create(self) -> None:
+        table, (first, last) = physical(self.table), self._segment
+        # The check spares ATTACH a scan of the rows.
+        statement = sql.SQL("create table {} ({}, check (ledger >= {} and ledger < {}))")
+        self.connection.execute(statement.format(table, sent_definitions(self._spec), first, last + 1))
+        self.is_staged = True
+        self._copy = self._copying.enter_context(
+            wire.copying(self.connection, table, sent_columns(self._spec), freeze=True)
+        )
+
+    def _pass_on(self) -> None:
+        while self._copy and self._held:
+            self._copy.write(self._held.pop(0).data)
+
+    def send_held(self, table: str) -> None:
+        """Rows that were never staged."""
         if self._held:
-            with blaming(self._spec):
-                wire.copy_in(self._connection, physical(table), sent_columns(self._spec), self._held, freeze=freeze)
+            with blaming(self._spec), wire.copying(self._shared, physical(table), sent_columns(self._spec)) as copy:
+                for data in self._held:
+                    copy.write(data.data)
 
-    def drop(self) -> None:
-        if self.is_staged:
-            self._connection.execute(sql.SQL("drop table {}").format(physical(self.table)))
+    def close(self) -> None:
+        """Rolls back what a connection of its own has not committed."""
+        self.entries.close()
+        with suppress(psycopg.Error):
+            self._copying.close()
+        if self.connection is not self._shared:
+            self.connection.close()

@@ -109,4 +109,5 @@ class PendingEntries:
                 ),
             ]
         )
-        wire.copy_in(connection, sql.Identifier("lumen", "locators"), _COLUMNS, [data])
+        with wire.copying(connection, sql.Identifier("lumen", "locators"), _COLUMNS) as copy:
+            copy.write(data.data)

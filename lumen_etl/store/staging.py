@@ -30,7 +30,7 @@ class Replacement:
         self, connection: Connection, spec: TableSpec, segment: Span, scope: Scope, new: NewRows, *, distrust: bool
     ) -> None:
         self.spec = spec
-        self._connection, self._segment, self._scope, self._new = connection, segment, scope, new
+        self._connection, self._segment, self._scope, self._new = new.connection, segment, scope, new
         self._place = connection, spec.name, segment.first
         self._old = next(iter(segments.attached(*self._place)), None)
         self.can_merge = self._old is not None and segments.has_layout(self._old, spec)
@@ -62,6 +62,7 @@ class Replacement:
             self._run("insert into {new} ({columns}) select {columns} from {old} where not {scope}")
         if self.swap:
             self._run("analyze {new}")
+        self._connection = connection  # What follows is published together.
 
     def _run(self, statement: str) -> psycopg.Cursor[tuple[Any, ...]]:
         return self._connection.execute(
@@ -111,7 +112,7 @@ class Replacement:
                 self._run("delete from {old} where {scope}")
             with blaming(self.spec):
                 self._run("insert into {old} ({columns}) select {columns} from {new} where {scope}")
-            new.drop()
+            self._run("drop table {new}")
         if not self._identical:
             new.entries.store(self._connection, replace=bool(self._replaced) and not self._survivors)
         if self._sums_agree:

@@ -1,10 +1,11 @@
 """Polars columns to and from PostgreSQL's binary format."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import polars as pl
-from psycopg import sql
+from psycopg import Copy, sql
 
 from lumen_etl.native.jit import Buffer, Ints, kernel
 from lumen_etl.native.memory import get_u8, move, put16, put32, put64
@@ -51,20 +52,15 @@ def encode_arrays(items: Slices, counts: Ints, item_oid: int) -> Slices:
     return out
 
 
-def copy_in(
-    connection: Connection,
-    table: sql.Identifier,
-    columns: Iterable[str],
-    parts: Iterable[Buffer],
-    *,
-    freeze: bool = False,
-) -> None:
-    """`freeze` needs a table made in this transaction, and saves the later vacuum that would rewrite it."""
+@contextmanager
+def copying(
+    connection: Connection, table: sql.Identifier, columns: Iterable[str], *, freeze: bool = False
+) -> Iterator[Copy]:
+    """Takes encoded rows. `freeze` needs a table made in this transaction, and saves a later vacuum."""
     statement = sql.SQL("copy {} ({}) from stdin (format binary, freeze {})").format(table, names(columns), freeze)
     with connection.cursor().copy(statement) as copy:
         copy.write(_SIGNATURE)
-        for part in parts:
-            copy.write(part.data)
+        yield copy
         copy.write(_TRAILER)
 
 

@@ -15,7 +15,7 @@ from typing import Self
 
 from psycopg import errors, sql
 
-from lumen_etl.concurrency import CORES
+from lumen_etl.concurrency import CORES, ordered_map
 from lumen_etl.contracts.spec import Code
 from lumen_etl.contracts.timeline import Sighting
 from lumen_etl.errors import StoreError
@@ -56,7 +56,7 @@ class SegmentWriter:
         self._database = database
         self._connection = connection
         self._specs = {spec.name: spec for spec in tables}
-        self._rows = {spec.name: NewRows(connection, spec, self.segment) for spec in tables}
+        self._rows = {spec.name: NewRows(connection, self._connect, spec, self.segment) for spec in tables}
         self._tables: dict[str, Replacement] = {}
         self._headers: list[Header] = []
         self._sightings: dict[str, list[Sighting]] = defaultdict(list)
@@ -71,11 +71,16 @@ class SegmentWriter:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         for rows in self._rows.values():
-            rows.entries.close()
+            rows.close()
         if self._published:
             self._connection.execute("select pg_advisory_unlock(%s, %s)", [Lock.SEGMENT.value, self.segment.first])
         else:
             self._connection.close()  # Rolls back what is unfinished, and frees the segment's lock.
+
+    def _connect(self) -> Connection:
+        connection = self._database.connect()
+        connection.execute(_SESSION)
+        return connection
 
     def add_code(self, sightings: executables.Sightings, codes: Iterable[Code]) -> None:
         """What the next ledgers show of contracts' code."""
@@ -95,8 +100,7 @@ class SegmentWriter:
     def withdraw(self, table: str) -> None:
         """Leaves a table as it was."""
         if rows := self._rows.pop(table, None):
-            rows.drop()
-            rows.entries.close()
+            rows.close()
 
     def publish(self, scope: Scope, source: str | None, *, distrust: bool = False) -> dict[str, Outcome]:
         self._connection.execute("select pg_advisory_lock(%s, %s)", [Lock.SEGMENT.value, self.segment.first])
@@ -130,13 +134,14 @@ class SegmentWriter:
         large = [(table, statement) for table, statement in builds if table.rows_to_index >= _ROWS_WORTH_A_CONNECTION]
         for table, statement in builds[len(large) :]:
             with blaming(table.spec):
-                self._connection.execute(statement)
-        self._connection.execute("commit")
+                self._rows[table.spec.name].connection.execute(statement)
+        loaders = {self._connection, *(rows.connection for rows in self._rows.values())}
+        list(ordered_map(Connection.commit, loaders, threads=len(loaders), ahead=len(loaders), wait=True))
         builders = max(min(CORES, len(large), _MAX_INDEX_BUILDERS), 1)
 
         def build(table: Replacement, statement: sql.Composed) -> None:
-            with blaming(table.spec), self._database.connect() as connection:
-                connection.execute(f"{_SESSION}; set max_parallel_maintenance_workers = {CORES // builders - 1}")
+            with blaming(table.spec), self._connect() as connection:
+                connection.execute(f"set max_parallel_maintenance_workers = {CORES // builders - 1}")
                 connection.execute(statement)
 
         pool = ThreadPoolExecutor(builders)
