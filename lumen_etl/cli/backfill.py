@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from lumen_etl.cli.session import find_sources, open_pipeline
+from lumen_etl.cli.session import find_sources, open_indexed, open_pipeline
 from lumen_etl.errors import ConfigError, LumenError, MissingLedgerError
 from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.assets import IngestConfig, asset_tables
@@ -26,7 +26,6 @@ from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.dates import parse_bound, resolve_span
 from lumen_etl.sources.rpc import TIP_SKEW
 from lumen_etl.store.coverage import ALL_LEDGERS
-from lumen_etl.store.database import open_database
 from lumen_etl.store.gaps import record_wanted
 from lumen_etl.store.progress import read_progress
 from lumen_etl.store.schema import forget_extensions
@@ -63,21 +62,17 @@ def run_backfill(start: str, end: str, *, force: bool) -> None:
 
 
 def run_rebuild(table: str | None, *, force: bool) -> None:
-    settings = load_settings()
-    with open_database(settings) as database:
-        if database.network is None:
-            raise ConfigError("nothing has been indexed yet, so there is nothing to build from")
-        with open_pipeline(Sources(settings, database.network)) as pipeline:
-            catalog = pipeline.catalog
-            chosen = catalog.select([table]) if table else frozenset(catalog.appends)
-            if EVENTS.name in chosen:
-                raise ConfigError("events come from the chain; redo them with `lumen-etl backfill --force`")
-            job = Job(Scope(ALL_LEDGERS), catalog.dependants(chosen), force=force)
-            if force and table:
-                with database.connect() as connection:
-                    forget_extensions(connection, job.tables)
-            steps = plan(pipeline.connection, catalog, job)
-            _run(pipeline, job, steps, IngestConfig(contract_ids=[], force=force), "Nothing is stale or missing.")
+    with open_indexed(load_settings()) as pipeline:
+        catalog = pipeline.catalog
+        chosen = catalog.select([table]) if table else frozenset(catalog.appends)
+        if EVENTS.name in chosen:
+            raise ConfigError("events come from the chain; redo them with `lumen-etl backfill --force`")
+        job = Job(Scope(ALL_LEDGERS), catalog.dependants(chosen), force=force)
+        if force and table:
+            with pipeline.database.connect() as connection:
+                forget_extensions(connection, job.tables)
+        steps = plan(pipeline.connection, catalog, job)
+        _run(pipeline, job, steps, IngestConfig(contract_ids=[], force=force), "Nothing is stale or missing.")
 
 
 def _check_end(sources: Sources, last: int) -> None:

@@ -10,6 +10,7 @@ import typer
 from lumen_etl import __version__
 from lumen_etl.cli.options import Contracts, Lake, Network, Rpc, export
 from lumen_etl.errors import ChainError, LumenError
+from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Span
 
 NEEDS_A_PERSON = 3  # The exit status after which starting again cannot help.
 
@@ -75,6 +76,23 @@ def rebuild(
 
     export(network=network)
     run_rebuild(table, force=force)
+
+
+@app.command()
+def verify(
+    start: Annotated[int, typer.Option("--from", min=0, help="Start with this ledger's partition.")] = FIRST_LEDGER,
+    end: Annotated[int, typer.Option("--to", min=0, max=LAST_LEDGER, help="End with this one's.")] = LAST_LEDGER,
+    network: Network = None,
+    rpc: Rpc = None,
+    lake: Lake = None,
+    stored_only: Annotated[bool, typer.Option("--stored-only", help="Do not compare with the chain.")] = False,
+    repair: Annotated[bool, typer.Option("--repair", help="Redo the bad ledgers.")] = False,
+) -> None:
+    """Check stored rows against their digests and, given a lake or RPC server, against the chain."""
+    from lumen_etl.cli.verify import run_verify
+
+    export(network=network, rpc_url=rpc, lake_url=lake)
+    run_verify(Span(start, end), stored_only=stored_only, repair=repair)
 
 
 @app.command()

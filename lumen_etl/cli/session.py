@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from lumen_etl.cli.options import export
+from lumen_etl.errors import ConfigError
 from lumen_etl.pipeline.catalog import load_catalog
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.settings import Settings, load_settings
@@ -17,6 +18,16 @@ def find_sources(settings: Settings, *, live: bool = False) -> Sources:
         return Sources(settings, live=live)
     with open_database(settings) as database:
         return Sources(settings, database.network, live=live)
+
+
+@contextmanager
+def open_indexed(settings: Settings) -> Iterator[Pipeline]:
+    """On the database's own network, for a command that may never need a source."""
+    with open_database(settings) as database:
+        if database.network is None:
+            raise ConfigError("nothing has been indexed yet")
+        with open_pipeline(Sources(settings, database.network)) as pipeline:
+            yield pipeline
 
 
 @contextmanager

@@ -108,7 +108,7 @@ class Pipeline:
             report.tables[name].error = self._refused[name]
         try:
             for step in steps:
-                self._complete(step, job.with_state, report)
+                self._complete(step, job, report)
         except InputsChangedError:
             return False
         return True
@@ -118,7 +118,7 @@ class Pipeline:
             progress.record_error(connection)
             progress.add_counts(connection, self.sources.take_counts())
 
-    def _complete(self, step: Step, with_state: bool, report: Report) -> None:
+    def _complete(self, step: Step, job: Job, report: Report) -> None:
         first, last = step.scope.span
         refusals = 0
         while first <= last:
@@ -128,8 +128,9 @@ class Pipeline:
             try:
                 span, source = Span(first, last), None
                 if step.from_source:
-                    source, span = self.sources.pick(span, with_state=with_state)
-                first = self._write(Scope(self._next_piece(span), step.scope.contracts), plugins, source, report) + 1
+                    source, span = self.sources.pick(span, with_state=job.with_state)
+                piece = Scope(self._next_piece(span), step.scope.contracts)
+                first = self._write(piece, plugins, source, report, distrust=job.distrust) + 1
                 refusals = 0
             except UnavailableError as error:
                 report.unavailable[error.through] = error
@@ -158,7 +159,7 @@ class Pipeline:
                 last = span.first + self._ledgers_beside_follower - 1
         return Span(span.first, last)
 
-    def _write(self, scope: Scope, plugins: list[str], source: Source | None, report: Report) -> int:
+    def _write(self, scope: Scope, plugins: list[str], source: Source | None, report: Report, *, distrust: bool) -> int:
         """Commits the start of a scope, which usually is all of it. Returns the last ledger committed."""
         specs = [self.catalog.appends[name].spec for name in plugins]
         if source:
@@ -177,7 +178,7 @@ class Pipeline:
                 if source and source.is_live:
                     self.guard.vouch(last, has_hashes=source.has_state)
                 written = Scope(Span(scope.span.first, last), scope.contracts)
-                outcomes = writer.publish(written, source.kind if source else None)
+                outcomes = writer.publish(written, source.kind if source else None, distrust=distrust)
                 for name, outcome in outcomes.items():
                     report.tables[name].add(outcome)
                 rows = max((outcome.rows for outcome in outcomes.values()), default=0)

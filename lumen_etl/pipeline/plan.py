@@ -21,6 +21,8 @@ class Job:
     with_state: bool = True
     """Ledgers that have events but no storage changes are read again."""
     force: bool = False
+    distrust: bool = False
+    """The stored rows may be damaged, so they are compared by content and not by digest."""
 
 
 @dataclass(frozen=True)

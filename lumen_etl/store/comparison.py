@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from psycopg import sql
 
+from lumen_etl.native.jit import Buffer
 from lumen_etl.ranges import Ranges
+from lumen_etl.store import wire
 from lumen_etl.store.coverage import Coverage
 from lumen_etl.store.database import Connection
-from lumen_etl.store.ddl import names, sent_columns
+from lumen_etl.store.ddl import names, physical, sent_columns, sent_definitions
 from lumen_etl.store.rewinds import Rewind
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.tables import TableSpec
@@ -30,6 +32,17 @@ class Outcome:
         passed = list(Ranges.union(differing.values()) & Ranges.union(entry.ledgers for entry in coverage.entries))
         rewind = Rewind(table, passed[0].first, passed[-1].last, sorted(differing)) if passed else None
         return cls(rows, any(coverage.scopes(scope)), next((span.first for span in changed), None), rewind)
+
+
+def unlike(connection: Connection, spec: TableSpec, scope: Scope, expected: Buffer | None) -> Ranges:
+    """The ledgers whose stored rows are not these encoded ones."""
+    table = sql.Identifier("expected")
+    with connection.transaction(force_rollback=True):
+        connection.execute(sql.SQL("create temporary table {} ({})").format(table, sent_definitions(spec)))
+        if expected is not None:
+            with wire.copying(connection, table, sent_columns(spec)) as copy:
+                copy.write(expected.data)
+        return Ranges.union(differences(connection, spec, scope, physical(spec.name), table, by_content=True).values())
 
 
 def differences(

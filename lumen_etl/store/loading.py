@@ -92,12 +92,15 @@ class NewRows:
     def summary(self) -> pl.DataFrame:
         return summaries.combine(self._summaries) if len(self._summaries) > 1 else self._summaries[0]
 
-    def stage_all(self) -> None:
-        """Once, after the last rows."""
-        if not self.is_staged:
-            self._create()
+    def end_copy(self) -> None:
+        """After the last rows. Until then `connection` is busy."""
         with blaming(self._spec), self._copying:
             self._pass_on()
+
+    def stage_all(self) -> None:
+        if not self.is_staged:
+            self._create()
+            self.end_copy()
         # Added after the rows, its value is kept once in the catalog and not in each of them.
         self.connection.execute(sql.SQL("alter table {} add {}").format(physical(self.table), CREATED_AT))
 

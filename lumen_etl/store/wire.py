@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 
 import numpy as np
 import polars as pl
@@ -23,6 +24,7 @@ _TRAILER = b"\xff\xff"
 _EPOCH_MICROSECONDS = 946_684_800_000_000  # PostgreSQL counts from 2000.
 _ARRAY_HEADER = 20
 _DIGEST_FIELD = 12
+_ROWS_PER_CHECK = 10_000
 _FIXED = {Kind.LEDGER: ">i4", Kind.INTEGER: ">i8", Kind.TIMESTAMP: ">i8", Kind.FLOAT: ">f8", Kind.BOOLEAN: "?"}
 _MINUS, _ZERO = b"-0"
 
@@ -31,9 +33,24 @@ def encode_rows(frame: pl.DataFrame, columns: Sequence[Column]) -> tuple[Buffer,
     """COPY rows of the columns, each followed by its digest, and the digests."""
     fields = [_encode(frame[column.name], column.kind) for column in columns]
     rows, data = join_fields([*fields, Slices.of_fixed(scratch(len(frame)))])
-    digests = hash_slices(Slices(rows.addresses, rows.sizes - _DIGEST_FIELD, data))
+    digests = _digests(rows)
     _put_last_words(rows.addresses + rows.sizes, digests)
     return data, digests
+
+
+def _digests(rows: Slices) -> Ints:
+    return hash_slices(Slices(rows.addresses, rows.sizes - _DIGEST_FIELD, rows.owner))
+
+
+def altered_rows(connection: Connection, query: sql.Composed) -> Iterator[bytes]:
+    """The rows that no longer hash to their last column. For types that PostgreSQL gives back as they were sent."""
+    with connection.cursor().copy(sql.SQL("copy ({}) to stdout (format binary)").format(query)) as copy:
+        messages = (bytes(message).removeprefix(_SIGNATURE) for message in copy)
+        rows = (message for message in messages if len(message) > len(_TRAILER))
+        while some := list(islice(rows, _ROWS_PER_CHECK)):
+            series = pl.Series(some)
+            held = series.bin.tail(8).bin.reinterpret(dtype=pl.Int64, endianness="big")
+            yield from series.filter(held != pl.Series(_digests(Slices.of(series))))
 
 
 def join_fields(fields: Sequence[Slices]) -> tuple[Slices, Buffer]:

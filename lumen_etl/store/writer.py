@@ -103,6 +103,8 @@ class SegmentWriter:
             rows.close()
 
     def publish(self, scope: Scope, source: str | None, *, distrust: bool = False) -> dict[str, Outcome]:
+        for rows in self._rows.values():
+            rows.end_copy()
         self._connection.execute("select pg_advisory_lock(%s, %s)", [Lock.SEGMENT.value, self.segment.first])
         if not self._headers and self._inputs_changed(scope):
             raise InputsChangedError(f"ledgers {scope.span} were rewritten during a rebuild; run it again")
