@@ -16,13 +16,14 @@ def contract_address(contract_hash: bytes) -> str:
     return base64.b32encode(body + binascii.crc_hqx(body, 0).to_bytes(2, "little")).decode()
 
 
-def contract_hash(address: str) -> bytes:
+def key_bytes(address: str) -> bytes:
+    """A contract's hash, or an account's public key."""
     return base64.b32decode(address)[1:33]
 
 
 @lru_cache(maxsize=4096)
 def _has_checksum(address: str) -> bool:
-    return contract_address(contract_hash(address)) == address
+    return contract_address(key_bytes(address)) == address
 
 
 def is_contract(address: str) -> bool:

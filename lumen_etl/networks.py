@@ -1,13 +1,11 @@
 """Stellar networks, each identified by its passphrase."""
 
-import base64
-import binascii
 import hashlib
 import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from lumen_etl.addresses import contract_address
+from lumen_etl.addresses import contract_address, is_address, key_bytes
 
 PASSPHRASES = {
     "mainnet": "Public Global Stellar Network ; September 2015",
@@ -60,11 +58,11 @@ def _asset_contract(network: Network, asset: str) -> str | None:
     if asset == "native":
         asset_xdr = bytes(4)
     elif match := _ISSUED_ASSET.fullmatch(asset):
-        code, issuer = match[1].encode(), base64.b32decode(match[2])
-        if binascii.crc_hqx(issuer[:33], 0) != int.from_bytes(issuer[33:], "little"):
+        code, issuer = match[1].encode(), match[2]
+        if not is_address(issuer):
             return None
         kind, width = (1, 4) if len(code) <= 4 else (2, 12)
-        asset_xdr = kind.to_bytes(4) + code.ljust(width, b"\0") + bytes(4) + issuer[1:33]
+        asset_xdr = kind.to_bytes(4) + code.ljust(width, b"\0") + bytes(4) + key_bytes(issuer)
     else:
         return None
     # HashIDPreimage: ENVELOPE_TYPE_CONTRACT_ID, the network, CONTRACT_ID_PREIMAGE_FROM_ASSET, the asset.

@@ -74,6 +74,8 @@ class Settings(BaseSettings):
     """The contracts to index, separated by commas. Empty is all of them."""
     partition_ledgers: int | None = Field(None, ge=1, le=1_000_000)
     """Ledgers in a Dagster partition: 10,000 unless set. A database keeps its first value."""
+    worker_runs: int = Field(0, ge=0, le=1000)
+    """Send this many runs at a time to `lumen-etl worker` processes. With 0, runs stay on this machine."""
     min_free_disk_mb: int = Field(1024, ge=0)
     """Writers pause while the private server's disk has less than this free."""
     api_bind_addr: str = "127.0.0.1:8080"

@@ -86,15 +86,31 @@ class Backend:
         return self._run(self._readers, work)
 
     def write(self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._run(self._writers, lambda held: change(held, *args, **kwargs))
+        """Never run twice: a connection can be lost after its commit."""
+        has_begun = False
 
-    def _run(self, pool: ConnectionPool[Connection], work: Callable[[Connection], T]) -> T:
+        def work(held: Connection) -> T:
+            nonlocal has_begun
+            ConnectionPool.check_connection(held)
+            has_begun = True
+            return change(held, *args, **kwargs)
+
+        return self._run(self._writers, work, lambda: not has_begun)
+
+    def _run(
+        self,
+        pool: ConnectionPool[Connection],
+        work: Callable[[Connection], T],
+        may_repeat: Callable[[], bool] = lambda: True,
+    ) -> T:
         """Runs it again if its connection turns out to be from before a restart of PostgreSQL."""
         try:
             return _borrowing(pool, work)
         except (psycopg.errors.QueryCanceled, psycopg.errors.ProgramLimitExceeded):
             raise
         except psycopg.OperationalError:
+            if not may_repeat():
+                raise
             self._database.connect().close()
             pool.check()
             return _borrowing(pool, work)

@@ -10,6 +10,7 @@ from werkzeug.exceptions import HTTPException
 
 from lumen_api.replies import reply
 from lumen_etl.errors import ArgumentError
+from lumen_etl.store.paging import TooSlowError
 
 _log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def explained(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
-        case ArgumentError():
+        case ArgumentError() | TooSlowError():
             return BadRequestError(str(error))
         case ValidationError():
             problem = error.errors()[0]

@@ -37,7 +37,7 @@ type Query {
   contractState(contractId: String!, limit: Int): [StateVersion!]!
   contractData(contractId: String!, label: String, limit: Int): [DataKey!]!
 }
-type ContractStat { contractId: String! eventCount: Int! firstSeenLedger: Int lastSeenLedger: Int }
+type ContractStat { contractId: String! eventCount: Long! firstSeenLedger: Int lastSeenLedger: Int }
 type Event {
   eventId: String! contractId: String! ledger: Int! ledgerClosedAt: DateTime! eventType: String! eventName: String
   decodedTopics: JSON! decodedValue: JSON enriched: JSON txHash: String! inSuccessfulCall: Boolean!
@@ -139,7 +139,7 @@ def _rows_of(table: str, model: type[Paging], id_column: str) -> Callable[..., R
 
     def resolve(*_: Any, **arguments: Any) -> Row:
         contract = arguments.get("contractId")
-        filters = model.model_validate(_given(arguments, **columns) | _paging(arguments))
+        filters = model.model_validate(_given(arguments | {"first": None}, **columns) | _paging(arguments))
         listing = backend().read(tables.rows, table, None if contract is None else checked_contract(contract), filters)
         return _connection(listing, filters, id_column)
 

@@ -132,7 +132,8 @@ def get_transaction_events(backend: Backend, given: Any) -> Row:
     """A transaction's events, in chain order."""
     listing = backend.read(events.transaction_events, given.tx_hash, given)
     rows = [_brief(row, given) for row in listing.rows]
-    return {"tx_hash": listing.extra["tx_hash"], "count": len(rows), "events": rows}
+    told = {name: listing.extra[name] for name in ("tx_hash", "count", "has_more")}
+    return told | {"complete": listing.extent.is_complete, "events": rows}
 
 
 def _table_tool(table: str, filters: type[Parameters], description: str) -> None:

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import httpx
 from flask import Flask, Response, request
 
-from lumen_api.access import needs
+from lumen_api.access import gate, needs
 from lumen_api.backend import backend
 from lumen_api.errors import BadGatewayError, BadRequestError
 from lumen_etl.errors import ConfigError
@@ -57,7 +57,8 @@ def _forward(client: httpx.Client, url: str, path: str = "") -> Response:
         extensions={"timeout": client.timeout.as_dict()},
     )
     with ExitStack() as stack:
-        stack.enter_context(backend().slow_request())
+        may_wait = path.startswith("v1/") or path.endswith("/stream")
+        stack.enter_context(gate().waiting() if may_wait else backend().slow_request())
         try:
             answer = client.send(outgoing, stream=True)
         except httpx.HTTPError:

@@ -71,6 +71,11 @@ def json_object(text: str) -> dict[str, Any]:
         raise ValueError("not a JSON object") from None
 
 
+def _given_object(given: object) -> dict[str, Any] | None:
+    """A query has it as text, and an MCP call may have it as it is."""
+    return given if given is None or isinstance(given, dict) else json_object(str(given))
+
+
 def clamped(highest: int) -> AfterValidator:
     return AfterValidator(lambda limit: min(max(limit, 1), highest))
 
@@ -78,7 +83,7 @@ def clamped(highest: int) -> AfterValidator:
 Limit = Annotated[int, clamped(MAX_LIMIT), Field(description=f"Clamped to 1-{MAX_LIMIT}.")]
 Time = Annotated[AwareDatetime, BeforeValidator(_rfc3339), AfterValidator(_in_utc)]
 Cursor = Annotated[Place | None, PlainValidator(_cursor), _TEXT, Field(description="The page before's `next_cursor`.")]
-JsonObject = Annotated[dict[str, Any] | None, PlainValidator(json_object), _TEXT]
+JsonObject = Annotated[dict[str, Any] | None, PlainValidator(_given_object), _TEXT]
 AsOf = Annotated[int | None, Field(ge=FIRST_LEDGER - 1, le=LAST_LEDGER, description="As of the end of this ledger.")]
 
 

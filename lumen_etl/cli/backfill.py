@@ -3,20 +3,20 @@
 import os
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing
 
+import dagster as dg
 import typer
-from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from lumen_etl.cli.progress import console, showing_progress
 from lumen_etl.cli.session import find_sources, open_indexed, open_pipeline
 from lumen_etl.errors import ConfigError, LumenError, MissingLedgerError
 from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.assets import IngestConfig, asset_tables
 from lumen_etl.orchestration.mirror import mirror
-from lumen_etl.orchestration.runs import run_partitions
+from lumen_etl.orchestration.runs import backfilling, run_partitions
+from lumen_etl.orchestration.spreading import Spreader
 from lumen_etl.orchestration.storage import open_instance
 from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.ingest import Pipeline
@@ -31,9 +31,6 @@ from lumen_etl.store.progress import read_progress
 from lumen_etl.store.schema import forget_extensions
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.tables import EVENTS
-
-_console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
-_LINE_EVERY_SECS = 10
 
 
 def run_backfill(start: str, end: str, *, force: bool) -> None:
@@ -92,7 +89,7 @@ def _check_end(sources: Sources, last: int) -> None:
 
 def _check_room(pipeline: Pipeline, scopes: list[Scope]) -> None:
     estimate, ledgers = disk.estimate_bytes(pipeline.sources, scopes), sum(scope.span.size for scope in scopes)
-    _console.print(f"{ledgers:,} ledgers of {pipeline.sources.network} to read; about {decimal(estimate)} on disk.")
+    console.print(f"{ledgers:,} ledgers of {pipeline.sources.network} to read; about {decimal(estimate)} on disk.")
     if cluster := pipeline.database.cluster:
         free = disk.free_bytes(cluster.folder)
         if estimate > 2 * free:
@@ -112,7 +109,9 @@ def _run(pipeline: Pipeline, job: Job, steps: list[Step], config: IngestConfig, 
         try:
             if keys:
                 partitions.register(instance, database, [step.scope.span for step in steps])
-                with _progress(pipeline, sum(step.scope.span.size for step in steps)):
+                if pipeline.settings.worker_runs:
+                    return _spread(instance, pipeline, keys, Spreader(instance, assets, config))
+                with showing_progress(pipeline, sum(step.scope.span.size for step in steps)):
                     run_partitions(instance, pipeline, keys, assets, config)
             else:
                 pipeline.run(job)  # Writes nothing, but reports a table that the database refuses.
@@ -122,8 +121,24 @@ def _run(pipeline: Pipeline, job: Job, steps: list[Step], config: IngestConfig, 
     if not keys and not pipeline.totals.problems:
         print(nothing_to_do)
     for problem in pipeline.totals.problems:
-        _console.print(f"error: {problem}")
+        console.print(f"error: {problem}")
     if pipeline.totals.problems:
+        raise typer.Exit(1)
+    return None
+
+
+def _spread(instance: dg.DagsterInstance, pipeline: Pipeline, keys: list[str], spreader: Spreader) -> None:
+    at_once, done = pipeline.settings.worker_runs, 0
+    console.print(f"Sending {len(keys):,} runs to `lumen-etl worker` processes, {at_once} at a time.")
+    with (
+        backfilling(instance, pipeline.database) as connection,
+        closing(spreader.run(connection, keys, at_once)) as endings,
+    ):
+        for partition, problem, is_retried in endings:
+            done += not problem
+            outcome = f"{problem}; sending it again" if is_retried else f"error: {problem}" if problem else "done"
+            console.print(f"{done:,}/{len(keys):,} {partition}: {outcome}")
+    if done < len(keys):
         raise typer.Exit(1)
 
 
@@ -134,35 +149,3 @@ def _summarize(pipeline: Pipeline, started: float) -> None:
         print(f"{name}: {tables[name].rows:,} rows, {tables[name].comparison}")
     if any(table.rows for table in tables.values()):
         print(f"Took {time.monotonic() - started:.1f} s.")
-
-
-@contextmanager
-def _progress(pipeline: Pipeline, total: int) -> Iterator[None]:
-    """A bar on a terminal, and a line now and then in a log."""
-    columns = (
-        BarColumn(),
-        MofNCompleteColumn(),
-        TextColumn("ledgers, {task.description},"),
-        TimeRemainingColumn(),
-        "left",
-    )
-    with Progress(
-        *columns, console=_console, refresh_per_second=4, speed_estimate_period=180, disable=not _console.is_terminal
-    ) as bar:
-        task, started = bar.add_task("starting", total=total), time.monotonic()
-        events_so_far, last_line = 0, started
-
-        def advance(ledgers: int, events: int) -> None:
-            nonlocal events_so_far, last_line
-            events_so_far, now = events_so_far + events, time.monotonic()
-            done = min(int(bar.tasks[0].completed) + ledgers, total)
-            rate = f"{done / (now - started):,.0f} ledgers/s, {events_so_far / (now - started):,.0f} events/s"
-            bar.update(task, completed=done, description=rate if done < total else "indexing")
-            if bar.disable and now - last_line > _LINE_EVERY_SECS:
-                _console.print(
-                    f"{done:,}/{total:,} ledgers, {rate}, {(total - done) * (now - started) / done:,.0f} s left"
-                )
-                last_line = now
-
-        pipeline.on_progress = advance
-        yield

@@ -105,6 +105,15 @@ def follow(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract
 
 
 @app.command()
+def worker(network: Network = None, rpc: Rpc = None, lake: Lake = None) -> None:
+    """Take backfill runs from the database, as one of several machines. See WORKER_RUNS."""
+    from lumen_etl.cli.worker import run_worker
+
+    export(network=network, rpc_url=rpc, lake_url=lake)
+    run_worker()
+
+
+@app.command()
 def serve(
     network: Network = None,
     rpc: Rpc = None,

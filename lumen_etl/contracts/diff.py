@@ -49,8 +49,8 @@ def _compare(old: Iterable[Entry], new: Iterable[Entry]) -> dict[str, list[Any]]
     before, after = _by_name(old), _by_name(new)
     changes: dict[str, list[Any]] = {"added": [], "removed": [], "changed": []}
     for name in sorted(before.keys() | after.keys()):
-        gone = [entry for entry in before[name] if _in_full(entry) not in map(_in_full, after[name])]
-        come = [entry for entry in after[name] if _in_full(entry) not in map(_in_full, before[name])]
+        gone = [entry for text, entry in before[name].items() if text not in after[name]]
+        come = [entry for text, entry in after[name].items() if text not in before[name]]
         for was, now in zip(gone, come, strict=False):
             spell = signature if _prefix(was) == _prefix(now) else _in_full
             changes["changed"].append({"name": name, "from": spell(was), "to": spell(now)})
@@ -59,12 +59,12 @@ def _compare(old: Iterable[Entry], new: Iterable[Entry]) -> dict[str, list[Any]]
     return changes
 
 
-def _by_name(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
-    """Libraries that a contract links can each declare the same name."""
+def _by_name(entries: Iterable[Entry]) -> dict[str, dict[str, Entry]]:
+    """And then by signature, since libraries that a contract links can each declare the same name."""
     named: dict[str, dict[str, Entry]] = defaultdict(dict)
     for entry in entries:
         named[entry.name].setdefault(_in_full(entry), entry)
-    return defaultdict(list, {name: list(alike.values()) for name, alike in named.items()})
+    return named
 
 
 def _prefix(entry: Entry) -> str:

@@ -105,7 +105,7 @@ class _Candidate:
         if self.entry.data_format == "map":
             required = {param.name for param in self.data if param.type.kind != "Option"}
             return isinstance(value, dict) and required <= value.keys() <= {param.name for param in self.data}
-        return self.entry.data_format == "single" or len(value) == len(self.data)
+        return self.entry.data_format == "single" or len(value or ()) == len(self.data)
 
     def read(self, interface: Interface, event: Emitted) -> Enriched:
         params, data, data_format = {}, event.value, self.entry.data_format

@@ -4,6 +4,7 @@ import secrets
 from functools import cache
 
 import dagster as dg
+import psycopg
 
 from lumen_etl.orchestration.storage import process_database
 from lumen_etl.store.database import Connection, Lock, lock_holders
@@ -24,6 +25,10 @@ def _process_lock() -> tuple[int, Connection]:
 
 def liveness_tag(run_id: str) -> dict[str, str]:
     """Ties a run to this process. It names the run, because a re-execution inherits its tags."""
+    try:
+        _process_lock()[1].execute("")
+    except psycopg.OperationalError:  # A worker outlives its connections.
+        _process_lock.cache_clear()
     return {_TAG: f"{run_id} {_process_lock()[0]}"}
 
 

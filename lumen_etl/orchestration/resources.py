@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 
 import dagster as dg
 
@@ -20,4 +21,12 @@ def pipeline_resource(context: dg.InitResourceContext) -> Iterator[Pipeline]:
     settings, database = load_settings(), process_database()
     catalog = load_catalog(settings.plugins_dir)
     with closing(Pipeline(settings, database, catalog, Sources(settings, database.network))) as pipeline:
+        if context.instance and context.run:
+            pipeline.on_progress = partial(_stop_if_canceled, context.instance, context.run.run_id)
         yield pipeline
+
+
+def _stop_if_canceled(instance: dg.DagsterInstance, run_id: str, *_: int) -> None:
+    """No signal reaches a run on a worker."""
+    if (run := instance.get_run_by_id(run_id)) and run.status == dg.DagsterRunStatus.CANCELING:
+        raise dg.DagsterExecutionInterruptedError

@@ -1,18 +1,33 @@
 """Runs launched from the command line. They are recorded like any other, and need no daemon."""
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import dagster as dg
+from dagster_shared.error import SerializableErrorInfo
 
 from lumen_etl.errors import LumenError
 from lumen_etl.orchestration.assets import STEP, IngestConfig, build_assets
 from lumen_etl.orchestration.liveness import fail_abandoned_runs, liveness_tag
 from lumen_etl.pipeline.ingest import Pipeline
-from lumen_etl.store.database import Lock
+from lumen_etl.store.database import Connection, Database, Lock
 
 _JOB = "command_line"
-_QUIET = {"console": {"config": {"log_level": "CRITICAL"}}}
+
+
+def run_config(config: IngestConfig, log_level: str) -> dict[str, object]:
+    step = {STEP: {"config": config.model_dump(exclude_none=True)}}
+    return {"ops": step, "loggers": {"console": {"config": {"log_level": log_level}}}}
+
+
+@contextmanager
+def backfilling(instance: dg.DagsterInstance, database: Database) -> Iterator[Connection]:
+    """Meanwhile the sensor leaves the gaps alone."""
+    with database.connect() as connection:
+        connection.execute("select pg_advisory_lock_shared(%s, 0)", [Lock.BACKFILL.value])
+        fail_abandoned_runs(instance, connection)
+        yield connection
 
 
 def run_partitions(
@@ -24,16 +39,25 @@ def run_partitions(
         jobs=[dg.define_asset_job(_JOB, dg.AssetSelection.assets(*tables))],
         resources={"pipeline": pipeline},
     ).resolve_job_def(_JOB)
-    run_config = {"ops": {STEP: {"config": config.model_dump(exclude_none=True)}}, "loggers": _QUIET}
-    with pipeline.database.connect() as connection:
-        connection.execute("select pg_advisory_lock_shared(%s, 0)", [Lock.BACKFILL.value])
-        fail_abandoned_runs(instance, connection)
+    quietly = run_config(config, "CRITICAL")
+    with backfilling(instance, pipeline.database):
         for key in keys:
             try:
                 run_id = str(uuid.uuid4())
-                job.execute_in_process(run_config, instance, key, run_id=run_id, tags=liveness_tag(run_id))
+                job.execute_in_process(quietly, instance, key, run_id=run_id, tags=liveness_tag(run_id))
             except dg.Failure as failure:
                 if isinstance(failure.__cause__, LumenError):
                     raise failure.__cause__ from None
             except dg.DagsterExecutionInterruptedError:
                 raise KeyboardInterrupt from None
+
+
+def errors_of(instance: dg.DagsterInstance, run: dg.DagsterRun) -> list[SerializableErrorInfo]:
+    """Those that the run itself reported, which one whose process was killed did not."""
+    failures = {dg.DagsterEventType.STEP_FAILURE, dg.DagsterEventType.RESOURCE_INIT_FAILURE}
+    details = (entry.get_dagster_event().event_specific_data for entry in instance.all_logs(run.run_id, failures))
+    return [error for detail in details if (error := getattr(detail, "error", None))]
+
+
+def is_interruption(error: SerializableErrorInfo) -> bool:
+    return error.cls_name == dg.DagsterExecutionInterruptedError.__name__

@@ -47,7 +47,7 @@ def fill_gaps(context: dg.SensorEvaluationContext, pipeline: dg.ResourceParam[Pi
     running = {run.tags.get("dagster/partition") for run in instance.get_runs(dg.RunsFilter(statuses=UNFINISHED))}
     due = [key for key in reversed(keys) if key not in running and (key not in tries or now >= tries[key]["next"])]
     requests = []
-    for key in due[: max(_RUNS_AHEAD - len(running), 0)]:
+    for key in due[: max(max(_RUNS_AHEAD, pipeline.settings.worker_runs) - len(running), 0)]:
         delay = min(2 * tries[key]["delay"], _LAST_RETRY_SECS) if key in tries else _FIRST_RETRY_SECS
         tries[key] = {"delay": delay, "next": now + delay}
         partitions.register(instance, pipeline.database, [partitions.span_of(key)])

@@ -15,6 +15,7 @@ from lumen_etl.orchestration.home import dagster_home
 from lumen_etl.settings import Settings, load_settings
 from lumen_etl.store.database import Database, Lock, open_database, scalar
 
+DRIVER = "postgresql+psycopg2"  # dagster-postgres needs it.
 _SCHEMA, _DRAFT = "lumen_dagster", "lumen_dagster_draft"
 
 
@@ -58,11 +59,16 @@ def _engine(url: str) -> sqlalchemy.Engine:
     return sqlalchemy.create_engine(url, isolation_level="AUTOCOMMIT", pool_size=2, max_overflow=-1, pool_pre_ping=True)
 
 
-def _url(database: Database, schema: str) -> str:
-    """dagster-postgres needs psycopg2. What a crash loses of Dagster's records, the mirror makes good."""
+def connection_options(database: Database, schema: str = _SCHEMA) -> dict[str, str]:
+    """What a crash loses of Dagster's records, the mirror makes good."""
     parts = {name: str(value) for name, value in conninfo_to_dict(database.url).items()}
     parts["options"] = f"{parts.get('options', '')} -c search_path={schema} -c synchronous_commit=off".strip()
-    return sqlalchemy.URL.create("postgresql+psycopg2", query=parts).render_as_string(hide_password=False)
+    return parts
+
+
+def _url(database: Database, schema: str) -> str:
+    url = sqlalchemy.URL.create(DRIVER, query=connection_options(database, schema))
+    return url.render_as_string(hide_password=False)
 
 
 def open_instance(settings: Settings) -> dg.DagsterInstance:

@@ -1,4 +1,4 @@
-"""Dagster's web server, answering only to its own host names, so that a web page cannot reach it by DNS rebinding."""
+"""Dagster's web server, closed to other sites' pages, by DNS rebinding or by a request across origins."""
 
 from typing import Any
 
@@ -19,9 +19,19 @@ def _guard(app: ASGIApp) -> ASGIApp:
     settings = load_settings()
     hosts = own_hosts(settings, settings.dagster_bind_addr)
 
+    def refusal_of(scope: Scope, headers: Headers) -> str | None:
+        if not hosts.fullmatch(host := headers.get("host", "")):
+            return REFUSAL
+        # Dagster runs a mutation even from a GET. A browser's WebSocket names only its origin.
+        can_act = scope.get("method") != "GET" or scope["path"].rstrip("/").endswith("/graphql")
+        origin = headers.get("origin", f"//{host}").lower().partition("//")[2]
+        is_own = origin == host.lower() or origin.partition(":")[0] in map(str.lower, settings.api_allowed_hosts)
+        site = headers.get("sec-fetch-site", "same-origin" if is_own else "cross-site")
+        return "pages of another origin may not call this server" if can_act and site.endswith("-site") else None
+
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        is_refused = scope["type"] != "lifespan" and not hosts.fullmatch(Headers(scope=scope).get("host", ""))
-        await (PlainTextResponse(REFUSAL, 400) if is_refused else app)(scope, receive, send)
+        refusal = scope["type"] != "lifespan" and refusal_of(scope, Headers(scope=scope))
+        await (PlainTextResponse(refusal, 400) if refusal else app)(scope, receive, send)
 
     return guarded
 

@@ -75,8 +75,9 @@ class Learner:
         with self._counting(connection):
             codes = [read_code(wasm) for wasm in rpc_entries.read_wasms(self._rpc, hashes).values()]
         progress.add_counts(connection, {"spec_fetch_failures": len(hashes) - len(codes)})
-        with _publishing(connection):
-            specs.record_specs(connection, codes)
+        if codes:
+            with _publishing(connection):
+                specs.record_specs(connection, codes)
 
     def read_instances(self, connection: Connection, contracts: Sequence[str]) -> Collection[str]:
         """Returns those that are on the chain."""
@@ -88,11 +89,14 @@ class Learner:
         sightings = {contract: [reading.sighting(names[contract])] for contract, reading in instances.items()}
         sightings |= {name: [reading.sighting(reading.value)] for name, reading in referred.items()}
         rows = self._plugin_rows({c: reading.value.to_xdr_bytes() for c, reading in instances.items()}, latest)
-        with _publishing(connection):
-            executables.record(connection, sightings)
-            for contract, reading in instances.items():
-                specs.record_instance(connection, contract, reading.modified, reading.latest, rows[contract])
-            if latest >= indexed:  # A node that is behind may not have seen a deployment yet.
+        if instances:  # Publishing empties every reader's memory, which a look for nothing must not.
+            with _publishing(connection):
+                executables.record(connection, sightings)
+                for contract, reading in instances.items():
+                    specs.record_instance(connection, contract, reading.modified, reading.latest, rows[contract])
+        if latest >= indexed:  # A node that is behind may not have seen a deployment yet.
+            with connection.transaction():
+                lock_for_transaction(connection, Lock.PUBLISH)
                 specs.record_absent(connection, set(contracts) - instances.keys())
         return instances.keys()
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import polars as pl
 
-from lumen_etl.addresses import contract_hash
+from lumen_etl.addresses import key_bytes
 from lumen_etl.contracts import timeline
 from lumen_etl.contracts.timeline import Sighting, moment_of
 from lumen_etl.pipeline.batch import Batch
@@ -37,7 +37,7 @@ def sightings_in(batch: Batch) -> dict[str, list[Sighting]]:
     if len(tagged := writes.filter(pl.col("key").bin.starts_with(tags.EXECUTABLE_TAG.to_bytes(4)))):
         columns = "contract_id", "ledger", "position", "key", value().bytes()
         for owner, ledger, position, tag, held in tagged.select(columns).iter_rows():
-            subject = timeline.reference(_CONTRACT_ADDRESS + contract_hash(owner) + tag[4:])
+            subject = timeline.reference(_CONTRACT_ADDRESS + key_bytes(owner) + tag[4:])
             operations[subject, moment_of(ledger, position)] = None, _wasm(held), None
 
     if len(upgrades := batch.events.filter("wanted", event_type="system", event_name="executable_update")):

@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,6 +45,11 @@ class Key:
 Term = Sequence[Key]  # Satisfied by any one of its keys.
 
 
+class Located(NamedTuple):
+    segment: int
+    ledgers: list[int]
+
+
 def transaction_key(tx_hash: bytes) -> Key:
     return Key(TRANSACTIONS, hash_bytes(tx_hash))
 
@@ -56,8 +63,8 @@ def column_key(table: str, column: str, value: str, contract: str | None) -> Key
     return Key(f"{table}.{column}", hash_bytes(value.encode()), contract)
 
 
-def locate(connection: Connection, terms: Sequence[Term], span: Span, segment_ledgers: int) -> Iterator[list[int]]:
-    """The ledgers of `span` that may satisfy all the terms: a list for each segment, newest first."""
+def locate(connection: Connection, terms: Sequence[Term], span: Span, segment_ledgers: int) -> Iterator[Located]:
+    """The ledgers of `span` that may satisfy all the terms, newest first, for each segment that was looked at."""
     lowest, segment = span.first - span.first % segment_ledgers, span.last
     found: dict[Key, tuple[int, set[int]]] = {}
 
@@ -74,27 +81,24 @@ def locate(connection: Connection, terms: Sequence[Term], span: Span, segment_le
             if segment < lowest:
                 return
             agreed.append(segment)
-        if agreed[0] == segment:
-            matches = (set().union(*(found[key][1] for key in term if found[key][0] == segment)) for term in terms)
-            yield sorted(
-                (ledger for ledger in set.intersection(*matches) if span.first <= ledger <= span.last), reverse=True
-            )
-            segment -= 1
+        if agreed[0] != segment:
+            yield Located(agreed[0], [])
+            continue
+        matches = (set().union(*(found[key][1] for key in term if found[key][0] == segment)) for term in terms)
+        inside = (ledger for ledger in set.intersection(*matches) if span.first <= ledger <= span.last)
+        yield Located(segment, sorted(inside, reverse=True))
+        segment -= 1
 
 
 def locate_any(
     connection: Connection, alternatives: Sequence[Sequence[Term]], span: Span, segment_ledgers: int
-) -> Iterator[list[int]]:
+) -> Iterator[Located]:
     """`locate`, for the ledgers that may satisfy all the terms of any one alternative."""
-    searches = (filter(None, locate(connection, terms, span, segment_ledgers)) for terms in alternatives)
-
-    def segment_of(ledgers: list[int]) -> int:
-        return ledgers[0] // segment_ledgers
-
+    searches = (locate(connection, terms, span, segment_ledgers) for terms in alternatives)
     if len(alternatives) == 1:  # Merging would read a segment ahead.
         yield from next(searches)
-    for _, found in groupby(heapq.merge(*searches, key=segment_of, reverse=True), segment_of):
-        yield sorted(set().union(*found), reverse=True)
+    for segment, found in groupby(heapq.merge(*searches, reverse=True), attrgetter("segment")):
+        yield Located(segment, sorted(set().union(*(own.ledgers for own in found)), reverse=True))
 
 
 def ledgers_in_segment(connection: Connection, keys: Collection[Key], segment: int) -> dict[Key, set[int]]:

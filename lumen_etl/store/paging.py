@@ -7,17 +7,24 @@ from typing import Any, NamedTuple
 
 from psycopg.errors import UndefinedTable
 
+from lumen_etl.errors import LumenError
 from lumen_etl.ranges import Span
 from lumen_etl.store import locators, segments
 from lumen_etl.store.coverage import ALL_LEDGERS
-from lumen_etl.store.database import Connection
+from lumen_etl.store.database import Connection, scalar
 from lumen_etl.store.tables import TableSpec
 
 Row = tuple[Any, ...]  # It starts with its ledger and position.
 
 SCAN_SECS = 0.8  # With the step that is under way by then, about a second.
+_LONGEST_SECS = 10  # For a page that has no way to say where it stopped.
 _LEDGERS_PER_SCAN = 200
+_SERVED_ON_TRUST = 1_000
 _ROWS_PER_SIFT = 250
+
+
+class TooSlowError(LumenError):
+    """A search could neither finish nor stop with a cursor."""
 
 
 class Place(NamedTuple):
@@ -104,7 +111,8 @@ class Pager:
         span, served = selection.span, before.served if before else 0
         if before:
             span = Span(span.first, min(span.last, before.ledger - (not before.position and not served)))
-        wanted, deadline = served + offset + limit + 1, time.monotonic() + SCAN_SECS
+            served = served if served <= _SERVED_ON_TRUST else min(served, self._rows_at(selection.spec, before))
+        wanted, started = served + offset + limit + 1, time.monotonic()
         rows: list[Row] = []
         stopped = None
         for window in self._windows(selection, span):
@@ -115,8 +123,13 @@ class Pager:
                 self.is_assumption_proved = bool(found)
                 rows += selection.sift(found) if selection.sift else found
                 reached = Place(*found[-1][:2]) if len(found) == count else None
-                if len(rows) < wanted and may_stop_early and len(rows) >= offset and time.monotonic() > deadline:
-                    stopped = reached or (Place(window.lowest, 0) if window.lowest > span.first else None)
+                if len(rows) < wanted and (taken := time.monotonic() - started) > SCAN_SECS:
+                    if may_stop_early and len(rows) >= offset:
+                        stopped = reached or (Place(window.lowest, 0) if window.lowest > span.first else None)
+                    elif taken > _LONGEST_SECS:
+                        raise TooSlowError(
+                            f"the search took over {_LONGEST_SECS} s; narrow its ledgers, or page with `after`"
+                        )
                 if stopped or not reached or len(rows) >= wanted:
                     break
             if stopped or len(rows) >= wanted:
@@ -129,9 +142,15 @@ class Pager:
         among = sum(row[:2] == last for row in rows[:end]) if rows[end][:2] == last else 0
         return Page(rows[start:end], Place(last[0], last[1], among))
 
+    def _rows_at(self, spec: TableSpec, place: Place) -> int:
+        query = f'select count(*) from lumen_rows."{spec.name}" where ledger = %s and position = %s'
+        return int(scalar(self.connection, query, place[:2]))
+
     def _read(
         self, selection: Selection, columns: str, window: "_Window", before: Place | None, count: int
     ) -> list[Row]:
+        if not window.condition:
+            return []
         conditions, parameters = [window.condition, *selection.conditions], [*window.parameters, *selection.parameters]
         if window.order and not window.table:  # Partitions are pruned only by plain bounds.
             conditions.append("ledger between %s and %s")
@@ -165,7 +184,9 @@ class Pager:
             yield _Window(own + "ledger between %s and %s", [*values, *span], span.first)
         elif selection.terms or all(selection.alternatives):
             searches = [[*terms, *selection.terms] for terms in selection.alternatives]
-            for located in locators.locate_any(self.connection, searches, span, self.segment_ledgers):
+            for segment, located in locators.locate_any(self.connection, searches, span, self.segment_ledgers):
+                if not located:
+                    yield _Window("", [], segment)
                 for start in range(0, len(located), 64):
                     ledgers = located[start : start + 64]
                     yield _Window(own + "ledger = any(%s::int4[])", [*values, ledgers], ledgers[-1])
@@ -214,6 +235,7 @@ class _Window(NamedTuple):
     """Part of one segment."""
 
     condition: str
+    """Empty where there is nothing to read, which still lets a long search stop."""
     parameters: Sequence[Any]
     lowest: int
     order: str = ""

@@ -31,7 +31,13 @@ class DevRpc:
     """Use it in a `with` block. Its attributes can be changed while it runs."""
 
     def __init__(
-        self, ledgers: Ledgers, *, bind: str | None = None, retention: int = 120_960, fault_rate: float = 0
+        self,
+        ledgers: Ledgers,
+        *,
+        bind: str | None = None,
+        retention: int = 120_960,
+        fault_rate: float = 0,
+        fault_seed: int = 0,
     ) -> None:
         self.retention = retention
         self.fault_rate = fault_rate
@@ -46,7 +52,7 @@ class DevRpc:
         self.is_closed = False
         self.replace_chain(ledgers)
         self._queued: list[tuple[str, str | None]] = []
-        self._turns, self._random, self._lock = count(), random.Random(0), threading.Lock()
+        self._turns, self._random, self._lock = count(), random.Random(fault_seed), threading.Lock()
         self._server = ThreadingHTTPServer(host_and_port(bind) if bind else ("127.0.0.1", 0), _Handler)
         self._server.rpc = self  # type: ignore[attr-defined]
         self.url = "http://{}:{}".format(*self._server.socket.getsockname())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lumen_etl.addresses import contract_hash
+from lumen_etl.addresses import key_bytes
 from lumen_etl.headers import Header
 from lumen_etl.xdr import records
 from lumen_etl.xdr.scan import ScannedLedger
@@ -39,7 +39,7 @@ def compose(header: Header, items: Iterable[Loose]) -> ScannedLedger:
     payload, rows = bytearray(), []
     for item in items:
         rows.append((*item.fields, bool(item.contract), len(item.parts), len(payload)))
-        payload += item.tx_hash + contract_hash(item.contract).ljust(32)
+        payload += item.tx_hash + key_bytes(item.contract).ljust(32)
         for part in item.parts:
             payload += _SIZE.pack(-1) if part is None else _SIZE.pack(len(part)) + part
     table = np.zeros((len(rows), records.WIDTH), np.int64)

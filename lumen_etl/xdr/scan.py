@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from lumen_etl.addresses import contract_hash
+from lumen_etl.addresses import key_bytes
 from lumen_etl.errors import XdrError
 from lumen_etl.headers import Header
 from lumen_etl.native.jit import Buffer, Ints
@@ -68,7 +68,7 @@ class Scanner:
     """Keeps what `contracts` did (all of it if empty), with the rest of those operations. One for each thread."""
 
     def __init__(self, contracts: Collection[str] = ()) -> None:
-        words = (np.frombuffer(contract_hash(contract), ">i8").tolist() for contract in contracts)
+        words = (np.frombuffer(key_bytes(contract), ">i8").tolist() for contract in contracts)
         self._wanted = np.array(sorted(words), np.int64).reshape(-1)
         self._stack = scratch(walker.STACK_SLOTS)
         self._header = scratch(records.HEADER_END + 1)

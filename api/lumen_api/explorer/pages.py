@@ -10,6 +10,7 @@ from apiflask import APIBlueprint
 from flask import (
     Response,
     abort,
+    g,
     get_template_attribute,
     redirect,
     render_template,
@@ -24,13 +25,13 @@ from lumen_api.backend import backend
 from lumen_api.errors import ApiError, BadRequestError, UnauthorizedError, explained
 from lumen_api.explorer import charts, spelling, tabs
 from lumen_api.feed import streams
+from lumen_api.feed.events import after_event, events_of
 from lumen_api.feed.pages import Page
 from lumen_api.parameters import ContractPaging, Paging, TransactionFilters
 from lumen_api.queries import events, storage, tables
+from lumen_api.queries.health import read_health
 from lumen_api.reader import Reader
 from lumen_api.replies import Row, plain
-from lumen_api.routes import feed
-from lumen_api.routes.health import read_health
 from lumen_etl.addresses import is_address, is_contract
 from lumen_etl.networks import SIMULATED_PASSPHRASE
 from lumen_etl.positions import parse_id
@@ -61,6 +62,8 @@ def static(filename: str) -> Response:
 @routes.after_request
 def protect(response: Response) -> Response:
     response.headers["Content-Security-Policy"] = _POLICY
+    if KEY_COOKIE in request.cookies and g.get("key", True) is None:  # It has been tried, and has ended.
+        response.delete_cookie(KEY_COOKIE)
     return response
 
 
@@ -163,8 +166,8 @@ def live_events(contract_id: str) -> Response:
             yield streams.frame(json.dumps(str(draw(row, known))).encode(), id=row["event_id"])
 
     after = request.headers.get("last-event-id") or request.args.get("after", "")
-    query = feed.events_of(contract_id, request.args.get("event_name"))
-    return streams.stream(query, feed.after_event(after), frames)
+    query = events_of(contract_id, request.args.get("event_name"))
+    return streams.stream(query, after_event(after), frames)
 
 
 @routes.get("/explorer/accounts/<address>")

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import islice
 from typing import Any, TypeVar
 
 from flask import request
@@ -17,10 +18,14 @@ from lumen_api.replies import Row, plain
 from lumen_etl.contracts.diff import signature
 from lumen_etl.contracts.spec import Type
 from lumen_etl.positions import LAST_POSITION, format_id
+from lumen_etl.ranges import Span
+from lumen_etl.store.coverage import ALL_LEDGERS
+from lumen_etl.store.tables import EVENTS
 
 M = TypeVar("M", bound=Parameters)
 
 _ROWS = 25
+_CHART_SEGMENTS = 12  # About a week, for a contract that is always busy.
 _TEXT_TYPES = {"String", "Symbol", "Bytes", "BytesN", "Address", "MuxedAddress"}
 # The longest history, in ledgers, that each resolution is drawn for. The chart is of the newest part.
 _RESOLUTIONS = {"ledger": charts.MAX_BARS, "1m": 1_400, "1h": 80_000, "1d": 1_800_000}
@@ -37,14 +42,17 @@ def tokens_in(backend: Backend, rows: Iterable[Row]) -> dict[str, Row]:
 
 
 def _activity(reader: Reader, contract: str) -> charts.Chart | None:
-    if (totals := events.contract_totals(reader, contract)) is None:
+    newest = list(islice(reader.pager.occupied(EVENTS.name, contract, ALL_LEDGERS), _CHART_SEGMENTS + 1))
+    if not (shown := newest[:_CHART_SEGMENTS]):
         return None
-    ledgers = totals["last_seen_ledger"] - totals["first_seen_ledger"] + 1
-    resolution = next((name for name, longest in _RESOLUTIONS.items() if ledgers <= longest), "1w")
-    filters = stats.StatsFilters.model_validate({"bucket" if resolution == "ledger" else "resolution": resolution})
-    listing = stats.stats(reader, contract, filters)
-    # Counting that stopped early has only part of its oldest bucket.
-    return charts.activity(listing.rows[:-1] if listing.extra["has_more"] else listing.rows, resolution)
+    span = Span(shown[-1].first, shown[0].last)
+    resolution = next((name for name, longest in _RESOLUTIONS.items() if span.size <= longest), "1w")
+    unit = {"bucket" if resolution == "ledger" else "resolution": resolution}
+    listing = stats.stats(reader, contract, stats.StatsFilters.model_validate(unit | {"from_ledger": span.first}))
+    # Counting that stopped short of the contract's start has only part of its oldest bucket.
+    return charts.activity(
+        listing.rows[:-1] if listing.extra["has_more"] or newest != shown else listing.rows, resolution
+    )
 
 
 def _events(backend: Backend, contract: str) -> Row:

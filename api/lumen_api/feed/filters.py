@@ -79,7 +79,7 @@ class Filter:
 
         def test(row: Row) -> bool:
             found = msgspec.json.decode(row["decoded_topics"])[index : index + 1]
-            return any(topic == meaning and type(topic) is type(meaning) for topic in found for meaning in meanings)
+            return any(events.is_same(topic, meaning) for topic in found for meaning in meanings)
 
         self.tests.append(test)
         if spellings := events.only_spellings(meanings):

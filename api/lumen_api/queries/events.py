@@ -219,7 +219,16 @@ def _contains(whole: Any, part: Any) -> bool:
         return isinstance(whole, dict) and all(key in whole and _contains(whole[key], part[key]) for key in part)
     if isinstance(part, list):
         return isinstance(whole, list) and all(any(_contains(item, wanted) for item in whole) for wanted in part)
-    return bool(whole == part) and isinstance(whole, bool) == isinstance(part, bool)
+    return is_same(whole, part)
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """As PostgreSQL's `=` on JSON, where true is not 1."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(is_same(one[key], other[key]) for key in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(is_same, one, other))
+    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
 
 
 def event(reader: Reader, event_id: str) -> Any:
@@ -238,7 +247,7 @@ def transaction_events(reader: Reader, tx_hash: str, filters: TransactionFilters
                 where ledger = any(%s::int4[]) and tx_hash = %s order by ledger, position limit %s"""
     wanted, size, span = bytes.fromhex(tx_hash), reader.database.segment_ledgers, ALL_LEDGERS
     rows = []
-    for ledgers in locators.locate(reader.connection, [[locators.transaction_key(wanted)]], ALL_LEDGERS, size):
+    for _, ledgers in locators.locate(reader.connection, [[locators.transaction_key(wanted)]], ALL_LEDGERS, size):
         if found := reader.connection.execute(query, [ledgers, wanted, filters.limit + 1], binary=True).fetchall():
             rows = [row for row in spelled(reader, found) if row["in_successful_call"] or not filters.successful_only]
             span = Span(found[0][0], found[0][0])

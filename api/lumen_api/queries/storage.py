@@ -1,6 +1,7 @@
 """Instance state, storage entries, balances and tokens."""
 
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
@@ -14,7 +15,7 @@ from lumen_api.replies import Listing, Row
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import specs
 from lumen_etl.store.coverage import ALL_LEDGERS
-from lumen_etl.store.paging import Selection
+from lumen_etl.store.paging import SCAN_SECS, Selection
 
 _LEFT_OUT = "A G account's XLM and classic assets are not in contract storage, so they are not listed."
 _TOKEN_FIELDS = ("name", "symbol", "decimals", "asset")
@@ -79,11 +80,13 @@ def _versions_listed(
 def state(reader: Reader, contract: str, filters: StateFilters) -> Listing:
     history, ledger = _history(reader, "contract_state_latest"), filters.ledger
     reader.watched(history.changes, contract)
-    rows = [
-        row for newest in history.newest(contract, {}) for row in history.versions(newest, {}, filters.limit, ledger)
-    ]
+    newest = history.newest(contract, {})
+    rows = [row for own in newest for row in history.versions(own, {}, filters.limit, ledger)]
     by_ledger = {row["ledger"]: row for row in rows}
     read = specs.read_instances(reader.connection, [contract]).get(contract)
+    if read and ledger and newest and read.read_ledger < ledger < newest[0]["ledger"]:
+        # Retention keeps only the newest change, and may have dropped others since the reading.
+        read = read if reader.covered(history.changes, contract).span_of(read.read_ledger + 1) else None
     if read and read.modified_ledger <= (ledger or ALL_LEDGERS.last):
         for row in read.plugin_rows.get("contract_state", ()):
             by_ledger.setdefault(
@@ -116,6 +119,10 @@ def _identity(row: Row) -> Row:
     return {name: row[name] for name in ("ledger_key_hash", "holder") if name in row}
 
 
+def _place(row: Row) -> str:
+    return str(row["change_id"])
+
+
 def _values(reader: Reader, history: History, contract: str | None, equal: Row, filters: _Values) -> Listing:
     """A page of keys by their newest change, each with its value at the ledger asked for. Those whose value there
     is not known are named in `not_indexed`."""
@@ -133,8 +140,15 @@ def _values(reader: Reader, history: History, contract: str | None, equal: Row, 
             raise NotIndexedError(f"ledger {ledger} is not indexed with state; backfill it")
     paging = Paging.model_construct(limit=filters.limit, after=filters.after)
     listing = tables.listed(reader, selection, paging, history.layout.sql, history.layout.rows)
-    rows, unknown = [], []
-    for newest in listing.rows:
+    rows, unknown, deadline = [], [], time.monotonic() + SCAN_SECS
+    for number, newest in enumerate(listing.rows):
+        if number and ledger is not None and time.monotonic() > deadline:
+            # Each key is a search of its history, so the page ends here.
+            paging.limit = number
+            shorter = tables.listed(reader, selection, paging, history.layout.sql, history.layout.rows)
+            if [*map(_place, shorter.rows)] == [*map(_place, listing.rows[:number])]:
+                listing = shorter
+                break
         try:
             versions = history.versions(newest, _identity(newest), 1, ledger)
             as_of = _claim(history, newest["contract_id"], versions, ledger, "value")

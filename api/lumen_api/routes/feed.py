@@ -13,6 +13,7 @@ from lumen_api import shapes
 from lumen_api.backend import backend
 from lumen_api.errors import BadRequestError
 from lumen_api.feed import pages, streams
+from lumen_api.feed.events import after_event, events_of
 from lumen_api.feed.filters import Query
 from lumen_api.feed.pages import Page
 from lumen_api.parameters import JsonObject, Parameters, clamped, json_object
@@ -20,7 +21,6 @@ from lumen_api.queries.tables import shown_ranges
 from lumen_api.replies import Row, reply
 from lumen_etl import signatures
 from lumen_etl.cursors import Cursor
-from lumen_etl.positions import parse_id
 from lumen_etl.ranges import LAST_LEDGER
 from lumen_etl.store import local_keys
 from lumen_etl.store.tables import EVENTS, Kind, feed_name
@@ -195,18 +195,6 @@ class EventStreaming(Parameters):
     """Start after this event."""
     poll_interval: Annotated[int, clamped(60)] = streams.HEARTBEAT_SECS
     """Seconds between keep-alive comments, clamped to 1-60. Events never wait for it."""
-
-
-def after_event(event_id: str) -> Cursor:
-    """Takes `LEDGER:EVENT_ID` too."""
-    place = parse_id(event_id.rpartition(":")[2])
-    if place is None or place[0] > LAST_LEDGER:
-        raise BadRequestError("not an event id to resume after")
-    return Cursor.before(place[0])._replace(position=place[1], served=1)
-
-
-def events_of(contract: str, event_name: str | None) -> Query:
-    return Query.of({}, [EVENTS.name], {"contract_id": contract} | ({"event_name": event_name} if event_name else {}))
 
 
 @routes.get("/contracts/<contract_id>/events/stream")

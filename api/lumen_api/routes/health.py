@@ -9,19 +9,13 @@ from flask import Response
 from lumen_api import shapes
 from lumen_api.access import needs
 from lumen_api.backend import backend
-from lumen_api.queries.tables import shown_ranges
-from lumen_api.reader import Reader
+from lumen_api.queries.health import read_health
 from lumen_api.replies import reply
-from lumen_etl import __version__
 from lumen_etl.errors import StoreError
-from lumen_etl.networks import SIMULATED_PASSPHRASE
-from lumen_etl.ranges import Ranges
 from lumen_etl.store.progress import read_progress
 
 routes = APIBlueprint("probes", __name__)
 
-_DEGRADED_LAG, _DEGRADED_AGE_SECS = 100, 120
-_GAPS_SHOWN = 20
 _ALIVE: Any = {200: {"description": "Alive"}}
 _READY: Any = {200: {"description": "Ready"}, 503: {"description": "Not ready"}}
 
@@ -33,41 +27,6 @@ def health() -> Response:
     """How far indexing has come, and its gaps."""
     mounts = {name: f"/{name}" for name in backend().settings.instance_mounts}
     return reply(backend().read(read_health) | ({"mounts": mounts} if mounts else {}))
-
-
-def gaps_by_table(reader: Reader) -> dict[str, Ranges]:
-    return reader.remembered("gaps", lambda: {name: reader.standing(spec).gaps for name, spec in reader.tables.items()})
-
-
-def _all_gaps(reader: Reader) -> dict[str, Any]:
-    gaps = Ranges.union(gaps_by_table(reader).values())
-    return {"gap_ledgers": gaps.size, "gaps": shown_ranges(gaps)[:_GAPS_SHOWN]}
-
-
-def read_health(reader: Reader) -> dict[str, Any]:
-    progress, network = read_progress(reader.connection), reader.database.network
-    body: dict[str, Any] = {
-        "status": "starting",
-        "network": network and network.name,
-        "network_passphrase": network and network.passphrase,
-        "simulated": bool(network and network.passphrase == SIMULATED_PASSPHRASE),
-        "version": __version__,
-        "commit": None,
-        "build_time": None,
-        **reader.remembered("all gaps", lambda: _all_gaps(reader)),
-    }
-    if progress.seconds_since_advance is not None:
-        degraded = progress.lag >= _DEGRADED_LAG or progress.seconds_since_advance > _DEGRADED_AGE_SECS
-        body |= {
-            "status": "degraded" if degraded else "ok",
-            "last_processed_ledger": progress.last_ledger,
-            "chain_tip_ledger": progress.chain_tip,
-            "lag_ledgers": progress.lag,
-            "seconds_since_cursor_update": progress.seconds_since_advance,
-            "events_ingested_total": progress.events_ingested,
-            "errors_total": progress.errors,
-        }
-    return body
 
 
 @routes.get("/livez")

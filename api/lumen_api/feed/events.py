@@ -1,0 +1,20 @@
+"""One contract's events as a feed, resumed by event id as Lumenqraph's stream is."""
+
+from lumen_api.errors import BadRequestError
+from lumen_api.feed.filters import Query
+from lumen_etl.cursors import Cursor
+from lumen_etl.positions import parse_id
+from lumen_etl.ranges import LAST_LEDGER
+from lumen_etl.store.tables import EVENTS
+
+
+def after_event(event_id: str) -> Cursor:
+    """Takes `LEDGER:EVENT_ID` too."""
+    place = parse_id(event_id.rpartition(":")[2])
+    if place is None or place[0] > LAST_LEDGER:
+        raise BadRequestError("not an event id to resume after")
+    return Cursor.before(place[0])._replace(position=place[1], served=1)
+
+
+def events_of(contract: str, event_name: str | None) -> Query:
+    return Query.of({}, [EVENTS.name], {"contract_id": contract} | ({"event_name": event_name} if event_name else {}))

@@ -1,0 +1,26 @@
+"""`worker`."""
+
+import logging
+import os
+import socket
+
+from lumen_etl.cli.options import export
+from lumen_etl.orchestration.home import dagster_home, require_celery
+from lumen_etl.orchestration.storage import open_instance
+from lumen_etl.pipeline.catalog import load_catalog
+from lumen_etl.settings import load_settings
+
+_log = logging.getLogger(__name__)
+
+
+def run_worker() -> None:
+    require_celery()
+    from lumen_etl.orchestration.workers import work
+
+    settings, name = load_settings(), f"{os.getpid()}@{socket.gethostname()}"
+    load_catalog(settings.plugins_dir)  # A broken plugin is said now, not by every run.
+    export(dagster_home=str(dagster_home(settings)))
+    os.nice(10)  # A follower or API on this machine comes first.
+    with open_instance(settings) as instance:
+        _log.info("Worker %s is waiting for runs", name)
+        work(instance, name)
