@@ -11,8 +11,9 @@ create table moves (row_id text primary key,
 create table holdings (contract_id text, holder text, amount numeric, primary key (contract_id, holder))
 """
 SIDES = "lateral (values (from_addr, -amount), (to_addr, amount)) as side (holder, change)"
-_FOLD = f"""insert into holdings select contract_id, holder, %s * sum(change) from moves, {SIDES} where {{}}
-            group by 1, 2 on conflict (contract_id, holder) do update set amount = holdings.amount + excluded.amount"""
+_FOLD = f"""insert into holdings select contract_id, holder, %s * sum(change) from moves, {SIDES}
+            where holder is not null and {{}} group by 1, 2
+            on conflict (contract_id, holder) do update set amount = holdings.amount + excluded.amount"""
 
 
 def apply(batch):

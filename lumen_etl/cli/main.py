@@ -328,6 +328,17 @@ def end_key(key: Annotated[str, typer.Argument(help="Its prefix or name.")], net
     revoke_key(key)
 
 
+def _outside_cause(error: BaseException | None) -> BaseException | None:
+    """A failure of the database or the machine, however many libraries have wrapped it."""
+    import psycopg
+    import psycopg2
+
+    outside = OSError, psycopg.OperationalError, psycopg.errors.InsufficientPrivilege, psycopg2.OperationalError
+    while error and not isinstance(error, outside):
+        error = error.__cause__ or error.__context__
+    return error
+
+
 def main() -> None:
     gc.set_threshold(50_000)  # Imports make millions of objects, and the usual 700 spends half a second on them.
     handler = logging.StreamHandler()
@@ -341,10 +352,8 @@ def main() -> None:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(NEEDS_A_PERSON if isinstance(error, ChainError) else 1)
     except Exception as error:
-        import psycopg
-
-        if not isinstance(error, psycopg.OperationalError | psycopg.errors.InsufficientPrivilege | OSError):
+        if not (cause := _outside_cause(error)):
             raise
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {' '.join(str(cause).split())}")
     finally:
         gc.freeze()  # Exiting would otherwise walk all those objects, several times.

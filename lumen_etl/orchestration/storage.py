@@ -1,6 +1,7 @@
 """Dagster's own storage, in the `lumen_dagster` schema of the same database."""
 
 import atexit
+import secrets
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
@@ -9,11 +10,12 @@ import dagster as dg
 import sqlalchemy
 from dagster._serdes import ConfigurableClassData
 from dagster_postgres import DagsterPostgresStorage
+from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict
 
 from lumen_etl.orchestration.home import dagster_home
 from lumen_etl.settings import Settings, load_settings
-from lumen_etl.store.database import Database, Lock, open_database, scalar
+from lumen_etl.store.database import Connection, Database, Lock, open_database, scalar
 
 DRIVER = "postgresql+psycopg2"  # dagster-postgres needs it.
 _SCHEMA, _DRAFT = "lumen_dagster", "lumen_dagster_draft"
@@ -43,14 +45,25 @@ class LumenStorage(DagsterPostgresStorage):
         with database.connect() as connection:
             connection.execute("select pg_advisory_lock(%s, 1)", [Lock.SCHEMA.value])
             if not scalar(connection, "select to_regnamespace(%s)", [_SCHEMA]):
-                # Dagster makes its tables one by one, and after a crash would take some of them for all.
-                connection.execute(f"drop schema if exists {_DRAFT} cascade; create schema {_DRAFT}")
-                cls(_url(database, _DRAFT), should_autocreate_tables=True)
-                connection.execute(f"alter schema {_DRAFT} rename to {_SCHEMA}")
+                cls._create(database, connection)
         storage = cls(_url(database, _SCHEMA), should_autocreate_tables=False, inst_data=inst_data)
         for part in (storage.run_storage, storage.event_log_storage, storage.schedule_storage):
             part._engine = _engine(storage.postgres_url)  # type: ignore[union-attr]
         return storage
+
+    @classmethod
+    def _create(cls, database: Database, locked: Connection) -> None:
+        """Dagster makes its tables one by one, and after a crash would take some of them for all. The draft's name
+        is its own, because a process that has lost its lock may still be at work on another."""
+        for (name,) in locked.execute("select nspname from pg_namespace where nspname ~ %s", [f"^{_DRAFT}"]).fetchall():
+            locked.execute(sql.SQL("drop schema {} cascade").format(sql.Identifier(name)))
+        draft = f"{_DRAFT}_{secrets.token_hex(4)}"
+        locked.execute(f"create schema {draft}")
+        try:
+            cls(_url(database, draft), should_autocreate_tables=True)
+        finally:
+            locked.execute("")  # If it is lost, that is the cause to report.
+        locked.execute(f"alter schema {draft} rename to {_SCHEMA}")
 
 
 @cache
