@@ -9,11 +9,10 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from benchmarks.common import new_database, new_home, show
-from lumen_etl.settings import Settings
+from benchmarks.common import Home, new_database, new_home, show
 from lumen_etl.sources.lake import Lake
 from lumen_etl.store.cluster import Cluster
-from lumen_etl.store.database import open_database, scalar
+from lumen_etl.store.database import scalar
 
 _RARE_PLUGIN = """
 from lumen_etl.plugin import Amount, hookimpl, table, value
@@ -28,39 +27,51 @@ def register_tables():
 """
 
 
+def yardstick(home: Home, command: str) -> int:
+    url = new_database(Cluster(home.folder), "yardstick")
+    words = [word.replace("{url}", url) for word in shlex.split(command)]
+    return int(json.loads(subprocess.check_output(words))["row_store_events_per_s"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lake", type=Path)
     parser.add_argument("--contract", help="also time a scan for this rare contract")
     parser.add_argument("--partition-ledgers", type=int, default=10_000)
     parser.add_argument("--yardstick", help="a command that times row_store on the database {url}, and prints JSON")
+    parser.add_argument("--only-backfill", action="store_true")
     options = parser.parse_args()
     lake, span = options.lake.resolve(), Lake(str(options.lake)).extent()
     assert span
     whole = "backfill", "--lake", lake, "--from", span.first, "--to", span.last
 
+    if span.size >= 10_000 and not options.only_backfill:
+        with new_home() as home:
+            seconds, memory = home.time(*whole[:-1], span.first + span.size // 10 - 1)
+        show("a tenth of the lake", f"{seconds:.1f} s, {memory} MB")
+
     with new_home() as home:
         seconds, memory = home.time(*whole, partition_ledgers=options.partition_ledgers)
-        with open_database(Settings(_env_file=None, lumen_home=home.folder, database_url="")) as database:
-            with database.connect() as connection:
-                events = scalar(connection, "select count(*) from events")
-                size = scalar(connection, "select pg_database_size(current_database())")
+        with home.connection() as connection:
+            events = scalar(connection, "select events_stored from lumen.progress")
+            size = scalar(connection, "select pg_database_size(current_database())")
             show("ledgers, events", f"{span.size:,}, {events:,}")
             show("backfill", f"{seconds:.1f} s, {events / seconds:,.0f} events/s")
             show("peak memory, PostgreSQL aside", f"{memory} MB")
             show("whole database", f"{size / events:.0f} bytes an event")
+            rate = yardstick(home, options.yardstick) if options.yardstick else None
+            if rate:
+                show("row_store on the same server", f"{rate:,} events/s")
+                show("backfill over row_store", f"{events / seconds / rate:.1f} times")
+            if options.only_backfill:
+                return
             rebuild, _ = home.time("rebuild", "transfers", "--force")
-            show("rebuild of transfers", f"{rebuild:.1f} s, {events / rebuild:,.0f} events/s")
+            over = f", {events / rebuild / rate:.1f} times row_store" if rate else ""
+            show("rebuild of transfers", f"{rebuild:.1f} s, {events / rebuild:,.0f} events/s{over}")
+            show("verify", f"{home.time('verify')[0]:.1f} s")
             (home.folder / "rare.py").write_text(_RARE_PLUGIN)
             rare, _ = home.time("rebuild", "rare", plugins_dir=home.folder)
             show("first build of a plugin for a rare event", f"{rare:.1f} s")
-            if options.yardstick:
-                url = new_database(Cluster(home.folder), "yardstick")
-                command = [word.replace("{url}", url) for word in shlex.split(options.yardstick)]
-                rate = json.loads(subprocess.check_output(command))["row_store_events_per_s"]
-                show("row_store on the same server", f"{rate:,} events/s")
-                show("backfill over row_store", f"{events / seconds / rate:.1f} times")
-                show("rebuild of transfers over row_store", f"{events / rebuild / rate:.1f} times")
 
     if options.contract:
         with new_home() as home:

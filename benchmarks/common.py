@@ -16,7 +16,7 @@ from lumen_etl.cli.ports import unused_address
 from lumen_etl.cli.services import answers, own_command
 from lumen_etl.settings import Settings
 from lumen_etl.store.cluster import Cluster
-from lumen_etl.store.database import connect
+from lumen_etl.store.database import Connection, connect, open_database
 
 
 @dataclass
@@ -26,11 +26,13 @@ class Home:
     folder: Path
     variables: dict[str, str]
 
-    def start(self, *arguments: object, **variables: object) -> subprocess.Popen[bytes]:
+    def start(self, *arguments: object, is_quiet: bool = False, **variables: object) -> subprocess.Popen[bytes]:
         environment = {name: value for name, value in os.environ.items() if name.lower() not in Settings.model_fields}
         environment |= self.variables | {name.upper(): str(value) for name, value in variables.items()}
         command = own_command(*map(str, arguments))
-        return subprocess.Popen(command, cwd=self.folder, env=environment, stdout=sys.stderr)
+        return subprocess.Popen(
+            command, cwd=self.folder, env=environment, stdout=subprocess.DEVNULL if is_quiet else sys.stderr
+        )
 
     def time(self, *arguments: object, **variables: object) -> tuple[float, int]:
         """Seconds from start to exit, and peak memory in MB."""
@@ -48,6 +50,12 @@ class Home:
         finally:
             process.terminate()
             process.wait()
+
+    @contextmanager
+    def connection(self) -> Iterator[Connection]:
+        settings = Settings(_env_file=None, lumen_home=self.folder, database_url="")
+        with open_database(settings) as database, database.connect() as connection:
+            yield connection
 
     @contextmanager
     def api(self, **variables: object) -> Iterator[httpx.Client]:

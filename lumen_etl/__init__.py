@@ -1,3 +1,3 @@
 """Stellar and Soroban contract data into PostgreSQL."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -1,7 +1,10 @@
 """A place in the feed. Callers treat its text as opaque."""
 
 import re
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+import msgspec
 
 from lumen_etl.positions import LAST_POSITION
 from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER
@@ -54,3 +57,10 @@ class Cursor(NamedTuple):
 
     def __str__(self) -> str:
         return self.template % self[:3]
+
+
+def row_ids(table: str, ids: Iterable[str], key_columns: Sequence[Iterable[object]]) -> list[str]:
+    """What names a row in the feed and in dumps alike: its table, its event or change, and its key as JSON."""
+    if not key_columns:
+        return [f"{table}:{own}" for own in ids]
+    return [f"{table}:{own}:{msgspec.json.encode(key).decode()}" for own, *key in zip(ids, *key_columns, strict=True)]

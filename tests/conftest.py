@@ -9,7 +9,7 @@ from stellar_sdk import scval
 
 from lumen_etl.settings import Settings
 from lumen_etl.store.cluster import Cluster
-from lumen_etl.store.database import connect
+from lumen_etl.store.database import connect, open_database
 from lumen_etl.testing import Chain, DevRpc, event, instance, mint, write, write_lake
 from lumen_etl.testing.economy import USERS, simulated_transactions
 from lumen_etl.testing.showcase import DEPLOYED_AT, Showcase
@@ -42,18 +42,26 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def new_site(cluster, tmp_path_factory):
-    def make():
-        name = f"test_{uuid.uuid4().hex}"
+    def make(template="migrated", name=None):
+        name = name or f"test_{uuid.uuid4().hex}"
         with connect(cluster.url("postgres")) as connection:
-            connection.execute(f"create database {name}")
+            connection.execute(f"create database {name} template {template} strategy file_copy")
         return Site(cluster.url(name), tmp_path_factory.mktemp("site"))
 
+    with open_database(make("template0", "migrated").settings()):
+        pass
     return make
 
 
 @pytest.fixture
 def site(new_site):
     return new_site()
+
+
+@pytest.fixture
+def blank_site(new_site):
+    """Its database has no schema yet."""
+    return new_site("template0")
 
 
 @pytest.fixture(scope="session")

@@ -31,6 +31,7 @@ from lumen_etl.store.scope import Scope
 from lumen_etl.store.status import standings
 from lumen_etl.testing import Chain, contract
 from lumen_etl.testing.economy import simulated_transactions
+from tests.forks import Forked
 
 MARKUP = contract("markup")
 COMMAND = [sys.executable, "-m", "lumen_etl"]
@@ -96,6 +97,8 @@ class Site:
         self.url, self.folder = url, folder
         self.options = {"database_url": url, "lumen_home": folder / "home", "partition_ledgers": 20}
         self.catalog = load_catalog()
+        self.python = None
+        """Another installation to run commands from."""
 
     def install(self, *tables):
         self.catalog = Catalog(tables)
@@ -126,7 +129,7 @@ class Site:
     def query(self, statement, *parameters):
         with connect(self.url) as connection:
             cursor = connection.cursor(row_factory=dict_row).execute(statement, parameters or None)
-            return cursor.fetchall() if cursor.description else None
+            return cursor.fetchall() if cursor.description is not None else None
 
     def value(self, statement, *parameters):
         return next(iter(self.query(statement, *parameters)[0].values()))
@@ -188,28 +191,31 @@ class Site:
         own = {name.upper(): str(value) for name, value in (self.options | variables).items()}
         return os.environ | own
 
+    def start(self, *arguments, **variables):
+        """The process, with `.log()` giving its output so far."""
+        arguments, environment = list(map(str, arguments)), self.environment(**variables)
+        path = self.folder / f"{arguments[0]}-{time.monotonic_ns()}.log"
+        if self.python or "pythonpath" in variables or arguments[0] == "up":
+            with path.open("w") as log:
+                command = [self.python or sys.executable, "-m", "lumen_etl", *arguments]
+                process = subprocess.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log)
+        else:
+            process = Forked(arguments, environment, self.folder, path)
+        process.log = path.read_text
+        return process
+
     def command(self, *arguments, status=0, **variables):
-        result = subprocess.run(
-            [*COMMAND, *map(str, arguments)],
-            cwd=self.folder,
-            env=self.environment(**variables),
-            capture_output=True,
-            text=True,
-            timeout=180,
-        )
-        output = result.stdout + result.stderr
-        assert result.returncode == status, output
-        assert "Traceback" not in output, output
-        return output
+        process = self.start(*arguments, **variables)
+        try:
+            assert process.wait(180) == status, process.log()
+        finally:
+            process.kill()
+        assert "Traceback" not in process.log(), process.log()
+        return process.log()
 
     @contextmanager
     def background(self, *arguments, **variables):
-        """The process, with `.log()` giving its output so far."""
-        path = self.folder / f"{arguments[0]}-{time.monotonic_ns()}.log"
-        with path.open("w") as log:
-            command, environment = [*COMMAND, *map(str, arguments)], self.environment(**variables)
-            process = subprocess.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log)
-        process.log = path.read_text
+        process = self.start(*arguments, **variables)
         try:
             yield process
         finally:

@@ -62,6 +62,8 @@ def test_a_required_key(site):
         assert "HttpOnly" in api.post("/explorer/key", data={"key": key}).headers["set-cookie"]
         assert COIN in api.get("/").text
         assert status(api) == 401  # The cookie opens only the explorer.
+    with site.api() as api:
+        assert "lumen_key=;" in api.get("/", headers={"cookie": "lumen_key=revoked"}).headers["set-cookie"]
 
 
 def test_keyless_callers(site):

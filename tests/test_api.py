@@ -9,12 +9,14 @@ from lumen_api.parameters import EventFilters, TransactionFilters, TransferFilte
 from lumen_api.queries import events as queries
 from lumen_api.queries import tables
 from lumen_api.reader import Memory, Reader
+from lumen_etl.positions import parse_id
 from lumen_etl.store import paging
-from lumen_etl.store.database import open_database
+from lumen_etl.store.database import connect, open_database
+from lumen_etl.store.tables import EVENTS
 from lumen_etl.testing import account, contract, event, write_lake
-from lumen_etl.testing.economy import POOL, USDC, XLM
+from lumen_etl.testing.economy import POOL, USDC, USERS, XLM
 from tests import oracle
-from tests.harness import simulated_chain, walk
+from tests.harness import failure, simulated_chain, walk
 
 ODD, USER = contract("odd"), account("simulated user 3")
 ODD_TOPICS = [sdk.to_uint32(5), 5, 'a "b"\n\x01é', True, None, [sdk.to_uint32(1), "x"], {"k": 1}, "null"]
@@ -290,6 +292,30 @@ def test_a_slow_filter_ends_its_page_early_and_loses_nothing(loaded, events, mon
     expected = [row for row in events if row["contract_id"] == XLM and row["in_successful_call"]]
     assert first["has_more"]
     assert ids(found) == ids(row for row in expected if "param" not in params or row["event_name"] == "transfer")
+
+
+def test_a_search_with_no_way_to_stop_is_refused_and_a_lookup_stops_between_segments(loaded, events, monkeypatch):
+    monkeypatch.setattr(paging, "SCAN_SECS", 0)
+    monkeypatch.setattr(paging, "_LONGEST_SECS", 0)
+    with loaded.api() as api:
+        assert failure(api.get("/tables/transfers?amount=-1&offset=1")) == (400, "bad_request")
+        elsewhere = api.get(f"/contracts/{ODD}/transfers", params={"from": USERS[0], "after": ""}).json()
+        assert (elsewhere["data"], elsewhere["has_more"]) == ([], True)
+        assert walk(api, f"/contracts/{ODD}/transfers", **{"from": USERS[0]}) == []
+
+
+def test_a_cursor_cannot_ask_for_more_rows_than_its_event_has(loaded, events):
+    counts = []
+
+    class Counting(paging.Pager):
+        def _read(self, *arguments):
+            counts.append(arguments[-1])
+            return super()._read(*arguments)
+
+    with connect(loaded.url) as connection:
+        place = paging.Place(*parse_id(events[0]["event_id"]), served=999_999)
+        page = Counting(connection, 20).page(paging.Selection(EVENTS), "true", limit=2, before=place)
+    assert ([row[:2] for row in page.rows], counts) == ([parse_id(row["event_id"]) for row in events[1:3]], [4])
 
 
 def test_a_lookup_opens_only_the_segments_that_hold_its_rows(loaded, events):

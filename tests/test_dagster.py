@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 from playwright.sync_api import expect
@@ -23,9 +22,8 @@ from lumen_etl.testing.showcase import COIN
 from tests import oracle
 from tests.example_tables import ALL_TABLES
 from tests.harness import browser, wait_until
+from tests.installs import PROJECT, built_wheel, installed
 from tests.test_commands import BLOCKED, green
-
-PROJECT = Path(__file__).parents[1]
 
 
 def test_the_asset_graph():
@@ -148,7 +146,9 @@ def test_up_fills_gaps_and_nothing_more_and_restarts_a_service(site, chain, lake
         assert_stops_everything(up, signal.SIGTERM)
 
 
-def test_a_backfill_launched_in_the_demos_ui_turns_its_partitions_green(site):
+def test_a_backfill_launched_in_the_ui_of_a_wheels_demo_turns_its_partitions_green(blank_site):
+    site = blank_site
+    site.python = installed(built_wheel(site.folder / "dist"), site.folder / "venv")
     api, ui = unused_address(), unused_address()
     with browser() as page, site.background("demo", api_bind_addr=api, dagster_bind_addr=ui) as demo:
         wait_until(lambda: "Ctrl-C stops" in demo.log(), 180)
@@ -158,6 +158,10 @@ def test_a_backfill_launched_in_the_demos_ui_turns_its_partitions_green(site):
             httpx.get(f"http://{ui}/server_info", headers={"host": "rebound.example"}, trust_env=False).status_code
             == 400
         )
+        for header in ({"sec-fetch-site": "cross-site"}, {"origin": "http://other.example"}):
+            assert (
+                httpx.get(f"http://{ui}/graphql?query={{version}}", headers=header, trust_env=False).status_code == 400
+            )
         page.route(lambda url: not url.startswith((f"http://{ui}/", f"http://{api}/")), lambda route: route.abort())
         page.goto(f"http://{api}/explorer/contracts/{COIN}/call?function=supply")
         page.get_by_role("button", name="Call").click()

@@ -176,6 +176,10 @@ def test_every_mcp_tool(showcase, api):
             events[0][name] for name in ("enriched", "event_name", "ledger_closed_at")
         )
         assert tool("get_transaction_events", tx_hash=events[0]["tx_hash"])["events"] == [brief]
+        swapped = rest(f"/contracts/{PAIR}/swaps")["data"][0]["tx_hash"]
+        assert tool("get_transaction_events", tx_hash=swapped, limit=1)["has_more"]
+        paid = rest(f'/contracts/{COIN}/events?param={{"to":"{USERS[0]}"}}')["data"]
+        assert tool("query_events", include_raw=True, param={"to": USERS[0]})["events"] == paid
         assert tool("query_transfers", to=USERS[0])["transfers"] == rest(f"/contracts/{COIN}/transfers?to={USERS[0]}")
         assert tool("query_swaps", PAIR, limit=3)["swaps"] == rest(f"/contracts/{PAIR}/swaps?limit=3")["data"]
         assert tool("query_nft_events", BADGES, kind="mint")["nft_events"] == rest(f"/contracts/{BADGES}/nfts")["data"]

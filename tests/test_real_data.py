@@ -20,6 +20,7 @@ from lumen_etl.store.scope import Scope
 from lumen_etl.testing import Chain, DevRpc, LakeReplay, Transaction, event, write, write_lake
 from tests import oracle
 from tests.harness import wait_until
+from tests.installs import PROJECT, installed
 from tests.test_decoding import survive
 
 MAINNET = Network.named("mainnet")
@@ -79,7 +80,10 @@ def assert_equals_the_sdk(site, ledgers):
         assert site.rows(table, "change_id") == [row for ledger in parsed for row in extract(ledger)]
 
 
-def test_the_sample_through_the_commands(site, sample_lake):
+def test_the_sample_through_the_commands_of_an_install_from_git(site, sample_lake):
+    if not (PROJECT / ".git").exists():
+        pytest.skip("the project is not in a git repository")
+    site.python = installed(f"git+{PROJECT.as_uri()}", site.folder / "venv")
     site.options["partition_ledgers"] = ""
     site.command("backfill", "--lake", sample_lake, "--from", FIRST, "--to", LAST)
     address = unused_address()

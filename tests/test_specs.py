@@ -128,6 +128,8 @@ EVENTS = interface(
     "Tagged(to: Address @topic, token_id: u32 @data) [map] topics (mint)",
     "Moved(step: Step @data, tier: Tier @topic, lots: Map<Symbol, Vec<Pair>> @data) [vec] topics (moved)",
     "Paused() [single] topics (paused)",
+    "Opened() [vec] topics (twin)",
+    "Shut() [vec] topics (twin)",
     *TYPES,
 )
 
@@ -135,6 +137,7 @@ EVENTS = interface(
 @pytest.mark.parametrize(
     ("topics", "value", "name", "params"),
     [
+        (["twin"], None, "Opened", {}),
         (["lot", "sold"], 5, "Long", {"n": "5"}),
         ([sdk.to_string("lot"), "kept"], 5, "Short", {"what": "kept", "n": "5"}),
         (["mint", A], 5, "Fungible", {"to": A, "amount": "5"}),

@@ -7,7 +7,10 @@ import pytest
 from stellar_sdk import scval as sdk
 from stellar_sdk import xdr
 
+from lumen_api.queries import storage as storage_queries
 from lumen_etl.networks import Network
+from lumen_etl.store.database import connect
+from lumen_etl.store.pruning import prune
 from lumen_etl.testing import (
     Chain,
     DevRpc,
@@ -145,6 +148,33 @@ def test_a_token_is_known_from_rpc_before_its_instance_changes(site):
     with site.api() as api:
         assert api.get(f"/tokens/{COIN}").json()["symbol"] == "RPC"
         assert api.get(f"/contracts/{COIN}/state?ledger=3").json()["versions"][0]["ledger"] == 2
+
+
+def test_a_reading_from_rpc_does_not_vouch_for_what_retention_dropped(site, tmp_path):
+    chain = Chain()
+    chain.close(instance(COIN, CODE, metadata("READ")), transfer(COIN, A, B, 1))
+    with DevRpc(chain) as rpc:
+        site.load(None, 2, 2, rpc_url=rpc.url)
+        site.learn(rpc)
+    for ledger in range(3, 40):
+        chain.close(*[instance(COIN, CODE, metadata(f"AT {ledger}"))] * (ledger in (10, 35)))
+    site.load(write_lake(chain, tmp_path), 3, 39)
+    with connect(site.url) as connection:
+        prune(connection, 20, 20)
+    with site.api() as api:
+        assert failure(api.get(f"/contracts/{COIN}/state?ledger=30")) == (409, "not_indexed")
+        assert api.get(f"/contracts/{COIN}/state?ledger=36").json()["versions"][0]["ledger"] == 35
+
+
+def test_a_slow_list_as_of_a_ledger_ends_early_and_loses_nothing(site, storage_lake, monkeypatch):
+    site.load(storage_lake, 20, 79)
+    monkeypatch.setattr(storage_queries, "SCAN_SECS", 0)
+    with site.api() as api:
+        assert api.get(f"/tokens/{COIN}/balances?ledger=50").json()["has_more"]
+        assert {row["holder"]: row["amount"] for row in walk(api, f"/tokens/{COIN}/balances", ledger=50)} == {
+            A: "2",
+            B: "7",
+        }
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import signal
 import time
 from contextlib import closing
 
-import dagster as dg
 import typer
 from rich.filesize import decimal
 
@@ -26,6 +25,7 @@ from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.dates import parse_bound, resolve_span
 from lumen_etl.sources.rpc import TIP_SKEW
 from lumen_etl.store.coverage import ALL_LEDGERS
+from lumen_etl.store.database import Connection
 from lumen_etl.store.gaps import record_wanted
 from lumen_etl.store.progress import read_progress
 from lumen_etl.store.schema import forget_extensions
@@ -105,12 +105,12 @@ def _run(pipeline: Pipeline, job: Job, steps: list[Step], config: IngestConfig, 
     database, started = pipeline.database, time.monotonic()
     keys = partitions.keys_of((step.scope.span for step in steps), database.partition_ledgers)
     assets = [spec.name for spec in asset_tables(pipeline.catalog) if (spec.latest_of or spec.name) in job.tables]
-    with open_instance(pipeline.settings) as instance:
+    with open_instance(pipeline.settings) as instance, backfilling(instance, database) as connection:
         try:
             if keys:
                 partitions.register(instance, database, [step.scope.span for step in steps])
                 if pipeline.settings.worker_runs:
-                    return _spread(instance, pipeline, keys, Spreader(instance, assets, config))
+                    return _spread(Spreader(instance, assets, config), connection, keys, pipeline.settings.worker_runs)
                 with showing_progress(pipeline, sum(step.scope.span.size for step in steps)):
                     run_partitions(instance, pipeline, keys, assets, config)
             else:
@@ -127,13 +127,10 @@ def _run(pipeline: Pipeline, job: Job, steps: list[Step], config: IngestConfig, 
     return None
 
 
-def _spread(instance: dg.DagsterInstance, pipeline: Pipeline, keys: list[str], spreader: Spreader) -> None:
-    at_once, done = pipeline.settings.worker_runs, 0
+def _spread(spreader: Spreader, connection: Connection, keys: list[str], at_once: int) -> None:
+    done = 0
     console.print(f"Sending {len(keys):,} runs to `lumen-etl worker` processes, {at_once} at a time.")
-    with (
-        backfilling(instance, pipeline.database) as connection,
-        closing(spreader.run(connection, keys, at_once)) as endings,
-    ):
+    with closing(spreader.run(connection, keys, at_once)) as endings:
         for partition, problem, is_retried in endings:
             done += not problem
             outcome = f"{problem}; sending it again" if is_retried else f"error: {problem}" if problem else "done"

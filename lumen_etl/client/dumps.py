@@ -15,7 +15,7 @@ from lumen_etl.client.errors import HoleError, IntegrityError, TransportError, U
 from lumen_etl.client.feed import Feed
 from lumen_etl.client.pages import Page, Row
 from lumen_etl.client.transport import decoded
-from lumen_etl.cursors import Cursor
+from lumen_etl.cursors import Cursor, row_ids
 from lumen_etl.errors import ConfigError, SourceError
 from lumen_etl.manifests import FORMAT, DumpedFile, Envelope, Manifest, manifest_path
 from lumen_etl.objects import Objects
@@ -54,11 +54,8 @@ class DumpFile:
         names = [name for name in kinds if name != "position"]
         for batch in self.trim().to_batches(_ROWS_PER_BATCH):
             columns = {name: _values(batch[name], kinds[name]) for name in names}
-            ids = [f"{table}:{own}" for own in columns[names[0]]]
-            if key := [
-                batch[name].to_pylist() if kinds[name] == "amount" else columns[name] for name in self.manifest.key
-            ]:
-                ids = [f"{own}:{msgspec.json.encode(rest).decode()}" for own, *rest in zip(ids, *key, strict=True)]
+            key = [batch[name].to_pylist() if kinds[name] == "amount" else columns[name] for name in self.manifest.key]
+            ids = row_ids(table, columns[names[0]], key)
             columns = {"event_type": [table] * len(ids), **columns, "row_id": ids}
             yield list(map(dict, map(zip, repeat(tuple(columns)), zip(*columns.values(), strict=True))))
 

@@ -27,7 +27,12 @@ def backfilling(instance: dg.DagsterInstance, database: Database) -> Iterator[Co
     with database.connect() as connection:
         connection.execute("select pg_advisory_lock_shared(%s, 0)", [Lock.BACKFILL.value])
         fail_abandoned_runs(instance, connection)
-        yield connection
+        try:
+            yield connection
+        except Exception:
+            # A crash of PostgreSQL loses Dagster's last records, and is then the cause of whatever Dagster raises.
+            connection.execute("")
+            raise
 
 
 def run_partitions(
@@ -40,16 +45,15 @@ def run_partitions(
         resources={"pipeline": pipeline},
     ).resolve_job_def(_JOB)
     quietly = run_config(config, "CRITICAL")
-    with backfilling(instance, pipeline.database):
-        for key in keys:
-            try:
-                run_id = str(uuid.uuid4())
-                job.execute_in_process(quietly, instance, key, run_id=run_id, tags=liveness_tag(run_id))
-            except dg.Failure as failure:
-                if isinstance(failure.__cause__, LumenError):
-                    raise failure.__cause__ from None
-            except dg.DagsterExecutionInterruptedError:
-                raise KeyboardInterrupt from None
+    for key in keys:
+        try:
+            run_id = str(uuid.uuid4())
+            job.execute_in_process(quietly, instance, key, run_id=run_id, tags=liveness_tag(run_id))
+        except dg.Failure as failure:
+            if isinstance(failure.__cause__, LumenError):
+                raise failure.__cause__ from None
+        except dg.DagsterExecutionInterruptedError:
+            raise KeyboardInterrupt from None
 
 
 def errors_of(instance: dg.DagsterInstance, run: dg.DagsterRun) -> list[SerializableErrorInfo]:

@@ -1,6 +1,5 @@
 """Keeps the services running as an operator would, and brings faults on them and on their database."""
 
-import multiprocessing
 import os
 import random
 import shutil
@@ -8,16 +7,16 @@ import signal
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 import psycopg
 
 from lumen_etl.cli.main import NEEDS_A_PERSON
 from lumen_etl.errors import StoreError
 from lumen_etl.store.database import connect
+from tests.forks import Forked
 from tests.simulation import child
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload([child.__name__])
 _LONGEST_FUSES = {"follow": 700, "backfill": 700, "dispatch": 400, "consume": 100, "serve": 400}  # In statements.
 
 
@@ -38,20 +37,16 @@ class Services:
 
     def tend(self):
         for name, queue in self._queues.items():
-            if (process := self._running.get(name)) and process.exitcode is not None:
+            if (process := self._running.get(name)) and process.returncode is not None:
                 self.kill(name)
-                self.endings[name, process.exitcode] += 1
-                assert process.exitcode not in (NEEDS_A_PERSON, child.UNCAUGHT), f"{name} ended: see {name}.log"
-                del queue[: process.exitcode == 0]
+                self.endings[name, process.returncode] += 1
+                assert process.returncode not in (NEEDS_A_PERSON, child.UNCAUGHT), f"{name} ended: see {name}.log"
+                del queue[: process.returncode == 0]
             if queue and name not in self._running:
                 rng, log = self._fuses[name], self._site.folder / f"{name}.log"
                 fuse = self.is_stormy and rng.random() < 0.7 and rng.randint(1, _LONGEST_FUSES[name])
-                self._running[name] = process = _FORKS.Process(
-                    target=child.run,
-                    args=(queue[0], self._site.environment(), log),
-                    kwargs={"fuse": fuse, **self._options},
-                )
-                process.start()
+                target = partial(child.run, fuse=fuse, **self._options)
+                self._running[name] = Forked(queue[0], self._site.environment(), self._site.folder, log, target)
 
     def run_until(self, condition, what, seconds=120):
         deadline = time.monotonic() + seconds
@@ -70,7 +65,7 @@ class Services:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.kill()
-            process.join()
+            process.wait()
 
     def close(self):
         for name in list(self._running):

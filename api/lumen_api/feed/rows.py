@@ -11,7 +11,7 @@ from lumen_api.feed.filters import Filter
 from lumen_api.queries import events, tables
 from lumen_api.reader import Reader
 from lumen_api.replies import Row
-from lumen_etl.cursors import Cursor
+from lumen_etl.cursors import Cursor, row_ids
 from lumen_etl.ranges import Span
 from lumen_etl.store.frontier import Frontier
 from lumen_etl.store.paging import SCAN_SECS
@@ -90,12 +90,10 @@ def _spelled(reader: Reader, spec: TableSpec, found: Sequence[tuple[Any, ...]]) 
     for column in (column.name for column in spec.own_columns if feed_name(spec, column.name) != column.name):
         for row in rows:
             row[feed_name(spec, column)] = row.pop(column)
-    key = [feed_name(spec, column) for column in spec.key]
-    for row in rows:
-        row["row_id"] = f"{name}:{row[id_column]}"
+    ids, *key = ([row[column] for row in rows] for column in (id_column, *(feed_name(spec, c) for c in spec.key)))
+    for row, row_id in zip(rows, row_ids(name, ids, key), strict=True):
+        row["row_id"] = row_id
         row.setdefault("event_type", name)
-        if key:
-            row["row_id"] += ":" + msgspec.json.encode([row[column] for column in key]).decode()
     return [(stored[0], stored[1], row) for stored, row in zip(found, rows, strict=True)]
 
 
