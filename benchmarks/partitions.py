@@ -179,15 +179,17 @@ def time_ui(home: Home, url: str, lake: Path, count: int) -> None:
     ):
         while not answers(f"http://{ui}/server_info"):
             time.sleep(0.5)
-        time.sleep(10)  # The daemon is still starting.
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        time.sleep(6)  # The daemon is still starting.
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(
+            viewport={"width": 1400, "height": 800}
+        )
         page.route(lambda address: not address.startswith(f"http://{ui}/"), lambda route: route.abort())
         for path, text in pages.items():
             seconds = []
             for _ in range(2):
                 started = time.perf_counter()
                 page.goto(f"http://{ui}{path}")
-                page.get_by_text(re.compile(text)).first.wait_for(timeout=120_000)
+                page.get_by_text(re.compile(text)).first.wait_for(timeout=60_000)
                 seconds.append(time.perf_counter() - started)
             show(f"Dagster {path}, {count} partitions", "{:.1f} s at first, then {:.1f} s".format(*seconds))
 

@@ -1,6 +1,9 @@
 """Generates the reference parts of the docs from the code. `make format` writes them, and a test checks them."""
 
+import ast
+import inspect
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import typer.main
@@ -23,9 +26,12 @@ def settings():
     def default(value):
         return "" if value in (None, (), {}, frozenset()) else f"`{str(value).lower()}`"
 
+    # Pydantic can read these docstrings too, but would do so at the start of every command.
+    body = ast.parse(inspect.getsource(Settings)).body[0].body
+    meanings = {field.target.id: text.value.value for field, text in pairwise(body) if isinstance(field, ast.AnnAssign)}
     fields = Settings.model_fields.items()
     return table(
-        ["Name", "Default", "Meaning"], [(f"`{n.upper()}`", default(f.default), f.description) for n, f in fields]
+        ["Name", "Default", "Meaning"], [(f"`{n.upper()}`", default(f.default), meanings[n]) for n, f in fields]
     )
 
 

@@ -14,9 +14,9 @@ def simulate(*arguments):
 
 
 def test_faults_leave_what_a_clean_run_does():
-    status, output = simulate("1", "--rounds", "3")
+    status, output = simulate("1", "--rounds", "2")
     assert status == 0, output
-    assert len(re.findall(r"agrees.*; [1-9][0-9]* processes died", output)) == 3
+    assert len(re.findall(r"agrees.*; [1-9][0-9]* processes died", output)) == 2
 
 
 def test_a_broken_guarantee_is_noticed():

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lumen_etl.ranges import Span
-from lumen_etl.store.database import Connection
+from lumen_etl.store.database import Connection, scalar
 from lumen_etl.store.hashing import hash_bytes
 from lumen_etl.store.tables import EVENTS, TableSpec
 
@@ -28,6 +28,7 @@ HASH_BITS = 63
 _LAST_BUCKET = (1 << BUCKET_BITS) - 1
 # Naming each bucket lets the index be used, though the segment is its last column.
 _WHOLE_SEGMENT = "lookup = %s and segment = %s and bucket = any(array(select generate_series(%s::int4, %s::int4)))"
+_HOLDS_KEY = "lookup = %s and bucket = %s and segment between %s and %s and %s::int4 = any(fingerprints)"
 
 TRANSACTIONS = "events.tx_hash"
 TOPICS = "events.topics"
@@ -125,6 +126,16 @@ def ledgers_in_segment(connection: Connection, keys: Collection[Key], segment: i
     return {key: found[key.hash >> HASH_BITS - KEY_BITS] for key in keys}
 
 
+def oldest_segment(connection: Connection, key: Key, lowest: int, highest: int) -> int | None:
+    query = f"select segment from lumen.locators where {_HOLDS_KEY} order by segment limit 1"
+    return scalar(connection, query, _parameters(key, lowest, highest))  # type: ignore[no-any-return]
+
+
+def _parameters(key: Key, lowest: int, highest: int) -> list[object]:
+    prefix = key.hash >> HASH_BITS - KEY_BITS
+    return [key.lookup, prefix >> FINGERPRINT_BITS, lowest, highest, prefix & (1 << FINGERPRINT_BITS) - 1]
+
+
 def delete(connection: Connection, lookup: str, segment: int) -> None:
     connection.execute(f"delete from lumen.locators where {_WHOLE_SEGMENT}", [lookup, segment, 0, _LAST_BUCKET])
 
@@ -149,10 +160,9 @@ def lookups_of(spec: TableSpec) -> list[str]:
 def _newest(connection: Connection, key: Key, lowest: int, highest: int) -> tuple[int, set[int]] | None:
     prefix = key.hash >> HASH_BITS - KEY_BITS
     row = connection.execute(
-        """select segment, string_agg(entries, '') from lumen.locators
-           where lookup = %s and bucket = %s and segment between %s and %s and %s::int4 = any(fingerprints)
-           group by segment order by segment desc limit 1""",
-        [key.lookup, prefix >> FINGERPRINT_BITS, lowest, highest, prefix & (1 << FINGERPRINT_BITS) - 1],
+        f"""select segment, string_agg(entries, '') from lumen.locators where {_HOLDS_KEY}
+            group by segment order by segment desc limit 1""",
+        _parameters(key, lowest, highest),
         binary=True,
     ).fetchone()
     if row is None:

@@ -13,7 +13,7 @@ from lumen_etl.store.tables import TableSpec
 _LEDGERS_PER_STEP = 200
 _ROWS_PER_STEP = 100_000
 _LEDGERS_WORTH_LOCATING = 20
-_MAX_KEYS = 5_000
+_MAX_KEYS, _MAX_KEYS_TO_SKIP = 5_000, 100
 
 
 @dataclass
@@ -50,6 +50,7 @@ class Scan:
     def steps(self, span: Span, position: int, count: int) -> Iterator[Step]:
         """From that position in the span's first ledger, with at most `count` rows each."""
         place, first = (span.first, position), span.first
+        upcoming: dict[locators.Key, int] = {}
         while first <= span.last and (found := self._next_segment(first, span.last)):
             held, density = found
             segment = held.first - held.first % self.segment_ledgers
@@ -60,8 +61,24 @@ class Scan:
                 ledgers = ledgers[size:]
                 size = min(4 * size, int(_ROWS_PER_STEP / density) + 1) if density else size
             first = segment + self.segment_ledgers
+            if first + self.segment_ledgers <= span.last:
+                first = self._skip_to(Span(first, span.last), upcoming)
             yield Step([], min(first - 1, span.last))
         yield Step([], span.last)
+
+    def _skip_to(self, rest: Span, upcoming: dict[locators.Key, int]) -> int:
+        """The start of the next segment that can hold a match. `upcoming` remembers each key's next one."""
+
+        def next_of(key: locators.Key) -> int:
+            if upcoming.get(key, -1) < rest.first:
+                upcoming[key] = locators.oldest_segment(self.connection, key, *rest) or rest.last + 1
+            return upcoming[key]
+
+        def earliest(search: Search) -> int:
+            terms = [term for term in search.terms if len(term) <= _MAX_KEYS_TO_SKIP]
+            return max((min(map(next_of, term)) for term in terms), default=rest.first)
+
+        return min(map(earliest, self.searches))
 
     def _next_segment(self, first: int, last: int) -> tuple[Span, float] | None:
         """Where it has rows, and how many the contracts have in a ledger, if any are named."""
