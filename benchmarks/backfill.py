@@ -50,6 +50,11 @@ def main() -> None:
             seconds, memory = home.time(*whole[:-1], span.first + span.size // 10 - 1)
         show("a tenth of the lake", f"{seconds:.1f} s, {memory} MB")
 
+    rates = []
+    if options.yardstick:  # Also on a server that has done nothing yet, in case the backfill leaves it slower.
+        with new_home() as home, home.connection():
+            rates.append(yardstick(home, options.yardstick))
+
     with new_home() as home:
         seconds, memory = home.time(*whole, partition_ledgers=options.partition_ledgers)
         with home.connection() as connection:
@@ -59,10 +64,9 @@ def main() -> None:
             show("backfill", f"{seconds:.1f} s, {events / seconds:,.0f} events/s")
             show("peak memory, PostgreSQL aside", f"{memory} MB")
             show("whole database", f"{size / events:.0f} bytes an event")
-            rate = yardstick(home, options.yardstick) if options.yardstick else None
-            if rate:
-                show("row_store on the same server", f"{rate:,} events/s")
-                show("backfill over row_store", f"{events / seconds / rate:.1f} times")
+            if rate := rates and max(rates := [*rates, yardstick(home, options.yardstick)]):
+                show("row_store before, and after on the same server", "{:,} and {:,} events/s".format(*rates))
+                show("backfill over the quicker", f"{events / seconds / rate:.1f} times")
             if options.only_backfill:
                 return
             rebuild, _ = home.time("rebuild", "transfers", "--force")

@@ -37,10 +37,10 @@ def run_verify(span: Span, *, stored_only: bool, repair: bool) -> None:
         print(f"Ledgers {unsourced} were not compared with the chain: the RPC server lacks them, so give --lake.")
     if damaged:
         remedy = "Is the plugin of each such table installed?" if repair else "--repair redoes those ledgers."
-        print(f"{damaged:,} of {len(segments):,} partitions are damaged. {remedy}")
+        print(f"Damaged partitions: {damaged:,} of {len(segments):,}. {remedy}")
         raise typer.Exit(1)
     agreed = "their digests and the chain" if against_chain and not unsourced else "their digests"
-    print(f"The rows of {len(segments):,} partitions agree with {agreed}.")
+    print(f"The rows held of ledgers {Ranges(segments)} agree with {agreed}.")
 
 
 def _print(verdict: str, found: Findings) -> None:

@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 
 _SAMPLES = 5
 # Measured on mainnet ledgers, with every table and index.
-_STORED_PER_SCANNED_BYTE = 3.8
+_STORED_PER_SCANNED_BYTE = 3.55
 _BYTES_PER_LEDGER = 200
 
 

@@ -60,7 +60,9 @@ class Selection:
             return self.match_nothing()
         is_located = not self.spec.latest_of and set(columns) <= set(self.spec.located_columns)
         term = [locators.column_key(self.spec.name, name, value, self.contract) for name in columns if is_located]
-        either = " or ".join(f'"{name}" = %s' for name in columns)
+        # The contract's rows in the located ledgers are few. The value's own index holds its rows of every ledger.
+        unindexed = " || ''" if is_located and self.contract else ""
+        either = " or ".join(f'"{name}"{unindexed} = %s' for name in columns)
         return self.require(f"({either})", *[value] * len(columns), term=term)
 
     def require_any(self, alternatives: Sequence[Sequence[locators.Term]]) -> None:
