@@ -5,8 +5,9 @@ import os
 import socket
 
 from lumen_etl.cli.options import export
+from lumen_etl.errors import ConfigError
 from lumen_etl.orchestration.home import dagster_home, require_celery
-from lumen_etl.orchestration.storage import open_instance
+from lumen_etl.orchestration.storage import open_instance, process_database
 from lumen_etl.pipeline.catalog import load_catalog
 from lumen_etl.settings import load_settings
 
@@ -19,6 +20,8 @@ def run_worker() -> None:
 
     settings, name = load_settings(), f"{os.getpid()}@{socket.gethostname()}"
     load_catalog(settings.plugins_dir)  # A broken plugin is said now, not by every run.
+    if process_database().network is None:
+        raise ConfigError("the database has no network yet: give --network, --rpc or --lake")
     export(dagster_home=str(dagster_home(settings)))
     os.nice(10)  # A follower or API on this machine comes first.
     with open_instance(settings) as instance:
