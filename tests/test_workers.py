@@ -3,6 +3,7 @@
 import re
 
 from lumen_etl.store.database import Lock, connect
+from lumen_etl.testing import LakeReplay, write_lake
 from tests import oracle
 from tests.harness import wait_until
 from tests.test_commands import BLOCKED, RUNS, green
@@ -10,9 +11,10 @@ from tests.test_commands import BLOCKED, RUNS, green
 
 def test_two_workers_share_a_backfill_and_one_is_killed(site, lake, chain):
     site.load(lake, 2, 3)
+    shorter = write_lake(LakeReplay(lake, closed=58), site.folder / "lake")
     with (
-        site.background("worker", "--lake", lake) as doomed,
-        site.background("worker", "--lake", lake) as survivor,
+        site.background("worker", "--lake", shorter) as doomed,
+        site.background("worker", "--lake", shorter) as survivor,
         connect(site.url) as blocker,
     ):
         blocker.execute("select pg_advisory_lock(%s, 0)", [Lock.SEGMENT.value])
@@ -22,8 +24,11 @@ def test_two_workers_share_a_backfill_and_one_is_killed(site, lake, chain):
             doomed.kill()
             blocker.close()
             assert backfill.wait(120) == 0, backfill.log()
+        runs = sorted(site.query(RUNS), key=str)
+        failed = site.command("backfill", "--lake", lake, "--from", 60, "--to", 99, worker_runs=1, status=1)
+    assert re.findall("error: (.*) is not in the lake", failed) == ["ledger 60"]
     assert len(re.findall("worker was lost.*sending it again", backfill.log())) == 1
-    assert sorted(site.query(RUNS), key=str) == [{"status": "FAILURE", "count": 1}, {"status": "SUCCESS", "count": 3}]
+    assert runs == [{"status": "FAILURE", "count": 1}, {"status": "SUCCESS", "count": 3}]
     assert site.rows("events") == oracle.of_chain(chain, last=59)
     assert green(site, "transfers") == [0, 20, 40]
     assert survivor.returncode == 0
