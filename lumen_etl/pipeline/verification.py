@@ -29,7 +29,7 @@ class Findings:
 
     @property
     def bad_raw(self) -> Ranges:
-        return Ranges.union(self.bad.get(spec.name, Ranges()) for spec in RAW_TABLES)
+        return Ranges.union(self.bad[spec.name] for spec in RAW_TABLES)
 
     @property
     def by_table(self) -> list[tuple[str, Ranges]]:

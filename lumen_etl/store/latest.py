@@ -66,9 +66,8 @@ def _offer(connection: Connection, spec: TableSpec, source: str, condition: sql.
     connection.execute(
         sql.SQL(
             """insert into {table} as held ({columns})
-               select {columns} from {source} where ctid = any(array(  -- So that the sort moves no wide values.
-                   select distinct on ({key}) ctid from {source} where {condition} and ({key}) is not null
-                   order by {key}, ledger desc, position desc, digest desc))
+               select distinct on ({key}) {columns} from {source} where {condition} and ({key}) is not null
+               order by {key}, ledger desc, position desc, digest desc
                on conflict ({key}) do update set ({columns}) = ({offered})
                where (held.ledger, held.position, held.digest)
                    < (excluded.ledger, excluded.position, excluded.digest)"""
