@@ -119,18 +119,28 @@ def events(ledger):
     return sorted(rows, key=lambda row: row["event_id"])
 
 
+def _by_entry(found):
+    """Sorts changes by contract, durability and key. Those of one entry keep their order."""
+    stored = [(kind, data, tx) for kind, data, tx in found if data and data.key.type != T.SCV_LEDGER_KEY_NONCE]
+    return sorted(stored, key=lambda c: (c[1].contract.to_xdr_bytes(), c[1].durability.value, c[1].key.to_xdr_bytes()))
+
+
+def _listed(entry_changes, tx_hash):
+    for change in entry_changes.ledger_entry_changes:
+        kind = change.type.name.removeprefix("LEDGER_ENTRY_").lower()
+        if kind != "state":
+            item = getattr(change, kind)
+            yield kind, item.contract_data if kind == "removed" else item.data.contract_data, tx_hash
+
+
 def changes(ledger):
-    """Rows of `storage_changes`, in the order they happened."""
+    """Rows of `storage_changes`, in id order."""
     found = []
     for applied in ledger.tx_processing:
         for operation in _meta(applied)[1].operations:
-            for change in operation.changes.ledger_entry_changes:
-                kind = change.type.name.removeprefix("LEDGER_ENTRY_").lower()
-                item = getattr(change, kind)
-                if kind != "state":
-                    data = item.contract_data if kind == "removed" else item.data.contract_data
-                    found.append((kind, data, applied.result.transaction_hash.hash.hex()))
-    found += [("evicted", key.contract_data, None) for key in getattr(ledger, "evicted_keys", [])]
+            found += _by_entry(_listed(operation.changes, applied.result.transaction_hash.hash.hex()))
+    upgraded = [change for upgrade in ledger.upgrades_processing for change in _listed(upgrade.changes, None)]
+    found += _by_entry(upgraded + [("evicted", key.contract_data, None) for key in getattr(ledger, "evicted_keys", [])])
     return [
         {
             "contract_id": Address.from_xdr_sc_address(data.contract).address,
@@ -145,7 +155,6 @@ def changes(ledger):
             "decoded_value": decoded(data.val) if hasattr(data, "val") else None,
         }
         for kind, data, tx_hash in found
-        if data and data.key.type != T.SCV_LEDGER_KEY_NONCE
     ]
 
 

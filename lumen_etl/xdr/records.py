@@ -1,7 +1,11 @@
-"""Picks the events and storage changes out of a walked ledger, and numbers them as Stellar RPC does."""
+"""Picks the events and storage changes out of a walked ledger, and numbers them.
+
+Events get the numbers that Stellar RPC gives them. Each node lists an operation's changes in an order of its own, so
+those are numbered by contract, durability and key.
+"""
 
 from lumen_etl.native.jit import Ints, helper, kernel
-from lumen_etl.native.memory import get_i32, get_i64, move, put32
+from lumen_etl.native.memory import get_i32, get_i64, get_u32, move, put32
 from lumen_etl.positions import INDEX_BITS, LAST_OPERATION, LAST_TRANSACTION, OPERATION_BITS
 from lumen_etl.xdr.tags import LEDGER_KEY_NONCE
 from lumen_etl.xdr.walker import MARK_BITS, UNKNOWN_TAG, walk
@@ -96,6 +100,70 @@ def _is_wanted(contract: int, wanted: Ints) -> bool:
     return len(wanted) == 0
 
 
+@helper
+def _compare_fields(marks: Ints, one: int, other: int) -> int:
+    """Orders the XDR values that start at two marks, by their bytes. No XDR value is the beginning of another."""
+    at, other_at = marks[one] >> MARK_BITS, marks[other] >> MARK_BITS
+    for offset in range(0, (marks[one + 1] >> MARK_BITS) - at, 4):
+        difference = get_u32(at + offset) - get_u32(other_at + offset)
+        if difference != 0:
+            return difference
+    return 0
+
+
+@helper
+def _precedes(marks: Ints, records: Ints, one: int, other: int) -> bool:
+    """Changes of one entry keep their order, since a restoration comes before the update that needed it."""
+    owner, other_owner = records[one + PAYLOAD], records[other + PAYLOAD]
+    difference = _compare_fields(marks, owner, other_owner)
+    if difference == 0:
+        difference = records[one + FLAG] - records[other + FLAG]
+    if difference == 0:
+        difference = _compare_fields(marks, owner + 1, other_owner + 1)
+    return bool(difference < 0 if difference else owner < other_owner)
+
+
+@helper
+def _swap(records: Ints, one: int, other: int) -> None:
+    """Two records change places, and each place keeps its position."""
+    for column in range(WIDTH):
+        if column != POSITION:
+            records[one + column], records[other + column] = records[other + column], records[one + column]
+
+
+@helper
+def _sift_down(marks: Ints, records: Ints, start: int, parent: int, size: int) -> None:
+    while 2 * parent + 1 < size:
+        child = 2 * parent + 1
+        if child + 1 < size and _precedes(marks, records, start + child * WIDTH, start + (child + 1) * WIDTH):
+            child += 1
+        if not _precedes(marks, records, start + parent * WIDTH, start + child * WIDTH):
+            return
+        _swap(records, start + parent * WIDTH, start + child * WIDTH)
+        parent = child
+
+
+@helper
+def _sort_changes(marks: Ints, records: Ints, count: int) -> None:
+    """Sorts the changes of each operation, those around a transaction's operations, and the ledger's own.
+
+    It is a heapsort, because a kernel cannot allocate memory.
+    """
+    start = 0
+    while start < count * WIDTH:
+        end, slot = start + WIDTH, records[start + POSITION] >> INDEX_BITS
+        if not records[start + IS_EVENT]:
+            while end < count * WIDTH and not records[end + IS_EVENT] and records[end + POSITION] >> INDEX_BITS == slot:
+                end += WIDTH
+            size = (end - start) // WIDTH
+            for parent in range(size // 2 - 1, -1, -1):
+                _sift_down(marks, records, start, parent, size)
+            for last in range(size - 1, 0, -1):
+                _swap(records, start, start + last * WIDTH)
+                _sift_down(marks, records, start, 0, last)
+        start = end
+
+
 @kernel
 def number_records(marks: Ints, wanted: Ints, header: Ints, records: Ints, wanted_groups: Ints, codes: Ints) -> int:
     """Fills a record for every event and change, before any filter, and returns their count or a fault.
@@ -176,6 +244,7 @@ def number_records(marks: Ints, wanted: Ints, header: Ints, records: Ints, wante
             if tx_hash:
                 change_index = 0
             slot, tx_hash, group, change_type = _LEDGER_LEVEL, 0, 0, EVICTED
+    _sort_changes(marks, records, count)
     return count
 
 
