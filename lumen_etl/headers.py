@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-NEWEST_PROTOCOL = 28
+NEWEST_PROTOCOL = 30
+"""The newest that was tested. Later ones are read for as long as their structures are known."""
 
 
 @dataclass(frozen=True, slots=True)

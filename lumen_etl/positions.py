@@ -16,6 +16,12 @@ LAST_POSITION = (1 << 63) - 1
 _ID = re.compile(r"([0-9]{19})-([0-9]{10})")
 
 
+def is_in_operation(position: int) -> bool:
+    """False for fees, refunds, upgrades and evictions."""
+    transaction, operation = divmod(position >> INDEX_BITS, 1 << OPERATION_BITS)
+    return 0 < transaction < LAST_TRANSACTION and operation != LAST_OPERATION
+
+
 def format_id(ledger: int, position: int) -> str:
     return "%019d-%010d" % (ledger << 32 | position >> INDEX_BITS, position & LAST_INDEX)  # noqa: UP031 (twice as quick)
 

@@ -9,7 +9,6 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from lumen_etl.addresses import is_contract
 from lumen_etl.errors import ConfigError
-from lumen_etl.headers import NEWEST_PROTOCOL
 from lumen_etl.networks import PASSPHRASES, Network
 from lumen_etl.ranges import LAST_LEDGER
 
@@ -35,7 +34,7 @@ class Settings(BaseSettings):
     network: str | None = None
     """`mainnet`, `testnet`, `futurenet` or a passphrase. Unset, the lake's network, else the one used last."""
     lake_url: str | None = Field(None, repr=False)
-    """A SEP-54 data lake: a path, `s3://`, `gs://` or `https://`. Unset, mainnet uses the public lake."""
+    """A SEP-54 data lake: a path, `s3://`, `gs://` or `https://`. Unset, mainnet and testnet use the public one."""
     lake_credentials: bool = False
     """Sign S3 and GCS requests with the cloud's usual credentials. Otherwise they are anonymous."""
     rpc_url: Annotated[tuple[str, ...], NoDecode] = Field((), repr=False)
@@ -61,13 +60,16 @@ class Settings(BaseSettings):
     start_ledger: int = Field(0, ge=0, le=LAST_LEDGER)
     """Where a new follower starts; 0 is the tip. Lowered later, the difference becomes a gap to fill."""
     poll_interval_secs: float | None = Field(None, gt=0)
-    """A fixed time between the follower's polls. Unset, it polls most around the expected close."""
+    """A fixed time between the follower's polls. Unset, it polls once a second on average, most of all around the
+    expected close."""
     max_catchup_ledgers: int = Field(4000, ge=1)
     """The most ledgers in one step of a follower that is behind. None is ever skipped."""
     retention_ledgers: int = Field(0, ge=0)
     """The follower keeps at least this many ledgers and drops older ones. 0 keeps all."""
-    max_protocol: int = Field(NEWEST_PROTOCOL, ge=1)
-    """Reading stops at a ledger of a later protocol. Raise it only if you know that its data is unchanged."""
+    retention_grace_secs: float = Field(172_800, ge=0)
+    """How long retention waits for a webhook subscription that has not yet had the ledgers it would drop."""
+    max_protocol: int | None = Field(None, ge=1)
+    """Stop at the first ledger of a later protocol. Unset, reading stops only at a structure that is not known."""
     contract_ids: Annotated[frozenset[str], NoDecode] = frozenset()
     """The contracts to index, separated by commas. Empty is all of them."""
     partition_ledgers: int | None = Field(None, ge=1, le=1_000_000)

@@ -14,6 +14,7 @@ from lumen_etl.ranges import Span
 from lumen_etl.store.tables import CHANGE_CONTEXT, CHANGES, EVENT_CONTEXT, EVENTS
 from lumen_etl.store.wire import TIMESTAMP
 from lumen_etl.xdr import records, render, tags
+from lumen_etl.xdr.compose import SUCCESS_FLAGS
 from lumen_etl.xdr.identifiers import contract_addresses
 from lumen_etl.xdr.scan import ScannedLedger
 
@@ -107,7 +108,7 @@ class _Records:
         is_topic[self._last_parts] = False
         return pl.DataFrame(self._shared).with_columns(
             event_type=pl.Series(records.EVENT_TYPES).gather(self._columns[records.TYPE]),
-            in_successful_call=self._columns[records.FLAG] == 1,
+            in_successful_call=pl.Series(SUCCESS_FLAGS).gather(self._columns[records.FLAG]),
             event_name=render.to_text(first_topics, tags.SYMBOL, tags.STRING),
             topics=grouped(self._parts.take(is_topic).binary(), counts),
         )

@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterable
 from typing import Protocol
 
 from lumen_etl.errors import ChainError, ProtocolError
+from lumen_etl.headers import Header
 from lumen_etl.store.scope import Scope
 from lumen_etl.xdr.scan import ScannedLedger
 
@@ -20,8 +21,8 @@ class Source(Protocol):
         """Every ledger of the scope, in order, or an error at the first that cannot be had."""
 
 
-def checked(ledgers: Iterable[ScannedLedger], max_protocol: int) -> Generator[ScannedLedger]:
-    """Passes ledgers on for as long as each follows from the one before, in a known protocol."""
+def checked(ledgers: Iterable[ScannedLedger], max_protocol: int | None) -> Generator[ScannedLedger]:
+    """Passes ledgers on for as long as each follows from the one before, up to `max_protocol`."""
     previous = None
     for ledger in ledgers:
         header = ledger.header
@@ -29,10 +30,14 @@ def checked(ledgers: Iterable[ScannedLedger], max_protocol: int) -> Generator[Sc
             raise ChainError(
                 f"the source's chain is broken: ledger {header.sequence} does not follow from {previous.sequence}"
             )
-        if (header.protocol or 0) > max_protocol:
-            raise ProtocolError(
-                f"ledger {header.sequence} is of protocol {header.protocol}, and this lumen-etl knows protocols up to "
-                f"{max_protocol}. Upgrade lumen-etl, and its stellar-sdk with it; it then goes on from this ledger"
-            )
+        check_protocol(header, max_protocol)
         previous = header
         yield ledger
+
+
+def check_protocol(header: Header, max_protocol: int | None) -> None:
+    if max_protocol and (header.protocol or 0) > max_protocol:
+        raise ProtocolError(
+            f"ledger {header.sequence} is of protocol {header.protocol}, and MAX_PROTOCOL is {max_protocol}. "
+            "Raise or unset it; reading then goes on from this ledger"
+        )

@@ -70,7 +70,7 @@ class Sources:
     @cached_property
     def rpc_events(self) -> RpcEvents:
         assert self.rpc
-        return RpcEvents(self.rpc, self._settings.page_size)
+        return RpcEvents(self.rpc, self._settings.page_size, self._settings.max_protocol)
 
     @property
     def gives_state(self) -> bool:

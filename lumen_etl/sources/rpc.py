@@ -58,8 +58,9 @@ class Health(msgspec.Struct, rename="camel", frozen=True):
     oldest_ledger: int
 
 
-class _NetworkReply(msgspec.Struct):
+class _NetworkReply(msgspec.Struct, rename="camel"):
     passphrase: str
+    protocol_version: int = 0
 
 
 class _Fault(msgspec.Struct):
@@ -108,6 +109,10 @@ class RpcClient:
             self.call("getNetwork", None, _NetworkReply)
         assert self._network
         return self._network
+
+    def protocol(self) -> int:
+        """That of the server's newest ledger."""
+        return self.call("getNetwork", None, _NetworkReply).protocol_version
 
     def health(self) -> Health:
         return self.call("getHealth", None, Health)

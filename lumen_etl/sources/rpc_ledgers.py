@@ -1,6 +1,7 @@
 """Whole ledgers from `getLedgers`."""
 
 import binascii
+import struct
 import threading
 import time
 from collections.abc import Generator, Iterator
@@ -20,6 +21,7 @@ from lumen_etl.xdr.scan import ScannedLedger, Scanner, UnknownTagError
 _MAX_PAGE_LEDGERS = 200
 _PAGE_BYTES = 16 << 20
 _REQUESTS = 3  # At once: enough to hide latency, few enough for a public server.
+_HEADER_START = struct.Struct(">32si")  # In every protocol, a header entry begins with its hash and protocol.
 
 
 class _Ledger(msgspec.Struct, rename="camel"):
@@ -27,6 +29,7 @@ class _Ledger(msgspec.Struct, rename="camel"):
     hash: str
     ledger_close_time: int
     metadata_xdr: str
+    header_xdr: bytes = b""
 
 
 class _Page(msgspec.Struct):
@@ -45,7 +48,10 @@ class RpcLedgers:
     def header(self, sequence: int) -> Header:
         """From the reply's own fields, so it works in any protocol."""
         ledger = self._fetch(Span(sequence, sequence))[0]
-        return Header(sequence, ledger.ledger_close_time, bytes.fromhex(ledger.hash))
+        own_hash, protocol = bytes.fromhex(ledger.hash), None
+        if len(ledger.header_xdr) >= _HEADER_START.size and ledger.header_xdr.startswith(own_hash):
+            _, protocol = _HEADER_START.unpack_from(ledger.header_xdr)
+        return Header(sequence, ledger.ledger_close_time, own_hash, protocol=protocol)
 
     def read(self, scope: Scope) -> Generator[ScannedLedger]:
         local = threading.local()

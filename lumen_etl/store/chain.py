@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from lumen_etl.errors import ChainError
-from lumen_etl.headers import Header
+from lumen_etl.headers import NEWEST_PROTOCOL, Header
 from lumen_etl.ranges import FIRST_LEDGER, Ranges, Span
 from lumen_etl.store.database import Connection, scalar
+
+# `getEvents` learns the protocol of only an occasional ledger. The bound keeps health checks quick when none has one.
+_LEDGERS_SEARCHED_FOR_PROTOCOL = 20_000
 
 
 def check(connection: Connection, headers: Sequence[Header]) -> None:
@@ -44,6 +47,22 @@ def newest_hashed(connection: Connection) -> Header | None:
            where hash is not null order by sequence desc limit 1"""
     ).fetchone()
     return Header(*row) if row else None
+
+
+def protocol_notice(connection: Connection) -> str | None:
+    """A sentence for the operator, if the newest stored ledgers are of a later protocol than was tested."""
+    protocol = scalar(
+        connection,
+        """select protocol from (select sequence, protocol from lumen.ledgers order by sequence desc limit %s) as newest
+           where protocol is not null order by sequence desc limit 1""",
+        [_LEDGERS_SEARCHED_FOR_PROTOCOL],
+    )
+    if protocol is None or protocol <= NEWEST_PROTOCOL:
+        return None
+    return (
+        f"The network is on protocol {protocol}, and this lumen-etl was tested up to {NEWEST_PROTOCOL}. "
+        "Indexing goes on for as long as every structure is one that it knows; look for an upgrade."
+    )
 
 
 def record(connection: Connection, headers: Sequence[Header]) -> None:

@@ -11,6 +11,9 @@ from lumen_etl.headers import Header
 from lumen_etl.xdr import records
 from lumen_etl.xdr.scan import ScannedLedger
 
+SUCCESS_FLAGS = (False, True, None)
+"""By an event's FLAG. A whole ledger always tells, so only a loose event can have the last."""
+
 _SIZE = struct.Struct(">i")
 _FIELDS = [records.IS_EVENT, records.POSITION, records.TYPE, records.FLAG]
 _DERIVED = [records.HAS_CONTRACT, records.PARTS, records.PAYLOAD]
@@ -24,10 +27,17 @@ class Loose(NamedTuple):
 
 
 def loose_event(
-    position: int, contract: str, kind: str, parts: Sequence[bytes], tx_hash: bytes = bytes(32), succeeded: bool = True
+    position: int,
+    contract: str,
+    kind: str,
+    parts: Sequence[bytes],
+    tx_hash: bytes = bytes(32),
+    succeeded: bool | None = True,
 ) -> Loose:
-    """`parts` is the topics, then the value."""
-    return Loose((True, position, records.EVENT_TYPES.index(kind), succeeded), contract, parts, tx_hash)
+    """`parts` is the topics, then the value. `succeeded` is None if it is not known."""
+    return Loose(
+        (True, position, records.EVENT_TYPES.index(kind), SUCCESS_FLAGS.index(succeeded)), contract, parts, tx_hash
+    )
 
 
 def loose_change(position: int, contract: str, kind: str, durability: str, key: bytes, value: bytes | None) -> Loose:

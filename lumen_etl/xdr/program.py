@@ -20,12 +20,15 @@ class Program:
     entry: int
 
 
-def compile_type(name: str, marks: Mapping[str, int], silent: Collection[str] = ()) -> Program:
+def compile_type(
+    name: str, marks: Mapping[str, int], silent: Collection[str] = (), known_tags: Mapping[str, Collection[int]] = {}
+) -> Program:
     """`marks` names the places to note: `Type.field` is the field's start, `Type.field[]` that of each item and
-    `Type.field$` its end. Nothing is noted inside the `silent` fields."""
-    compiler = _Compiler(marks, silent)
+    `Type.field$` its end. Nothing is noted inside the `silent` fields. A union named in `known_tags` accepts only
+    those tags, whatever others its definition has."""
+    compiler = _Compiler(marks, silent, known_tags)
     entry = compiler.subroutine(name, marking=bool(marks))
-    if unknown := {*marks, *silent} - compiler.places_seen:
+    if unknown := {*marks, *silent, *known_tags} - compiler.places_seen:
         raise LookupError(f"this stellar-sdk's XDR has no {', '.join(sorted(unknown))}")
     return Program(np.array(compiler.code, np.int64), entry)
 
@@ -38,11 +41,14 @@ def value_program() -> Program:
 class _Compiler:
     """Compiles back to front, so each instruction names its successor and runs of fixed fields cost nothing."""
 
-    def __init__(self, marks: Mapping[str, int], silent: Collection[str]) -> None:
+    def __init__(
+        self, marks: Mapping[str, int], silent: Collection[str], known_tags: Mapping[str, Collection[int]]
+    ) -> None:
         self.code = [0]  # Address 0 means "no target".
         self.places_seen: set[str] = set()
         self._marks = marks
         self._silent = silent
+        self._known_tags = known_tags
         self._subroutines: dict[tuple[str, bool], int] = {}
         self._inlining: list[str] = []
 
@@ -77,7 +83,17 @@ class _Compiler:
         following = self._compile(field.type, place, following, marking and place not in self._silent)
         return self._mark(place, following, marking)
 
+    def _with_known_arms(self, node: Type, place: str) -> Union:
+        while isinstance(node, Named):
+            node = definitions()[node.name]
+        if not isinstance(node, Union):
+            raise LookupError(f"{place} is not a union in this stellar-sdk's XDR")
+        self.places_seen.add(place)
+        return Union(tuple((tag, arm) for tag, arm in node.arms if tag in self._known_tags[place]))
+
     def _compile(self, node: Type, place: str, following: int, marking: bool) -> int:
+        if place in self._known_tags and node != Fixed(0):  # A void arm has no name, so it shares its union's place.
+            node = self._with_known_arms(node, place)
         match node:
             case Fixed(size):
                 operation, skip, successor, a, b = self.code[following : following + 5]
@@ -86,9 +102,9 @@ class _Compiler:
                 return self._emit(OPAQUE, following, limit)
             case Named(name) if name in _SUBROUTINES or name in self._inlining:
                 return self._emit(CALL, following, 0, self.subroutine(name, marking))
-            case Named():
-                self._inlining.append(node.name)
-                entry = self._compile(definitions()[node.name], node.name, following, marking)
+            case Named(name):
+                self._inlining.append(name)
+                entry = self._compile(definitions()[name], name, following, marking)
                 self._inlining.pop()
                 return entry
             case Struct(fields):

@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -16,6 +16,7 @@ from lumen_etl.native.jit import Buffer, Ints
 from lumen_etl.native.slices import address_of, scratch
 from lumen_etl.xdr import records, walker
 from lumen_etl.xdr.program import Program, compile_type
+from lumen_etl.xdr.versions import KNOWN_TAGS
 
 MAX_LEDGER_BYTES = 256 << 20
 _USUAL_BYTES = 4 << 20
@@ -48,7 +49,20 @@ class ScannedLedger:
 
 @cache
 def ledger_program() -> Program:
-    return compile_type("LedgerCloseMeta", records.MARKS, records.SILENT)
+    return compile_type("LedgerCloseMeta", records.MARKS, records.SILENT, KNOWN_TAGS)
+
+
+@cache
+def _values_program() -> Program:
+    return compile_type("SCVec", {})
+
+
+def check_values(values: Sequence[bytes]) -> None:
+    """Raises unless these ScVals could have come from a ledger that the scanner accepts."""
+    vec = np.frombuffer(len(values).to_bytes(4) + b"".join(values), np.uint8)
+    program, base, stack = _values_program(), address_of(vec), scratch(walker.STACK_SLOTS)
+    if (end := records.walk_ledger(program.code, program.entry, base, base + len(vec), stack, scratch(1))) < 0:
+        raise _error(end)
 
 
 def split_ledgers(metas: bytes) -> list[bytes]:
