@@ -164,6 +164,13 @@ def of_chain(chain, extract=events, first=None, last=None, contracts=None):
     return [row for row in rows if contracts is None or row["contract_id"] in contracts]
 
 
+def without_fee_outcome(row):
+    """An event as `getEvents` gives it from Stellar RPC 30, which does not say whether a fee's transaction failed."""
+    transaction, operation = divmod(int(row["event_id"][:19]) % 2**32, 2**12)
+    is_fee = transaction in (0, 2**20 - 1) or operation == 2**12 - 1
+    return row | {"in_successful_call": None} if is_fee else row
+
+
 def canonical(value):
     """Tells true from 1, which == does not."""
     return json.dumps(value, sort_keys=True)

@@ -2,12 +2,12 @@
 
 import httpx
 import pytest
-from stellar_sdk import SorobanServer, scval
+from stellar_sdk import SorobanServer, scval, xdr
 from stellar_sdk.soroban_rpc import EventFilter
 
 from lumen_etl.cli.ports import unused_address
 from lumen_etl.cli.services import answers
-from lumen_etl.testing import DevRpc
+from lumen_etl.testing import Chain, DevRpc, LakeReplay, contract, remove, transaction, write, write_lake
 from lumen_etl.testing.economy import USDC
 from tests import oracle
 from tests.harness import wait_until
@@ -44,6 +44,63 @@ def test_cursors(rpc):
     assert at_tip == f"{100 * 2**32 - 1:019}-4294967295"
     again = call(rpc.url, "getEvents", pagination={"cursor": at_tip})["result"]
     assert (again["events"], again["cursor"]) == ([], at_tip)
+
+
+@pytest.mark.parametrize(("version", "is_current"), [(23, False), (30, True)])
+def test_only_rpc_30_cuts_pages_and_drops_the_success_flag(chain, version, is_current):
+    expected = oracle.of_chain(chain)
+    with DevRpc(chain, version=version) as rpc:
+        page = call(rpc.url, "getEvents", startLedger=2, pagination={"limit": 10_000})["result"]
+        ledgers = call(rpc.url, "getLedgers", startLedger=2, pagination={"limit": 200})["result"]
+    events = page["events"]
+    assert [event["id"] for event in events] == [row["event_id"] for row in expected[: len(events)]]
+    assert (len(events) < len(expected)) == (page["cursor"] == events[-1]["id"]) == is_current
+    assert {"inSuccessfulContractCall" not in event for event in events} == {is_current}
+    assert (len(ledgers["ledgers"]) < 98) == is_current
+    assert ledgers["cursor"] == str(ledgers["ledgers"][-1]["sequence"])
+
+
+def test_headers_have_milliseconds_from_protocol_30():
+    chain = Chain(genesis_time=1000, interval=0.6, protocol=29)
+    chain.close()
+    chain.protocol = Chain().protocol
+    chain.close_empty(2)
+    old, *new = (oracle.body(chain.meta(sequence)).ledger_header.header for sequence in (2, 3, 4))
+    assert old.scp_value.ext.signed_ms_value is None
+    assert {(header.ledger_version.uint32, header.scp_value.close_time.time_point.uint64) for header in new} == {
+        (30, 1001)
+    }
+    times = [header.scp_value.ext.signed_ms_value.close_time_ms.to_xdr_bytes() for header in new]
+    assert list(map(int.from_bytes, times)) == [1_001_200, 1_001_800]
+
+
+def test_each_node_lists_changes_in_its_own_order(tmp_path):
+    owner, chain = contract("owner"), Chain()
+    of_one_key = [write(owner, "key", 1, restored=True), write(owner, "key", 2), remove(owner, "key")]
+    given = [*of_one_key, *(write(owner, number, number) for number in range(10))]
+    chain.close(transaction(*given))
+    with DevRpc(chain) as rpc:
+        rpc.node_lags = [0, 0]
+        replies = [call(rpc.url, "getLedgers", startLedger=2)["result"]["ledgers"][0] for _ in range(3)]
+    first, second, first_again = (xdr.LedgerCloseMeta.from_xdr(reply["metadataXdr"]).v2 for reply in replies)
+    in_lake = oracle.body(LakeReplay(write_lake(chain, tmp_path)).meta(2))
+    assert first == first_again
+    assert first != second != in_lake != first
+    for ledger in (first, second, in_lake):
+        changes = ledger.tx_processing[0].tx_apply_processing.v4.operations[0].changes.ledger_entry_changes
+        assert sorted(change.to_xdr() for change in changes) == sorted(change.to_xdr() for change in given)
+        assert [change for change in changes if change in of_one_key] == of_one_key
+    assert LakeReplay(write_lake(chain, tmp_path, node_seed=None)).meta(2) == chain.meta(2)
+
+
+def test_a_stale_node_fails_its_health_check_and_still_serves_ledgers(chain):
+    with DevRpc(chain) as rpc:
+        rpc.latency_secs = 45
+        assert call(rpc.url, "getHealth")["error"] == {
+            "code": -32603,
+            "message": "latency (45s) since last known ledger closed is too high (>30s)",
+        }
+        assert call(rpc.url, "getLedgers", startLedger=99)["result"]["latestLedger"] == 99
 
 
 @pytest.mark.parametrize(
@@ -93,4 +150,4 @@ def test_the_command_replays_a_lake_and_fails_on_request(site, lake):
         httpx.post(f"{url}/faults", json={"fault": "over_time_budget", "method": "getLedgers"}, trust_env=False)
         assert "result" in call(url, "getHealth")
         assert call(url, "getLedgers", startLedger=2)["error"]["code"] == -32001
-        assert len(call(url, "getLedgers", startLedger=2)["result"]["ledgers"]) == 50
+        assert call(url, "getLedgers", startLedger=2)["result"]["ledgers"][0]["sequence"] == 2

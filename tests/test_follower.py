@@ -28,6 +28,7 @@ from tests.example_tables import ALL_TABLES
 from tests.harness import Site, simulated_chain, wait_until
 
 both_methods = pytest.mark.parametrize("method", ["ledgers", "events"])
+both_versions = pytest.mark.parametrize("version", [23, 30])
 
 
 @contextmanager
@@ -55,10 +56,17 @@ def catch_up(site, chain):
     wait_until(reached)
 
 
-def assert_complete(site, chain, **selection):
+def as_told(site, version, rows):
+    """The expected events, without what `getEvents` did not tell."""
+    entries = site.standing("events").coverage.entries
+    untold = Ranges.union(e.ledgers for e in entries if e.source == "rpc-events" and version >= 30)
+    return [oracle.without_fee_outcome(row) if untold & Ranges.of([row["ledger"]]) else row for row in rows]
+
+
+def assert_complete(site, chain, version=30, **selection):
     catch_up(site, chain)
     expected = oracle.of_chain(chain, **selection)
-    assert site.rows("events") == expected
+    assert site.rows("events") == as_told(site, version, expected)
     moves = [row["event_id"] for row in expected if row["event_name"] in ("transfer", "mint", "burn")]
     assert [row["event_id"] for row in site.rows("transfers")] == moves
     assert not site.standing("events").gaps
@@ -75,13 +83,14 @@ def minted(token=TOKEN, amount=1):
     return mint(token, account("holder"), amount)
 
 
+@both_versions
 @both_methods
-def test_from_the_tip_ledger_by_ledger(site, method):
+def test_from_the_tip_ledger_by_ledger(site, method, version):
     chain = simulated_chain(17)
-    with DevRpc(chain) as rpc, following(site, rpc, method, start_ledger=0):
+    with DevRpc(chain, version=version) as rpc, following(site, rpc, method, start_ledger=0):
         catch_up(site, chain)
         grow(chain, 6, pause=0.1)
-        assert_complete(site, chain, first=18)
+        assert_complete(site, chain, version, first=18)
 
 
 @pytest.mark.parametrize(("options", "source"), [({}, "rpc-events"), ({"state_indexing": True}, "rpc-ledgers")])
@@ -102,54 +111,59 @@ def test_state_can_be_added_to_ledgers_read_without_it(site, new_site, chain, la
     assert site.rows("storage_changes", "change_id") == oracle.of_chain(chain, oracle.changes)
 
 
-def test_an_empty_scan_window_before_the_next_event(site):
+@both_versions
+def test_an_empty_scan_window_before_the_next_event(site, version):
     chain = Chain()
     chain.close_empty(10_050)
     chain.close(minted())
     options = {"contract_ids": [TOKEN], "partition_ledgers": 10_000, "max_catchup_ledgers": 20_000}
-    with DevRpc(chain) as rpc:
+    with DevRpc(chain, version=version) as rpc:
         with site.pipeline(rpc_url=rpc.url, **options) as pipeline:
             read = list(pipeline.sources.rpc_events.read(Scope(Span(2, chain.latest), frozenset([TOKEN]))))
         assert [ledger.header.sequence for ledger in read if len(ledger.records)] == [chain.latest]
         assert rpc.calls["getEvents"] == 2
         with following(site, rpc, **options):
-            assert_complete(site, chain, first=chain.latest)
+            assert_complete(site, chain, version, first=chain.latest)
     assert site.standing("events").complete == Ranges([(2, chain.latest)])
 
 
+@both_versions
 @pytest.mark.parametrize(
     "per_ledger", [3, 5, 23], ids=["page ends inside a ledger", "page ends with one", "ledger exceeds a page"]
 )
-def test_pages_and_ledgers_do_not_line_up(site, per_ledger):
+def test_pages_and_ledgers_do_not_line_up(site, per_ledger, version):
     chain = Chain()
     for _ in range(7):
         chain.close(transaction(*(minted(amount=amount) for amount in range(per_ledger))))
-    with DevRpc(chain) as rpc, following(site, rpc, "events", page_size=5, max_catchup_ledgers=3):
-        assert_complete(site, chain)
+    with DevRpc(chain, version=version) as rpc, following(site, rpc, "events", page_size=5, max_catchup_ledgers=3):
+        assert_complete(site, chain, version)
 
 
+@both_versions
 @both_methods
-def test_sixty_contracts(site, method):
+def test_sixty_contracts(site, method, version):
     tokens, chain, rng = [contract(str(number)) for number in range(70)], Chain(), random.Random(0)
     for _ in range(10):
         chain.close(transaction(*map(minted, rng.sample(tokens, 50))))
-    with DevRpc(chain) as rpc, following(site, rpc, method, contract_ids=tokens[:60], page_size=20):
-        assert_complete(site, chain, contracts=set(tokens[:60]))
+    with DevRpc(chain, version=version) as rpc, following(site, rpc, method, contract_ids=tokens[:60], page_size=20):
+        assert_complete(site, chain, version, contracts=set(tokens[:60]))
     assert site.value("select count(*) from lumen.contracts") == 60
 
 
+@both_versions
 @both_methods
-def test_events_with_no_topics_with_five_and_from_the_host(site, method):
+def test_events_with_no_topics_with_five_and_from_the_host(site, method, version):
     chain = Chain()
     chain.close(event(TOKEN, []), event(TOKEN, [1, 2, 3, 4, 5]), event(TOKEN, ["executable_update"], system=True))
-    with DevRpc(chain) as rpc, following(site, rpc, method, contract_ids=[TOKEN]):
-        assert_complete(site, chain)
+    with DevRpc(chain, version=version) as rpc, following(site, rpc, method, contract_ids=[TOKEN]):
+        assert_complete(site, chain, version)
 
 
+@both_versions
 @both_methods
-def test_a_start_below_retention_comes_from_the_lake(site, chain, lake, method):
-    with DevRpc(chain, retention=30) as rpc, following(site, rpc, method, lake_url=str(lake)):
-        assert_complete(site, chain)
+def test_a_start_below_retention_comes_from_the_lake(site, chain, lake, method, version):
+    with DevRpc(chain, retention=30, version=version) as rpc, following(site, rpc, method, lake_url=str(lake)):
+        assert_complete(site, chain, version)
     by_source = {entry.source: entry.ledgers for entry in site.standing("events").coverage.entries}
     assert by_source == {"lake": Ranges([(2, 69)]), f"rpc-{method}": Ranges([(70, 99)])}
 
@@ -165,20 +179,25 @@ def test_retention_overtakes_a_stopped_follower(site, tmp_path, method):
             assert_complete(site, chain)
 
 
+@both_versions
 @both_methods
-def test_retention_overtakes_a_read(site, chain, lake, method):
-    with DevRpc(chain) as rpc, site.pipeline(rpc_url=rpc.url, rpc_method=method, lake_url=str(lake)) as pipeline:
+def test_retention_overtakes_a_read(site, chain, lake, method, version):
+    with (
+        DevRpc(chain, version=version) as rpc,
+        site.pipeline(rpc_url=rpc.url, rpc_method=method, lake_url=str(lake)) as pipeline,
+    ):
         pipeline.sources.poll()
         rpc.retention = 30
         site.run(pipeline, 2, 99)
-    assert site.rows("events") == oracle.of_chain(chain)
+    assert site.rows("events") == as_told(site, version, oracle.of_chain(chain))
 
 
+@both_versions
 @both_methods
-def test_a_range_with_no_source_is_a_gap(site, chain, method):
-    with DevRpc(chain, retention=30) as rpc, following(site, rpc, method):
+def test_a_range_with_no_source_is_a_gap(site, chain, method, version):
+    with DevRpc(chain, retention=30, version=version) as rpc, following(site, rpc, method):
         catch_up(site, chain)
-    assert site.rows("events") == oracle.of_chain(chain, first=70)
+    assert site.rows("events") == as_told(site, version, oracle.of_chain(chain, first=70))
     assert site.standing("events").gaps == site.standing("transfers").gaps == Ranges([(2, 69)])
 
 
@@ -189,14 +208,15 @@ def test_a_lake_that_lags_does_not_hold_up_the_tip(site, chain, tmp_path):
     assert site.standing("events").gaps == Ranges([(32, 69)])
 
 
+@both_versions
 @both_methods
-def test_nodes_that_disagree_on_the_tip(site, method):
+def test_nodes_that_disagree_on_the_tip(site, method, version):
     chain = simulated_chain(10)
-    with DevRpc(chain) as rpc:
+    with DevRpc(chain, version=version) as rpc:
         rpc.node_lags = [0, 3, 3, 1, 3]
         with following(site, rpc, method, page_size=4):
             grow(chain, 15, pause=0.1)
-            assert_complete(site, chain)
+            assert_complete(site, chain, version)
 
 
 @both_methods
@@ -222,12 +242,13 @@ def test_retry_after_is_honoured(chain):
         assert rpc.calls["getHealth"] == 2
 
 
-def test_get_ledgers_timing_out_above_ten_ledgers(site):
+@both_versions
+def test_get_ledgers_timing_out_above_ten_ledgers(site, version):
     chain = simulated_chain(400)
-    with DevRpc(chain) as rpc:
+    with DevRpc(chain, version=version) as rpc:
         rpc.slow_above_ledgers = 10
         with following(site, rpc, partition_ledgers=1000):
-            assert_complete(site, chain)
+            assert_complete(site, chain, version)
         assert rpc.calls["getLedgers"] < 80  # It settles near the limit, and does not keep running into it.
 
 
@@ -337,19 +358,15 @@ def test_a_reset_stops_the_follower_and_keeps_the_data(site, method, while_stopp
                 follower.exception(30)
     with pytest.raises(ChainError, match="lumen-etl reset --yes"):
         follower.result()
-    assert site.rows("events") == oracle.of_chain(chain)
+    assert site.rows("events") == as_told(site, 30, oracle.of_chain(chain))
 
 
-@pytest.mark.parametrize("readable", [True, False])
-def test_an_unknown_protocol_stops_at_that_ledger(site, readable):
-    chain = simulated_chain(6)
-    chain.protocol = 99 if readable else chain.protocol
-    grow(chain, 3)
-    if not readable:
-        original = chain.meta
-        chain.meta = lambda sequence: (
-            original(sequence)[:-4] + b"\0\0\0\1\0\0\0\x63" if sequence >= 8 else original(sequence)
-        )
+def test_an_unknown_tag_stops_at_that_ledger(site):
+    chain = simulated_chain(9)
+    original = chain.meta
+    chain.meta = lambda sequence: (
+        original(sequence)[:-4] + b"\0\0\0\1\0\0\0\x63" if sequence >= 8 else original(sequence)
+    )
     with (
         DevRpc(chain) as rpc,
         following(site, rpc) as follower,

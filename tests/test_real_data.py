@@ -189,16 +189,18 @@ def test_transfers_equal_those_of_stellar_etl(site, real_data, tmp_path):
     assert site.value("select count(*) from events where event_name = 'fee'") == len(expected) - moves.total()
 
 
-def test_the_lake_and_both_rpc_methods_agree(new_site, sample_lake):
+@pytest.mark.parametrize("version", [23, 30])
+def test_the_lake_and_both_rpc_methods_agree(new_site, sample_lake, version):
     by_lake, by_ledgers, by_events = new_site(), new_site(), new_site()
     by_lake.load(sample_lake, FIRST, LAST)
-    with DevRpc(LakeReplay(sample_lake)) as rpc:
+    with DevRpc(LakeReplay(sample_lake), version=version) as rpc:
         by_ledgers.load(None, FIRST, LAST, rpc_url=rpc.url, rpc_method="ledgers")
         by_events.load(None, FIRST, LAST, rpc_url=rpc.url, rpc_method="events")
     assert len(by_lake.rows("events")) == 9131
     assert by_ledgers.dump() == by_lake.dump()
-    for table in ("events", "transfers"):
-        assert by_events.rows(table) == by_lake.rows(table)
+    events = by_lake.rows("events")
+    assert by_events.rows("events") == (events if version < 30 else list(map(oracle.without_fee_outcome, events)))
+    assert by_events.rows("transfers") == by_lake.rows("transfers")
     assert {entry.source for entry in by_events.standing("events").coverage.entries} == {"rpc-events"}
     assert not by_events.standing("storage_changes").coverage.entries
 

@@ -11,6 +11,11 @@ from lumen_etl.testing.actions import Action, Transaction, transaction
 
 SIMULATED = Network(SIMULATED_PASSPHRASE)
 _NO_HASH = xdr.Hash(bytes(32))
+_FIRST_PROTOCOL_WITH_MILLISECONDS = 30
+_NO_SIGNATURE = xdr.LedgerCloseValueSignature(
+    xdr.NodeID(xdr.PublicKey(xdr.PublicKeyType.PUBLIC_KEY_TYPE_ED25519, xdr.Uint256(bytes(32)))),
+    xdr.Signature(bytes(64)),
+)
 
 
 class Ledgers(Protocol):
@@ -35,9 +40,10 @@ class Chain:
         network: Network = SIMULATED,
         genesis_time: int = 1_800_000_000,
         interval: float = 5,
+        protocol: int = 30,
     ) -> None:
         self.network, self.first = network, first
-        self.protocol = 26
+        self.protocol = protocol
         self._genesis_time, self._interval = genesis_time, interval
         self._hash = hashlib.sha256(network.id).digest()
         self._ledgers: list[bytes] = []
@@ -71,14 +77,19 @@ class Chain:
             self.close()
         return self.latest
 
+    def _consensus_value(self, sequence: int) -> xdr.StellarValue:
+        milliseconds = 1000 * self._genesis_time + round(1000 * (sequence - 1) * self._interval)
+        ext = xdr.StellarValueExt(xdr.StellarValueType.STELLAR_VALUE_BASIC)
+        if self.protocol >= _FIRST_PROTOCOL_WITH_MILLISECONDS:
+            signed = xdr.StellarValueSignedMsValue(xdr.TimePointMs(xdr.Uint64(milliseconds)), _NO_SIGNATURE)
+            ext = xdr.StellarValueExt(xdr.StellarValueType.STELLAR_VALUE_SIGNED_MS, signed_ms_value=signed)
+        return xdr.StellarValue(_NO_HASH, xdr.TimePoint(xdr.Uint64(milliseconds // 1000)), [], ext)
+
     def _header(self, sequence: int) -> xdr.LedgerHeader:
-        close_time = xdr.TimePoint(xdr.Uint64(int(self._genesis_time + (sequence - 1) * self._interval)))
         return xdr.LedgerHeader(
             ledger_version=xdr.Uint32(self.protocol),
             previous_ledger_hash=xdr.Hash(self._hash),
-            scp_value=xdr.StellarValue(
-                _NO_HASH, close_time, [], xdr.StellarValueExt(xdr.StellarValueType.STELLAR_VALUE_BASIC)
-            ),
+            scp_value=self._consensus_value(sequence),
             tx_set_result_hash=_NO_HASH,
             bucket_list_hash=_NO_HASH,
             ledger_seq=xdr.Uint32(sequence),

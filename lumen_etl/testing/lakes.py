@@ -13,6 +13,7 @@ from lumen_etl.ranges import Span
 from lumen_etl.sources.lake import Lake
 from lumen_etl.sources.lake_layout import CONFIG_KEY, SUFFIXES, Layout
 from lumen_etl.testing.chain import Ledgers
+from lumen_etl.testing.node_order import in_node_order
 
 
 class LakeWriter:
@@ -46,10 +47,13 @@ def write_lake(
     ledgers_per_batch: int = 1,
     batches_per_partition: int = 64_000,
     suffix: str = SUFFIXES[0],
+    node_seed: int | None = 0,
 ) -> Path:
+    """`node_seed` decides the order of each operation's storage changes. None keeps the order they were given in."""
     writer = LakeWriter(folder, ledgers.network, Layout(ledgers_per_batch, batches_per_partition), suffix)
     for batch in Span(ledgers.first, ledgers.latest).split(ledgers_per_batch):
-        writer.write(batch.first, [ledgers.meta(sequence) for sequence in range(batch.first, batch.last + 1)])
+        metas = map(ledgers.meta, range(batch.first, batch.last + 1))
+        writer.write(batch.first, [in_node_order(meta, node_seed) for meta in metas])
     return folder
 
 

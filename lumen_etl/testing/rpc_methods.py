@@ -1,8 +1,8 @@
-"""Stellar RPC's methods over some ledgers, with the limits and error messages of RPC 23 and later."""
+"""Stellar RPC's methods over some ledgers, with the limits and error messages of RPC 23 to 30."""
 
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -18,14 +18,17 @@ from lumen_etl.headers import Header
 from lumen_etl.pipeline.batch import Batch
 from lumen_etl.positions import format_id
 from lumen_etl.testing.chain import Ledgers
+from lumen_etl.testing.node_order import in_node_order
 from lumen_etl.testing.rpc_state import Function, State
 from lumen_etl.xdr.scan import ScannedLedger, Scanner
 
 Json = dict[str, Any]
 
-INVALID_REQUEST, NO_SUCH_METHOD, INVALID_PARAMS = -32600, -32601, -32602
+INVALID_REQUEST, NO_SUCH_METHOD, INVALID_PARAMS, INTERNAL_ERROR = -32600, -32601, -32602, -32603
 SCAN_WINDOW = 10_000
 _MAX_EVENTS, _MAX_LEDGERS, _MAX_KEYS = 10_000, 200, 200
+_MAX_HEALTHY_LATENCY_SECS = 30
+_SUCCESS_FLAG = "inSuccessfulContractCall"
 
 
 class RpcFault(Exception):
@@ -89,7 +92,7 @@ class History:
                 "operationIndex": row["position"] >> 31 & 0xFFF,
                 "transactionIndex": row["position"] >> 43,
                 "txHash": row["tx_hash"].hex(),
-                "inSuccessfulContractCall": row["in_successful_call"],
+                _SUCCESS_FLAG: row["in_successful_call"],
                 **(
                     {"topic": [pybase64.b64encode_as_string(topic) for topic in row["topics"]]} if row["topics"] else {}
                 ),
@@ -118,6 +121,10 @@ class Node:
     latest: int
     retention: int
     functions: Mapping[tuple[str, str], Function]
+    seed: int | None
+    sends_success_flag: bool
+    max_response_bytes: int | None
+    latency_secs: int
 
     def call(self, method: str, params: Any) -> Json:
         with_params: dict[str, Callable[[_Query], Json]] = {
@@ -151,6 +158,9 @@ class Node:
         }
 
     def _get_health(self) -> Json:
+        stale = f"latency ({self.latency_secs}s) since last known ledger closed is too high"
+        stale += f" (>{_MAX_HEALTHY_LATENCY_SECS}s)"
+        _require(self.latency_secs <= _MAX_HEALTHY_LATENCY_SECS, INTERNAL_ERROR, stale)
         return {"status": "healthy", "ledgerRetentionWindow": self.retention, **self._bounds(str)}
 
     def _get_network(self) -> Json:
@@ -177,7 +187,7 @@ class Node:
             "sequence": sequence,
             "ledgerCloseTime": str(header.close_time),
             "headerXdr": header_entry(meta),
-            "metadataXdr": msgspec.Raw(b'"' + pybase64.b64encode(meta) + b'"'),
+            "metadataXdr": msgspec.Raw(b'"' + pybase64.b64encode(in_node_order(meta, self.seed)) + b'"'),
         }
 
     def _get_ledgers(self, query: _Query) -> Json:
@@ -193,7 +203,22 @@ class Node:
             _require(self.oldest <= start <= self.latest, INVALID_PARAMS, f"cursor ('{cursor}') {held}")
         _require(self.oldest <= start <= self.latest, INVALID_REQUEST, f"start ledger ({start}) {held}")
         last = min(start + (limit or 50) - 1, self.latest)
-        return {"ledgers": [self._ledger(n) for n in range(start, last + 1)], "cursor": str(last), **self._bounds(int)}
+        ledgers, _ = self._page(map(self._ledger, range(start, last + 1)), _MAX_LEDGERS)
+        return {"ledgers": ledgers, "cursor": str(ledgers[-1]["sequence"]), **self._bounds(int)}
+
+    def _page(self, items: Iterable[Json], limit: int) -> tuple[list[Json], bool]:
+        """The items that fit, and whether the page is full. The first one fits whatever its size."""
+        page: list[Json] = []
+        size = 0
+        for item in items:
+            if self.max_response_bytes:
+                size += len(msgspec.json.encode(item))
+                if page and size > self.max_response_bytes:
+                    return page, True
+            page.append(item)
+            if len(page) == limit:
+                return page, True
+        return page, False
 
     def _get_ledger_entries(self, query: _Query) -> Json:
         too_many = f"key count ({len(query.keys)}) exceeds maximum supported ({_MAX_KEYS})"
@@ -223,19 +248,16 @@ class Node:
         in_range = f"startLedger must be within the ledger range: {self.oldest} - {self.latest}"
         _require(self.oldest <= start <= self.latest, INVALID_REQUEST, in_range)
         end = min(start + SCAN_WINDOW, self.latest + 1, query.end_ledger or self.latest + 1)
-        events = []
-        for event in self._matching(range(start, end), filters):
-            if event["id"] > cursor:
-                events.append(event)
-                if len(events) == limit:
-                    return {"events": events, "cursor": event["id"], **self._bounds(str)}
-        return {"events": events, "cursor": f"{(end << 32) - 1:019d}-4294967295", **self._bounds(str)}
+        unread = (event for event in self._matching(range(start, end), filters) if event["id"] > cursor)
+        events, is_full = self._page(unread, limit)
+        next_cursor = events[-1]["id"] if is_full else f"{(end << 32) - 1:019d}-4294967295"
+        return {"events": events, "cursor": next_cursor, **self._bounds(str)}
 
     def _matching(self, sequences: range, filters: list[_Filter]) -> Iterator[Json]:
         for sequence in sequences:
             for event in self.history.events(sequence):
                 if not filters or any(_matches(event, one) for one in filters):
-                    yield event
+                    yield event if self.sends_success_flag else {k: v for k, v in event.items() if k != _SUCCESS_FLAG}
 
 
 def _without_nulls(value: Any) -> Any:

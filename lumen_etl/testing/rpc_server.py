@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -16,6 +16,7 @@ from lumen_etl.testing.rpc_methods import INVALID_REQUEST, History, Node, RpcFau
 from lumen_etl.testing.rpc_state import Function
 
 _MAX_BODY_BYTES = 512 << 10
+_MAX_RESPONSE_BYTES = 64 << 10  # Small, so that a short simulated chain meets pages that are cut.
 _OVER_TIME_BUDGET = -32001, "request exceeded processing limit threshold"
 _HTTP_FAULTS = {
     "rate_limit": (429, b"Too Many Requests"),
@@ -38,7 +39,19 @@ class DevRpc:
         retention: int = 120_960,
         fault_rate: float = 0,
         fault_seed: int = 0,
+        version: Literal[23, 30] = 30,
+        node_seed: int | None = 1,
     ) -> None:
+        if version not in (23, 30):
+            raise ValueError(f"the dev network behaves as Stellar RPC 23 or 30, not {version!r}")
+        self.version = version
+        self.node_seed = node_seed
+        """Decides the first node's order of an operation's storage changes, and each further node takes the next
+        seed. None keeps the order they were given in."""
+        self.max_response_bytes = _MAX_RESPONSE_BYTES if version >= 30 else None
+        """A page of `getEvents` or `getLedgers` ends below its limit when its items would exceed this."""
+        self.latency_secs = 0
+        """How long ago the nodes say that their newest ledger closed. Above 30, `getHealth` fails."""
         self.retention = retention
         self.fault_rate = fault_rate
         """The share of requests that meet a random fault."""
@@ -94,9 +107,22 @@ class DevRpc:
     def answer(self, method: str, params: Any) -> dict[str, Any]:
         history = self._history
         ledgers = history.ledgers
-        latest = max(ledgers.latest - self.node_lags[next(self._turns) % len(self.node_lags)], ledgers.first)
+        lags = self.node_lags
+        number = next(self._turns) % len(lags)
+        latest = max(ledgers.latest - lags[number], ledgers.first)
         oldest = max(ledgers.first, latest - self.retention + 1)
-        result = Node(history, oldest, latest, self.retention, self.functions).call(method, params)
+        node = Node(
+            history,
+            oldest,
+            latest,
+            self.retention,
+            self.functions,
+            seed=None if self.node_seed is None else self.node_seed + number,
+            sends_success_flag=self.version < 30,
+            max_response_bytes=self.max_response_bytes,
+            latency_secs=self.latency_secs,
+        )
+        result = node.call(method, params)
         if self.slow_above_ledgers and len(result.get("ledgers", ())) > self.slow_above_ledgers:
             raise RpcFault(*_OVER_TIME_BUDGET)
         return result
