@@ -6,7 +6,7 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from stellar_sdk import MuxedAccount, xdr
+from stellar_sdk import Address, MuxedAccount, xdr
 from stellar_sdk import scval as sdk
 
 from lumen_etl.contracts.arguments import encode_arguments
@@ -292,3 +292,13 @@ def test_a_timeline_is_right_or_silent_and_whole_when_everything_is_watched(ledg
         assert executables_at(timeline, ledger, 1 << 43) == [code] * bool(is_known)
     rng.shuffle(sightings)
     assert stretches(joined(sightings, watched), watched) == timeline
+
+
+def test_a_muxed_contract_is_a_muxed_address_and_no_plain_one():
+    address = xdr.SCAddress.from_xdr_bytes((5).to_bytes(4) + (12345).to_bytes(8) + b"\7" * 32)
+    strkey = Address.from_xdr_sc_address(address).address
+    interface = read_code(wasm("muxed(to: MuxedAddress)", "plain(to: Address)")).interface
+    assert strkey.startswith("W")
+    assert encode_arguments(interface, interface.function("muxed"), [strkey])[0].address == address
+    with pytest.raises(ArgumentError, match="invalid address"):
+        encode_arguments(interface, interface.function("plain"), [strkey])

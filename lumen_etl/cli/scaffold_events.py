@@ -7,7 +7,9 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from lumen_etl.contracts.spec import INTEGER_BITS, Enum, Event, Field, Interface, Type
+from lumen_etl.contracts.value_types import tags_of
 from lumen_etl.pipeline.catalog import MAX_NAME_CHARS, RESERVED_COLUMNS
+from lumen_etl.xdr import tags
 
 
 class _Reading(NamedTuple):
@@ -37,6 +39,9 @@ _READINGS = {
     **dict.fromkeys(("Bytes", "BytesN"), _Reading("Text", "text", 'b"\\x01"', '"0x01"')),
 }
 _AS_JSON = _Reading("Json", "json", '["any"]', '["any"]')
+_MAP_AS_JSON = _Reading("Json", "json", '{"any": True}', '{"any": True}')
+_VOID_AS_JSON = _Reading("Json", "json", "None", "None")
+_TYPE_TESTS = {tags.VEC: "is_vec", tags.MAP: "is_map", tags.VOID: "is_void"}
 _MAX_INDEXES = 3
 
 
@@ -44,22 +49,27 @@ def from_events(
     interface: Interface, contract: str | None, name: str, module: str, taken: Collection[str]
 ) -> tuple[str, str, list[str]]:
     """The plugin's source, its test's, and the names of its tables."""
-    used, tables = set(taken), []
-    for entry in dict.fromkeys(interface.events):
-        tables.append(_Table(interface, entry, _identifier(f"{name}_{entry.name}", used)))
-    declarations = "".join(table.declaration() for table in tables)
-    imports = {
-        "hookimpl",
-        "table",
-        "topic_count",
-        *re.findall(r"^ +(?:\w+=)?(topic|value|[A-Z][a-z]+)\(", declarations, re.M),
-    }
-    imports |= {"topic"} if any(table.entry.prefix_topics[1:] for table in tables) else set()
+    used = set(taken)
+    by_shape: dict[tuple[str, ...], _Table] = {}
+    for entry in interface.events:
+        table = _Table(interface, entry, _identifier(f"{name}_{entry.name}", set(used)))
+        # Entries that no event can tell apart share the first one's table.
+        if by_shape.setdefault(tuple(sorted(table.conditions(is_exact=True))), table) is table:
+            used.add(table.name)
+    tables = list(by_shape.values())
+    ranked = sorted(tables, key=lambda table: table.precedence)
+    shapes = "".join(table.shape([other for other in tables if table.competes_with(other)]) for table in tables)
+    declarations = "".join(
+        table.declaration([other for other in ranked[: ranked.index(table)] if table.competes_with(other)])
+        for table in tables
+    )
+    imports = {"hookimpl", "table", "topic_count", "value"}
+    imports.update(re.findall(r"^ +(?:\w+=)?(topic|[A-Z][a-z]+)\(", shapes + declarations, re.M))
     source = (
-        '"""A table for each event in the spec of a contract. Raise a `version` whenever its rows would differ."""\n\n'
+        '"""A table for each event in the spec of a contract."""\n\n'
         f"import polars as pl\n\nfrom lumen_etl.plugin import {', '.join(sorted(imports))}\n\n"
         "# Empty, every contract whose events have these shapes.\n"
-        f"CONTRACTS = {json.dumps([contract] if contract else [])}\n{declarations}\n\n"
+        f"CONTRACTS = {json.dumps([contract] if contract else [])}\n{shapes}{declarations}\n\n"
         f"@hookimpl\ndef register_tables():\n    return [{', '.join(table.name for table in tables)}]\n"
     )
     tests = "".join(table.test() for table in tables)
@@ -106,31 +116,83 @@ class _Table:
     def _reading(self, declared: Type) -> _Reading:
         if declared.kind == "Option":
             return self._reading(declared.parts[0])
-        definition = self._interface.types.get(declared.name)
-        if declared.kind == "Named" and isinstance(definition, Enum) and definition.cases and not definition.is_error:
-            names = ", ".join(
-                f"{number}: {_literal(case)}" for number, case in {n: c for c, n in definition.cases[::-1]}.items()
-            )
-            case, number = definition.cases[0]
+        possible = tags_of(self._interface, declared)
+        enums = [one for one in self._interface.meanings(declared) if isinstance(one, Enum)]
+        if possible == {tags.U32} and (cases := [case for enum in enums for case in enum.cases]):
+            names = ", ".join(f"{number}: {_literal(case)}" for number, case in {n: c for c, n in cases[::-1]}.items())
+            case, number = cases[0]
             accessor = f"u32().replace_strict({{{names}}}, default=None).cast"
             return _Reading("Text", accessor, f"scval.to_uint32({number})", _literal(case))
-        return _READINGS.get(declared.kind, _AS_JSON)
+        if possible == {tags.VOID}:
+            return _VOID_AS_JSON
+        return _READINGS.get(declared.kind, _MAP_AS_JSON if possible == {tags.MAP} else _AS_JSON)
+
+    def _place(self, index: int, param: Field) -> str:
+        if param.is_topic:
+            return f"topic({len(self.entry.prefix_topics) + index})"
+        steps = {"single": "", "vec": f".item({index - len(self._topics)})", "map": f".field({_literal(param.name)})"}
+        return f"value(){steps[self.entry.data_format]}"
 
     def _expression(self, index: int, param: Field) -> str:
-        places = {"single": "", "vec": f".item({index - len(self._topics)})", "map": f".field({_literal(param.name)})"}
-        start = (
-            f"topic({len(self.entry.prefix_topics) + index})"
-            if param.is_topic
-            else f"value(){places[self.entry.data_format]}"
-        )
         accessor = self._reading(param.type).accessor
-        return f"{start}.{accessor}({'pl.String' * accessor.endswith('.cast')})"
+        return f"{self._place(index, param)}.{accessor}({'pl.String' * accessor.endswith('.cast')})"
 
-    def declaration(self) -> str:
+    def _condition(self, index: int, param: Field) -> str:
+        """That the parameter is of its type."""
+        place, possible = self._place(index, param), tags_of(self._interface, param.type)
+        reading = self._reading(param.type)
+        if reading.column != "Json":
+            accessor = "bytes" if tags.BYTES in possible else reading.accessor.partition("(")[0]
+            choices = [f"{place}.{accessor}().is_not_null()", *[f"{place}.is_void()"] * (tags.VOID in possible)]
+        elif possible <= _TYPE_TESTS.keys():
+            choices = [f"{place}.{_TYPE_TESTS[tag]}()" for tag in sorted(possible)]
+        else:
+            choices = [f"{place}.exists()"]
+        # A void field may be left out of its map.
+        is_optional = tags.VOID in possible and not param.is_topic and self.entry.data_format == "map"
+        return " | ".join(choices + [f"~{place}.exists()"] * is_optional)
+
+    @property
+    def _topic_count(self) -> int:
+        return len(self.entry.prefix_topics) + len(self._topics)
+
+    def competes_with(self, other: "_Table") -> bool:
+        """Whether the same topics can fit both."""
+        prefixes = zip(self.entry.prefix_topics, other.entry.prefix_topics, strict=False)
+        return other is not self and self._topic_count == other._topic_count and all(a == b for a, b in prefixes)
+
+    @property
+    def precedence(self) -> tuple[int, int]:
+        """An event that fits several goes to the longest prefix, and then to the entry that leaves least open."""
+        choices = sum(len(tags_of(self._interface, param.type)) - 1 for _, param in self._columns)
+        return -len(self.entry.prefix_topics), choices
+
+    def conditions(self, *, is_exact: bool) -> list[str]:
+        """Unless `is_exact`, a Map may have more fields than the spec names, as it may after an upgrade."""
+        found = [f"topic_count() == {self._topic_count}"]
+        found += [f"topic({index}).text() == {_literal(text)}" for index, text in enumerate(self.entry.prefix_topics)]
+        container = f"value().is_{self.entry.data_format}()"
+        if self.entry.data_format == "single":
+            found += ["value().is_void()"] * (not self._data)
+        elif self.entry.data_format == "map" and not is_exact:
+            found.append(container + " | value().is_void()" * (not self._data))
+        elif not self._data:
+            found.append(f"value().is_void() | ({container} & (value().length() == 0))")
+        elif self.entry.data_format == "vec":
+            found += [container, f"value().length() == {len(self._data)}"]
+        else:
+            present = ", ".join(sorted({f"value().field({_literal(param.name)}).exists()" for param in self._data}))
+            found += [container, f"value().length() == pl.sum_horizontal({present})"]
+        return found + [self._condition(index, param) for index, (_, param) in enumerate(self._columns)]
+
+    def shape(self, rivals: Collection["_Table"]) -> str:
+        conditions = "".join(f"    {condition},\n" for condition in self.conditions(is_exact=bool(rivals)))
+        return f"\nIS_{self.name.upper()} = pl.all_horizontal(\n{conditions}).fill_null(False)\n"
+
+    def declaration(self, preferred: Collection["_Table"]) -> str:
+        """`preferred` are the tables that take an event which fits both."""
         prefix, readings = self.entry.prefix_topics, [self._reading(param.type) for _, param in self._columns]
-        tests = [f"topic_count() == {len(prefix) + len(self._topics)}"]
-        tests += [f"topic({index}).text() == {_literal(text)}" for index, text in enumerate(prefix) if index]
-        required = [name for name, param in self._columns if param.type.kind not in ("Option", "void", "Val")]
+        tests = [f"IS_{self.name.upper()}", *(f"~IS_{other.name.upper()}" for other in preferred)]
         indexes = [name for (name, _), r in zip(self._columns, readings, strict=True) if r.column == "Address"]
         lines = [
             "\n\n@table(\n    version=1,\n    contracts=CONTRACTS,",
@@ -143,9 +205,9 @@ class _Table:
             f"    ],\n    indexes={json.dumps(indexes[:_MAX_INDEXES])},\n)",
             f"def {self.name}(events: pl.DataFrame) -> pl.DataFrame:",
             f"    {_literal(f'One row for each {self.entry.name} event. {self.entry.doc}'.strip())}",
-            f'    rows = events.filter({", ".join(tests)}).select(\n        "event_id",',
+            f'    return events.filter({", ".join(tests)}).select(\n        "event_id",',
             *(f"        {name}={self._expression(index, param)}," for index, (name, param) in enumerate(self._columns)),
-            f"    )\n    return rows{f'.drop_nulls({json.dumps(required)})' * bool(required)}\n",
+            "    )\n",
         ]
         return "\n".join(lines)
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from stellar_sdk import scval, xdr
 
-from lumen_etl.contracts.spec import INTEGER_BITS, Enum, Function, Interface, Record, Type, Union
+from lumen_etl.contracts.naming import resemblance
+from lumen_etl.contracts.spec import INTEGER_BITS, Definition, Enum, Function, Interface, Record, Type, Union
 from lumen_etl.errors import ArgumentError
 
 MAX_DEPTH = 64
@@ -20,6 +21,9 @@ _INTEGERS: dict[str, Callable[[int], xdr.SCVal]] = {
     "Timepoint": scval.to_timepoint,
     "Duration": scval.to_duration,
 }
+_ADDRESS_PREFIXES = {"Address": ("G", "C"), "MuxedAddress": ("G", "C", "M", "W")}
+# By a type's name and a place, the value that was last tried there and what came of it.
+_Outcomes = dict[tuple[str, tuple[str, ...]], tuple[Any, xdr.SCVal | ArgumentError]]
 
 
 def encode_arguments(interface: Interface, function: Function, given: Any) -> list[xdr.SCVal]:
@@ -48,13 +52,16 @@ class _Key(xdr.SCVal):
 class _Encoder:
     """Stands at one place inside one argument."""
 
-    def __init__(self, interface: Interface, argument: str, path: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, interface: Interface, argument: str, path: tuple[str, ...] = (), outcomes: _Outcomes | None = None
+    ) -> None:
         self._interface, self._argument, self._path = interface, argument, path
+        self._outcomes = {} if outcomes is None else outcomes
 
     def _at(self, step: str | int) -> "_Encoder":
         self._require(len(self._path) < MAX_DEPTH, f"nested more than {MAX_DEPTH} levels deep")
         spelled = f"[{step}]" if isinstance(step, int) else f".{step[:100]}"
-        return _Encoder(self._interface, self._argument, (*self._path, spelled))
+        return _Encoder(self._interface, self._argument, (*self._path, spelled), self._outcomes)
 
     def _error(self, reason: str) -> ArgumentError:
         place = f" at {self._argument}{''.join(self._path)}" if self._path else ""
@@ -85,9 +92,7 @@ class _Encoder:
             case "Bytes" | "BytesN":
                 return self._bytes(declared, value)
             case "Address" | "MuxedAddress":
-                if isinstance(value, str) and value.startswith(
-                    ("G", "C", "M") if kind == "MuxedAddress" else ("G", "C")
-                ):
+                if isinstance(value, str) and value.startswith(_ADDRESS_PREFIXES[kind]):
                     with suppress(ValueError):
                         return scval.to_address(value)
                 raise self._error("invalid address strkey")
@@ -98,14 +103,30 @@ class _Encoder:
                 return scval.to_vec(self._items(declared.parts, value))
             case "Map":
                 return self._map(declared, value)
-        match self._interface.types.get(declared.name) if kind == "Named" else None:
-            case Record() as record:
-                return self._record(record, value)
-            case Union() as union:
-                return self._union(union, value)
-            case Enum() as enum:
-                return self._enum(enum, value)
-        raise self._error(f"the type {declared} is not supported as an argument")
+        self._require(self._interface.meanings(declared), f"the type {declared} is not supported as an argument")
+        # Outcomes are remembered, or names with several definitions would take exponential time when they nest.
+        place = declared.name, self._path
+        if place not in self._outcomes or self._outcomes[place][0] is not value:
+            self._outcomes[place] = value, self._first_fitting(self._interface.meanings(declared), value)
+        if isinstance(outcome := self._outcomes[place][1], ArgumentError):
+            raise outcome
+        return outcome
+
+    def _first_fitting(self, definitions: list[Definition], value: Any) -> xdr.SCVal | ArgumentError:
+        """If the value fits none, the error is that of the definition which it resembles most."""
+        errors = []
+        for definition in sorted(definitions, key=lambda definition: -resemblance(definition, value)):
+            try:
+                match definition:
+                    case Record():
+                        return self._record(definition, value)
+                    case Union():
+                        return self._union(definition, value)
+                    case Enum():
+                        return self._enum(definition, value)
+            except ArgumentError as error:
+                errors.append(error)
+        return errors[0]
 
     def _integer(self, kind: str, value: Any) -> xdr.SCVal:
         is_integer = type(value) is int or (isinstance(value, str) and _DECIMAL.fullmatch(value))

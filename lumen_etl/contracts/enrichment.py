@@ -9,20 +9,13 @@ from operator import itemgetter
 from typing import Any
 
 from lumen_etl.contracts.naming import named
-from lumen_etl.contracts.spec import Enum, Event, Field, Interface, Record, Type, Union
+from lumen_etl.contracts.spec import Event, Field, Interface, Type
+from lumen_etl.contracts.value_types import TAGS, tags_of
 from lumen_etl.networks import Network
 from lumen_etl.xdr import tags
 
 Enriched = dict[str, Any]
 
-_TAGS = {
-    **{name: getattr(tags, name.upper()) for name in ("bool", "void", "u32", "i32", "u64", "i64", "u128", "i128")},
-    **{name: getattr(tags, name.upper()) for name in ("u256", "i256", "Timepoint", "Duration", "Error", "Bytes")},
-    **{name: getattr(tags, name.upper()) for name in ("String", "Symbol", "Address", "Vec", "Map")},
-    "BytesN": tags.BYTES,
-    "MuxedAddress": tags.ADDRESS,
-    "Tuple": tags.VEC,
-}
 _CONTAINERS = {"vec": tags.VEC, "map": tags.MAP}
 _HOLE = re.compile(r'"\\u0000([0-9]+)"')
 _TEXTS = (tags.SYMBOL, tags.STRING)
@@ -125,7 +118,7 @@ class _Candidate:
         return {"event": self.entry.name, "params": params}
 
 
-_PLAIN = _TAGS.keys() - {"Vec", "Map", "Tuple", "Error"}
+_PLAIN = TAGS.keys() - {"Vec", "Map", "Tuple", "Error"}
 
 
 @lru_cache(maxsize=4096)
@@ -143,31 +136,17 @@ def _candidates(
             fits = value_tag == tags.VOID
             if candidate.data:
                 typed.append((candidate.data[0], value_tag))
-                fits |= any(_shape(tag) == _shape(value_tag) for tag in _tags_of(interface, candidate.data[0].type))
+                fits |= any(_shape(tag) == _shape(value_tag) for tag in tags_of(interface, candidate.data[0].type))
         else:
             fits = value_tag == _CONTAINERS[data_format] or (value_tag == tags.VOID and not candidate.data)
         if fits:
-            ranked.append(((len(prefix), all(tag in _tags_of(interface, p.type) for p, tag in typed)), candidate))
+            ranked.append(((len(prefix), all(tag in tags_of(interface, p.type) for p, tag in typed)), candidate))
     best = max((rank for rank, _ in ranked), default=None)
     return [candidate for rank, candidate in ranked if rank == best]
 
 
 def _shape(tag: int) -> int | None:
     return tag if tag in _CONTAINERS.values() else None
-
-
-def _tags_of(interface: Interface, declared: Type) -> set[int]:
-    """The ScVal types that a value of this type can have."""
-    if declared.kind in ("Option", "Result"):
-        return {tags.VOID if declared.kind == "Option" else tags.ERROR, *_tags_of(interface, declared.parts[0])}
-    match interface.types.get(declared.name) if declared.kind == "Named" else None:
-        case Enum(is_error=is_error):
-            return {tags.ERROR if is_error else tags.U32}
-        case Union() | Record(is_tuple=True):
-            return {tags.VEC}
-        case Record():
-            return {tags.MAP}
-    return {_TAGS[declared.kind]} if declared.kind in _TAGS else set(range(tags.EXECUTABLE_TAG + 1))
 
 
 def _built_in(name: str, addresses: str, data_format: Any = "single", **data: str) -> Event:

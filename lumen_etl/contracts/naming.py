@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lumen_etl.contracts.spec import Enum, Interface, Record, Type, Union
+from lumen_etl.contracts.spec import Definition, Enum, Interface, Record, Type, Union
 
 
 def named(interface: Interface, declared: Type, value: Any) -> Any:
@@ -29,12 +29,30 @@ def _named(interface: Interface, declared: Type, value: Any) -> Any:
         case "Map", list() if all(isinstance(pair, dict) and pair.keys() == {"key", "val"} for pair in value):
             return [pair | {"val": _named(interface, declared.parts[1], pair["val"])} for pair in value]
         case "Named", _:
-            return _by_definition(interface, declared.name, value)
+            closest = max(interface.meanings(declared), key=lambda one: resemblance(one, value), default=None)
+            return _by_definition(interface, closest, value)
     return value
 
 
-def _by_definition(interface: Interface, name: str, value: Any) -> Any:
-    match interface.types.get(name), value:
+def resemblance(definition: Definition, value: Any) -> float:
+    """From 0 to 1, how well the outermost level of a value fits. The value is decoded, or written as an argument."""
+    match definition, value:
+        case Record(is_tuple=True, fields=fields), list():
+            return len(fields) == len(value)
+        case Record(is_tuple=False, fields=fields), dict():
+            names = {field.name for field in fields if field.name in value or field.type.kind not in ("Option", "void")}
+            return (len(names & value.keys()) + 1) / (len(names | value.keys()) + 1)
+        case Union(cases=cases), [str(tag), *items]:
+            return max((1 if len(case.types) == len(items) else 0.5 for case in cases if case.name == tag), default=0)
+        case Union(cases=cases), str() | dict():
+            return any(case.name in ([value] if isinstance(value, str) else value) for case in cases)
+        case Enum(cases=numbered, is_error=False), int() | str():
+            return any(value in case for case in numbered)
+    return 0
+
+
+def _by_definition(interface: Interface, definition: Definition | None, value: Any) -> Any:
+    match definition, value:
         case Enum(cases=cases), int() if not isinstance(value, bool):
             return next((case for case, number in cases if number == value), value)
         case Union(cases=cases), [str(tag), *items]:

@@ -99,9 +99,16 @@ class Interface(Struct, dict=True, eq=False):
     definitions: tuple[Definition, ...] = ()
 
     @cached_property
-    def types(self) -> dict[str, Definition]:
-        """Nothing stops a spec from declaring a name twice. The first one counts."""
-        return {definition.name: definition for definition in reversed(self.definitions)}
+    def types(self) -> dict[str, list[Definition]]:
+        """Each library that a contract links can declare the same name, and the spec does not say which is meant."""
+        found: dict[str, list[Definition]] = {}
+        for definition in dict.fromkeys(self.definitions):
+            found.setdefault(definition.name, []).append(definition)
+        return found
+
+    def meanings(self, declared: Type) -> list[Definition]:
+        """The definitions that a type can refer to, in the spec's order."""
+        return self.types.get(declared.name, []) if declared.kind == "Named" else []
 
     def function(self, name: str) -> Function | None:
         return next((function for function in self.functions if function.name == name), None)

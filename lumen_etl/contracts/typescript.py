@@ -63,7 +63,7 @@ async function invoke<T>(client: object, name: string, args: unknown, opts?: Cal
 
 def client_source(contract: str, interface: Interface) -> str:
     writer = _Writer(interface)
-    definitions = [writer.definition(d) for d in interface.definitions if interface.types[d.name] is d]
+    definitions = [writer.definition(meanings) for meanings in interface.types.values()]
     functions = [function for function in interface.functions if interface.function(function.name) is function]
     methods = _distinct([function.name for function in functions], _TAKEN_METHODS)
     members = [
@@ -108,31 +108,37 @@ class _Writer:
     def __init__(self, interface: Interface) -> None:
         self.used: set[str] = set()
         self._interface = interface
-        declared = list(dict.fromkeys(definition.name for definition in interface.definitions))
+        declared = list(interface.types)
         cleaned = [re.sub(r"[^A-Za-z0-9_]+", "_", name) for name in declared]
         cleaned = [name if name[:1].isupper() else f"_{name}" for name in cleaned]
         self._names = dict(zip(declared, _distinct(cleaned, _TAKEN_TYPES), strict=True))
 
-    def definition(self, definition: Definition) -> str:
-        name, comment = self._names[definition.name], _comment(definition.doc)
+    def definition(self, meanings: list[Definition]) -> str:
+        """A name that is declared in several ways is any one of them."""
+        name, comment = self._names[meanings[0].name], _comment(meanings[0].doc)
+        choices = list(dict.fromkeys(choice for definition in meanings for choice in self._choices(definition)))
+        if len(choices) == 1 and isinstance(meanings[0], Record) and not meanings[0].is_tuple:
+            return f"{comment}export interface {name} {choices[0]}\n"
+        return f"{comment}export type {name} = {' | '.join(choices) or 'never'};\n"
+
+    def _choices(self, definition: Definition) -> list[str]:
         match definition:
             case Record(is_tuple=True):
-                choices = [self._tuple(definition.positional_types)]
+                return [self._tuple(definition.positional_types)]
             case Record():
                 fields = "".join(
                     f"{_comment(field.doc, '  ')}  {_key(field.name)}: {self._type(field.type)};\n"
                     for field in _unique(definition.fields)
                 )
-                return f"{comment}export interface {name} {{\n{fields}}}\n"
+                return [f"{{\n{fields}}}"]
             case Union():
-                choices = [
+                return [
                     f"{{ {_key(case.name)}: {self._tuple(case.types)} }}" if case.types else json.dumps(case.name)
                     for case in definition.cases
                 ]
             case Enum():
-                choices = [*(json.dumps(case) for case, _ in definition.cases), "number"]
-                choices += ["{ error: { type: string; code: number; name?: string } }"] * definition.is_error
-        return f"{comment}export type {name} = {' | '.join(choices) or 'never'};\n"
+                error = ["{ error: { type: string; code: number; name?: string } }"] * definition.is_error
+                return [*(json.dumps(case) for case, _ in definition.cases), "number", *error]
 
     def method(self, function: Function, name: str) -> str:
         inputs = "; ".join(f"{_key(f.name)}: {self._type(f.type, given=True)}" for f in _unique(function.inputs))

@@ -88,6 +88,20 @@ class Value:
     def is_string(self) -> pl.Expr:
         return self._is(tags.STRING).fill_null(False)
 
+    def is_void(self) -> pl.Expr:
+        return self._is(tags.VOID).fill_null(False)
+
+    def is_vec(self) -> pl.Expr:
+        return self._is(tags.VEC).fill_null(False)
+
+    def is_map(self) -> pl.Expr:
+        return self._is(tags.MAP).fill_null(False)
+
+    def length(self) -> pl.Expr:
+        """The number of items in a Vec, or of entries in a Map."""
+        count = self.raw.bin.slice(8, 4).bin.reinterpret(dtype=pl.UInt32(), endianness="big")
+        return pl.when(self.is_vec() | self.is_map()).then(count)
+
     def address(self) -> pl.Expr:
         return self._text(tags.ADDRESS)
 
