@@ -86,15 +86,13 @@ def test_every_partition_order_gives_the_same_enrichment_and_history(site, upgra
         for order in itertools.permutations([5, 10, 15, 20]):
             pruning.erase(pipeline.connection)
             site.query("truncate lumen.specs")
-            numbers = set()
             for first in order:
                 site.run(pipeline, first, first + 4)
                 found = enriched(api)
                 assert all(row in truth or row[1] is None for row in found), order
                 assert order[0] != 15 or first != 15 or {name for _, name in found} == {None}
-                known = {tuple(row.values()) for row in site.query("select version, wasm_hash from lumen.versions")}
-                assert numbers <= known, order
-                numbers = known
+                stored = site.query("select version from lumen.versions order by seen")
+                assert [row["version"] for row in stored] == list(range(1, len(stored) + 1)), order
             assert found == truth, order
             versions = [(v["wasm_hash"], v["previous_wasm_hash"], v["ledger"], v["breaking"]) for v in history(api)]
             first, second, third = (code.hex() for code in HASH.values())
@@ -115,14 +113,14 @@ def test_the_routes_go_by_ledger_when_older_code_is_found_later(site, upgrades):
         site.load(None, 5, 22, rpc_url=rpc.url, contracts=[SHOP])  # By getEvents, so from upgrade events alone.
         assert site.learn(rpc)
         assert enriched(api) == truth
-        assert [version["version"] for version in history(api)] == [1, 3, 2]
+        assert [version["version"] for version in history(api)] == [3, 2, 1]
         now = api.get(base)
         assert (now.json()["has_events"], [f["name"] for f in now.json()["interface"]["functions"]]) == (True, ["b"])
         assert api.get(base, headers={"if-none-match": now.headers["etag"]}).status_code == 304
-        assert api.get(base, params={"version": 2}).json()["wasm_hash"] == HASH["First"].hex()
+        assert api.get(base, params={"version": 1}).json()["wasm_hash"] == HASH["First"].hex()
         newest = api.get(f"{base}/diff").json()
-        assert (newest["from"], newest["to"], newest["diff"]["functions"]["removed"]) == (3, 1, ["a() -> void"])
-        assert api.get(f"{base}/diff?from=1&to=2").json()["diff"]["functions"]["added"] == ["a() -> void"]
+        assert (newest["from"], newest["to"], newest["diff"]["functions"]["removed"]) == (2, 3, ["a() -> void"])
+        assert api.get(f"{base}/diff?from=1&to=2").json()["diff"]["functions"]["added"] == ["b() -> void"]
         for query, status in {
             "?version=4": 404,
             "/diff?from=1&to=1": 400,

@@ -24,10 +24,20 @@ class Version(NamedTuple):
     observed_at: datetime
 
 
+class _StoredVersion(NamedTuple):
+    contract: str
+    version: int
+    wasm_hash: str
+    anchor: int
+    """A moment in its run, by which it keeps its `observed_at` when the run grows or is split."""
+    seen: int
+    observed_at: datetime | None
+
+
 def versions(connection: Connection, contract: str) -> list[Version]:
     """Oldest first, by ledger."""
     query = """select version, wasm_hash, seen >> 32, observed_at from lumen.versions
-               where contract_id = %s order by seen, version"""
+               where contract_id = %s order by version"""
     return [Version(*row) for row in connection.execute(query, [contract])]
 
 
@@ -102,32 +112,33 @@ def _resolve(connection: Connection, held: Mapping[str, tuple[list[Sighting], Ra
 
 
 def _number(connection: Connection, by_contract: Mapping[str, list[Stretch]]) -> None:
-    """A number stays with the run of one WASM that holds its anchor, however that run grows or is split."""
+    """Numbers each contract's runs of one WASM from 1, in chain order. So older code moves the later numbers up."""
     held = defaultdict(list)
-    query = """select contract_id, version, wasm_hash, anchor, seen from lumen.versions
+    query = """select contract_id, version, wasm_hash, anchor, seen, observed_at from lumen.versions
                where contract_id = any(%s) order by version"""
-    for contract, *fields in connection.execute(query, [list(by_contract)]):
-        held[contract].append(fields)
-    rows = []
+    for row in connection.execute(query, [list(by_contract)]):
+        held[row[0]].append(_StoredVersion(*row))
+    changed: dict[str, list[_StoredVersion]] = {}
     for contract, stretches in by_contract.items():
-        count = len(held[contract])
+        rows: list[_StoredVersion] = []
         for wasm_hash, group in groupby((s for s in stretches if is_wasm(s.executable)), lambda s: s.executable):
             run = list(group)
-            seen = run[0].seen
-            known = next(
-                (v for v in held[contract] if v[1] == wasm_hash and run[0].first <= v[2] <= run[-1].last), None
-            )
-            count += known is None
-            if known is None or known[3] != seen:
-                rows.append((contract, known[0] if known else count, wasm_hash, seen, seen))
-    if rows:
+            new = _StoredVersion(contract, len(rows) + 1, wasm_hash, run[0].seen, run[0].seen, None)
+            known = (v for v in held[contract] if v.wasm_hash == wasm_hash and run[0].first <= v.anchor <= run[-1].last)
+            rows.append(next(known, new)._replace(version=new.version, seen=new.seen))
+        if rows != held[contract]:
+            changed[contract] = rows
+    if changed:
+        connection.execute("delete from lumen.versions where contract_id = any(%s)", [list(changed)])
+    if rows := [row for own in changed.values() for row in own]:
         connection.execute(
             """insert into lumen.versions
-               select * from unnest(%b::text[], %b::int4[], %b::text[], %b::int8[], %b::int8[])
-               on conflict (contract_id, version) do update set seen = excluded.seen""",
+               select contract_id, version, wasm_hash, anchor, seen, coalesce(observed_at, now())
+               from unnest(%b::text[], %b::int4[], %b::text[], %b::int8[], %b::int8[], %s::timestamptz[])
+                   as given (contract_id, version, wasm_hash, anchor, seen, observed_at)""",
             _columns(rows),
         )
         connection.execute(
             "insert into lumen.specs (wasm_hash) select unnest(%s::text[]) on conflict do nothing",
-            [sorted({row[2] for row in rows})],
+            [sorted({row.wasm_hash for row in rows})],
         )
