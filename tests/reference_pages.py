@@ -24,7 +24,8 @@ def table(header, rows):
 
 def settings():
     def default(value):
-        return "" if value in (None, (), {}, frozenset()) else f"`{str(value).lower()}`"
+        spelled = str(value).lower() if isinstance(value, bool) else value
+        return "" if value in (None, (), {}, frozenset()) else f"`{spelled}`"
 
     # Pydantic can read these docstrings too, but would do so at the start of every command.
     body = ast.parse(inspect.getsource(Settings)).body[0].body

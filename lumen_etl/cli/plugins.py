@@ -7,10 +7,11 @@ import typer
 from lumen_etl.cli.inspect import printable
 from lumen_etl.errors import ConfigError
 from lumen_etl.pipeline.catalog import Catalog, load_catalog
+from lumen_etl.pipeline.fingerprints import fingerprint_of
 from lumen_etl.pipeline.plugins import load_plugins
 from lumen_etl.pipeline.preview import Preview, preview
 from lumen_etl.pipeline.transform import Constants
-from lumen_etl.plugin.tables import Extension
+from lumen_etl.plugin.tables import Extension, Rule
 from lumen_etl.ranges import Span
 from lumen_etl.settings import load_settings
 from lumen_etl.store import pruning
@@ -19,18 +20,31 @@ from lumen_etl.store.schema import declared_tables
 
 
 def show_plugins() -> None:
-    plugins = load_plugins(load_settings().plugins_dir)
-    specs = {spec.name: spec for spec in Catalog(item for plugin in plugins for item in plugin.declarations).specs}
+    settings = load_settings()
+    plugins = load_plugins(settings.plugins_dir)
+    catalog = Catalog((item for plugin in plugins for item in plugin.declarations), settings)
+    specs = {spec.name: spec for spec in catalog.specs}
     for plugin in plugins:
         print(f"{plugin.name} ({plugin.origin})")
         for item in plugin.declarations:
             if isinstance(item, Extension):
-                print(f"  extends {item.of} ({item.name}, version {item.version})")
-            elif (spec := specs[item.name]).public:
-                kind = f"latest of {spec.latest_of}" if spec.latest_of else "append"
-                print(f"  {spec.name} ({kind}, version {spec.code_version}): {spec.description.partition(chr(10))[0]}")
+                print(f"  extends {item.of} ({item.name}, version {item.version}, {_code_of(item)})")
+                continue
+            spec = specs[item.name]
+            facts = [f"latest of {spec.latest_of}" if spec.latest_of else "append" if spec.public else "hidden"]
+            facts += [
+                f"version {spec.code_version}",
+                *([_code_of(item)] if isinstance(item, Rule) and item.inputs else []),
+            ]
+            print(f"  {spec.name} ({', '.join(facts)}): {spec.description.partition(chr(10))[0]}")
         if plugin.has_routes:
             print("  routes of its own")
+
+
+def _code_of(rule: Rule) -> str:
+    found = fingerprint_of(rule)
+    read = sorted({name.upper() for name in found.settings} | found.variables)
+    return f"fingerprint {found.code}" + (f", reads {' and '.join(read)}" if read else "")
 
 
 def show_preview(name: str, first: int, last: int, examples: int) -> None:

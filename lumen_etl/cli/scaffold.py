@@ -37,7 +37,7 @@ pythonpath = ["src"]
 """
 
 _EXAMPLE = '''\
-"""A Lumen ETL plugin. Change the table to suit you, raising `version` whenever its rows would differ."""
+"""A Lumen ETL plugin. Change the table to suit you. Once it is released, raise `version` when rows change."""
 
 import polars as pl
 

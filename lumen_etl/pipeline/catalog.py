@@ -9,8 +9,10 @@ from pathlib import Path
 
 from lumen_etl.addresses import is_contract
 from lumen_etl.errors import ConfigError, PluginError
+from lumen_etl.pipeline.fingerprints import fingerprint_of
 from lumen_etl.pipeline.plugins import load_plugins
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable, Rule
+from lumen_etl.settings import Settings
 from lumen_etl.store.tables import CHANGES, EVENTS, ORIGIN, RAW_TABLES, Column, TableSpec
 
 INPUTS = ("events", "changes", "operation_events", "operation_changes", "network", "settings")
@@ -33,8 +35,12 @@ class PluginTable:
 
 
 class Catalog:
-    def __init__(self, declarations: Iterable[AppendTable | LatestTable | Extension]) -> None:
-        declarations = list(declarations)
+    def __init__(
+        self, declarations: Iterable[AppendTable | LatestTable | Extension], settings: Settings | None = None
+    ) -> None:
+        """Without `settings`, the tables have the versions that go with the defaults."""
+        self._declarations = declarations = list(declarations)
+        self._settings = settings
         tables = [item for item in declarations if not isinstance(item, Extension)]
         extensions = sorted((item for item in declarations if isinstance(item, Extension)), key=lambda e: e.name)
         for (of, name), count in Counter((extension.of, extension.name) for extension in extensions).items():
@@ -62,6 +68,10 @@ class Catalog:
                 within = self.latests.get(lookup.within)
                 problem = f"{lookup.name} needs {lookup.within} to be a registered latest table with a one-column key"
                 _require(within and len(within.key) == 1 and not within.lookups, table.name, problem)
+
+    def configured(self, settings: Settings) -> "Catalog":
+        """The same tables, at the versions that these settings give them."""
+        return Catalog(self._declarations, settings)
 
     @property
     def specs(self) -> list[TableSpec]:
@@ -106,6 +116,13 @@ class Catalog:
         versions = {(f"{table.name}.{e.name}", e.version) for e in extensions}.union(*(p.extensions for p in parents))
         if anchor is None:
             raise PluginError(f"table {table.name}: its function must take events, changes or another table")
+        code = {
+            f"{table.name}.{rule.name}" if isinstance(rule, Extension) else table.name: fingerprint_of(rule)
+            for rule in rules
+        }
+        settings = {pair for own in code.values() for pair in own.values(self._settings)} if self._settings else set()
+        fingerprints = {(name, own.code) for name, own in code.items()}
+        unreleased = {(name, own.code) for name, own in code.items() if not own.is_released}
         spec = TableSpec(
             name=table.name,
             description=table.description,
@@ -119,6 +136,9 @@ class Catalog:
             public=not table.newest_per,
             lookups=table.lookups,
             extensions=tuple(sorted(versions)),
+            settings=tuple(sorted(settings.union(*(parent.settings for parent in parents)))),
+            unreleased=tuple(sorted(unreleased.union(*(parent.unreleased for parent in parents)))),
+            fingerprints=tuple(sorted(fingerprints.union(*(parent.fingerprints for parent in parents)))),
         )
         return PluginTable(table, spec, tuple(upstream), rules)
 

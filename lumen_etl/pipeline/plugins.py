@@ -14,6 +14,7 @@ import pluggy
 
 from lumen_etl import hookspecs
 from lumen_etl.errors import ConfigError, PluginError
+from lumen_etl.pipeline.definitions import read_source
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
 
 _RETURNS = {
@@ -75,5 +76,5 @@ def _import_file(path: Path) -> Any:
     assert spec
     module = sys.modules[spec.name] = module_from_spec(spec)
     # Not through the loader, whose cached bytecode can miss an edit made within the same second.
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    exec(compile(read_source(path), path, "exec"), vars(module))
     return module

@@ -11,6 +11,7 @@ from lumen_etl.errors import PluginError
 from lumen_etl.networks import Network
 from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.catalog import PluginTable
+from lumen_etl.pipeline.fingerprints import settings_for
 from lumen_etl.pipeline.inputs import Anchor, Inputs
 from lumen_etl.plugin.tables import Extension, Rule
 from lumen_etl.positions import format_id
@@ -106,7 +107,7 @@ class _Run:
                 return anchors[name].for_authors.clone()  # A function may change its frame in place.
             if name.startswith("operation_"):
                 return self._inputs.in_operations(name, anchors.values())
-            return getattr(self._constants, name)
+            return settings_for(self._rule, self._constants.settings) if name == "settings" else self._constants.network
 
         try:
             return self._checked(self._rule.transform(**{name: given(name) for name in self._names}), anchors)

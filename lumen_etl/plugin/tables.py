@@ -25,6 +25,8 @@ class Rule:
     event_names: tuple[str, ...]
     contracts: tuple[str, ...]
     transform: Transform
+    fingerprint: str | None
+    """That of the code which its author says gives the rows of `version`."""
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -60,6 +62,7 @@ def table(
     *,
     columns: Sequence[Column | Exists],
     version: int = 1,
+    fingerprint: str | None = None,
     name: str | None = None,
     events: Names = (),
     contracts: Names = (),
@@ -72,8 +75,10 @@ def table(
 
     The function's parameters name its inputs, and it returns `event_id` (or `change_id`) and the `columns`. One
     without parameters leaves the rows to extensions. `events` and `contracts` narrow the input by event name and
-    contract. `key` tells apart several rows of one event. Raise `version` whenever the same ledgers would give
-    other rows.
+    contract. `key` tells apart several rows of one event.
+
+    An installed package raises `version` whenever the same ledgers would give other rows. Elsewhere any edit makes
+    the table stale, unless `fingerprint` is the one that `lumen-etl plugins list` shows for the edited code.
 
     With `needs_state=False`, a table that takes an `operation_` input is also built where only events were read.
     With `newest_per`, the table is hidden and keeps only what a latest table with that key needs.
@@ -91,6 +96,7 @@ def table(
             event_names=_names(events),
             contracts=_names(contracts),
             transform=transform,
+            fingerprint=fingerprint,
             needs_state=needs_state,
             newest_per=_names(newest_per),
         )
@@ -99,14 +105,20 @@ def table(
 
 
 def extends(
-    of: str, *, version: int = 1, name: str | None = None, events: Names = (), contracts: Names = ()
+    of: str,
+    *,
+    version: int = 1,
+    fingerprint: str | None = None,
+    name: str | None = None,
+    events: Names = (),
+    contracts: Names = (),
 ) -> Callable[[Transform], Extension]:
     """Declares more rows for the append table named `of`, such as another protocol's swaps.
 
     The function is written as for `table`, and takes `events`. A column that it leaves out is null.
     """
     return lambda transform: Extension(
-        name or transform.__name__, version, _names(events), _names(contracts), transform, of
+        name or transform.__name__, version, _names(events), _names(contracts), transform, fingerprint, of
     )
 
 

@@ -1,6 +1,7 @@
 """Makes the database's tables and views match their declarations."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import msgspec
@@ -9,6 +10,7 @@ from psycopg import errors, sql
 from lumen_etl.errors import PluginError, StoreError
 from lumen_etl.positions import INDEX_BITS, LAST_INDEX
 from lumen_etl.store import latest, progress
+from lumen_etl.store.coverage import read_coverage
 from lumen_etl.store.database import Connection, Lock, lock_for_transaction
 from lumen_etl.store.ddl import (
     column_definition,
@@ -19,7 +21,11 @@ from lumen_etl.store.ddl import (
     names,
     physical,
 )
+from lumen_etl.store.specs import reread_instances
+from lumen_etl.store.succession import carry_coverage, check_succession, what_changed
 from lumen_etl.store.tables import ORIGIN, Column, Kind, TableSpec
+
+_log = logging.getLogger(__name__)
 
 _ROW_ID = sql.SQL(
     f"lpad(((ledger::int8 << 32) | (position >> {INDEX_BITS}))::text, 19, '0')"
@@ -40,23 +46,32 @@ def shown_columns(spec: TableSpec) -> list[Column]:
     return [row_id, contract, ledger, closed_at, tx_hash, *spec.own_columns, position, created_at]
 
 
-def declare_tables(connection: Connection, specs: Iterable[TableSpec]) -> dict[str, PluginError]:
+def declare_tables(
+    connection: Connection, specs: Iterable[TableSpec], claimed: Collection[str] = ()
+) -> dict[str, PluginError]:
     """Returns the tables that conflict with the database's, and why. Tables that are not named are left alone.
 
-    `specs` lists each latest table after its append table.
+    `specs` lists each latest table after its append table. For the append tables in `claimed`, this process's
+    settings and code replace the database's.
     """
     declared = declared_tables(connection)
     refused: dict[str, PluginError] = {}
     for spec in specs:
-        if declared.get(spec.name) == spec or spec.latest_of in refused:
+        old, is_claimed = declared.get(spec.name), spec.name in claimed
+        if spec.latest_of in refused or (old and old == spec and not _learns_code(spec, old, is_claimed=is_claimed)):
             continue
         if absent := [lookup.within for lookup in spec.lookups if lookup.within not in declared_tables(connection)]:
             refused[spec.latest_of or spec.name] = PluginError(f"{spec.name} needs the table {absent[0]}")
             continue
         try:
+            if old:  # A refusal need not wait for the lock.
+                check_succession(spec, old, is_claimed=is_claimed)
             with connection.transaction():
                 lock_for_transaction(connection, Lock.PUBLISH)
-                _declare(connection, spec, declared_tables(connection).get(spec.name))
+                if old := declared_tables(connection).get(spec.name):
+                    check_succession(spec, old, is_claimed=is_claimed)
+                    spec = _succeed(connection, spec, old)
+                _declare(connection, spec, old)
         except PluginError as error:
             refused[spec.latest_of or spec.name] = error
         except (errors.DuplicateTable, errors.DependentObjectsStillExist, errors.InsufficientPrivilege) as error:
@@ -64,27 +79,30 @@ def declare_tables(connection: Connection, specs: Iterable[TableSpec]) -> dict[s
     return refused
 
 
-def _check_succession(spec: TableSpec, old: TableSpec) -> None:
-    """Versions only rise, so that a process still running old code cannot undo the work of a new one."""
-    if old.latest_of != spec.latest_of:
-        raise PluginError(f"the database has another kind of table named {spec.name}; choose a new name")
-    remedy = f"restart with the current plugin, or raise its version to {old.version + 1}"
-    if spec.versions < old.versions:
-        raise PluginError(f"the database has a newer version of {spec.name}; {remedy}")
-    installed = dict(spec.extensions)
-    for name, version in () if spec.latest_of else old.extensions:
-        if installed.get(name, 0) < version:
-            raise PluginError(
-                f"{spec.name} has rows from version {version} of the extension {name}, which is not loaded; install it "
-                f"and restart, or drop its rows with `lumen-etl rebuild {name.partition('.')[0]} --force`"
-            )
-    if not spec.latest_of and spec.layout != old.layout and spec.version == old.version:
-        raise PluginError(f"the columns, key or indexes of {spec.name} differ from the database's; {remedy}")
+def _learns_code(spec: TableSpec, old: TableSpec, *, is_claimed: bool) -> bool:
+    """Released code is no part of the version, but a later edit is recognized by comparing with it."""
+    return is_claimed and spec.fingerprints != old.fingerprints
+
+
+def _succeed(connection: Connection, spec: TableSpec, old: TableSpec) -> TableSpec:
+    """Returns the declaration to store, which says why older rows are stale."""
+    if spec.latest_of:
+        base = declared_tables(connection)[spec.latest_of]
+        if spec.needs_state and spec.key == ("contract_id",) and what_changed(spec, old):
+            reread_instances(connection)  # Those fetched over RPC stand in for this table's rows.
+        return replace(spec, last_change=base.last_change)
+    carry_coverage(connection, spec, old)
+    reason = what_changed(spec, old)
+    if reason and any(entry.version != spec.code_version for entry in read_coverage(connection, spec.name).entries):
+        _log.warning(
+            "%s is stale: %s. Its rows stay readable until `lumen-etl rebuild`, or `up`, has replaced them.",
+            spec.name,
+            reason,
+        )
+    return replace(spec, last_change=reason or old.last_change)
 
 
 def _declare(connection: Connection, spec: TableSpec, old: TableSpec | None) -> None:
-    if old:
-        _check_succession(spec, old)
     if old is None or (old.layout, old.lookups, old.public) != (spec.layout, spec.lookups, spec.public):
         view = sql.Identifier("public", spec.name)
         if old and old.public:

@@ -88,6 +88,11 @@ def want_instances(connection: Connection, contracts: Collection[str], *, unbrok
     )
 
 
+def reread_instances(connection: Connection) -> None:
+    """Queues all that were read, since what plugins made of them is out of date."""
+    connection.execute("update lumen.instances set due_at = now() where modified_ledger is not null and due_at is null")
+
+
 def claim_due(connection: Connection, queue: Queue, limit: int) -> list[str]:
     """Books the next try at once, so that a failure or a crash needs no further step."""
     rows = connection.execute(

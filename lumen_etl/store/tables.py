@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -92,11 +92,21 @@ class TableSpec:
     lookups: tuple[Exists, ...] = ()
     extensions: tuple[tuple[str, int], ...] = ()
     """The name and version of each extension of it, or of a table that it is built from."""
+    settings: tuple[tuple[str, str], ...] = ()
+    """The name and value of each setting that its rows depend on, unless it is at its default."""
+    unreleased: tuple[tuple[str, str], ...] = ()
+    """Those of `fingerprints` whose code can change without a new version."""
+    fingerprints: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    """The name of each function that its rows depend on, with a digest of its code."""
+    last_change: str = field(default="", compare=False)
+    """Why rows of the version before this one are stale."""
 
     @property
     def code_version(self) -> str:
-        """Changes with the table's own version and extensions, and with those of any table it is built from."""
-        return ".".join(map(str, self.versions)) + (f"+{_digest(self.extensions)}" if self.extensions else "")
+        """Changes with all that the rows depend on besides the ledgers, in this table and those it is built from."""
+        extended = f"+{_digest(self.extensions)}" if self.extensions else ""
+        adjusted = f"-{_digest([self.settings, self.unreleased])}" if self.settings or self.unreleased else ""
+        return ".".join(map(str, self.versions)) + extended + adjusted
 
     @property
     def versions(self) -> tuple[int, ...]:
