@@ -147,6 +147,10 @@ SWAPS = {
     ),
     "sushi, tokens from transfers": ([*MOVES, sushi_swap(10, -4)], [("sushiswap_v3", USER, X, Y, 10, 4)]),
     "sushi, dust": ([sushi_swap(1, 0), sushi_swap(0, 0)], [("sushiswap_v3", USER, None, None, 1, 0)]),
+    "sushi, dust, and a stranger's transfer of nothing": (
+        [transfer(X, USER, POOL, 1), transfer(Z, POOL, USER, 0), transfer(Z, USER, POOL, 0), sushi_swap(1, 0)],
+        [("sushiswap_v3", USER, X, None, 1, 0)],
+    ),
     "sushi, the lowest i128": ([sushi_swap(1, -(2**127))], [("sushiswap_v3", USER, None, None, 1, 2**127)]),
     "sushi, the router": ([event(LP, ["swap"], {"amount_in": 10, "amount_out": 4, "recipient": USER})], []),
     "two protocols at once": (
@@ -169,7 +173,50 @@ PAID_OUT = [transfer(X, POOL, USER, 10), transfer(Y, POOL, USER, 20)]
 JOIN = [comet("join_pool", token_in=X, token_amount_in=10), comet("join_pool", token_in=Y, token_amount_in=20)]
 ADD, REMOVE = ("add", USER, X, Y, 10, 20, 14), ("remove", USER, X, Y, 10, 20, 14)
 DEPOSIT = event(POOL, ["deposit_liquidity", X, Y], [14, 10, 20])
+WITHDRAWAL = event(POOL, ["withdraw_liquidity", X, Y], [14, 10, 20])
+AQUARIUS_POOL = instance(POOL, b"\1" * 32, [(["TokenShare"], LP)])
+PHOENIX_IN = event(
+    POOL,
+    ["provide_liquidity"],
+    {"actual_received_a": 10, "actual_received_b": 20, "sender": USER, "token_a": X, "token_b": Y},
+)
 LIQUIDITY = {
+    "aquarius, a burn forged by the pool's token": ([burn(LP, USER, 14), burn(X, OTHER, 14), WITHDRAWAL], [REMOVE]),
+    "aquarius, a burn forged by a stranger": (
+        [burn(LP, USER, 14), burn(Z, OTHER, 14), WITHDRAWAL, AQUARIUS_POOL],
+        [REMOVE],
+    ),
+    "aquarius, a forged burn and no instance": (
+        [burn(LP, USER, 14), burn(Z, OTHER, 14), WITHDRAWAL],
+        [("remove", None, *REMOVE[2:])],
+    ),
+    "aquarius, a forged mint alone": ([mint(Z, OTHER, 14), DEPOSIT, AQUARIUS_POOL], [("add", None, *ADD[2:])]),
+    "aquarius, two providers of one amount": (
+        [mint(LP, USER, 14), DEPOSIT, mint(LP, OTHER, 14), DEPOSIT, AQUARIUS_POOL],
+        [ADD, ("add", OTHER, *ADD[2:])],
+    ),
+    "aquarius, the router's event is of another action": (
+        [DEPOSIT, WITHDRAWAL, event(aquarius.ROUTER, ["withdraw", [X, Y], USER], [POOL, U128(14), [U128(10)]])],
+        [("add", None, *ADD[2:]), REMOVE],
+    ),
+    "phoenix, a mint forged by the pool's token": ([mint(LP, USER, 14), mint(X, USER, 99), PHOENIX_IN], [ADD]),
+    "phoenix, a mint forged by a stranger": (
+        [
+            mint(LP, USER, 14),
+            mint(Z, USER, 99),
+            PHOENIX_IN,
+            instance(POOL, b"\1" * 32, {"CONFIG": {"share_token": LP}}),
+        ],
+        [ADD],
+    ),
+    "phoenix, a forged mint and no instance": (
+        [mint(LP, USER, 14), mint(Z, USER, 99), PHOENIX_IN],
+        [(*ADD[:-1], None)],
+    ),
+    "sushi, a burn and a stranger's transfer": (
+        [transfer(Z, POOL, USER, 10), sushi_position("burn", 14, USER)],
+        [("remove", USER, None, None, 10, 2**128 - 1, 14)],
+    ),
     "soroswap": ([soroswap_liquidity("deposit"), soroswap_liquidity("withdraw"), PAIR], [ADD, REMOVE]),
     "soroswap, the router": (
         [

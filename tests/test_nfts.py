@@ -16,6 +16,8 @@ def consecutive(first, last, emitter=ART):
 @pytest.mark.parametrize(
     ("emitted", "nfts", "is_transfer"),
     [
+        (event(PRE_STANDARD, ["Transfer"], [A, B, 1]), [("transfer", A, B, "1", False)], False),
+        (event(ART, ["Transfer"], [A, B, 1]), [], False),
         (event(ART, ["mint", A], U32(1)), [("mint", None, A, "1", True)], False),
         (event(ART, ["mint", A], {"token_id": U32(1)}), [("mint", None, A, "1", False)], False),
         (event(ART, ["transfer", A, B], sdk.to_uint64(2**64 - 1)), [("transfer", A, B, str(2**64 - 1), True)], False),

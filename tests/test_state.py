@@ -75,7 +75,7 @@ def test_values_are_claimed_only_as_far_as_coverage_goes(site, storage_lake):
         assert (state["as_of_ledger"], state["versions"][0]["storage"]["METADATA"]["symbol"]) == (39, "OLD")
         assert api.get(f"{base}/data/{COUNTER}").json()["versions"][0]["value"] == "3"
         assert amounts(api, f"{base}/balances", ledger=30) == {A: ("1", 30), B: ("7", 30)}
-        assert amounts(api, f"{base}/balances") == {B: (None, 79)}
+        assert amounts(api, f"{base}/balances") == {B: ("7", 39)}
         for path in (
             "state?ledger=40",
             "state?ledger=62",
@@ -255,7 +255,7 @@ def test_entries_equal_stellar_etls(real_data):
         for row in expected
     ]
     entries = [row for row in expected if base64.b64decode(row["key"])[3] not in (20, 21)]
-    assert [(row["ledger_key_hash"], row["value"]) for row in rows_of("contract_data", transaction(*writes))] == [
+    assert [(row["ledger_key_hash"], row["value"]) for row in rows_of("contract_data", *writes)] == [
         (row["ledger_key_hash"], decoded(row["val"])) for row in entries
     ]
     held = [(row["contract_id"], row["balance_holder"], int(row["balance"])) for row in expected if row["balance"]]
@@ -288,4 +288,29 @@ def test_eviction_and_restoration(site, real_data, stream, ending):
     assert {v["ledger"]: v["value"] for v in versions} == {c["ledger"]: c["decoded_value"] for c in own}
     assert next(v for v in versions if v["ledger"] == eviction["ledger"])[
         "deleted" if ending == "evicted" else "archived"
+    ]
+
+
+@pytest.mark.parametrize("symbol", ["Balance", "Bal"])
+def test_an_eviction_archives_a_balance_and_makes_none_of_an_nfts_count(site, symbol):
+    nft, chain = contract("nft"), Chain(19)
+    chain.close(write(COIN, [symbol, A], 5), write(COIN, [symbol, POOL], 6), write(nft, [symbol, A], sdk.to_uint32(1)))
+    chain.close(evict(COIN, [symbol, A]), evict(COIN, [symbol, POOL]), evict(nft, [symbol, A]))
+    chain.close(write(COIN, [symbol, A], 5, restored=True))
+    lake = write_lake(chain, site.folder / "lake")
+    for first, last in [(20, 21), (19, 19)]:
+        site.load(lake, first, last, balance_key_symbol=symbol)
+    assert {row["contract_id"] for row in site.rows("balance_changes")} == {COIN}
+    assert {row["holder"]: row["amount"] for row in site.rows("balances")} == {A: 5, POOL: 6}
+    with site.api() as api:
+        for asked, archived in [({"ledger": 19}, set()), ({"ledger": 20}, {A, POOL}), ({}, {POOL})]:
+            rows = walk(api, f"/tokens/{COIN}/balances", **asked)
+            assert {row["holder"]: row["amount"] for row in rows} == {A: "5", POOL: "6"}
+            assert {row["holder"] for row in rows if row["archived"]} == archived
+
+
+def test_a_tokens_metadata_under_separate_keys():
+    storage = [(["Decimals"], sdk.to_uint32(2)), (["Name"], sdk.to_string("Coin")), (["Symbol"], sdk.to_string("C"))]
+    assert rows_of("tokens", instance(COIN, b"\1" * 32, storage), instance(POOL, b"\1" * 32, storage[:2])) == [
+        {"contract_id": COIN, "name": "Coin", "symbol": "C", "decimals": 2, "asset": None}
     ]

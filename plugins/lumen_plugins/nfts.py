@@ -32,6 +32,7 @@ _PRE_STANDARD = "CDA5FGE4LZP4S45LP6AJLWMLKWHVWMKFSIKVYEBSIYOB25NWLKCLL7RY"
 
 
 @table(
+    fingerprint="87641ecd",
     events=["transfer", "mint", "burn"],
     columns=[
         Text("event_kind", "`mint`, `transfer` or `burn`."),
@@ -51,7 +52,7 @@ def nft_events(events: pl.DataFrame) -> pl.DataFrame:
     return nft_moves(events).with_columns(event_kind="kind", first_token_id=None, last_token_id=None)
 
 
-@extends("nft_events", events="consecutive_mint")
+@extends("nft_events", fingerprint="b44e7999", events="consecutive_mint")
 def consecutive_mints(events: pl.DataFrame, operation_events: pl.DataFrame) -> pl.DataFrame:
     first, last = pl.col("first"), pl.col("last")
     ranges = (
@@ -76,7 +77,7 @@ def consecutive_mints(events: pl.DataFrame, operation_events: pl.DataFrame) -> p
     return pl.concat([each.explode("token_id"), whole], how="diagonal")
 
 
-@extends("nft_events", events="Mint", contracts=_PRE_STANDARD)
+@extends("nft_events", fingerprint="6e11d155", events="Mint", contracts=_PRE_STANDARD)
 def pre_standard_mints(events: pl.DataFrame) -> pl.DataFrame:
     """From any other contract, `Mint` with `[to, i128]` could as well be an amount."""
     return events.select(
@@ -84,6 +85,19 @@ def pre_standard_mints(events: pl.DataFrame) -> pl.DataFrame:
         event_kind=pl.lit("mint"),
         to_addr=value().item(0).address(),
         token_id=value().item(1).i128().cast(pl.String),
+        is_guess=False,
+    ).drop_nulls()
+
+
+@extends("nft_events", fingerprint="49daa5d5", events="Transfer", contracts=_PRE_STANDARD)
+def pre_standard_transfers(events: pl.DataFrame) -> pl.DataFrame:
+    """The same contract's `Transfer`, with `[from, to, i128]`."""
+    return events.select(
+        "event_id",
+        event_kind=pl.lit("transfer"),
+        from_addr=value().item(0).address(),
+        to_addr=value().item(1).address(),
+        token_id=value().item(2).i128().cast(pl.String),
         is_guess=False,
     ).drop_nulls()
 
@@ -102,7 +116,7 @@ def register_tables() -> list[AppendTable | LatestTable]:
 
 @hookimpl
 def extend_tables() -> list[Extension]:
-    return [consecutive_mints, pre_standard_mints]
+    return [consecutive_mints, pre_standard_mints, pre_standard_transfers]
 
 
 @hookimpl

@@ -12,11 +12,12 @@ CHANGE_TYPE = Text("change_type", "`created`, `updated`, `restored`, `removed`, 
 
 
 @table(
+    fingerprint="6b8e866e",
     columns=[
         CHANGE_TYPE,
         Text("wasm_hash", "The contract's code. Null unless it is a WASM of its own."),
         Json("storage", "The instance storage, decoded as any Map. Null once evicted."),
-    ]
+    ],
 )
 def contract_state(changes: pl.DataFrame) -> pl.DataFrame:
     """A contract's instance entry at the end of each ledger that changed it."""
@@ -31,6 +32,7 @@ def contract_state(changes: pl.DataFrame) -> pl.DataFrame:
 
 
 @table(
+    fingerprint="2297c382",
     columns=[
         CHANGE_TYPE,
         Text("durability", "`persistent` or `temporary`."),

@@ -19,31 +19,36 @@ from lumen_etl.plugin import (
     table,
     value,
 )
-from lumen_plugins.state import CHANGE_TYPE, holder
+from lumen_plugins.state import holder
 from lumen_plugins.token_events import verified_asset
 
 _ASSET_DECIMALS = 7
 
 
 @table(
+    version=2,
+    fingerprint="49aa39f8",
     columns=[
         Address("holder", "Whose balance it is."),
-        Amount("amount", "In the token's smallest unit. Null once removed, or evicted: archived, and not zero."),
+        Amount("amount", "In the token's smallest unit. Null once removed."),
         Boolean("authorized", "A Stellar Asset Contract's flag. Null for other tokens."),
-        CHANGE_TYPE,
+        Text("change_type", "`created`, `updated`, `restored` or `removed`. An eviction changes no balance."),
     ],
     indexes=["holder"],
 )
 def balance_changes(changes: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     """One row for each change to a balance in contract storage. A G account's XLM and classic assets are not there."""
     held = changes.filter(durability="persistent").with_columns(holder=holder(settings)).drop_nulls("holder")
+    # An eviction shows only the key, under which an NFT keeps a count. The holder of an evicted balance still owns it.
     return held.with_columns(
         amount=pl.coalesce(value().i128(), value().field("amount").i128()),
         authorized=value().field("authorized").boolean(),
-    ).filter(pl.col("amount").is_not_null() | ~value().exists())
+    ).filter(pl.col("amount").is_not_null() | (pl.col("change_type") == "removed"))
 
 
 @table(
+    version=2,
+    fingerprint="700abaaa",
     columns=[
         Text("name", "As the contract gives it, so anyone can copy one."),
         Text("symbol", "Likewise."),
@@ -59,7 +64,7 @@ def token_sightings(transfers: pl.DataFrame, changes: pl.DataFrame, network: Net
     from_events = assets.select(
         "event_id", "asset", name="asset", symbol=pl.col("asset").str.extract("^([^:]+)"), decimals=_ASSET_DECIMALS
     )
-    storage, metadata = Value(pl.col("storage")), Value(pl.col("metadata"))
+    storage = Value(pl.col("storage"))
     layouts = storage.field("METADATA"), storage.entry(["Meta"]), storage.entry(["Metadata"])
     from_instances = (
         changes.filter(key().is_instance_key())
@@ -68,14 +73,20 @@ def token_sightings(transfers: pl.DataFrame, changes: pl.DataFrame, network: Net
         .select(
             "change_id",
             "contract_id",
-            name=metadata.field("name").string(),
-            symbol=metadata.field("symbol").string(),
-            decimals=pl.coalesce(metadata.field("decimal").u32(), metadata.field("decimals").u32()),
+            name=_described("name").string(),
+            symbol=_described("symbol").string(),
+            decimals=pl.coalesce(_described("decimal").u32(), _described("decimals").u32()),
         )
         .drop_nulls(["name", "symbol"])
     )
     from_instances = from_instances.with_columns(asset=verified_asset(from_instances, "name", network))
     return pl.concat([from_events, from_instances], how="diagonal_relaxed")
+
+
+def _described(field: str) -> Value:
+    """A field of a token's metadata, or else the instance's key of that name, such as `[Name]`."""
+    together, apart = Value(pl.col("metadata")).field(field), Value(pl.col("storage")).entry([field.title()])
+    return Value(pl.coalesce(together.raw, apart.raw))
 
 
 @hookimpl

@@ -8,6 +8,7 @@ from lumen_plugins.token_events import NAMES, fungible_moves, verified_asset
 
 @table(
     version=1,
+    fingerprint="f040c632",
     events=NAMES,
     columns=[
         Text("kind", "`transfer`, `mint`, `burn` or `clawback`."),

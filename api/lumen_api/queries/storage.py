@@ -2,13 +2,14 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
 from lumen_api.errors import NotFoundError, NotIndexedError
 from lumen_api.parameters import AsOf, Cursor, Limit, Paging, Parameters, clamped
 from lumen_api.queries import tables
+from lumen_api.queries.archival import Archival
 from lumen_api.queries.history import History, not_indexed, vanished
 from lumen_api.reader import Reader
 from lumen_api.replies import Listing, Row
@@ -18,6 +19,7 @@ from lumen_etl.store.coverage import ALL_LEDGERS
 from lumen_etl.store.paging import SCAN_SECS, Selection
 
 _LEFT_OUT = "A G account's XLM and classic assets are not in contract storage, so they are not listed."
+_BALANCE_FIELDS = ("contract_id", "holder", "amount", "authorized", "ledger", "as_of_ledger", "archived")
 _TOKEN_FIELDS = ("name", "symbol", "decimals", "asset")
 
 
@@ -123,9 +125,16 @@ def _place(row: Row) -> str:
     return str(row["change_id"])
 
 
-def _values(reader: Reader, history: History, contract: str | None, equal: Row, filters: _Values) -> Listing:
+def _values(
+    reader: Reader,
+    history: History,
+    contract: str | None,
+    equal: Row,
+    filters: _Values,
+    more: Callable[[Row], Row] = lambda row: {},
+) -> Listing:
     """A page of keys by their newest change, each with its value at the ledger asked for. Those whose value there
-    is not known are named in `not_indexed`."""
+    is not known are named in `not_indexed`. `more` gives further fields of a row."""
     ledger, selection = filters.ledger, Selection(history.latest, contract)
     for column, value in equal.items():
         if value is not None:
@@ -157,7 +166,8 @@ def _values(reader: Reader, history: History, contract: str | None, equal: Row, 
         except NotFoundError:
             continue
         else:
-            rows += [versions[0] | {"as_of_ledger": as_of}] * ("deleted" not in vanished(versions[0]))
+            if "deleted" not in vanished(versions[0]):
+                rows.append(versions[0] | {"as_of_ledger": as_of} | more(versions[0]))
     if unknown and not rows and not listing.next_cursor and not filters.after:
         raise unknown[0][1]
     extent = reader.extent(history.changes.name, contract, Span(ALL_LEDGERS.first, ledger or ALL_LEDGERS.last))
@@ -179,19 +189,14 @@ def balances(reader: Reader, contract: str | None, holder: str | None, filters: 
     if "balances" not in reader.tables:
         return replace(tables.NOTHING, extra={"not_indexed": [], **left_out})
     history = _history(reader, "balances")
-    listing = _values(
-        reader, history, contract, {"holder": holder or filters.holder, "contract_id": filters.token}, filters
-    )
+    equal = {"holder": holder or filters.holder, "contract_id": filters.token}
+    listing = _values(reader, history, contract, equal, filters, Archival(reader, history.changes, filters.ledger).of)
     known = tokens(reader, {row["contract_id"] for row in listing.rows})
-    rows = []
-    for row in listing.rows:
-        if is_archived := "archived" in vanished(row):  # It is the amount that a restoration would bring back.
-            before = history.versions(row, _identity(row), 2, None)[1:]
-            if before and history.known_until(row["contract_id"], before[0]["ledger"]) >= row["ledger"]:
-                row |= {"amount": before[0]["amount"], "authorized": before[0]["authorized"]}
-        own = {name: row[name] for name in ("contract_id", "holder", "amount", "authorized", "ledger", "as_of_ledger")}
-        token = known.get(row["contract_id"], {})
-        rows.append(own | {"archived": is_archived} | {name: token.get(name) for name in _TOKEN_FIELDS[1:]})
+    rows = [
+        {name: row[name] for name in _BALANCE_FIELDS}
+        | {name: known.get(row["contract_id"], {}).get(name) for name in _TOKEN_FIELDS[1:]}
+        for row in listing.rows
+    ]
     return replace(listing, rows=rows, extra=listing.extra | left_out)
 
 

@@ -3,20 +3,30 @@
 import polars as pl
 
 from lumen_etl.plugin import Extension, Value, extends, hookimpl, topic, topic_count, topics, value
-from lumen_plugins.protocols.operations import json_array, kind_of, nearest, spread, token_moves
+from lumen_plugins.protocols.operations import (
+    from_share_token,
+    json_array,
+    kind_of,
+    nearest,
+    spread,
+    token_moves,
+    with_stored,
+)
 
 ROUTER = "CBQDHNBFBZYE4MKPWBSJOPIYLW4SFSXAXUTSXJN76GNKYVYPCKWC6QUK"  # Also the factory.
 _PROTOCOL = pl.lit("aquarius").alias("protocol")
 _PLACE = "event_id", "contract_id", "operation_id", "position"
 
 
-def _routed(operation_events: pl.DataFrame, *names: str) -> pl.DataFrame:
+def _routed(operation_events: pl.DataFrame, *names: str, **details: pl.Expr) -> pl.DataFrame:
     """The router's event follows the pool's, and names the user. Nobody else's word is taken for that."""
     routed = operation_events.filter(pl.col("event_name").is_in(names), contract_id=ROUTER)
-    return routed.select("operation_id", "position", contract_id=value().item(0).address(), user=topic(2).address())
+    return routed.select(
+        "operation_id", "position", contract_id=value().item(0).address(), user=topic(2).address(), **details
+    )
 
 
-@extends("swaps", name="aquarius", events="trade")
+@extends("swaps", name="aquarius", fingerprint="e0e61216", events="trade")
 def swaps(events: pl.DataFrame, operation_events: pl.DataFrame) -> pl.DataFrame:
     rows = (
         events.filter(topic_count() == 4)
@@ -38,8 +48,14 @@ def swaps(events: pl.DataFrame, operation_events: pl.DataFrame) -> pl.DataFrame:
     return routed.with_columns(sender=pl.coalesce(user, "sender"))
 
 
-@extends("liquidity_events", name="aquarius", events=["deposit_liquidity", "withdraw_liquidity"])
-def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame) -> pl.DataFrame:
+@extends(
+    "liquidity_events",
+    name="aquarius",
+    version=2,
+    fingerprint="af99b113",
+    events=["deposit_liquidity", "withdraw_liquidity"],
+)
+def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
     tokens, numbers = pl.col("tokens"), pl.col("numbers")
     rows = (
         events.select(
@@ -59,22 +75,26 @@ def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame) -> pl.DataFr
         .with_columns(shares=numbers.list.first(), amounts=numbers.list.slice(1))  # Shares come first.
     )
     minted = token_moves(operation_events).filter(pl.col("kind").is_in(["mint", "burn"]))
-    holders = minted.select(
-        "operation_id",
-        "position",
-        event_kind=kind_of(pl.col("kind") == "mint"),
-        shares="amount",
-        holder=pl.coalesce("to_addr", "from_addr"),
+    holders = minted.with_columns(
+        event_kind=kind_of(pl.col("kind") == "mint"), shares="amount", holder=pl.coalesce("to_addr", "from_addr")
     )
+    rows = with_stored(rows, operation_changes, share_token=lambda storage: storage.entry(["TokenShare"]))
+    rows = from_share_token(rows, holders, "holder", "event_kind", "shares")
+
     positions = operation_events.filter(event_name="position_update")
     positions = positions.select("operation_id", "position", "contract_id", owner=topic(1).address())
-    rows = nearest(rows, holders, "backward", "event_kind", "shares")
     rows = nearest(rows, positions, "forward", "contract_id")
-    rows = nearest(rows, _routed(operation_events, "deposit", "withdraw"), "forward", "contract_id")
-    return spread(rows).with_columns(provider=pl.coalesce("owner", "holder", "user"))
+
+    is_deposit = pl.col("event_name") == "deposit"
+    shares = pl.when(is_deposit).then(value().item(2).u128()).otherwise(value().item(1).u128())
+    routed = _routed(operation_events, "deposit", "withdraw", event_kind=kind_of(is_deposit), shares=shares)
+    rows = nearest(rows, routed, "forward", "contract_id", "event_kind", "shares")
+    # A pool that takes the shares before it burns them is not the provider.
+    holder = pl.when(pl.col("holder") != pl.col("contract_id")).then("holder")
+    return spread(rows).with_columns(provider=pl.coalesce("owner", holder, "user"))
 
 
-@extends("pool_announcements", name="aquarius", events="add_pool", contracts=ROUTER)
+@extends("pool_announcements", name="aquarius", fingerprint="f3eb5ef5", events="add_pool", contracts=ROUTER)
 def pools(events: pl.DataFrame) -> pl.DataFrame:
     tokens = json_array(topic(1).each(Value.address))
     return events.select("event_id", _PROTOCOL, pool=value().item(0).address(), tokens=tokens)

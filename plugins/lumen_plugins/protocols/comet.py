@@ -13,7 +13,7 @@ def _named(events: pl.DataFrame, *names: str) -> pl.DataFrame:
     return named.filter(pl.col("raw_event_name").is_in(names))
 
 
-@extends("swaps", name="comet", events="POOL")
+@extends("swaps", name="comet", fingerprint="97c36b79", events="POOL")
 def swaps(events: pl.DataFrame) -> pl.DataFrame:
     rows = _named(events, "swap").select(
         "event_id",
@@ -28,7 +28,7 @@ def swaps(events: pl.DataFrame) -> pl.DataFrame:
     return rows.drop_nulls()
 
 
-@extends("liquidity_events", name="comet", events="POOL")
+@extends("liquidity_events", name="comet", fingerprint="3abfa1a9", events="POOL")
 def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame) -> pl.DataFrame:
     name, call = pl.col("raw_event_name"), ["operation_id", "contract_id", "raw_event_name", "provider"]
     is_add = name.is_in(["join_pool", "deposit"])

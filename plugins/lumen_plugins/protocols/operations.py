@@ -25,6 +25,42 @@ def nearest(rows: pl.DataFrame, others: pl.DataFrame, side: Literal["backward", 
     )
 
 
+def with_stored(
+    rows: pl.DataFrame, operation_changes: pl.DataFrame, **addresses: Callable[[Value], Value]
+) -> pl.DataFrame:
+    """Adds addresses from the pool's own instance storage, which are null unless the operation wrote the instance."""
+    instances = (
+        operation_changes.filter(key().is_instance_key())
+        .join(rows, on=_POOL_CALL, how="semi", maintain_order="left")
+        .with_columns(storage=value().storage().raw)
+        .select(*_POOL_CALL, **{name: find(Value(pl.col("storage"))).address() for name, find in addresses.items()})
+    )
+    return rows.join(instances.unique(_POOL_CALL, keep="last"), on=_POOL_CALL, how="left")
+
+
+def from_share_token(rows: pl.DataFrame, moves: pl.DataFrame, column: str, *by: str) -> pl.DataFrame:
+    """Adds `column` from the mint or burn of the pool's shares that comes before each row and equals it in `by`.
+
+    Any contract in the operation can emit such an event. So only the row's `share_token` is believed. Where that is
+    not known, the pool's own `tokens` are ruled out, and the column is null unless all the other events agree.
+    """
+    pools = rows.select("event_id", "operation_id", "position", "share_token", "tokens", *by)
+    token, share_token = pl.col("token"), pl.col("share_token")
+    # A move belongs to the first row after it that it fits, since an operation can hold several actions.
+    found = (
+        moves.select("operation_id", "token", column, *by, moved_at="position")
+        .join(pools, on=["operation_id", *by])
+        .filter(
+            pl.col("moved_at") < pl.col("position"),
+            pl.coalesce(token == share_token, ~pl.col("tokens").list.contains(token)),
+        )
+        .filter(pl.col("position") == pl.col("position").min().over("operation_id", "moved_at"))
+        .select("event_id", column)
+        .unique()
+    )
+    return rows.join(found.unique("event_id", keep="none"), on="event_id", how="left")
+
+
 def with_pool_tokens(
     rows: pl.DataFrame,
     operation_events: pl.DataFrame,
@@ -34,18 +70,15 @@ def with_pool_tokens(
     """Adds `token_a` and `token_b` to rows with `flow_a` and `flow_b`: what the pool gained, as signed text.
 
     `stored` finds them in the pool's instance storage. Failing that, they are the tokens that moved those amounts.
+    The real token's event is then among the candidates, so a forged one can only leave the answer in doubt.
     """
-    first, second = stored(Value(pl.col("storage")))
-    instances = (
-        operation_changes.filter(key().is_instance_key())
-        .join(rows, on=_POOL_CALL, how="semi")
-        .with_columns(storage=value().storage().raw)
-        .select(*_POOL_CALL, token_a=first.address(), token_b=second.address())
+    rows = with_stored(
+        rows, operation_changes, token_a=lambda storage: stored(storage)[0], token_b=lambda storage: stored(storage)[1]
     )
-    rows = rows.join(instances.unique(_POOL_CALL, keep="last"), on=_POOL_CALL, how="left")
     if not rows["token_a"].has_nulls() and not rows["token_b"].has_nulls():
         return rows
-    moves = token_moves(operation_events)
+    # A pool need not move an amount of 0, so such an event could be anyone's.
+    moves = token_moves(operation_events).filter(pl.col("amount") != "0")
     flows = pl.concat(
         [
             moves.select("operation_id", "token", contract_id="to_addr", flow="amount"),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import polars as pl
 
 from lumen_etl.plugin import Extension, Value, extends, hookimpl, topic, topic_count, value
-from lumen_plugins.protocols.operations import nearest, token_moves, with_flows, with_pool_tokens
+from lumen_plugins.protocols.operations import from_share_token, token_moves, with_flows, with_pool_tokens, with_stored
 
 FACTORY = "CB4SVAWJA6TSRNOJZ7W2AWFW46D5VR4ZMFZKDIKXEINZCZEGZCJZCKMI"
 _PROTOCOL = pl.lit("phoenix").alias("protocol")
@@ -58,20 +58,21 @@ def _actions(events: pl.DataFrame, fields: Fields) -> pl.DataFrame:
     return several.select(*_PLACE, _PROTOCOL, **typed).drop_nulls()
 
 
-@extends("swaps", name="phoenix", events="swap")
+@extends("swaps", name="phoenix", fingerprint="d1292a7b", events="swap")
 def swaps(events: pl.DataFrame) -> pl.DataFrame:
     return _actions(events, _SWAP).with_columns(raw_event_name=pl.lit("swap"))
 
 
-@extends("liquidity_events", name="phoenix_deposits", events="provide_liquidity")
-def deposits(events: pl.DataFrame, operation_events: pl.DataFrame) -> pl.DataFrame:
-    minted = token_moves(operation_events).filter(kind="mint")
-    shares = minted.select("operation_id", "position", provider="to_addr", shares="amount")
-    rows = nearest(_actions(events, _ADD), shares, "backward", "provider")
+@extends("liquidity_events", name="phoenix_deposits", version=2, fingerprint="c6f4284d", events="provide_liquidity")
+def deposits(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
+    rows = _actions(events, _ADD).with_columns(tokens=pl.concat_list("token_a", "token_b"))
+    rows = with_stored(rows, operation_changes, share_token=lambda stored: stored.field("CONFIG").field("share_token"))
+    minted = token_moves(operation_events).filter(kind="mint").with_columns(provider="to_addr", shares="amount")
+    rows = from_share_token(rows, minted, "shares", "provider")
     return rows.with_columns(event_kind=pl.lit("add"), raw_event_name=pl.lit("provide_liquidity"))
 
 
-@extends("liquidity_events", name="phoenix_withdrawals", events="withdraw_liquidity")
+@extends("liquidity_events", name="phoenix_withdrawals", version=2, fingerprint="5ddcbeb6", events="withdraw_liquidity")
 def withdrawals(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
     def tokens(storage: Value) -> tuple[Value, Value]:
         return storage.field("CONFIG").field("token_a"), storage.field("CONFIG").field("token_b")
@@ -82,7 +83,7 @@ def withdrawals(events: pl.DataFrame, operation_events: pl.DataFrame, operation_
     return with_pool_tokens(with_flows(rows), operation_events, operation_changes, tokens)
 
 
-@extends("pool_announcements", name="phoenix", events="create", contracts=FACTORY)
+@extends("pool_announcements", name="phoenix", fingerprint="0702ebd1", events="create", contracts=FACTORY)
 def pools(events: pl.DataFrame) -> pl.DataFrame:
     return events.filter(topic(1).string() == "liquidity_pool").select("event_id", _PROTOCOL, pool=value().address())
 

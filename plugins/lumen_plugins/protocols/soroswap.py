@@ -18,7 +18,7 @@ def _tokens(storage: Value) -> tuple[Value, Value]:
     return storage.entry(0), storage.entry(1)
 
 
-@extends("swaps", name="soroswap", events="SoroswapPair")
+@extends("swaps", name="soroswap", fingerprint="212a96d1", events="SoroswapPair")
 def swaps(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
     amounts = {f"{side}_{way}": value().field(f"amount_{side}_{way}").i128() for side in "01" for way in ("in", "out")}
     net_a, net_b = pl.col("0_in") - pl.col("0_out"), pl.col("1_in") - pl.col("1_out")
@@ -32,7 +32,7 @@ def swaps(events: pl.DataFrame, operation_events: pl.DataFrame, operation_change
     return as_swaps(with_pool_tokens(rows, operation_events, operation_changes, _tokens)) if len(rows) else rows
 
 
-@extends("liquidity_events", name="soroswap", events="SoroswapPair")
+@extends("liquidity_events", name="soroswap", version=2, fingerprint="76b28c1e", events="SoroswapPair")
 def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
     if (events := _named(events, "deposit", "withdraw")).is_empty():
         return events
@@ -49,7 +49,7 @@ def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame, operation_ch
     return with_pool_tokens(with_flows(rows), operation_events, operation_changes, _tokens)
 
 
-@extends("pool_announcements", name="soroswap", events="SoroswapFactory", contracts=FACTORY)
+@extends("pool_announcements", name="soroswap", fingerprint="e2ca3b6d", events="SoroswapFactory", contracts=FACTORY)
 def pools(events: pl.DataFrame) -> pl.DataFrame:
     tokens = pl.concat_list(value().field("token_0").address(), value().field("token_1").address())
     return _named(events, "new_pair").select(

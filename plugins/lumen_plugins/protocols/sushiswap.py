@@ -14,7 +14,7 @@ def _tokens(storage: Value) -> tuple[Value, Value]:
     return storage.field("params").field("token0"), storage.field("params").field("token1")
 
 
-@extends("swaps", name="sushiswap_v3", events="swap")
+@extends("swaps", name="sushiswap_v3", version=2, fingerprint="ab0cea8f", events="swap")
 def swaps(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
     if (events := events.filter(topic_count() == 1)).is_empty():
         return events
@@ -37,7 +37,7 @@ def swaps(events: pl.DataFrame, operation_events: pl.DataFrame, operation_change
     return as_swaps(with_pool_tokens(rows, operation_events, operation_changes, _tokens))
 
 
-@extends("liquidity_events", name="sushiswap_v3", events=["mint", "burn"])
+@extends("liquidity_events", name="sushiswap_v3", version=2, fingerprint="a4978736", events=["mint", "burn"])
 def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
     if (events := events.filter(topic_count() == 1)).is_empty():
         return events
@@ -65,10 +65,12 @@ def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame, operation_ch
             .then(owner),
         )
     )
-    return with_pool_tokens(with_flows(rows), operation_events, operation_changes, _tokens)
+    # A burn pays nothing until it is collected, so no transfer tells its tokens.
+    rows = with_flows(rows).with_columns(pl.when(is_add).then(pl.col("flow_a", "flow_b")))
+    return with_pool_tokens(rows, operation_events, operation_changes, _tokens)
 
 
-@extends("pool_announcements", name="sushiswap_v3", events="pool_created", contracts=FACTORY)
+@extends("pool_announcements", name="sushiswap_v3", fingerprint="0bc7dbd7", events="pool_created", contracts=FACTORY)
 def pools(events: pl.DataFrame) -> pl.DataFrame:
     tokens = pl.concat_list(value().field("token0").address(), value().field("token1").address())
     return events.select("event_id", _PROTOCOL, pool=value().field("pool_address").address(), tokens=json_array(tokens))
