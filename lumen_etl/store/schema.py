@@ -22,7 +22,7 @@ from lumen_etl.store.ddl import (
     physical,
 )
 from lumen_etl.store.specs import reread_instances
-from lumen_etl.store.succession import carry_coverage, check_succession, what_changed
+from lumen_etl.store.succession import carry_coverage, check_succession, stale_notice, what_changed
 from lumen_etl.store.tables import ORIGIN, Column, Kind, TableSpec
 
 _log = logging.getLogger(__name__)
@@ -93,13 +93,10 @@ def _succeed(connection: Connection, spec: TableSpec, old: TableSpec) -> TableSp
         return replace(spec, last_change=base.last_change)
     carry_coverage(connection, spec, old)
     reason = what_changed(spec, old)
+    spec = replace(spec, last_change=reason or old.last_change)
     if reason and any(entry.version != spec.code_version for entry in read_coverage(connection, spec.name).entries):
-        _log.warning(
-            "%s is stale: %s. Its rows stay readable until `lumen-etl rebuild`, or `up`, has replaced them.",
-            spec.name,
-            reason,
-        )
-    return replace(spec, last_change=reason or old.last_change)
+        _log.warning("%s", stale_notice(spec))
+    return spec
 
 
 def _declare(connection: Connection, spec: TableSpec, old: TableSpec | None) -> None:

@@ -72,6 +72,12 @@ def what_changed(spec: TableSpec, old: TableSpec) -> str:
     return "; ".join(reasons)
 
 
+def stale_notice(spec: TableSpec) -> str:
+    """For a stored declaration whose table holds rows of another version."""
+    reason = f": {spec.last_change}" if spec.last_change else ""
+    return f"{spec.name} is stale{reason}. Its rows stay readable until `lumen-etl rebuild`, or `up`, replaces them."
+
+
 def carry_coverage(connection: Connection, spec: TableSpec, old: TableSpec) -> None:
     """Keeps rows current if only the name of their version changes. Call it under the publish lock."""
     renamed = replace(old, unreleased=spec.unreleased).code_version

@@ -149,7 +149,12 @@ def _digest(value: object) -> str:
 
 RAW_EVENT_COLUMNS = (
     Column("event_type", Kind.TEXT, "`contract`, or `system` for the host's own events."),
-    Column("in_successful_call", Kind.BOOLEAN, "Whether the transaction succeeded. Failed ones still pay fees."),
+    Column(
+        "in_successful_call",
+        Kind.BOOLEAN,
+        "Whether the transaction succeeded. Failed ones still pay fees. "
+        "Null for a fee read with `getEvents`, which does not tell.",
+    ),
     Column("event_name", Kind.TEXT, "The first topic, if it is a Symbol or String."),
     Column("topics", Kind.BYTES_LIST, "Each topic's XDR."),
     Column("value", Kind.BYTES, "The value's XDR."),
