@@ -7,9 +7,11 @@ import typer
 
 from lumen_etl.cli.session import open_indexed
 from lumen_etl.errors import ConfigError
-from lumen_etl.pipeline.verification import Findings, Verifier
+from lumen_etl.pipeline import hints
+from lumen_etl.pipeline.verification import UNIFORM_SINCE_PROTOCOL, Findings, Verifier
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.settings import load_settings
+from lumen_etl.store.database import Connection
 
 
 def run_verify(span: Span, *, stored_only: bool, repair: bool) -> None:
@@ -19,7 +21,8 @@ def run_verify(span: Span, *, stored_only: bool, repair: bool) -> None:
     os.nice(10)  # The follower and the API come first.
     against_chain = bool(settings.lake_url or settings.rpc_url) and not stored_only
     with open_indexed(settings) as pipeline:
-        verifier, damaged, unsourced = Verifier(pipeline, against_chain=against_chain), 0, Ranges()
+        verifier = Verifier(pipeline, against_chain=against_chain)
+        damaged, unsourced, other_source = 0, Ranges(), Ranges()
         if not (segments := verifier.segments(span)):
             raise ConfigError("none of those ledgers is indexed; `lumen-etl status` shows which are")
         for number, segment in enumerate(segments, 1):
@@ -32,15 +35,40 @@ def run_verify(span: Span, *, stored_only: bool, repair: bool) -> None:
                 _print("still bad", found := verifier.check(segment))
                 if not found.by_table:
                     print(f"Repaired the partition {segment}.")
-            damaged, unsourced = damaged + bool(found.by_table), unsourced | found.unsourced
+            elif repair:
+                hints.renew_checksum(pipeline.connection, segment)
+            damaged += bool(found.by_table)
+            unsourced, other_source = unsourced | found.unsourced, other_source | found.other_source
+        are_totals_bad = _verify_totals(pipeline.connection, repair=repair)
     if unsourced:
         print(f"Ledgers {unsourced} were not compared with the chain: the RPC server lacks them, so give --lake.")
+    if other_source:
+        print(
+            f"This source has other events for ledgers {other_source}. That is not damage, because sources differ "
+            f"before protocol {UNIFORM_SINCE_PROTOCOL}. `backfill --force` would store this source's."
+        )
     if damaged:
         remedy = "Is the plugin of each such table installed?" if repair else "--repair redoes those ledgers."
         print(f"Damaged partitions: {damaged:,} of {len(segments):,}. {remedy}")
+    elif are_totals_bad and not repair:
+        print("The partitions are sound. --repair works the rest out again from them.")
+    if damaged or are_totals_bad:
         raise typer.Exit(1)
-    agreed = "their digests and the chain" if against_chain and not unsourced else "their digests"
-    print(f"The rows held of ledgers {Ranges(segments)} agree with {agreed}.")
+    is_compared = against_chain and not unsourced and not other_source
+    print(f"The rows held of ledgers {Ranges(segments)} agree with their digests{' and the chain' * is_compared}.")
+
+
+def _verify_totals(connection: Connection, *, repair: bool) -> bool:
+    """Returns whether any is left wrong. They come last, because they follow from the partitions."""
+    for name, where in (bad := hints.check_totals(connection)).items():
+        print(f"{name}: bad {where}")
+    if repair and bad:
+        hints.restore_totals(connection)
+        for name, where in (bad := hints.check_totals(connection)).items():
+            print(f"{name}: still bad {where}")
+        if not bad:
+            print("Repaired the totals and latest rows.")
+    return bool(bad)
 
 
 def _print(verdict: str, found: Findings) -> None:

@@ -1,6 +1,6 @@
 """Turns ledgers into rows that are ready to send, on every core."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from lumen_etl.concurrency import CORES, ordered_map
@@ -43,16 +43,18 @@ class Encoder:
     plugins: Sequence[PluginTable]
     """The plugins to run, which include what those tables are built from."""
 
-    def from_source(self, ledgers: Iterable[ScannedLedger]) -> Generator[EncodedBatch]:
+    def from_source(
+        self, ledgers: Iterable[ScannedLedger], reconcile: Callable[[Batch], Batch] | None = None
+    ) -> Generator[EncodedBatch]:
         def encode(group: list[ScannedLedger]) -> EncodedBatch:
-            batch = Batch.of(group)
+            batch = reconcile(Batch.of(group)) if reconcile else Batch.of(group)
             codes = [_read_code(wasm) for ledger in group for wasm in ledger.wasms]
             return replace(self._encode(batch), sightings=sightings_in(batch), codes=codes)
 
         return ordered_map(encode, in_batches(ledgers), threads=_THREADS, ahead=_THREADS + 1)
 
-    def from_database(self, scope: Scope) -> Generator[EncodedBatch]:
-        return stored.map_batches(self._encode, self.database, scope, self.plugins, _THREADS)
+    def from_database(self, scope: Scope, *, use_locators: bool = True) -> Generator[EncodedBatch]:
+        return stored.map_batches(self._encode, self.database, scope, self.plugins, _THREADS, use_locators=use_locators)
 
     def _encode(self, batch: Batch) -> EncodedBatch:
         results = {

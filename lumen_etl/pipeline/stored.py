@@ -16,7 +16,7 @@ from lumen_etl.pipeline.catalog import PluginTable
 from lumen_etl.plugin.tables import Rule
 from lumen_etl.positions import LAST_INDEX
 from lumen_etl.ranges import Span
-from lumen_etl.store import locators, wire
+from lumen_etl.store import locator_audit, locators, wire
 from lumen_etl.store.database import Connection, Database
 from lumen_etl.store.ddl import physical
 from lumen_etl.store.scope import Scope
@@ -36,16 +36,24 @@ R = TypeVar("R")
 
 _MAX_PROBES = 200_000
 _ROWS_WORTH_A_PROBE = 10
+_SMALLEST_SHARE_TO_LOCATE = 1 / 20  # Checking a segment's locators costs about as much as reading this part of it.
 _RAW = (("events", EVENTS, EVENT_CONTEXT, RAW_EVENT_COLUMNS), ("changes", CHANGES, CHANGE_CONTEXT, RAW_CHANGE_COLUMNS))
 _SESSION = "set jit = off; set max_parallel_workers_per_gather = 0; set work_mem = '64MB'"
 
 
 def map_batches(
-    function: Callable[[Batch], R], database: Database, scope: Scope, tables: Sequence[PluginTable], threads: int
+    function: Callable[[Batch], R],
+    database: Database,
+    scope: Scope,
+    tables: Sequence[PluginTable],
+    threads: int,
+    *,
+    use_locators: bool = True,
 ) -> Generator[R]:
     """Over part of one segment, in order. Only what `tables` can use is read."""
     with database.connect() as connection:
-        reader = _Reader(connection, database.segment_of(scope.span.first).first, scope, tables)
+        segment = database.segment_of(scope.span.first)
+        reader = _Reader(scope, tables, _locate(connection, segment, scope, tables) if use_locators else None)
         spans = list(reader.spans(connection))
     local, opened = threading.local(), ExitStack()
 
@@ -59,29 +67,51 @@ def map_batches(
         yield from results
 
 
+def _locate(
+    connection: Connection, segment: Span, scope: Scope, tables: Sequence[PluginTable]
+) -> list[tuple[int, str]] | None:
+    """Each ledger and contract that may have one of the wanted events, if those are few and the locators are sound."""
+    rules = [rule for table in tables for rule in table.rules if "events" in rule.inputs]
+    if not rules or not all(rule.event_names for rule in rules):
+        return None
+    # The summaries only weigh the cost, so that damage to them cannot lose a row.
+    query = """select coalesce(sum(row_count), 0)::int8, coalesce(max(last_ledger) - min(first_ledger)::int8, 0)
+               from lumen.summaries where table_name = %s and segment = %s"""
+    ((count, ledgers),) = connection.execute(query, [EVENTS.name, segment.first])
+    if scope.span.size < ledgers * _SMALLEST_SHARE_TO_LOCATE:
+        return None
+    emitters = scope.contracts or _emitters(connection, segment)
+    keys = {
+        locators.topic_key(contract, 0, json.dumps(name, ensure_ascii=False)): contract
+        for rule in rules
+        for contract in emitters.intersection(rule.contracts or emitters)
+        for name in rule.event_names
+    }
+    if (entries := locator_audit.checked_topic_entries(connection, segment.first, locators.prefixes_of(keys))) is None:
+        return None
+    found = locators.ledgers_by_key(entries, keys, segment.first)
+    places = {(ledger, keys[key]) for key, ledgers in found.items() for ledger in ledgers}
+    return sorted(places) if len(places) <= min(count // _ROWS_WORTH_A_PROBE, _MAX_PROBES) else None
+
+
+def _emitters(connection: Connection, segment: Span) -> frozenset[str]:
+    """The contracts with events in the segment, found by stepping through its index from each to the next."""
+    query = sql.SQL(
+        """with recursive found (contract) as (
+               select min(contract_id) from {0} where {1}
+               union all select (select min(contract_id) from {0} where {1} and contract_id > contract)
+               from found where contract is not null)
+           select contract from found where contract is not null"""
+    )
+    rows = connection.execute(query.format(physical(EVENTS.name), Scope(segment).condition))
+    return frozenset(contract for (contract,) in rows)
+
+
 class _Reader:
-    def __init__(self, connection: Connection, segment: int, scope: Scope, tables: Sequence[PluginTable]) -> None:
-        self._scope = scope
+    def __init__(self, scope: Scope, tables: Sequence[PluginTable], located: list[tuple[int, str]] | None) -> None:
+        self._scope, self._located = scope, located
         self._rules = [rule for table in tables for rule in table.rules]
         self._with_operations = [table for table in tables if any(map(_takes_operations, table.rules))]
-        self._located = self._locate(connection, segment)
-
-    def _locate(self, connection: Connection, segment: int) -> list[tuple[int, str]] | None:
-        """Each ledger and contract that may have one of the wanted events, if those are few."""
-        rules = [rule for rule in self._rules if "events" in rule.inputs]
-        if not rules or not all(rule.event_names for rule in rules):
-            return None
-        query = "select contract_id, row_count from lumen.summaries where table_name = %s and segment = %s"
-        counts: dict[str, int] = dict(connection.execute(query, [EVENTS.name, segment]).fetchall())
-        keys = {
-            locators.topic_key(contract, 0, json.dumps(name, ensure_ascii=False)): contract
-            for rule in rules
-            for contract in counts.keys() & (rule.contracts or counts) & (self._scope.contracts or counts.keys())
-            for name in rule.event_names
-        }
-        found = locators.ledgers_in_segment(connection, keys, segment)
-        places = {(ledger, keys[key]) for key, ledgers in found.items() for ledger in ledgers}
-        return sorted(places) if len(places) <= min(sum(counts.values()) // _ROWS_WORTH_A_PROBE, _MAX_PROBES) else None
 
     def _matching(self, given: str, spec: TableSpec, span: Span) -> sql.Composed:
         conditions: list[sql.Composable] = [sql.Literal(False)]

@@ -1,36 +1,121 @@
-"""Finds the ledgers in which the database disagrees with itself. Each check is one statement, so one snapshot."""
+"""Finds the ledgers in which the database disagrees with itself."""
 
+from dataclasses import replace
+from typing import NamedTuple
+
+import polars as pl
 from psycopg import sql
 
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import wire
-from lumen_etl.store.database import Connection
+from lumen_etl.store.coverage import read_coverage, to_ranges
+from lumen_etl.store.database import Connection, scalar
 from lumen_etl.store.ddl import names, physical, sent_columns
-from lumen_etl.store.scope import Scope
-from lumen_etl.store.tables import TableSpec
+from lumen_etl.store.scope import EVERY_CONTRACT, Scope
+from lumen_etl.store.tables import EVENTS, Column, Kind, TableSpec
 
 _LEDGER_FIELD = slice(30, 34)  # In a COPY row, after the count of fields, `position` and `ledger_closed_at`.
 
 
-def altered(connection: Connection, raw: TableSpec, span: Span) -> Ranges:
-    """Rows that no longer have their digest. Only for a raw table: PostgreSQL respells JSON and amounts."""
+class Miscounts(NamedTuple):
+    changed: Ranges
+    """Where rows have come or gone. A summary tells only the contract, so this is all of its ledgers."""
+    misstated: dict[str, Ranges]
+    """By contract, where the summary itself is wrong: it is missing, has other bounds, or is of ledgers not held."""
+
+
+def has_checkable_digests(spec: TableSpec) -> bool:
+    """PostgreSQL respells JSON and amounts, so rows that have them do not come back as they were hashed."""
+    return not any(column.kind in (Kind.JSON, Kind.AMOUNT) for column in spec.columns)
+
+
+def altered(connection: Connection, spec: TableSpec, span: Span) -> Ranges:
+    """The ledgers with rows that no longer have their digest, in a table whose digests can be checked."""
     query = sql.SQL("select {} from {} where {}").format(
-        names(sent_columns(raw)), physical(raw.name), Scope(span).condition
+        names(sent_columns(spec)), physical(spec.name), Scope(span).condition
     )
     return Ranges.of({int.from_bytes(row[_LEDGER_FIELD]) for row in wire.altered_rows(connection, query)})
 
 
-def miscounted(connection: Connection, spec: TableSpec, segment: Span) -> Ranges:
-    """Where rows have come or gone. A summary tells only the contract, so this is all of its ledgers."""
+def sound_rows(connection: Connection, raw: TableSpec, condition: sql.Composable) -> pl.DataFrame:
+    """The rows of a raw table that meet the condition and still have their digest."""
+    columns = [replace(c, kind=Kind.TEXT) if c.kind == Kind.DECODED else c for c in raw.stored_columns]
+    lists = [sql.SQL("{} is not null").format(sql.Identifier(c.name)) for c in columns if c.kind == Kind.BYTES_LIST]
+    rows = sql.SQL("select * from {} where {}").format(physical(raw.name), sql.SQL(" and ").join([condition, *lists]))
+    frame = wire.read_frame(connection, [*columns, Column("digest", Kind.INTEGER)], rows)
+    return frame.filter(frame["digest"] == pl.Series(wire.encode_rows(frame, columns)[1])) if len(frame) else frame
+
+
+def miscounted(connection: Connection, spec: TableSpec, segment: Span) -> Miscounts:
     query = sql.SQL(
-        """select least(first_ledger, min), greatest(last_ledger, max) from
+        """select contract_id, least(first_ledger, min), greatest(last_ledger, max),
+                  row_count is not null and (row_count, digest) is distinct from (count, bit_xor) from
            (select * from lumen.summaries where table_name = {} and segment = {}) as recorded full join
            (select contract_id, min(ledger), max(ledger), count(*), bit_xor(digest) from {} where {} group by 1) as held
-           using (contract_id) where (row_count, digest) is distinct from (count, bit_xor)"""
+           using (contract_id)
+           where (first_ledger, last_ledger, row_count, digest) is distinct from (min, max, count, bit_xor)"""
+    ).format(spec.name, segment.first, physical(spec.name), Scope(segment).condition)
+    rows = connection.execute(query).fetchall()
+    coverage, changed, misstated = read_coverage(connection, spec.name, segment), Ranges(), {}
+    for contract, first, last, rows_differ in rows:
+        ledgers = Ranges([(first, last)]) & Ranges([segment]) or Ranges([segment])
+        if rows_differ and (held := ledgers & coverage.held(contract)):
+            changed |= held
+        else:
+            misstated[contract] = ledgers
+    return Miscounts(changed, misstated)
+
+
+def uncovered(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, Ranges]:
+    """By contract, the ledgers that have rows but no coverage. Those that retention has given up do not count."""
+    rest = Ranges([segment]) - read_coverage(connection, spec.name, segment).held(EVERY_CONTRACT)
+    query = sql.SQL(
+        """select contract_id, range_agg(int4range(ledger, ledger + 1)) - coalesce(
+               (select range_agg(ledgers) from
+                (select table_name, contract_id, ledgers from lumen.coverage
+                 union all select table_name, contract_id, ledgers from lumen.pruned) as known
+                where table_name = {} and known.contract_id in ({}, stored.contract_id)), '{{}}')
+           from (select distinct contract_id, ledger from {} where {}) as stored group by 1"""
     )
-    return Ranges(
-        connection.execute(query.format(spec.name, segment.first, physical(spec.name), Scope(segment).condition))
+    found: dict[str, Ranges] = {}
+    for span in rest:
+        statement = query.format(spec.name, EVERY_CONTRACT, physical(spec.name), Scope(span).condition)
+        for contract, ledgers in connection.execute(statement):
+            if ledgers:
+                found[contract] = found.get(contract, Ranges()) | to_ranges(ledgers)
+    return found
+
+
+def mistimed(connection: Connection, span: Span) -> Ranges:
+    """The ledgers whose header is missing, or has another close time than their events. Filters by time use it."""
+    query = sql.SQL(
+        """select ledger from (select distinct ledger, ledger_closed_at from {} where {}) as told
+           left join lumen.ledgers on sequence = ledger where closed_at is distinct from ledger_closed_at"""
     )
+    rows = connection.execute(query.format(physical(EVENTS.name), Scope(span).condition))
+    return Ranges.of(ledger for (ledger,) in rows)
+
+
+def restore_times(connection: Connection, ledgers: Ranges) -> None:
+    statement = sql.SQL(
+        """insert into lumen.ledgers (sequence, closed_at)
+           select ledger, min(ledger_closed_at) from {} where {} group by 1
+           on conflict (sequence) do update set closed_at = excluded.closed_at"""
+    )
+    for span in ledgers:
+        connection.execute(statement.format(physical(EVENTS.name), Scope(span).condition))
+
+
+def before_protocol(connection: Connection, span: Span, protocol: int) -> Span | None:
+    """The start of the span, for as long as its stored headers are of earlier protocols."""
+    query = "select max(sequence) from lumen.ledgers where sequence between %s and %s and protocol < %s"
+    last = scalar(connection, query, [*span, protocol])
+    return Span(span.first, last) if last else None
+
+
+def beyond_last_ledger(connection: Connection, latest: TableSpec) -> Ranges:
+    query = sql.SQL("select distinct ledger from {} where ledger > (select last_ledger from lumen.progress)")
+    return Ranges.of(ledger for (ledger,) in connection.execute(query.format(physical(latest.name))))
 
 
 def not_newest(connection: Connection, latest: TableSpec, scope: Scope) -> Ranges:

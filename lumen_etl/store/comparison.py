@@ -1,6 +1,7 @@
 """How new rows differ from the stored ones, and what readers must be told of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from psycopg import sql
@@ -13,7 +14,7 @@ from lumen_etl.store.database import Connection
 from lumen_etl.store.ddl import names, physical, sent_columns, sent_definitions
 from lumen_etl.store.rewinds import Rewind
 from lumen_etl.store.scope import Scope
-from lumen_etl.store.tables import TableSpec
+from lumen_etl.store.tables import CHANGE_CONTEXT, EVENT_CONTEXT, TableSpec
 
 
 @dataclass(frozen=True)
@@ -34,24 +35,57 @@ class Outcome:
         return cls(rows, any(coverage.scopes(scope)), next((span.first for span in changed), None), rewind)
 
 
-def unlike(connection: Connection, spec: TableSpec, scope: Scope, expected: Buffer | None) -> Ranges:
-    """The ledgers whose stored rows are not these encoded ones."""
+@contextmanager
+def _loaded(connection: Connection, spec: TableSpec, rows: Buffer | None) -> Iterator[sql.Identifier]:
+    """A temporary table of encoded rows."""
     table = sql.Identifier("expected")
     with connection.transaction(force_rollback=True):
         connection.execute(sql.SQL("create temporary table {} ({})").format(table, sent_definitions(spec)))
-        if expected is not None:
+        if rows is not None:
             with wire.copying(connection, table, sent_columns(spec)) as copy:
-                copy.write(expected.data)
-        return Ranges.union(differences(connection, spec, scope, physical(spec.name), table, by_content=True).values())
+                copy.write(rows.data)
+        yield table
+
+
+def unlike(connection: Connection, spec: TableSpec, scope: Scope, expected: Buffer | None) -> Ranges:
+    """The ledgers whose stored rows are not these encoded ones."""
+    condition = scope.condition
+    if spec in (EVENT_CONTEXT, CHANGE_CONTEXT):
+        # Whether one indexed contract is in another's context depends on whether they were read together.
+        condition += sql.SQL(" and actual_contract_id <> all({}::text[])").format(sorted(scope.contracts))
+    with _loaded(connection, spec, expected) as table:
+        return Ranges.union(
+            differences(connection, spec, condition, physical(spec.name), table, by_content=True).values()
+        )
+
+
+def not_among(connection: Connection, spec: TableSpec, scope: Scope, offered: Buffer | None) -> Ranges:
+    """The ledgers with a stored row that is none of these encoded ones, either by its digest or by its content."""
+    query = sql.SQL(
+        """select distinct ledger from
+           ((select {columns} from {stored} as stored where {scope}
+             and not exists (select from {offered} as offered where offered.digest = stored.digest))
+            except select {columns} from {offered}) as strangers"""
+    )
+    with _loaded(connection, spec, offered) as table:
+        columns = names(column.name for column in spec.stored_columns)
+        statement = query.format(columns=columns, stored=physical(spec.name), scope=scope.condition, offered=table)
+        return Ranges.of(ledger for (ledger,) in connection.execute(statement))
 
 
 def differences(
-    connection: Connection, spec: TableSpec, scope: Scope, old: sql.Identifier, new: sql.Identifier, *, by_content: bool
+    connection: Connection,
+    spec: TableSpec,
+    condition: sql.Composed,
+    old: sql.Identifier,
+    new: sql.Identifier,
+    *,
+    by_content: bool,
 ) -> dict[str, Ranges]:
     """For each contract, the ledgers in which the two tables differ. Unless `by_content`, digests are believed."""
     content = sql.SQL("hash_record_extended(row({}), 0)").format(names(sent_columns(spec)))
     totals = sql.SQL("select ledger, contract_id, count(*), bit_xor({}) from {} where {} group by 1, 2")
-    sides = (totals.format(content if by_content else sql.SQL("digest"), side, scope.condition) for side in (old, new))
+    sides = (totals.format(content if by_content else sql.SQL("digest"), side, condition) for side in (old, new))
     query = sql.SQL(
         """select contract_id, array_agg(ledger) from ({}) as old full join ({}) as new using (ledger, contract_id)
            where (old.count, old.bit_xor) is distinct from (new.count, new.bit_xor) group by 1"""

@@ -92,6 +92,8 @@ class PendingEntries:
                     self._copy(connection, lookup, entries)
 
     def _copy(self, connection: Connection, lookup: str, entries: Ints) -> None:
+        if lookup == locators.TOPICS:
+            locators.add_to_checksum(connection, self._segment, locators.checksum_of(entries))
         entries.sort()
         keys = _distinct(entries >> KEY_SHIFT)
         first_keys = _starts(keys >> FINGERPRINT_BITS)

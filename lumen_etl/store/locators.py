@@ -7,15 +7,17 @@ and a bulk write adds thousands of rows, not millions. Entries are hints: a few 
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
-from lumen_etl.ranges import Span
+from lumen_etl.ranges import Ranges, Span
+from lumen_etl.store import segments
 from lumen_etl.store.database import Connection, scalar
 from lumen_etl.store.hashing import hash_bytes
 from lumen_etl.store.tables import EVENTS, TableSpec
@@ -25,9 +27,10 @@ KEY_BITS = BUCKET_BITS + FINGERPRINT_BITS
 KEY_SHIFT = TAG_BITS + OFFSET_BITS
 HASH_BITS = 63
 
-_LAST_BUCKET = (1 << BUCKET_BITS) - 1
+BUCKETS = Span(0, (1 << BUCKET_BITS) - 1)
+CHECKSUM_MODULUS = 1 << 64
 # Naming each bucket lets the index be used, though the segment is its last column.
-_WHOLE_SEGMENT = "lookup = %s and segment = %s and bucket = any(array(select generate_series(%s::int4, %s::int4)))"
+WHOLE_SEGMENT = "lookup = %s and segment = %s and bucket = any(array(select generate_series(%s::int4, %s::int4)))"
 _HOLDS_KEY = "lookup = %s and bucket = %s and segment between %s and %s and %s::int4 = any(fingerprints)"
 
 TRANSACTIONS = "events.tx_hash"
@@ -106,7 +109,7 @@ def ledgers_in_segment(connection: Connection, keys: Collection[Key], segment: i
     """For many keys of one lookup at once."""
     if not keys:
         return {}
-    prefixes = np.array([key.hash >> HASH_BITS - KEY_BITS for key in keys])
+    prefixes = prefixes_of(keys)
     rows = connection.execute(
         """select entries from (select bucket, array_agg(fingerprint) as wanted
                                 from unnest(%b::int4[], %b::int4[]) as key (bucket, fingerprint) group by 1) as keys
@@ -120,8 +123,17 @@ def ledgers_in_segment(connection: Connection, keys: Collection[Key], segment: i
         binary=True,
     )
     entries = np.frombuffer(b"".join(held for (held,) in rows), "<i8")
+    return ledgers_by_key(entries[np.isin(entries >> KEY_SHIFT, prefixes)], keys, segment)
+
+
+def prefixes_of(keys: Collection[Key]) -> npt.NDArray[np.int64]:
+    """The bits that each key's entries start with."""
+    return np.array([key.hash >> HASH_BITS - KEY_BITS for key in keys], np.int64)
+
+
+def ledgers_by_key(entries: npt.NDArray[np.int64], keys: Collection[Key], segment: int) -> dict[Key, set[int]]:
     found = defaultdict(set)
-    for entry in entries[np.isin(entries >> KEY_SHIFT, prefixes)].tolist():
+    for entry in entries.tolist():
         found[entry >> KEY_SHIFT].add(segment + (entry & (1 << OFFSET_BITS) - 1))
     return {key: found[key.hash >> HASH_BITS - KEY_BITS] for key in keys}
 
@@ -137,14 +149,38 @@ def _parameters(key: Key, lowest: int, highest: int) -> list[object]:
 
 
 def delete(connection: Connection, lookup: str, segment: int) -> None:
-    connection.execute(f"delete from lumen.locators where {_WHOLE_SEGMENT}", [lookup, segment, 0, _LAST_BUCKET])
+    connection.execute(f"delete from lumen.locators where {WHOLE_SEGMENT}", [lookup, segment, *BUCKETS])
+    if lookup == TOPICS:
+        delete_checksum(connection, segment)
+
+
+def checksum_of(entries: npt.NDArray[np.int64]) -> int:
+    """A rebuild reads only the events that the locators of topics name, so it must be able to tell damaged ones."""
+    return int(entries.view(np.uint64).sum())
+
+
+def read_checksum(connection: Connection, segment: int) -> int | None:
+    total = scalar(connection, "select total from lumen.locator_checksums where segment = %s", [segment])
+    return None if total is None else int(total) % CHECKSUM_MODULUS
+
+
+def add_to_checksum(connection: Connection, segment: int, amount: int) -> None:
+    connection.execute(
+        """insert into lumen.locator_checksums as held values (%s, %s::numeric)
+           on conflict (segment) do update set total = held.total + excluded.total""",
+        [segment, amount],
+    )
+
+
+def delete_checksum(connection: Connection, segment: int) -> None:
+    connection.execute("delete from lumen.locator_checksums where segment = %s", [segment])
 
 
 def compact(connection: Connection, lookup: str, segment: int) -> None:
     """Merges the rows that many small writes left in each bucket, in short transactions."""
-    for buckets in Span(0, _LAST_BUCKET).split(128):
+    for buckets in BUCKETS.split(128):
         connection.execute(
-            f"""with pieces as (delete from lumen.locators where {_WHOLE_SEGMENT} returning *)
+            f"""with pieces as (delete from lumen.locators where {WHOLE_SEGMENT} returning *)
                 insert into lumen.locators select lookup, bucket, segment, array_agg, string_agg from
                 (select lookup, bucket, segment, array_agg(distinct fingerprint)
                  from pieces, unnest(fingerprints) as fingerprint group by 1, 2, 3) as keys
@@ -155,6 +191,16 @@ def compact(connection: Connection, lookup: str, segment: int) -> None:
 
 def lookups_of(spec: TableSpec) -> list[str]:
     return [TOPICS, TRANSACTIONS] if spec == EVENTS else [f"{spec.name}.{name}" for name in spec.located_columns]
+
+
+def unlocated(connection: Connection, spec: TableSpec, terms: Iterable[Term], segment_ledgers: int) -> Ranges:
+    """The ledgers whose rows are from before a plugin indexed one of the terms' columns, and so have no entries."""
+    query = "select exists (select from lumen.coverage where table_name = %s and version <> %s)"
+    if spec == EVENTS or not scalar(connection, query, [spec.name, spec.code_version]):
+        return Ranges()
+    columns = {key.lookup.partition(".")[2] for term in terms for key in term}
+    firsts = map(segments.first_ledger, segments.without_indexes(connection, spec, columns))
+    return Ranges((first, first + segment_ledgers - 1) for first in firsts)
 
 
 def _newest(connection: Connection, key: Key, lowest: int, highest: int) -> tuple[int, set[int]] | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from psycopg.errors import UndefinedTable
 
 from lumen_etl.errors import LumenError
-from lumen_etl.ranges import Span
+from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import locators, segments
 from lumen_etl.store.coverage import ALL_LEDGERS
 from lumen_etl.store.database import Connection, scalar
@@ -178,30 +178,50 @@ class Pager:
             return self._read(selection, columns, window._replace(table=None), before, count)  # It has been replaced.
 
     def _windows(self, selection: Selection, span: Span) -> Iterator["_Window"]:
-        contract = selection.contract
-        own, values = ("contract_id = %s and ", [contract]) if contract else ("", [])
         if span.size < 1:
             return
         if selection.spec.latest_of:
+            own, values = _of_contract(selection.contract)
             yield _Window(own + "ledger between %s and %s", [*values, *span], span.first)
         elif selection.terms or all(selection.alternatives):
             searches = [[*terms, *selection.terms] for terms in selection.alternatives]
-            for segment, located in locators.locate_any(self.connection, searches, span, self.segment_ledgers):
-                if not located:
-                    yield _Window("", [], segment)
-                for start in range(0, len(located), 64):
-                    ledgers = located[start : start + 64]
-                    yield _Window(own + "ledger = any(%s::int4[])", [*values, ledgers], ledgers[-1])
+            unlocated = self._unlocated(selection.spec, [term for terms in searches for term in terms]) & Ranges([span])
+            for part in sorted([*unlocated, *Ranges([span]) - unlocated], reverse=True):
+                if unlocated.span_of(part.first):
+                    yield from self._scanned_windows(selection, part)
+                else:
+                    yield from self._located_windows(selection.contract, searches, part)
         else:
-            for held in self.occupied(selection.spec.name, contract, span):
-                for first, last in reversed(list(held.split(_LEDGERS_PER_SCAN))) if selection.conditions else [held]:
-                    if contract is None:
-                        yield _Window("ledger between %s and %s", [first, last], first)
-                    else:
-                        # Written so that only the contract's index gives the order, whatever the statistics suggest.
-                        condition = "(contract_id, ledger) between (%s, %s) and (%s, %s)"
-                        table = None if selection.conditions else self._segment_table(selection.spec.name, first)
-                        yield _Window(condition, [contract, first, contract, last], first, "contract_id desc, ", table)
+            yield from self._scanned_windows(selection, span)
+
+    def _unlocated(self, spec: TableSpec, terms: Sequence[locators.Term]) -> Ranges:
+        lookups = frozenset(key.lookup for term in terms for key in term)
+        if (key := (spec.name, lookups)) not in self.memory:
+            self.memory[key] = locators.unlocated(self.connection, spec, terms, self.segment_ledgers)
+        return self.memory[key]  # type: ignore[no-any-return]
+
+    def _located_windows(
+        self, contract: str | None, searches: Sequence[Sequence[locators.Term]], span: Span
+    ) -> Iterator["_Window"]:
+        own, values = _of_contract(contract)
+        for segment, located in locators.locate_any(self.connection, searches, span, self.segment_ledgers):
+            if not located:
+                yield _Window("", [], segment)
+            for start in range(0, len(located), 64):
+                ledgers = located[start : start + 64]
+                yield _Window(own + "ledger = any(%s::int4[])", [*values, ledgers], ledgers[-1])
+
+    def _scanned_windows(self, selection: Selection, span: Span) -> Iterator["_Window"]:
+        contract = selection.contract
+        for held in self.occupied(selection.spec.name, contract, span):
+            for first, last in reversed(list(held.split(_LEDGERS_PER_SCAN))) if selection.conditions else [held]:
+                if contract is None:
+                    yield _Window("ledger between %s and %s", [first, last], first)
+                else:
+                    # Written so that only the contract's index gives the order, whatever the statistics suggest.
+                    condition = "(contract_id, ledger) between (%s, %s) and (%s, %s)"
+                    table = None if selection.conditions else self._segment_table(selection.spec.name, first)
+                    yield _Window(condition, [contract, first, contract, last], first, "contract_id desc, ", table)
 
     def _segment_table(self, table: str, ledger: int) -> str | None:
         segment = ledger - ledger % self.segment_ledgers
@@ -231,6 +251,11 @@ class Pager:
                 parameters = [table, contract, highest]
             found = self.memory[key] = self.connection.execute(query, parameters).fetchall()
         return found
+
+
+def _of_contract(contract: str | None) -> tuple[str, list[str]]:
+    """The start of a condition, and its parameters."""
+    return ("contract_id = %s and ", [contract]) if contract else ("", [])
 
 
 class _Window(NamedTuple):

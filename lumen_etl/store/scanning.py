@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lumen_etl.ranges import Span
+from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import locators
 from lumen_etl.store.database import Connection
 from lumen_etl.store.paging import Row
@@ -51,10 +51,14 @@ class Scan:
         """From that position in the span's first ledger, with at most `count` rows each."""
         place, first = (span.first, position), span.first
         upcoming: dict[locators.Key, int] = {}
+        unlocated = self._unlocated(span)
         while first <= span.last and (found := self._next_segment(first, span.last)):
             held, density = found
             segment = held.first - held.first % self.segment_ledgers
-            ledgers = self._candidates(Span(max(held.first, first), min(held.last, span.last)), segment)
+            part = Span(max(held.first, first), min(held.last, span.last))
+            ledgers = (
+                range(part.first, part.last + 1) if unlocated.span_of(segment) else self._candidates(part, segment)
+            )
             size = int(count / density) + 1 if density else _LEDGERS_PER_STEP
             while ledgers:
                 yield from self._read(ledgers[:size], place, count)
@@ -62,9 +66,17 @@ class Scan:
                 size = min(4 * size, int(_ROWS_PER_STEP / density) + 1) if density else size
             first = segment + self.segment_ledgers
             if first + self.segment_ledgers <= span.last:
-                first = self._skip_to(Span(first, span.last), upcoming)
+                rest = Span(first, span.last)
+                first = min([self._skip_to(rest, upcoming), *(part.first for part in unlocated & Ranges([rest]))])
             yield Step([], min(first - 1, span.last))
         yield Step([], span.last)
+
+    def _unlocated(self, span: Span) -> Ranges:
+        terms = [term for search in self.searches for term in search.terms]
+        uses_locators = terms and span.size >= min(_LEDGERS_WORTH_LOCATING, self.segment_ledgers)
+        return (
+            locators.unlocated(self.connection, self.spec, terms, self.segment_ledgers) if uses_locators else Ranges()
+        )
 
     def _skip_to(self, rest: Span, upcoming: dict[locators.Key, int]) -> int:
         """The start of the next segment that can hold a match. `upcoming` remembers each key's next one."""

@@ -1,6 +1,7 @@
 """Segments: the physical partitions of a table, named `table$first ledger$layout`, and a random ending."""
 
 import secrets
+from collections.abc import Collection
 
 from psycopg import sql
 
@@ -38,6 +39,19 @@ def attached(connection: Connection, table: str, segment: int | None = None) -> 
              and relnamespace = 'lumen_rows'::regnamespace
            order by relname desc""",
         [prefix, prefix + "z"],
+    )
+    return [name for (name,) in rows]
+
+
+def without_indexes(connection: Connection, spec: TableSpec, columns: Collection[str]) -> list[str]:
+    """The segments that were made before each of the columns led one of the table's indexes."""
+    older = [name for name in attached(connection, spec.name) if not has_layout(name, spec)]
+    rows = connection.execute(
+        """select name from unnest(%s::text[]) as name where not %s::name[] <@ array(
+               select attname from pg_index join pg_class on oid = indexrelid
+               join pg_attribute on (attrelid, attnum) = (indrelid, indkey[0])
+               where indrelid = to_regclass(format('lumen_rows.%%I', name)) and starts_with(relname, name || '$'))""",
+        [older, list(columns)],
     )
     return [name for (name,) in rows]
 

@@ -6,7 +6,7 @@ import psycopg
 from psycopg import sql
 
 from lumen_etl.ranges import Ranges, Span
-from lumen_etl.store import segments, summaries
+from lumen_etl.store import locator_audit, segments, summaries
 from lumen_etl.store.comparison import Outcome, differences
 from lumen_etl.store.coverage import read_coverage
 from lumen_etl.store.database import Connection
@@ -29,14 +29,14 @@ class Replacement:
     def __init__(
         self, connection: Connection, spec: TableSpec, segment: Span, scope: Scope, new: NewRows, *, distrust: bool
     ) -> None:
-        self.spec = spec
+        self.spec, self._distrust = spec, distrust
         self._connection, self._segment, self._scope, self._new = new.connection, segment, scope, new
         self._place = connection, spec.name, segment.first
         self._old = next(iter(segments.attached(*self._place)), None)
         self.can_merge = self._old is not None and segments.has_layout(self._old, spec)
 
         coverage = read_coverage(connection, spec.name, scope.span)
-        overlaps = bool(self._old and coverage.entries)  # Rows are only where there is coverage.
+        overlaps = bool(self._old and (coverage.entries or distrust))  # Sound rows are only where there is coverage.
         old_summary = summaries.enclosed(*self._place, scope) if overlaps and not distrust else None
         self._replaced = sum(row[3] for row in old_summary) if old_summary else self._count() if overlaps else 0
         changes = new.count + self._replaced
@@ -47,7 +47,7 @@ class Replacement:
         worth_swapping = changes >= _MIN_ROWS_TO_SWAP and changes * _BULK_ADVANTAGE >= self._survivors
         self.swap = worth_swapping if self.can_merge else changes > 0
         # Other rows go straight into their segment: staging them would double the follower's work.
-        if self.swap or new.is_staged or (coverage.entries and changes):
+        if self.swap or new.is_staged or ((coverage.entries or distrust) and changes):
             new.stage_all()
 
         # A context table holds what the scope leaves out, so it differs between scopes when nothing has changed.
@@ -60,6 +60,13 @@ class Replacement:
 
         if self.replaces_segment:
             self._run("insert into {new} ({columns}) select {columns} from {old} where not {scope}")
+            if not self.can_merge:
+                # The rows that stay may be from before an index, and a segment of this layout must have its locators.
+                staying = sql.SQL("not {}").format(scope.condition)
+                for entries in locator_audit.entries_of_rows(self._connection, spec, new.table, staying, segment.first):
+                    new.entries.add(entries)
+        # A damaged summary must not cost the surviving rows their locators, so the table has the last word.
+        self._replaces_all = bool(self._replaced) and self._survivors <= 0 and not self._has_survivors()
         if self.swap:
             self._run("analyze {new}")
         self._connection = connection  # What follows is published together.
@@ -80,9 +87,12 @@ class Replacement:
     def _count(self, condition: str = "{scope}") -> int:
         return int(self._run("select count(*) from {old} where " + condition).fetchall()[0][0])
 
+    def _has_survivors(self) -> bool:
+        return bool(self._run("select from {old} where not {scope} limit 1").rowcount)
+
     def _differences(self, by_content: bool) -> dict[str, Ranges]:
         old, new = physical(self._old or self.spec.name), physical(self._new.table)
-        return differences(self._connection, self.spec, self._scope, old, new, by_content=by_content)
+        return differences(self._connection, self.spec, self._scope.condition, old, new, by_content=by_content)
 
     @property
     def rows_to_index(self) -> int:
@@ -113,11 +123,11 @@ class Replacement:
             with blaming(self.spec):
                 self._run("insert into {old} ({columns}) select {columns} from {new} where {scope}")
             self._run("drop table {new}")
-        if not self._identical:
-            new.entries.store(self._connection, replace=bool(self._replaced) and not self._survivors)
+        if not self._identical or not self.can_merge:
+            new.entries.store(self._connection, replace=self._replaces_all)
         if self._sums_agree:
             return dict.fromkeys(new.summary["contract_id"], 0)
-        if self.outcome.redone:
+        if self.outcome.redone or self._distrust:
             return summaries.recount(*self._place, self._scope, self.current_rows)
         return summaries.add(*self._place, new.summary) if new.count else {}
 

@@ -34,6 +34,12 @@ def row_count(connection: Connection, table: str, segment: int) -> int:
     return int(scalar(connection, query, [table, segment]))
 
 
+def segments_in(connection: Connection, span: Span) -> list[int]:
+    """Those that have rows of any table in the span."""
+    query = "select distinct segment from lumen.summaries where last_ledger >= %s and first_ledger <= %s"
+    return [segment for (segment,) in connection.execute(query, span)]
+
+
 def enclosed(connection: Connection, table: str, segment: int, scope: Scope) -> list[tuple[Any, ...]] | None:
     """The summaries of the scope's contracts, as `summarize` has them, unless one has rows beyond its ledgers."""
     query = sql.SQL(

@@ -1,0 +1,94 @@
+"""Checks and restores the bookkeeping that follows from the rows, and that decides which rows a query finds.
+
+That is locators, summaries, close times and totals. Restoring them needs no source, and changes no table's history.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from lumen_etl.ranges import LAST_LEDGER, Ranges, Span
+from lumen_etl.store import audit, latest, locator_audit, locators, progress, segments, summaries, totals
+from lumen_etl.store.database import Connection, Lock, lock_for_transaction
+from lumen_etl.store.schema import declared_tables
+from lumen_etl.store.scope import Scope
+from lumen_etl.store.tables import EVENTS, TableSpec
+
+
+def check(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, Ranges]:
+    """The bad ledgers of each thing that is kept about a table, whose rows must be sound."""
+    found = {f"summaries of {spec.name}": Ranges.union(audit.miscounted(connection, spec, segment).misstated.values())}
+    if _has_locators(connection, spec, segment):
+        damaged = locator_audit.damaged(connection, spec, segment)
+        found |= {f"locators of {lookup}": ledgers for lookup, ledgers in damaged.items()}
+    if spec == EVENTS:
+        found["close times"] = audit.mistimed(connection, segment)
+    return found
+
+
+def restore(connection: Connection, spec: TableSpec, segment: Span) -> None:
+    """For a table whose rows are sound."""
+    if _has_locators(connection, spec, segment):
+        locator_audit.restore(connection, spec, segment)
+    if misstated := audit.miscounted(connection, spec, segment).misstated:
+        with _publishing(connection, segment):
+            rows = next(iter(segments.attached(connection, spec.name, segment.first)), None)
+            summaries.recount(connection, spec.name, segment.first, Scope(segment, frozenset(misstated)), rows)
+    if spec == EVENTS:
+        renew_checksum(connection, segment)
+        if mistimed := audit.mistimed(connection, segment):
+            with _publishing(connection, segment):
+                audit.restore_times(connection, mistimed)
+
+
+def renew_checksum(connection: Connection, segment: Span) -> None:
+    """Lets rebuilds go by the segment's locators, which must be sound."""
+    with connection.transaction():
+        _lock_segment(connection, segment)
+        locator_audit.renew_checksum(connection, segment.first)
+
+
+def check_totals(connection: Connection) -> dict[str, str]:
+    """What is wrong with each thing that belongs to no one segment."""
+    found = {}
+    if wrong := totals.wrong_contracts(connection):
+        found["lumen.contracts"] = f"for {wrong[0]}" + (f" and {len(wrong) - 1:,} more" if wrong[1:] else "")
+    if totals.is_event_count_wrong(connection):
+        found["lumen.progress"] = "in its count of events"
+    return found | {spec.name: f"in ledgers {ledgers}" for spec, ledgers in _unread(connection)}
+
+
+def restore_totals(connection: Connection) -> None:
+    with connection.transaction():
+        lock_for_transaction(connection, Lock.PUBLISH)
+        progress.record_change(connection)
+        totals.restore(connection)
+        for spec, ledgers in _unread(connection):
+            # These rows give way to the newest that their keys have in any segment.
+            latest.update(connection, spec, Scope(Span(next(iter(ledgers)).first, LAST_LEDGER + 1)), LAST_LEDGER, None)
+
+
+def _unread(connection: Connection) -> Iterable[tuple[TableSpec, Ranges]]:
+    """A latest table's row from a ledger that was never read would outrank every true row of its key."""
+    declared = declared_tables(connection).values()
+    followers = [follower for spec in declared for follower in latest.followers(declared, spec)]
+    return [(spec, ledgers) for spec in followers if (ledgers := audit.beyond_last_ledger(connection, spec))]
+
+
+def _has_locators(connection: Connection, spec: TableSpec, segment: Span) -> bool:
+    """A segment from before a plugin's new index has none for it, and readers know that."""
+    names = segments.attached(connection, spec.name, segment.first)
+    return bool(locators.lookups_of(spec)) and any(segments.has_layout(name, spec) for name in names)
+
+
+def _lock_segment(connection: Connection, segment: Span) -> None:
+    connection.execute("select pg_advisory_xact_lock(%s, %s)", [Lock.SEGMENT.value, segment.first])
+
+
+@contextmanager
+def _publishing(connection: Connection, segment: Span) -> Iterator[None]:
+    """The publish lock comes last, so that only the writers of this segment wait for the work."""
+    with connection.transaction():
+        _lock_segment(connection, segment)
+        yield
+        lock_for_transaction(connection, Lock.PUBLISH)
+        progress.record_change(connection)
