@@ -1,6 +1,10 @@
 """The manifest of a table's dump, for the writer and the client alike."""
 
+from collections.abc import Iterable
+
 import msgspec
+
+from lumen_etl.ranges import Ranges
 
 FORMAT = 1
 
@@ -21,6 +25,18 @@ class LedgerRange(msgspec.Struct, frozen=True):
     to_ledger: int
 
 
+class DumpedRange(msgspec.Struct, frozen=True):
+    from_ledger: int
+    to_ledger: int
+    contracts: list[str] | None
+    """Those whose rows it has. None means every contract."""
+    schema_version: str
+
+
+def spans(parts: Iterable[LedgerRange | DumpedRange | DumpedFile]) -> Ranges:
+    return Ranges((part.from_ledger, part.to_ledger) for part in parts)
+
+
 class Manifest(msgspec.Struct, frozen=True):
     format: int
     network: str
@@ -30,10 +46,18 @@ class Manifest(msgspec.Struct, frozen=True):
     """Each one's kind."""
     key: list[str]
     coverage: LedgerRange | None
-    """Unbroken. Ledgers without rows need no file."""
+    """The first unbroken stretch of ledgers, which `end_cursor` follows."""
     skipped: list[LedgerRange]
     end_cursor: str | None
     files: list[DumpedFile]
+    """Ledgers without rows need none."""
+    ranges: list[DumpedRange] = []
+    """All that it holds. A dump made by 0.3.0 has only `coverage`."""
+
+    @property
+    def ledgers(self) -> Ranges:
+        """Those that it holds, or that the operator gave up on."""
+        return spans([*self.ranges, *self.skipped, *filter(None, [self.coverage])])
 
 
 class Envelope(msgspec.Struct):

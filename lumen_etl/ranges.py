@@ -48,6 +48,11 @@ class Ranges:
     def size(self) -> int:
         return sum(span.size for span in self)
 
+    @property
+    def hull(self) -> "Ranges":
+        """From the first ledger to the last, with all between."""
+        return Ranges([(self._spans[0].first, self._spans[-1].last)] if self._spans else [])
+
     def span_of(self, ledger: int) -> Span | None:
         """The unbroken span that holds this ledger."""
         index = bisect_right(self._spans, ledger, key=lambda span: span.first)

@@ -14,7 +14,8 @@ from lumen_etl.testing import Chain, DevRpc, event, instance, mint, write, write
 from lumen_etl.testing.economy import USERS, simulated_transactions
 from lumen_etl.testing.showcase import DEPLOYED_AT, Showcase
 from tests import feeds
-from tests.harness import MARKUP, Site, simulated_chain
+from tests.harness import MARKUP, Site, http_server, simulated_chain
+from tests.receivers import Receiver, followed
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -121,3 +122,22 @@ def fed(new_site, moves_lake):
     site.load(moves_lake, 2, feeds.LAST)
     with site.api() as api:
         yield site, api
+
+
+@pytest.fixture
+def receiver():
+    own = Receiver()
+    with http_server(own.answer) as own.url:
+        yield own
+        own.released.set()
+
+
+@pytest.fixture
+def hooks(site, moves_lake):
+    """A client with a key, of a database that a follower has brought to ledger 19."""
+    site.options["webhook_allow_private_targets"] = "loopback"
+    feeds.lean(site).load(moves_lake, 10, 19)
+    followed(site, 19)
+    with site.api() as api, feeds.client_of(api, key := site.new_key()) as client:
+        api.headers["x-api-key"], client.api = key, api
+        yield client

@@ -2,6 +2,7 @@ import hashlib
 import json
 from datetime import UTC, datetime
 from functools import partial
+from unittest.mock import Mock
 
 import dagster as dg
 import duckdb
@@ -17,8 +18,8 @@ from lumen_etl.pipeline import parquet
 from lumen_etl.pipeline.dumps import dump_table
 from lumen_etl.plugin import Amount, Boolean, Bytes, Float, Integer, Json, Text, Timestamp, table
 from lumen_etl.store.database import connect, open_database
-from lumen_etl.store.pruning import erase, prune
-from tests.feeds import HOLDERS, LAST, as_moves, client_of, lean, moves
+from lumen_etl.store.pruning import drop_table, erase, prune
+from tests.feeds import HOLDERS, LAST, A, B, as_moves, client_of, lean, moves
 from tests.harness import http_server
 from tests.test_client import CHANGED, Store, keep
 
@@ -49,12 +50,11 @@ def test_the_command_and_other_readers(site, moves_lake):
     lean(site).load(moves_lake, 2, 30)
     site.load(moves_lake, 50, LAST)
     assert "--out or DUMP_URL" in site.command("dump", status=1)
-    assert "transfers: holds ledgers 2-30, 75 rows written; it stops there, since ledgers 31-49" in site.command(
-        "dump", "--out", "dumps"
-    )
-    assert on_disk(site) == moves(2, 30)
+    printed = site.command("dump", "--out", "dumps")
+    assert "transfers: holds ledgers 2-30, 50-79, 153 rows written; ledgers 31-49 were never asked for" in printed
+    assert on_disk(site) == moves(2, 30) + moves(50)
     site.load(moves_lake, 31, 49)
-    assert dump(site).rows_written == len(moves(31))
+    assert dump(site).rows_written == len(moves(31, 49))
     assert dump(site).rows_written == 0
     query = "select ledger, contract_id, from_addr, to_addr, amount::hugeint from read_parquet(?) order by event_id"
     assert (
@@ -199,6 +199,115 @@ def test_earlier_history_joins_the_dump(site, moves_lake):
             replayed(client, site)
         dump(site)
         assert as_moves(replayed(client, site)) == on_disk(site) == moves(2, 50)
+
+
+def ranges(site):
+    return [tuple(own.values()) for own in manifest(site)["ranges"]]
+
+
+def test_replay_stops_at_a_hole_between_ranges_and_can_start_after_it(site, moves_lake):
+    lean(site).load(moves_lake, 2, 30)
+    site.load(moves_lake, 50, 70)
+    dump(site)
+    site.load(moves_lake, 71, LAST)
+    assert ranges(site) == [(2, 30, None, "1"), (50, 70, None, "1")]
+    with site.api() as api, client_of(api) as client:
+        with pytest.raises(HoleError, match="31 to 49"):
+            replayed(client, site)
+        with connect(site.url) as connection:
+            prune(connection, 60, 20)
+        assert as_moves(replayed(client, site, from_ledger=50)) == moves(50)
+
+
+def test_a_skipped_range_that_is_filled_later_joins_the_dump(site, moves_lake):
+    lean(site).load(moves_lake, 2, 24)
+    site.load(moves_lake, 30, 50)
+    site.command("skip", "--from", 25, "--to", 29)
+    dump(site)
+    assert manifest(site)["skipped"] == [{"from_ledger": 25, "to_ledger": 29}]
+    site.load(moves_lake, 25, 29)
+    dump(site)
+    assert (on_disk(site), manifest(site)["skipped"], ranges(site)) == (moves(2, 50), [], [(2, 50, None, "1")])
+
+
+def test_the_manifest_names_the_contracts_of_each_range_through_retention(site, moves_lake):
+    lean(site).load(moves_lake, 2, 19)
+    site.load(moves_lake, 20, 59, contracts=[A])
+    dump(site)
+    assert ranges(site) == [(2, 19, None, "1"), (20, 59, [A], "1")]
+    with connect(site.url) as connection:
+        prune(connection, 40, 20)
+    site.load(moves_lake, 20, 59, contracts=[B])
+    dump(site)
+    assert ranges(site) == [(2, 19, None, "1"), (20, 39, [A], "1"), (40, 59, sorted([A, B]), "1")]
+    assert on_disk(site) == [move for move in moves(2, 59) if move[1] == A or not 20 <= move[0] <= 39]
+    with site.api() as api, client_of(api) as client:
+        files = []
+        live = replayed(client, site, where={"contract_id": B}, on_file=files.append)
+        assert [file.entry.to_ledger for file in files] == [19]
+        assert as_moves(live) == [move for move in moves(20, 59) if move[1] == B]
+
+
+def doubled(version, *columns):
+    """Version 1 is the ledger's number, and later ones double it from ledger 30 on."""
+
+    @table(columns=[Integer("n"), *map(Integer, columns)], version=version, name="numbers")
+    def numbers(events):
+        ledger = pl.col("ledger").cast(pl.Int64)
+        number = pl.when((ledger >= 30) & (version > 1)).then(2 * ledger).otherwise(ledger)
+        return events.select("event_id", n=number, **dict.fromkeys(columns, ledger))
+
+    return numbers
+
+
+def numbers_on_disk(site):
+    return pl.read_parquet(site.folder / "dumps/numbers")["n"].to_list()
+
+
+def test_a_stale_tables_files_stay_until_their_replacements_exist(site, moves_lake):
+    site.install(doubled(1))
+    site.load(moves_lake, 2, 59)
+    dump(site, "numbers")
+    with connect(site.url) as connection:
+        prune(connection, 20, 20)
+    site.install(doubled(2))
+    site.load(moves_lake, 60, LAST)
+    assert dump(site, "numbers").omissions() == ["ledgers 20-59 are stale until `lumen-etl rebuild`"]
+    assert numbers_on_disk(site) == [move[0] * (1 + (move[0] >= 60)) for move in moves()]
+
+    site.load(None, 20, 59, tables=["numbers"])
+    assert dump(site, "numbers").rows_written == len(moves(20, 59))
+    rebuilt = [move[0] * (1 + (move[0] >= 30)) for move in moves()]
+    assert numbers_on_disk(site) == rebuilt
+    assert [(own["to_ledger"], own["schema_version"]) for own in manifest(site, "numbers")["ranges"]] == [
+        (19, "1"),
+        (LAST, "2"),
+    ]
+
+    before = manifest(site, "numbers")
+    with connect(site.url) as connection:
+        drop_table(connection, site.catalog.appends["numbers"].spec)
+    site.load(None, 20, LAST, tables=["numbers"])
+    with pytest.raises(ConfigError, match=r"ledgers 2-19, and is left as it is: retention"):
+        dump(site, "numbers")
+    assert (numbers_on_disk(site), manifest(site, "numbers")) == (rebuilt, before)
+
+
+def test_new_columns_replace_a_dump_only_once_rebuilt_and_a_crash_loses_no_file(site, moves_lake, monkeypatch):
+    site.install(doubled(1))
+    site.load(moves_lake, 2, 59)
+    dump(site, "numbers")
+    site.install(doubled(2, "other"))
+    site.load(None, 2, 19, tables=["numbers"])
+    with pytest.raises(ConfigError, match=r"ledgers 20-59, and is left as it is.*rebuild"):
+        dump(site, "numbers")
+    site.load(None, 20, 59, tables=["numbers"])
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):  # noqa: PT012
+        patch.setattr(parquet, "_read", Mock(side_effect=OSError("the disk is full")))
+        dump(site, "numbers")
+    assert numbers_on_disk(site) == [move[0] for move in moves(2, 59)]
+    dump(site, "numbers")
+    assert numbers_on_disk(site) == [move[0] * (1 + (move[0] >= 30)) for move in moves(2, 59)]
 
 
 def test_an_object_store(fed, monkeypatch):

@@ -6,7 +6,8 @@ from psycopg.errors import LockNotAvailable
 from lumen_etl.ranges import Ranges
 from lumen_etl.store import locators
 from lumen_etl.store.database import connect
-from lumen_etl.store.pruning import prune, retention_floor
+from lumen_etl.store.pruning import prune
+from lumen_etl.store.retention import Retention
 from lumen_etl.testing.economy import POOL, USDC, XLM
 from lumen_plugins.transfers import transfers
 from tests.example_tables import ALL_TABLES, last_receipts
@@ -63,7 +64,7 @@ def test_pruning_waits_for_no_long_query(site, lake):
 @pytest.mark.parametrize("retention", [1, 50, 9_999, 10_000, 120_960])
 def test_the_floor_keeps_what_was_asked_and_not_twice_that(retention):
     for newest in range(500_000, 520_000, 37):
-        assert retention <= newest + 1 - retention_floor(newest, retention, 10_000) < 2 * retention
+        assert retention <= newest + 1 - Retention(retention, 10_000).floor(newest) < 2 * retention
 
 
 def test_compacted_locators_find_the_same(site, lake):

@@ -1,95 +1,23 @@
 """Every receiver here is on loopback, and so is every answer of the resolver."""
 
-import asyncio
 import hashlib
 import hmac
-import json
 import socket
-import threading
 from collections import defaultdict
-from contextlib import closing, contextmanager
 from datetime import datetime
 
 import pytest
 from stellar_sdk import scval
 from werkzeug.wrappers import Response
 
-from lumen_api.backend import Backend
-from lumen_api.webhooks import dispatcher, queueing, targets
+from lumen_api.webhooks import queueing, targets
 from lumen_etl.client import ApiError, IntegrityError, verify_webhook
-from lumen_etl.store import progress
-from lumen_etl.store.database import connect, open_database
+from lumen_etl.store.database import connect
 from lumen_etl.store.pruning import drop_table, erase, prune
 from lumen_etl.testing import Chain, event, instance, transaction, upgrade, upload, wasm, wasm_hash, write_lake
-from tests.feeds import HOLDERS, LAST, A, B, as_moves, client_of, in_thread, lean, moves
-from tests.harness import failure, http_server, wait_until, walk
-
-TRANSFERS = {"kind": "table", "table": "transfers"}
-
-
-class Receiver:
-    """A path is answered by `answers[path]`, or with 200."""
-
-    def __init__(self):
-        self.requests, self.answers, self.released = defaultdict(list), {}, threading.Event()
-
-    def answer(self, request):
-        name = request.path[1:]
-        self.requests[name].append((dict(request.headers), request.get_data()))
-        return self.answers.get(name, lambda _: Response())(request)
-
-    def hang(self, _):
-        self.released.wait(30)
-        return Response(status=500)
-
-    def bodies(self, name):
-        """Once each, in the order that they were queued."""
-        by_id = {int(headers["X-Lumenqraph-Delivery-Id"]): body for headers, body in list(self.requests[name])}
-        return [json.loads(by_id[number]) for number in sorted(by_id)]
-
-    def wait(self, name, count):
-        wait_until(lambda: len(self.bodies(name)) >= count)
-        return self.bodies(name)
-
-
-@pytest.fixture
-def receiver():
-    own = Receiver()
-    with http_server(own.answer) as own.url:
-        yield own
-        own.released.set()
-
-
-@pytest.fixture
-def hooks(site, moves_lake):
-    """A client with a key, of a database that a follower has brought to ledger 19."""
-    site.options["webhook_allow_private_targets"] = "loopback"
-    lean(site).load(moves_lake, 10, 19)
-    followed(site, 19)
-    with site.api() as api, client_of(api, key := site.new_key()) as client:
-        api.headers["x-api-key"], client.api = key, api
-        yield client
-
-
-def followed(site, tip):
-    with connect(site.url) as connection:
-        progress.record_following(connection, tip)
-        progress.record_follower(connection, tip + 1)
-
-
-@contextmanager
-def dispatching(site, **options):
-    settings = site.settings(**options)
-    with (
-        open_database(settings) as database,
-        closing(Backend(settings, database)) as backend,
-        in_thread(lambda stop: asyncio.run(dispatcher.dispatch(backend, stop))),
-    ):
-        yield
-
-
-def reached(client, hook, ledger):
-    wait_until(lambda: client.request("GET", f"/webhooks/{hook['id']}")["next_ledger"] == ledger)
+from tests.feeds import HOLDERS, LAST, A, B, as_moves, client_of, lean, moves, want
+from tests.harness import failure, wait_until, walk
+from tests.receivers import TRANSFERS, dispatching, followed, reached
 
 
 def summary(client, hook):
@@ -170,6 +98,7 @@ def test_each_filter_gets_its_rows_and_no_history(site, hooks, receiver, moves_l
     with dispatching(site):
         site.load(moves_lake, 2, 9)
         site.load(moves_lake, 20, 21)
+        want(site, 22, 24)
         site.load(moves_lake, 25, 39)
         reached(hooks, hook, 22)
         site.load(moves_lake, 22, 24)

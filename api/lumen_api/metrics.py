@@ -14,7 +14,6 @@ from prometheus_flask_exporter import PrometheusMetrics
 from lumen_api import shapes
 from lumen_api.access import needs
 from lumen_api.backend import backend
-from lumen_api.queries.health import gaps_by_table
 from lumen_api.reader import Memory, Reader
 from lumen_api.webhooks import deliveries
 from lumen_etl.ranges import Ranges
@@ -65,14 +64,19 @@ def _stored(reader: Reader) -> Iterator[Metric]:
     gaps = GaugeMetricFamily(_PREFIX + "gap_ledgers", "Ledgers asked for and missing.", labels=["table"])
     lags = GaugeMetricFamily(_PREFIX + "table_lag_ledgers", "From its newest ledger to the tip.", labels=["table"])
     failures = CounterMetricFamily(_PREFIX + "table_failures", "Jobs in which its plugin failed.", labels=["table"])
-    for table, missing in gaps_by_table(reader).items():
-        gaps.add_metric([table], missing.size)
-        failures.add_metric([table], counts.get(TABLE_FAILURES + (reader.tables[table].latest_of or table), 0))
-        standing = reader.standing(reader.tables[table])
+    holes = GaugeMetricFamily(_PREFIX + "hole_ledgers", "Ledgers between ranges, never asked for.", labels=["table"])
+    states = GaugeMetricFamily(_PREFIX + "table_ledgers", "Ledgers in each state.", labels=["table", "state"])
+    for table, spec in reader.tables.items():
+        standing = reader.standing(spec)
+        gaps.add_metric([table], standing.gaps.size)
+        holes.add_metric([table], standing.holes.size)
+        for state, ledgers in standing.states._asdict().items():
+            states.add_metric([table, state], ledgers.size)
+        failures.add_metric([table], counts.get(TABLE_FAILURES + (spec.latest_of or table), 0))
         if wanted := list(Ranges.union(standing.wanted.values())):
             newest = max((span.last for span in standing.complete), default=wanted[0].first - 1)
             lags.add_metric([table], max((progress.chain_tip or 0) - newest, 0))
-    yield from (gaps, lags, failures)
+    yield from (gaps, holes, states, lags, failures)
 
 
 def install(app: APIFlask, memory: Memory) -> None:

@@ -10,9 +10,9 @@ from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import executables, specs
 from lumen_etl.store.coverage import ALL_LEDGERS, watched_ledgers
 from lumen_etl.store.database import Connection, Database, scalar
-from lumen_etl.store.gaps import Standing
 from lumen_etl.store.paging import Pager
 from lumen_etl.store.schema import declared_tables
+from lumen_etl.store.status import Standing
 from lumen_etl.store.tables import TableSpec
 
 T = TypeVar("T")

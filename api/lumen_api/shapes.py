@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, RootModel, create_model
 
 from lumen_api.queries.tables import title_of
 from lumen_api.webhooks.terms import Terms
+from lumen_etl.store.status import LedgerState
 from lumen_etl.store.tables import Column, Kind, TableSpec
 
 _TYPES: dict[Kind, Any] = {
@@ -157,6 +158,7 @@ class Table(BaseModel):
     coverage: list[TableCoverage]
     gaps: list[LedgerRange]
     skipped: list[LedgerRange]
+    holes: list[LedgerRange]
 
 
 class Tables(BaseModel):
@@ -176,6 +178,7 @@ class FeedPage(BaseModel):
     scanned_ledger: int | None
     tip_ledger: int | None
     hole: LedgerRange | None
+    hole_reason: LedgerState | None
     skipped: list[LedgerRange]
     rewind: FeedRewind | None
     types: dict[str, dict[str, Kind]]
@@ -385,6 +388,8 @@ class Webhook(Terms):
     auto_disabled_at: datetime | None
     auto_disabled_reason: str | None
     next_ledger: int | None = Field(description="The first ledger that it has not finished queueing.")
+    not_indexed: list[str] = Field(description="Its contracts that the newest ledger was not indexed for.")
+    waiting_for: LedgerRange | None = Field(description="The missing ledgers that it is waiting at.")
 
 
 class IssuedWebhook(Webhook):
@@ -438,6 +443,9 @@ class Health(BaseModel):
     build_time: str | None
     gap_ledgers: int
     gaps: list[LedgerRange]
+    hole_ledgers: int
+    holes: list[LedgerRange]
+    notices: list[str]
     mounts: dict[str, str] = {}
     last_processed_ledger: int | None = None
     chain_tip_ledger: int | None = None

@@ -30,6 +30,7 @@ from lumen_etl.store.gaps import record_wanted
 from lumen_etl.store.progress import read_progress
 from lumen_etl.store.schema import forget_extensions
 from lumen_etl.store.scope import Scope
+from lumen_etl.store.status import Standing, hole_advice
 from lumen_etl.store.tables import EVENTS
 
 
@@ -56,6 +57,8 @@ def run_backfill(start: str, end: str, *, force: bool) -> None:
             _run(pipeline, job, steps, config, f"Ledgers {scope.span} are covered already; --force redoes them.")
         if pipeline.learner:
             pipeline.learner.catch_up()
+        if advice := hole_advice(Standing.read(pipeline.connection, EVENTS).holes):
+            print(advice)
 
 
 def run_rebuild(table: str | None, *, force: bool) -> None:

@@ -1,7 +1,10 @@
 """`dump`."""
 
+import typer
+
+from lumen_etl.cli.progress import console
 from lumen_etl.errors import ConfigError
-from lumen_etl.pipeline.dumps import dump_table, dumpable
+from lumen_etl.pipeline.dumps import OutdatedDumpError, dump_table, dumpable
 from lumen_etl.settings import load_settings
 from lumen_etl.store.database import open_database
 from lumen_etl.store.schema import declared_tables
@@ -13,7 +16,15 @@ def run_dump(tables: list[str]) -> None:
         with database.connect() as connection:
             if not (chosen := tables or dumpable(declared_tables(connection).values())):
                 raise ConfigError("nothing has been indexed yet, so there is nothing to dump")
+        failed = False
         for table in chosen:
-            dumped = dump_table(database, settings, table)
-            stop = f"; it stops there, since ledgers {dumped.hole} are not indexed" if dumped.hole else ""
-            print(f"{table}: holds ledgers {dumped.ledgers or 'none'}, {dumped.rows_written:,} rows written{stop}")
+            try:
+                dumped = dump_table(database, settings, table)
+            except OutdatedDumpError as error:  # It holds up no other table.
+                console.print(f"error: {error}")
+                failed = True
+            else:
+                summary = f"{table}: holds ledgers {dumped.ledgers}, {dumped.rows_written:,} rows written"
+                print("; ".join([summary, *dumped.omissions()]))
+    if failed:
+        raise typer.Exit(1)

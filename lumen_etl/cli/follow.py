@@ -16,8 +16,8 @@ def run_follower() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with open_pipeline(find_sources(load_settings(), live=True)) as pipeline:
-            instance, settings = open_instance(pipeline.settings), pipeline.settings
-            housekeeper = Housekeeper(pipeline.database, settings.retention_ledgers, lambda: mirror(instance, pipeline))
+            instance = open_instance(pipeline.settings)
+            housekeeper = Housekeeper(pipeline, lambda: mirror(instance, pipeline))
             housekeeper.start()
             with pipeline.learning():
                 Follower(pipeline, threading.Event(), housekeeper.advanced_to).run()

@@ -3,12 +3,12 @@
 import json
 from typing import Any
 
+from lumen_etl.ranges import Ranges
 from lumen_etl.settings import load_settings
 from lumen_etl.store.database import Lock, lock_holders, open_database
-from lumen_etl.store.gaps import Standing
 from lumen_etl.store.progress import read_progress
 from lumen_etl.store.scope import EVERY_CONTRACT
-from lumen_etl.store.status import standings
+from lumen_etl.store.status import Standing, hole_advice, standings
 
 _ENTRIES_SHOWN = 8
 
@@ -17,6 +17,7 @@ def show_status(*, as_json: bool) -> None:
     with open_database(load_settings()) as database, database.connect() as connection:
         progress, tables = read_progress(connection), standings(connection)
         following = bool(lock_holders(connection, Lock.FOLLOWER))
+    notices = list(filter(None, [hole_advice(Ranges.union(table.holes for table in tables))]))
     if as_json:
         summary = {
             "network": database.network and database.network.name,
@@ -27,6 +28,7 @@ def show_status(*, as_json: bool) -> None:
             "chain_tip_ledger": progress.chain_tip,
             "lag_ledgers": progress.lag,
             "events": progress.events_stored,
+            "notices": notices,
             "tables": {table.spec.name: _as_json(table) for table in tables},
         }
         print(json.dumps(summary, default=list, indent=2))
@@ -39,6 +41,8 @@ def show_status(*, as_json: bool) -> None:
         print(f"Newest ledger: {progress.last_ledger} ({follower})\nEvents: {progress.events_stored:,}")
     for table in tables:
         _print_table(table)
+    for notice in notices:
+        print(f"\n{notice}")
 
 
 def _as_json(table: Standing) -> dict[str, Any]:
@@ -46,7 +50,15 @@ def _as_json(table: Standing) -> dict[str, Any]:
         {"contract_id": e.contract, "version": e.version, "source": e.source, "ledgers": e.ledgers}
         for e in table.coverage.entries
     ]
-    return {"version": table.spec.code_version, "coverage": coverage, "gaps": table.gaps, "skipped": table.skipped}
+    return {
+        "version": table.spec.code_version,
+        "coverage": coverage,
+        "gaps": table.gaps,
+        "skipped": table.states.skipped,
+        "holes": table.holes,
+        "states": table.states._asdict(),
+        "states_by_contract": {contract: table.states_of(contract)._asdict() for contract in table.wanted},
+    }
 
 
 def _print_table(table: Standing) -> None:
@@ -66,6 +78,8 @@ def _print_table(table: Standing) -> None:
         print(f"  holds    {ledgers} ({who}; from {source}{stale})")
     if len(alike) > _ENTRIES_SHOWN:
         print(f"  and {len(alike) - _ENTRIES_SHOWN} more; --json lists them all")
-    for label, ranges in (("gaps", table.gaps), ("skipped", table.skipped)):
+    for label, ranges in (("gaps", table.gaps), ("skipped", table.states.skipped), ("holes", table.holes)):
         if ranges:
             print(f"  {label:8} {ranges} ({ranges.size:,} ledgers)")
+    if unrequested := table.states.unrequested - table.holes:
+        print(f"  lacks    {unrequested} (storage changes were not asked for; see STATE_INDEXING)")

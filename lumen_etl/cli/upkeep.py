@@ -17,6 +17,7 @@ from lumen_etl.store.cluster import install_postgres
 from lumen_etl.store.coverage import ALL_LEDGERS
 from lumen_etl.store.database import Lock, lock_holders, open_database, scalar
 from lumen_etl.store.schema import declared_tables
+from lumen_etl.store.tables import RAW_TABLES
 
 
 def skip_gaps(first: int, last: int, table: str | None) -> None:
@@ -26,7 +27,7 @@ def skip_gaps(first: int, last: int, table: str | None) -> None:
         specs = {name: spec for name, spec in declared_tables(connection).items() if spec.public}
         if table and table not in specs:
             raise ConfigError(f"there is no table {table}; the tables are {', '.join(specs)}")
-        chosen = [specs[table]] if table else list(specs.values())
+        chosen = [specs[table]] if table else sorted(specs.values(), key=lambda spec: spec not in RAW_TABLES)
         skipped = Ranges.union(
             gaps.skip(connection, spec, span)
             for span in Ranges([(first, last)]) & Ranges([ALL_LEDGERS])

@@ -90,7 +90,7 @@ class Client(Rest):
                 yield from page.rows
                 scanned = page.scanned_ledger or 0
                 if page.hole:
-                    raise HoleError(page.hole.from_ledger, page.hole.to_ledger)
+                    raise HoleError.stopped_at(page.hole, page.hole_reason)
                 if not page.has_more and to_ledger and scanned < to_ledger:
                     raise HoleError(scanned + 1, to_ledger)
                 if not page.has_more:

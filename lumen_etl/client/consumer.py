@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lumen_etl.client.errors import RewindError, UsageError
+from lumen_etl.client.errors import HoleError, RewindError, UsageError
 from lumen_etl.client.feed import Feed, first_cursor
 from lumen_etl.client.pages import Page, Reading, Rewind, Row
 from lumen_etl.client.sinks.base import Sink
@@ -65,7 +65,7 @@ class Consuming(Reading, total=False):
     """Where to start if there is no checkpoint."""
     to_ledger: int
     tail: bool
-    """Wait for new rows, which is the default. Otherwise return once caught up."""
+    """Wait for new rows, which is the default. Otherwise return once caught up, and raise at a hole."""
     limit: int
     max_rollback_depth: int
     on_rewind: Callable[[int, str | None], object]
@@ -130,6 +130,8 @@ class Consumer:
                     with self._committing(page.next_cursor) as transaction:
                         self._hand_over(Batch(page.rows, page.next_cursor, transaction, self._sink))
                 self._note(page)
+                if page.hole and not wait:
+                    raise HoleError.stopped_at(page.hole, page.hole_reason)
 
     def _committing(self, cursor: str | None) -> Any:
         return self._sink.commit(cursor) if self._sink else nullcontext()

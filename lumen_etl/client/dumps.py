@@ -17,9 +17,9 @@ from lumen_etl.client.pages import Page, Row
 from lumen_etl.client.transport import decoded
 from lumen_etl.cursors import Cursor, row_ids
 from lumen_etl.errors import ConfigError, SourceError
-from lumen_etl.manifests import FORMAT, DumpedFile, Envelope, Manifest, manifest_path
+from lumen_etl.manifests import FORMAT, DumpedFile, Envelope, Manifest, manifest_path, spans
 from lumen_etl.objects import Objects
-from lumen_etl.ranges import LAST_LEDGER
+from lumen_etl.ranges import LAST_LEDGER, Ranges
 
 if TYPE_CHECKING:
     import pyarrow
@@ -109,8 +109,8 @@ class Replayer(Consumer):
             if self.progress.cursor and (page := self._news(self.progress.cursor)).rewind:
                 self._roll_back(page.rewind, page.next_cursor)
                 self._note(page)
-            if manifest.coverage and manifest.end_cursor:
-                self._read_files(manifest, manifest.coverage.from_ledger, Cursor.parse(manifest.end_cursor))
+            if manifest.end_cursor:
+                self._read_files(manifest, Cursor.parse(manifest.end_cursor))
             self._follow()
         return self.progress
 
@@ -133,21 +133,33 @@ class Replayer(Consumer):
         feed = replace(self._feed, parameters={"table": self._table, "to_ledger": 0})
         return self._feed.transport.retried(lambda: feed.page(cursor), self._options.get("on_error"))
 
-    def _read_files(self, manifest: Manifest, first: int, end: Cursor) -> None:
+    def _usable(self, manifest: Manifest) -> Ranges:
+        """Leaves out the ranges that lack a contract which the reader names."""
+        named = self._options.get("where", {}).get("contract_id", [])
+        contracts = {named} if isinstance(named, str) else set(named)
+        return manifest.ledgers - spans(
+            own for own in manifest.ranges if own.contracts and contracts - {*own.contracts}
+        )
+
+    def _read_files(self, manifest: Manifest, issued: Cursor) -> None:
+        """Reads the unbroken stretch in which the reader starts. What follows it is the feed's to give."""
+        given, dumped = self.progress.cursor or self._restart, next(iter(manifest.ledgers)).first
+        begins = None if given else self._news(None).next_cursor  # Retention can put the feed's start after the dump's.
+        start = (
+            Cursor.parse(given)
+            if given
+            else Cursor.before(min(dumped, Cursor.parse(begins).ledger if begins else dumped))
+        )
+        if start.ledger < dumped:
+            raise HoleError(start.ledger, dumped - 1, "are not in the dump; dump again, or start later")
+        if (stretch := self._usable(manifest).span_of(start.ledger)) is None:
+            return
+        first, end = stretch.first, issued._replace(origin=stretch.first).moved_to(stretch.last + 1)
         if (page := self._news(str(end))).rewind:  # The feed has what takes the place of the files from there on.
             end = end.moved_to(max(page.rewind.ledger, first))
         end = end.moved_to(min(end.ledger, self._options.get("to_ledger", LAST_LEDGER) + 1))
         if cut := next((file for file in manifest.files if file.from_ledger < end.ledger <= file.to_ledger), None):
             end = end.moved_to(cut.from_ledger)
-        given = self.progress.cursor or self._restart
-        begins = None if given else self._news(None).next_cursor  # Retention can put the feed's start after the dump's.
-        start = (
-            Cursor.parse(given)
-            if given
-            else Cursor.before(min(first, Cursor.parse(begins).ledger if begins else first))
-        )
-        if start.ledger < first:
-            raise HoleError(start.ledger, first - 1, "are not in the dump; dump again, or start later")
         if start.ledger >= end.ledger or end.ledger == first:
             return
         end = end._replace(origin=start.origin)

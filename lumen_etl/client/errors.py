@@ -2,6 +2,15 @@
 
 from typing import Any
 
+from lumen_etl.manifests import LedgerRange
+
+_HOLE_PROBLEMS = {
+    "unrequested": "are not indexed, since nobody asked for them; the operator can `lumen-etl backfill` or "
+    "`lumen-etl skip` them, or you can start at ledger {after}",
+    "filling": "are not indexed yet; read again once their backfill has finished",
+    "stale": "are not indexed at the table's current version; read again after `lumen-etl rebuild`",
+}
+
 
 class ClientError(Exception):
     code = "client_error"
@@ -50,6 +59,11 @@ class HoleError(ClientError):
     def __init__(self, from_ledger: int, to_ledger: int, problem: str = "are not indexed") -> None:
         super().__init__(f"ledgers {from_ledger} to {to_ledger} {problem}")
         self.from_ledger, self.to_ledger = from_ledger, to_ledger
+
+    @classmethod
+    def stopped_at(cls, hole: LedgerRange, reason: str | None) -> "HoleError":
+        problem = _HOLE_PROBLEMS.get(reason or "", "are not indexed").format(after=hole.to_ledger + 1)
+        return cls(hole.from_ledger, hole.to_ledger, problem)
 
 
 class RewindError(ClientError):

@@ -70,6 +70,8 @@ class Page(msgspec.Struct):
     skipped: list[LedgerRange]
     rewind: Rewind | None
     types: Types
+    hole_reason: str | None = None
+    """`unrequested`, `filling` or `stale`."""
 
 
 def restore_types(rows: list[Row], types: Types) -> None:

@@ -17,9 +17,10 @@ from lumen_etl.pipeline.plan import Job, gap_jobs
 from lumen_etl.pipeline.report import Report
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import summaries
-from lumen_etl.store.gaps import Standing, record_wanted
+from lumen_etl.store.gaps import record_wanted
 from lumen_etl.store.schema import shown_columns
 from lumen_etl.store.scope import Scope
+from lumen_etl.store.status import Standing
 from lumen_etl.store.tables import EVENTS, TableSpec
 
 STEP, GROUP = "ingest", "stellar"

@@ -8,7 +8,7 @@ import dagster as dg
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import chain
 from lumen_etl.store.database import Connection
-from lumen_etl.store.gaps import Standing
+from lumen_etl.store.status import Standing
 from lumen_etl.store.tables import EVENTS, TableSpec
 
 

@@ -28,18 +28,22 @@ def build_dumps(catalog: Catalog) -> dg.AssetsDefinition:
     def dumps(
         context: dg.AssetExecutionContext, config: DumpConfig, pipeline: dg.ResourceParam[Pipeline]
     ) -> dg.MaterializeResult[None]:
-        last, short = span_of(context.partition_key).last, []
+        partition, problems = span_of(context.partition_key), []
         metadata: dict[str, Any] = {}
         for table in config.tables or dumpable(catalog.specs):
             try:
-                dumped = dump_table(pipeline.database, pipeline.settings, table, last)
+                dumped = dump_table(pipeline.database, pipeline.settings, table, partition.last)
             except LumenError as error:
-                raise dg.Failure(str(error)) from error
-            metadata[table] = f"ledgers {dumped.ledgers or 'none'}, {dumped.rows_written:,} rows written"
-            if not dumped.ledgers or not dumped.ledgers.first <= last <= dumped.ledgers.last:
-                short.append(table)
-        if short:
-            raise dg.Failure(f"{', '.join(short)}: not every ledger up to {last} is indexed", metadata)
+                problems.append(str(error))
+                continue
+            summary = f"ledgers {dumped.ledgers}, {dumped.rows_written:,} rows written"
+            metadata[table] = "; ".join([summary, *dumped.omissions()])
+            if omitted := dumped.omissions(partition):
+                problems.append(f"{table}: {'; '.join(omitted)}")
+            elif not dumped.ledgers.span_of(partition.last):
+                problems.append(f"{table}: not every ledger up to {partition.last} is indexed")
+        if problems:
+            raise dg.Failure("\n".join(problems), metadata)
         return dg.MaterializeResult(metadata=metadata)
 
     return dumps

@@ -10,8 +10,8 @@ from lumen_etl.orchestration.assets import asset_tables, row_counts, upstream_of
 from lumen_etl.orchestration.checks import checks_of
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.ranges import Ranges, Span
-from lumen_etl.store.gaps import Standing
 from lumen_etl.store.progress import read_progress
+from lumen_etl.store.status import Standing
 from lumen_etl.store.tables import TableSpec
 
 

@@ -12,8 +12,8 @@ from lumen_etl.orchestration.liveness import UNFINISHED, fail_abandoned_runs
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.ranges import Ranges
 from lumen_etl.store.database import Lock, lock_holders
-from lumen_etl.store.gaps import Standing
 from lumen_etl.store.schema import declared_tables
+from lumen_etl.store.status import Standing
 
 _RUNS_AHEAD = 4
 _FIRST_RETRY_SECS, _LAST_RETRY_SECS = 60, 6 * 3600

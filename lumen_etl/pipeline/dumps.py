@@ -1,38 +1,57 @@
-"""Keeps a table's dump equal to an unbroken stretch of its feed."""
+"""Keeps a table's dump equal to every range that the table holds, or held before retention dropped it."""
 
 import hashlib
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from lumen_etl.cursors import Cursor
 from lumen_etl.errors import ConfigError
-from lumen_etl.manifests import FORMAT, DumpedFile, Envelope, LedgerRange, Manifest, manifest_path
+from lumen_etl.manifests import FORMAT, DumpedFile, DumpedRange, Envelope, LedgerRange, Manifest, manifest_path, spans
 from lumen_etl.objects import Objects
 from lumen_etl.pipeline import parquet
-from lumen_etl.ranges import LAST_LEDGER, Ranges, Span
+from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
 from lumen_etl.settings import Settings
 from lumen_etl.signatures import is_signed_by
 from lumen_etl.store import local_keys, rewinds
+from lumen_etl.store.coverage import ALL_LEDGERS, Coverage, read_pruned
 from lumen_etl.store.database import Connection, Database, Lock
 from lumen_etl.store.frontier import Frontier
 from lumen_etl.store.schema import declared_tables
-from lumen_etl.store.tables import TableSpec, feed_name
+from lumen_etl.store.scope import Scope
+from lumen_etl.store.status import LedgerStates
+from lumen_etl.store.tables import EVENTS, TableSpec, feed_name
 
-_OWN_FILE = re.compile(r"\w+/[0-9]{10}-[0-9]{10}\.parquet")
+_OWN_FILE = re.compile(r"\w+/([0-9]{10})-([0-9]{10})\.parquet")
 _SESSION = "set jit = off; set max_parallel_workers_per_gather = 0; set work_mem = '128MB'; set statement_timeout = 0"
+
+
+class OutdatedDumpError(ConfigError):
+    """A dump's files are out of date, and the database does not hold what would replace them."""
 
 
 @dataclass(frozen=True)
 class Dumped:
-    ledgers: Span | None
+    ledgers: Ranges
     rows_written: int
-    hole: Span | None
-    """What keeps it from going further."""
+    states: LedgerStates
+    """Of the table's ledgers in the database."""
+
+    def omissions(self, within: Span = ALL_LEDGERS) -> list[str]:
+        """What the dump lacks, or has only at an old version, and why."""
+        bounds, inside = Ranges([within]), self.ledgers.hull
+        reasons = {
+            "are stale until `lumen-etl rebuild`": self.states.stale,
+            "are not indexed yet": self.states.filling - self.ledgers,
+            "were never asked for": (self.states.unrequested & inside) - self.ledgers,
+            "were dropped by retention before they were dumped": (self.states.pruned & inside) - self.ledgers,
+        }
+        return [f"ledgers {ledgers & bounds} {reason}" for reason, ledgers in reasons.items() if ledgers & bounds]
 
 
 def dumpable(specs: Iterable[TableSpec]) -> list[str]:
@@ -40,7 +59,7 @@ def dumpable(specs: Iterable[TableSpec]) -> list[str]:
 
 
 def dump_table(database: Database, settings: Settings, table: str, through: int = LAST_LEDGER) -> Dumped:
-    """Withdraws what rewinds have touched, and writes what is missing up to that ledger."""
+    """Rewrites what rewinds have touched, and writes what is missing up to that ledger."""
     if not settings.dump_url:
         raise ConfigError("say where dumps go, with --out or DUMP_URL")
     with database.connect() as connection:
@@ -52,10 +71,10 @@ def dump_table(database: Database, settings: Settings, table: str, through: int 
         written = 0
         while True:
             dump = _Dump(connection, database, settings, objects, declared_tables(connection)[table])
-            outcome = dump.extend(through)
+            is_finished = dump.update(through)
             written += dump.rows_written
-            if outcome:
-                return Dumped(dump.span, written, dump.hole)
+            if is_finished:
+                return Dumped(dump.ledgers, written, dump.states)
 
 
 class _Dump:
@@ -67,14 +86,39 @@ class _Dump:
         self._connection, self._database, self._objects, self._spec = connection, database, objects, spec
         self._signer = local_keys.signer(connection, settings)
         self._frontier = Frontier.read(connection, [spec])
-        self._ground = self._frontier.ground(spec.name)
-        self._files: list[DumpedFile] = []
-        self._held, self._skipped = Ranges(), self._ground.skipped
-        self._start = self._ground.start
-        self._end = 0
+        self._standing = self._frontier.standings[spec.name]
+        self._pruned = read_pruned(connection, spec.name)
+        self.states = self._standing.states
+        self.ledgers = Ranges()
+        """Those that the manifest vouches for."""
         self.rows_written = 0
+        self._files: list[DumpedFile] = []
+        self._old_ranges: list[DumpedRange] = []
+        self._old_skipped = Ranges()
+        self._withdrawn = Ranges()
+        self._is_new_chain = False
+        # Where retention has dropped a contract's rows, the dump may have more than the database does now.
+        lost = Ranges.union(e.ledgers - self._standing.states_of(e.contract).held for e in self._pruned.entries)
+        self._readable = self.states.held | self.states.skipped
+        self._rewritable = self._readable - lost
+
+    def update(self, through: int) -> bool:
+        """False if rows changed meanwhile, so that it must start again from what it has published."""
         if old := self._published():
             self._keep_what_holds(old)
+        goal = self._readable & (Ranges([(FIRST_LEDGER, through)]) | self._withdrawn)
+        on_disk = {path for path in self._objects.list(self._spec.name) if _OWN_FILE.fullmatch(path)}
+        self._publish(on_disk)
+        for piece in (piece for span in goal - self.ledgers for piece in span.split(self._database.segment_ledgers)):
+            files = self._write(piece)
+            if not self._frontier.still_holds(self._connection, self._spec.name, piece):
+                return False
+            self.ledgers |= Ranges([piece])
+            self._files += files
+            if files:
+                self._publish(on_disk)
+        self._publish(on_disk)
+        return True
 
     def _published(self) -> Manifest | None:
         if (content := self._objects.get(path := manifest_path(self._spec.name))) is None:
@@ -84,11 +128,8 @@ class _Dump:
             old = msgspec.json.decode(envelope.manifest, type=Manifest)
         except msgspec.MsgspecError as error:
             raise ConfigError(f"{path} in {self._objects.name} is not a manifest ({error}); move it away") from None
-        signature, body, keys = (
-            envelope.signature or "",
-            bytes(envelope.manifest),
-            local_keys.public_keys(self._connection),
-        )
+        signature, body = envelope.signature or "", bytes(envelope.manifest)
+        keys = local_keys.public_keys(self._connection)
         if not any(is_signed_by(key, signature, "manifest", self._spec.name, body) for key in keys):
             raise ConfigError(
                 f"{path} is another database's, or has been altered; delete it to dump anew, or choose another folder"
@@ -98,58 +139,39 @@ class _Dump:
         return old
 
     def _keep_what_holds(self, old: Manifest) -> None:
-        if not old.coverage or not old.end_cursor:
+        """Raises, and so leaves the dump as it is, if files are out of date and cannot be replaced."""
+        if not old.end_cursor:
             return
-        end, frontier, span = Cursor.parse(old.end_cursor), self._frontier, Span(*msgspec.structs.astuple(old.coverage))
+        end, frontier, table = Cursor.parse(old.end_cursor), self._frontier, old.table
         if end.database != frontier.database or end.generation > frontier.generation:
-            raise ConfigError(f"{self._objects.name} holds another database's {old.table}; choose another folder")
-        since = rewinds.between(self._connection, end.generation, frontier.generation, [old.table])
-        if any(rewind.is_reset for rewind in since):
+            raise ConfigError(f"{self._objects.name} holds another database's {table}; choose another folder")
+        since = rewinds.between(self._connection, end.generation, frontier.generation, {table, EVENTS.name})
+        if any(rewind.is_reset and rewind.table == EVENTS.name for rewind in since):
+            self._is_new_chain = True
             return
-        touched = Ranges((rewind.first, rewind.last) for rewind in since)
-        if old.schema_version != self._spec.code_version:
-            touched = Ranges([span])
-        touched |= Ranges(_span(file) for file in old.files if touched & Ranges([_span(file)]))
-        touched &= Ranges([span])
-        if any(gone.first < frontier.retention_floor for gone in touched):
-            raise ConfigError(
-                f"the dump of {old.table} is out of date in ledgers that retention has dropped; choose another folder"
+        # A new version alone changes no file, since its rebuild logs a rewind wherever rows differ.
+        changed = Ranges((rewind.first, rewind.last) for rewind in since if rewind.table == table)
+        if (old.columns, old.key) != (parquet.columns_of(self._spec), self._key):
+            changed = Ranges([ALL_LEDGERS])
+        self._files = [file for file in old.files if not changed & spans([file])]
+        self._withdrawn = (changed | spans(old.files) - spans(self._files)) & old.ledgers
+        if lacking := self._withdrawn - self._rewritable:
+            is_coming = not lacking - self.states.stale - self.states.filling - self.states.unrequested
+            remedy = (
+                "they must be indexed again first, as by `lumen-etl rebuild`"
+                if is_coming and not lacking & self._pruned.held_for_any
+                else "retention has dropped them; choose another folder"
             )
-        self._held, self._start, self._end = Ranges([span]) - touched, span.first, span.last
-        self._files = [file for file in old.files if self._held.span_of(file.from_ledger)]
-        self._skipped |= Ranges(msgspec.structs.astuple(one) for one in old.skipped) & self._held
+            raise OutdatedDumpError(
+                f"the dump of {table} is out of date in ledgers {lacking}, and is left as it is: {remedy}"
+            )
+        self.ledgers, self._old_skipped = old.ledgers - self._withdrawn, spans(old.skipped)
+        ever_held = Coverage([*self._standing.coverage.entries, *self._pruned.entries])
+        self._old_ranges = old.ranges or list(_ranges_of(ever_held, old.ledgers, old.schema_version))
 
     @property
-    def span(self) -> Span | None:
-        return self._held.span_of(self._start) if self._start else None
-
-    @property
-    def hole(self) -> Span | None:
-        following = self.span.last + 1 if self.span else self._start
-        return self._frontier.hole_at(self._ground, following) if following else None
-
-    def extend(self, through: int) -> bool:
-        """False if a rewind came meanwhile, so that it must start again from what it has published."""
-        reach = self._start and (self._held | self._ground.passable).span_of(self._start)
-        goal = Ranges([(reach.first, min(reach.last, max(through, self._end)))] if reach else [])
-        self._held &= goal
-        self._files = [file for file in self._files if self._held.span_of(file.from_ledger)]
-        self._publish()
-        kept = {file.path for file in self._files}
-        for path in self._objects.list(self._spec.name):
-            if path not in kept and _OWN_FILE.fullmatch(path):
-                self._objects.delete(path)
-        size = self._database.segment_ledgers
-        for piece in (piece for span in goal - self._held for piece in span.split(size)):
-            files = self._write(piece)
-            if not self._frontier.still_holds(self._connection):
-                return False
-            self._held |= Ranges([piece])
-            self._files += files
-            if files:
-                self._publish()
-        self._publish()
-        return True
+    def _key(self) -> list[str]:
+        return [feed_name(self._spec, name) for name in self._spec.key]
 
     def _write(self, span: Span) -> list[DumpedFile]:
         files = []
@@ -164,35 +186,61 @@ class _Dump:
                 self.rows_written += rows
         return files
 
-    def _publish(self) -> None:
-        span, network = self.span, self._database.network
+    def _publish(self, on_disk: set[str]) -> None:
+        """Writes the manifest, and only then deletes the files whose ledgers it has from others."""
+        manifest = self._manifest()
+        body = msgspec.json.encode(manifest)
+        envelope = Envelope(msgspec.Raw(body), self._signer.sign("manifest", manifest.table, body))
+        for path in list(on_disk) if self._is_new_chain else ():  # Left over, they would mix with the new chain's.
+            self._objects.delete(path)
+            on_disk.remove(path)
+        self._objects.put(manifest_path(manifest.table), msgspec.json.encode(envelope))
+        for path in on_disk - {file.path for file in self._files}:
+            first, last = map(int, Path(path).stem.split("-"))
+            if not Ranges([(first, last)]) - self.ledgers:
+                self._objects.delete(path)
+                on_disk.remove(path)
+
+    def _manifest(self) -> Manifest:
+        network, version = self._database.network, self._spec.code_version
         assert network
-        start = self._frontier.issue(Cursor.before(span.first if span else 0))
-        files = [
-            msgspec.structs.replace(
-                file,
-                from_cursor=str(start.moved_to(file.from_ledger)),
-                to_cursor=str(start.moved_to(file.to_ledger + 1)),
-            )
-            for file in sorted(self._files, key=_span)
-            if span and span.first <= file.from_ledger <= span.last
+        archived = self.ledgers - self._rewritable if self._old_ranges else Ranges()
+        archived &= spans(self._old_ranges) | self._old_skipped
+        current = self.ledgers - archived
+        ranges = [
+            *_ranges_of(self._standing.coverage, current, version),
+            *(
+                replace(own, from_ledger=first, to_ledger=last)
+                for own in self._old_ranges
+                for first, last in spans([own]) & archived
+            ),
         ]
-        manifest = Manifest(
+        files = []
+        for file in sorted(self._files, key=lambda file: file.from_ledger):
+            start = self._cursor_at_start(self.ledgers.span_of(file.from_ledger))
+            cursors = (str(start.moved_to(ledger)) for ledger in (file.from_ledger, file.to_ledger + 1))
+            files.append(replace(file, **dict(zip(("from_cursor", "to_cursor"), cursors, strict=True))))
+        first = next(iter(self.ledgers), None)
+        return Manifest(
             format=FORMAT,
             network=network.passphrase,
             table=self._spec.name,
-            schema_version=self._spec.code_version,
+            schema_version=version,
             columns=parquet.columns_of(self._spec),
-            key=[feed_name(self._spec, name) for name in self._spec.key],
-            coverage=span and LedgerRange(*span),
-            skipped=[LedgerRange(*one) for one in self._skipped & Ranges([span] if span else [])],
-            end_cursor=span and str(start.moved_to(span.last + 1)),
+            key=self._key,
+            coverage=first and LedgerRange(*first),
+            skipped=[LedgerRange(*span) for span in self.states.skipped & current | self._old_skipped & archived],
+            end_cursor=first and str(self._cursor_at_start(first).moved_to(first.last + 1)),
             files=files,
+            ranges=sorted(ranges, key=lambda own: own.from_ledger),
         )
-        body = msgspec.json.encode(manifest)
-        envelope = Envelope(msgspec.Raw(body), self._signer.sign("manifest", manifest.table, body))
-        self._objects.put(manifest_path(manifest.table), msgspec.json.encode(envelope))
+
+    def _cursor_at_start(self, stretch: Span | None) -> Cursor:
+        assert stretch
+        return self._frontier.issue(Cursor.before(stretch.first))
 
 
-def _span(file: DumpedFile) -> Span:
-    return Span(file.from_ledger, file.to_ledger)
+def _ranges_of(coverage: Coverage, ledgers: Ranges, version: str) -> Iterator[DumpedRange]:
+    for span in ledgers:
+        for scope in coverage.scopes(Scope(span)):
+            yield DumpedRange(*scope.span, sorted(scope.contracts) or None, version)

@@ -106,8 +106,6 @@ class Follower:
 
     def _step(self, connection: Connection, span: Span, tip: int) -> int:
         """Returns the last ledger dealt with. What cannot be had stays wanted, so it shows as a gap."""
-        if self._settings.retention_ledgers:
-            span = Span(max(span.first, min(span.last, tip - self._settings.retention_ledgers + 1)), span.last)
         tables = self._pipeline.catalog.everything
         try:
             report = self._pipeline.run(

@@ -6,20 +6,28 @@ from collections.abc import Callable
 
 from psycopg import errors
 
-from lumen_etl.store import locators, pruning
-from lumen_etl.store.database import Connection, Database
+from lumen_etl.pipeline.ingest import Pipeline
+from lumen_etl.store import locators
+from lumen_etl.store.database import Connection
+from lumen_etl.store.retention import Retention
 from lumen_etl.store.schema import declared_tables
 
 _log = logging.getLogger(__name__)
 
 
 class Housekeeper(threading.Thread):
-    def __init__(self, database: Database, retention_ledgers: int, mirror: Callable[[], None]) -> None:
+    def __init__(self, pipeline: Pipeline, mirror: Callable[[], None]) -> None:
         super().__init__(daemon=True)
-        self._database, self._retention, self._mirror = database, retention_ledgers, mirror
+        self._database, self._mirror, settings = pipeline.database, mirror, pipeline.settings
+        self._retention = Retention(
+            settings.retention_ledgers,
+            pipeline.database.segment_ledgers,
+            172_800,
+            pipeline.catalog.everything,
+        )
         self._wake = threading.Event()
         self._ledger = 0
-        self._floor, self._partition = 0, -1
+        self._partition = -1
         self._segment: int | None = None
 
     def advanced_to(self, ledger: int) -> None:
@@ -38,11 +46,9 @@ class Housekeeper(threading.Thread):
 
     def _tidy(self, ledger: int) -> None:
         database = self._database
-        floor = pruning.retention_floor(ledger, self._retention, database.segment_ledgers) if self._retention else 0
-        if floor > self._floor:
+        if self._retention.ledgers:
             with database.connect() as connection:
-                pruning.prune(connection, floor, database.segment_ledgers)
-            self._floor = floor
+                self._retention.enforce(connection, ledger)
         if (partition := (ledger + 1) // database.partition_ledgers) != self._partition:
             self._mirror()
             self._partition = partition

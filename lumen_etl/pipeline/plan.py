@@ -7,9 +7,9 @@ from lumen_etl.pipeline.catalog import Catalog
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store.coverage import read_coverage
 from lumen_etl.store.database import Connection
-from lumen_etl.store.gaps import Standing
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
+from lumen_etl.store.status import Standing
 from lumen_etl.store.tables import CHANGES, EVENTS
 
 

@@ -40,6 +40,14 @@ class Coverage:
         """At any version."""
         return self._union(EVERY_CONTRACT) | self._union(contract)
 
+    @property
+    def held_for_any(self) -> Ranges:
+        """For any contract, at any version."""
+        return Ranges.union(entry.ledgers for entry in self.entries)
+
+    def names(self, contract: str) -> bool:
+        return contract in self._by_contract
+
     def current(self, version: str, contracts: Iterable[str] = ()) -> Ranges:
         """The ledgers held at `version` for all of `contracts`, or for every contract if there are none."""
         general = self._union(EVERY_CONTRACT, version)
@@ -73,8 +81,8 @@ def split_into_scopes(by_contract: Mapping[str, Ranges], only: frozenset[str] = 
             yield Scope(Span(start, end - 1), active)
 
 
-def to_multirange(span: Span) -> Int4Multirange:
-    return Int4Multirange([Range(span.first, span.last + 1)])
+def to_multirange(*spans: Span) -> Int4Multirange:
+    return Int4Multirange([Range(span.first, span.last + 1) for span in spans])
 
 
 def to_ranges(ledgers: Iterable[Range[int]]) -> Ranges:
@@ -89,6 +97,12 @@ def read_coverage(connection: Connection, table: str, within: Span = ALL_LEDGERS
     return Coverage(
         Entry(contract, version, source, to_ranges(held)) for contract, version, source, held in rows if held
     )
+
+
+def read_pruned(connection: Connection, table: str) -> Coverage:
+    """What retention has dropped. Its versions and sources are not kept."""
+    rows = connection.execute("select contract_id, ledgers from lumen.pruned where table_name = %s", [table])
+    return Coverage(Entry(contract, "", "", to_ranges(ledgers)) for contract, ledgers in rows)
 
 
 def watched_ledgers(connection: Connection, spec: TableSpec, contracts: Collection[str]) -> dict[str, Ranges]:

@@ -1,38 +1,71 @@
 """How far a reader in chain order may go without missing a row."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 from lumen_etl.cursors import Cursor
-from lumen_etl.ranges import Ranges, Span
-from lumen_etl.store.database import Connection
-from lumen_etl.store.gaps import Standing
-from lumen_etl.store.scope import EVERY_CONTRACT
+from lumen_etl.ranges import FIRST_LEDGER, Ranges, Span
+from lumen_etl.store.database import Connection, scalar
+from lumen_etl.store.status import LedgerState, LedgerStates, Standing
 from lumen_etl.store.tables import EVENTS, TableSpec
 
-_MAX_GROUNDS = 10_000
-_MARKS = "(select coalesce(max(id), 0) from lumen.rewinds), retention_floor"
+_MAX_REMEMBERED = 10_000
+
+Part = tuple[str, frozenset[str]]
+"""A table and some contracts. No contracts means all that the operator asked for in each ledger."""
 
 
-class Ground(NamedTuple):
-    """For some tables and contracts."""
+class Policy(Enum):
+    """Which missing ledgers a reader may pass. Storing rows in them later gives that reader a rewind."""
 
-    passable: Ranges
-    skipped: Ranges
-    """The part of that which the operator gave up on."""
+    STRICT = auto()
+    """Only those that the operator gave up on."""
+    PASS_HOLES = auto()
+    """Also those that nobody asked for."""
+    PASS_GAPS = auto()
+    """Also those that are still to be stored, since retention cannot wait for them."""
+
+
+class Missing(NamedTuple):
+    """Consecutive ledgers that are not held, and the state of the first."""
+
+    ledgers: Span
+    reason: LedgerState
+
+
+@dataclass(frozen=True)
+class ReadableLedgers:
+    """The ledgers as one reader finds them."""
+
+    states: LedgerStates
+    readable: Ranges
+    """Those that are held or given up on."""
     start: int | None
-    """The first ledger that the operator asked for."""
+    """The first ledger that the operator asked for and that retention has kept."""
+    newest: int
+    policy: Policy
 
-    @classmethod
-    def shared_by(cls, grounds: Sequence["Ground"]) -> "Ground":
-        if len(grounds) == 1:
-            return grounds[0]
-        passable = grounds[0].passable
-        for ground in grounds[1:]:
-            passable &= ground.passable
-        starts = [ground.start for ground in grounds if ground.start]
-        return cls(passable, Ranges.union(ground.skipped for ground in grounds), min(starts, default=None))
+    def missing_at(self, ledger: int) -> Missing | None:
+        """None if the ledger can be read, or is simply yet to come."""
+        if ledger > self.newest or self.readable.span_of(ledger):
+            return None
+        end = next((span.first - 1 for span in self.readable if span.first > ledger), self.newest)
+        return Missing(Span(ledger, end), self.states.state_of(ledger) or "unrequested")
+
+    def passable_at(self, ledger: int) -> Missing | None:
+        """The missing ledgers from this one on that the reader may pass. It passes none unless there is something
+        held to read beyond them, so that it is told of them once, and not at each new ledger."""
+        if self.policy is Policy.STRICT or not (missing := self.missing_at(ledger)):
+            return None
+        if not any(span.first > ledger for span in self.states.held):
+            return None
+        if missing.reason != "unrequested" and self.policy is not Policy.PASS_GAPS:
+            return None
+        alike: Ranges = getattr(self.states, missing.reason)
+        span = alike.span_of(ledger)
+        return span and Missing(Span(ledger, span.last), missing.reason)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,49 +76,53 @@ class Frontier:
     database: str
     generation: int
     retention_floor: int
+    prunings: int
     newest: int
     """The highest ledger that is wanted or held."""
     tip: int
     standings: dict[str, Standing]
-    _grounds: dict[tuple[str, Collection[str]], Ground] = field(default_factory=dict)
+    _remembered: dict[tuple[Sequence[Part], Policy], ReadableLedgers] = field(default_factory=dict)
 
     @classmethod
     def read(cls, connection: Connection, specs: Iterable[TableSpec]) -> "Frontier":
         with connection.transaction():
             connection.execute("set transaction isolation level repeatable read")
-            database, generation, floor, tip = connection.execute(
-                f"select (select id from lumen.identity), {_MARKS}, chain_tip from lumen.progress"
+            database, generation, floor, prunings, tip = connection.execute(
+                """select (select id from lumen.identity), (select coalesce(max(id), 0) from lumen.rewinds),
+                          retention_floor, prunings, chain_tip from lumen.progress"""
             ).fetchall()[0]
             standings = {spec.name: Standing.read(connection, spec) for spec in {EVENTS, *specs}}
-        newest = max((span.last for span in standings[EVENTS.name].known), default=0)
-        return cls(database.hex[:12] if database else "", generation, floor, newest, max(newest, tip or 0), standings)
+        newest = max((span.last for span in standings[EVENTS.name].extent), default=0)
+        name = database.hex[:12] if database else ""
+        return cls(name, generation, floor, prunings, newest, max(newest, tip or 0), standings)
 
-    def still_holds(self, connection: Connection) -> bool:
-        marks = connection.execute(f"select {_MARKS} from lumen.progress").fetchall()[0]
-        return marks == (self.generation, self.retention_floor)
+    def still_holds(self, connection: Connection, table: str, span: Span) -> bool:
+        """Whether the table's rows in the span are still those of this snapshot."""
+        query = """select prunings = %s and not exists (select from lumen.rewinds where id > %s and table_name = %s
+                                                        and last_ledger >= %s and ledger <= %s)
+                   from lumen.progress"""
+        return bool(scalar(connection, query, [self.prunings, self.generation, table, *span]))
 
     def issue(self, cursor: Cursor) -> Cursor:
         return cursor._replace(database=self.database, generation=self.generation) if self.database else cursor
 
-    def ground(self, table: str, contracts: frozenset[str] = frozenset()) -> Ground:
-        """No contracts means all that the operator asked for in each ledger."""
-        if (ground := self._grounds.get((table, contracts))) is None:
-            if len(self._grounds) > _MAX_GROUNDS:
-                self._grounds.clear()
-            standing = self.standings[table]
-            version, coverage = standing.spec.code_version, standing.coverage
-            if contracts:
-                held = coverage.current(version, contracts)
-            else:
-                held = Ranges.union(e.ledgers for e in coverage.entries if e.version == version) - standing.missing
-            asked = [standing.wanted.get(key, Ranges()) for key in (EVERY_CONTRACT, *(contracts or standing.wanted))]
-            known = Ranges.union(asked) or held or self.standings[EVENTS.name].known
-            start = next((span.first for span in known), None)
-            ground = self._grounds[table, contracts] = Ground(held | standing.given_up, standing.given_up - held, start)
-        return ground
+    def readable(self, parts: Iterable[Part], policy: Policy = Policy.STRICT) -> ReadableLedgers:
+        key = tuple(parts), policy
+        if (found := self._remembered.get(key)) is None:
+            if len(self._remembered) > _MAX_REMEMBERED:
+                self._remembered.clear()
+            found = self._remembered[key] = self._work_out(*key)
+        return found
 
-    def hole_at(self, ground: Ground, ledger: int) -> Span | None:
-        """None if the ledger can be passed, or is simply yet to come."""
-        if ledger > self.newest or ground.passable.span_of(ledger):
-            return None
-        return Span(ledger, next((span.first - 1 for span in ground.passable if span.first > ledger), self.newest))
+    def _work_out(self, parts: Sequence[Part], policy: Policy) -> ReadableLedgers:
+        views, starts = list[LedgerStates](), list[int]()
+        kept = Ranges([(self.retention_floor, self.newest)])
+        for table, contracts in parts:
+            standing = self.standings[table]
+            views += map(standing.states_of, contracts) if contracts else [standing.states]
+            known = standing.wanted_for(contracts) & kept or standing.extent & kept
+            starts += [span.first for span in known][:1]
+        states = LedgerStates.combine(views, needs_all=policy is Policy.STRICT)
+        earlier = Ranges([(FIRST_LEDGER, self.newest)]) - self.standings[EVENTS.name].extent
+        states = states._replace(pruned=states.pruned | earlier - kept, unrequested=states.unrequested | earlier & kept)
+        return ReadableLedgers(states, states.held | states.skipped, min(starts, default=None), self.newest, policy)

@@ -1,15 +1,12 @@
-"""What was asked for, and the gaps in it: ledgers that are wanted, not covered and not given up on."""
-
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+"""Records what the operator asks for, and what they give up on."""
 
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import progress
-from lumen_etl.store.coverage import ALL_LEDGERS, Coverage, read_coverage, split_into_scopes, to_multirange, to_ranges
+from lumen_etl.store.coverage import to_multirange
 from lumen_etl.store.database import Connection, Lock, lock_for_transaction, scalar
-from lumen_etl.store.scope import EVERY_CONTRACT, Scope
-from lumen_etl.store.tables import CHANGES, EVENTS, TableSpec
+from lumen_etl.store.scope import Scope
+from lumen_etl.store.status import Standing
+from lumen_etl.store.tables import CHANGES, EVENTS, RAW_TABLES, TableSpec
 
 
 def record_wanted(connection: Connection, scope: Scope, *, with_state: bool) -> None:
@@ -31,76 +28,33 @@ def record_wanted(connection: Connection, scope: Scope, *, with_state: bool) -> 
         progress.record_change(connection)
 
 
-@dataclass(frozen=True)
-class Standing:
-    """One table's coverage beside what is wanted of it, within some span."""
-
-    spec: TableSpec
-    coverage: Coverage
-    wanted: dict[str, Ranges]
-    given_up: Ranges
-
-    @classmethod
-    def read(cls, connection: Connection, spec: TableSpec, within: Span = ALL_LEDGERS) -> "Standing":
-        name, bounds = spec.latest_of or spec.name, to_multirange(within)
-        rows = connection.execute(
-            "select contract_id, ledgers * %s from lumen.wanted where table_name = %s order by 1",
-            [bounds, spec.raw_table],
-        )
-        wanted = {contract: to_ranges(ledgers) for contract, ledgers in rows if ledgers}
-        query = "select range_agg(ledgers) * %s from lumen.skipped where table_name = any(%s)"
-        given_up = scalar(connection, query, [bounds, [name, spec.raw_table]])
-        return cls(spec, read_coverage(connection, name, within), wanted, to_ranges(given_up or []))
-
-    def _current(self, contract: str) -> Ranges:
-        return self.coverage.current(self.spec.code_version, () if contract == EVERY_CONTRACT else [contract])
-
-    def _missing(self) -> dict[str, Ranges]:
-        return {contract: ledgers - self._current(contract) for contract, ledgers in self.wanted.items()}
-
-    @property
-    def missing(self) -> Ranges:
-        return Ranges.union(self._missing().values())
-
-    @property
-    def gaps(self) -> Ranges:
-        return self.missing - self.given_up
-
-    @property
-    def skipped(self) -> Ranges:
-        return self.missing & self.given_up
-
-    @property
-    def known(self) -> Ranges:
-        """Wanted or held."""
-        return Ranges.union([*self.wanted.values(), *(entry.ledgers for entry in self.coverage.entries)])
-
-    def gap_scopes(self) -> Iterator[Scope]:
-        return split_into_scopes({contract: ledgers - self.given_up for contract, ledgers in self._missing().items()})
-
-    @property
-    def complete(self) -> Ranges:
-        """The ledgers held for every contract that is wanted anywhere in the span."""
-        common = Ranges([ALL_LEDGERS] if self.wanted else [])
-        for contract in self.wanted:
-            common &= self._current(contract)
-        return common
-
-
 def skip(connection: Connection, spec: TableSpec, span: Span) -> Ranges:
-    """Gives up on a table's gaps in the span, and returns them. Ledgers between wanted ranges count too, since
-    the feed waits for them."""
+    """Gives up on every ledger of the span at which a reader of the table would wait, and returns those ledgers.
+
+    Skip the raw tables first. Their skips then stand for the other tables' too, and end when the ledgers are stored.
+    """
     with connection.transaction():
         lock_for_transaction(connection, Lock.PUBLISH)
         standing = Standing.read(connection, spec)
-        known = list(standing.known)
-        between = Ranges((one.last + 1, other.first - 1) for one, other in pairwise(known))
-        gaps = (standing.gaps | between - standing.given_up) & Ranges([span])
-        for gap in gaps:
+        views = [standing.states, *map(standing.states_of, standing.wanted)]
+        waited_at = Ranges.union(ledgers for own in views for ledgers in (own.stale, own.filling, own.unrequested))
+        skipped = waited_at & standing.known.hull & Ranges([span])
+        if skipped:
             connection.execute(
                 """insert into lumen.skipped as held values (%s, %s)
                    on conflict (table_name) do update set ledgers = held.ledgers + excluded.ledgers""",
-                [spec.latest_of or spec.name, to_multirange(gap)],
+                [spec.latest_of or spec.name, to_multirange(*skipped)],
             )
-        progress.record_change(connection)
-    return gaps
+            progress.record_change(connection)
+    return skipped
+
+
+def end_skips(connection: Connection, spec: TableSpec, span: Span) -> None:
+    """Forgets that a plugin's table was given up on where it is now built, so that its next version is built there
+    too. Call it under the publish lock, after recording the coverage."""
+    query = "select ledgers && %s from lumen.skipped where table_name = %s"
+    if spec not in RAW_TABLES and scalar(connection, query, [to_multirange(span), spec.name]):
+        connection.execute(
+            "update lumen.skipped set ledgers = ledgers - %s where table_name = %s",
+            [to_multirange(*Standing.read(connection, spec, span).states.held), spec.name],
+        )

@@ -1,26 +1,24 @@
 """Removes ledgers: the old ones for retention, or all of them to start over."""
 
+from collections import defaultdict
+from collections.abc import Collection
+
 from psycopg import sql
 
-from lumen_etl.ranges import Span
+from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import locators, progress, rewinds, segments, summaries
 from lumen_etl.store.coverage import to_multirange
-from lumen_etl.store.database import Connection, Lock, lock_for_transaction
+from lumen_etl.store.database import Connection, Lock, lock_for_transaction, scalar
 from lumen_etl.store.ddl import physical
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
-from lumen_etl.store.tables import EVENTS, TableSpec
+from lumen_etl.store.status import Standing
+from lumen_etl.store.tables import CHANGES, EVENTS, RAW_TABLES, TableSpec
 
 
-def retention_floor(newest: int, retention: int, segment_ledgers: int) -> int:
-    """The oldest ledger to keep. It moves a segment at a time, which costs no row deletes, unless that would keep
-    over twice what was asked."""
-    step = segment_ledgers if retention >= segment_ledgers else max(retention // 10, 1)
-    return max(newest + 1 - retention, 0) // step * step
-
-
-def prune(connection: Connection, floor: int, segment_ledgers: int) -> None:
-    """Drops the ledgers below `floor`, oldest first. Latest tables keep their rows.
+def prune(connection: Connection, floor: int, segment_ledgers: int, tables: Collection[str] = ()) -> None:
+    """Drops the ledgers below `floor`, oldest first. Latest tables keep their rows, and gaps stay wanted: those of
+    the raw tables, and those of the plugins' `tables`.
 
     Raises LockNotAvailable if a long query is reading a table; what was done by then stays done.
     """
@@ -29,15 +27,16 @@ def prune(connection: Connection, floor: int, segment_ledgers: int) -> None:
         [floor, floor],
     )
     for (segment,) in rows.fetchall():
-        _prune_segment(connection, segment, min(floor, segment + segment_ledgers), segment + segment_ledgers <= floor)
+        end = segment + segment_ledgers
+        _prune_segment(connection, segment, min(floor, end), tables, whole=end <= floor)
     with connection.transaction():
         lock_for_transaction(connection, Lock.PUBLISH)
         # Rows that a backfill committed meanwhile must keep their coverage until the next round.
         oldest = connection.execute("select min(first_ledger) from lumen.summaries where segment < %s", [floor])
-        _forget(connection, min(floor, oldest.fetchall()[0][0] or floor))
+        _forget(connection, min(floor, oldest.fetchall()[0][0] or floor), tables)
 
 
-def _prune_segment(connection: Connection, segment: int, floor: int, whole: bool) -> None:
+def _prune_segment(connection: Connection, segment: int, floor: int, tables: Collection[str], *, whole: bool) -> None:
     with connection.transaction():
         connection.execute("select pg_advisory_xact_lock(%s, %s)", [Lock.SEGMENT.value, segment])
         doomed, losses = [], {}
@@ -57,14 +56,16 @@ def _prune_segment(connection: Connection, segment: int, floor: int, whole: bool
         lost = losses.get(EVENTS.name, {})
         summaries.update_contracts(connection, lost)
         connection.execute("update lumen.progress set events_stored = events_stored + %s", [sum(lost.values())])
-        _forget(connection, floor, since=segment)
+        _forget(connection, floor, tables, since=segment)
         if doomed:
             connection.execute(segments.BRIEF_LOCK_WAIT)
             connection.execute(sql.SQL("drop table {}").format(sql.SQL(", ").join(doomed)))
 
 
-def _forget(connection: Connection, floor: int, since: int = 0) -> None:
-    gone = to_multirange(Span(since, floor - 1))
+def _forget(connection: Connection, floor: int, tables: Collection[str], since: int = 0) -> None:
+    if floor <= since:
+        return
+    gone, unfilled = to_multirange(span := Span(since, floor - 1)), _unfilled(connection, span, tables)
     connection.execute(
         """insert into lumen.pruned as held
            select table_name, contract_id, range_agg(ledgers * %s) from lumen.coverage where ledgers && %s group by 1, 2
@@ -76,9 +77,35 @@ def _forget(connection: Connection, floor: int, since: int = 0) -> None:
             sql.SQL("update {} set ledgers = ledgers - %s where ledgers && %s").format(name), [gone, gone]
         )
         connection.execute(sql.SQL("delete from {} where isempty(ledgers)").format(name))
+    connection.cursor().executemany(
+        """insert into lumen.wanted as asked values (%s, %s, %s)
+           on conflict (table_name, contract_id) do update set ledgers = asked.ledgers + excluded.ledgers""",
+        [(raw, contract, to_multirange(*ledgers)) for (raw, contract), ledgers in unfilled.items() if ledgers],
+    )
     connection.execute("delete from lumen.ledgers where sequence >= %s and sequence < %s", [since, floor])
-    connection.execute("update lumen.progress set retention_floor = greatest(retention_floor, %s)", [floor])
+    connection.execute(
+        "update lumen.progress set retention_floor = greatest(retention_floor, %s), prunings = prunings + 1", [floor]
+    )
     progress.record_change(connection)
+
+
+def _unfilled(connection: Connection, span: Span, tables: Collection[str]) -> dict[tuple[str, str], Ranges]:
+    """By raw table and contract, the wanted ledgers that some table has never had, and so must be read again.
+
+    A plugin's table is not owed the ledgers from before it was first built, and stale rows have done their work.
+    """
+    unfilled: dict[tuple[str, str], Ranges] = defaultdict(Ranges)
+    plugins = [spec for name, spec in declared_tables(connection).items() if name in tables and spec not in RAW_TABLES]
+    for spec in (EVENTS, CHANGES, *plugins):
+        standing, owed = Standing.read(connection, spec, span), Ranges([span])
+        if spec in plugins and standing.gaps:
+            query = """select min(lower(ledgers)) from (select table_name, ledgers from lumen.coverage union all
+                       select table_name, ledgers from lumen.pruned) as built where table_name = %s"""
+            owed &= Ranges([(scalar(connection, query, [spec.name]) or span.last + 1, span.last)])
+        for contract, gaps in standing.gaps_by_contract.items():
+            for raw in {EVENTS.name, spec.raw_table}:
+                unfilled[raw, contract] |= owed & gaps - standing.coverage.held(contract)
+    return unfilled
 
 
 def erase(connection: Connection) -> None:

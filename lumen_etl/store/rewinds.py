@@ -1,10 +1,27 @@
 """The log of changes to rows that a reader may have passed. Its newest id is the feed's generation."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER
+from psycopg import sql
+
+from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Span
+from lumen_etl.store.coverage import to_multirange, to_ranges
 from lumen_etl.store.database import Connection, scalar
+from lumen_etl.store.ddl import physical
+from lumen_etl.store.scope import Scope
+from lumen_etl.store.tables import TableSpec
+
+_MAX_CONTRACTS_NAMED = 100
+
+
+def of_column(table: str, column: str) -> str:
+    """The name under which to log that a column worked out on reading has changed. Only a reader that filters on
+    the column has missed rows, so only such a reader is rewound."""
+    return f"{table}.{column}"
+
+
+ENRICHMENT = of_column("events", "enriched")
 
 
 class Rewind(NamedTuple):
@@ -24,6 +41,43 @@ def record(connection: Connection, rewind: Rewind) -> None:
     connection.execute(
         "insert into lumen.rewinds (table_name, ledger, last_ledger, contract_ids) values (%s, %s, %s, %s)", rewind
     )
+
+
+def record_late_rows(connection: Connection, spec: TableSpec, span: Span, contracts: Collection[str]) -> None:
+    """Rewinds the readers that passed these ledgers while the table had none of them.
+
+    A reader passes missing ledgers only if they were given up on, or if later ones are held. Ledgers that retention
+    dropped are not missing, since readers had them before. Call it under the publish lock, before recording the
+    coverage. `span` runs from the first new row's ledger to the last's.
+    """
+    query = """with had as (select coalesce(range_agg(ledgers), '{}') as ledgers from
+                            (select table_name, ledgers from lumen.coverage union all
+                             select table_name, ledgers from lumen.pruned) as either where table_name = %(table)s),
+               passable as (select ledgers from lumen.skipped where table_name in (%(table)s, %(raw)s) union all
+                            select int4multirange(int4range(0, coalesce(upper(ledgers), 0))) from had)
+               select %(span)s * range_agg(ledgers) - (select ledgers from had) from passable"""
+    late = scalar(connection, query, {"span": to_multirange(span), "table": spec.name, "raw": spec.raw_table})
+    for first, last in to_ranges(late):
+        record(connection, Rewind(spec.name, first, last, _named(contracts)))
+
+
+def record_listing(connection: Connection, listing: TableSpec, scope: Scope, declared: Iterable[TableSpec]) -> None:
+    """Rewinds the readers that filter on whether a row's contract is in the latest table `listing`, for the
+    contracts that a write of this scope has listed there."""
+    for spec in declared:
+        for lookup in spec.lookups:
+            if lookup.within == listing.name and lookup.by == "contract_id" and not spec.latest_of:
+                query = sql.SQL(
+                    """select min(first_ledger), max(last_ledger), array_agg(distinct contract_id) from lumen.summaries
+                       where table_name = {} and contract_id in (select {} from {} where {})"""
+                ).format(spec.name, sql.Identifier(lookup.key), physical(listing.name), scope.condition)
+                first, last, contracts = connection.execute(query).fetchall()[0]
+                if first:
+                    record(connection, Rewind(of_column(spec.name, lookup.name), first, last, _named(contracts)))
+
+
+def _named(contracts: Collection[str]) -> list[str] | None:
+    return sorted(contracts) if len(contracts) <= _MAX_CONTRACTS_NAMED else None
 
 
 def generation(connection: Connection) -> int:

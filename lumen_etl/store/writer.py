@@ -7,7 +7,7 @@ their coverage: as the segment itself if they are many, or merged into it if the
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from types import TracebackType
@@ -20,10 +20,12 @@ from lumen_etl.contracts.spec import Code
 from lumen_etl.contracts.timeline import Sighting
 from lumen_etl.errors import StoreError
 from lumen_etl.headers import Header
+from lumen_etl.ranges import Span
 from lumen_etl.store import chain, executables, latest, progress, rewinds, segments, specs, summaries
 from lumen_etl.store.comparison import Outcome
 from lumen_etl.store.coverage import OUTDATED, read_coverage, record_coverage, watched_ledgers
 from lumen_etl.store.database import Connection, Database, Lock, lock_for_transaction
+from lumen_etl.store.gaps import end_skips
 from lumen_etl.store.loading import EncodedRows, NewRows, RejectedRowsError, blaming
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
@@ -181,12 +183,7 @@ class SegmentWriter:
                 if declared[name].code_version != table.spec.code_version:
                     raise RejectedRowsError(name, f"another process moved it to version {declared[name].code_version}")
                 origin = source if source and table.spec in RAW_TABLES else PLUGIN_SOURCE
-                record_coverage(connection, name, scope, table.spec.code_version, origin)
-                if rewind := outcomes[name].rewind:
-                    rewinds.record(connection, rewind)
-                for follower in latest.followers(declared.values(), table.spec):
-                    with blaming(table.spec):
-                        latest.update(connection, follower, scope, self.segment.first, table.current_rows)
+                self._record_table(table, scope, origin, declared.values())
             if any(outcomes[spec.name].changed_at for spec in RAW_TABLES if spec.name in outcomes):
                 for name in declared.keys() - outcomes.keys() - {spec.name for spec in RAW_TABLES}:
                     for held in list(read_coverage(connection, name, scope.span).scopes(scope)):
@@ -198,6 +195,22 @@ class SegmentWriter:
                 connection.execute(segments.BRIEF_LOCK_WAIT)
             for table in self._tables.values():
                 table.attach()
+
+    def _record_table(self, table: Replacement, scope: Scope, origin: str, declared: Collection[TableSpec]) -> None:
+        """Records one table's coverage, tells its readers what changed behind them, and updates its latest tables."""
+        connection, spec, outcome = self._connection, table.spec, table.outcome
+        if outcome.rewind:
+            rewinds.record(connection, outcome.rewind)
+        if spec.public and outcome.rows:
+            contracts, firsts, lasts, *_ = (column.to_list() for column in self._rows[spec.name].summary)
+            rewinds.record_late_rows(connection, spec, Span(min(firsts), max(lasts)), contracts)
+        record_coverage(connection, spec.name, scope, spec.code_version, origin)
+        end_skips(connection, spec, scope.span)
+        for follower in latest.followers(declared, spec):
+            with blaming(spec):
+                latest.update(connection, follower, scope, self.segment.first, table.current_rows)
+            if outcome.rewind or (outcome.rows and not outcome.redone):
+                rewinds.record_listing(connection, follower, scope, declared)
 
     def _record_code(self, scope: Scope, emitters: Iterable[str]) -> None:
         specs.record_specs(self._connection, self._codes.values())

@@ -97,9 +97,10 @@ def _status(reader: Reader) -> Row:
     for spec in sorted(reader.tables.values(), key=lambda spec: (spec.name != "events", spec.name)) if whole else ():
         assert whole
         standing = reader.standing(spec)
-        parts = {"held": standing.complete, "skipped": standing.skipped, "gap": standing.gaps}
+        held = standing.states.held
+        parts = {"held": held, "skipped": standing.states.skipped, "gap": standing.gaps}
         drawn = {kind: charts.pieces(ranges, whole)[:_MAX_PIECES] for kind, ranges in parts.items()}
-        coverage.append({"spec": spec, "pieces": drawn, "held": standing.complete.size, "missing": standing.gaps.size})
+        coverage.append({"spec": spec, "pieces": drawn, "held": held.size, "missing": standing.gaps.size})
     contracts = events.contracts(reader, ContractPaging(limit=_CONTRACTS_SHOWN)).rows
     known = storage.tokens(reader, {row["contract_id"] for row in contracts})
     return {

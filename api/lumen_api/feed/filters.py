@@ -14,7 +14,7 @@ from lumen_api.parameters import checked_contract
 from lumen_api.queries import events
 from lumen_api.queries.tables import FILTER_TYPES
 from lumen_api.replies import Row
-from lumen_etl.store import locators
+from lumen_etl.store import locators, rewinds
 from lumen_etl.store.paging import is_storable
 from lumen_etl.store.scanning import Search
 from lumen_etl.store.tables import EVENTS, Column, Kind, TableSpec, feed_name
@@ -38,6 +38,8 @@ class Filter:
     def __init__(self, spec: TableSpec, wanted: Mapping[str, Any], label: str | None = None) -> None:
         self.spec, self.label = spec, label
         self.tests: list[Callable[[Row], bool]] = []
+        self.rewound_names = {spec.name}
+        """The names under which rewinds that can change its rows are logged."""
         columns = {feed_name(spec, c.name): c for c in spec.own_columns if c.kind in FILTER_TYPES}
         known = ["contract_id", *columns, *([*_TOPICS, "param"] if spec == EVENTS else [])]
         if unknown := [key for key in wanted if key not in known]:
@@ -68,6 +70,8 @@ class Filter:
         if column in self.spec.columns:
             self.search.conditions.append(f'"{column.name}" = any(%s)')
             self.search.parameters.append(values)
+        else:
+            self.rewound_names.add(rewinds.of_column(self.spec.name, column.name))
         if column.name in self.spec.located_columns:
             self.search.terms.append([locators.column_key(self.spec.name, column.name, v, None) for v in values])
         elif self.spec == EVENTS and key == "event_name":
@@ -94,7 +98,11 @@ class Filter:
     def _require_param(self, wanted: Any) -> None:
         if not isinstance(wanted, dict):
             raise BadRequestError("param: expected a JSON object")
-        self.tests.append(lambda row: events.has_param(row["enriched"], wanted))
+        self.require_any_param([wanted])
+
+    def require_any_param(self, alternatives: Sequence[dict[str, Any]]) -> None:
+        self.rewound_names.add(rewinds.ENRICHMENT)
+        self.tests.append(lambda row: any(events.has_param(row["enriched"], wanted) for wanted in alternatives))
 
 
 def _listed(key: str, given: Any) -> list[Any]:
@@ -124,6 +132,11 @@ class Query:
         """In the order that the tables' rows take within one event."""
         names = sorted({own.spec.name for own in self.filters})
         return {name: [own for own in self.filters if own.spec.name == name] for name in names}
+
+    @cached_property
+    def by_rewound_name(self) -> dict[str, list[Filter]]:
+        names = sorted({name for own in self.filters for name in own.rewound_names})
+        return {name: [own for own in self.filters if name in own.rewound_names] for name in names}
 
     @classmethod
     def of(

@@ -12,7 +12,7 @@ from lumen_api.replies import Row
 from lumen_etl.cursors import ANY_DATABASE, Cursor
 from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
 from lumen_etl.store import rewinds
-from lumen_etl.store.frontier import Frontier, Ground
+from lumen_etl.store.frontier import Frontier, Missing, Policy, ReadableLedgers
 
 MAX_ROWS = 1000
 
@@ -21,12 +21,16 @@ MAX_ROWS = 1000
 class Voided:
     """What rewinds have done to the rows behind a cursor."""
 
-    ledgers: Span
-    """From the first that changed to the last."""
+    ledgers: Ranges
+    """Those that changed."""
     is_reset: bool
     depth: int
     kept: Cursor
     """The same place, for a reader that takes the news and goes on."""
+
+    @property
+    def first(self) -> int:
+        return next(iter(self.ledgers)).first
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,10 @@ class Page:
     tip: int
     rows: list[Row] = field(default_factory=list)
     has_more: bool = False
-    hole: Span | None = None
-    skipped: Sequence[Span] = ()
+    hole: Missing | None = None
+    """The ledgers that the reader must wait for."""
+    skipped: Sequence[Missing] = ()
+    """The missing ledgers that this page passed."""
     rewind: Voided | None = None
 
 
@@ -47,8 +53,8 @@ def frontier_of(reader: Reader, query: Query) -> Frontier:
     return reader.remembered(key, lambda: Frontier.read(reader.connection, specs))
 
 
-def ground_of(frontier: Frontier, query: Query) -> Ground:
-    return Ground.shared_by([frontier.ground(own.spec.name, own.search.contracts) for own in query.filters])
+def readable(frontier: Frontier, query: Query, policy: Policy = Policy.STRICT) -> ReadableLedgers:
+    return frontier.readable(((own.spec.name, own.search.contracts) for own in query.filters), policy)
 
 
 def at_tip(reader: Reader, query: Query) -> Cursor | None:
@@ -61,33 +67,45 @@ def bare(row: Row) -> Row:
     return {name: value for name, value in row.items() if name not in ("cursor", "row_id")}
 
 
-def read(reader: Reader, query: Query, cursor: Cursor | None, last: int = LAST_LEDGER, limit: int = MAX_ROWS) -> Page:
+def read(
+    reader: Reader,
+    query: Query,
+    cursor: Cursor | None,
+    last: int = LAST_LEDGER,
+    limit: int = MAX_ROWS,
+    policy: Policy = Policy.STRICT,
+) -> Page:
     while True:
         try:
-            return _read(reader, frontier_of(reader, query), query, cursor, last, limit)
+            frontier = frontier_of(reader, query)
+            return _read(reader, frontier, readable(frontier, query, policy), query, cursor, last, limit)
         except OvertakenError:
             reader.forget()
 
 
-def _read(reader: Reader, frontier: Frontier, query: Query, cursor: Cursor | None, last: int, limit: int) -> Page:
-    ground = ground_of(frontier, query)
+def _read(
+    reader: Reader,
+    frontier: Frontier,
+    ledgers: ReadableLedgers,
+    query: Query,
+    cursor: Cursor | None,
+    last: int,
+    limit: int,
+) -> Page:
     if cursor is None:
-        if ground.start is None:
+        if ledgers.start is None:
             return Page(None, frontier.tip)
-        cursor = Cursor.before(ground.start)
+        cursor = Cursor.before(ledgers.start)
     elif cursor.database != ANY_DATABASE:
         if cursor.database != frontier.database or cursor.generation > frontier.generation:
             raise BadRequestError("cursor: it is from another network or database")
-        if cursor.generation < frontier.generation and (page := _rewound(reader, frontier, query, ground, cursor)):
+        if cursor.generation < frontier.generation and (page := _rewound(reader, frontier, query, ledgers, cursor)):
             return page
     cursor = frontier.issue(cursor)
     if cursor.ledger > last:
         return Page(cursor, frontier.tip)
-    if (island := ground.passable.span_of(cursor.ledger)) is None:
-        if cursor.ledger < frontier.retention_floor:
-            floor = frontier.retention_floor
-            raise CursorExpiredError(f"retention has dropped the ledgers below {floor}", oldest_ledger=floor)
-        return Page(cursor, frontier.tip, hole=frontier.hole_at(ground, cursor.ledger))
+    if (island := ledgers.readable.span_of(cursor.ledger)) is None:
+        return _at_missing_ledger(frontier, ledgers, cursor, last)
 
     end = min(island.last, last)
     found, through = _merged(reader, frontier, query, cursor, end, cursor.served + limit)
@@ -95,14 +113,28 @@ def _read(reader: Reader, frontier: Frontier, query: Query, cursor: Cursor | Non
     following = after if len(rows) == limit else cursor.moved_to(through + 1)
     if query.fields:
         rows = [{name: value for name, value in row.items() if name in query.fields} for row in rows]
+    hole = ledgers.missing_at(end + 1) if following.ledger > end < last else None
+    can_pass = bool(hole and ledgers.passable_at(end + 1))
+    skipped = ledgers.states.skipped and ledgers.states.skipped & Ranges([(cursor.ledger, following.last_entered)])
     return Page(
         following,
         frontier.tip,
         rows,
-        has_more=following.ledger <= end,
-        hole=frontier.hole_at(ground, end + 1) if following.ledger > end < last else None,
-        skipped=list(ground.skipped & Ranges([(cursor.ledger, following.last_entered)])) if ground.skipped else (),
+        has_more=following.ledger <= end or can_pass,
+        hole=None if can_pass else hole,
+        skipped=[Missing(span, "skipped") for span in skipped],
     )
+
+
+def _at_missing_ledger(frontier: Frontier, ledgers: ReadableLedgers, cursor: Cursor, last: int) -> Page:
+    """Passing missing ledgers is a page of its own, so that no row's cursor gets beyond them unannounced."""
+    if passed := ledgers.passable_at(cursor.ledger):
+        span = Span(cursor.ledger, min(passed.ledgers.last, last))
+        skipped = [Missing(span, passed.reason)]
+        return Page(cursor.moved_to(span.last + 1), frontier.tip, has_more=span.last < last, skipped=skipped)
+    if cursor.ledger < (floor := frontier.retention_floor):
+        raise CursorExpiredError(f"retention has dropped the ledgers below {floor}", oldest_ledger=floor)
+    return Page(cursor, frontier.tip, hole=ledgers.missing_at(cursor.ledger))
 
 
 def _merged(
@@ -132,21 +164,23 @@ def _numbered(found: list[Placed], cursor: Cursor, limit: int) -> tuple[list[Row
     return list(map(itemgetter(2), given)), cursor.moved_to(ledger, position, served)
 
 
-def _rewound(reader: Reader, frontier: Frontier, query: Query, ground: Ground, cursor: Cursor) -> Page | None:
+def _rewound(reader: Reader, frontier: Frontier, query: Query, ledgers: ReadableLedgers, cursor: Cursor) -> Page | None:
     def concerns(rewind: rewinds.Rewind) -> bool:
-        wanted = [own.search.contracts for own in query.by_table[rewind.table]]
+        wanted = [own.search.contracts for own in query.by_rewound_name[rewind.table]]
         is_ours = rewind.contracts is None or any(not some or some.intersection(rewind.contracts) for some in wanted)
         return rewind.is_reset or (
             is_ours and max(rewind.first, cursor.origin) <= min(rewind.last, cursor.last_entered)
         )
 
-    asked = cursor.generation, frontier.generation, tuple(query.by_table)
+    asked = cursor.generation, frontier.generation, tuple(query.by_rewound_name)
     since = reader.remembered(("rewinds", asked), lambda: rewinds.between(reader.connection, *asked))
     if not (pending := list(filter(concerns, since))):
         return None
-    is_reset = any(rewind.is_reset for rewind in pending)
-    first = FIRST_LEDGER if is_reset else max(min(rewind.first for rewind in pending), cursor.origin)
-    ledgers = Span(first, max(min(max(rewind.last for rewind in pending), cursor.last_entered), first))
+    if is_reset := any(rewind.is_reset for rewind in pending):
+        changed = Ranges([(FIRST_LEDGER, max(cursor.last_entered, FIRST_LEDGER))])
+    else:
+        changed = Ranges((one.first, one.last) for one in pending) & Ranges([(cursor.origin, cursor.last_entered)])
+    first = next(iter(changed)).first
     depth = cursor.last_entered - max(first, cursor.origin) + 1
-    resumed = None if is_reset or first == ground.start == cursor.origin else frontier.issue(cursor.moved_to(first))
-    return Page(resumed, frontier.tip, has_more=True, rewind=Voided(ledgers, is_reset, depth, frontier.issue(cursor)))
+    resumed = None if is_reset or first == ledgers.start == cursor.origin else frontier.issue(cursor.moved_to(first))
+    return Page(resumed, frontier.tip, has_more=True, rewind=Voided(changed, is_reset, depth, frontier.issue(cursor)))

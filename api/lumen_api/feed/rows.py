@@ -50,7 +50,7 @@ def matching(
         through = step.through
         if len(found) >= count or (through >= span.first and time.monotonic() > deadline):
             break
-    if not frontier.still_holds(reader.connection):
+    if not frontier.still_holds(reader.connection, spec.name, span):
         raise OvertakenError
     return found, through
 
@@ -64,7 +64,7 @@ def _shared(reader: Reader, frontier: Frontier, spec: TableSpec, span: Span) -> 
         for step in _scan(reader, spec, [Search()]).steps(span, 0, _MAX_SHARED_ROWS):
             if len(found := found + step.rows) >= _MAX_SHARED_ROWS:
                 return {}
-        if not frontier.still_holds(reader.connection):
+        if not frontier.still_holds(reader.connection, spec.name, span):
             raise OvertakenError
         shared: dict[str | None, list[Any]] = defaultdict(list, {None: list(enumerate(_spelled(reader, spec, found)))})
         for entry in shared[None]:

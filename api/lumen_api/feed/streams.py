@@ -14,6 +14,7 @@ from lumen_api.feed import pages
 from lumen_api.feed.filters import Query
 from lumen_api.feed.pages import Page
 from lumen_etl.cursors import Cursor
+from lumen_etl.store.frontier import Policy
 
 HEARTBEAT_SECS = 5
 KEEP_ALIVE = b": keep-alive\n\n"
@@ -51,9 +52,9 @@ def stream(
     heartbeat_secs: float = HEARTBEAT_SECS,
     opening: bytes = KEEP_ALIVE,
 ) -> Response:
-    """It takes no row back: after a rewind it goes on from where it is."""
+    """It takes no row back: after a rewind it goes on from where it is. It passes ledgers that nobody asked for."""
     server, keeper = backend(), gate()
-    server.read(pages.read, query, start, limit=1)  # A bad cursor gets an ordinary error.
+    server.read(pages.read, query, start, limit=1, policy=Policy.PASS_HOLES)  # A bad cursor gets an ordinary error.
 
     def chunks() -> Iterator[bytes]:
         cursor, due = start, time.monotonic() + heartbeat_secs
@@ -62,7 +63,7 @@ def stream(
             while not server.is_closed:
                 seen = server.commits.count
                 keeper.confirm()
-                page = server.read(pages.read, query, cursor)
+                page = server.read(pages.read, query, cursor, policy=Policy.PASS_HOLES)
                 cursor = page.rewind.kept if page.rewind and not page.rewind.is_reset else page.cursor
                 if (chunk := b"".join(frames(page))) or time.monotonic() >= due:
                     due = time.monotonic() + heartbeat_secs

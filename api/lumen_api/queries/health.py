@@ -8,18 +8,22 @@ from lumen_etl import __version__
 from lumen_etl.networks import SIMULATED_PASSPHRASE
 from lumen_etl.ranges import Ranges
 from lumen_etl.store.progress import read_progress
+from lumen_etl.store.status import hole_advice
 
 _DEGRADED_LAG, _DEGRADED_AGE_SECS = 100, 120
-_GAPS_SHOWN = 20
+_RANGES_SHOWN = 20
 
 
-def gaps_by_table(reader: Reader) -> dict[str, Ranges]:
-    return reader.remembered("gaps", lambda: {name: reader.standing(spec).gaps for name, spec in reader.tables.items()})
-
-
-def _all_gaps(reader: Reader) -> dict[str, Any]:
-    gaps = Ranges.union(gaps_by_table(reader).values())
-    return {"gap_ledgers": gaps.size, "gaps": shown_ranges(gaps)[:_GAPS_SHOWN]}
+def _missing_ledgers(reader: Reader) -> dict[str, Any]:
+    standings = [reader.standing(spec) for spec in reader.tables.values()]
+    gaps, holes = Ranges.union(own.gaps for own in standings), Ranges.union(own.holes for own in standings)
+    return {
+        "gap_ledgers": gaps.size,
+        "gaps": shown_ranges(gaps)[:_RANGES_SHOWN],
+        "hole_ledgers": holes.size,
+        "holes": shown_ranges(holes)[:_RANGES_SHOWN],
+        "notices": list(filter(None, [hole_advice(holes)])),
+    }
 
 
 def read_health(reader: Reader) -> dict[str, Any]:
@@ -32,7 +36,7 @@ def read_health(reader: Reader) -> dict[str, Any]:
         "version": __version__,
         "commit": None,
         "build_time": None,
-        **reader.remembered("all gaps", lambda: _all_gaps(reader)),
+        **reader.remembered("missing ledgers", lambda: _missing_ledgers(reader)),
     }
     if progress.seconds_since_advance is not None:
         degraded = progress.lag >= _DEGRADED_LAG or progress.seconds_since_advance > _DEGRADED_AGE_SECS

@@ -172,7 +172,8 @@ def _described(reader: Reader, spec: TableSpec) -> Row:
             for contract in contracts
         ],
         "gaps": shown_ranges(standing.gaps),
-        "skipped": shown_ranges(standing.skipped),
+        "skipped": shown_ranges(standing.states.skipped),
+        "holes": shown_ranges(standing.holes),
     }
 
 

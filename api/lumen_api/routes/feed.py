@@ -126,9 +126,10 @@ def _news(page: Page) -> Row:
         "has_more": page.has_more,
         "scanned_ledger": page.cursor and page.cursor.ledger - 1,
         "tip_ledger": page.tip or None,
-        "hole": page.hole and shown_ranges([page.hole])[0],
-        "skipped": shown_ranges(page.skipped),
-        "rewind": rewind and {"ledger": rewind.ledgers.first, "depth": rewind.depth, "reset": rewind.is_reset},
+        "hole": page.hole and shown_ranges([page.hole.ledgers])[0],
+        "hole_reason": page.hole and page.hole.reason,
+        "skipped": shown_ranges(passed.ledgers for passed in page.skipped),
+        "rewind": rewind and {"ledger": rewind.first, "depth": rewind.depth, "reset": rewind.is_reset},
     }
 
 

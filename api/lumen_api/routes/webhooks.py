@@ -30,6 +30,7 @@ from lumen_api.webhooks.terms import Terms
 from lumen_etl.cursors import Cursor
 from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
 from lumen_etl.store.database import Connection
+from lumen_etl.store.frontier import Policy
 
 T = TypeVar("T")
 
@@ -86,6 +87,10 @@ def _own(webhook_id: str, work: Callable[[Subscription], T]) -> T:
     return backend().write(run)
 
 
+def _shown(subscription: Row) -> Response:
+    return reply(backend().read(subscriptions.with_indexing, subscription))
+
+
 def _checked(terms: Terms) -> Query:
     """Names are checked at each send. An address can be refused now."""
     with suppress(ValueError):
@@ -105,7 +110,7 @@ def create(body: NewWebhook) -> Response:
     """Subscribes. The secret is shown only now."""
     terms, server = Terms.model_validate(body.model_dump(exclude={"since"})), backend()
     start = server.read(subscriptions.starting_point, _checked(terms), body.since)
-    return reply(server.write(subscriptions.create, g.key.owner, terms, start, server.webhook_box))
+    return _shown(server.write(subscriptions.create, g.key.owner, terms, start, server.webhook_box))
 
 
 @routes.get("/webhooks")
@@ -113,7 +118,8 @@ def create(body: NewWebhook) -> Response:
 @routes.output(shapes.Webhooks)
 def listed() -> Response:
     """This key's subscriptions, newest first."""
-    return reply(backend().write(subscriptions.listed, g.key.owner))
+    found = backend().write(subscriptions.listed, g.key.owner)
+    return reply(backend().read(lambda reader: [subscriptions.with_indexing(reader, own) for own in found]))
 
 
 @routes.get("/webhooks/<webhook_id>")
@@ -121,7 +127,7 @@ def listed() -> Response:
 @routes.output(shapes.Webhook)
 def show(webhook_id: str) -> Response:
     """One subscription."""
-    return reply(_own(webhook_id, Subscription.shown))
+    return _shown(_own(webhook_id, Subscription.shown))
 
 
 @routes.patch("/webhooks/<webhook_id>")
@@ -140,7 +146,7 @@ def change(webhook_id: str, body: Changes) -> Response:
             _checked(terms)
         return subscription.change(terms, body.active)
 
-    return reply(_own(webhook_id, apply))
+    return _shown(_own(webhook_id, apply))
 
 
 @routes.delete("/webhooks/<webhook_id>")
@@ -193,7 +199,7 @@ def replay(webhook_id: str, body: Replay) -> Response:
     def start(reader: Reader, terms: Terms) -> Cursor:
         query = terms.query(reader.tables)
         frontier = pages.frontier_of(reader, query)
-        if missing := Ranges([span]) - pages.ground_of(frontier, query).passable:
+        if missing := Ranges([span]) - pages.readable(frontier, query, Policy.PASS_HOLES).readable:
             raise NotIndexedError(f"ledgers {missing} are not indexed")
         return frontier.issue(Cursor.before(span.first))
 

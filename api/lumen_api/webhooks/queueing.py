@@ -25,9 +25,10 @@ from lumen_api.webhooks import deliveries
 from lumen_api.webhooks.subscriptions import add_cursor
 from lumen_api.webhooks.terms import Terms
 from lumen_etl.cursors import Cursor
-from lumen_etl.ranges import LAST_LEDGER
+from lumen_etl.ranges import LAST_LEDGER, Span
 from lumen_etl.store import executables, progress, rewinds
 from lumen_etl.store.database import Connection, Lock, scalar
+from lumen_etl.store.frontier import Missing, Policy
 from lumen_etl.store.tables import EVENTS
 
 _log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ MAX_PENDING = 20_000  # Beyond it a subscription keeps its place and waits, so a
 _CATCH_UP_SECS = 0.05
 _ROWS_PER_INSERT = 5_000
 _SPEC_WAIT_SECS = _REST_SECS = 30
-_PLACES = f"""select place.id, own.id, terms::text, cursor, to_ledger, created_at
+_PLACES = f"""select place.id, own.id, terms::text, cursor, to_ledger, created_at, overtaken_at is not null
               from lumen.subscriptions as own join lumen.subscription_cursors as place on subscription_id = own.id
               where (active or auto_disabled_at is not null) and {deliveries.HAS_A_KEY}"""
 _FIRST_LIVE = """select least(followed_from, (select sequence from lumen.ledgers
@@ -53,6 +54,8 @@ class _Place(NamedTuple):
     cursor: Cursor | None
     last: int | None
     created_at: datetime
+    is_overtaken: bool
+    """Retention is waiting for it."""
 
 
 class _TooSoonError(Exception):
@@ -76,7 +79,7 @@ class Queuer:
                 return False
             near = (progress.read_progress(connection).last_ledger or 0) - SHARED_LEDGERS
             places = [
-                _Place(row[0], row[1], row[2], row[3] and Cursor.parse(row[3]), row[4], row[5])
+                _Place(row[0], row[1], row[2], row[3] and Cursor.parse(row[3]), *row[4:])
                 for row in connection.execute(_PLACES, binary=True)
             ]
             if len(self._queries) > 2 * len(places):
@@ -144,14 +147,16 @@ class Queuer:
             if (first := scalar(connection, _FIRST_LIVE, [place.created_at])) is None:
                 return [], None, False
             cursor = Cursor.before(first)
-        table = query.filters[0].spec.name
+        table, floor = query.filters[0].spec.name, pages.frontier_of(reader, query).retention_floor
+        # Waiting at a gap under retention would lose the rows after it. If it is filled, a rewind brings its own.
+        policy = Policy.PASS_GAPS if place.is_overtaken or cursor.ledger < floor else Policy.PASS_HOLES
         try:
-            page = pages.read(reader, query, cursor, place.last or LAST_LEDGER)
+            page = pages.read(reader, query, cursor, place.last or LAST_LEDGER, policy=policy)
         except CursorExpiredError:
             floor = pages.frontier_of(reader, query).retention_floor
-            return [_notice("skipped", table, cursor.ledger, floor - 1)], cursor.moved_to(floor), True
+            return [_skipped(table, Missing(Span(cursor.ledger, floor - 1), "pruned"))], cursor.moved_to(floor), True
         if (rewind := page.rewind) is None:
-            skipped = [_notice("skipped", table, *span) for span in page.skipped]
+            skipped = [_skipped(table, passed) for passed in page.skipped]
             return [*skipped, *self._messages(reader, terms, page)], page.cursor, page.has_more
         if rewind.is_reset:
             if place.last:
@@ -159,9 +164,13 @@ class Queuer:
             # If only the table was dropped, the chain goes on, and what a rebuild brings back is history.
             since = rewinds.between(connection, cursor.generation, rewind.kept.generation, [EVENTS.name])
             is_new_chain = any(one.is_reset for one in since)
-            return [_notice("reset", table, *rewind.ledgers)], None if is_new_chain else rewind.kept, True
-        add_cursor(connection, place.subscription, rewind.kept.moved_to(rewind.ledgers.first), rewind.ledgers.last)
-        return [_notice("rewind", table, *rewind.ledgers)], rewind.kept, True
+            notices = [_notice("reset", table, span) for span in rewind.ledgers]
+            return notices, None if is_new_chain else rewind.kept, True
+        for span in rewind.ledgers:
+            # A replay starts its own reading, so that rewinds of earlier ledgers reach only the live cursor.
+            replay = rewind.kept.moved_to(span.first)._replace(origin=span.first)
+            add_cursor(connection, place.subscription, replay, span.last)
+        return [_notice("rewind", table, span) for span in rewind.ledgers], rewind.kept, True
 
     def _messages(self, reader: Reader, terms: Terms, page: Page) -> Iterator[Message]:
         for row in page.rows:
@@ -186,5 +195,10 @@ class Queuer:
                 yield "contract.upgraded", {"type": "contract.upgraded", "contract_id": contract, **entry}
 
 
-def _notice(kind: str, table: str, first: int, last: int) -> Message:
-    return f"feed.{kind}", {"type": f"feed.{kind}", "table": table, "from_ledger": first, "to_ledger": last}
+def _notice(kind: str, table: str, span: Span, **details: str) -> Message:
+    body = {"type": f"feed.{kind}", "table": table, "from_ledger": span.first, "to_ledger": span.last, **details}
+    return f"feed.{kind}", body
+
+
+def _skipped(table: str, passed: Missing) -> Message:
+    return _notice("skipped", table, passed.ledgers, reason=passed.reason)

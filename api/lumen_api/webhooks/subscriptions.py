@@ -12,10 +12,11 @@ from nacl.secret import SecretBox
 from psycopg.rows import dict_row
 from pydantic import TypeAdapter, ValidationError
 
-from lumen_api.errors import BadRequestError, NotFoundError
+from lumen_api.errors import ApiError, BadRequestError, NotFoundError
 from lumen_api.feed import pages
 from lumen_api.feed.filters import Query
 from lumen_api.parameters import Time
+from lumen_api.queries.tables import shown_ranges
 from lumen_api.reader import Reader
 from lumen_api.replies import Row
 from lumen_api.webhooks.deliveries import DELIVERIES_CHANNEL
@@ -24,6 +25,7 @@ from lumen_etl.cursors import Cursor
 from lumen_etl.ranges import Span
 from lumen_etl.store import chain
 from lumen_etl.store.database import Connection, scalar
+from lumen_etl.store.frontier import Policy
 from lumen_etl.store.paging import Selection
 
 SUBSCRIPTIONS_CHANNEL = "lumen_subscriptions"
@@ -53,15 +55,36 @@ def starting_point(reader: Reader, query: Query, since: str | None) -> Cursor | 
             "select greatest(chain_tip, follower_next - 1) from lumen.progress where follower_next is not null",
         )
         return frontier.issue(Cursor.before(max(tip, frontier.newest) + 1)) if tip else None
-    first = _first_ledger_and_position(reader, query, since.strip().lower())
-    start = max(pages.ground_of(frontier, query).start or 0, frontier.retention_floor)
-    ledger, position = max(first, (start, 0))
+    if re.fullmatch("[0-9]{1,10}", since := since.strip().lower()):
+        # Ledgers from there on that are indexed only later are sent then.
+        return frontier.issue(Cursor.before(max(int(since), frontier.retention_floor)))
+    start = max(pages.readable(frontier, query).start or 0, frontier.retention_floor)
+    ledger, position = max(_first_ledger_and_position(reader, query, since), (start, 0))
     return frontier.issue(Cursor.before(ledger)._replace(position=position)) if ledger else None
 
 
+def with_indexing(reader: Reader, shown: Row) -> Row:
+    """Adds what keeps rows from a subscription: contracts that are not indexed, and the ledgers that it waits at."""
+    try:
+        query = _terms_of(shown).query(reader.tables)
+    except ApiError:  # Its table or column has been dropped.
+        return shown | {"not_indexed": [], "waiting_for": None}
+    frontier, (own,) = pages.frontier_of(reader, query), query.filters
+    standing, ledgers = frontier.standings[own.spec.name], pages.readable(frontier, query, Policy.PASS_HOLES)
+    states = {contract: standing.states_of(contract).state_of(frontier.newest) for contract in own.search.contracts}
+    next_ledger = shown["next_ledger"]
+    missing = next_ledger and not ledgers.passable_at(next_ledger) and ledgers.missing_at(next_ledger)
+    return shown | {
+        "not_indexed": sorted(contract for contract, state in states.items() if state in (None, "unrequested")),
+        "waiting_for": shown_ranges([missing.ledgers])[0] if missing else None,
+    }
+
+
+def _terms_of(shown: Row) -> Terms:
+    return Terms.model_validate({name: value for name, value in shown.items() if name in Terms.model_fields})
+
+
 def _first_ledger_and_position(reader: Reader, query: Query, since: str) -> tuple[int, int]:
-    if re.fullmatch("[0-9]{1,10}", since):
-        return int(since), 0
     if (match := re.fullmatch("last +([0-9]{1,5})", since)) and 0 < (count := int(match[1])) <= MAX_LAST_ROWS:
         spec, search = query.filters[0].spec, query.filters[0].search
         only = next(iter(search.contracts)) if len(search.contracts) == 1 else None
@@ -114,7 +137,7 @@ class Subscription:
         raise NotFoundError("no such webhook")
 
     def terms(self) -> Terms:
-        return Terms.model_validate({name: value for name, value in self.shown().items() if name in Terms.model_fields})
+        return _terms_of(self.shown())
 
     def _set(self, assignments: str, *values: Any) -> None:
         self.connection.execute(f"update lumen.subscriptions set {assignments} where id = %s", [*values, self.id])

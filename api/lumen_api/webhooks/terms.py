@@ -1,6 +1,5 @@
 """What a subscription asks for."""
 
-from functools import partial
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -8,8 +7,6 @@ from pydantic import AfterValidator, ConfigDict, Field, HttpUrl, TypeAdapter, mo
 
 from lumen_api.feed.filters import Query, Tables
 from lumen_api.parameters import Parameters
-from lumen_api.queries.events import has_param
-from lumen_api.replies import Row
 from lumen_etl.store.paging import is_storable
 from lumen_etl.store.tables import EVENTS
 
@@ -60,7 +57,9 @@ class Terms(Parameters):
 
     def query(self, declared: Tables) -> Query:
         where: dict[str, Any] = dict(self.filter or {})
-        named = {key: where.pop(key) for key in list(where) if self.kind == "event" and not _is_topic(key)}
+        named: dict[str, Any] = {
+            key: where.pop(key) for key in list(where) if self.kind == "event" and not _is_topic(key)
+        }
         if self.kind == "upgrade":
             where |= {"event_type": "system", "event_name": "executable_update"}
         for key, one, several in (
@@ -70,15 +69,12 @@ class Terms(Parameters):
             if values := [*([] if one is None else [one]), *(several or [])]:
                 where[key] = values
         query = Query.of(declared, [self.table or EVENTS.name], where)
-        query.filters[0].tests += [partial(_has_any, name, wanted) for name, wanted in named.items()]
+        for name, wanted in named.items():
+            choices = wanted if isinstance(wanted, list) else [wanted]
+            # A wide integer is a string in `enriched`.
+            spellings = (*choices, *(str(value) for value in choices if type(value) is int))
+            query.filters[0].require_any_param([{name: value} for value in spellings])
         return query
-
-
-def _has_any(name: str, wanted: Any, event: Row) -> bool:
-    """A wide integer is a string in `enriched`."""
-    values = wanted if isinstance(wanted, list) else [wanted]
-    spellings = (*values, *(str(value) for value in values if type(value) is int))
-    return any(has_param(event["enriched"], {name: value}) for value in spellings)
 
 
 def _is_topic(key: str) -> bool:
