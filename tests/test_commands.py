@@ -128,7 +128,7 @@ def test_follow_mirrors_prunes_and_starts_over_after_a_reset(site):
     chain, reborn = simulated_chain(64), simulated_chain(10, genesis_time=1_900_000_000)
     with DevRpc(chain) as rpc:
         with site.background("follow", "--rpc", rpc.url, start_ledger=2, retention_ledgers=40) as follower:
-            wait_until(lambda: "at the tip" in follower.log() and green(site, "transfers") == [40])
+            wait_until(lambda: "at the tip" in follower.log() and green(site, "transfers") == [20, 40])
             chain.close_empty(15)
             wait_until(lambda: green(site, "transfers") == green(site, "nft_owners") == [40, 60])
             wait_until(

@@ -100,7 +100,7 @@ class Event(Placed):
     decoded_value: Any
     event_name: str | None
     enriched: Enriched | None
-    in_successful_call: bool
+    in_successful_call: bool | None
     paging_token: str
     created_at: datetime
 

@@ -3,12 +3,11 @@
 import json
 from typing import Any
 
-from lumen_etl.ranges import Ranges
 from lumen_etl.settings import load_settings
 from lumen_etl.store.database import Lock, lock_holders, open_database
 from lumen_etl.store.progress import read_progress
 from lumen_etl.store.scope import EVERY_CONTRACT
-from lumen_etl.store.status import Standing, hole_advice, standings
+from lumen_etl.store.status import Standing, read_notices, standings
 
 _ENTRIES_SHOWN = 8
 
@@ -17,7 +16,7 @@ def show_status(*, as_json: bool) -> None:
     with open_database(load_settings()) as database, database.connect() as connection:
         progress, tables = read_progress(connection), standings(connection)
         following = bool(lock_holders(connection, Lock.FOLLOWER))
-    notices = list(filter(None, [hole_advice(Ranges.union(table.holes for table in tables))]))
+        notices = read_notices(connection, tables)
     if as_json:
         summary = {
             "network": database.network and database.network.name,

@@ -22,7 +22,7 @@ class Housekeeper(threading.Thread):
         self._retention = Retention(
             settings.retention_ledgers,
             pipeline.database.segment_ledgers,
-            172_800,
+            settings.retention_grace_secs,
             pipeline.catalog.everything,
         )
         self._wake = threading.Event()

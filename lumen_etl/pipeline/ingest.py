@@ -22,11 +22,12 @@ from lumen_etl.sources.base import Source, checked
 from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.rpc import RpcClient, TooOldError
 from lumen_etl.store import executables, progress, segments
+from lumen_etl.store.coverage import read_coverage
 from lumen_etl.store.database import Connection, Database, Lock, lock_holders
 from lumen_etl.store.loading import RejectedRowsError
 from lumen_etl.store.schema import declare_tables
 from lumen_etl.store.scope import Scope
-from lumen_etl.store.tables import EVENTS, RAW_TABLES
+from lumen_etl.store.tables import CHANGES, EVENTS, RAW_TABLES
 from lumen_etl.store.writer import InputsChangedError, SegmentWriter
 
 if TYPE_CHECKING:
@@ -128,7 +129,8 @@ class Pipeline:
             try:
                 span, source = Span(first, last), None
                 if step.from_source:
-                    source, span = self.sources.pick(span, with_state=job.with_state)
+                    with_state = job.with_state or self._has_state(Scope(span, step.scope.contracts))
+                    source, span = self.sources.pick(span, with_state=with_state)
                 piece = Scope(self._next_piece(span), step.scope.contracts)
                 first = self._write(piece, plugins, source, report, distrust=job.distrust) + 1
                 refusals = 0
@@ -142,6 +144,10 @@ class Pipeline:
                 self.sources.poll()
             except RejectedRowsError as error:
                 report.tables[error.table].error = PluginError(f"{error} (in ledgers {Span(first, last)})")
+
+    def _has_state(self, scope: Scope) -> bool:
+        """Rows that came from whole ledgers are redone from whole ledgers, since `getEvents` tells less."""
+        return any(read_coverage(self.connection, CHANGES.name, scope.span).scopes(scope))
 
     def _still_working(self, plugins: frozenset[str], report: Report) -> list[str]:
         for name in plugins:

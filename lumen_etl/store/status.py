@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from lumen_etl.ranges import FIRST_LEDGER, Ranges, Span
+from lumen_etl.store.chain import protocol_notice
 from lumen_etl.store.coverage import ALL_LEDGERS, Coverage, read_coverage, split_into_scopes, to_multirange, to_ranges
 from lumen_etl.store.database import Connection, Lock, lock_holders
 from lumen_etl.store.schema import declared_tables
@@ -182,6 +183,12 @@ def standings(connection: Connection) -> list[Standing]:
     with connection.transaction():
         connection.execute("set transaction isolation level repeatable read")
         return [Standing.read(connection, spec) for spec in declared_tables(connection).values() if spec.public]
+
+
+def read_notices(connection: Connection, tables: Sequence[Standing]) -> list[str]:
+    """What the operator should know, in sentences."""
+    notices = hole_advice(Ranges.union(table.holes for table in tables)), protocol_notice(connection)
+    return [notice for notice in notices if notice]
 
 
 def hole_advice(holes: Ranges) -> str | None:

@@ -8,7 +8,7 @@ from lumen_etl import __version__
 from lumen_etl.networks import SIMULATED_PASSPHRASE
 from lumen_etl.ranges import Ranges
 from lumen_etl.store.progress import read_progress
-from lumen_etl.store.status import hole_advice
+from lumen_etl.store.status import read_notices
 
 _DEGRADED_LAG, _DEGRADED_AGE_SECS = 100, 120
 _RANGES_SHOWN = 20
@@ -22,7 +22,7 @@ def _missing_ledgers(reader: Reader) -> dict[str, Any]:
         "gaps": shown_ranges(gaps)[:_RANGES_SHOWN],
         "hole_ledgers": holes.size,
         "holes": shown_ranges(holes)[:_RANGES_SHOWN],
-        "notices": list(filter(None, [hole_advice(holes)])),
+        "notices": read_notices(reader.connection, standings),
     }
 
 
