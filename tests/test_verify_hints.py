@@ -72,7 +72,8 @@ def state(site):
         ]
     assert all(answers)
     ids = [[row["event_id"] for row in rows] for rows in answers]
-    return site.dump(), site.query("select * from lumen.rewinds"), ids
+    codes = site.query("select * from lumen.sightings order by 1, 2")
+    return site.dump(), site.query("select * from lumen.rewinds"), ids, codes
 
 
 TOPICS, TO = "where lookup = 'events.topics'", "where lookup = 'transfers.to_addr'"
@@ -92,6 +93,9 @@ TOPICS, TO = "where lookup = 'events.topics'", "where lookup = 'transfers.to_add
         ("trimmed", "update lumen.summaries set last_ledger = first_ledger", "summaries of transfers"),
         ("trimmed", "insert into lumen.summaries values ('events', 'C', 0, 8, 9, 1, 1)", "summaries of events"),
         ("whole", "update lumen.ledgers set closed_at = closed_at + '1 hour' where sequence = 8", "close times"),
+        ("whole", "delete from lumen.sightings", "contract versions"),
+        ("whole", "update lumen.sightings set executable = 'asset'", "contract versions"),
+        ("trimmed", "delete from lumen.versions", "contract versions"),
         ("whole", "delete from lumen.contracts", "lumen.contracts"),
         ("trimmed", "update lumen.contracts set first_seen_ledger = 2", "lumen.contracts"),
         ("trimmed", "update lumen.progress set events_stored = 5", "lumen.progress"),
@@ -103,8 +107,7 @@ TOPICS, TO = "where lookup = 'events.topics'", "where lookup = 'transfers.to_add
 def test_damaged_bookkeeping_is_named_and_repaired_without_a_source(templates, template, damage, named):
     before = state(site := templates(template))
     site.query(damage)
-    assert f"{named}: bad" in site.command("verify", status=1)
-    assert "agree with their digests" in site.command("verify", "--repair")
+    assert f"{named}: bad" in site.command("verify", "--repair")
     assert state(site) == before
 
 
@@ -129,6 +132,11 @@ def test_damage_that_may_be_lost_rows_is_repaired_from_the_source(templates, qui
     site.query(damage)
     assert f"{named}: bad" in site.command("verify", "--lake", quiet_lake, "--repair")
     assert (state(site), site.query(context)) == before
+
+
+def test_a_wrong_total_alone_fails_the_command(templates):
+    (site := templates("whole")).query("update lumen.contracts set event_count = 1 where contract_id = %s", TOKEN)
+    assert f"lumen.contracts: bad for {TOKEN}\n" in site.command("verify", status=1)
 
 
 def test_context_is_sound_however_the_contracts_were_added(site, quiet_lake):

@@ -1,11 +1,13 @@
 """Checks and restores the bookkeeping that follows from the rows, and that decides which rows a query finds.
 
-That is locators, summaries, close times and totals. Restoring them needs no source, and changes no table's history.
+That is locators, summaries, close times, contracts' versions and totals. Restoring them needs no source, and changes
+no table's history.
 """
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from lumen_etl.pipeline import sighting_audit
 from lumen_etl.ranges import LAST_LEDGER, Ranges, Span
 from lumen_etl.store import audit, latest, locator_audit, locators, progress, segments, summaries, totals
 from lumen_etl.store.database import Connection, Lock, lock_for_transaction
@@ -22,6 +24,7 @@ def check(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, R
         found |= {f"locators of {lookup}": ledgers for lookup, ledgers in damaged.items()}
     if spec == EVENTS:
         found["close times"] = audit.mistimed(connection, segment)
+        found["contract versions"] = sighting_audit.ledgers_of(sighting_audit.unrecorded(connection, segment))
     return found
 
 
@@ -38,6 +41,10 @@ def restore(connection: Connection, spec: TableSpec, segment: Span) -> None:
         if mistimed := audit.mistimed(connection, segment):
             with _publishing(connection, segment):
                 audit.restore_times(connection, mistimed)
+        if unrecorded := sighting_audit.unrecorded(connection, segment):
+            with _publishing(connection, segment):
+                lock_for_transaction(connection, Lock.PUBLISH)
+                sighting_audit.restore(connection, unrecorded)
 
 
 def renew_checksum(connection: Connection, segment: Span) -> None:
