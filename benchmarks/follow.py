@@ -46,12 +46,19 @@ def at_the_tip(
     show(name, f"median {statistics.median(delays):.0f} ms, p99 {worst:.0f} ms of {len(delays)}; {rate:.1f} polls/s")
 
 
+def uncut_rpc(replay: LakeReplay) -> DevRpc:
+    """Cutting pages and reordering changes would spend the cores that the follower is measured on."""
+    rpc = DevRpc(replay, node_seed=None)
+    rpc.max_response_bytes = None
+    return rpc
+
+
 def live(home: Home, lake: Path, span: Span, options: argparse.Namespace) -> None:
     """The backfill's history ends where the follower began, in the same segment."""
     start = span.last - 400
     replay = LakeReplay(lake, closed=start - span.first + 1)
     with (
-        DevRpc(replay) as rpc,
+        uncut_rpc(replay) as rpc,
         home.running("follow", "--rpc", rpc.url, rpc_method=options.method),
         home.api(network=replay.network.passphrase) as api,
     ):
@@ -73,7 +80,7 @@ def live(home: Home, lake: Path, span: Span, options: argparse.Namespace) -> Non
 def catching_up(home: Home, lake: Path, span: Span, options: argparse.Namespace) -> None:
     replay = LakeReplay(lake, closed=1)
     with (
-        DevRpc(replay) as rpc,
+        uncut_rpc(replay) as rpc,
         home.running("follow", "--rpc", rpc.url, rpc_method=options.method),
         home.api(network=replay.network.passphrase) as api,
     ):

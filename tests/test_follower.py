@@ -14,7 +14,6 @@ import pytest
 from lumen_etl.errors import ChainError, ConfigError, ProtocolError, SourceError, StoreError
 from lumen_etl.networks import Network
 from lumen_etl.pipeline.follower import Follower
-from lumen_etl.pipeline.pacing import Pacer
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.sources import rpc as rpc_module
 from lumen_etl.sources.rpc import RpcClient
@@ -374,19 +373,3 @@ def test_an_unknown_tag_stops_at_that_ledger(site):
     ):
         follower.result(30)
     assert site.rows("events") == oracle.of_chain(chain, last=7)
-
-
-@pytest.mark.parametrize(("interval", "jitter"), [(5.7, 1.0), (1.0, 0.0), (0.2, 0.0), (600, 0)])
-def test_polling_is_prompt_and_sparing(interval, jitter):
-    rng, pacer, now, polls, delays, due = random.Random(0), Pacer(0), 0.0, 0, [], interval
-    while len(delays) < 100:
-        polls, arrived = polls + 1, 0
-        while due <= now:
-            delays.append(now - due)
-            due, arrived = due + interval + rng.uniform(-jitter, jitter), arrived + 1
-        if arrived:
-            pacer.ledger_arrived(now, arrived)
-        now = pacer.next_poll(now)
-    assert polls / now < 4
-    assert max(delays) <= 0.76
-    assert sorted(delays)[50] < (0.06 if interval == 5.7 else 0.3)

@@ -1,13 +1,14 @@
-"""When the follower polls: often around the time a ledger is due, seldom otherwise, and within a budget."""
+"""When the follower polls: once a second on average, saved up for the time when a ledger is due."""
 
 import statistics
 from collections import deque
 
-_AVERAGE_PER_SEC = 3.8
-_SAVED_POLLS, _SHORT_OF_POLLS = 40, 10
-# Waits around the expected close and away from it, and the same two when saved polls run short.
-_WAITS_SECS, _THRIFTY_WAITS_SECS = (0.06, 0.5), (0.12, 0.75)
-_OVERDUE_SECS = 30
+_USUAL_WAIT_SECS = 1.0
+_SHORTEST_WAIT_SECS = 0.35  # Public servers are reported to refuse three calls a second or more.
+_LONGEST_WAIT_SECS = 2.5  # This bounds the delay of a ledger that closes early.
+_MAX_SAVED_POLLS = 10
+# A ledger is due between these shares of the usual interval.
+_DUE_FROM, _DUE_UNTIL = 0.86, 1.5
 
 
 class Pacer:
@@ -15,7 +16,7 @@ class Pacer:
         self._intervals: deque[float] = deque(maxlen=9)
         self._arrived = self._polled = now
         self._seen_one = False
-        self._credit = 0.0
+        self._saved_polls = 1.0
 
     def ledger_arrived(self, now: float, count: int) -> None:
         if self._seen_one:
@@ -24,9 +25,14 @@ class Pacer:
 
     def next_poll(self, now: float) -> float:
         """Call it after each poll, with the time of that poll."""
-        self._credit = min(self._credit + (now - self._polled) * _AVERAGE_PER_SEC - 1, _SAVED_POLLS)
+        earned = (now - self._polled) / _USUAL_WAIT_SECS
+        self._saved_polls = min(self._saved_polls + earned - 1, _MAX_SAVED_POLLS)
         self._polled = now
-        eager, idle = _WAITS_SECS if self._credit > _SHORT_OF_POLLS else _THRIFTY_WAITS_SECS
-        until_due = self._arrived + 0.85 * statistics.median(self._intervals or [0]) - now
-        wait = min(max(until_due, eager), idle) if until_due > -_OVERDUE_SECS else idle
-        return now + max(wait, (1 - self._credit) / _AVERAGE_PER_SEC)
+        affordable = (1 - self._saved_polls) * _USUAL_WAIT_SECS
+        return now + max(self._ideal_wait(now - self._arrived), affordable)
+
+    def _ideal_wait(self, since_arrival: float) -> float:
+        interval = statistics.median(self._intervals or [0])
+        if since_arrival >= _DUE_UNTIL * interval:
+            return _USUAL_WAIT_SECS
+        return min(max(_DUE_FROM * interval - since_arrival, _SHORTEST_WAIT_SECS), _LONGEST_WAIT_SECS)
