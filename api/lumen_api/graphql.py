@@ -40,7 +40,7 @@ type Query {
 type ContractStat { contractId: String! eventCount: Long! firstSeenLedger: Int lastSeenLedger: Int }
 type Event {
   eventId: String! contractId: String! ledger: Int! ledgerClosedAt: DateTime! eventType: String! eventName: String
-  decodedTopics: JSON! decodedValue: JSON enriched: JSON txHash: String! inSuccessfulCall: Boolean!
+  decodedTopics: JSON! decodedValue: JSON enriched: JSON txHash: String! inSuccessfulCall: Boolean
 }
 type Transfer {
   eventId: String! contractId: String! fromAddr: String toAddr: String amount: String! ledger: Int!

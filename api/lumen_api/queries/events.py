@@ -49,7 +49,7 @@ class EventRow(msgspec.Struct, gc=False):
     decoded_value: msgspec.Raw
     event_name: str | None
     enriched: Enriched | msgspec.Raw | None
-    in_successful_call: bool
+    in_successful_call: bool | None
     paging_token: str
     created_at: datetime
 
