@@ -12,7 +12,10 @@ PASSPHRASES = {
     "testnet": "Test SDF Network ; September 2015",
     "futurenet": "Test SDF Future Network ; October 2022",
 }
-PUBLIC_LAKES = {"mainnet": "s3://aws-public-blockchain/v1.1/stellar/ledgers/pubnet"}
+PUBLIC_LAKES = {
+    "mainnet": "s3://aws-public-blockchain/v1.1/stellar/ledgers/pubnet",
+    "testnet": "s3://aws-public-blockchain/v1.1/stellar/ledgers/testnet",
+}
 PUBLIC_RPCS = {
     "mainnet": (
         "https://mainnet.sorobanrpc.com",
@@ -38,6 +41,11 @@ class Network:
     @property
     def name(self) -> str:
         return next((name for name, passphrase in PASSPHRASES.items() if passphrase == self.passphrase), "custom")
+
+    @property
+    def can_be_reset(self) -> bool:
+        """Whether it can start over from its first ledger under the same passphrase."""
+        return self.name != "mainnet"
 
     @property
     def id(self) -> bytes:

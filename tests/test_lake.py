@@ -1,15 +1,18 @@
 import json
 import shutil
 import threading
+import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 import zstandard
+from werkzeug.wrappers import Response
 
+from lumen_etl import objects
 from lumen_etl.errors import ChainError, ConfigError, MissingLedgerError, SourceError
-from lumen_etl.networks import SIMULATED_PASSPHRASE
+from lumen_etl.networks import PUBLIC_LAKES, SIMULATED_PASSPHRASE
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.dates import parse_bound, resolve_span
@@ -18,7 +21,7 @@ from lumen_etl.sources.lake_layout import Layout
 from lumen_etl.store.scope import Scope
 from lumen_etl.testing import Chain, LakeReplay, contract, event, write_lake
 from tests import oracle
-from tests.harness import simulated_chain
+from tests.harness import http_server, simulated_chain
 
 
 def sequences(lake, first, last):
@@ -177,6 +180,10 @@ class Bucket(BaseHTTPRequestHandler):
                 "<LastModified>2026-01-01T00:00:00Z</LastModified></Contents>"
                 for item in (self.server.folder / prefix.removeprefix("lake/")).iterdir()
             ]
+            # Some tools mark each folder with an empty object of its name.
+            items.append(
+                f"<Contents><Key>{prefix}</Key><Size>0</Size><LastModified>2026-01-01T00:00:00Z</LastModified></Contents>"
+            )
             return self.reply(200, f"<ListBucketResult>{''.join(items)}</ListBucketResult>".encode())
         if "forbidden" in url.query or not path.is_file():
             return self.reply(403 if "forbidden" in url.query else 404, b"")
@@ -213,6 +220,67 @@ def test_remote_lakes_retry(bucket, url):
     assert not bucket.signed
     with pytest.raises(MissingLedgerError, match=Layout().key(100)):
         sequences(lake, 100, 100)
+
+
+def test_folder_markers_are_not_batches(bucket, tmp_path):
+    chain = simulated_chain(20, first=1000)
+    bucket.folder = write_lake(chain, tmp_path)
+    (tmp_path / ".config.json").unlink()
+    (tmp_path / Layout().key(64_000)).parent.mkdir()
+    lake = Lake("s3://bucket/lake", chain.network)
+    assert lake.extent() == (1000, 1019)
+    assert sequences(lake, 1000, 1001) == [1000, 1001]
+
+
+@pytest.mark.parametrize("variable", ["AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"])
+def test_settings_for_another_store_do_not_redirect_the_public_lake(monkeypatch, variable):
+    requests = []
+
+    def server(name):
+        return http_server(lambda request: requests.append((name, request.path, request.authorization)) or Response())
+
+    with server("public") as public, server("dumps") as dumps:
+        monkeypatch.setattr(objects, "_PUBLIC_ENDPOINT", public)
+        for name, value in {variable: dumps, "AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "secret"}.items():
+            monkeypatch.setenv(name, value)
+        objects.Objects(PUBLIC_LAKES["mainnet"], signed=True).get("key")
+    assert requests == [("public", "/v1.1/stellar/ledgers/pubnet/key", None)]
+
+
+@pytest.mark.parametrize(
+    ("url", "endpoint", "region"),
+    [
+        ("s3://aws-public-blockchain/a/b", "aws-public-blockchain.s3.us-east-2", "us-east-2"),
+        ("https://aws-public-blockchain.s3.amazonaws.com/a/b/", "aws-public-blockchain.s3.us-east-2", "us-east-2"),
+        ("https://s3.amazonaws.com/aws-public-blockchain/a/b", "aws-public-blockchain.s3.us-east-2", "us-east-2"),
+        ("https://mine.s3.eu-west-1.amazonaws.com/a/b", "mine.s3.eu-west-1", "eu-west-1"),
+        ("https://s3.eu-west-1.amazonaws.com/my.own/a/b", "s3.eu-west-1", "eu-west-1"),
+    ],
+)
+def test_an_amazon_address_decides_the_endpoint_and_region(monkeypatch, url, endpoint, region):
+    """Only the configuration is looked at. No request is made."""
+    monkeypatch.setenv("AWS_REGION", "auto")
+    store = objects.Objects(url)._store
+    assert store.config.get("region") == region
+    assert store.config["endpoint"].removesuffix("/my.own") == f"https://{endpoint}.amazonaws.com"
+    assert str(store.prefix) == "a/b"
+
+
+def test_a_web_servers_retry_after_is_honoured(lake):
+    refused_until, too_early = [], []
+
+    def answer(request):
+        if not refused_until:
+            refused_until.append(time.monotonic() + 2)
+        elif time.monotonic() < refused_until[0]:
+            too_early.append(request.path)
+        else:
+            return Response((lake / request.path[1:]).read_bytes())
+        return Response(status=429, headers={"Retry-After": "2"})
+
+    with http_server(answer) as url:
+        assert sequences(Lake(url), 2, 3) == [2, 3]
+    assert too_early == []
 
 
 def test_a_token_in_a_lake_url_is_not_shown(bucket):

@@ -11,6 +11,7 @@ import zstandard
 
 from lumen_etl.concurrency import CORES, ordered_flat_map, ordered_map
 from lumen_etl.errors import ChainError, ConfigError, MissingLedgerError, SourceError, XdrError
+from lumen_etl.headers import Header
 from lumen_etl.networks import Network
 from lumen_etl.objects import Objects
 from lumen_etl.ranges import FIRST_LEDGER, Span
@@ -77,7 +78,9 @@ class Lake:
         return self._listing(None)
 
     def _listing(self, folder: str | None) -> list[tuple[Span, str]]:
-        return sorted((span, key) for key in self._objects.list(folder) if (span := span_of(key)))
+        # A folder's listing can include an empty object that marks the folder and has its name.
+        keys = [key for key in self._objects.list(folder) if folder is None or key.endswith(SUFFIXES)]
+        return sorted((span, key) for key in keys if (span := span_of(key)))
 
     def _edge_batch(self, *, newest: bool) -> Span | None:
         for span, key in reversed(self._top_level) if newest else self._top_level:
@@ -114,6 +117,10 @@ class Lake:
         spans = scope.span.split(batch_size)
         downloads = ordered_map(lambda span: (span, self._fetch(span)), spans, threads=_REMOTE_REQUESTS, ahead=ahead)
         return ordered_flat_map(lambda item: scan(*item), downloads, threads=CORES, ahead=min(ahead, 2 * CORES))
+
+    def header(self, sequence: int) -> Header:
+        span = Span(sequence, sequence)
+        return self._scan(span, *self._fetch(span), Scanner(), zstandard.ZstdDecompressor())[0].header
 
     def meta(self, sequence: int) -> bytes:
         """One ledger's LedgerCloseMeta, unscanned."""
