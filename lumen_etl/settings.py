@@ -54,7 +54,7 @@ class Settings(BaseSettings):
     key_indexing: bool = False
     """The same as `STATE_INDEXING`."""
     balance_key_symbol: str = Field("Balance", pattern=r"^\w{1,32}$")
-    """The Symbol in the key `[Symbol, holder]` of a token's balances. After changing it, run `rebuild --force`."""
+    """The Symbol in the key `[Symbol, holder]` of a token's balances. A change makes the tables that use it stale."""
     plugins_dir: Path | None = None
     """A folder whose `.py` files are loaded as plugins, unless their names start with `_`."""
     start_ledger: int = Field(0, ge=0, le=LAST_LEDGER)

@@ -1,20 +1,24 @@
 """The sources that the settings name, joined into one history."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import closing
 from functools import cached_property
 
-from lumen_etl.errors import ConfigError, MissingLedgerError, UnavailableError
+from lumen_etl.errors import ConfigError, MissingLedgerError, SourceError, UnavailableError
 from lumen_etl.headers import Header
-from lumen_etl.networks import PUBLIC_LAKES, PUBLIC_RPCS, Network
+from lumen_etl.networks import PUBLIC_RPCS, Network
 from lumen_etl.ranges import Span
 from lumen_etl.settings import Settings
 from lumen_etl.sources.base import Source
 from lumen_etl.sources.lake import Lake
-from lumen_etl.sources.rpc import Health, RefusedError, RpcClient
+from lumen_etl.sources.public_lakes import public_lake
+from lumen_etl.sources.rpc import Health, RefusedError, RpcClient, RpcError
 from lumen_etl.sources.rpc_events import RpcEvents
 from lumen_etl.sources.rpc_ledgers import RpcLedgers
 from lumen_etl.store.scope import Scope
+
+_log = logging.getLogger(__name__)
 
 
 class Sources:
@@ -26,6 +30,7 @@ class Sources:
         self._known_network = settings.chosen_network or network
         self._live = live
         self._health: Health | None = None
+        self._is_rpc_down = False
 
     @cached_property
     def network(self) -> Network:
@@ -58,9 +63,10 @@ class Sources:
 
     @cached_property
     def lake(self) -> Lake | None:
-        url = self._settings.lake_url or PUBLIC_LAKES.get(self.network.name)
+        if not self._settings.lake_url:
+            return public_lake(self.network, self.rpc)
         network = self.network if self._settings.rpc_url else self._known_network
-        return Lake(url, network, signed=self._settings.lake_credentials) if url else None
+        return Lake(self._settings.lake_url, network, signed=self._settings.lake_credentials)
 
     @cached_property
     def rpc_ledgers(self) -> RpcLedgers:
@@ -80,14 +86,36 @@ class Sources:
     def poll(self) -> Health:
         """Asks the RPC server which ledgers it has now."""
         assert self.rpc
-        self._health = self.rpc.health()
+        self._health, self._is_rpc_down = self.rpc.health(), False
         return self._health
+
+    def lake_stands_in(self, ledger: int) -> bool:
+        """Whether the lake has this ledger, and the RPC server is down or has fallen behind it."""
+        if not self._is_rpc_down:
+            try:
+                health = self._health or self.poll()
+                if not health.is_stale or ledger <= health.latest_ledger:
+                    return False
+            except RpcError as error:
+                if not self._lake_has(ledger):
+                    raise
+                _log.warning("%s; reading from the lake", error)
+                self._is_rpc_down = True  # Every further try would wait through all of its retries.
+        return self._lake_has(ledger)
+
+    def _lake_has(self, ledger: int) -> bool:
+        try:
+            return bool(self.lake and self.lake.header(ledger))
+        except SourceError:
+            return False
 
     def pick(self, span: Span, *, with_state: bool) -> tuple[Source, Span]:
         """The source for the start of the span, and how much of the span to read from it."""
         if self.rpc is None:
             if self.lake is None:
                 raise ConfigError(f"{self.network} has no public source of ledgers: give --rpc or --lake")
+            return self.lake, span
+        if self.lake_stands_in(span.last) and self.lake:
             return self.lake, span
         oldest = (self._health or self.poll()).oldest_ledger
         if span.first >= oldest:
@@ -111,15 +139,21 @@ class Sources:
     def extent(self) -> Span | None:
         """The oldest and newest ledger on offer, if the sources can tell."""
         in_lake = self.lake.extent() if self.lake else None
-        if self.rpc is None:
+        if self.rpc is None or (in_lake and self.lake_stands_in(in_lake.last) and self._is_rpc_down):
             return in_lake
         health = self.poll()
-        return Span(min(health.oldest_ledger, in_lake.first if in_lake else health.oldest_ledger), health.latest_ledger)
+        retained = Span(health.oldest_ledger, health.latest_ledger)
+        if in_lake is None:
+            return retained
+        last = max(retained.last, in_lake.last) if health.is_stale else retained.last
+        return Span(min(retained.first, in_lake.first), last)
 
     def clip(self, span: Span) -> Span:
         """Cuts a span to what exists, which can leave it empty. A hole inside a lake is still an error."""
         if self.rpc:
-            return Span(span.first, min(span.last, self.poll().latest_ledger))
+            return (
+                span if self.lake_stands_in(span.last) else Span(span.first, min(span.last, self.poll().latest_ledger))
+            )
         try:
             for ledger in span:  # Its two ends; listing a large lake takes much longer.
                 self.header(ledger)

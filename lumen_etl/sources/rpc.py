@@ -5,8 +5,6 @@ import re
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any, Generic, TypeVar
 
 import httpx
@@ -17,6 +15,7 @@ from lumen_etl import __version__
 from lumen_etl.errors import ChainError, SourceError
 from lumen_etl.networks import Network
 from lumen_etl.redaction import redact
+from lumen_etl.retry_after import retry_after_secs
 from lumen_etl.settings import Settings
 
 T = TypeVar("T")
@@ -26,10 +25,17 @@ _log = logging.getLogger(__name__)
 MAX_REPLY_BYTES = 512 << 20
 TIP_SKEW = 3  # Nodes behind one address can differ by this many ledgers.
 _ATTEMPTS = 10
-_MAX_RETRY_AFTER_SECS = 300
 _OVER_TIME_BUDGET = -32001
 _BAD_REQUEST = (-32601, -32602)
+_STALE = "since last known ledger closed"
 _LEDGER_RANGE = re.compile(r"ledger range: (\d+) - (\d+)|oldest ledger: (\d+) and the latest ledger: (\d+)")
+
+
+class Health(msgspec.Struct, rename="camel", frozen=True):
+    latest_ledger: int
+    oldest_ledger: int
+    is_stale: bool = False
+    """Its newest ledger closed long ago, so the network may be well past it."""
 
 
 class RpcError(SourceError):
@@ -52,10 +58,17 @@ class TooSlowError(RpcError):
 class TooOldError(RefusedError):
     """The ledger has left the server's retention window."""
 
+    def __init__(self, message: str, bounds: Health | None = None) -> None:
+        super().__init__(message)
+        self.bounds = bounds
 
-class Health(msgspec.Struct, rename="camel", frozen=True):
-    latest_ledger: int
-    oldest_ledger: int
+
+class _StaleError(RefusedError):
+    """The server calls itself unhealthy because it is behind the network. The ledgers that it has are still good."""
+
+    def __init__(self, message: str, server: int, health: Health) -> None:
+        super().__init__(message)
+        self.server, self.health = server, health
 
 
 class _NetworkReply(msgspec.Struct, rename="camel"):
@@ -90,6 +103,7 @@ class RpcClient:
         self._network = network
         self._verified: set[int] = set()
         self._preferred = 0
+        self._was_stale = False
         self._resting_until = [0.0] * len(urls)
 
     @classmethod
@@ -115,7 +129,15 @@ class RpcClient:
         return self.call("getNetwork", None, _NetworkReply).protocol_version
 
     def health(self) -> Health:
-        return self.call("getHealth", None, Health)
+        """That of a healthy server or, if there is none, of the stale one that is furthest ahead."""
+        try:
+            health = self.call("getHealth", None, Health)
+        except _StaleError as error:
+            if not self._was_stale:
+                _log.warning("%s; going on with the ledgers that it has", error)
+            self._preferred, health = error.server, error.health
+        self._was_stale = health.is_stale
+        return health
 
     def call(
         self,
@@ -166,6 +188,8 @@ class RpcClient:
                     _log.warning("%s; using %s", failures[0], self._name(server))
                 self._preferred = server
                 return answer
+        if stale := [error for error in failures if isinstance(error, _StaleError)]:
+            raise max(stale, key=lambda error: error.health.latest_ledger)
         # The most hopeful failure decides what happens next.
         best = min(
             failures, key=lambda e: (isinstance(e, RefusedError), not isinstance(e, TooOldError), e.retry_after or 0)
@@ -199,52 +223,71 @@ class RpcClient:
     def _ask(self, server: int, method: str, params: Mapping[str, Any] | None, result: type[T], ledger: int) -> T:
         context = f"{method} on {self._name(server)}"
         request = {"jsonrpc": "2.0", "id": 1, "method": method, **({"params": params} if params else {})}
-        body = self._post(server, request, context)
+        response, body = self._post(server, request, context)
+        is_ok = response.status_code == 200
         try:
             # Not strict, because times come as numbers from some methods and as strings from others.
             reply = msgspec.json.decode(body, type=_Reply[result], strict=False)  # type: ignore[valid-type]
         except msgspec.MsgspecError as error:
-            raise RpcError(f"{context} gave a reply that is not what Stellar RPC 23 or later gives: {error}") from None
-        if reply.result is not None:
+            if is_ok:
+                problem = f"{context} gave a reply that is not what Stellar RPC 23 or later gives: {error}"
+                raise RpcError(problem) from None
+            reply = _Reply()
+        if is_ok and reply.result is not None:
             return reply.result
+        outcome = "failed" if is_ok else f"got HTTP {response.status_code}"
+        if not is_ok and reply.error is None:
+            raise _http_error(response, f"{context} {outcome}")
         fault = reply.error or _Fault(message="an empty reply")
+        message = f"{context} {outcome}: {self.redact(fault.message)[:300]}"
+        if method == "getHealth" and _STALE in fault.message:
+            raise _StaleError(message, server, self._bounds_of(server))
         self._counts["rpc_errors_32001"] += fault.code == _OVER_TIME_BUDGET
-        message = f"{context} failed: {self.redact(fault.message)[:300]}"
-        if held := _LEDGER_RANGE.search(fault.message):
-            # The same error means too old and too new. A node behind the others will catch up.
-            raise (TooOldError if ledger < int(held[1] or held[3]) else RpcError)(message)
-        if fault.code == _OVER_TIME_BUDGET or "limit must not exceed" in fault.message:
-            raise TooSlowError(message)
-        raise (RefusedError if fault.code in _BAD_REQUEST else RpcError)(message)
+        raise _error_of(fault, response, message, ledger)
 
-    def _post(self, server: int, request: Mapping[str, Any], context: str) -> bytearray:
+    def _bounds_of(self, server: int) -> Health:
+        """A stale node withholds its ledger range from `getHealth`, but gives it in any answer to `getEvents`."""
+        try:
+            bounds = self._ask(server, "getEvents", {"startLedger": 1, "pagination": {"limit": 1}}, Health, 1)
+        except TooOldError as error:
+            if error.bounds is None:
+                raise
+            bounds = error.bounds
+        return msgspec.structs.replace(bounds, is_stale=True)
+
+    def _post(self, server: int, request: Mapping[str, Any], context: str) -> tuple[httpx.Response, bytearray]:
         try:
             with self._http.stream("POST", self._urls[server], json=request) as response:
-                if (status := response.status_code) != 200:
-                    kind = (
-                        TooSlowError
-                        if status in (413, 504)
-                        else RpcError
-                        if status in (408, 429) or status >= 500
-                        else RefusedError
-                    )
-                    raise kind(f"{context} got HTTP {status}", _seconds(response.headers.get("retry-after", "")))
                 body = bytearray()
                 for piece in response.iter_bytes():
                     body += piece
                     if len(body) > MAX_REPLY_BYTES:
                         raise TooSlowError(f"{context} gave more than the limit of {MAX_REPLY_BYTES >> 20} MiB")
-                return body
+                return response, body
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             kind = TooSlowError if isinstance(error, httpx.ReadTimeout) else RpcError
             raise kind(f"{context} failed: {type(error).__name__}: {self.redact(str(error))}") from None
 
 
-def _seconds(retry_after: str) -> float | None:
-    """Retry-After is a number of seconds or a date."""
-    with suppress(ValueError):
-        seconds = (
-            int(retry_after) if retry_after.isdigit() else parsedate_to_datetime(retry_after).timestamp() - time.time()
-        )
-        return float(min(max(seconds, 0), _MAX_RETRY_AFTER_SECS))
-    return None
+def _error_of(fault: _Fault, response: httpx.Response, message: str, ledger: int) -> RpcError:
+    """Some providers wrap the server's error in HTTP 400 or 500. It then means what it would have meant in a 200."""
+    if held := _LEDGER_RANGE.search(fault.message):
+        oldest, latest = map(int, filter(None, held.groups()))
+        # The same error means too old and too new. A node behind the others will catch up.
+        return TooOldError(message, Health(latest, oldest)) if ledger < oldest else RpcError(message)
+    if fault.code == _OVER_TIME_BUDGET or "limit must not exceed" in fault.message:
+        return TooSlowError(message)
+    if response.status_code not in (200, 400, 500):
+        return _http_error(response, message)
+    return (
+        RefusedError(message) if fault.code in _BAD_REQUEST else RpcError(message, retry_after_secs(response.headers))
+    )
+
+
+def _http_error(response: httpx.Response, message: str) -> RpcError:
+    status = response.status_code
+    if status in (413, 504):
+        kind: type[RpcError] = TooSlowError
+    else:
+        kind = RpcError if status in (408, 429) or status >= 500 else RefusedError
+    return kind(message, retry_after_secs(response.headers))

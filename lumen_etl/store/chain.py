@@ -24,17 +24,17 @@ def check(connection: Connection, headers: Sequence[Header]) -> None:
     for sequence, own_hash, previous_hash in stored:
         disputed, held = (sequence, own_hash) if sequence <= last.sequence else (last.sequence, previous_hash)
         if held and (offered := expected[disputed]) and held != offered:
-            raise _stranger(f"ledger {disputed} has hash {offered.hex()} there and {held.hex()} here")
+            raise other_chain(f"ledger {disputed} has hash {offered.hex()} there and {held.hex()} here")
     # Another chain may have no ledger in common with this one, but then its times and numbers are out of step.
     if timed := [header for header in headers if header.close_time is not None]:
         query = """select sequence from (select * from lumen.ledgers where sequence {0} %s
                    order by sequence {1} limit 1) as neighbour where to_timestamp(%s) {0} closed_at"""
         for header, side, order, word in ((timed[-1], ">", "asc", "after"), (timed[0], "<", "desc", "before")):
             if other := scalar(connection, query.format(side, order), [header.sequence, header.close_time]):
-                raise _stranger(f"its ledger {header.sequence} closed {word} ledger {other} here")
+                raise other_chain(f"its ledger {header.sequence} closed {word} ledger {other} here")
 
 
-def _stranger(evidence: str) -> ChainError:
+def other_chain(evidence: str) -> ChainError:
     return ChainError(
         f"the source is on another chain than the database: {evidence}. The data is kept. "
         "If the network was reset, `lumen-etl reset --yes` deletes it and starts over"
