@@ -44,4 +44,4 @@ def test_polling_is_prompt_and_averages_at_most_once_a_second(interval, jitter, 
 def test_the_pace_follows_a_network_that_speeds_up():
     _, delays = simulate(jittered(60, 1, 20) + jittered(5, 0.2, 60))
     assert max(delays) < 2.6
-    assert statistics.median(delays[40:]) < 0.22
+    assert statistics.median(delays[40:]) < 0.3

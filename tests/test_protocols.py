@@ -1,5 +1,7 @@
 """Today's protocol, and what happens when the network moves to a later one."""
 
+import base64
+import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -122,3 +124,13 @@ def test_a_new_meta_version_is_refused_even_if_the_sdk_can_parse_it(monkeypatch,
     old = part(xdr.LedgerCloseMeta.from_xdr_bytes(meta))
     with pytest.raises(scan.UnknownTagError):
         scan.Scanner().scan_one(meta.replace(old, (tag + 1).to_bytes(4) + old[4:]))
+
+
+def test_recorded_ledgers_with_both_millisecond_header_types(site, real_data):
+    case = json.loads((real_data / "cases/failing/protocol-29-and-30-refused.json").read_text())
+    chain = Chain()
+    chain.close_empty(len(metas := case["ledger_close_meta"]))
+    chain.meta = lambda sequence: base64.b64decode(metas[str(sequence)])
+    load(site, chain, "lake")
+    assert site.rows("events") == oracle.of_chain(chain)
+    assert (len(site.rows("events")), len(site.rows("transfers"))) == (10, 7)
