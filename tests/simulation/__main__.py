@@ -49,7 +49,7 @@ def main():
         for seed in range(options.seed, options.seed + options.rounds):
             folder, started = Path(tempfile.mkdtemp(prefix=f"lumen-seed-{seed}-")), time.monotonic()
             try:
-                wrong, endings = play(
+                scenario, wrong, endings = play(
                     seed, cluster, folder, small_disk=options.own_mounts and disk, sabotage=options.sabotage
                 )
                 problem = wrong and f"not as in a clean run: {', '.join(wrong)}"
@@ -60,7 +60,8 @@ def main():
                 print(f"Seed {seed} FAILED, {problem}. Logs: {folder}. Again: python -m tests.simulation {seed}")
             else:
                 ended = sum(count for (_, status), count in endings.items() if status)
-                print(f"Seed {seed} agrees, in {time.monotonic() - started:.0f} s; {ended} processes died of faults")
+                took = f"in {time.monotonic() - started:.0f} s"
+                print(f"Seed {seed} ({scenario}) agrees, {took}; {ended} processes died of faults")
                 shutil.rmtree(folder)
             sys.stdout.flush()
     sys.exit(bool(failures))

@@ -1,15 +1,29 @@
 """All that a seed decides: the chain, how it is loaded, and what goes wrong."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from lumen_etl.ranges import Span
-from lumen_etl.testing import Chain, event, evict, remove, write
+from lumen_etl.ranges import Ranges, Span
+from lumen_etl.testing import Chain, event, evict, remove, transaction, write
 from lumen_etl.testing.economy import POOL, TOKEN, USDC, USERS, XLM, simulated_transactions
 from lumen_etl.testing.showcase import DEPLOYED_AT, Showcase
 
-SERVICES = "follow", "backfill", "serve", "dispatch", "consume"
+SERVICES = "follow", "operator", "serve", "dispatch", "consume"
 FAULTS = (*(f"kill {name}" for name in SERVICES), *["drop connections"] * 2, "restart", "crash", "full disk")
+HOLES = None, "stays", "filled", "skipped, then filled"
+
+
+@dataclass
+class Phase:
+    """The follower is restarted for each, and the next begins once the readers have caught up."""
+
+    last_ledger: int
+    follower: dict[str, object]
+    """Its settings."""
+    commands: list[list[object]]
+    """What the operator runs, in order, with {lake} and {rpc} to fill in."""
+    faults: list[tuple[float, str]] = field(default_factory=list)
+    """Each after a pause, in seconds."""
 
 
 @dataclass
@@ -19,39 +33,75 @@ class Scenario:
     partition_ledgers: int
     swaps: bool
     """Rows take the path of large writes."""
-    backfills: list[list[object]]
-    """Each one's options, with {lake} and {rpc} to fill in."""
-    faults: list[tuple[float, str]]
-    """Each after a pause, in seconds."""
+    rpc_version: int
+    hole: str | None
+    """What becomes of a range between the backfills that nobody asks for at first."""
+    widens: bool
+    """Only one contract is indexed at first."""
+    retention: int
+    """With retention, the follower comes back after more ledgers than it keeps."""
+    phases: tuple[Phase, Phase]
+    indexed: Ranges
+    """The ledgers that are asked for in the end."""
 
     @classmethod
     def of(cls, seed):
         rng = random.Random(seed)
         chain = _chain(rng)
-        followed_from = chain.latest - rng.randint(8, 16)
-        cut = rng.randrange(chain.first, followed_from - 1)
-        backfills = [_backfill(rng, span) for span in (Span(chain.first, cut), Span(cut + 1, followed_from - 1))]
-        anywhere = Span(*sorted(rng.sample(range(chain.first, followed_from), 2)))
-        extra = rng.choice([["--force"], ["--contract", rng.choice([XLM, USDC, TOKEN, POOL])]])
-        backfills.append(_backfill(rng, anywhere) + extra)
-        rng.shuffle(backfills)
-        faults = [(rng.uniform(0.1, 1), rng.choice(FAULTS)) for _ in range(rng.randint(6, 10))]
-        return cls(chain, followed_from, rng.choice([18, 25, 1000]), rng.random() < 0.5, backfills, faults)
+        hole, widens, retention = HOLES[seed % 4], rng.random() < 0.35, rng.choice([0, 0, rng.randint(4, 8)])
+        followed_from = chain.latest - rng.randint(14, 18)
+        halfway = followed_from + (2 if retention else 7)
+        start, end = sorted(rng.sample(range(chain.first + 1, followed_from - 1), 2))
+        middle = Span(start, end) if hole else Span(start, start - 1)
+        sides = Span(chain.first, middle.first - 1), Span(middle.last + 1, followed_from - 1)
+        indexed = Ranges([(chain.first, chain.latest)]) - Ranges([middle] if hole == "stays" else [])
+
+        only = ["--contract", TOKEN] if widens else []
+        early = [_backfill(rng, span) + only for span in sides]
+        redone = Span(*sorted(rng.choices(range((side := rng.choice(sides)).first, side.last + 1), k=2)))
+        one_contract = ["--contract", rng.choice([XLM, USDC, TOKEN, POOL])]
+        early.append(_backfill(rng, redone) + (["--force", *only] if retention or rng.random() < 0.5 else one_contract))
+        rng.shuffle(early)
+        late = [_backfill(rng, middle)] if hole and hole != "stays" else []
+        skip = ["skip", "--from", middle.first, "--to", middle.last]
+        early += [skip] * (hole == "skipped, then filled")
+        late += [skip] * (hole == "stays")
+        if widens:
+            late += [_backfill(rng, span) for span in indexed & Ranges([(chain.first, halfway)])]
+        rng.shuffle(late)
+
+        kept = {"retention_ledgers": retention}
+        narrow = {"contract_ids": TOKEN, "rpc_method": rng.choice(["events", "ledgers"])} if widens else {}
+        phases = Phase(halfway, kept | narrow, early), Phase(chain.latest, kept, late)
+        for phase in phases:
+            phase.faults = [(rng.uniform(0.1, 1), rng.choice(FAULTS)) for _ in range(rng.randint(3, 5))]
+        options = rng.choice([18, 25, 1000]), rng.random() < 0.5, rng.choice([23, 30, 30])
+        return cls(chain, followed_from, *options, hole, widens, retention, phases, indexed)
+
+    def __str__(self):
+        traits = {f"hole {self.hole}": self.hole, "widening": self.widens, "retention": self.retention}
+        return ", ".join([f"RPC {self.rpc_version}", *(name for name, has in traits.items() if has)])
 
 
 def _backfill(rng, span):
-    return ["--from", span.first, "--to", span.last, *rng.choice([("--lake", "{lake}"), ("--rpc", "{rpc}")])]
+    source = rng.choice([("--lake", "{lake}"), ("--rpc", "{rpc}")])
+    return ["backfill", "--from", span.first, "--to", span.last, *source]
 
 
 def _chain(rng):
     chain, contracts = Chain(DEPLOYED_AT), Showcase()
     for ledger in range(DEPLOYED_AT, DEPLOYED_AT + rng.randint(30, 45)):
-        key = ["Balance", rng.choice(USERS[:4])]
-        storage = rng.choice([write(TOKEN, key, rng.getrandbits(100))] * 3 + [remove(TOKEN, key), evict(TOKEN, key)])
+        # Several changes in one operation, which each node lists in its own order.
+        storage = transaction(*(_change(rng, ["Balance", user]) for user in rng.sample(USERS[:8], rng.randint(1, 3))))
         odd = event(TOKEN, [_value(rng) for _ in range(rng.randrange(4))], _value(rng))
-        own = [*simulated_transactions(rng.getrandbits(32)), storage, odd] if rng.random() < 0.85 else []
+        evicted = [evict(TOKEN, ["Balance", rng.choice(USERS[:8])])] * (rng.random() < 0.2)
+        own = [*simulated_transactions(rng.getrandbits(32)), storage, odd, *evicted] if rng.random() < 0.85 else []
         chain.close(*contracts.transactions(ledger), *own)
     return chain
+
+
+def _change(rng, key):
+    return write(TOKEN, key, rng.getrandbits(100)) if rng.random() < 0.8 else remove(TOKEN, key)
 
 
 def _value(rng, depth=0):

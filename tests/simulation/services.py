@@ -17,7 +17,7 @@ from lumen_etl.store.database import connect
 from tests.forks import Forked
 from tests.simulation import child
 
-_LONGEST_FUSES = {"follow": 700, "backfill": 700, "dispatch": 400, "consume": 100, "serve": 400}  # In statements.
+_LONGEST_FUSES = {"follow": 700, "operator": 700, "dispatch": 400, "consume": 100, "serve": 400}  # In statements.
 
 
 class Services:
@@ -26,11 +26,11 @@ class Services:
         self.endings = Counter()
         self._site, self._options = site, {"swaps": swaps, "sabotage": sabotage}
         self._fuses = {name: random.Random(f"{seed} {name}") for name in _LONGEST_FUSES}
-        self._queues, self._running = {}, {}
+        self._queues, self._running, self._settings = {}, {}, {}
 
-    def start(self, name, commands):
+    def start(self, name, commands, **settings):
         """Runs each list of arguments in turn, and again until it succeeds."""
-        self._queues[name] = [[name, *map(str, arguments)] for arguments in commands]
+        self._queues[name], self._settings[name] = [list(map(str, arguments)) for arguments in commands], settings
 
     def is_done(self, name):
         return not self._queues[name]
@@ -46,7 +46,8 @@ class Services:
                 rng, log = self._fuses[name], self._site.folder / f"{name}.log"
                 fuse = self.is_stormy and rng.random() < 0.7 and rng.randint(1, _LONGEST_FUSES[name])
                 target = partial(child.run, fuse=fuse, **self._options)
-                self._running[name] = Forked(queue[0], self._site.environment(), self._site.folder, log, target)
+                environment = self._site.environment(**self._settings[name])
+                self._running[name] = Forked(queue[0], environment, self._site.folder, log, target)
 
     def run_until(self, condition, what, seconds=120):
         deadline = time.monotonic() + seconds

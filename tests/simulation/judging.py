@@ -1,0 +1,77 @@
+"""Compares what a round has left with a clean run."""
+
+import json
+
+import polars as pl
+
+from lumen_etl.store import locators
+from lumen_etl.store.coverage import ALL_LEDGERS
+from lumen_etl.store.database import connect
+from lumen_etl.testing.economy import TOKEN, USDC
+from tests import fold_consumer
+
+_EVENT = "event_id", "contract_id", "tx_hash", "decoded_topics", "decoded_value"
+_TRANSFER = "event_id", "contract_id", "from_addr", "to_addr", "amount"
+# By name: a subscription's terms, and the columns that are compared.
+WEBHOOKS = {
+    "events": ({}, _EVENT),
+    "transfers": ({"kind": "table", "table": "transfers"}, _TRANSFER),
+    "two-tokens": ({"kind": "table", "table": "transfers", "contract_ids": [TOKEN, USDC]}, _TRANSFER),
+}
+
+
+def summary(webhook, row):
+    values = [str(row[name]) if name == "amount" else row[name] for name in WEBHOOKS[webhook][1]]
+    return json.dumps(values, sort_keys=True)
+
+
+def differences(scenario, clean, site, sink, received, consumed_from):
+    expected, found = clean.dump(), site.dump()
+    yield from _tables(scenario, site, expected, found)
+    with connect(site.url) as connection:
+        for tx_hash, ledger in {(bytes.fromhex(row["tx_hash"]), row["ledger"]) for row in found["events"]}:
+            key, size = locators.transaction_key(tx_hash), scenario.partition_ledgers
+            if not any(ledger in own.ledgers for own in locators.locate(connection, [[key]], ALL_LEDGERS, size)):
+                yield f"the locator of ledger {ledger}"
+    yield from _sink(clean, sink, consumed_from)
+    for name, (terms, _) in WEBHOOKS.items():
+        contracts, rows = terms.get("contract_ids"), expected[terms.get("table", "events")]
+        if received[name] != {summary(name, row) for row in rows if not contracts or row["contract_id"] in contracts}:
+            yield f"the webhooks of {name}"
+    if not scenario.retention:
+        dumped = pl.read_parquet(site.folder / "dumps/transfers").to_dicts()
+        if sorted(summary("transfers", row) for row in dumped) != sorted(
+            summary("transfers", row) for row in expected["transfers"]
+        ):
+            yield "the dump"
+
+
+def _tables(scenario, site, expected, found):
+    """Under retention, a table of history is compared where it is held, and a latest table everywhere."""
+    for spec in (spec for spec in site.catalog.specs if spec.public):
+        standing, rows = site.standing(spec.name), expected[spec.name]
+        if standing.gaps:
+            yield f"gaps in {spec.name}"
+        if scenario.retention and not spec.latest_of:
+            rows = [row for row in rows if standing.states.held.span_of(row["ledger"])]
+            newest = standing.states.held.span_of(scenario.chain.latest)
+            if not newest or newest.size < scenario.retention:
+                yield f"the retention of {spec.name}"
+        if rows != found[spec.name]:
+            yield f"table {spec.name}"
+    # A contract's versions are left out, since they also hold what RPC said of it, whenever it was asked.
+    if not scenario.retention:
+        yield from (name for name in ("summaries", "contracts", "total") if expected[name] != found[name])
+
+
+def _sink(clean, sink, first):
+    def same(own, theirs):
+        return sorted(sink.query(own), key=repr) == sorted(clean.query(theirs), key=repr)
+
+    moves = "select ledger, contract_id, from_addr, to_addr, amount from "
+    if not same(moves + "moves", moves + f"transfers where ledger >= {first}"):
+        yield "the sink's rows"
+    folded = f"""select contract_id, holder, sum(change) as amount from transfers, {fold_consumer.SIDES}
+                 where holder is not null and ledger >= {first} group by 1, 2 having sum(change) <> 0"""
+    if not same("select * from holdings where amount <> 0", folded):
+        yield "the sink's balances"
