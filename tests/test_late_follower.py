@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from lumen_etl.client import ApiError, SqliteSink
 from lumen_etl.pipeline.plan import gap_jobs
 from lumen_etl.plugin import latest
 from lumen_etl.ranges import Ranges, Span
@@ -11,11 +12,12 @@ from lumen_etl.store.database import connect
 from lumen_etl.store.retention import Retention
 from lumen_etl.testing import Chain, DevRpc, account, contract, transaction, transfer, write
 from lumen_plugins.transfers import transfers
-from tests.feeds import LAST, as_moves, client_of, moves, want
+from tests.feeds import LAST, A, B, as_moves, client_of, lean, moves, want
 from tests.harness import wait_until
 from tests.receivers import TRANSFERS, dispatching, reached
+from tests.test_client import Store, keep
 from tests.test_feed import drain, page
-from tests.test_missing_ledgers import rows_and_notices
+from tests.test_missing_ledgers import of, rows_and_notices
 
 TOKEN, ALICE, BOB = contract("token"), account("alice"), account("bob")
 
@@ -116,3 +118,28 @@ def test_a_new_or_stale_table_makes_retention_keep_nothing_wanted(site, moves_la
     site.load(moves_lake, 60, LAST)
     assert enforce(site, LAST) == 60
     assert site.standing("events").known == Ranges([(60, LAST)])
+
+
+def test_a_contract_added_to_pruned_ledgers_reaches_webhooks_and_rolls_back_no_sink(site, receiver, moves_lake):
+    site.options["webhook_allow_private_targets"] = "loopback"
+    lean(site).load(moves_lake, 20, LAST, contracts=[A])
+    with site.api() as api, client_of(api, site.new_key()) as client, dispatching(site):
+        hook, cursor = client.create_webhook(f"{receiver.url}/a", since="20", **TRANSFERS), drain(api)[1]["next_cursor"]
+        reached(client, hook, LAST + 1)
+        assert enforce(site, LAST) == 60
+        site.load(moves_lake, 20, 39, contracts=[B])
+        expected = of(A, 20) + of(B, 20, 39)
+        assert rows_and_notices(receiver.wait("a", len(expected))) == (expected, [])
+        assert page(api, cursor)["rewind"] is None
+
+
+def test_a_rewind_into_pruned_ledgers_deletes_nothing_from_a_sink(site, moves_lake, changed_lake):
+    lean(site).load(moves_lake, 2, LAST)
+    store = Store(SqliteSink, site)
+    with site.api() as api, client_of(api) as client:
+        client.consume(keep, table="transfers", sink=store.sink(), tail=False)
+        site.load(changed_lake, 20, 39, force=True)
+        enforce(site, LAST)
+        with pytest.raises(ApiError, match="ledger 27 have changed, and retention has dropped"):
+            client.consume(keep, table="transfers", sink=store.sink(), tail=False)
+    assert store.moves == moves()

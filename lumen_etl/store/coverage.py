@@ -15,6 +15,7 @@ from lumen_etl.store.tables import TableSpec
 
 ALL_LEDGERS = Span(FIRST_LEDGER, LAST_LEDGER)
 OUTDATED = "outdated"  # The version of rows whose inputs changed after they were built.
+UNVERSIONED = ""  # The version of what retention has dropped.
 
 
 class Entry(NamedTuple):
@@ -100,9 +101,9 @@ def read_coverage(connection: Connection, table: str, within: Span = ALL_LEDGERS
 
 
 def read_pruned(connection: Connection, table: str) -> Coverage:
-    """What retention has dropped. Its versions and sources are not kept."""
+    """What retention has dropped."""
     rows = connection.execute("select contract_id, ledgers from lumen.pruned where table_name = %s", [table])
-    return Coverage(Entry(contract, "", "", to_ranges(ledgers)) for contract, ledgers in rows)
+    return Coverage(Entry(contract, UNVERSIONED, "", to_ranges(ledgers)) for contract, ledgers in rows)
 
 
 def watched_ledgers(connection: Connection, spec: TableSpec, contracts: Collection[str]) -> dict[str, Ranges]:

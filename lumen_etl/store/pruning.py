@@ -115,7 +115,8 @@ def erase(connection: Connection) -> None:
         lock_for_transaction(connection, Lock.PUBLISH)
         connection.execute(
             """truncate lumen.coverage, lumen.wanted, lumen.skipped, lumen.pruned, lumen.summaries, lumen.contracts,
-               lumen.locators, lumen.sightings, lumen.versions, lumen.instances"""
+               lumen.locators, lumen.sightings, lumen.versions, lumen.instances, lumen.unsorted_changes,
+               lumen.locator_checksums"""
         )
         for spec in declared:
             rewinds.record(connection, rewinds.Rewind(spec.name))

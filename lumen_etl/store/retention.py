@@ -73,7 +73,8 @@ def _first_ledgers_needed(connection: Connection) -> dict[int, int]:
     if issued:
         query = """select place, greatest(min(ledger), origin)
                    from unnest(%b::int8[], %b::text[], %b::int8[], %b::int4[]) as reader (place, name, heard, origin)
-                   join lumen.rewinds on id > heard and table_name = name and last_ledger >= origin
+                   join lumen.rewinds on id > heard and last_ledger >= origin
+                   where substring(table_name from '^[^.:]+') = name
                    group by place, origin"""
         fields = ((place, table, cursor.generation, cursor.origin) for place, table, cursor in issued)
         for place, first in connection.execute(query, [list(column) for column in zip(*fields, strict=True)]):

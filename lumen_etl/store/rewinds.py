@@ -6,7 +6,7 @@ from typing import NamedTuple
 from psycopg import sql
 
 from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Span
-from lumen_etl.store.coverage import to_multirange, to_ranges
+from lumen_etl.store.coverage import UNVERSIONED, read_pruned, to_multirange, to_ranges
 from lumen_etl.store.database import Connection, scalar
 from lumen_etl.store.ddl import physical
 from lumen_etl.store.scope import Scope
@@ -19,6 +19,12 @@ def of_column(table: str, column: str) -> str:
     """The name under which to log that a column worked out on reading has changed. Only a reader that filters on
     the column has missed rows, so only such a reader is rewound."""
     return f"{table}.{column}"
+
+
+def of_pruned(table: str) -> str:
+    """The name under which to log new contracts' rows in ledgers that retention has dropped for other contracts. A
+    rollback there would delete rows that cannot be read again, so only webhooks, which just add them, hear of it."""
+    return f"{table}:pruned"
 
 
 ENRICHMENT = of_column("events", "enriched")
@@ -35,6 +41,10 @@ class Rewind(NamedTuple):
     def is_reset(self) -> bool:
         return (self.first, self.last) == (FIRST_LEDGER, LAST_LEDGER)
 
+    def concerns(self, contracts: frozenset[str]) -> bool:
+        """Whether it can affect a reader of these contracts. None means every contract."""
+        return self.contracts is None or not contracts or not contracts.isdisjoint(self.contracts)
+
 
 def record(connection: Connection, rewind: Rewind) -> None:
     """Call it under the publish lock, so that ids rise in the order of commits."""
@@ -43,22 +53,26 @@ def record(connection: Connection, rewind: Rewind) -> None:
     )
 
 
-def record_late_rows(connection: Connection, spec: TableSpec, span: Span, contracts: Collection[str]) -> None:
+def record_late_rows(
+    connection: Connection, spec: TableSpec, scope: Scope, span: Span, contracts: Collection[str]
+) -> None:
     """Rewinds the readers that passed these ledgers while the table had none of them.
 
-    A reader passes missing ledgers only if they were given up on, or if later ones are held. Ledgers that retention
-    dropped are not missing, since readers had them before. Call it under the publish lock, before recording the
-    coverage. `span` runs from the first new row's ledger to the last's.
+    A reader passes missing ledgers only if they were given up on, or if later ones are held. Call it under the
+    publish lock, before recording the scope's coverage. The new rows lie in `span`, and are of `contracts`.
     """
-    query = """with had as (select coalesce(range_agg(ledgers), '{}') as ledgers from
-                            (select table_name, ledgers from lumen.coverage union all
-                             select table_name, ledgers from lumen.pruned) as either where table_name = %(table)s),
+    query = """with held as (select coalesce(range_agg(ledgers), '{}') as ledgers
+                             from lumen.coverage where table_name = %(table)s),
                passable as (select ledgers from lumen.skipped where table_name in (%(table)s, %(raw)s) union all
-                            select int4multirange(int4range(0, coalesce(upper(ledgers), 0))) from had)
-               select %(span)s * range_agg(ledgers) - (select ledgers from had) from passable"""
-    late = scalar(connection, query, {"span": to_multirange(span), "table": spec.name, "raw": spec.raw_table})
-    for first, last in to_ranges(late):
-        record(connection, Rewind(spec.name, first, last, _named(contracts)))
+                            select int4multirange(int4range(0, coalesce(upper(ledgers), 0))) from held)
+               select %(span)s * range_agg(ledgers) - (select ledgers from held) from passable"""
+    names = {"span": to_multirange(span), "table": spec.name, "raw": spec.raw_table}
+    if late := to_ranges(scalar(connection, query, names)):
+        pruned = read_pruned(connection, spec.name)
+        added = (late & pruned.held_for_any) - pruned.current(UNVERSIONED, scope.contracts)
+        for name, ledgers in ((spec.name, late - pruned.held_for_any), (of_pruned(spec.name), added)):
+            for first, last in ledgers:
+                record(connection, Rewind(name, first, last, _named(contracts)))
 
 
 def record_listing(connection: Connection, listing: TableSpec, scope: Scope, declared: Iterable[TableSpec]) -> None:

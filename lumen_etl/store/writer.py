@@ -203,7 +203,7 @@ class SegmentWriter:
             rewinds.record(connection, outcome.rewind)
         if spec.public and outcome.rows:
             contracts, firsts, lasts, *_ = (column.to_list() for column in self._rows[spec.name].summary)
-            rewinds.record_late_rows(connection, spec, Span(min(firsts), max(lasts)), contracts)
+            rewinds.record_late_rows(connection, spec, scope, Span(min(firsts), max(lasts)), contracts)
         record_coverage(connection, spec.name, scope, spec.code_version, origin)
         end_skips(connection, spec, scope.span)
         for follower in latest.followers(declared, spec):

@@ -166,8 +166,7 @@ def _numbered(found: list[Placed], cursor: Cursor, limit: int) -> tuple[list[Row
 
 def _rewound(reader: Reader, frontier: Frontier, query: Query, ledgers: ReadableLedgers, cursor: Cursor) -> Page | None:
     def concerns(rewind: rewinds.Rewind) -> bool:
-        wanted = [own.search.contracts for own in query.by_rewound_name[rewind.table]]
-        is_ours = rewind.contracts is None or any(not some or some.intersection(rewind.contracts) for some in wanted)
+        is_ours = any(rewind.concerns(own.search.contracts) for own in query.by_rewound_name[rewind.table])
         return rewind.is_reset or (
             is_ours and max(rewind.first, cursor.origin) <= min(rewind.last, cursor.last_entered)
         )
@@ -181,6 +180,10 @@ def _rewound(reader: Reader, frontier: Frontier, query: Query, ledgers: Readable
     else:
         changed = Ranges((one.first, one.last) for one in pending) & Ranges([(cursor.origin, cursor.last_entered)])
     first = next(iter(changed)).first
+    if ledgers.policy is Policy.STRICT and not is_reset and first < (floor := frontier.retention_floor):
+        # Rolling back would delete rows that cannot be read again.
+        problem = f"rows of ledger {first} have changed, and retention has dropped the ledgers below {floor}"
+        raise CursorExpiredError(problem, oldest_ledger=floor)
     depth = cursor.last_entered - max(first, cursor.origin) + 1
     resumed = None if is_reset or first == ledgers.start == cursor.origin else frontier.issue(cursor.moved_to(first))
     return Page(resumed, frontier.tip, has_more=True, rewind=Voided(changed, is_reset, depth, frontier.issue(cursor)))

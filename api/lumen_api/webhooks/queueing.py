@@ -25,7 +25,7 @@ from lumen_api.webhooks import deliveries
 from lumen_api.webhooks.subscriptions import add_cursor
 from lumen_api.webhooks.terms import Terms
 from lumen_etl.cursors import Cursor
-from lumen_etl.ranges import LAST_LEDGER, Span
+from lumen_etl.ranges import LAST_LEDGER, Ranges, Span
 from lumen_etl.store import executables, progress, rewinds
 from lumen_etl.store.database import Connection, Lock, scalar
 from lumen_etl.store.frontier import Missing, Policy
@@ -141,12 +141,21 @@ class Queuer:
         if place.terms not in self._queries:
             terms = Terms.model_validate_json(place.terms)
             self._queries[place.terms] = terms, terms.query(reader.tables)
-        terms, query = self._queries[place.terms]
+        _, query = self._queries[place.terms]
         cursor = place.cursor
         if cursor is None:
             if (first := scalar(connection, _FIRST_LIVE, [place.created_at])) is None:
                 return [], None, False
             cursor = Cursor.before(first)
+        messages, after, has_more = self._read_page(connection, reader, place, cursor)
+        if after and cursor.database == after.database and after.generation > cursor.generation:
+            _replay_added_contracts(connection, reader, place, cursor, after, query)
+        return messages, after, has_more
+
+    def _read_page(
+        self, connection: Connection, reader: Reader, place: _Place, cursor: Cursor
+    ) -> tuple[list[Message], Cursor | None, bool]:
+        terms, query = self._queries[place.terms]
         table, floor = query.filters[0].spec.name, pages.frontier_of(reader, query).retention_floor
         # Waiting at a gap under retention would lose the rows after it. If it is filled, a rewind brings its own.
         policy = Policy.PASS_GAPS if place.is_overtaken or cursor.ledger < floor else Policy.PASS_HOLES
@@ -166,10 +175,7 @@ class Queuer:
             is_new_chain = any(one.is_reset for one in since)
             notices = [_notice("reset", table, span) for span in rewind.ledgers]
             return notices, None if is_new_chain else rewind.kept, True
-        for span in rewind.ledgers:
-            # A replay starts its own reading, so that rewinds of earlier ledgers reach only the live cursor.
-            replay = rewind.kept.moved_to(span.first)._replace(origin=span.first)
-            add_cursor(connection, place.subscription, replay, span.last)
+        _replay(connection, place, rewind.kept, rewind.ledgers)
         return [_notice("rewind", table, span) for span in rewind.ledgers], rewind.kept, True
 
     def _messages(self, reader: Reader, terms: Terms, page: Page) -> Iterator[Message]:
@@ -193,6 +199,23 @@ class Queuer:
                 ):
                     raise _TooSoonError
                 yield "contract.upgraded", {"type": "contract.upgraded", "contract_id": contract, **entry}
+
+
+def _replay(connection: Connection, place: _Place, cursor: Cursor, ledgers: Ranges) -> None:
+    """Each replay starts its own reading, so that rewinds of earlier ledgers reach only the live cursor."""
+    for first, last in ledgers:
+        add_cursor(connection, place.subscription, cursor.moved_to(first)._replace(origin=first), last)
+
+
+def _replay_added_contracts(
+    connection: Connection, reader: Reader, place: _Place, before: Cursor, after: Cursor, query: Query
+) -> None:
+    """Sends the rows of contracts that were backfilled into ledgers after retention had dropped the others'."""
+    (own,) = query.filters
+    asked = before.generation, after.generation, (rewinds.of_pruned(own.spec.name),)
+    since = reader.remembered(("rewinds", asked), lambda: rewinds.between(reader.connection, *asked))
+    added = Ranges((one.first, one.last) for one in since if one.concerns(own.search.contracts))
+    _replay(connection, place, after, added & Ranges([(before.origin, before.last_entered)]))
 
 
 def _notice(kind: str, table: str, span: Span, **details: str) -> Message:
