@@ -10,6 +10,7 @@ from typing import Any
 
 import psycopg
 
+from lumen_etl.contracts.spec import Code
 from lumen_etl.contracts.timeline import is_reference
 from lumen_etl.contracts.wasm import read_code
 from lumen_etl.errors import LumenError
@@ -22,6 +23,7 @@ from lumen_etl.sources import rpc_entries
 from lumen_etl.sources.rpc import RpcClient
 from lumen_etl.store import executables, progress, specs
 from lumen_etl.store.database import Connection, Database, Lock, lock_for_transaction
+from lumen_etl.store.enrichment_rewinds import EnrichmentWatch
 from lumen_etl.xdr.compose import loose_change
 
 _log = logging.getLogger(__name__)
@@ -76,7 +78,7 @@ class Learner:
             codes = [read_code(wasm) for wasm in rpc_entries.read_wasms(self._rpc, hashes).values()]
         progress.add_counts(connection, {"spec_fetch_failures": len(hashes) - len(codes)})
         if codes:
-            with _publishing(connection):
+            with _publishing(connection, {}, codes):
                 specs.record_specs(connection, codes)
 
     def read_instances(self, connection: Connection, contracts: Sequence[str]) -> Collection[str]:
@@ -90,7 +92,7 @@ class Learner:
         sightings |= {name: [reading.sighting(reading.value)] for name, reading in referred.items()}
         rows = self._plugin_rows({c: reading.value.to_xdr_bytes() for c, reading in instances.items()}, latest)
         if instances:  # Publishing empties every reader's memory, which a look for nothing must not.
-            with _publishing(connection):
+            with _publishing(connection, sightings, []):
                 executables.record(connection, sightings)
                 for contract, reading in instances.items():
                     specs.record_instance(connection, contract, reading.modified, reading.latest, rows[contract])
@@ -126,8 +128,10 @@ class Learner:
 
 
 @contextmanager
-def _publishing(connection: Connection) -> Iterator[None]:
+def _publishing(connection: Connection, sightings: executables.Sightings, codes: Collection[Code]) -> Iterator[None]:
     with connection.transaction():
         lock_for_transaction(connection, Lock.PUBLISH)
+        watch = EnrichmentWatch(connection, sightings, codes)
         yield
+        watch.record_rewinds()
         progress.record_change(connection)

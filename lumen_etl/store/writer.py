@@ -25,6 +25,7 @@ from lumen_etl.store import chain, executables, latest, progress, rewinds, segme
 from lumen_etl.store.comparison import Outcome
 from lumen_etl.store.coverage import OUTDATED, read_coverage, record_coverage, watched_ledgers
 from lumen_etl.store.database import Connection, Database, Lock, lock_for_transaction
+from lumen_etl.store.enrichment_rewinds import EnrichmentWatch
 from lumen_etl.store.gaps import end_skips
 from lumen_etl.store.loading import EncodedRows, NewRows, RejectedRowsError, blaming
 from lumen_etl.store.schema import declared_tables
@@ -179,6 +180,7 @@ class SegmentWriter:
                 summaries.update_contracts(connection, gains[EVENTS.name])
                 written, gained = outcomes[EVENTS.name].rows, sum(gains[EVENTS.name].values())
                 progress.record_write(connection, scope.span.last, written, gained)
+                enrichment = EnrichmentWatch(connection, self._sightings, self._codes.values(), scope)
             for name, table in self._tables.items():
                 if declared[name].code_version != table.spec.code_version:
                     raise RejectedRowsError(name, f"another process moved it to version {declared[name].code_version}")
@@ -190,6 +192,7 @@ class SegmentWriter:
                         record_coverage(connection, name, held, OUTDATED, PLUGIN_SOURCE)
             if self._headers:
                 self._record_code(scope, gains[EVENTS.name])
+                enrichment.record_rewinds()
             progress.record_change(connection)
             if any(table.replaces_segment for table in self._tables.values()):
                 connection.execute(segments.BRIEF_LOCK_WAIT)
