@@ -49,6 +49,7 @@ def run_backfill(start: str, end: str, *, force: bool) -> None:
             _check_end(sources, to_read[-1].span.last)
             _check_room(pipeline, to_read)
         partitions.keys_of([scope.span], pipeline.database.partition_ledgers)
+        pipeline.claim_tables(job.tables)
         record_wanted(pipeline.connection, scope, with_state=sources.gives_state)
         config = IngestConfig(
             from_ledger=scope.span.first, to_ledger=scope.span.last, contract_ids=sorted(scope.contracts), force=force
@@ -71,6 +72,7 @@ def run_rebuild(table: str | None, *, force: bool) -> None:
         if force and table:
             with pipeline.database.connect() as connection:
                 forget_extensions(connection, job.tables)
+        pipeline.claim_tables(job.tables, insist=True)
         steps = plan(pipeline.connection, catalog, job)
         _run(pipeline, job, steps, IngestConfig(contract_ids=[], force=force), "Nothing is stale or missing.")
 

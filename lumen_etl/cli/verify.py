@@ -21,6 +21,7 @@ def run_verify(span: Span, *, stored_only: bool, repair: bool) -> None:
     os.nice(10)  # The follower and the API come first.
     against_chain = bool(settings.lake_url or settings.rpc_url) and not stored_only
     with open_indexed(settings) as pipeline:
+        pipeline.is_read_only = not repair
         verifier = Verifier(pipeline, against_chain=against_chain)
         damaged, unsourced, other_source = 0, Ranges(), Ranges()
         if not (segments := verifier.segments(span)):

@@ -10,7 +10,7 @@ from lumen_etl.pipeline.catalog import load_catalog
 from lumen_etl.settings import load_settings
 
 _settings = load_settings()
-_catalog = load_catalog(_settings.plugins_dir)
+_catalog = load_catalog(_settings.plugins_dir).configured(_settings)
 
 defs = dg.Definitions(
     assets=[build_assets(_catalog), *([build_dumps(_catalog)] if _settings.dump_url else [])],

@@ -21,6 +21,8 @@ def pipeline_resource(context: dg.InitResourceContext) -> Iterator[Pipeline]:
     settings, database = load_settings(), process_database()
     catalog = load_catalog(settings.plugins_dir)
     with closing(Pipeline(settings, database, catalog, Sources(settings, database.network))) as pipeline:
+        # A run has the settings that Dagster was started with, which may be older than the database's.
+        pipeline.may_claim_tables = False
         if context.instance and context.run:
             pipeline.on_progress = partial(_stop_if_canceled, context.instance, context.run.run_id)
         yield pipeline

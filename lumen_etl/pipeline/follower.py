@@ -66,6 +66,7 @@ class Follower:
 
     def _follow(self, connection: Connection) -> None:
         self._pipeline.guard.verify()
+        self._pipeline.claim_tables(self._pipeline.catalog.everything, insist=True)
         tip = self._sources.poll().latest_ledger
         following = self._start(connection, tip)
         method = "getLedgers" if self._sources.gives_state else "getEvents"

@@ -41,7 +41,12 @@ _ROWS_BESIDE_FOLLOWER = 8_000
 
 class Pipeline:
     def __init__(self, settings: Settings, database: Database, catalog: Catalog, sources: Sources) -> None:
-        self.settings, self.database, self.catalog, self.sources = settings, database, catalog, sources
+        self.settings, self.database, self.sources = settings, database, sources
+        self.catalog = catalog.configured(settings)
+        self.is_read_only = False
+        """It leaves the database's declarations as they are."""
+        self.may_claim_tables = True
+        self._claims_made: set[str] = set()
         self.on_progress: Callable[[int, int], None] = lambda ledgers, events: None
         self.totals = Report()
         """Of every job so far, including one that ended in an error."""
@@ -55,9 +60,10 @@ class Pipeline:
         """Kept between jobs, and made again after a failure."""
         if self._connection is None or self._connection.closed:
             self._connection = self.database.connect()
-            self._refused = declare_tables(self._connection, self.catalog.specs)
-            segments.drop_abandoned(self._connection)
-            executables.settle(self._connection)
+            if not self.is_read_only:
+                self._refused = declare_tables(self._connection, self.catalog.specs)
+                segments.drop_abandoned(self._connection)
+                executables.settle(self._connection)
         return self._connection
 
     @property
@@ -78,6 +84,17 @@ class Pipeline:
         """Fetches contract interfaces for as long as the block runs."""
         return self.learner.in_background() if self.learner else nullcontext()
 
+    def claim_tables(self, tables: frozenset[str], *, insist: bool = False) -> None:
+        """Makes this process's settings and plugin code the database's for these tables, which may make them stale.
+
+        Unless it insists, it gives way to a follower or a backfill that is running. A process has one turn for each
+        table, so two that differ never take it back and forth.
+        """
+        if self.may_claim_tables and (new := tables - self._claims_made):
+            if insist or not any(lock_holders(self.connection, lock) for lock in (Lock.FOLLOWER, Lock.BACKFILL)):
+                self._refused = declare_tables(self.connection, self.catalog.specs, claimed=new)
+            self._claims_made |= new
+
     def close(self) -> None:
         if self._connection:
             self._connection.close()
@@ -86,8 +103,13 @@ class Pipeline:
         """Writes what is missing of the job. An error is raised after the ledgers before it are stored."""
         report = Report()
         try:
+            if not job.distrust:  # A repair puts back the rows that the database declares.
+                self.claim_tables(job.tables)
             while not self._attempt(job, report):
                 pass
+            if any(table.error for table in report.tables.values()):
+                # Another process may have taken a table meanwhile, or given it back.
+                self._refused = declare_tables(self.connection, self.catalog.specs)
             failures = {progress.TABLE_FAILURES + name: 1 for name, table in report.tables.items() if table.error}
             progress.add_counts(self.connection, {**self.sources.take_counts(), **failures})
         except (LumenError, psycopg.Error) as error:

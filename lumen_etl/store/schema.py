@@ -94,8 +94,8 @@ def _succeed(connection: Connection, spec: TableSpec, old: TableSpec) -> TableSp
     carry_coverage(connection, spec, old)
     reason = what_changed(spec, old)
     spec = replace(spec, last_change=reason or old.last_change)
-    if reason and any(entry.version != spec.code_version for entry in read_coverage(connection, spec.name).entries):
-        _log.warning("%s", stale_notice(spec))
+    if reason and (notice := stale_notice(spec, read_coverage(connection, spec.name))):
+        _log.warning("%s", notice)
     return spec
 
 

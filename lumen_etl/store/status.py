@@ -11,6 +11,7 @@ from lumen_etl.store.coverage import ALL_LEDGERS, Coverage, read_coverage, split
 from lumen_etl.store.database import Connection, Lock, lock_holders
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import EVERY_CONTRACT, Scope
+from lumen_etl.store.succession import stale_notice
 from lumen_etl.store.tables import EVENTS, TableSpec
 
 LedgerState = Literal["held", "stale", "filling", "skipped", "pruned", "unrequested"]
@@ -188,7 +189,10 @@ def standings(connection: Connection) -> list[Standing]:
 def read_notices(connection: Connection, tables: Sequence[Standing]) -> list[str]:
     """What the operator should know, in sentences."""
     notices = hole_advice(Ranges.union(table.holes for table in tables)), protocol_notice(connection)
-    return [notice for notice in notices if notice]
+    # A latest table is rebuilt with its append table, so it is named only if that one is hidden.
+    names = {table.spec.name for table in tables}
+    stale = [stale_notice(t.spec, t.coverage) for t in tables if t.states.stale and t.spec.latest_of not in names]
+    return [notice for notice in (*notices, *stale) if notice]
 
 
 def hole_advice(holes: Ranges) -> str | None:

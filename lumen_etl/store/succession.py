@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from lumen_etl.errors import PluginError
-from lumen_etl.store.coverage import OUTDATED
+from lumen_etl.store.coverage import OUTDATED, Coverage
 from lumen_etl.store.database import Connection
 from lumen_etl.store.tables import TableSpec
 
@@ -72,9 +72,12 @@ def what_changed(spec: TableSpec, old: TableSpec) -> str:
     return "; ".join(reasons)
 
 
-def stale_notice(spec: TableSpec) -> str:
-    """For a stored declaration whose table holds rows of another version."""
-    reason = f": {spec.last_change}" if spec.last_change else ""
+def stale_notice(spec: TableSpec, coverage: Coverage) -> str | None:
+    """What is stale, why, and what to run. `spec` is the stored declaration."""
+    if not (others := {entry.version for entry in coverage.entries} - {spec.code_version}):
+        return None
+    why = "the events that it was built from were rewritten" if others == {OUTDATED} else spec.last_change
+    reason = f": {why}" if why else ""
     return f"{spec.name} is stale{reason}. Its rows stay readable until `lumen-etl rebuild`, or `up`, replaces them."
 
 
