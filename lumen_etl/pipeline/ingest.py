@@ -14,6 +14,7 @@ from lumen_etl.pipeline.catalog import Catalog
 from lumen_etl.pipeline.continuity import ChainGuard
 from lumen_etl.pipeline.encoding import EncodedBatch, Encoder
 from lumen_etl.pipeline.plan import Job, Step, plan
+from lumen_etl.pipeline.reconciliation import Reconciler
 from lumen_etl.pipeline.report import Report
 from lumen_etl.pipeline.transform import Constants
 from lumen_etl.ranges import Span
@@ -196,7 +197,8 @@ class Pipeline:
         with ExitStack() as stack:
             if source:
                 ledgers = stack.enter_context(closing(source.read(scope)))
-                batches = encoder.from_source(checked(ledgers, self.settings.max_protocol))
+                reconciler = Reconciler.of(self.database, self.connection, scope, has_state=source.has_state)
+                batches = encoder.from_source(checked(ledgers, self.settings.max_protocol), reconciler.for_writing)
             else:
                 batches = encoder.from_database(scope)
             stack.enter_context(closing(batches))
