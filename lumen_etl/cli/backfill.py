@@ -79,7 +79,7 @@ def run_rebuild(table: str | None, *, force: bool) -> None:
 
 def _check_end(sources: Sources, last: int) -> None:
     """Refuses a mistyped end before it is recorded as wanted."""
-    if sources.rpc:
+    if sources.rpc and not sources.lake_stands_in(last):
         if last > (tip := sources.poll().latest_ledger) + TIP_SKEW:
             raise ConfigError(f"ledger {last} has not closed yet; the RPC server is at {tip}")
         return
