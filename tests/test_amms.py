@@ -362,7 +362,10 @@ def test_only_a_known_factory_verifies_a_pool_whenever_that_is_learned(site):
     site.load(lake, 2, 2)
     assert [row["verified"] for row in site.rows("swaps")] == [True] * 4 + [False]
     assert [row["tokens"] for row in site.rows("pools")] == [[X, Y], [X, Y], None, [X, Y]]
-    assert not site.query("select * from lumen.rewinds")
+    # No swap is rewritten, so only a reader that filters on the column is rewound.
+    assert site.query("select table_name from lumen.rewinds where table_name like 'swaps%%'") == [
+        {"table_name": "swaps.verified"}
+    ]
     with site.api() as api:
         assert [row["contract_id"] for row in walk(api, "/swaps", verified="false")] == [POOL]
 
