@@ -1,3 +1,3 @@
 """Stellar and Soroban contract data into PostgreSQL."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

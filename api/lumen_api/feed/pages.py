@@ -49,7 +49,7 @@ class Page:
 
 def frontier_of(reader: Reader, query: Query) -> Frontier:
     specs = [filters[0].spec for filters in query.by_table.values()]
-    key = "frontier", *((spec.name, spec.versions, spec.extensions) for spec in specs)
+    key = "frontier", *((spec.name, spec.code_version) for spec in specs)
     return reader.remembered(key, lambda: Frontier.read(reader.connection, specs))
 
 
