@@ -198,6 +198,8 @@ def test_an_index_added_by_a_plugin_hides_no_old_row(site, moves_lake):
     site.install(replace(transfers, indexes=(("from_addr",),)))
     site.load(moves_lake, 2, feeds.LAST)
     site.install(replace(transfers, version=transfers.version + 1))
+    site.query("delete from lumen.locators where lookup = 'transfers.from_addr'")
+    assert findings(site, repair=True).keys() == {"locators of transfers.from_addr"}
     for first, last in ((25, 30), (60, feeds.LAST), (2, feeds.LAST)):
         site.load(None, first, last, tables=["transfers"])
         assert found() == expected

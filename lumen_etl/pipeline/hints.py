@@ -6,10 +6,11 @@ no table's history.
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from lumen_etl.pipeline import sighting_audit
 from lumen_etl.ranges import LAST_LEDGER, Ranges, Span
-from lumen_etl.store import audit, latest, locator_audit, locators, progress, segments, summaries, totals
+from lumen_etl.store import audit, latest, locator_audit, progress, segments, summaries, totals
 from lumen_etl.store.database import Connection, Lock, lock_for_transaction
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
@@ -19,9 +20,8 @@ from lumen_etl.store.tables import EVENTS, TableSpec
 def check(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, Ranges]:
     """The bad ledgers of each thing that is kept about a table, whose rows must be sound."""
     found = {f"summaries of {spec.name}": Ranges.union(audit.miscounted(connection, spec, segment).misstated.values())}
-    if _has_locators(connection, spec, segment):
-        damaged = locator_audit.damaged(connection, spec, segment)
-        found |= {f"locators of {lookup}": ledgers for lookup, ledgers in damaged.items()}
+    damaged = locator_audit.damaged(connection, _as_located(connection, spec, segment), segment)
+    found |= {f"locators of {lookup}": ledgers for lookup, ledgers in damaged.items()}
     if spec == EVENTS:
         found["close times"] = audit.mistimed(connection, segment)
         found["contract versions"] = sighting_audit.ledgers_of(sighting_audit.unrecorded(connection, segment))
@@ -30,8 +30,7 @@ def check(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, R
 
 def restore(connection: Connection, spec: TableSpec, segment: Span) -> None:
     """For a table whose rows are sound."""
-    if _has_locators(connection, spec, segment):
-        locator_audit.restore(connection, spec, segment)
+    locator_audit.restore(connection, _as_located(connection, spec, segment), segment)
     if misstated := audit.miscounted(connection, spec, segment).misstated:
         with _publishing(connection, segment):
             rows = next(iter(segments.attached(connection, spec.name, segment.first)), None)
@@ -81,10 +80,10 @@ def _unread(connection: Connection) -> Iterable[tuple[TableSpec, Ranges]]:
     return [(spec, ledgers) for spec in followers if (ledgers := audit.beyond_last_ledger(connection, spec))]
 
 
-def _has_locators(connection: Connection, spec: TableSpec, segment: Span) -> bool:
-    """A segment from before a plugin's new index has none for it, and readers know that."""
-    names = segments.attached(connection, spec.name, segment.first)
-    return bool(locators.lookups_of(spec)) and any(segments.has_layout(name, spec) for name in names)
+def _as_located(connection: Connection, spec: TableSpec, segment: Span) -> TableSpec:
+    """The table without the indexes that are newer than the segment. Readers expect no locators for those."""
+    newer = {name for name in spec.located_columns if segments.without_indexes(connection, spec, [name], segment.first)}
+    return replace(spec, indexes=tuple(index for index in spec.indexes if index[0] not in newer))
 
 
 def _lock_segment(connection: Connection, segment: Span) -> None:

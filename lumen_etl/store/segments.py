@@ -43,9 +43,11 @@ def attached(connection: Connection, table: str, segment: int | None = None) -> 
     return [name for (name,) in rows]
 
 
-def without_indexes(connection: Connection, spec: TableSpec, columns: Collection[str]) -> list[str]:
+def without_indexes(
+    connection: Connection, spec: TableSpec, columns: Collection[str], segment: int | None = None
+) -> list[str]:
     """The segments that were made before each of the columns led one of the table's indexes."""
-    older = [name for name in attached(connection, spec.name) if not has_layout(name, spec)]
+    older = [name for name in attached(connection, spec.name, segment) if not has_layout(name, spec)]
     rows = connection.execute(
         """select name from unnest(%s::text[]) as name where not %s::name[] <@ array(
                select attname from pg_index join pg_class on oid = indexrelid
