@@ -168,12 +168,12 @@ def test_a_rebuild_uses_the_locators_only_while_they_are_sound(site, quiet_lake,
     site.load(quiet_lake, 2, 10)
     site.query(damage)
     site.load(quiet_lake, 11, 19)  # What is written afterwards must not cover the damage up.
-    located, locate = [], stored._locate
-    monkeypatch.setattr(stored, "_locate", lambda *given: located.append(locate(*given)) or located[-1])
+    probed, probes = [], stored._probes
+    monkeypatch.setattr(stored, "_probes", lambda *given: probed.append(given) or probes(*given))
     site.install(amounts)
     site.load(None, 2, 19, tables=["amounts"])
     assert [row["amount"] for row in site.rows("amounts")] == list(range(2, 20))
-    assert [places is not None for places in located] == [goes_by_locators]
+    assert bool(probed) == goes_by_locators
 
 
 def test_a_rewrite_keeps_the_locators_of_rows_whose_summary_is_lost(site, moves_lake, changed_lake):
