@@ -29,6 +29,8 @@ class Settings(BaseSettings):
 
     database_url: str | None = Field(None, repr=False)
     """PostgreSQL 15 or later. Unset, a private server runs in `LUMEN_HOME`."""
+    database_schema: str | None = Field(None, pattern=r"^[a-z_][a-z0-9_]{0,62}$")
+    """The schema that holds the views. The database remembers it, starting with `public`. A new value moves them."""
     lumen_home: Path = Path(".lumen")
     """The state folder: the private server's data, and logs."""
     network: str | None = None

@@ -104,7 +104,7 @@ def _asset_spec(catalog: Catalog, spec: TableSpec) -> dg.AssetSpec:
         code_version=spec.code_version,
         partitions_def=LEDGER_RANGES,
         skippable=True,
-        metadata={"dagster/column_schema": dg.TableSchema(columns), "dagster/table_name": f"public.{spec.name}"},
+        metadata={"dagster/column_schema": dg.TableSchema(columns), "dagster/table_name": spec.name},
     )
 
 

@@ -38,6 +38,8 @@ _SERVER_SETTINGS: dict[str, object] = {
     "max_locks_per_transaction": 512,
     "client_connection_check_interval": "1s",
     "timezone": "UTC",
+    # The user has the name of the bookkeeping schema, which would otherwise receive what people create.
+    "search_path": 'public, "$user"',
 }
 
 

@@ -17,6 +17,8 @@ from lumen_etl.ranges import LAST_LEDGER, Span
 from lumen_etl.settings import DEFAULT_PARTITION_LEDGERS, Settings
 from lumen_etl.store.cluster import Cluster
 from lumen_etl.store.migrations import migrate
+from lumen_etl.store.replication import add_missing_replica_identities
+from lumen_etl.store.views import move_views
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
@@ -110,6 +112,9 @@ def open_database(settings: Settings, network: Network | None = None) -> Iterato
             _check_server(connection)
             migrate(connection, url, Lock.SCHEMA)
             network, partition_ledgers = _bind(connection, network, settings.partition_ledgers)
+            add_missing_replica_identities(connection)
+            if settings.database_schema:
+                move_views(connection, settings.database_schema)
         yield Database(url, network, partition_ledgers, cluster)
 
 

@@ -15,6 +15,7 @@ from lumen_etl.store import segments, summaries, wire
 from lumen_etl.store.database import Connection
 from lumen_etl.store.ddl import CREATED_AT, physical, sent_columns, sent_definitions
 from lumen_etl.store.locator_entries import PendingEntries, entries_of
+from lumen_etl.store.replication import set_replica_identity
 from lumen_etl.store.tables import RAW_TABLES, TableSpec
 
 _BYTES_WORTH_A_CONNECTION = 24 << 20
@@ -109,6 +110,7 @@ class NewRows:
         # The check spares ATTACH a scan of the rows.
         statement = sql.SQL("create table {} ({}, check (ledger >= {} and ledger < {}))")
         self.connection.execute(statement.format(table, sent_definitions(self._spec), first, last + 1))
+        set_replica_identity(self.connection, table)
         self.is_staged = True
         self._copy = self._copying.enter_context(
             wire.copying(self.connection, table, sent_columns(self._spec), freeze=True)

@@ -14,6 +14,7 @@ from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.status import Standing
 from lumen_etl.store.tables import CHANGES, EVENTS, RAW_TABLES, TableSpec
+from lumen_etl.store.views import view_name
 
 
 def prune(connection: Connection, floor: int, segment_ledgers: int, tables: Collection[str] = ()) -> None:
@@ -139,7 +140,7 @@ def drop_table(connection: Connection, spec: TableSpec) -> None:
     """Removes a plugin's table and all record of it. Safe to run again after a crash."""
     with connection.transaction():
         lock_for_transaction(connection, Lock.PUBLISH)
-        connection.execute(sql.SQL("drop view if exists {}").format(sql.Identifier("public", spec.name)))
+        connection.execute(sql.SQL("drop view if exists {}").format(view_name(connection, spec.name)))
         for table in ("coverage", "skipped", "pruned", "summaries"):
             statement = sql.SQL("delete from {} where table_name = %s").format(sql.Identifier("lumen", table))
             connection.execute(statement, [spec.name])

@@ -21,9 +21,11 @@ from lumen_etl.store.ddl import (
     names,
     physical,
 )
+from lumen_etl.store.replication import set_replica_identity
 from lumen_etl.store.specs import reread_instances
 from lumen_etl.store.succession import carry_coverage, check_succession, stale_notice, what_changed
 from lumen_etl.store.tables import ORIGIN, Column, Kind, TableSpec
+from lumen_etl.store.views import view_name
 
 _log = logging.getLogger(__name__)
 
@@ -74,7 +76,12 @@ def declare_tables(
                 _declare(connection, spec, old)
         except PluginError as error:
             refused[spec.latest_of or spec.name] = error
-        except (errors.DuplicateTable, errors.DependentObjectsStillExist, errors.InsufficientPrivilege) as error:
+        except (errors.DuplicateTable, errors.InsufficientPrivilege) as error:
+            raise StoreError(
+                f"cannot set up the table {spec.name}: {error.diag.message_primary}. "
+                "Set DATABASE_SCHEMA to put the views in a schema of their own."
+            ) from error
+        except errors.DependentObjectsStillExist as error:
             raise StoreError(f"cannot set up the table {spec.name}: {error}") from error
     return refused
 
@@ -101,7 +108,7 @@ def _succeed(connection: Connection, spec: TableSpec, old: TableSpec) -> TableSp
 
 def _declare(connection: Connection, spec: TableSpec, old: TableSpec | None) -> None:
     if old is None or (old.layout, old.lookups, old.public) != (spec.layout, spec.lookups, spec.public):
-        view = sql.Identifier("public", spec.name)
+        view = view_name(connection, spec.name)
         if old and old.public:
             connection.execute(sql.SQL("drop view if exists {}").format(view))
         _shape(connection, spec, old)
@@ -140,6 +147,7 @@ def _shape(connection: Connection, spec: TableSpec, old: TableSpec | None) -> No
     if old is None:
         partitioning = sql.SQL("" if spec.latest_of else "partition by range (ledger)")
         connection.execute(sql.SQL("create table {} ({}) {}").format(table, definitions(spec), partitioning))
+        set_replica_identity(connection, table)
     else:
         # Old rows stay readable, with nulls in the new columns, until their ledgers are rebuilt. In a latest
         # table they may be all that retention has left of a key.
@@ -168,9 +176,7 @@ def _shown(spec: TableSpec, column: Column) -> sql.Composable:
 
 
 def _describe(connection: Connection, spec: TableSpec) -> None:
-    connection.execute(
-        sql.SQL("comment on view {} is {}").format(sql.Identifier("public", spec.name), spec.description)
-    )
+    connection.execute(sql.SQL("comment on view {} is {}").format(view_name(connection, spec.name), spec.description))
     for column in shown_columns(spec):
-        name = sql.Identifier("public", spec.name, column.name)
+        name = view_name(connection, spec.name, column.name)
         connection.execute(sql.SQL("comment on column {} is {}").format(name, column.description))

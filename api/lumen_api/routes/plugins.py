@@ -14,6 +14,7 @@ from lumen_api.replies import plain
 from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.plugins import Plugin
 from lumen_etl.store.paging import is_storable
+from lumen_etl.store.views import search_views_first
 
 
 def plugin_routes(plugins: Sequence[Plugin]) -> Iterator[APIBlueprint]:
@@ -30,6 +31,7 @@ def _query(statement: str, *parameters: Any) -> list[dict[str, Any]]:
     def run(reader: Reader) -> list[dict[str, Any]]:
         with reader.connection.transaction():  # Its SQL is not written for one index, as the API's own is.
             reader.connection.execute("set local enable_seqscan = on; set local enable_bitmapscan = on")
+            search_views_first(reader.connection)
             cursor = reader.connection.cursor(row_factory=dict_row)
             cursor.adapters.register_loader("numeric", TextLoader)
             return cursor.execute(statement, parameters or None).fetchall()
