@@ -17,9 +17,10 @@ from lumen_api import shapes
 from lumen_api.backend import backend
 from lumen_api.errors import NotFoundError, explained
 from lumen_api.graphql_cost import MAX_FIRST, cost_rule, page_size
-from lumen_api.parameters import EventFilters, Paging, Parameters, checked_contract
+from lumen_api.graphql_size import ReplyMeter, with_plain_scalars
+from lumen_api.parameters import ContractPaging, EventFilters, Paging, Parameters, checked_contract
 from lumen_api.queries import events, storage, tables
-from lumen_api.replies import Listing, Row, plain, reply
+from lumen_api.replies import Listing, Row, reply
 from lumen_etl.store.tables import Kind, TableSpec
 
 routes = APIBlueprint("graphql", __name__, tag="GraphQL")
@@ -31,7 +32,8 @@ scalar DateTime
 "A 64-bit integer."
 scalar Long
 type Query {
-  contracts: [ContractStat!]!
+  "Busiest first. All of them, unless `limit` is given. `after` is the last `contractId` of the page before."
+  contracts(limit: Int, after: String): [ContractStat!]!
   events(contractId: String!, eventName: String, first: Int, after: String): EventConnection!
   transfers(contractId: String, first: Int, after: String): TransferConnection!
   contractState(contractId: String!, limit: Int): [StateVersion!]!
@@ -77,7 +79,7 @@ def _camel(name: str) -> str:
 
 
 def _nodes(rows: list[Row]) -> list[Row]:
-    return [{_camel(name): value for name, value in row.items()} for row in plain(rows)]
+    return [{_camel(name): value for name, value in row.items()} for row in with_plain_scalars(rows)]
 
 
 def _connection(listing: Listing, paging: Paging, id_column: str = "event_id") -> Row:
@@ -102,8 +104,9 @@ def _paging(arguments: Row) -> Row:
 
 
 @_fixed.field("contracts")
-def _contracts(*_: Any) -> list[Row]:
-    return _nodes(backend().read(events.contracts, None).rows)
+def _contracts(*_: Any, **arguments: Any) -> list[Row]:
+    paging = ContractPaging.model_validate(given) if (given := _given(arguments)) else None
+    return _nodes(backend().read(events.contracts, paging).rows)
 
 
 @_fixed.field("events")
@@ -195,7 +198,7 @@ def _format(error: GraphQLError, debug: bool = False) -> dict[str, Any]:
 @routes.output(shapes.AnyObject)
 def graphql(body: Request) -> Response:
     """A GraphQL query. Its errors come with status 200."""
-    settings = backend().settings
+    settings, meter = backend().settings, ReplyMeter()
     _, result = graphql_sync(
         _schema(tuple(backend().read(lambda reader: reader.tables).values())),
         body.model_dump(by_alias=True),
@@ -204,8 +207,9 @@ def graphql(body: Request) -> Response:
         introspection=settings.graphql_introspection_enabled,
         error_formatter=_format,
         logger=_SILENT,
+        middleware=[meter],  # type: ignore[list-item]  # graphql-core also takes an object with `resolve`.
     )
-    return reply(result)
+    return reply(meter.checked(result))
 
 
 @routes.get("/graphql")

@@ -14,11 +14,17 @@ from graphql import (
     value_from_ast_untyped,
 )
 
+from lumen_api.backend import backend
+from lumen_api.parameters import MAX_LIMIT
+from lumen_api.reader import Reader
+from lumen_etl.store.database import scalar
+
 MAX_FIRST = 200
 _FIELDS_PER_UNIT = 40  # A row costs 1, and more if it is asked for under many aliases.
 _LEAST_COST = 10
+_CONTRACT_FIELDS = 4
 # The default and the greatest number of rows, where they are not those of a connection.
-_SIZES = {"contracts": (200, 200), "contractState": (1, 200), "contractData": (100, 1000)}
+_SIZES = {"contractState": (1, 200), "contractData": (100, 1000)}
 # In introspection only these fan out. The usual query is deeper than any other needs to be, but has few of them.
 _FANS_OUT = {"types", "fields", "inputFields", "interfaces", "possibleTypes"}
 _MAX_FAN_OUT, _INTROSPECTION_COST = 3, 200
@@ -36,6 +42,20 @@ def page_size(asked: Any, default: int, highest: int) -> int:
     return min(max(asked, 1), highest) if isinstance(asked, int) else default if asked is None else highest
 
 
+def _count_contracts(reader: Reader) -> int:
+    query = "select count(*) from lumen.contracts"
+    return reader.remembered("contract count", lambda: int(scalar(reader.connection, query)))
+
+
+def _contracts_cost(arguments: Mapping[str, Any], fields: int) -> int:
+    """Its rows are small, so they are priced by their fields. Without arguments, it returns every contract."""
+    if any(isinstance(value, int | str) for value in arguments.values()):
+        rows = page_size(arguments.get("limit"), 100, MAX_LIMIT)
+    else:
+        rows = backend().read(_count_contracts)
+    return rows * max(fields, _CONTRACT_FIELDS) // _FIELDS_PER_UNIT
+
+
 def cost_rule(max_depth: int, max_cost: int, given: Mapping[str, Any]) -> type[ValidationRule]:
     class Cost(ValidationRule):
         def enter_operation_definition(self, node: OperationDefinitionNode, *_: Any) -> None:
@@ -48,9 +68,8 @@ def cost_rule(max_depth: int, max_cost: int, given: Mapping[str, Any]) -> type[V
             if size.depth > max_depth or size.fan_out > _MAX_FAN_OUT:
                 self.report_error(GraphQLError(f"the query is nested deeper than the limit of {max_depth}"))
             elif size.cost > max_cost:
-                self.report_error(
-                    GraphQLError(f"the query costs {size.cost}, over the limit of {max_cost}; ask for fewer rows")
-                )
+                advice = "ask for fewer rows with `first` or `limit`"
+                self.report_error(GraphQLError(f"the query costs {size.cost}, over the limit of {max_cost}; {advice}"))
 
         def _measure(self, selections: SelectionSetNode | None) -> _Size:
             sizes = [self._of(node) for node in selections.selections] if selections else []
@@ -71,8 +90,12 @@ def cost_rule(max_depth: int, max_cost: int, given: Mapping[str, Any]) -> type[V
             if name in ("__schema", "__type"):
                 return _Size(1, 1, inner.fan_out, _INTROSPECTION_COST + inner.fields)
             arguments = {a.name.value: value_from_ast_untyped(a.value, self._variables) for a in node.arguments or ()}
-            rows = page_size(arguments.get("first", arguments.get("limit")), *_SIZES.get(name, (20, MAX_FIRST)))
-            cost = max(rows * (1 + inner.fields // _FIELDS_PER_UNIT), _LEAST_COST) if inner.fields else 0
+            if name == "contracts":
+                cost = _contracts_cost(arguments, inner.fields)
+            else:
+                rows = page_size(arguments.get("first", arguments.get("limit")), *_SIZES.get(name, (20, MAX_FIRST)))
+                cost = rows * (1 + inner.fields // _FIELDS_PER_UNIT)
+            cost = max(cost, _LEAST_COST) if inner.fields else 0
             return _Size(inner.depth + 1, inner.fields + 1, inner.fan_out + (name in _FANS_OUT), cost)
 
     return Cost
