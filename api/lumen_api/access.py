@@ -1,18 +1,20 @@
 """Who may make a request, and how often."""
 
-import ipaddress
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Literal, TypeVar
 
 from cachetools import TTLCache
 from flask import Flask, current_app, g, request
 
-from lumen_api.backend import WAITING_REQUESTS, Backend
-from lumen_api.errors import BadRequestError, RateLimitedError, UnauthorizedError
+from lumen_api import shares
+from lumen_api.backend import Backend
+from lumen_api.callers import Callers
+from lumen_api.errors import BadRequestError, UnauthorizedError
 from lumen_api.limits import Limiter
-from lumen_etl.hosts import REFUSAL, is_loopback, own_hosts
+from lumen_api.shares import Shares, Ticket
+from lumen_etl.hosts import REFUSAL, is_foreign_page, own_hosts
 from lumen_etl.store import keys
 from lumen_etl.store.keys import Key
 
@@ -22,7 +24,11 @@ Need = keys.Scope | Literal["nothing", "feed"]
 KEY_COOKIE = "lumen_key"
 _TRUST_SECS = 2
 _KEYLESS_LIMIT, _KEYLESS_RPC_LIMIT = 60, 10
-_KEYLESS_WAITS = 8
+# What one caller may have open in a worker: with a key or on this machine, and otherwise.
+_REQUESTS, _KEYLESS_REQUESTS = 256, 64
+_STREAMS, _KEYLESS_STREAMS = 256, 8
+_ALL_STREAMS = 2 * _STREAMS
+THREADS = _ALL_STREAMS + 2 * _REQUESTS
 _CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
@@ -40,13 +46,13 @@ class Gate:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._settings = backend, backend.settings
         self._limiter = Limiter(backend)
-        self._is_local = is_loopback(self._settings.api_bind_addr)
+        self._callers, self._shares = Callers(self._settings), Shares(_ALL_STREAMS)
         self._known: TTLCache[str, Key | None] = TTLCache(10_000, _TRUST_SECS)
-        self._waiting: list[str | None] = []
         self._lock = threading.Lock()
 
     def admit(self, need: Need, *, is_counted: bool = True) -> None:
         g.key = key = self.key_of(text) if (text := _offered_key()) is not None else None
+        self.ticket(key).take_turn()
         if key is None and (text is not None or self._requires_key(need)):
             self.count_keyless()
             problem = "the API key is unknown, expired or revoked" if text is not None else "an API key is required"
@@ -71,19 +77,29 @@ class Gate:
         if g.get("key") and self.key_of(_offered_key() or "") is None:
             raise UnauthorizedError("the API key has expired or been revoked", _CHALLENGE)
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        """A place for a stream or a long poll, each of which holds a thread."""
-        stranger = None if g.get("key") or self._is_local else self._caller()
-        with self._lock:
-            if len(self._waiting) >= WAITING_REQUESTS or (stranger and self._waiting.count(stranger) >= _KEYLESS_WAITS):
-                raise RateLimitedError("too many streams and long polls are open", {"Retry-After": "5"})
-            self._waiting.append(stranger)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._waiting.remove(stranger)
+    def become_stream(self) -> None:
+        """Counts the request as a stream or a long poll from now on."""
+        self.ticket().become_stream(_STREAMS if g.get("key") or self.is_local() else _KEYLESS_STREAMS)
+
+    def ticket(self, key: Key | None = None) -> Ticket:
+        """Returns the request's ticket. The first call decides whose share the request comes out of."""
+        if ticket := shares.current_ticket():
+            return ticket
+        if key:
+            return shares.hold(self._shares.admit(f"key {key.owner}", _REQUESTS))
+        # A load balancer's health checks can come from the same address as a flood of other requests.
+        return shares.hold(self._ticket_by_address("health" if request.blueprint == "probes" else "requests"))
+
+    def _ticket_by_address(self, purpose: str) -> Ticket:
+        if self.is_local():
+            return self._shares.admit(f"local {purpose} {self._address()}", _REQUESTS)
+        return self._shares.admit(f"{purpose} {self._address()}", _KEYLESS_REQUESTS if purpose != "keys" else _REQUESTS)
+
+    def is_local(self) -> bool:
+        return self._callers.is_local(request.environ)
+
+    def _address(self) -> str:
+        return self._callers.address(request.environ)
 
     def key_of(self, text: str) -> Key | None:
         key_hash = keys.hashed(text)
@@ -92,14 +108,18 @@ class Gate:
                 return self._known[key_hash]
             except KeyError:
                 pass
-        key = self._backend.write(keys.use, key_hash)
+        # Until its key is known a request has no share, so a flood of guesses needs one of its own.
+        with nullcontext() if shares.current_ticket() else shares.borrowed(self._ticket_by_address("keys")):
+            key = self._backend.pools.admission.write(lambda connection: keys.use(connection, key_hash))
         with self._lock:
             self._known[key_hash] = key
         return key
 
     def _requires_key(self, need: Need) -> bool:
         settings = self._settings
-        only_here = {"nothing": False, "read": False, "rpc": settings.rpc_require_api_key, "feed": not self._is_local}
+        if need == "feed":
+            return settings.require_api_key or not self.is_local()
+        only_here = {"nothing": False, "read": False, "rpc": settings.rpc_require_api_key}
         return only_here.get(need, True) or (settings.require_api_key and need != "nothing")
 
     def _spend(self, key: Key | None, *, is_rpc: bool) -> None:
@@ -108,21 +128,8 @@ class Gate:
             return self._limiter.spend(f"{kind} {key.owner}", key.rate_limit_per_min)
         limit = settings.rpc_route_rate_limit_per_min if is_rpc else settings.anon_rate_limit_per_min
         if limit is None:
-            limit = 0 if self._is_local else _KEYLESS_RPC_LIMIT if is_rpc else _KEYLESS_LIMIT
-        return self._limiter.spend(f"{kind} {self._caller()}", limit) if limit > 0 else None
-
-    def _caller(self) -> str:
-        """Only the last forwarded address is the proxy's own word. One IPv6 subscriber has a whole /64."""
-        forwarded = request.headers.get("x-forwarded-for", "") if self._settings.rate_limit_trust_xff else ""
-        for text in (forwarded.rpartition(",")[2].strip(), request.remote_addr or ""):
-            try:
-                address = ipaddress.ip_address(text)
-            except ValueError:
-                continue
-            if isinstance(address, ipaddress.IPv4Address):
-                return str(address)
-            return str(address.ipv4_mapped or ipaddress.IPv6Address(int(address) >> 64 << 64))
-        return "unknown"
+            limit = 0 if self.is_local() else _KEYLESS_RPC_LIMIT if is_rpc else _KEYLESS_LIMIT
+        return self._limiter.spend(f"{kind} {self._address()}", limit) if limit > 0 else None
 
 
 def _offered_key() -> str | None:
@@ -140,6 +147,7 @@ def gate() -> Gate:
 
 def install(app: Flask, backend: Backend) -> None:
     app.extensions["gate"] = own = Gate(backend)
+    app.wsgi_app = shares.closing_tickets(app.wsgi_app)  # type: ignore[assignment,method-assign]
     backend.admit_to_rpc = own.admit_to_rpc
     hosts = own_hosts(backend.settings, backend.settings.api_bind_addr)
     origins = {origin.rstrip("/").lower() for origin in backend.settings.cors_allowed_origins}
@@ -150,13 +158,10 @@ def install(app: Flask, backend: Backend) -> None:
         if not hosts.fullmatch(request.environ.get("HTTP_HOST", "localhost")):
             raise BadRequestError(REFUSAL)
         if request.routing_exception or method == "OPTIONS":
+            own.ticket()  # Even this request can hold a thread, by sending its body slowly.
             return
         # A browser sends a simple POST to any origin, and only hides the answer.
-        is_foreign = method not in ("GET", "HEAD") and request.headers.get("sec-fetch-site") in (
-            "cross-site",
-            "same-site",
-        )
-        if is_foreign and not origins & {"*", request.headers.get("origin", "").lower()}:
+        if method not in ("GET", "HEAD") and is_foreign_page(request.headers.get, backend.settings, origins):
             raise BadRequestError("pages of that origin may not call this server; see CORS_ALLOWED_ORIGINS")
         unmarked: Need = "feed" if request.path.startswith("/v1/") else "read"
         need = getattr(app.view_functions[str(request.endpoint)], "need", unmarked)
@@ -164,3 +169,7 @@ def install(app: Flask, backend: Backend) -> None:
             own.admit_to_rpc()
         elif need != "nothing":
             own.admit(need)
+        elif request.blueprint == "probes":
+            own.ticket()  # It takes a turn only to query, so that /livez never waits for the database.
+        else:
+            own.ticket().take_turn()

@@ -1,19 +1,19 @@
 """What requests share: the settings, connections, caches and the RPC client."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
-import psycopg
 from flask import current_app
 from nacl.secret import SecretBox
-from psycopg_pool import ConnectionPool
 
+from lumen_api.caches import Memory
+from lumen_api.connections import Pool, Pools
 from lumen_api.errors import BadGatewayError, RateLimitedError
-from lumen_api.reader import Memory, Reader
+from lumen_api.reader import Reader
+from lumen_api.shares import current_ticket
 from lumen_etl.networks import Network
 from lumen_etl.pipeline.catalog import Catalog, load_catalog
 from lumen_etl.settings import Settings
@@ -27,16 +27,7 @@ from lumen_etl.store.progress import CHANGES_CHANNEL
 T = TypeVar("T")
 P = ParamSpec("P")
 
-CONNECTIONS = 4
 SLOW_REQUESTS = 16  # Those waiting on another server, at once, in each worker.
-WAITING_REQUESTS = 256  # Streams and long polls, likewise.
-
-_SESSION = "set jit = off; set statement_timeout = '15s'; set timezone = 'UTC'"
-# Each query here is meant for an index, in its order.
-_READING = """
-set enable_seqscan = off; set enable_bitmapscan = off;
-set max_parallel_workers_per_gather = 0; set default_transaction_read_only = on
-"""
 
 
 class Backend:
@@ -47,26 +38,24 @@ class Backend:
         """Raises if the caller may not make this server use RPC."""
         self.is_closed = False
         self._database = database
-        self._readers = _pool(database, f"{_SESSION}; {_READING}", 1)
-        self._writers = _pool(database, _SESSION, 0)
+        self.pools = Pools(database)
         self._slow_requests = threading.Semaphore(SLOW_REQUESTS)
 
     def close(self) -> None:
         self.is_closed = True
         if "commits" in vars(self):
             self.commits.close()
-        self._readers.close()
-        self._writers.close()
+        self.pools.close()
 
     def read(self, query: Callable[Concatenate[Reader, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         database = self.database
-        return self._run(self._readers, lambda held: query(Reader(held, database, self.memory), *args, **kwargs))
+        return self.pools.readers.read(lambda held: query(Reader(held, database, self.memory), *args, **kwargs))
 
     @contextmanager
     def reading(self) -> Iterator[Reader]:
         """`read`, for work that must not be run twice."""
         database = self.database
-        with self._readers.connection() as held:
+        with self.pools.patient_readers.connections.connection() as held:
             yield Reader(held, database, self.memory)
 
     def read_page(self, query: Callable[Concatenate[Reader, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -83,42 +72,23 @@ class Backend:
                 result if pager.is_assumption_proved or reader.revision == assumed else query(reader, *args, **kwargs)
             )
 
-        return self._run(self._readers, work)
+        return self.pools.readers.read(work)
+
+    def read_health(self, query: Callable[[Reader], T]) -> T:
+        """`read`, on a connection that is kept for health checks."""
+        database = self._bound_database(self.pools.health)
+        return self.pools.health.read(lambda held: query(Reader(held, database, self.memory)))
 
     def write(self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Never run twice: a connection can be lost after its commit."""
-        has_begun = False
-
-        def work(held: Connection) -> T:
-            nonlocal has_begun
-            ConnectionPool.check_connection(held)
-            has_begun = True
-            return change(held, *args, **kwargs)
-
-        return self._run(self._writers, work, lambda: not has_begun)
-
-    def _run(
-        self,
-        pool: ConnectionPool[Connection],
-        work: Callable[[Connection], T],
-        may_repeat: Callable[[], bool] = lambda: True,
-    ) -> T:
-        """Runs it again if its connection turns out to be from before a restart of PostgreSQL."""
-        try:
-            return _borrowing(pool, work)
-        except (psycopg.errors.QueryCanceled, psycopg.errors.ProgramLimitExceeded):
-            raise
-        except psycopg.OperationalError:
-            if not may_repeat():
-                raise
-            self._database.connect().close()
-            pool.check()
-            return _borrowing(pool, work)
+        return self.pools.writers.write(lambda held: change(held, *args, **kwargs))
 
     @property
     def database(self) -> Database:
+        return self._bound_database(self.pools.readers)
+
+    def _bound_database(self, pool: Pool) -> Database:
         """A new database learns its network and partition size from the first writer, perhaps after we started."""
-        if self._database.network is None and (bound := self._run(self._readers, identity)):
+        if self._database.network is None and (bound := pool.read(identity)):
             self._database = Database(self._database.url, *bound, self._database.cluster)
         return self._database
 
@@ -159,37 +129,13 @@ class Backend:
     @contextmanager
     def slow_request(self) -> Iterator[None]:
         """Keeps a server that hangs from taking every thread."""
-        if not self._slow_requests.acquire(timeout=1):
-            raise RateLimitedError("too many requests are waiting for another server", {"Retry-After": "1"})
-        try:
-            yield
-        finally:
-            self._slow_requests.release()
-
-
-def _pool(database: Database, session: str, least: int) -> ConnectionPool[Connection]:
-    def configure(connection: Connection) -> None:
-        connection.execute(session)
-        connection.prepare_threshold = sys.maxsize  # Only what asks for it, since a kept plan locks every segment.
-
-    return ConnectionPool(
-        database.url,
-        min_size=least,
-        max_size=CONNECTIONS,
-        kwargs={"autocommit": True, "application_name": "lumen-etl api", "connect_timeout": 5},
-        configure=configure,
-        timeout=5,
-        reconnect_timeout=2,
-        open=True,
-    )
-
-
-def _borrowing(pool: ConnectionPool[Connection], work: Callable[[Connection], T]) -> T:
-    connection = pool.getconn()
-    try:
-        return work(connection)
-    finally:
-        pool.putconn(connection)
+        with ticket.calling_out() if (ticket := current_ticket()) else nullcontext():
+            if not self._slow_requests.acquire(timeout=1):
+                raise RateLimitedError("too many requests are waiting for another server", {"Retry-After": "1"})
+            try:
+                yield
+            finally:
+                self._slow_requests.release()
 
 
 def backend() -> Backend:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 from apiflask import HTTPError
 from flask import Flask, Response
+from psycopg.errors import LockNotAvailable, QueryCanceled
+from psycopg_pool import PoolTimeout
 from pydantic import ValidationError
 from werkzeug.exceptions import HTTPException
 
@@ -13,6 +15,7 @@ from lumen_etl.errors import ArgumentError
 from lumen_etl.store.paging import TooSlowError
 
 _log = logging.getLogger(__name__)
+_RETRY = {"Retry-After": "5"}
 
 
 class ApiError(Exception):
@@ -63,6 +66,10 @@ class BadGatewayError(ApiError):
     status, code = 502, "bad_gateway"
 
 
+class UnavailableError(ApiError):
+    status, code = 503, "unavailable"
+
+
 def explained(error: Exception) -> ApiError:
     """What a caller may be told of any failure."""
     match error:
@@ -81,6 +88,12 @@ def explained(error: Exception) -> ApiError:
         case HTTPException(code=int(status)) if status < 500:
             headers = {name: value for name, value in error.get_headers() if name != "Content-Type"}
             return _with_status(status, "the body is not valid JSON" if status == 400 else error.name.lower(), headers)
+        case LockNotAvailable():
+            return UnavailableError("a table that this request needs is locked; try again later", _RETRY)
+        case QueryCanceled():
+            return UnavailableError("the database took too long; ask for less, or try again later", _RETRY)
+        case PoolTimeout():
+            return UnavailableError("every connection to the database is busy; try again later", _RETRY)
         case RecursionError():
             return BadRequestError("the request is nested too deeply")
     _log.error("A request failed", exc_info=error)

@@ -31,13 +31,14 @@ class Limiter:
             if self._spare.get(name):
                 self._spare[name] -= 1
                 return
-        if (taken := self._backend.write(self._take, name, per_minute)) > 1:
+        if (taken := self._backend.pools.admission.write(lambda held: self._take(held, name, per_minute))) > 1:
             with self._lock:
                 self._spare[name] = self._spare.get(name, 0) + taken - 1
 
     def _take(self, connection: Connection, name: str, size: int) -> int:
         if time.monotonic() - self._swept_at > _SWEEP_SECS:  # A bucket left for a minute is full, like a new one.
-            self._swept_at = time.monotonic()
+            with self._lock:
+                self._swept_at, self._spare = time.monotonic(), {}
             connection.execute(
                 """delete from lumen.buckets where name in (select name from lumen.buckets
                    where counted_at < now() - interval '1 minute' for update skip locked)"""

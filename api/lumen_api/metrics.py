@@ -14,7 +14,8 @@ from prometheus_flask_exporter import PrometheusMetrics
 from lumen_api import shapes
 from lumen_api.access import needs
 from lumen_api.backend import backend
-from lumen_api.reader import Memory, Reader
+from lumen_api.caches import Memory
+from lumen_api.reader import Reader
 from lumen_api.webhooks import deliveries
 from lumen_etl.ranges import Ranges
 from lumen_etl.store.progress import TABLE_FAILURES, read_counts, read_progress

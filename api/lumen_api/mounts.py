@@ -44,10 +44,9 @@ def _forward(client: httpx.Client, url: str, path: str = "") -> Response:
     if ".." in path.split("/"):
         raise BadRequestError("a path may not hold ..")
     trusted = request.headers.getlist("x-forwarded-for") if backend().settings.rate_limit_trust_xff else []
-    headers = [
-        *_passed(request.headers, _NOT_SENT),
-        ("x-forwarded-for", ", ".join(trusted) or str(request.remote_addr)),
-    ]
+    headers = _passed(request.headers, _NOT_SENT)
+    if not gate().is_local():  # The header also tells the other instance that this caller is a stranger.
+        headers.append(("x-forwarded-for", ", ".join(trusted) or str(request.remote_addr)))
     query = "?" + quote(request.query_string, safe="%&=+/:,;@") if request.query_string else ""
     outgoing = httpx.Request(
         request.method,
@@ -57,8 +56,10 @@ def _forward(client: httpx.Client, url: str, path: str = "") -> Response:
         extensions={"timeout": client.timeout.as_dict()},
     )
     with ExitStack() as stack:
-        may_wait = path.startswith("v1/") or path.endswith("/stream")
-        stack.enter_context(gate().waiting() if may_wait else backend().slow_request())
+        if path.startswith("v1/") or path.endswith("/stream"):
+            gate().become_stream()
+        else:
+            stack.enter_context(backend().slow_request())
         try:
             answer = client.send(outgoing, stream=True)
         except httpx.HTTPError:

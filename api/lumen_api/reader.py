@@ -1,8 +1,9 @@
 """One request's view of the database. What changes only with a write is remembered until the next one."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from lumen_api.caches import Facts, Memory
 from lumen_api.errors import NotFoundError
 from lumen_api.replies import Extent
 from lumen_etl.contracts.timeline import Stretch
@@ -17,18 +18,6 @@ from lumen_etl.store.tables import TableSpec
 
 T = TypeVar("T")
 
-_MAX_FACTS = 50_000
-_MAX_SPECS = 2_000
-
-
-class Memory:
-    """A worker's. Threads replace a dict rather than clear it, so none sees one change under it."""
-
-    def __init__(self) -> None:
-        self.of_revision: tuple[int, dict[Hashable, Any]] = -1, {}
-        self.specs: dict[str, specs.StoredSpec] = {}
-        self.count_enriched: Callable[[int, int], None] = lambda enriched, others: None
-
 
 class Reader:
     def __init__(self, connection: Connection, database: Database, memory: Memory, *, hopeful: bool = False) -> None:
@@ -37,7 +26,7 @@ class Reader:
         self.patience = float("inf")
         """Seconds after which a scan of the feed stops, if that is sooner than usual."""
         self.revision, self._facts = memory.of_revision
-        if hopeful and len(self._facts) <= _MAX_FACTS:
+        if hopeful and not self._facts.is_full:
             self.pager = Pager(connection, database.segment_ledgers, self._facts, self.revision)
         else:
             self.catch_up()
@@ -47,20 +36,24 @@ class Reader:
         seen: int = self.revision
         self.revision = int(scalar(self.connection, "select revision from lumen.progress"))
         revision, self._facts = self.memory.of_revision
-        if revision != self.revision or len(self._facts) > _MAX_FACTS:
-            self._facts = {}
+        if revision != self.revision or self._facts.is_full:
+            self._facts = Facts()
             self.memory.of_revision = self.revision, self._facts
         self.pager = Pager(self.connection, self.database.segment_ledgers, self._facts)
         return seen != self.revision
 
     def forget(self) -> None:
-        self.memory.of_revision = -1, {}
+        self.memory.of_revision = -1, Facts()
         self.catch_up()
 
     def remembered(self, key: Hashable, work_out: Callable[[], T]) -> T:
         if key not in self._facts:
             self._facts[key] = work_out()
         return self._facts[key]  # type: ignore[no-any-return]
+
+    def count_remembered(self, size: int) -> None:
+        """Adds the bytes of large values to the size of what is remembered."""
+        self._facts.size += size
 
     @property
     def tables(self) -> dict[str, TableSpec]:
@@ -112,9 +105,12 @@ class Reader:
         return self.remembered(key, lambda: executables.timelines(self.connection, [contract]).get(contract, []))
 
     def spec(self, wasm_hash: str) -> specs.StoredSpec | None:
-        if (found := self.memory.specs.get(wasm_hash)) is None:
-            found = self.remembered(("spec", wasm_hash), lambda: specs.read_spec(self.connection, wasm_hash))
-            if found:
-                kept = self.memory.specs if len(self.memory.specs) < _MAX_SPECS else {}
-                self.memory.specs = kept | {wasm_hash: found}
+        with self.memory.specs_lock:
+            found = self.memory.specs.get(wasm_hash)
+        if found is None and (absence := ("no spec", wasm_hash)) not in self._facts:
+            if found := specs.read_spec(self.connection, wasm_hash):
+                with self.memory.specs_lock:
+                    self.memory.specs[wasm_hash] = found
+            else:
+                self._facts[absence] = True
         return found

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from granian import Granian
-from granian.constants import Interfaces
+from granian.constants import HTTPModes, Interfaces
 from granian.log import LogLevels
 
-from lumen_api.backend import CONNECTIONS, SLOW_REQUESTS, WAITING_REQUESTS
+from lumen_api.access import THREADS
 from lumen_etl.concurrency import CORES
 from lumen_etl.errors import ConfigError, LumenError
 from lumen_etl.settings import Settings, host_and_port
@@ -31,12 +31,14 @@ def _load(settings: Settings, database: Database, failure: Path) -> Any:
         failure.write_text(str(error))
         os.kill(os.getppid(), signal.SIGTERM)
         sys.exit(0)
+    # A page needs the interpreter many times, and waits this long each time behind a request that is computing.
+    sys.setswitchinterval(0.001)
     gc.freeze()  # Each full collection would otherwise pause a request for tens of ms.
     return app
 
 
 def _is_not_about_threads(record: logging.LogRecord) -> bool:
-    """Granian warns of our many threads, but most only wait, and CONNECTIONS bounds the rest."""
+    """Granian warns of our many threads, but most only wait, and each caller's share bounds the rest."""
     return "Python threads" not in record.getMessage()
 
 
@@ -52,7 +54,9 @@ def serve(settings: Settings, database: Database) -> None:
             port=port,
             interface=Interfaces.WSGI,
             workers=settings.api_workers or min(CORES, 4),
-            blocking_threads=CONNECTIONS + SLOW_REQUESTS + WAITING_REQUESTS,
+            blocking_threads=THREADS,
+            backpressure=THREADS,
+            http=HTTPModes.http1,  # One HTTP/2 connection could keep hundreds of unread replies in memory.
             websockets=False,
             respawn_failed_workers=True,
             workers_kill_timeout=5,

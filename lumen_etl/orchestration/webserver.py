@@ -9,7 +9,7 @@ from starlette.middleware import Middleware
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lumen_etl.hosts import REFUSAL, own_hosts
+from lumen_etl.hosts import REFUSAL, is_foreign_page, own_hosts
 from lumen_etl.settings import load_settings
 
 _dagsters_own = DagsterWebserver.build_middleware
@@ -20,14 +20,12 @@ def _guard(app: ASGIApp) -> ASGIApp:
     hosts = own_hosts(settings, settings.dagster_bind_addr)
 
     def refusal_of(scope: Scope, headers: Headers) -> str | None:
-        if not hosts.fullmatch(host := headers.get("host", "")):
+        if not hosts.fullmatch(headers.get("host", "")):
             return REFUSAL
-        # Dagster runs a mutation even from a GET. A browser's WebSocket names only its origin.
+        # Dagster runs a mutation even from a GET.
         can_act = scope.get("method") != "GET" or scope["path"].rstrip("/").endswith("/graphql")
-        origin = headers.get("origin", f"//{host}").lower().partition("//")[2]
-        is_own = origin == host.lower() or origin.partition(":")[0] in map(str.lower, settings.api_allowed_hosts)
-        site = headers.get("sec-fetch-site", "same-origin" if is_own else "cross-site")
-        return "pages of another origin may not call this server" if can_act and site.endswith("-site") else None
+        is_refused = can_act and is_foreign_page(headers.get, settings)
+        return "pages of another origin may not call this server" if is_refused else None
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         refusal = scope["type"] != "lifespan" and refusal_of(scope, Headers(scope=scope))

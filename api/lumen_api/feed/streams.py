@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
 
 import msgspec
 from flask import Response, stream_with_context
 
+from lumen_api import shares
 from lumen_api.access import gate
 from lumen_api.backend import backend
 from lumen_api.errors import explained
@@ -23,19 +23,15 @@ KEEP_ALIVE = b": keep-alive\n\n"
 def polled(query: Query, cursor: Cursor | None, last: int, limit: int, seconds: float) -> Page:
     """If the cursor cannot move yet, waits until it can."""
     server, deadline = backend(), time.monotonic() + seconds
-    with ExitStack() as stack:
-        is_waiting = False
-        while True:
-            seen = server.commits.count if seconds else 0
-            page = server.read(pages.read, query, cursor, last, limit)
-            is_stuck = (page.cursor or ())[:3] == (cursor or ())[:3] and not page.rewind
-            if not is_stuck or (cursor and cursor.ledger > last) or time.monotonic() >= deadline:
-                return page
-            if not is_waiting:
-                is_waiting = True
-                stack.enter_context(gate().waiting())
-            server.commits.wait(seen, deadline - time.monotonic())
-            gate().confirm()
+    while True:
+        seen = server.commits.count if seconds else 0
+        page = server.read(pages.read, query, cursor, last, limit)
+        is_stuck = (page.cursor or ())[:3] == (cursor or ())[:3] and not page.rewind
+        if not is_stuck or (cursor and cursor.ledger > last) or time.monotonic() >= deadline:
+            return page
+        gate().become_stream()
+        server.commits.wait(seen, deadline - time.monotonic())
+        gate().confirm()
 
 
 def frame(data: bytes, **fields: object) -> bytes:
@@ -65,19 +61,24 @@ def stream(
                 keeper.confirm()
                 page = server.read(pages.read, query, cursor, policy=Policy.PASS_HOLES)
                 cursor = page.rewind.kept if page.rewind and not page.rewind.is_reset else page.cursor
-                if (chunk := b"".join(frames(page))) or time.monotonic() >= due:
+                # Writing a heartbeat is also how a caller is found to have gone.
+                chunk = b"".join(frames(page)) or (heartbeat(page) if time.monotonic() >= due else b"")
+                has_more = page.has_more
+                del page  # A client that stops reading must not keep the rows in memory as well.
+                if chunk:
                     due = time.monotonic() + heartbeat_secs
-                    yield chunk or heartbeat(page)  # Writing is also how a caller is found to have gone.
-                if not page.has_more:
+                    yield chunk
+                del chunk
+                shares.end_turn()
+                if not has_more:
                     server.commits.wait(seen, due - time.monotonic())
         except Exception as cause:
             error = explained(cause)
             body = {"code": error.code, "error": str(error), "status": error.status}
             yield frame(msgspec.json.encode(body), event="error")
 
-    with ExitStack() as stack:
-        stack.enter_context(keeper.waiting())
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        response = Response(stream_with_context(chunks()), mimetype="text/event-stream", headers=headers)
-        response.call_on_close(stack.pop_all().close)
-    return response
+    keeper.become_stream()
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return Response(
+        stream_with_context(chunks()), mimetype="text/event-stream", headers=headers, direct_passthrough=True
+    )

@@ -9,6 +9,7 @@ from flask import Response
 from lumen_api import shapes
 from lumen_api.access import needs
 from lumen_api.backend import backend
+from lumen_api.errors import ApiError
 from lumen_api.queries.health import read_health
 from lumen_api.replies import reply
 from lumen_etl.errors import StoreError
@@ -26,7 +27,7 @@ _READY: Any = {200: {"description": "Ready"}, 503: {"description": "Not ready"}}
 def health() -> Response:
     """How far indexing has come, and its gaps."""
     mounts = {name: f"/{name}" for name in backend().settings.instance_mounts}
-    return reply(backend().read(read_health) | ({"mounts": mounts} if mounts else {}))
+    return reply(backend().read_health(read_health) | ({"mounts": mounts} if mounts else {}))
 
 
 @routes.get("/livez")
@@ -44,8 +45,8 @@ def readyz() -> Response:
     """200 if the database answers and indexing is near the tip, else 503."""
     settings = backend().settings
     try:
-        progress = backend().read(lambda reader: read_progress(reader.connection))
-    except (psycopg.Error, StoreError):
+        progress = backend().read_health(lambda reader: read_progress(reader.connection))
+    except (psycopg.Error, StoreError, ApiError):
         return Response(status=503)
     age = progress.seconds_since_advance
     ready = age is not None and age <= settings.readyz_max_age_secs and progress.lag < settings.readyz_lag_threshold
