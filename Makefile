@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PREPARED := .venv/prepared
 
-.PHONY: install demo test pytest check format pin clean
+.PHONY: install demo test pytest pytest-pooled check format pin clean
 
 install: $(PREPARED)
 
@@ -23,10 +23,29 @@ demo: $(PREPARED)
 	@exec $(BIN)/lumen-etl demo
 
 test: check pytest
+	$(MAKE) pytest-pooled
 
 # More processes than cores, since many tests mostly wait.
 pytest: $(PREPARED)
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
+
+# Backfill, follow and serve once more, through PgBouncer and with a publication for all tables.
+POOLED_TESTS := \
+	'tests/test_up.py::test_a_webhook_a_stream_and_a_dump_each_get_every_row[all]' \
+	tests/test_workers.py \
+	tests/test_commands.py::test_backfill_resumes_redoes_and_marks_only_whole_partitions \
+	tests/test_store.py::test_writers_on_one_range_beside_a_reader \
+	tests/test_store.py::test_changed_content_is_reported_and_leaves_no_trace \
+	tests/test_commands.py::test_follow_mirrors_prunes_and_starts_over_after_a_reset \
+	tests/test_follower.py::test_a_second_follower_stands_by \
+	tests/test_follower.py::test_a_backfill_in_the_followers_own_segment \
+	tests/test_access.py::test_the_commands_and_a_limit_across_workers \
+	tests/test_api.py::test_health_from_an_empty_database_to_a_stale_one \
+	tests/test_feed.py::test_long_polls_and_streams_wake_on_commit_and_resume_exactly \
+	tests/test_webhooks.py::test_pause_replay_rewind_retention_and_reset
+
+pytest-pooled: $(PREPARED)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --pooler --publication $(POOLED_TESTS)
 
 check: $(INSTALLED)
 	$(BIN)/ruff format --check

@@ -1,6 +1,7 @@
 import logging
 import os
 import uuid
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from lumen_etl.testing.economy import USERS, simulated_transactions
 from lumen_etl.testing.showcase import DEPLOYED_AT, Showcase
 from tests import feeds
 from tests.harness import MARKUP, Site, http_server, simulated_chain
+from tests.pooler import pgbouncer
 from tests.receivers import Receiver, followed
 
 settings.register_profile(
@@ -28,30 +30,42 @@ for name in [*Settings.model_fields, "dagster_home", "lumen_token"]:
     os.environ.pop(name.upper(), None)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--pooler", action="store_true", help="connect through PgBouncer in session mode")
+    parser.addoption("--publication", action="store_true", help="give each database a publication for all tables")
+
+
 @pytest.fixture(scope="session")
-def cluster(tmp_path_factory):
+def cluster(tmp_path_factory, pytestconfig):
     server = Cluster(
         tmp_path_factory.mktemp("postgres"),
         shared_buffers="128MB",
         max_locks_per_transaction=64,
         max_connections=200,
         fsync="off",
+        wal_level="logical" if pytestconfig.option.publication else "minimal",
     )
     with server.running():
         yield server
 
 
 @pytest.fixture(scope="session")
-def new_site(cluster, tmp_path_factory):
+def new_site(cluster, tmp_path_factory, pytestconfig):
     def make(template="migrated", name=None):
         name = name or f"test_{uuid.uuid4().hex}"
         with connect(cluster.url("postgres")) as connection:
             connection.execute(f"create database {name} template {template} strategy file_copy")
-        return Site(cluster.url(name), tmp_path_factory.mktemp("site"))
+        if pytestconfig.option.publication and template == "template0":  # Copies of the template inherit it.
+            with connect(cluster.url(name)) as connection:
+                connection.execute("create publication all_tables for all tables")
+        return Site(url_of(name), tmp_path_factory.mktemp("site"))
 
-    with open_database(make("template0", "migrated").settings()):
-        pass
-    return make
+    # The template is made directly, because a connection that a pooler kept would stop it from being copied.
+    url_of = cluster.url
+    with open_database(make("template0", "migrated").settings()), ExitStack() as stack:
+        if pytestconfig.option.pooler:
+            url_of = stack.enter_context(pgbouncer(cluster, tmp_path_factory.mktemp("pgbouncer")))
+        yield make
 
 
 @pytest.fixture

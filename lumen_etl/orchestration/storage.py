@@ -11,14 +11,13 @@ import sqlalchemy
 from dagster._serdes import ConfigurableClassData
 from dagster_postgres import DagsterPostgresStorage
 from psycopg import sql
-from psycopg.conninfo import conninfo_to_dict
 
+from lumen_etl.orchestration.engines import SCHEMA, engine_url
 from lumen_etl.orchestration.home import dagster_home
 from lumen_etl.settings import Settings, load_settings
 from lumen_etl.store.database import Connection, Database, Lock, open_database, scalar
 
-DRIVER = "postgresql+psycopg2"  # dagster-postgres needs it.
-_SCHEMA, _DRAFT = "lumen_dagster", "lumen_dagster_draft"
+_DRAFT = f"{SCHEMA}_draft"
 
 
 @cache
@@ -44,9 +43,9 @@ class LumenStorage(DagsterPostgresStorage):
         database = process_database()
         with database.connect() as connection:
             connection.execute("select pg_advisory_lock(%s, 1)", [Lock.SCHEMA.value])
-            if not scalar(connection, "select to_regnamespace(%s)", [_SCHEMA]):
+            if not scalar(connection, "select to_regnamespace(%s)", [SCHEMA]):
                 cls._create(database, connection)
-        storage = cls(_url(database, _SCHEMA), should_autocreate_tables=False, inst_data=inst_data)
+        storage = cls(engine_url(database), should_autocreate_tables=False, inst_data=inst_data)
         for part in (storage.run_storage, storage.event_log_storage, storage.schedule_storage):
             part._engine = _engine(storage.postgres_url)  # type: ignore[union-attr]
         return storage
@@ -60,28 +59,16 @@ class LumenStorage(DagsterPostgresStorage):
         draft = f"{_DRAFT}_{secrets.token_hex(4)}"
         locked.execute(f"create schema {draft}")
         try:
-            cls(_url(database, draft), should_autocreate_tables=True)
+            cls(engine_url(database, draft), should_autocreate_tables=True)
         finally:
             locked.execute("")  # If it is lost, that is the cause to report.
-        locked.execute(f"alter schema {draft} rename to {_SCHEMA}")
+        locked.execute(f"alter schema {draft} rename to {SCHEMA}")
 
 
 @cache
 def _engine(url: str) -> sqlalchemy.Engine:
     """Dagster would connect anew for each of a run's hundreds of events, and has no setting for a pool."""
     return sqlalchemy.create_engine(url, isolation_level="AUTOCOMMIT", pool_size=2, max_overflow=-1, pool_pre_ping=True)
-
-
-def connection_options(database: Database, schema: str = _SCHEMA) -> dict[str, str]:
-    """What a crash loses of Dagster's records, the mirror makes good."""
-    parts = {name: str(value) for name, value in conninfo_to_dict(database.url).items()}
-    parts["options"] = f"{parts.get('options', '')} -c search_path={schema} -c synchronous_commit=off".strip()
-    return parts
-
-
-def _url(database: Database, schema: str) -> str:
-    url = sqlalchemy.URL.create(DRIVER, query=connection_options(database, schema))
-    return url.render_as_string(hide_password=False)
 
 
 def open_instance(settings: Settings) -> dg.DagsterInstance:

@@ -14,9 +14,10 @@ from dagster_celery.launcher import CeleryRunLauncher
 from dagster_celery.tasks import create_execute_job_task
 
 from lumen_etl.errors import StoreError
+from lumen_etl.orchestration.engines import DRIVER, engine_options
 from lumen_etl.orchestration.liveness import liveness_tag
 from lumen_etl.orchestration.runs import errors_of, is_interruption
-from lumen_etl.orchestration.storage import DRIVER, connection_options, process_database
+from lumen_etl.orchestration.storage import process_database
 from lumen_etl.store.database import Lock
 
 _QUEUE = "dagster"
@@ -31,10 +32,8 @@ class WorkerLauncher(CeleryRunLauncher):  # type: ignore[misc]
     def __init__(self, inst_data: ConfigurableClassData | None = None) -> None:
         super().__init__(_QUEUE, broker=f"sqla+{DRIVER}://", inst_data=inst_data)
         database = process_database()
-        # Not in the URL, which Celery logs.
-        options = {"connect_args": connection_options(database), "pool_pre_ping": True}
         self.celery.conf.update(
-            broker_transport_options=options,
+            broker_transport_options=engine_options(database),
             worker_prefetch_multiplier=1,
             worker_cancel_long_running_tasks_on_connection_loss=True,
         )

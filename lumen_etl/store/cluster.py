@@ -109,7 +109,7 @@ class Cluster:
         options = [f"--{name}={value}" for name, value in {**self._settings, "port": self._choose_port()}.items()]
         with _locked(self.folder / "server.lock") as server, self._log.open("a") as log:
             subprocess.Popen(
-                [*_without_root(), programs / "postgres", "-D", self._data, *options],
+                [*without_root(), programs / "postgres", "-D", self._data, *options],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -129,7 +129,7 @@ class Cluster:
         options = ["--auth=scram-sha-256", "--set=scram_iterations=1", "--encoding=UTF8", "--no-locale"]
         command: list[str | Path] = [programs / "initdb", "-D", draft, "-U", _USER, "--pwfile", password, *options]
         result = subprocess.run(
-            [*_without_root(), *command], capture_output=True, text=True, cwd="/", env=_SERVER_ENVIRONMENT
+            [*without_root(), *command], capture_output=True, text=True, cwd="/", env=_SERVER_ENVIRONMENT
         )
         if result.returncode:
             raise StoreError(f"could not create the private PostgreSQL in {self.folder}: {result.stderr.strip()}")
@@ -187,7 +187,7 @@ async def _install(prefix: Path) -> None:
     await rattler.install(packages, prefix, show_progress=False)
 
 
-def _without_root() -> list[str]:
+def without_root() -> list[str]:
     """PostgreSQL refuses to run as root. It runs as `nobody`, keeping only root's way through closed folders,
     so no permission has to be loosened and other processes of `nobody` stay locked out."""
     if os.geteuid():

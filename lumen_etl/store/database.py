@@ -110,6 +110,7 @@ def open_database(settings: Settings, network: Network | None = None) -> Iterato
             url = _private_database(cluster, network or Network.named("mainnet"))
         with connect(url) as connection:
             _check_server(connection)
+            _check_pooler(connection, url)
             migrate(connection, url, Lock.SCHEMA)
             network, partition_ledgers = _bind(connection, network, settings.partition_ledgers)
             add_missing_replica_identities(connection)
@@ -141,6 +142,20 @@ def _check_server(connection: Connection) -> None:
         raise StoreError(f"PostgreSQL 15 or later is needed, and this is {connection.info.server_version // 10000}")
     if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
         raise StoreError(f"the database's encoding is {encoding}; contracts' text needs one created with UTF8")
+
+
+def _check_pooler(connection: Connection, url: str) -> None:
+    """Refuses a pooler that lends a session to one client after another, which would void the writers' locks."""
+    query = "select pg_backend_pid(), pg_postmaster_start_time()"
+    session = connection.execute(query).fetchall()[0]
+    if session[0] == connection.info.backend_pid:  # A pooler makes up the process id that it gives its client.
+        return
+    with connect(url) as other:
+        if other.execute(query).fetchone() == session or connection.execute(query).fetchone() != session:
+            raise ConfigError(
+                "DATABASE_URL leads to a pooler that shares sessions between clients; "
+                "connect directly, or set pool_mode = session for this database"
+            )
 
 
 def identity(connection: Connection) -> tuple[Network, int] | None:
