@@ -12,6 +12,7 @@ from lumen_etl.errors import ConfigError
 from lumen_etl.pipeline import disk
 from lumen_etl.settings import Settings, load_settings
 from lumen_etl.store.cluster import Cluster
+from lumen_etl.store.database import Lock, connect
 from lumen_etl.testing import DevRpc, write_lake
 from lumen_etl.testing.economy import POOL, TOKEN, simulated_transactions
 from tests import oracle
@@ -213,3 +214,24 @@ def test_the_private_server_in_a_closed_folder_with_spaces(site, lake):
         holder.kill()
     site.command("status")  # Adopts the server that the killed command left, and stops it.
     assert not (cluster.folder / "data/postmaster.pid").exists()
+
+
+def test_two_commands_can_report_the_same_partitions_at_once(site, lake):
+    site.command(*(nothing_new := ("backfill", "--lake", lake, "--from", 2, "--to", 3)))
+    site.load(lake, 4, 59)
+    with connect(site.url) as connection, connection.transaction():
+        connection.execute("lock lumen_dagster.event_logs in share mode")
+        processes = [site.start(*nothing_new) for _ in range(2)]
+        wait_until(lambda: site.value(BLOCKED) >= 2)
+    assert [process.wait(120) for process in processes] == [0, 0]
+    assert green(site, "transfers") == [0, 20, 40]
+
+
+def test_a_backfill_outlasts_the_retiring_of_its_partitions(site, lake):
+    with connect(site.url) as connection:
+        connection.execute("select pg_advisory_lock(%s, 0)", [Lock.SEGMENT.value])
+        process = site.start("backfill", "--lake", lake, "--from", 2, "--to", 39)
+        wait_until(lambda: site.value(BLOCKED))
+        connection.execute("delete from lumen_dagster.dynamic_partitions where partition ~ '39'")
+    assert process.wait(120) == 0, process.log()
+    assert green(site, "transfers") == [0, 20]

@@ -51,7 +51,7 @@ def test_the_command_and_other_readers(site, moves_lake):
     site.load(moves_lake, 50, LAST)
     assert "--out or DUMP_URL" in site.command("dump", status=1)
     printed = site.command("dump", "--out", "dumps")
-    assert "transfers: holds ledgers 2-30, 50-79, 153 rows written; ledgers 31-49 were never asked for" in printed
+    assert "transfers: holds ledgers 2-30, 50-79, 153 rows written; ledgers 31-49 are not asked for" in printed
     assert on_disk(site) == moves(2, 30) + moves(50)
     site.load(moves_lake, 31, 49)
     assert dump(site).rows_written == len(moves(31, 49))
@@ -217,13 +217,14 @@ def test_replay_stops_at_a_hole_between_ranges_and_can_start_after_it(site, move
         with connect(site.url) as connection:
             prune(connection, 60, 20)
         assert as_moves(replayed(client, site, from_ledger=50)) == moves(50)
+    assert dump(site).omissions() == ["ledgers 31-49 were dropped by retention before they were dumped"]
 
 
 def test_a_skipped_range_that_is_filled_later_joins_the_dump(site, moves_lake):
     lean(site).load(moves_lake, 2, 24)
     site.load(moves_lake, 30, 50)
     site.command("skip", "--from", 25, "--to", 29)
-    dump(site)
+    assert dump(site).omissions() == ["ledgers 25-29 were skipped"]
     assert manifest(site)["skipped"] == [{"from_ledger": 25, "to_ledger": 29}]
     site.load(moves_lake, 25, 29)
     dump(site)
@@ -279,7 +280,7 @@ def test_a_stale_tables_files_stay_until_their_replacements_exist(site, moves_la
     assert dump(site, "numbers").rows_written == len(moves(20, 59))
     rebuilt = [move[0] * (1 + (move[0] >= 30)) for move in moves()]
     assert numbers_on_disk(site) == rebuilt
-    assert [(own["to_ledger"], own["schema_version"]) for own in manifest(site, "numbers")["ranges"]] == [
+    assert [(own["to_ledger"], own["schema_version"][0]) for own in manifest(site, "numbers")["ranges"]] == [
         (19, "1"),
         (LAST, "2"),
     ]

@@ -10,7 +10,7 @@ from lumen_etl.plugin import latest
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store.database import connect
 from lumen_etl.store.retention import Retention
-from lumen_etl.testing import Chain, DevRpc, account, contract, transaction, transfer, write
+from lumen_etl.testing import Chain, DevRpc, account, contract, transaction, transfer, write, write_lake
 from lumen_plugins.transfers import transfers
 from tests.feeds import LAST, A, B, as_moves, client_of, lean, moves, want
 from tests.harness import wait_until
@@ -143,3 +143,15 @@ def test_a_rewind_into_pruned_ledgers_deletes_nothing_from_a_sink(site, moves_la
         with pytest.raises(ApiError, match="ledger 27 have changed, and retention has dropped"):
             client.consume(keep, table="transfers", sink=store.sink(), tail=False)
     assert store.moves == moves()
+
+
+def test_a_rebuild_names_the_backfill_that_redoes_a_latest_tables_pruned_rows(site, tmp_path):
+    chain = Chain()
+    chain.close(write(TOKEN, ["Balance", ALICE], 1), write(TOKEN, ["Bal", BOB], 2))
+    chain.close_empty(LAST - 2)
+    site.load(lake := write_lake(chain, tmp_path), 2, LAST)
+    enforce(site, LAST)
+    site.options |= {"balance_key_symbol": "Bal", "retention_ledgers": 20}
+    assert "balances keeps its earlier rows from ledgers 2-59" in site.command("rebuild")
+    assert "then retention drops them" in site.command("backfill", "--lake", lake, "--from", 2, "--to", 59)
+    assert site.query("select holder, amount from balances") == [{"holder": BOB, "amount": 2}]

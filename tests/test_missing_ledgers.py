@@ -43,7 +43,8 @@ def test_every_report_names_a_hole_and_the_ways_past_it(site, moves_lake):
             assert "lumen-etl skip --from 20 --to 59" in text
         assert (health["hole_ledgers"], health["holes"]) == (40, [{"from_ledger": 20, "to_ledger": 59}])
         assert json.loads(site.command("status", "--json"))["tables"]["transfers"]["holes"] == [[20, 59]]
-        assert 'lumenqraph_table_ledgers{state="unrequested",table="transfers"} 40.0' in api.get("/metrics").text
+        metrics = api.get("/metrics").text
+        assert 'lumenqraph_table_ledgers{state="unrequested",table="transfers"} 40.0' in metrics
 
         store = Store(SqliteSink, site)
         with pytest.raises(HoleError, match=r"20 to 59.*backfill.*skip.*start at ledger 60"):
@@ -52,6 +53,17 @@ def test_every_report_names_a_hole_and_the_ways_past_it(site, moves_lake):
         site.command("skip", "--from", 20, "--to", 59)
         client.consume(keep, table="transfers", sink=store.sink(), tail=False)
         assert (store.moves, api.get("/health").json()["notices"]) == (moves(2, 19) + moves(60), [])
+
+
+def test_one_contracts_hole_is_named_as_its_own_and_is_no_lag(site, moves_lake):
+    lean(site).load(moves_lake, 2, 9)
+    site.load(moves_lake, 10, LAST, contracts=[A])
+    site.load(moves_lake, 30, 39, contracts=[B])
+    with site.api() as api:
+        health = api.get("/health").json()
+        assert 'lumenqraph_table_lag_ledgers{table="transfers"} 0.0' in api.get("/metrics").text
+    assert health["holes"] == []
+    assert [f"--from 10 --to 29 --contract {B}" in notice for notice in health["notices"]] == [True]
 
 
 def test_webhooks_and_streams_announce_a_hole_go_on_and_hear_of_its_filling(site, hooks, receiver, moves_lake):
@@ -132,20 +144,22 @@ def test_a_webhook_gets_each_of_its_contracts_from_when_it_is_indexed(site, rece
         alone = client.create_webhook(f"{receiver.url}/alone", contract_id=B, **TRANSFERS)
         site.load(moves_lake, 20, 29, contracts=[A])
         assert as_moves(receiver.wait("both", len(of(A, 20, 29)))) == of(A, 20, 29)
-        shown = [(hook["not_indexed"], hook["waiting_for"]) for hook in client.webhooks()]
-        assert shown == [([B], {"from_ledger": 20, "to_ledger": 29}), ([B], None)]
+        reached(client, alone, 30)
+        assert [(hook["not_indexed"], hook["waiting_for"]) for hook in client.webhooks()] == [([B], None)] * 2
 
+        with connect(site.url) as connection:  # As a follower with START_LEDGER does when it is given B.
+            gaps.record_wanted(connection, Scope(Span(10, 29), frozenset([A, B])), with_state=True)
         site.load(moves_lake, 30, 39, contracts=[A, B])
         for hook in (both, alone):
             reached(client, hook, 40)
         expected = of(A, 20, 29) + moves(30, 39)
         assert rows_and_notices(receiver.wait("both", len(expected))) == (expected, [])
         later = of(B, 30, 39)
-        assert rows_and_notices(receiver.wait("alone", len(later) + 1)) == (later, [("feed.skipped", 20, 29)])
+        assert rows_and_notices(receiver.wait("alone", len(later))) == (later, [])
         assert [hook["not_indexed"] for hook in client.webhooks()] == [[], []]
 
         site.load(moves_lake, 20, 29, contracts=[B])
-        assert sorted(rows_and_notices(receiver.wait("alone", len(of(B, 20, 39)) + 2))[0]) == sorted(of(B, 20, 39))
+        assert sorted(rows_and_notices(receiver.wait("alone", len(of(B, 20, 39)) + 1))[0]) == sorted(of(B, 20, 39))
 
 
 def test_a_filter_on_a_listing_is_rewound_when_the_listing_arrives(site, moves_lake):

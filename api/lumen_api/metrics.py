@@ -74,7 +74,7 @@ def _stored(reader: Reader) -> Iterator[Metric]:
             states.add_metric([table, state], ledgers.size)
         failures.add_metric([table], counts.get(TABLE_FAILURES + (spec.latest_of or table), 0))
         if wanted := list(Ranges.union(standing.wanted.values())):
-            newest = max((span.last for span in standing.complete), default=wanted[0].first - 1)
+            newest = max((span.last for span in standing.states.held), default=wanted[0].first - 1)
             lags.add_metric([table], max((progress.chain_tip or 0) - newest, 0))
     yield from (gaps, holes, states, lags, failures)
 

@@ -24,7 +24,7 @@ from lumen_etl.settings import load_settings
 from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.dates import parse_bound, resolve_span
 from lumen_etl.sources.rpc import TIP_SKEW
-from lumen_etl.store.coverage import ALL_LEDGERS
+from lumen_etl.store.coverage import ALL_LEDGERS, read_pruned
 from lumen_etl.store.database import Connection
 from lumen_etl.store.gaps import record_wanted
 from lumen_etl.store.progress import read_progress
@@ -39,10 +39,9 @@ def run_backfill(start: str, end: str, *, force: bool) -> None:
     sources = find_sources(settings)
     scope = Scope(resolve_span(sources, *bounds), settings.contract_ids)
     with open_pipeline(sources) as pipeline:
-        if settings.retention_ledgers and scope.span.first < (
-            floor := read_progress(pipeline.connection).retention_floor
-        ):
-            raise ConfigError(f"RETENTION_LEDGERS would drop the ledgers below {floor} again; raise it, or start there")
+        floor = read_progress(pipeline.connection).retention_floor
+        if settings.retention_ledgers and scope.span.first < floor:
+            console.print(f"Ledgers below {floor} will reach latest tables and webhooks; then retention drops them.")
         job = Job(scope, pipeline.catalog.everything, sources.gives_state, force)
         steps = plan(pipeline.connection, pipeline.catalog, job)
         if to_read := [step.scope for step in steps if step.from_source]:
@@ -58,7 +57,7 @@ def run_backfill(start: str, end: str, *, force: bool) -> None:
             _run(pipeline, job, steps, config, f"Ledgers {scope.span} are covered already; --force redoes them.")
         if pipeline.learner:
             pipeline.learner.catch_up()
-        if advice := hole_advice(Standing.read(pipeline.connection, EVENTS).holes):
+        for advice in hole_advice([Standing.read(pipeline.connection, EVENTS)]):
             print(advice)
 
 
@@ -75,6 +74,20 @@ def run_rebuild(table: str | None, *, force: bool) -> None:
         pipeline.claim_tables(job.tables, insist=True)
         steps = plan(pipeline.connection, catalog, job)
         _run(pipeline, job, steps, IngestConfig(contract_ids=[], force=force), "Nothing is stale or missing.")
+        _name_rows_beyond_reach(pipeline, {name for step in steps for name in step.plugins})
+
+
+def _name_rows_beyond_reach(pipeline: Pipeline, rebuilt: set[str]) -> None:
+    """A latest table keeps rows from ledgers that retention has dropped, and only a source can redo those."""
+    connection = pipeline.connection
+    for spec in (spec for spec in pipeline.catalog.latests.values() if spec.latest_of in rebuilt):
+        assert spec.latest_of
+        dropped = read_pruned(connection, spec.latest_of).held_for_any - Standing.read(connection, spec).states.held
+        for first, last in dropped.hull:
+            print(
+                f"{spec.name} keeps its earlier rows from ledgers {dropped}, which retention has dropped. "
+                f"To redo them too, run `lumen-etl backfill --from {first} --to {last}`."
+            )
 
 
 def _check_end(sources: Sources, last: int) -> None:

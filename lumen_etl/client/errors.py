@@ -5,7 +5,7 @@ from typing import Any
 from lumen_etl.manifests import LedgerRange
 
 _HOLE_PROBLEMS = {
-    "unrequested": "are not indexed, since nobody asked for them; the operator can `lumen-etl backfill` or "
+    "unrequested": "are not indexed, since they are not asked for; the operator can `lumen-etl backfill` or "
     "`lumen-etl skip` them, or you can start at ledger {after}",
     "filling": "are not indexed yet; read again once their backfill has finished",
     "stale": "are not indexed at the table's current version; read again after `lumen-etl rebuild`",

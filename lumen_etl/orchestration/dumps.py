@@ -11,6 +11,7 @@ from lumen_etl.orchestration.partitions import LEDGER_RANGES, span_of
 from lumen_etl.pipeline.catalog import Catalog
 from lumen_etl.pipeline.dumps import dump_table, dumpable
 from lumen_etl.pipeline.ingest import Pipeline
+from lumen_etl.ranges import Ranges
 
 
 class DumpConfig(dg.Config):
@@ -38,10 +39,10 @@ def build_dumps(catalog: Catalog) -> dg.AssetsDefinition:
                 continue
             summary = f"ledgers {dumped.ledgers}, {dumped.rows_written:,} rows written"
             metadata[table] = "; ".join([summary, *dumped.omissions()])
-            if omitted := dumped.omissions(partition):
-                problems.append(f"{table}: {'; '.join(omitted)}")
-            elif not dumped.ledgers.span_of(partition.last):
-                problems.append(f"{table}: not every ledger up to {partition.last} is indexed")
+            gaps = (dumped.states.stale | dumped.states.filling) & Ranges([partition])
+            if gaps or not dumped.ledgers.span_of(partition.last):
+                problem = f"{table}: not every ledger up to {partition.last} is indexed"
+                problems.append("; ".join([problem, *dumped.omissions(partition)]))
         if problems:
             raise dg.Failure("\n".join(problems), metadata)
         return dg.MaterializeResult(metadata=metadata)

@@ -10,14 +10,17 @@ from lumen_etl.orchestration.assets import asset_tables, row_counts, upstream_of
 from lumen_etl.orchestration.checks import checks_of
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.ranges import Ranges, Span
+from lumen_etl.store.database import Lock
 from lumen_etl.store.progress import read_progress
 from lumen_etl.store.status import Standing
-from lumen_etl.store.tables import TableSpec
+from lumen_etl.store.tables import EVENTS, TableSpec
 
 
 def mirror(instance: dg.DagsterInstance, pipeline: Pipeline) -> None:
     database = pipeline.database
     with database.connect() as connection:
+        # Dagster refuses a second result of one check, so two processes must not report the same partition.
+        connection.execute("select pg_advisory_lock(%s, 3)", [Lock.SCHEMA.value])
         progress = read_progress(connection)
         if progress.last_ledger is None:
             return
@@ -25,7 +28,7 @@ def mirror(instance: dg.DagsterInstance, pipeline: Pipeline) -> None:
         newest = (progress.follower_next or progress.last_ledger + 1) - database.partition_ledgers
         if newest >= progress.retention_floor:
             partitions.register(instance, database, [Span(newest, newest)])
-        partitions.retire(instance, progress.retention_floor)
+        partitions.retire(instance, progress.retention_floor, keeping=Standing.read(connection, EVENTS).gaps)
         for spec in asset_tables(pipeline.catalog):
             standing = Standing.read(connection, spec)
             held = Ranges.union(entry.ledgers for entry in standing.coverage.entries)

@@ -1,11 +1,12 @@
 """Dagster's partitions: ranges of ledgers, keyed like `0050450000-0050459999`."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 import dagster as dg
 
 from lumen_etl.errors import ConfigError
-from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Span
+from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
 from lumen_etl.store.database import Database, Lock
 from lumen_etl.store.progress import read_progress
 
@@ -14,6 +15,7 @@ LEDGER_RANGES = dg.DynamicPartitionsDefinition(name=NAME)
 
 MAX_PARTITIONS = 100_000
 _MAX_UNASKED = 20_000
+_KEY = re.compile("[0-9]{10}-[0-9]{10}")
 
 
 def key_of(ledger: int, size: int) -> str:
@@ -59,8 +61,9 @@ def register(instance: dg.DagsterInstance, database: Database, spans: Sequence[S
             instance.add_dynamic_partitions(NAME, sorted(new + later))
 
 
-def retire(instance: dg.DagsterInstance, floor: int) -> None:
-    """Removes the partitions that retention has cut into. Dagster cannot mark one as no longer materialized."""
+def retire(instance: dg.DagsterInstance, floor: int, keeping: Ranges) -> None:
+    """Removes the partitions that retention has cut into, since Dagster cannot mark one as no longer materialized.
+    Those with ledgers in `keeping` stay, because runs are still needed for them."""
     for key in instance.get_dynamic_partitions(NAME):
-        if floor and key < f"{floor:010d}":
+        if floor and key < f"{floor:010d}" and not (_KEY.fullmatch(key) and keeping & Ranges([span_of(key)])):
             instance.delete_dynamic_partition(NAME, key)

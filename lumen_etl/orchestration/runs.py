@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import dagster as dg
+import stamina
 from dagster_shared.error import SerializableErrorInfo
 
 from lumen_etl.errors import LumenError
+from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.assets import STEP, IngestConfig, build_assets
 from lumen_etl.orchestration.liveness import fail_abandoned_runs, liveness_tag
 from lumen_etl.pipeline.ingest import Pipeline
@@ -47,8 +49,12 @@ def run_partitions(
     quietly = run_config(config, "CRITICAL")
     for key in keys:
         try:
-            run_id = str(uuid.uuid4())
-            job.execute_in_process(quietly, instance, key, run_id=run_id, tags=liveness_tag(run_id))
+            for attempt in stamina.retry_context(on=dg.DagsterUnknownPartitionError, attempts=5, timeout=None):
+                with attempt:
+                    if attempt.num > 1:  # Another process has retired the partition, or is putting them in order.
+                        partitions.register(instance, pipeline.database, [partitions.span_of(key)])
+                    run_id = str(uuid.uuid4())
+                    job.execute_in_process(quietly, instance, key, run_id=run_id, tags=liveness_tag(run_id))
         except dg.Failure as failure:
             if isinstance(failure.__cause__, LumenError):
                 raise failure.__cause__ from None

@@ -47,8 +47,9 @@ class Dumped:
         bounds, inside = Ranges([within]), self.ledgers.hull
         reasons = {
             "are stale until `lumen-etl rebuild`": self.states.stale,
-            "are not indexed yet": self.states.filling - self.ledgers,
-            "were never asked for": (self.states.unrequested & inside) - self.ledgers,
+            "are not yet indexed in full": self.states.filling,
+            "were skipped": self.states.skipped,
+            "are not asked for": (self.states.unrequested & inside) - self.ledgers,
             "were dropped by retention before they were dumped": (self.states.pruned & inside) - self.ledgers,
         }
         return [f"ledgers {ledgers & bounds} {reason}" for reason, ledgers in reasons.items() if ledgers & bounds]
@@ -88,7 +89,7 @@ class _Dump:
         self._frontier = Frontier.read(connection, [spec])
         self._standing = self._frontier.standings[spec.name]
         self._pruned = read_pruned(connection, spec.name)
-        self.states = self._standing.states
+        self.states = self._frontier.readable([(spec.name, frozenset())]).states
         self.ledgers = Ranges()
         """Those that the manifest vouches for."""
         self.rows_written = 0

@@ -41,7 +41,7 @@ class ReadableLedgers:
 
     states: LedgerStates
     readable: Ranges
-    """Those that are held or given up on."""
+    """Those that it can scan without waiting: mainly, those that are held or given up on."""
     start: int | None
     """The first ledger that the operator asked for and that retention has kept."""
     newest: int
@@ -125,4 +125,9 @@ class Frontier:
         states = LedgerStates.combine(views, needs_all=policy is Policy.STRICT)
         earlier = Ranges([(FIRST_LEDGER, self.newest)]) - self.standings[EVENTS.name].extent
         states = states._replace(pruned=states.pruned | earlier - kept, unrequested=states.unrequested | earlier & kept)
-        return ReadableLedgers(states, states.held | states.skipped, min(starts, default=None), self.newest, policy)
+        readable = states.held | states.skipped
+        if policy is not Policy.STRICT:
+            # While its contracts are not followed, a reader keeps up with those that are, ready for its own.
+            later = Ranges([(max((span.last for span in states.held), default=0), self.newest)])
+            readable |= states.unrequested & later & Ranges.union(self.standings[t].states.held for t, _ in parts)
+        return ReadableLedgers(states, readable, min(starts, default=None), self.newest, policy)

@@ -16,6 +16,7 @@ from lumen_etl.store.tables import EVENTS, TableSpec
 
 LedgerState = Literal["held", "stale", "filling", "skipped", "pruned", "unrequested"]
 
+_CONTRACTS_ADVISED = 3
 _SHARED = """
 select (select range_agg(ledgers) from (select ledgers from lumen.wanted where table_name = %(events)s union all
                                         select ledgers from lumen.coverage where table_name = %(events)s) as known),
@@ -39,7 +40,7 @@ class LedgerStates(NamedTuple):
     pruned: Ranges
     """Dropped by retention."""
     unrequested: Ranges
-    """Never asked for."""
+    """Not asked for."""
 
     @classmethod
     def partition(cls, extent: Ranges, floor: int, **claims: Ranges) -> "LedgerStates":
@@ -171,12 +172,18 @@ class Standing:
 
     @cached_property
     def holes(self) -> Ranges:
-        """The ledgers that nobody asked for between two that somebody did, for the table or for one contract."""
-        holes = self.states.unrequested & self.known.hull
-        for contract in self.wanted.keys() - {EVERY_CONTRACT}:
-            if (wanted := self.wanted_for([contract])) != wanted.hull:
-                holes |= self.states_of(contract).unrequested & wanted.hull
-        return holes
+        """The ledgers that are not asked for, between two that are."""
+        return self.states.unrequested & self.known.hull
+
+    @cached_property
+    def holes_by_contract(self) -> dict[str, Ranges]:
+        """Further holes, in which only other contracts are asked for."""
+        wanted = {contract: self.wanted_for([contract]) for contract in self.wanted.keys() - {EVERY_CONTRACT}}
+        broken = {contract: ledgers.hull for contract, ledgers in sorted(wanted.items()) if ledgers != ledgers.hull}
+        holes = {
+            contract: self.states_of(contract).unrequested & hull - self.holes for contract, hull in broken.items()
+        }
+        return {contract: ledgers for contract, ledgers in holes.items() if ledgers}
 
 
 def standings(connection: Connection) -> list[Standing]:
@@ -188,20 +195,29 @@ def standings(connection: Connection) -> list[Standing]:
 
 def read_notices(connection: Connection, tables: Sequence[Standing]) -> list[str]:
     """What the operator should know, in sentences."""
-    notices = hole_advice(Ranges.union(table.holes for table in tables)), protocol_notice(connection)
+    notices = *hole_advice(tables), protocol_notice(connection)
     # A latest table is rebuilt with its append table, so it is named only if that one is hidden.
     names = {table.spec.name for table in tables}
     stale = [stale_notice(t.spec, t.coverage) for t in tables if t.states.stale and t.spec.latest_of not in names]
     return [notice for notice in (*notices, *stale) if notice]
 
 
-def hole_advice(holes: Ranges) -> str | None:
-    """Names the holes, and the ways past the first."""
-    if not holes:
-        return None
+def hole_advice(tables: Sequence[Standing]) -> list[str]:
+    """Names the holes, and the ways past the first of each kind."""
+    advice = []
+    if holes := Ranges.union(table.holes for table in tables):
+        advice.append(_ways_past(holes, "are not asked for, so readers of the feed stop there", ""))
+    by_contract = [own for table in tables if table.spec == EVENTS for own in table.holes_by_contract.items()]
+    for contract, holes in by_contract[:_CONTRACTS_ADVISED]:
+        problem = f"are asked for only for other contracts, so readers that name {contract} stop there"
+        advice.append(_ways_past(holes, problem, f" --contract {contract}"))
+    return advice
+
+
+def _ways_past(holes: Ranges, problem: str, option: str) -> str:
     first, last = next(iter(holes))
     return (
-        f"Ledgers {holes} lie between indexed ranges and were never asked for, so readers of the feed stop there. "
-        f"Fill them with `lumen-etl backfill --from {first} --to {last}`, "
-        f"give them up with `lumen-etl skip --from {first} --to {last}`, or start readers at ledger {last + 1}."
+        f"Ledgers {holes} lie between indexed ranges and {problem}. "
+        f"Fill them with `lumen-etl backfill --from {first} --to {last}{option}`, "
+        f"give them up with `lumen-etl skip --from {first} --to {last}`, or start those readers at ledger {last + 1}."
     )
