@@ -10,7 +10,7 @@ from lumen_etl.orchestration.assets import asset_tables, row_counts, upstream_of
 from lumen_etl.orchestration.checks import checks_of
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.ranges import Ranges, Span
-from lumen_etl.store.database import Lock
+from lumen_etl.store.database import Lock, lock_holders
 from lumen_etl.store.progress import read_progress
 from lumen_etl.store.status import Standing
 from lumen_etl.store.tables import EVENTS, TableSpec
@@ -28,7 +28,8 @@ def mirror(instance: dg.DagsterInstance, pipeline: Pipeline) -> None:
         newest = (progress.follower_next or progress.last_ledger + 1) - database.partition_ledgers
         if newest >= progress.retention_floor:
             partitions.register(instance, database, [Span(newest, newest)])
-        partitions.retire(instance, progress.retention_floor, keeping=Standing.read(connection, EVENTS).gaps)
+        if not lock_holders(connection, Lock.BACKFILL):
+            partitions.retire(instance, progress.retention_floor, keeping=Standing.read(connection, EVENTS).gaps)
         for spec in asset_tables(pipeline.catalog):
             standing = Standing.read(connection, spec)
             held = Ranges.union(entry.ledgers for entry in standing.coverage.entries)

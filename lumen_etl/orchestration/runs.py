@@ -16,6 +16,8 @@ from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.store.database import Connection, Database, Lock
 
 _JOB = "command_line"
+# What Dagster raises for a partition that is gone before its run, and during it.
+_MISSING_PARTITION = dg.DagsterUnknownPartitionError, dg.DagsterInvalidInvocationError
 
 
 def run_config(config: IngestConfig, log_level: str) -> dict[str, object]:
@@ -49,7 +51,7 @@ def run_partitions(
     quietly = run_config(config, "CRITICAL")
     for key in keys:
         try:
-            for attempt in stamina.retry_context(on=dg.DagsterUnknownPartitionError, attempts=5, timeout=None):
+            for attempt in stamina.retry_context(on=_MISSING_PARTITION, attempts=5, timeout=None):
                 with attempt:
                     if attempt.num > 1:  # Another process has retired the partition, or is putting them in order.
                         partitions.register(instance, pipeline.database, [partitions.span_of(key)])
