@@ -3,11 +3,12 @@
 import signal
 import threading
 
-from lumen_etl.cli.session import find_sources, open_pipeline
+from lumen_etl.cli.session import find_sources, open_with_plugins
 from lumen_etl.orchestration.mirror import mirror
 from lumen_etl.orchestration.storage import open_instance
 from lumen_etl.pipeline.follower import Follower
 from lumen_etl.pipeline.housekeeping import Housekeeper
+from lumen_etl.pipeline.installation import load_installation
 from lumen_etl.settings import load_settings
 
 
@@ -15,9 +16,11 @@ def run_follower() -> None:
     # Stopping anywhere is safe, and quicker than finishing a step of thousands of ledgers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with open_pipeline(find_sources(load_settings(), live=True)) as pipeline:
+        settings = load_settings()
+        installation = load_installation(settings.plugins_dir)
+        with open_with_plugins(find_sources(settings, live=True), installation) as pipeline:
             instance = open_instance(pipeline.settings)
-            housekeeper = Housekeeper(pipeline, lambda: mirror(instance, pipeline))
+            housekeeper = Housekeeper(pipeline, installation, lambda: mirror(instance, pipeline))
             housekeeper.start()
             with pipeline.learning():
                 Follower(pipeline, threading.Event(), housekeeper.advanced_to).run()

@@ -13,7 +13,7 @@ from lumen_etl.cli.session import find_sources
 from lumen_etl.cli.supervisor import Service, Supervisor, log
 from lumen_etl.orchestration.home import dagster_home
 from lumen_etl.pipeline import disk
-from lumen_etl.pipeline.catalog import load_catalog
+from lumen_etl.pipeline.installation import load_installation
 from lumen_etl.ranges import Span
 from lumen_etl.settings import Settings, host_and_port, load_settings
 from lumen_etl.sources.choice import Sources
@@ -42,7 +42,7 @@ def require_free_ports(settings: Settings) -> None:
 def run_up() -> None:
     settings = load_settings()
     require_free_ports(settings)
-    load_catalog(settings.plugins_dir)  # A broken plugin is said once here, not by every service.
+    load_installation(settings.plugins_dir)  # A wrong PLUGINS_DIR is said once here, not by every service.
     sources = find_sources(settings, live=True)
     sources.rpc_to_follow()
     log("lumen", f"Indexing {sources.network} takes about {decimal(_daily_bytes(sources, settings))} of disk a day")

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from lumen_etl.cli.options import export
-from lumen_etl.errors import ConfigError
-from lumen_etl.pipeline.catalog import load_catalog
+from lumen_etl.errors import ConfigError, PluginError
 from lumen_etl.pipeline.ingest import Pipeline
+from lumen_etl.pipeline.installation import Installation, load_installation
 from lumen_etl.settings import Settings, load_settings
 from lumen_etl.sources.choice import Sources
 from lumen_etl.store.database import open_database
@@ -26,13 +26,25 @@ def open_indexed(settings: Settings) -> Iterator[Pipeline]:
     with open_database(settings) as database:
         if database.network is None:
             raise ConfigError("nothing has been indexed yet")
-        with open_pipeline(Sources(settings, database.network)) as pipeline:
+        installation = load_installation(settings.plugins_dir)
+        with open_with_plugins(Sources(settings, database.network), installation) as pipeline:
             yield pipeline
 
 
 @contextmanager
 def open_pipeline(sources: Sources) -> Iterator[Pipeline]:
+    """For a command that writes every table. If a plugin does not load, it fails after writing the others."""
+    installation = load_installation(load_settings().plugins_dir)
+    with open_with_plugins(sources, installation) as pipeline:
+        yield pipeline
+    if installation.problems:
+        raise PluginError(f"the other tables were written, but {installation.problems[0]}")
+
+
+@contextmanager
+def open_with_plugins(sources: Sources, installation: Installation) -> Iterator[Pipeline]:
+    installation.log_problems()
     export(network=sources.network.passphrase)  # Dagster's storage finds the database by the same settings.
-    catalog = load_catalog((settings := load_settings()).plugins_dir)
+    settings, catalog = load_settings(), installation.catalog
     with open_database(settings) as database, closing(Pipeline(settings, database, catalog, sources)) as pipeline:
         yield pipeline

@@ -8,7 +8,7 @@ from lumen_etl.cli.options import export
 from lumen_etl.errors import ConfigError
 from lumen_etl.orchestration.home import dagster_home, require_celery
 from lumen_etl.orchestration.storage import open_instance, process_database
-from lumen_etl.pipeline.catalog import load_catalog
+from lumen_etl.pipeline.installation import load_installation
 from lumen_etl.settings import load_settings
 
 _log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ def run_worker() -> None:
     from lumen_etl.orchestration.workers import work
 
     settings, name = load_settings(), f"{os.getpid()}@{socket.gethostname()}"
-    load_catalog(settings.plugins_dir)  # A broken plugin is said now, not by every run.
+    load_installation(settings.plugins_dir).log_problems()
     if process_database().network is None:
         raise ConfigError("the database has no network yet: give --network, --rpc or --lake")
     export(dagster_home=str(dagster_home(settings)))

@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import dagster as dg
 from pydantic import Field
 
 from lumen_etl.addresses import is_contract
-from lumen_etl.errors import ConfigError, LumenError, SourceError, StoreError
+from lumen_etl.errors import ConfigError, LumenError, PluginError, SourceError, StoreError
 from lumen_etl.orchestration.checks import checks_of
 from lumen_etl.orchestration.partitions import LEDGER_RANGES, is_key, key_of, span_of
 from lumen_etl.pipeline.catalog import Catalog
@@ -38,6 +38,13 @@ class IngestConfig(dg.Config):
     )
 
 
+class HeldBack(NamedTuple):
+    """Tables that the database has and no working plugin declares. They stay assets, which fail with the reason."""
+
+    tables: list[TableSpec]
+    reason: str
+
+
 def asset_tables(catalog: Catalog) -> list[TableSpec]:
     """Upstream first."""
     specs = [EVENTS, *(table.spec for table in catalog.appends.values()), *catalog.latests.values()]
@@ -47,12 +54,14 @@ def asset_tables(catalog: Catalog) -> list[TableSpec]:
 def upstream_of(catalog: Catalog, spec: TableSpec) -> list[str]:
     if spec == EVENTS:
         return []
-    base = catalog.appends[spec.latest_of or spec.name]
+    if (base := catalog.appends.get(spec.latest_of or spec.name)) is None:  # Its plugin did not load.
+        return [EVENTS.name]
     return [spec.latest_of] if spec.latest_of and base.spec.public else [EVENTS.name, *base.upstream]
 
 
-def build_assets(catalog: Catalog) -> dg.AssetsDefinition:
-    tables = asset_tables(catalog)
+def build_assets(catalog: Catalog, held_back: HeldBack | None = None) -> dg.AssetsDefinition:
+    unloaded, reason = held_back or HeldBack([], "")
+    tables = [*asset_tables(catalog), *unloaded]
 
     @dg.multi_asset(
         name=STEP,
@@ -73,20 +82,23 @@ def build_assets(catalog: Catalog) -> dg.AssetsDefinition:
         partition = span_of(context.partition_key)
         selected = [spec for spec in tables if dg.AssetKey(spec.name) in context.selected_asset_keys]
         report, fatal = Report(), None
+        working = [spec for spec in selected if spec not in unloaded]
         try:
-            for job in _jobs(pipeline, config, partition, catalog.select([spec.name for spec in selected])):
+            for job in _jobs(pipeline, config, partition, catalog.select([spec.name for spec in working])):
                 report.add(pipeline.run(job))
         except StoreError as error:
             raise dg.Failure(str(error)) from error
         except LumenError as error:
             fatal = error
-        for spec in selected:
+        for spec in working:
             yield _outcome(context, pipeline, spec, partition, report)
         for spec in tables:
             for check in checks_of(spec):
                 if dg.AssetCheckKey(dg.AssetKey(spec.name), check.name) in context.selected_asset_check_keys:
                     yield check.result(pipeline.connection, spec, partition)
-        if problems := [*report.problems, *filter(None, [fatal])]:
+        left_out = ", ".join(spec.name for spec in selected if spec in unloaded)
+        load_failure = PluginError(f"{left_out} could not be built: {reason}") if left_out else None
+        if problems := [*report.problems, *filter(None, [load_failure, fatal])]:
             raise dg.Failure("\n".join(map(str, problems))) from fatal
 
     return ingest

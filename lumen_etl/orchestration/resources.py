@@ -8,8 +8,8 @@ import dagster as dg
 
 from lumen_etl.orchestration.liveness import liveness_tag
 from lumen_etl.orchestration.storage import process_database
-from lumen_etl.pipeline.catalog import load_catalog
 from lumen_etl.pipeline.ingest import Pipeline
+from lumen_etl.pipeline.installation import load_installation
 from lumen_etl.settings import load_settings
 from lumen_etl.sources.choice import Sources
 
@@ -19,7 +19,11 @@ def pipeline_resource(context: dg.InitResourceContext) -> Iterator[Pipeline]:
     if context.instance and context.run:
         context.instance.add_run_tags(context.run.run_id, liveness_tag(context.run.run_id))
     settings, database = load_settings(), process_database()
-    catalog = load_catalog(settings.plugins_dir)
+    installation = load_installation(settings.plugins_dir)
+    if context.run and context.log:
+        for problem in installation.problems:
+            context.log.warning(f"{problem}. Only the tables that need it are held back.")
+    catalog = installation.catalog
     with closing(Pipeline(settings, database, catalog, Sources(settings, database.network))) as pipeline:
         # A run has the settings that Dagster was started with, which may be older than the database's.
         pipeline.may_claim_tables = False

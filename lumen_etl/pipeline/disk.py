@@ -40,7 +40,8 @@ def free_bytes(folder: Path) -> int:
 
 def wait_for_room(folder: Path | None, floor_mb: int) -> None:
     if folder and free_bytes(folder) < floor_mb << 20:
-        _log.warning("Paused: under %d MB is free in %s. Free some space, or lower MIN_FREE_DISK_MB.", floor_mb, folder)
+        advice = "Free some space, restart with a lower RETENTION_LEDGERS, or lower MIN_FREE_DISK_MB."
+        _log.warning("Paused: under %d MB is free in %s. %s", floor_mb, folder, advice)
         while free_bytes(folder) < floor_mb << 20:
             time.sleep(1)
         _log.warning("Resumed: there is room again.")

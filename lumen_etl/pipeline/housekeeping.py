@@ -6,49 +6,78 @@ from collections.abc import Callable
 
 from psycopg import errors
 
+from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.ingest import Pipeline
+from lumen_etl.pipeline.installation import Installation
 from lumen_etl.store import locators
 from lumen_etl.store.database import Connection
+from lumen_etl.store.progress import read_progress
+from lumen_etl.store.reclaiming import shrink_segment
 from lumen_etl.store.retention import Retention
 from lumen_etl.store.schema import declared_tables
 
 _log = logging.getLogger(__name__)
 
+# Retention also runs between writes, since a follower that has no room makes none.
+_ROUND_SECS = 5
+
 
 class Housekeeper(threading.Thread):
-    def __init__(self, pipeline: Pipeline, mirror: Callable[[], None]) -> None:
+    def __init__(self, pipeline: Pipeline, installation: Installation, mirror: Callable[[], None]) -> None:
         super().__init__(daemon=True)
-        self._database, self._mirror, settings = pipeline.database, mirror, pipeline.settings
-        self._retention = Retention(
-            settings.retention_ledgers,
-            pipeline.database.segment_ledgers,
-            settings.retention_grace_secs,
-            pipeline.catalog.everything,
-        )
+        self._database, self._settings = pipeline.database, pipeline.settings
+        self._installation, self._mirror = installation, mirror
         self._wake = threading.Event()
-        self._ledger = 0
+        self._ledger: int | None = None
         self._partition = -1
         self._segment: int | None = None
+        self._shrunk_at_floor = 0
 
     def advanced_to(self, ledger: int) -> None:
+        """Until the first call it does nothing, because its follower may only be standing by."""
         self._ledger = ledger
         self._wake.set()
 
     def run(self) -> None:
-        while self._wake.wait():
+        while True:
+            self._wake.wait(_ROUND_SECS)
             self._wake.clear()
             try:
-                self._tidy(self._ledger)
+                if self._ledger is not None:
+                    self._tidy(self._ledger)
             except errors.LockNotAvailable:
                 _log.info("Retention is waiting for a long query to end")
-            except Exception as error:  # Each chore is tried again after the next ledger.
+            except Exception as error:  # Each chore is tried again in the next round.
                 _log.warning("Housekeeping failed: %s", " ".join(str(error).split()))
+
+    def _retention(self, connection: Connection) -> Retention:
+        installation, settings = self._installation, self._settings
+        # Nothing says which tables belong to a plugin that did not load, so every table's gaps then stay wanted.
+        tables = declared_tables(connection).keys() if installation.problems else installation.catalog.everything
+        return Retention(
+            settings.retention_ledgers,
+            self._database.segment_ledgers,
+            settings.retention_grace_secs,
+            tables,
+            settings.contract_ids,
+        )
+
+    def _make_room(self, connection: Connection) -> None:
+        """Where retention has deleted rows and not dropped a segment, a full disk has gained nothing yet."""
+        if not (cluster := self._database.cluster):
+            return
+        free, floor = disk.free_bytes(cluster.folder), read_progress(connection).retention_floor
+        if free < self._settings.min_free_disk_mb << 20 and floor != self._shrunk_at_floor:
+            if (segment := self._database.segment_of(floor).first) < floor:
+                shrink_segment(connection, segment, free)
+            self._shrunk_at_floor = floor
 
     def _tidy(self, ledger: int) -> None:
         database = self._database
-        if self._retention.ledgers:
+        if self._settings.retention_ledgers:
             with database.connect() as connection:
-                self._retention.enforce(connection, ledger)
+                self._retention(connection).enforce(connection, ledger)
+                self._make_room(connection)
         if (partition := (ledger + 1) // database.partition_ledgers) != self._partition:
             self._mirror()
             self._partition = partition

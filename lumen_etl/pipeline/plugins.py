@@ -17,6 +17,8 @@ from lumen_etl.errors import ConfigError, PluginError
 from lumen_etl.pipeline.definitions import read_source
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
 
+Declaration = AppendTable | LatestTable | Extension
+
 _RETURNS = {
     "register_tables": ((AppendTable, LatestTable), "@table and latest() make"),
     "extend_tables": ((Extension,), "@extends makes"),
@@ -28,7 +30,7 @@ class Plugin:
     name: str
     origin: str
     """Its package and version, or its file."""
-    declarations: list[AppendTable | LatestTable | Extension]
+    declarations: list[Declaration]
     hooks: pluggy.HookRelay
 
     @property
@@ -37,27 +39,44 @@ class Plugin:
 
 
 def load_plugins(folder: Path | None = None) -> list[Plugin]:
+    """Raises if any does not load."""
+    plugins, problems = try_plugins(folder)
+    if problems:
+        raise problems[0]
+    return plugins
+
+
+def try_plugins(folder: Path | None) -> tuple[list[Plugin], list[PluginError]]:
+    """The plugins that load, and why each of the others does not."""
     plugins: dict[str, Plugin] = {}
+    problems = []
     for name, origin, load in _found(folder):
-        if name in plugins:
-            raise PluginError(f"two plugins are named {name}: {plugins[name].origin} and {origin}; rename one")
-        manager = pluggy.PluginManager(hookspecs.PROJECT)
-        manager.add_hookspecs(hookspecs)
         try:
-            manager.register(load(), name)
-            manager.check_pending()
-            returned = {hook: [x for items in getattr(manager.hook, hook)() for x in items] for hook in _RETURNS}
-        except Exception as error:
-            last = traceback.extract_tb(error.__traceback__)[-1]
-            place = "" if isinstance(error, SyntaxError) else f" ({last.filename}, line {last.lineno})"
-            raise PluginError(
-                f"the plugin {name} ({origin}) did not load: {type(error).__name__}: {error}{place}"
-            ) from error
-        for hook, (kinds, makers) in _RETURNS.items():
-            if not all(isinstance(item, kinds) for item in returned[hook]):
-                raise PluginError(f"{hook} of the plugin {name} must return a list of what {makers}")
-        plugins[name] = Plugin(name, origin, [item for items in returned.values() for item in items], manager.hook)
-    return list(plugins.values())
+            if name in plugins:
+                raise PluginError(f"two plugins are named {name}: {plugins[name].origin} and {origin}; rename one")
+            plugins[name] = _load(name, origin, load)
+        except PluginError as problem:
+            problems.append(problem)
+    return list(plugins.values()), problems
+
+
+def _load(name: str, origin: str, load: Callable[[], Any]) -> Plugin:
+    manager = pluggy.PluginManager(hookspecs.PROJECT)
+    manager.add_hookspecs(hookspecs)
+    try:
+        manager.register(load(), name)
+        manager.check_pending()
+        returned = {hook: [x for items in getattr(manager.hook, hook)() for x in items] for hook in _RETURNS}
+    except (Exception, SystemExit) as error:  # A script that was left in the folder may call sys.exit().
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        place = "" if isinstance(error, SyntaxError) else f" ({last.filename}, line {last.lineno})"
+        raise PluginError(
+            f"the plugin {name} ({origin}) did not load: {type(error).__name__}: {error}{place}"
+        ) from error
+    for hook, (kinds, makers) in _RETURNS.items():
+        if not all(isinstance(item, kinds) for item in returned[hook]):
+            raise PluginError(f"{hook} of the plugin {name} ({origin}) must return a list of what {makers}")
+    return Plugin(name, origin, [item for items in returned.values() for item in items], manager.hook)
 
 
 def _found(folder: Path | None) -> Iterator[tuple[str, str, Callable[[], Any]]]:

@@ -7,6 +7,7 @@ from lumen_etl.cursors import ANY_DATABASE, Cursor
 from lumen_etl.ranges import FIRST_LEDGER
 from lumen_etl.store import keys, pruning
 from lumen_etl.store.database import Connection, scalar
+from lumen_etl.store.instance_pruning import prune_instances
 
 _SUBSCRIPTION_CURSORS = f"""
 select place.id, cursor, coalesce(terms ->> 'table', 'events')
@@ -22,6 +23,8 @@ class Retention:
     """How long it waits for a subscription. Without a limit, one dead endpoint could fill the disk."""
     tables: Collection[str] = ()
     """The plugins' tables that are being written, whose gaps stay wanted."""
+    named_contracts: Collection[str] = ()
+    """CONTRACT_IDS, whose instances are kept however quiet they are."""
 
     @property
     def _step(self) -> int:
@@ -40,6 +43,7 @@ class Retention:
             floor = self._wait_for_subscriptions(connection, floor) // self._step * self._step
             if _has_work(connection, floor):
                 pruning.prune(connection, floor, self.segment_ledgers, self.tables)
+                prune_instances(connection, self.named_contracts)
 
     def _wait_for_subscriptions(self, connection: Connection, floor: int) -> int:
         """Lowers the floor to the first ledger that a subscription within its grace period still needs."""
