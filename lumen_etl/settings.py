@@ -2,30 +2,47 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from lumen_etl.addresses import is_contract
 from lumen_etl.errors import ConfigError
 from lumen_etl.networks import PASSPHRASES, Network
 from lumen_etl.ranges import LAST_LEDGER
+from lumen_etl.setting_slips import slips_in_environment, slips_in_file
 
 DEFAULT_PARTITION_LEDGERS = 10_000
 MIN_KEY_CHARS = 32
 _URL = re.compile(r"https?://([^/@]*@)?([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?([/?].*)?", re.IGNORECASE)
+_HOST = r"([\w.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?"
+_ORIGIN = rf"\*|null|[a-z][a-z0-9+.-]*://{_HOST}/?"
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d\d0")
+_ENV_FILE = Path(".env")
 
 
-def _words(value: Any) -> tuple[str, ...]:
-    return tuple(re.findall(r"[^\s,]+", value if isinstance(value, str) else ",".join(value)))
+def _words(value: Any, word: str = r"[^\s,]+") -> tuple[str, ...]:
+    text = value if isinstance(value, str) else ",".join(value)
+    if not (words := tuple(re.findall(word, text))) and text:
+        raise ValueError("the list has separators but no items")
+    return words
+
+
+def _require_form(items: tuple[str, ...], pattern: str, example: str) -> tuple[str, ...]:
+    for number, item in enumerate(items, 1):
+        if not re.fullmatch(pattern, item, re.IGNORECASE):
+            raise ValueError(f"item {number} is not like {example}; separate items with commas, without quotes")
+    return items
 
 
 Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_words)]
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_file=".env", env_file_encoding="utf-8-sig", extra="ignore", frozen=True)
+    model_config = SettingsConfigDict(
+        env_file=_ENV_FILE, env_file_encoding="utf-8-sig", extra="ignore", frozen=True, allow_inf_nan=False
+    )
 
     database_url: str | None = Field(None, repr=False)
     """PostgreSQL 15 or later. Unset, a private server runs in `LUMEN_HOME`."""
@@ -93,10 +110,10 @@ class Settings(BaseSettings):
     """Refuse callers without a key."""
     rpc_require_api_key: bool = False
     """Refuse them on the routes that use RPC: `/call`, `/simulate` and `/refresh`."""
-    anon_rate_limit_per_min: int | None = None
-    """Requests for each address without a key; 0 is unlimited. Unset, 60, or unlimited when bound to loopback."""
-    rpc_route_rate_limit_per_min: int | None = None
-    """The same for the routes that use RPC. Unset, 10, or unlimited when bound to loopback."""
+    anon_rate_limit_per_min: int | None = Field(None, ge=0)
+    """Requests for each address without a key; 0 is unlimited. Unset, 60, and unlimited for local programs."""
+    rpc_route_rate_limit_per_min: int | None = Field(None, ge=0)
+    """The same for the routes that use RPC. Unset, 10, and unlimited for local programs."""
     rate_limit_trust_xff: bool = False
     """Take a caller's address from the end of `X-Forwarded-For`. Only behind a proxy that sets it."""
     cors_allowed_origins: Words = ()
@@ -153,13 +170,34 @@ class Settings(BaseSettings):
         stripped = {name: value.strip() if isinstance(value, str) else value for name, value in values.items()}
         return {name: value for name, value in stripped.items() if value != ""}
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _check_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """In much of the world, 100.000 is a hundred thousand."""
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, str) and _THOUSANDS.fullmatch(value) and {int, float} & {kind, *get_args(kind)}:
+            raise ValueError(f"{value} is ambiguous; write {value.replace('.', '')} or {float(value):g}")
+        return value
+
+    @field_validator("api_allowed_hosts")
+    @classmethod
+    def _check_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        return _require_form(hosts, _HOST, "api.example.com")
+
+    @field_validator("cors_allowed_origins")
+    @classmethod
+    def _check_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        return _require_form(origins, _ORIGIN, "https://app.example.com")
+
     @field_validator("contract_ids", mode="before")
     @classmethod
     def _read_contracts(cls, value: Any) -> frozenset[str]:
-        contracts = re.findall(r"[^\s,;]+", value if isinstance(value, str) else ",".join(value))
-        for contract in contracts:
+        contracts = _words(value, r"[^\s,;]+")
+        for number, contract in enumerate(contracts, 1):
             if not is_contract(contract.upper()):
-                raise ValueError(f"{contract!r} is not a contract address (C…, 56 characters, with its checksum)")
+                # Something else that was pasted here can be a secret key.
+                shown = repr(contract) if contract[0] in "Cc" or len(contract) < MIN_KEY_CHARS else f"item {number}"
+                raise ValueError(f"{shown} is not a contract address (C…, 56 characters, with its checksum)")
         return frozenset(contract.upper() for contract in contracts)
 
     @field_validator("rpc_url", mode="before")
@@ -167,7 +205,7 @@ class Settings(BaseSettings):
     def _read_urls(cls, value: Any) -> tuple[str, ...]:
         urls = _words(value)
         for number, url in enumerate(urls, 1):
-            if not _URL.fullmatch(url):
+            if not _URL.fullmatch(url) or re.search(r"""["';|]https?://|["']$""", url):
                 raise ValueError(f"URL {number} is not like https://host/path")  # It may hold a key, so is not shown.
         return urls
 
@@ -249,7 +287,10 @@ def host_and_port(address: str) -> tuple[str, int]:
 
 
 def load_settings() -> Settings:
+    names = frozenset(map(str.upper, Settings.model_fields))
     try:
+        if slips := [*slips_in_file(_ENV_FILE, names), *slips_in_environment(names)]:
+            raise ConfigError("\n".join(slips))
         settings = Settings()
     except ValidationError as error:
         problems = (
@@ -259,6 +300,8 @@ def load_settings() -> Settings:
         raise ConfigError("\n".join(problems)) from None
     except UnicodeError:
         raise ConfigError(".env is not UTF-8 text; save it again as UTF-8") from None
+    except OSError as error:
+        raise ConfigError(f".env cannot be read: {error.strerror}") from None
     if settings.rpc_method == "events" and (settings.state_indexing or settings.key_indexing):
         raise ConfigError("RPC_METHOD=events has no state, which STATE_INDEXING or KEY_INDEXING asks for; unset one")
     return settings

@@ -21,7 +21,7 @@ _Label = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,200}$")]
 class NewKey(Parameters):
     name: _Label
     tier: _Label = "free"
-    rate_limit_per_min: int = Field(keys.DEFAULT_RATE_LIMIT, ge=-(2**31), lt=2**31, strict=True)
+    rate_limit_per_min: int = Field(keys.DEFAULT_RATE_LIMIT, ge=0, lt=2**31, strict=True)
     """0 is unlimited."""
     scopes: list[keys.Scope] | None = None
     """All but `admin` unless given."""
