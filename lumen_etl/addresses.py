@@ -6,13 +6,16 @@ import re
 from functools import lru_cache
 
 _CONTRACT = re.compile(r"C[A-D][A-Z2-7]{54}")
-_CONTRACT_VERSION = b"\x10"
+_CONTRACT_VERSION, _ACCOUNT_VERSION = b"\x10", b"\x30"
 
 ANY_ADDRESS = r"[GCMBLW][A-Z2-7]{55,68}"
 
 
 def contract_address(contract_hash: bytes) -> str:
-    body = _CONTRACT_VERSION + contract_hash
+    return _strkey(_CONTRACT_VERSION + contract_hash)
+
+
+def _strkey(body: bytes) -> str:
     return base64.b32encode(body + binascii.crc_hqx(body, 0).to_bytes(2, "little")).decode()
 
 
@@ -36,3 +39,13 @@ def is_address(text: str) -> bool:
         return False
     raw = base64.b32decode(text + "=" * (-len(text) % 8))
     return binascii.crc_hqx(raw[:-2], 0) == int.from_bytes(raw[-2:], "little")
+
+
+def split_muxed(address: str) -> tuple[str, int]:
+    """The account and the id in a valid `M…` address."""
+    raw = base64.b32decode(address + "=" * (-len(address) % 8))
+    return _strkey(_ACCOUNT_VERSION + raw[1:33]), int.from_bytes(raw[33:41])
+
+
+def is_muxed_account(address: str) -> bool:
+    return address.startswith("M") and len(address) == 69 and is_address(address)

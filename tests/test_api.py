@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from stellar_sdk import scval as sdk
 
-from lumen_api.parameters import EventFilters, TransactionFilters, TransferFilters
+from lumen_api.parameters import Paging, TransactionFilters
 from lumen_api.queries import events as queries
 from lumen_api.queries import tables
 from lumen_api.reader import Memory, Reader
@@ -73,7 +73,7 @@ def topic_is(index, text):
 @pytest.mark.parametrize(
     ("params", "matches"),
     [
-        ({"unknown": "ignored", "successful_only": "false"}, lambda row: True),
+        ({"successful_only": "false"}, lambda row: True),
         ({"event_name": "transfer"}, lambda row: row["event_name"] == "transfer"),
         ({"from_ledger": 19, "to_ledger": 41}, lambda row: 19 <= row["ledger"] <= 41),
         ({"from_ledger": -5, "to_ledger": 10**30}, lambda row: True),
@@ -119,7 +119,6 @@ def test_a_topic_matches_as_text_or_as_json(api, events, text, found):
     "params",
     [
         {"event_name": "absent"},
-        {"event_name": "\0"},
         {"event_name": "'; drop table events; --"},
         {"topic0": USER},
         {"topic1": '"\\u0000"'},
@@ -190,7 +189,8 @@ def test_contracts(api, events):
             Counter(row["contract_id"] for row in events).items(), key=lambda pair: (-pair[1], pair[0])
         )
     ]
-    assert api.get("/contracts").json() == walk(api, "/contracts", limit=2) == expected
+    assert api.get("/contracts").json() == walk(api, "/contracts", limit=2, sort="event_count") == expected
+    assert walk(api, "/contracts", limit=2) == sorted(expected, key=lambda row: row["contract_id"])
 
 
 def test_transactions(api, events):
@@ -218,6 +218,7 @@ def test_transactions(api, events):
         (f"/contracts/{XLM}/events?since=2027-01-02T00:00:00Z&until=2027-01-01T00:00:00Z", 400, "since"),
         (f"/contracts/{XLM}/events?param=[1]", 400, "param"),
         (f"/contracts/{XLM}/events?successful_only=maybe", 400, "successful_only"),
+        (f"/contracts/{XLM}/events?event_name=%00", 400, "event_name"),
         ("/contracts?after=%00", 400, "after"),
         ("/transactions/abc/events", 400, "hash"),
         ("/events/0000000008589934592-0000009999", 404, "event"),
@@ -323,10 +324,10 @@ def test_a_lookup_opens_only_the_segments_that_hold_its_rows(loaded, events):
     lookups = [
         (1, lambda db: queries.transaction_events(db, oldest["tx_hash"], TransactionFilters())),
         (1, lambda db: queries.event(db, oldest["event_id"])),
-        (1, lambda db: queries.contract_events(db, ODD, EventFilters())),
-        (0, lambda db: queries.contract_events(db, XLM, EventFilters(topic1=absent))),
-        (0, lambda db: queries.contract_events(db, XLM, EventFilters(param=json.dumps({"to": absent})))),
-        (0, lambda db: tables.rows(db, "transfers", XLM, TransferFilters.model_validate({"from": POOL}))),
+        (1, lambda db: tables.rows(db, "events", ODD, Paging())),
+        (0, lambda db: tables.rows(db, "events", XLM, Paging(topic1=absent))),
+        (0, lambda db: tables.rows(db, "events", XLM, Paging(param=json.dumps({"to": absent})))),
+        (0, lambda db: tables.rows(db, "transfers", XLM, Paging.model_validate({"from": POOL}))),
     ]
     opened = (
         "select count(*) from pg_locks join pg_class on oid = relation where pid = pg_backend_pid() and relispartition"

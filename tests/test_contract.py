@@ -117,11 +117,13 @@ def test_a_route(api, names, path, fields, rows, row_fields, limits):
         body = api.get(url.copy_merge_params(params)).raise_for_status().json()
         return body[rows] if rows else body
 
-    response = api.get(url.copy_merge_params({"unknown": "ignored"})).raise_for_status()
+    assert failure(api.get(url.copy_merge_params({"unknown": "refused"}))) == (400, "bad_request")
+    response = api.get(url).raise_for_status()
     assert set(fields.split()) <= set(response.json() if fields else ())
     assert not re.search(r'\d\d:\d\d:\d\d(\.0+Z|\+00:00)"', response.text)
     if rows is not None:
-        assert response.headers["x-lumen-complete"] == "true"
+        # An account can hold tokens that are older than the first indexed ledger.
+        assert response.headers["x-lumen-complete"] == ("false" if path == "/accounts/{user}/balances" else "true")
         assert not row_fields or set(row_fields.split()) <= listed()[0].keys()
     if limits:
         everything = listed(limit=10**30)
@@ -136,7 +138,7 @@ def test_limits_and_that_no_route_is_left_out(api):
         TransactionFilters: (100, 1000),
         interfaces.HistoryPaging: (50, 1000),
         storage.StateFilters: (1, 200),
-        storage.DataFilters: (100, 1000),
+        storage.ValuePaging: (100, 1000),
         storage.EntryFilters: (1, 500),
     }
     assert {model: (model().limit, model(limit=9999).limit) for model in models} == models

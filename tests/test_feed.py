@@ -69,7 +69,7 @@ def test_the_feed_needs_a_key_only_off_loopback_and_management_always(fed):
         ({"from_ledger": 9, "to_ledger": 5}, "after to_ledger"),
         ({"limit": 1001}, "limit"),
         ({"limit": 0}, "limit"),
-        ({"to": HOLDERS[0]}, "no filter to;"),
+        ({"too": HOLDERS[0]}, "no filter too; did you mean to?"),
         ({"amount": "1.5"}, "amount"),
         ({"contract_id": "C"}, "invalid contract"),
         ({"kind": "\0"}, "NUL"),

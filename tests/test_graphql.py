@@ -73,7 +73,7 @@ def test_lists_defaults_and_missing_data(api):
         tuple(v.values()) for v in api.get(f"/contracts/{PAIR}/state?limit=2").json()["versions"]
     ]
     assert [key["value"] for key in found["contractData"]] == [
-        key["value"] for key in walk(api, f"/contracts/{COIN}/data", "keys")
+        key["value"] for key in walk(api, f"/contracts/{COIN}/data", "keys", limit=100)
     ]
     assert ask(api, get_introspection_query())["data"]["__schema"]["mutationType"] is None
     assert "graphiql" in api.get("/graphql").text
@@ -139,7 +139,8 @@ def test_every_mcp_tool(showcase, api):
 
         def tool(name, contract_id=COIN, **arguments):
             used.add(name)
-            result = send("tools/call", name=name, arguments={"contract_id": contract_id, **arguments})
+            named = {"contract_id": contract_id} if contract_id else {}
+            result = send("tools/call", name=name, arguments=named | arguments)
             body = json.loads(result["content"][0]["text"])
             assert result["isError"] == (body.keys() == {"error"})
             return body
@@ -154,7 +155,11 @@ def test_every_mcp_tool(showcase, api):
         assert hello["protocolVersion"] == "2024-11-05"
         print(json.dumps({"jsonrpc": "2.0", "method": "notifications/initialized"}), file=server.stdin, flush=True)
         assert send("ping") == {}
-        assert tool("list_contracts")["contracts"] == rest("/contracts")
+        assert tool("list_contracts", None)["contracts"] == rest("/contracts")
+        assert "no argument contract_id" in tool("list_contracts")["error"]
+        assert tool("list_tables", None) == rest("/v1/tables")
+        top = tool("query_table", table="balances", sort="amount", holder=None)["rows"]
+        assert top == rest(f"/tables/balances?contract_id={COIN}&sort=amount&limit=20")["data"]
         same = {
             "get_contract_interface": "interface",
             "list_contract_functions": "functions",
@@ -171,13 +176,13 @@ def test_every_mcp_tool(showcase, api):
         assert tool("simulate_call", function="transfer", args=[USERS[0], USERS[1], 0])["tables"]["transfers"]
         events = rest(f"/contracts/{COIN}/events?limit=20")["data"]
         assert tool("query_events", include_raw=True)["events"] == events
-        brief = tool("get_event", event_id=events[0]["event_id"])["event"]
+        brief = tool("get_event", None, event_id=events[0]["event_id"])["event"]
         assert (brief["params"], brief["name"], brief["closed_at"]) == tuple(
             events[0][name] for name in ("enriched", "event_name", "ledger_closed_at")
         )
-        assert tool("get_transaction_events", tx_hash=events[0]["tx_hash"])["events"] == [brief]
+        assert tool("get_transaction_events", None, tx_hash=events[0]["tx_hash"])["events"] == [brief]
         swapped = rest(f"/contracts/{PAIR}/swaps")["data"][0]["tx_hash"]
-        assert tool("get_transaction_events", tx_hash=swapped, limit=1)["has_more"]
+        assert tool("get_transaction_events", None, tx_hash=swapped, limit=1)["has_more"]
         paid = rest(f'/contracts/{COIN}/events?param={{"to":"{USERS[0]}"}}')["data"]
         assert tool("query_events", include_raw=True, param={"to": USERS[0]})["events"] == paid
         assert tool("query_transfers", to=USERS[0])["transfers"] == rest(f"/contracts/{COIN}/transfers?to={USERS[0]}")

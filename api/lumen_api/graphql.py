@@ -1,7 +1,6 @@
 """GraphQL: Lumenqraph's schema, and a connection for each other table."""
 
 import logging
-import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -16,12 +15,14 @@ from pydantic import Field
 from lumen_api import shapes
 from lumen_api.backend import backend
 from lumen_api.errors import NotFoundError, explained
+from lumen_api.graphql_arguments import TYPES, FilterArguments, camel
 from lumen_api.graphql_cost import MAX_FIRST, cost_rule, page_size
 from lumen_api.graphql_size import ReplyMeter, with_plain_scalars
-from lumen_api.parameters import ContractPaging, EventFilters, Paging, Parameters, checked_contract
+from lumen_api.parameters import ContractPaging, Paging, Parameters, checked_contract
 from lumen_api.queries import events, storage, tables
 from lumen_api.replies import Listing, Row, reply
-from lumen_etl.store.tables import Kind, TableSpec
+from lumen_etl.store.instance_rows import takes_instances
+from lumen_etl.store.tables import EVENTS, TableSpec
 
 routes = APIBlueprint("graphql", __name__, tag="GraphQL")
 
@@ -32,13 +33,11 @@ scalar DateTime
 "A 64-bit integer."
 scalar Long
 type Query {
-  "Busiest first. All of them, unless `limit` is given. `after` is the last `contractId` of the page before."
-  contracts(limit: Int, after: String): [ContractStat!]!
-  events(contractId: String!, eventName: String, first: Int, after: String): EventConnection!
-  transfers(contractId: String, first: Int, after: String): TransferConnection!
+  "All of them, busiest first. With an argument, a page by id: `after` is the last `contractId` of the page before."
+  contracts(limit: Int, after: String, sort: String): [ContractStat!]!
   contractState(contractId: String!, limit: Int): [StateVersion!]!
-  contractData(contractId: String!, label: String, limit: Int): [DataKey!]!
 }
+enum Order { asc desc }
 type ContractStat { contractId: String! eventCount: Long! firstSeenLedger: Int lastSeenLedger: Int }
 type Event {
   eventId: String! contractId: String! ledger: Int! ledgerClosedAt: DateTime! eventType: String! eventName: String
@@ -50,7 +49,7 @@ type Transfer {
 }
 type StateVersion { ledger: Int! storage: JSON! capturedAt: DateTime! }
 type DataKey {
-  keyHash: String! key: JSON! durability: String! ledger: Int! value: JSON label: String capturedAt: DateTime!
+  keyHash: String! key: JSON durability: String! ledger: Int! value: JSON label: String capturedAt: DateTime!
 }
 type PageInfo { hasNextPage: Boolean! endCursor: String }
 """
@@ -61,8 +60,9 @@ type {0}Connection {{
 }}
 type {0}Edge {{ cursor: String! node: {0}! }}
 """
-_TYPES = {Kind.INTEGER: "Long", Kind.FLOAT: "Float", Kind.BOOLEAN: "Boolean", Kind.TIMESTAMP: "DateTime"}
-_TYPES |= dict.fromkeys((Kind.JSON, Kind.DECODED, Kind.BYTES_LIST), "JSON")
+# Lumenqraph's own fields. A table with one of these names is served as `nameRows`.
+_TAKEN = ("contracts", "contractState", "contractData")
+_NODES = {"events": "Event", "transfers": "Transfer"}
 _fixed = QueryType()
 _SILENT = logging.Logger(__name__, logging.CRITICAL)  # A caller's mistake is not logged, and `explained` logs ours.
 
@@ -73,55 +73,32 @@ class Request(Parameters):
     operation_name: str | None = Field(None, alias="operationName")
 
 
-def _camel(name: str) -> str:
-    """Only an underscore before a letter goes, so that two names never become one."""
-    return re.sub("_([a-z])", lambda match: match[1].upper(), name)
-
-
 def _nodes(rows: list[Row]) -> list[Row]:
-    return [{_camel(name): value for name, value in row.items()} for row in with_plain_scalars(rows)]
+    return [{camel(name): value for name, value in row.items()} for row in with_plain_scalars(rows)]
 
 
-def _connection(listing: Listing, paging: Paging, id_column: str = "event_id") -> Row:
-    cursors = [f"{row['ledger']}:{row[id_column]}" for row in listing.rows]
-    # A cursor among the rows of one event also says how many of them have been given.
-    following = [*cursors[1:], (listing.next_cursor or "").rpartition(":")[0]]
-    edges, served = [], paging.after.served if paging.after else 0
-    for node, cursor, after in zip(_nodes(listing.rows), cursors, following, strict=False):
-        served = served + 1 if after == cursor else 0
-        edges.append({"cursor": f"{cursor}:{served}" if served else cursor, "node": node})
+def _connection(listing: Listing) -> Row:
+    edges = [
+        {"cursor": cursor, "node": node} for cursor, node in zip(listing.cursors(), _nodes(listing.rows), strict=True)
+    ]
     end = listing.next_cursor or (edges[-1]["cursor"] if edges else None)
     page = {"hasNextPage": listing.next_cursor is not None, "endCursor": end}
     return {"edges": edges, "pageInfo": page, "complete": listing.extent.is_complete}
 
 
-def _given(arguments: Row, **renamed: str) -> Row:
-    return {renamed.get(name, name): value for name, value in arguments.items() if value is not None}
-
-
-def _paging(arguments: Row) -> Row:
-    return {"limit": page_size(arguments.get("first"), 20, MAX_FIRST), "after": arguments.get("after")}
+def _given(arguments: Row, *names: str) -> Row:
+    return {name: arguments[name] for name in names if arguments.get(name) is not None}
 
 
 @_fixed.field("contracts")
 def _contracts(*_: Any, **arguments: Any) -> list[Row]:
-    paging = ContractPaging.model_validate(given) if (given := _given(arguments)) else None
+    paging = ContractPaging.model_validate(given) if (given := _given(arguments, "limit", "after", "sort")) else None
     return _nodes(backend().read(events.contracts, paging).rows)
 
 
-@_fixed.field("events")
-def _events(*_: Any, **arguments: Any) -> Row:
-    filters = EventFilters.model_validate(_paging(arguments) | {"event_name": arguments.get("eventName")})
-    return _connection(
-        backend().read(events.contract_events, checked_contract(arguments["contractId"]), filters), filters
-    )
-
-
-def _stored(query: Callable[..., Listing], model: type[Parameters], arguments: Row) -> list[Row]:
+def _stored(query: Callable[..., Listing], contract: str, parameters: Parameters) -> list[Row]:
     try:
-        listing = backend().read(
-            query, checked_contract(arguments["contractId"]), model.model_validate(_given(arguments))
-        )
+        listing = backend().read(query, checked_contract(contract), parameters)
     except NotFoundError:
         return []
     return _nodes([row for row in listing.rows if row.get("storage", True) is not None])
@@ -129,54 +106,54 @@ def _stored(query: Callable[..., Listing], model: type[Parameters], arguments: R
 
 @_fixed.field("contractState")
 def _state(*_: Any, **arguments: Any) -> list[Row]:
-    return _stored(storage.state, storage.StateFilters, arguments)
+    return _stored(storage.state, arguments["contractId"], storage.StateFilters(**_given(arguments, "limit")))
 
 
-@_fixed.field("contractData")
-def _data(*_: Any, **arguments: Any) -> list[Row]:
-    return _stored(storage.data, storage.DataFilters, arguments)
-
-
-def _rows_of(table: str, model: type[Paging], id_column: str) -> Callable[..., Row]:
-    columns = {_camel(field.alias): field.alias for field in model.model_fields.values() if field.alias}
-
-    def resolve(*_: Any, **arguments: Any) -> Row:
-        contract = arguments.get("contractId")
-        filters = model.model_validate(_given(arguments | {"first": None}, **columns) | _paging(arguments))
-        listing = backend().read(tables.rows, table, None if contract is None else checked_contract(contract), filters)
-        return _connection(listing, filters, id_column)
+def _data(filters: FilterArguments) -> Callable[..., list[Row]]:
+    def resolve(*_: Any, **arguments: Any) -> list[Row]:
+        given = filters.wanted(arguments) | _given(arguments, "limit") | {"sort": "ledger"}
+        return _stored(storage.data, arguments["contractId"], storage.ValuePaging.model_validate(given))
 
     return resolve
 
 
-_fixed.set_field("transfers", _rows_of("transfers", Paging, "event_id"))
+def _rows_of(table: str, filters: FilterArguments) -> Callable[..., Row]:
+    def resolve(*_: Any, **arguments: Any) -> Row:
+        given = filters.wanted(arguments) | _given(arguments, "after", "order", "sort")
+        paging = Paging.model_validate(given | {"limit": page_size(arguments.get("first"), 20, MAX_FIRST)})
+        return _connection(backend().read(tables.rows, table, None, paging))
+
+    return resolve
+
+
+def _row_type(name: str, spec: TableSpec) -> str:
+    own = " ".join(f"{camel(column.name)}: {TYPES.get(column.kind, 'String')}" for column in spec.own_columns)
+    # An instance that was fetched over RPC can be from a ledger whose time is not known.
+    closed_at = "DateTime" if takes_instances(spec) else "DateTime!"
+    return f"""type {name} {{ {camel(spec.id_column)}: String! contractId: String! ledger: Int!
+                              ledgerClosedAt: {closed_at} txHash: String {own} }}"""
 
 
 @lru_cache(maxsize=4)
 def _schema(declared: tuple[TableSpec, ...]) -> GraphQLSchema:
-    definitions, resolvers = [_FIXED, *map(_CONNECTION.format, ("Event", "Transfer"))], QueryType()
-    for spec in declared:
-        name, model = _camel(spec.name), tables.filters_of(spec)
-        if name in ("contracts", "events", "transfers", "contractState", "contractData"):
-            continue
-        row = f"{name[0].upper()}{name[1:]}Row"
-        fields = {_camel(column.name): _TYPES.get(column.kind, "String") for column in spec.own_columns}
-        filters = [
-            f"{field}: {fields[field]}"
-            for field in (_camel(info.alias) for info in model.model_fields.values() if info.alias)
-            if field != "first"
-        ]
-        own = " ".join(f"{field}: {kind}" for field, kind in fields.items())
-        definitions += [
-            _CONNECTION.format(row),
-            f"""type {row} {{ {_camel(spec.id_column)}: String! contractId: String! ledger: Int!
-                ledgerClosedAt: DateTime! txHash: String {own} }}
-                extend type Query {{
-                  {name}(contractId: String, first: Int, after: String {" ".join(filters)}): {row}Connection!
-                }}""",
-        ]
-        resolvers.set_field(name, _rows_of(spec.name, model, spec.id_column))
-    return make_executable_schema(definitions, _fixed, resolvers)
+    # Lumenqraph's fields are there before any table is.
+    specs: dict[str, TableSpec | None] = {"events": EVENTS, "transfers": None} | {own.name: own for own in declared}
+    of_data = FilterArguments(specs.get("contract_data_latest"), taken=("contract_id", "ledger"))
+    fields = [f"contractData(contractId: String!, limit: Int {str(of_data) or 'label: String'}): [DataKey!]!"]
+    definitions, resolvers = [_FIXED], QueryType()
+    resolvers.set_field("contractData", _data(of_data))
+    for table, spec in specs.items():
+        name, filters = camel(table), FilterArguments(spec)
+        node = _NODES.get(table, f"{name[0].upper()}{name[1:]}Row")
+        if name in _TAKEN:
+            if f"{table}_rows" in specs:
+                continue
+            name += "Rows"
+        paging = "first: Int, after: String, order: Order" + ", sort: String" * bool(spec and spec.latest_of)
+        fields.append(f"{name}({paging} {str(filters) or 'contractId: String'}): {node}Connection!")
+        definitions += [_CONNECTION.format(node), _row_type(node, spec) if spec and table not in _NODES else ""]
+        resolvers.set_field(name, _rows_of(table, filters))
+    return make_executable_schema([*definitions, f"extend type Query {{ {' '.join(fields)} }}"], _fixed, resolvers)
 
 
 def _parse(_: Any, data: dict[str, Any]) -> DocumentNode:

@@ -1,7 +1,7 @@
 """The MCP server, on standard input and output."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -14,11 +14,14 @@ from pydantic import AfterValidator, create_model
 
 from lumen_api import parameters
 from lumen_api.backend import Backend
-from lumen_api.errors import NotFoundError, explained
-from lumen_api.parameters import Parameters, checked_contract, clamped
+from lumen_api.errors import BadRequestError, NotFoundError, explained
+from lumen_api.filters import json_schemas
+from lumen_api.parameters import Filtered, Paging, Parameters, checked_contract, clamped, unknown_name
 from lumen_api.queries import calls, events, interfaces, stats, storage, tables
+from lumen_api.reader import Reader
 from lumen_api.replies import Listing, Row
 from lumen_etl import __version__
+from lumen_etl.store.tables import TableSpec
 
 _CONTRACT: Row = {"contract_id": Annotated[str, AfterValidator(checked_contract)]}
 _LIMIT: Row = {"limit": (Annotated[int, clamped(200)], 20)}
@@ -31,14 +34,30 @@ class _Tool:
     description: str
     arguments: type[Parameters]
     run: Run
+    table: str | None
+    """The table whose filters it takes."""
+
+    def schema(self, declared: Mapping[str, TableSpec]) -> Row:
+        schema = self.arguments.model_json_schema()
+        if self.table and self.table in declared:
+            schema["properties"] = json_schemas(declared[self.table], for_query=False) | schema["properties"]
+        return schema
+
+    def parse(self, arguments: Row) -> Parameters:
+        known = [field.alias or name for name, field in self.arguments.model_fields.items()]
+        if unknown := [name for name in arguments if name not in known and not issubclass(self.arguments, Filtered)]:
+            raise BadRequestError(unknown_name("there is no argument", unknown[0], known))
+        # Assistants send null for a filter that they do not use.
+        return self.arguments.model_validate({n: v for n, v in arguments.items() if v is not None or n in known})
 
 
 _TOOLS: dict[str, _Tool] = {}
 
 
-def _tool(base: type[Parameters] = Parameters, **fields: Any) -> Callable[[Run], Run]:
+def _tool(base: type[Parameters] = Parameters, of: str | None = None, /, **fields: Any) -> Callable[[Run], Run]:
     def register(run: Run) -> Run:
-        _TOOLS[run.__name__] = _Tool(run.__doc__ or "", create_model(run.__name__, __base__=base, **fields), run)
+        arguments = create_model(run.__name__, __base__=base, **fields)
+        _TOOLS[run.__name__] = _Tool(run.__doc__ or "", arguments, run, of)
         return run
 
     return register
@@ -82,7 +101,7 @@ def get_contract_state(backend: Backend, given: Any) -> Row:
     return listing.extra | {"versions": listing.rows}
 
 
-@_tool(storage.DataFilters, **_CONTRACT)
+@_tool(storage.ValuePaging, "contract_data_latest", **_CONTRACT)
 def get_contract_data(backend: Backend, given: Any) -> Row:
     """The value of each of a contract's storage keys."""
     return backend.read(storage.data, given.contract_id, given).page("keys")
@@ -114,10 +133,10 @@ def simulate_call(backend: Backend, given: Any) -> Row:
     return calls.simulate(backend, given.contract_id, given)
 
 
-@_tool(parameters.EventFilters, **_CONTRACT, **_LIMIT, **_RAW)
+@_tool(Paging, "events", **_CONTRACT, **_LIMIT, **_RAW)
 def query_events(backend: Backend, given: Any) -> Row:
     """A contract's events, newest first."""
-    listing = backend.read(events.contract_events, given.contract_id, given)
+    listing = backend.read(tables.rows, "events", given.contract_id, given)
     return _found(given.contract_id, "events", listing, [_brief(row, given) for row in listing.rows])
 
 
@@ -127,7 +146,7 @@ def get_event(backend: Backend, given: Any) -> Row:
     return {"event": _brief(backend.read(events.event, given.event_id), given)}
 
 
-@_tool(parameters.TransactionFilters, tx_hash=str, **_RAW)
+@_tool(parameters.TransactionFilters, "events", tx_hash=str, **_RAW)
 def get_transaction_events(backend: Backend, given: Any) -> Row:
     """A transaction's events, in chain order."""
     listing = backend.read(events.transaction_events, given.tx_hash, given)
@@ -136,19 +155,35 @@ def get_transaction_events(backend: Backend, given: Any) -> Row:
     return told | {"complete": listing.extent.is_complete, "events": rows}
 
 
-def _table_tool(table: str, filters: type[Parameters], description: str) -> None:
+def _table_tool(table: str, description: str) -> None:
     def run(backend: Backend, given: Any) -> Row:
         listing = backend.read(tables.rows, table, given.contract_id, given)
         return _found(given.contract_id, table, listing, listing.rows)
 
     run.__name__, run.__doc__ = f"query_{table}", f"{description}, newest first."
-    _tool(filters, **_CONTRACT, **_LIMIT)(run)
+    _tool(Paging, table, **_CONTRACT, **_LIMIT)(run)
 
 
-_table_tool("transfers", parameters.TransferFilters, "A token's transfers, mints, burns and clawbacks")
-_table_tool("swaps", parameters.SwapFilters, "A pool's swaps")
-_table_tool("nft_events", parameters.NftFilters, "An NFT collection's mints, transfers and burns")
-_table_tool("liquidity_events", parameters.LiquidityFilters, "A pool's deposits and withdrawals")
+_table_tool("transfers", "A token's transfers, mints, burns and clawbacks")
+_table_tool("swaps", "A pool's swaps")
+_table_tool("nft_events", "An NFT collection's mints, transfers and burns")
+_table_tool("liquidity_events", "A pool's deposits and withdrawals")
+
+
+@_tool()
+def list_tables(backend: Backend, given: Any) -> Row:
+    """Every table that `query_table` can read, with its columns and the ledgers that it holds."""
+    return {"tables": backend.read(tables.described)}
+
+
+@_tool(Paging, table=str, **_LIMIT)
+def query_table(backend: Backend, given: Any) -> Row:
+    """A page of any table. Each column is an argument, which takes a value or a list of them. A number or a time
+    also has `min_COLUMN` and `max_COLUMN`. For a token's top holders, read `balances` with `sort` set to `amount`."""
+    backend.read(Reader.table, given.table)
+    listing = backend.read(tables.rows, given.table, None, given)
+    completeness = {"next_cursor": listing.next_cursor, "complete": listing.extent.is_complete}
+    return {"table": given.table, "count": len(listing.rows), "rows": listing.rows, **completeness}
 
 
 @_tool(**_CONTRACT, limit=(Annotated[int, clamped(50)], 10))
@@ -170,7 +205,7 @@ def _answer(backend: Backend, name: str, arguments: Row) -> types.CallToolResult
     try:
         if name not in _TOOLS:
             raise NotFoundError(f"there is no tool {name}")
-        body, failed = _TOOLS[name].run(backend, _TOOLS[name].arguments.model_validate(arguments)), False
+        body, failed = _TOOLS[name].run(backend, _TOOLS[name].parse(arguments)), False
     except Exception as error:
         body, failed = {"error": str(explained(error))}, True
     return types.CallToolResult(content=[types.TextContent(text=msgspec.json.encode(body).decode())], is_error=failed)
@@ -181,12 +216,13 @@ def serve_mcp(backend: Backend) -> None:
 
     async def list_tools(*_: Any) -> types.ListToolsResult:
         read_only = types.ToolAnnotations(read_only_hint=True)
+        declared = await anyio.to_thread.run_sync(backend.read, lambda reader: reader.tables)
         return types.ListToolsResult(
             tools=[
                 types.Tool(
                     name=name,
                     description=t.description,
-                    input_schema=t.arguments.model_json_schema(),
+                    input_schema=t.schema(declared),
                     annotations=read_only,
                 )
                 for name, t in _TOOLS.items()

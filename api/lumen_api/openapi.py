@@ -7,10 +7,11 @@ from apiflask import APIBlueprint, APIFlask
 from flask import Response
 from flask_swagger_ui import get_swaggerui_blueprint
 
-from lumen_api import shapes
+from lumen_api import query_strings, shapes
 from lumen_api.access import needs
 from lumen_api.backend import backend
 from lumen_api.errors import ApiError
+from lumen_api.filters import json_schemas
 from lumen_api.replies import reply
 from lumen_api.routes.tables import documented_routes
 from lumen_etl import __version__
@@ -43,9 +44,18 @@ def document(blueprints: Blueprints, declared: Mapping[str, TableSpec]) -> dict[
     for item in spec["paths"].values():
         for operation in item.values():
             operation["responses"] |= errors
+            if table := declared.get(operation.pop(query_strings.FILTERED_TABLE, "")):
+                _add_filters(operation["parameters"], table)
             if "requestBody" in operation:
                 operation["requestBody"]["required"] = True
     return spec
+
+
+def _add_filters(parameters: list[dict[str, Any]], table: TableSpec) -> None:
+    taken = {parameter["name"] for parameter in parameters if parameter["in"] == "query"}
+    for name, schema in json_schemas(table, for_query=True).items():
+        if name not in taken:
+            parameters.append({"in": "query", "name": name, "description": schema.pop("description"), "schema": schema})
 
 
 def _generated(blueprints: Iterable[APIBlueprint]) -> dict[str, Any]:
@@ -61,6 +71,8 @@ def _generated(blueprints: Iterable[APIBlueprint]) -> dict[str, Any]:
 
 
 def install(app: APIFlask, blueprints: Blueprints) -> None:
+    """Also refuses the query parameters that the document does not have."""
+    query_strings.install(app)
     made: dict[tuple[TableSpec, ...], dict[str, Any]] = {}
 
     @app.get("/openapi.json")

@@ -1,9 +1,8 @@
-"""Query parameters. An out-of-range limit is clamped, a value of the wrong type is refused, the unknown ignored."""
+"""Parameters. An out-of-range limit is clamped, and a value of the wrong type is refused."""
 
-import base64
-import binascii
+import difflib
 import re
-from contextlib import suppress
+from collections.abc import Collection
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -21,34 +20,23 @@ from pydantic import (
 )
 
 from lumen_api.errors import BadRequestError
+from lumen_api.page_cursors import KeyCursor, parse_cursor
 from lumen_etl.addresses import is_address, is_contract
-from lumen_etl.positions import format_id, parse_id
 from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER
 from lumen_etl.store.paging import Place
 
 MAX_LIMIT = 1000
 MAX_OFFSET = 10_000
-_CURSOR = re.compile(r"([0-9]+)[:|]([0-9-]+)(?::([0-9]{1,6}))?")
 _TEXT = WithJsonSchema({"type": "string"})
 
 
-def _cursor(given: object) -> Place | None:
-    if given is None or given == "":
-        return None
-    text = str(given)
-    if ":" not in text:
-        with suppress(binascii.Error, ValueError):
-            text = base64.b64decode(text.replace(" ", "+"), validate=True).decode()
-    match = _CURSOR.fullmatch(text)
-    if not match or (place := parse_id(match[2])) is None or str(place[0]) != match[1]:
-        raise ValueError("not a cursor; pass the next_cursor of the page before")
-    return Place(*place, int(match[3] or 0))
-
-
-def format_cursor(place: Place | None) -> str | None:
-    if place is None:
-        return None
-    return f"{place.ledger}:{format_id(place.ledger, place.position)}" + (f":{place.served}" if place.served else "")
+def unknown_name(complaint: str, name: str, known: Collection[str]) -> str:
+    """The complaint, with the nearest of the known names, or else all of them."""
+    if nearest := difflib.get_close_matches(name[:100].lower(), known, 1):
+        return f"{complaint} {name[:40]}; did you mean {nearest[0]}?"
+    return f"{complaint} {name[:40]}; " + (
+        f"expected one of {', '.join(sorted(set(known)))}" if known else "expected none"
+    )
 
 
 def _rfc3339(text: object) -> str:
@@ -82,7 +70,9 @@ def clamped(highest: int) -> AfterValidator:
 
 Limit = Annotated[int, clamped(MAX_LIMIT), Field(description=f"Clamped to 1-{MAX_LIMIT}.")]
 Time = Annotated[AwareDatetime, BeforeValidator(_rfc3339), AfterValidator(_in_utc)]
-Cursor = Annotated[Place | None, PlainValidator(_cursor), _TEXT, Field(description="The page before's `next_cursor`.")]
+Cursor = Annotated[
+    Place | KeyCursor | None, PlainValidator(parse_cursor), _TEXT, Field(description="The page before's `next_cursor`.")
+]
 JsonObject = Annotated[dict[str, Any] | None, PlainValidator(_given_object), _TEXT]
 AsOf = Annotated[int | None, Field(ge=FIRST_LEDGER - 1, le=LAST_LEDGER, description="As of the end of this ledger.")]
 
@@ -102,14 +92,27 @@ class LedgerBounds(Parameters):
         return self
 
 
-class Paging(LedgerBounds):
-    """A field named `by_COLUMN` keeps the rows that have its value in that column."""
+class Filtered(Parameters):
+    """Every name that is not one of its fields is a filter, which `Filter` checks."""
 
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def wanted(self) -> dict[str, Any]:
+        assert self.model_extra is not None
+        return self.model_extra
+
+
+class Paging(Filtered, LedgerBounds):
     limit: Limit = 50
     offset: Annotated[int, AfterValidator(lambda offset: max(offset, 0))] = 0
     after: Cursor = None
     since: Time | None = None
     until: Time | None = None
+    order: Literal["asc", "desc"] | None = None
+    """Descending unless given, except by key."""
+    sort: str | None = None
+    """For a latest table: `key`, which is the default, `ledger`, or an indexed number such as a balance's `amount`."""
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
@@ -122,48 +125,15 @@ class Paging(LedgerBounds):
         return self
 
 
-class EventFilters(Paging):
-    event_name: str | None = None
-    param: JsonObject = None
-    """A JSON object of parameter values, or one that `enriched` contains."""
-    topic0: str | None = None
-    topic1: str | None = None
-    topic2: str | None = None
-    topic3: str | None = None
-    successful_only: bool = False
-
-
-class TransferFilters(Paging):
-    by_from_addr: str | None = Field(None, alias="from")
-    by_to_addr: str | None = Field(None, alias="to")
-
-
-class SwapFilters(Paging):
-    by_sender: str | None = Field(None, alias="sender")
-    by_sell_token: str | None = Field(None, alias="sell_token")
-    by_buy_token: str | None = Field(None, alias="buy_token")
-    by_protocol: str | None = Field(None, alias="protocol")
-    by_verified: bool | None = Field(None, alias="verified")
-
-
-class NftFilters(TransferFilters):
-    by_event_kind: Literal["mint", "transfer", "burn"] | None = Field(None, alias="kind")
-    by_token_id: str | None = Field(None, alias="token_id")
-
-
-class LiquidityFilters(Paging):
-    by_event_kind: Literal["add", "remove"] | None = Field(None, alias="kind")
-    by_provider: str | None = Field(None, alias="provider")
-
-
-class TransactionFilters(Parameters):
+class TransactionFilters(Filtered):
     limit: Limit = 100
-    successful_only: bool = False
 
 
 class ContractPaging(Parameters):
     limit: Limit = 100
     after: str | None = None
+    sort: Literal["contract_id", "event_count"] = "contract_id"
+    """`event_count` lists the busiest first. A count can change between two pages, and an id cannot."""
 
 
 class Call(Parameters):

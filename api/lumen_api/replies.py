@@ -1,5 +1,6 @@
 """Response bodies."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,8 @@ class Listing:
     next_cursor: str | None
     extent: Extent
     extra: Row = field(default_factory=dict)
+    cursors: Callable[[], list[str]] = list
+    """Gives the cursor after each row."""
 
     def page(self, name: str = "data") -> Row:
         return {

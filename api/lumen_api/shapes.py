@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, RootModel, create_model
 
 from lumen_api.queries.tables import title_of
 from lumen_api.webhooks.terms import Terms
+from lumen_etl.store.instance_rows import takes_instances
 from lumen_etl.store.status import LedgerState
 from lumen_etl.store.tables import Column, Kind, TableSpec
 
@@ -68,6 +69,8 @@ def row_of(spec: TableSpec) -> type[BaseModel]:
         f"column_{c.name}": (_TYPES.get(c.kind, str) | None, _described(c)) for c in spec.own_columns
     }
     fields = {spec.id_column: str, **own}
+    if takes_instances(spec):  # One that was fetched over RPC can be from a ledger whose time is not known.
+        fields["ledger_closed_at"] = datetime | None
     tagged = {"json_schema_extra": {"x-table": spec.name}}
     return create_model(
         f"{title_of(spec)}Row", __base__=Placed, __doc__=spec.description, __cls_kwargs__=tagged, **fields

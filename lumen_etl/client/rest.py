@@ -1,4 +1,4 @@
-"""The REST routes. Lists are iterators that fetch their own pages, newest first. Nothing here is retried."""
+"""The REST routes. Lists are iterators that fetch their own pages. Nothing here is retried."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -7,10 +7,10 @@ from urllib.parse import quote
 
 from lumen_etl.client.errors import UsageError
 from lumen_etl.client.pages import PARSERS, Row, Types, restore_types
-from lumen_etl.client.transport import Transport, decoded
+from lumen_etl.client.transport import Repeated, Transport, decoded
 
 _PAGE_ROWS = 1000
-_RENAMED = {"from_addr": "from", "to_addr": "to"}
+Contracts = str | list[str] | None
 
 
 def _path(*parts: object) -> str:
@@ -35,14 +35,16 @@ class Rest:
         return cast(Row, self.request("GET", "/openapi.json"))
 
     def _listed(self, template: str, *values: str, filters: Row, rows: str = "data", table: str = "") -> Iterator[Row]:
-        """The server ignores a parameter that it does not know, so a misspelt filter is caught here."""
+        """A misspelt filter is caught here, since no request is sent until the first row is wanted."""
         if template not in self._document["paths"]:
             del self._document
         if template not in self._document["paths"]:
             raise UsageError(f"the server has no route {template}")
-        known = {one["name"]: one["in"] for one in self._document["paths"][template]["get"]["parameters"]}
-        filters = {name if name in known else _RENAMED.get(name, name): value for name, value in filters.items()}
-        if unknown := [name for name in filters if known.get(name) != "query"]:
+        known = {one["name"] for one in self._document["paths"][template]["get"]["parameters"] if one["in"] == "query"}
+        filters = {name: Repeated(v) if isinstance(v, list | tuple | set) else v for name, v in filters.items()}
+        if empty := [name for name, value in filters.items() if value == []]:
+            raise UsageError(f"{empty[0]} is an empty list, which no row matches")
+        if unknown := [name for name in filters if name not in known]:
             raise UsageError(f"{template} has no filter {unknown[0]}")
         path = template.format(**dict.fromkeys(("contract_id", "address"), _path(*values)[1:]))
         return self._paged(path, {"limit": _PAGE_ROWS, "after": "", **filters}, rows, self._types(table))
@@ -69,30 +71,31 @@ class Rest:
         return list(self._get("v1", "tables")["tables"])
 
     def contracts(self) -> Iterator[Row]:
-        return self._listed("/contracts", filters={})
+        """Busiest first. They come in one answer, since the counts would change between pages."""
+        return iter(cast(list[Row], self.request("GET", "/contracts")))
 
-    def rows(self, table: str, contract_id: str | None = None, **filters: Any) -> Iterator[Row]:
-        """Of any table, filtered by any column."""
-        if contract_id is None:
-            return self._listed(f"/tables/{table}", filters=filters, table=table)
+    def rows(self, table: str, contract_id: Contracts = None, **filters: Any) -> Iterator[Row]:
+        """Of any table, filtered by any column. A list matches any of its values."""
+        if not isinstance(contract_id, str):
+            return self._listed(f"/tables/{table}", filters=filters | {"contract_id": contract_id}, table=table)
         return self._listed(f"/contracts/{{contract_id}}/{table}", contract_id, filters=filters, table=table)
 
-    def events(self, contract_id: str, **filters: Any) -> Iterator[Row]:
+    def events(self, contract_id: str | list[str], **filters: Any) -> Iterator[Row]:
         return self.rows("events", contract_id, **filters)
 
-    def _of(self, route: str, table: str, contract_id: str | None, account: str | None, filters: Row) -> Iterator[Row]:
-        if account is not None and contract_id is not None:
-            raise UsageError("give `contract_id` or `account`, not both")
+    def _of(self, route: str, table: str, contract_id: Contracts, account: str | None, filters: Row) -> Iterator[Row]:
+        if account is not None or not isinstance(contract_id, str):
+            filters = filters | {"contract_id": contract_id}
         if account is not None:
             return self._listed(f"/accounts/{{address}}/{route}", account, filters=filters, table=table)
-        if contract_id is not None:
+        if isinstance(contract_id, str):
             return self._listed(f"/contracts/{{contract_id}}/{route}", contract_id, filters=filters, table=table)
         return self._listed(f"/{route}", filters=filters, table=table)
 
-    def transfers(self, contract_id: str | None = None, *, account: str | None = None, **filters: Any) -> Iterator[Row]:
+    def transfers(self, contract_id: Contracts = None, *, account: str | None = None, **filters: Any) -> Iterator[Row]:
         return self._of("transfers", "transfers", contract_id, account, filters)
 
-    def swaps(self, contract_id: str | None = None, *, account: str | None = None, **filters: Any) -> Iterator[Row]:
+    def swaps(self, contract_id: Contracts = None, *, account: str | None = None, **filters: Any) -> Iterator[Row]:
         return self._of("swaps", "swaps", contract_id, account, filters)
 
     def liquidity(self, contract_id: str, **filters: Any) -> Iterator[Row]:

@@ -37,7 +37,7 @@ class Transport:
         request = self.http.build_request(
             method,
             path,
-            params=spelled(params),
+            params=_query(params),
             content=None if body is None else msgspec.json.encode(body),
             headers={} if body is None else {"Content-Type": "application/json"},
             timeout=httpx.Timeout(self.timeout, read=self.timeout + wait),
@@ -86,6 +86,15 @@ def decoded(content: bytes, kind: type[T]) -> T:
         return msgspec.json.decode(content, type=kind)
     except msgspec.MsgspecError as error:
         raise ClientError(f"the answer is not from a Lumen ETL server of this kind: {error}") from error
+
+
+class Repeated(list[Any]):
+    """Values that are each sent under the parameter's name. Any other list is sent as JSON."""
+
+
+def _query(params: Mapping[str, Any]) -> dict[str, Any]:
+    repeated = {name: list(map(_spelled, values)) for name, values in params.items() if isinstance(values, Repeated)}
+    return spelled(params) | repeated
 
 
 def spelled(params: Mapping[str, Any]) -> dict[str, str]:

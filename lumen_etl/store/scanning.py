@@ -1,29 +1,23 @@
 """Reads a table in chain order, in steps of bounded cost, touching only the ledgers that can hold a match."""
 
+import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from lumen_etl.positions import LAST_POSITION
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import locators
 from lumen_etl.store.database import Connection
-from lumen_etl.store.paging import Row
+from lumen_etl.store.paging import Page, Place, cut_page, served_at, should_stop
+from lumen_etl.store.selection import Row, Selection, all_of, any_of
 from lumen_etl.store.tables import TableSpec
 
 _LEDGERS_PER_STEP = 200
 _ROWS_PER_STEP = 100_000
+_ROWS_PER_SIFT = 250
 _LEDGERS_WORTH_LOCATING = 20
 _MAX_KEYS, _MAX_KEYS_TO_SKIP = 5_000, 100
-
-
-@dataclass
-class Search:
-    """`terms` only narrow it, and must follow from the conditions. No contracts means all."""
-
-    contracts: frozenset[str] = frozenset()
-    conditions: list[str] = field(default_factory=list)
-    parameters: list[Any] = field(default_factory=list)
-    terms: list[locators.Term] = field(default_factory=list)
 
 
 class Step(NamedTuple):
@@ -34,13 +28,13 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Scan:
-    """Of the rows that any of the searches finds."""
+    """Of the rows that any of the searches finds, before their `sift`. With several, it finds some others too."""
 
     connection: Connection
     segment_ledgers: int
     spec: TableSpec
     columns: str
-    searches: Sequence[Search]
+    searches: Sequence[Selection]
 
     @property
     def _contracts(self) -> list[str]:
@@ -49,7 +43,12 @@ class Scan:
 
     def steps(self, span: Span, position: int, count: int) -> Iterator[Step]:
         """From that position in the span's first ledger, with at most `count` rows each."""
-        place, first = (span.first, position), span.first
+        for part in Ranges(part for search in self.searches for part in search.parts_of(span)):
+            yield from self._steps_within(part, (span.first, position), count)
+        yield Step([], span.last)
+
+    def _steps_within(self, span: Span, place: tuple[int, int], count: int) -> Iterator[Step]:
+        first = span.first
         upcoming: dict[locators.Key, int] = {}
         unlocated = self._unlocated(span)
         while first <= span.last and (found := self._next_segment(first, span.last)):
@@ -69,7 +68,6 @@ class Scan:
                 rest = Span(first, span.last)
                 first = min([self._skip_to(rest, upcoming), *(part.first for part in unlocated & Ranges([rest]))])
             yield Step([], min(first - 1, span.last))
-        yield Step([], span.last)
 
     def _unlocated(self, span: Span) -> Ranges:
         terms = [term for search in self.searches for term in search.terms]
@@ -86,7 +84,7 @@ class Scan:
                 upcoming[key] = locators.oldest_segment(self.connection, key, *rest) or rest.last + 1
             return upcoming[key]
 
-        def earliest(search: Search) -> int:
+        def earliest(search: Selection) -> int:
             terms = [term for term in search.terms if len(term) <= _MAX_KEYS_TO_SKIP]
             return max((min(map(next_of, term)) for term in terms), default=rest.first)
 
@@ -113,7 +111,9 @@ class Scan:
             return range(span.first, span.last + 1)
 
         def located(term: locators.Term) -> set[int]:
-            return set().union(*locators.ledgers_in_segment(self.connection, term, segment).values())
+            by_lookup = ([key for key in term if key.lookup == lookup] for lookup in {key.lookup for key in term})
+            by_key = (locators.ledgers_in_segment(self.connection, keys, segment) for keys in by_lookup)
+            return set().union(*(ledgers for own in by_key for ledgers in own.values()))
 
         found = set().union(*(set.intersection(*map(located, own)) for own in terms))
         return sorted(ledger for ledger in found if span.first <= ledger <= span.last)
@@ -128,8 +128,9 @@ class Scan:
             conditions.append("contract_id = any(%s::text[])")
             parameters.append(contracts)
         if all(search.conditions for search in self.searches):
-            conditions.append("(" + " or ".join(" and ".join(search.conditions) for search in self.searches) + ")")
-            parameters += (value for search in self.searches for value in search.parameters)
+            either = any_of(all_of(search.conditions) for search in self.searches)
+            conditions.append(f"({either.sql})")
+            parameters += either.parameters
         # The sum keeps the planner from walking every contract's rows for the sake of their order.
         order = "ledger + 0" if contracts else "ledger"
         query = f"""select ledger, position, {self.columns} from lumen_rows."{name}" as "{name}"
@@ -147,3 +148,25 @@ class Scan:
             yield Step(rows, rows[-1][0] - 1)
             last = rows[-1][0], rows[-1][1]
             place, passed = last, sum(row[:2] == last for row in rows) + passed * (last == place)
+
+
+def oldest_first(
+    scan: Scan, *, limit: int, offset: int = 0, after: Place | None = None, may_stop_early: bool = True
+) -> Page:
+    """A page of a scan's one search. It is `Pager.page` in the other direction."""
+    (selection,) = scan.searches
+    served, (first, position) = served_at(scan.connection, scan.spec, after), (selection.span.first, 0)
+    if after:
+        following = (after.ledger, after.position + 1) if after.position < LAST_POSITION else (after.ledger + 1, 0)
+        first, position = max((first, position), after[:2] if served else following)
+    span, wanted, started = Span(first, selection.span.last), served + offset + limit + 1, time.monotonic()
+    rows: list[Row] = []
+    for step in scan.steps(span, position, _ROWS_PER_SIFT if selection.sift else wanted):
+        rows += selection.sift(step.rows) if selection.sift else step.rows
+        if len(rows) >= wanted:
+            break
+        finished = [row for row in rows if row[0] <= step.through]
+        can_stop = may_stop_early and len(finished) >= offset and span.first <= step.through
+        if step.through < span.last and should_stop(started, can_stop=can_stop):
+            return cut_page(finished, after, served, offset, limit, Place(step.through, LAST_POSITION))
+    return cut_page(rows, after, served, offset, limit, None)

@@ -84,12 +84,17 @@ def _ledger_key_start(contract: str) -> bytes:
 def register_tables() -> list[AppendTable | LatestTable]:
     return [
         contract_state,
-        latest("contract_state_latest", of=contract_state, key="contract_id"),
+        latest(
+            "contract_state_latest",
+            of=contract_state,
+            key="contract_id",
+            description="Each contract's newest instance entry, from the ledgers or fetched over RPC.",
+        ),
         contract_data,
         latest(
             "contract_data_latest",
             of=contract_data,
             key=["contract_id", "key_hash", "durability"],
-            indexes=[("contract_id", "ledger"), ("contract_id", "label", "ledger"), "ledger_key_hash"],
+            indexes=[("contract_id", "ledger"), ("contract_id", "label", "key_hash"), "ledger_key_hash"],
         ),
     ]

@@ -97,7 +97,7 @@ def register_tables() -> list[AppendTable | LatestTable]:
             "balances",
             of=balance_changes,
             key=["contract_id", "holder"],
-            indexes=[("contract_id", "ledger"), ("holder", "ledger")],
+            indexes=[("contract_id", "ledger"), ("holder", "ledger"), ("contract_id", "amount", "holder")],
             description="Each holder's newest balance of each token, where contract storage holds it.",
         ),
         token_sightings,
@@ -105,6 +105,7 @@ def register_tables() -> list[AppendTable | LatestTable]:
             "tokens",
             of=token_sightings,
             key="contract_id",
-            description="Each token's name, symbol and decimals, from its instance or from a verified asset's events.",
+            description="Each token's name, symbol and decimals, from its instance or from a verified asset's events. "
+            "An instance fetched over RPC counts too.",
         ),
     ]

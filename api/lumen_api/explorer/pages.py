@@ -32,7 +32,7 @@ from lumen_api.queries import events, storage, tables
 from lumen_api.queries.health import read_health
 from lumen_api.reader import Reader
 from lumen_api.replies import Row, plain
-from lumen_etl.addresses import is_address, is_contract
+from lumen_etl.addresses import is_address, is_contract, is_muxed_account, split_muxed
 from lumen_etl.networks import SIMULATED_PASSPHRASE
 from lumen_etl.positions import parse_id
 from lumen_etl.settings import host_and_port
@@ -101,7 +101,7 @@ def _status(reader: Reader) -> Row:
         parts = {"held": held, "skipped": standing.states.skipped, "gap": standing.gaps}
         drawn = {kind: charts.pieces(ranges, whole)[:_MAX_PIECES] for kind, ranges in parts.items()}
         coverage.append({"spec": spec, "pieces": drawn, "held": held.size, "missing": standing.gaps.size})
-    contracts = events.contracts(reader, ContractPaging(limit=_CONTRACTS_SHOWN)).rows
+    contracts = events.contracts(reader, ContractPaging(limit=_CONTRACTS_SHOWN, sort="event_count")).rows
     known = storage.tokens(reader, {row["contract_id"] for row in contracts})
     return {
         "health": read_health(reader),
@@ -167,7 +167,7 @@ def live_events(contract_id: str) -> Response:
             yield streams.frame(json.dumps(str(draw(row, known))).encode(), id=row["event_id"])
 
     after = request.headers.get("last-event-id") or request.args.get("after", "")
-    query = events_of(contract_id, request.args.get("event_name"))
+    query = events_of(contract_id, {"event_name": name} if (name := request.args.get("event_name")) else {})
     return streams.stream(query, after_event(after), frames)
 
 
@@ -175,8 +175,9 @@ def live_events(contract_id: str) -> Response:
 def account(address: str) -> str:
     paging, first = tabs.paging(Paging), Paging(limit=10)
     transfers = backend().read(tables.rows, "transfers", None, paging, party=(("from_addr", "to_addr"), address))
-    swaps = backend().read(tables.rows, "swaps", None, first, party=(("sender",), address))
-    balances = backend().read(storage.balances, None, address, storage.BalanceFilters(limit=25))
+    owner = split_muxed(address)[0] if is_muxed_account(address) else address  # Only a payment has a muxed id.
+    swaps = backend().read(tables.rows, "swaps", None, first, party=(("sender",), owner))
+    balances = backend().read(storage.balances, None, owner, storage.ValuePaging(limit=25, sort="ledger"))
     known = tabs.tokens_in(backend(), [*transfers.rows, *swaps.rows, *balances.rows])
     return _page("account", address=address, transfers=transfers, swaps=swaps, balances=balances, tokens=known)
 

@@ -11,8 +11,8 @@ from flask import request
 from lumen_api.backend import Backend
 from lumen_api.errors import NotFoundError, explained
 from lumen_api.explorer import charts
-from lumen_api.parameters import Call, EventFilters, Paging, Parameters
-from lumen_api.queries import calls, events, interfaces, stats, storage, tables
+from lumen_api.parameters import Call, Paging, Parameters
+from lumen_api.queries import calls, interfaces, stats, storage, tables
 from lumen_api.reader import Reader
 from lumen_api.replies import Row, plain
 from lumen_etl.contracts.diff import signature
@@ -57,9 +57,9 @@ def _activity(reader: Reader, contract: str) -> charts.Chart | None:
 
 def _events(backend: Backend, contract: str) -> Row:
     newest = backend.read(Reader.extent, "events", None).ledgers
-    filters = paging(EventFilters, "event_name")
+    filters = paging(Paging, "event_name")
     filters.to_ledger = newest and newest.last  # The live list takes over from there.
-    listing = backend.read(events.contract_events, contract, filters)
+    listing = backend.read(tables.rows, "events", contract, filters)
     chart = None if filters.after else backend.read(_activity, contract)
     live_after = format_id(newest.last, LAST_POSITION) if newest and listing.rows and not filters.after else None
     return {"listing": listing, "rows": plain(listing.rows), "chart": chart, "live_after": live_after}
@@ -84,7 +84,9 @@ def _state(backend: Backend, contract: str) -> Row:
         )
         found["state"] = plain(listing.rows[0]) | listing.extra
     with suppress(NotFoundError):
-        listing = backend.read(storage.data, contract, paging(storage.DataFilters, "ledger"))
+        keys = paging(storage.ValuePaging, "ledger")
+        keys.sort = None if keys.ledger or keys.after else "ledger"
+        listing = backend.read(storage.data, contract, keys)
         found |= {"data": plain(listing.rows), "listing": listing}
     return found
 

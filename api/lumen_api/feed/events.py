@@ -1,7 +1,11 @@
 """One contract's events as a feed, resumed by event id as Lumenqraph's stream is."""
 
+from collections.abc import Collection, Mapping
+from typing import Any
+
 from lumen_api.errors import BadRequestError
 from lumen_api.feed.filters import Query
+from lumen_api.filters import Filter
 from lumen_etl.cursors import Cursor
 from lumen_etl.positions import parse_id
 from lumen_etl.ranges import LAST_LEDGER
@@ -16,5 +20,5 @@ def after_event(event_id: str) -> Cursor:
     return Cursor.before(place[0])._replace(position=place[1], served=1)
 
 
-def events_of(contract: str, event_name: str | None) -> Query:
-    return Query.of({}, [EVENTS.name], {"contract_id": contract} | ({"event_name": event_name} if event_name else {}))
+def events_of(contract: str, wanted: Mapping[str, Any], other_names: Collection[str] = ()) -> Query:
+    return Query([Filter(EVENTS, [("contract_id", contract), *wanted.items()], other_names=other_names)])

@@ -7,15 +7,17 @@ from typing import Any
 
 import msgspec
 
-from lumen_api.feed.filters import Filter
+from lumen_api.filters import Filter
 from lumen_api.queries import events, tables
+from lumen_api.queries.layouts import layout_of
 from lumen_api.reader import Reader
 from lumen_api.replies import Row
 from lumen_etl.cursors import Cursor, row_ids
 from lumen_etl.ranges import Span
 from lumen_etl.store.frontier import Frontier
 from lumen_etl.store.paging import SCAN_SECS
-from lumen_etl.store.scanning import Scan, Search
+from lumen_etl.store.scanning import Scan
+from lumen_etl.store.selection import Selection
 from lumen_etl.store.tables import EVENTS, TableSpec, feed_name
 
 Placed = tuple[int, int, Row]  # With its ledger and position.
@@ -45,7 +47,9 @@ def matching(
     found: list[Placed] = []
     deadline, through = time.monotonic() + min(SCAN_SECS, reader.patience), span.first - 1
     size = min(max(count, _LEAST_ROWS_PER_STEP), _MOST_ROWS_PER_STEP)
-    for step in _scan(reader, spec, searches).steps(span, cursor.position, size):
+    for step in _scan(reader, spec, [own.selection(reader.connection) for own in filters]).steps(
+        span, cursor.position, size
+    ):
         found += _sifted(filters, _spelled(reader, spec, step.rows), copy=False)
         through = step.through
         if len(found) >= count or (through >= span.first and time.monotonic() > deadline):
@@ -61,7 +65,7 @@ def _shared(reader: Reader, frontier: Frontier, spec: TableSpec, span: Span) -> 
 
     def read() -> dict[str | None, list[Any]]:
         found: list[Any] = []
-        for step in _scan(reader, spec, [Search()]).steps(span, 0, _MAX_SHARED_ROWS):
+        for step in _scan(reader, spec, [Selection(spec)]).steps(span, 0, _MAX_SHARED_ROWS):
             if len(found := found + step.rows) >= _MAX_SHARED_ROWS:
                 return {}
         if not frontier.still_holds(reader.connection, spec.name, span):
@@ -75,9 +79,8 @@ def _shared(reader: Reader, frontier: Frontier, spec: TableSpec, span: Span) -> 
     return reader.remembered(("newest rows", frontier, spec.name, span), read)
 
 
-def _scan(reader: Reader, spec: TableSpec, searches: Sequence[Search]) -> Scan:
-    columns = events.COLUMNS if spec == EVENTS else tables.layout_of(reader, spec).sql
-    return Scan(reader.connection, reader.database.segment_ledgers, spec, columns, searches)
+def _scan(reader: Reader, spec: TableSpec, searches: Sequence[Selection]) -> Scan:
+    return Scan(reader.connection, reader.database.segment_ledgers, spec, tables.columns_of(reader, spec), searches)
 
 
 def _spelled(reader: Reader, spec: TableSpec, found: Sequence[tuple[Any, ...]]) -> list[Placed]:
@@ -86,7 +89,7 @@ def _spelled(reader: Reader, spec: TableSpec, found: Sequence[tuple[Any, ...]]) 
     if spec == EVENTS:
         rows = list(map(msgspec.structs.asdict, events.spelled(reader, found)))
     else:
-        rows = tables.layout_of(reader, spec).rows(found)
+        rows = layout_of(reader, spec).rows(found)
     for column in (column.name for column in spec.own_columns if feed_name(spec, column.name) != column.name):
         for row in rows:
             row[feed_name(spec, column)] = row.pop(column)
@@ -100,8 +103,8 @@ def _spelled(reader: Reader, spec: TableSpec, found: Sequence[tuple[Any, ...]]) 
 def _sifted(filters: Sequence[Filter], rows: list[Placed], *, copy: bool) -> list[Placed]:
     if filters[0].label is None:
         kept = rows
-        for test in filters[0].tests:
-            kept = [placed for placed in kept if test(placed[2])]
+        for clause in filters[0].clauses:
+            kept = [placed for placed in kept if clause.test(placed[2])]
         return [(ledger, position, row.copy()) for ledger, position, row in kept] if copy else kept
     labelled = ((placed, [own.label for own in filters if own.matches(placed[2])]) for placed in rows)
     return [(ledger, position, row | {"labels": labels}) for (ledger, position, row), labels in labelled if labels]

@@ -1,9 +1,7 @@
 """Events, with what their contract's interface at the time says of them."""
 
-import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import datetime
 from itertools import takewhile
 from typing import Any
@@ -11,11 +9,12 @@ from typing import Any
 import msgspec
 
 from lumen_api.errors import BadRequestError, NotFoundError
-from lumen_api.parameters import ContractPaging, EventFilters, TransactionFilters
-from lumen_api.queries import tables
+from lumen_api.filters import Filter, json_values
+from lumen_api.filters.clauses import addresses_in
+from lumen_api.parameters import ContractPaging, TransactionFilters
 from lumen_api.reader import Reader
 from lumen_api.replies import Listing, Row
-from lumen_etl.addresses import ANY_ADDRESS, is_contract
+from lumen_etl.addresses import is_contract
 from lumen_etl.contracts.enrichment import Emitted, Enriched, asset_template, enrich, enrich_asset_event, places_of
 from lumen_etl.contracts.spec import Interface
 from lumen_etl.contracts.timeline import executables_at, is_wasm
@@ -23,14 +22,13 @@ from lumen_etl.positions import format_id, parse_id
 from lumen_etl.ranges import Span
 from lumen_etl.store import locators
 from lumen_etl.store.coverage import ALL_LEDGERS
-from lumen_etl.store.paging import Selection, is_storable
+from lumen_etl.store.selection import Selection
 from lumen_etl.store.tables import EVENTS
 from lumen_etl.xdr import tags
 
 COLUMNS = """contract_id, topics, value, decoded_topics, decoded_value, event_type, ledger_closed_at,
              encode(tx_hash, 'hex'), event_name, in_successful_call, created_at"""
 _CONTRACT_FIELDS = ("contract_id", "event_count", "first_seen_ledger", "last_seen_ledger")
-_MAX_PARAM_ADDRESSES = 4
 _decode = msgspec.json.Decoder().decode
 
 
@@ -124,111 +122,31 @@ def _interfaces(reader: Reader, executables: list[str]) -> list[Interface]:
     return [spec.interface for spec in takewhile(bool, specs) if spec and spec.interface]
 
 
-def contract_events(reader: Reader, contract: str, filters: EventFilters) -> Listing:
-    if EVENTS.name not in reader.tables:
-        return tables.NOTHING
-    selection = tables.select(reader, EVENTS, contract, filters)
-    topics = [filters.topic0, filters.topic1, filters.topic2, filters.topic3]
-    if not all(is_storable(text) for text in (filters.event_name, *topics) if text):
-        selection.match_nothing()
-    else:
-        if filters.event_name is not None:
-            key = locators.topic_key(contract, 0, _json(filters.event_name))
-            selection.require("event_name = %s", filters.event_name, term=[key])
-        for index, text in enumerate(topics):
-            if text is not None:
-                _require_topic(selection, index, text)
-    if filters.successful_only:
-        selection.require("in_successful_call")
-    if filters.param is not None:
-        _require_param(reader, selection, contract, filters.param)
-    return tables.listed(reader, selection, filters, COLUMNS, lambda found: spelled(reader, found))
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def topic_meanings(text: str) -> list[Any]:
-    """A topic filter matches that text, and what the text means as JSON."""
-    meanings: list[Any] = [text]
-    with suppress(msgspec.MsgspecError, RecursionError, ValueError):
-        meaning = _decode(text)
-        if "\\u0000" not in _json(meaning).replace("\\\\", ""):
-            meanings.append(meaning)
-    return meanings
-
-
-def only_spellings(meanings: list[Any]) -> list[str] | None:
-    """How stored JSON spells them, unless one has many spellings."""
-    return None if any(isinstance(meaning, list | dict | float) for meaning in meanings) else list(map(_json, meanings))
-
-
-def _require_topic(selection: Selection, index: int, text: str) -> None:
-    meanings = topic_meanings(text)
-    equal = f"decoded_topics::jsonb -> {index} = any(%s::jsonb[])"
-    if (spellings := only_spellings(meanings)) is None:
-        selection.require(equal, list(map(_json, meanings)))
-    else:
-        # Looking for the text first spares most rows a parse.
-        found = " or ".join(["strpos(decoded_topics, %s) > 0"] * len(spellings))
-        keys = [locators.topic_key(selection.contract, index, s) for s in spellings] if selection.contract else []
-        selection.require(f"case when {found} then {equal} end", *spellings, spellings, term=keys)
-
-
-def _require_param(reader: Reader, selection: Selection, contract: str, wanted: dict[str, Any]) -> None:
-    def key(place: int, text: str) -> list[locators.Key]:
-        return [locators.topic_key(contract, place, text)]
-
-    def addresses_in(value: Any) -> list[str]:
-        return list(dict.fromkeys(re.findall(f'"{ANY_ADDRESS}"', json.dumps(value))))[:_MAX_PARAM_ADDRESSES]
-
-    for address in addresses_in(list(wanted.values())):
-        anywhere = [one for place in range(locators.OTHER_ADDRESSES + 1) for one in key(place, address)]
-        selection.require("strpos(decoded_topics || decoded_value, %s) > 0", address, term=anywhere)
-    if not wanted.keys() <= {"event", "params"}:
-        # The specs say which events have the parameter, and where. An address is often common elsewhere.
-        name, value = max(wanted.items(), key=lambda item: len(addresses_in(item[1])))
-        specs = (reader.spec(stretch.executable) for stretch in reader.timeline(contract))
-        places = places_of({spec.interface for spec in specs if spec and spec.interface}, name)
-        alternatives = []
-        for first, topic in places:
-            others = locators.OTHER_ADDRESSES
-            place = min(topic, others) if topic is not None and isinstance(value, str) else others
-            alternatives.append(
-                [*(key(place, a) for a in addresses_in(value)), *([key(0, _json(first))] if first else [])]
-            )
-        selection.require_any(alternatives)
+def sift_by_params(reader: Reader, selection: Selection, own: Filter) -> None:
+    """Makes a selection of COLUMNS keep only the events whose parameters match."""
+    tests = [clause.test for clause in own.clauses if "enriched" in clause.columns]
     selection.sift = lambda found: [
-        row for row, enriched in zip(found, _enriched(reader, found), strict=True) if has_param(enriched, wanted)
+        row
+        for row, enriched in zip(found, _enriched(reader, found), strict=True)
+        if all(test({"enriched": enriched}) for test in tests)
     ]
+    if selection.contract and all(not wanted.keys() <= {"event", "params"} for wanted in own.params[0]):
+        searches = (_searches_for(reader, selection.contract, wanted) for wanted in own.params[0])
+        selection.require_any([terms for alternatives in searches for terms in alternatives])
 
 
-def has_param(found: Enriched | msgspec.Raw | None, wanted: dict[str, Any]) -> bool:
-    if found is None:
-        return False
-    enriched = _decode(found) if isinstance(found, msgspec.Raw) else found
-    return _contains({name: p["value"] for name, p in enriched["params"].items()}, wanted) or _contains(
-        enriched, wanted
-    )
-
-
-def _contains(whole: Any, part: Any) -> bool:
-    """As PostgreSQL's `@>`."""
-    if isinstance(part, dict):
-        return isinstance(whole, dict) and all(key in whole and _contains(whole[key], part[key]) for key in part)
-    if isinstance(part, list):
-        return isinstance(whole, list) and all(any(_contains(item, wanted) for item in whole) for wanted in part)
-    return is_same(whole, part)
-
-
-def is_same(one: Any, other: Any) -> bool:
-    """As PostgreSQL's `=` on JSON, where true is not 1."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(is_same(one[key], other[key]) for key in one)
-    if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(map(is_same, one, other))
-    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
+def _searches_for(reader: Reader, contract: str, wanted: dict[str, Any]) -> list[list[locators.Term]]:
+    """The specs say which events have a parameter, and where. An address is often common elsewhere."""
+    name, value = max(wanted.items(), key=lambda item: len(addresses_in(item[1])))
+    specs = (reader.spec(stretch.executable) for stretch in reader.timeline(contract))
+    searches: list[list[locators.Term]] = []
+    for first, topic in places_of({spec.interface for spec in specs if spec and spec.interface}, name):
+        others = locators.OTHER_ADDRESSES
+        place = min(topic, others) if topic is not None and isinstance(value, str) else others
+        texts = [(place, address) for address in addresses_in(value)]
+        texts += [(0, json_values.as_text(first))] if first else []
+        searches.append([[locators.topic_key(contract, *text)] for text in texts])
+    return searches
 
 
 def event(reader: Reader, event_id: str) -> Any:
@@ -243,31 +161,34 @@ def transaction_events(reader: Reader, tx_hash: str, filters: TransactionFilters
     """In chain order."""
     if not re.fullmatch("[0-9a-fA-F]{64}", tx_hash):
         raise BadRequestError("invalid transaction hash: expected 64 hex digits")
+    own = Filter(EVENTS, filters.wanted, other_names=type(filters).model_fields)
     query = f"""select ledger, position, {COLUMNS} from lumen_rows.events
                 where ledger = any(%s::int4[]) and tx_hash = %s order by ledger, position limit %s"""
     wanted, size, span = bytes.fromhex(tx_hash), reader.database.segment_ledgers, ALL_LEDGERS
-    rows = []
+    rows, count = [], None if own.clauses else filters.limit + 1
     for _, ledgers in locators.locate(reader.connection, [[locators.transaction_key(wanted)]], ALL_LEDGERS, size):
-        if found := reader.connection.execute(query, [ledgers, wanted, filters.limit + 1], binary=True).fetchall():
-            rows = [row for row in spelled(reader, found) if row["in_successful_call"] or not filters.successful_only]
+        if found := reader.connection.execute(query, [ledgers, wanted, count], binary=True).fetchall():
+            rows = list(filter(own.matches, spelled(reader, found)))
             span = Span(found[0][0], found[0][0])
             break
     shown = rows[: filters.limit]
     body = {"tx_hash": wanted.hex(), "count": len(shown), "data": shown, "has_more": len(rows) > len(shown)}
-    return Listing(shown, None, reader.extent(EVENTS.name, None, span, bounded_below=bool(rows)), body)
+    return Listing(shown, None, reader.extent(EVENTS.name, None, span, bounded_below=span != ALL_LEDGERS), body)
 
 
 def contracts(reader: Reader, paging: ContractPaging | None) -> Listing:
-    """Busiest first."""
+    """All of them come busiest first. Pages go by id unless asked otherwise, since counts change between them."""
     limit, after = (paging.limit, paging.after or None) if paging else (None, None)
     if after and not is_contract(after):
         raise BadRequestError("after: not a cursor; pass the next_cursor of the page before")
     extent = reader.extent(EVENTS.name, None)
+    order = "contract_id" if paging and paging.sort == "contract_id" else "-event_count, contract_id"
+    cursor = (
+        "%(after)s" if order == "contract_id" else f"select {order} from lumen.contracts where contract_id = %(after)s"
+    )
     found = reader.connection.execute(
         f"""select {", ".join(_CONTRACT_FIELDS)} from lumen.contracts
-            where %(after)s::text is null or (-event_count, contract_id) >
-                  (select -event_count, contract_id from lumen.contracts where contract_id = %(after)s)
-            order by event_count desc, contract_id limit %(limit)s""",
+            where {f"({order}) > ({cursor})" if after else "true"} order by {order} limit %(limit)s""",
         {"after": after, "limit": limit and limit + 1},
     )
     rows = [dict(zip(_CONTRACT_FIELDS, row, strict=True)) for row in found]

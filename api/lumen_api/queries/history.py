@@ -1,15 +1,16 @@
 """Values in storage as of a ledger, claimed only as far as coverage vouches for them."""
 
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 from lumen_api.errors import NotIndexedError
-from lumen_api.queries.tables import layout_of
+from lumen_api.queries.completeness import first_possible_ledger
+from lumen_api.queries.layouts import layout_of
 from lumen_api.reader import Reader
 from lumen_api.replies import Row
-from lumen_etl.ranges import FIRST_LEDGER
-from lumen_etl.store.database import scalar
-from lumen_etl.store.paging import Selection
+from lumen_etl.store.key_paging import KeyPager, Order
+from lumen_etl.store.selection import Selection
 from lumen_etl.store.tables import TableSpec
 
 
@@ -23,7 +24,11 @@ class History:
         self.layout = layout_of(reader, latest, "created_at")
 
     def newest(self, contract: str, identity: Mapping[str, Any]) -> list[Row]:
-        return self._read(Selection(self.latest, contract), identity, 10)
+        """Of what the ledgers hold, newest first."""
+        selection = _identified(Selection(self.latest, contract), identity)
+        pager = KeyPager(self._reader.connection, selection, Order(), with_instances=False)
+        rows = self.layout.rows(pager.page(self.layout.sql, limit=10, may_stop_early=False).rows)
+        return sorted(rows, key=itemgetter(self.latest.id_column), reverse=True)
 
     def versions(self, newest: Row, identity: Mapping[str, Any], limit: int, ledger: int | None) -> list[Row]:
         """The value at the end of each ledger that changed it, newest first. Retention keeps only `newest`."""
@@ -32,7 +37,11 @@ class History:
         while len(rows) < limit:
             selection = Selection(self.changes, newest["contract_id"])
             selection.narrow(None, below - 1)
-            found = self._read(selection, identity, wanted := limit - len(rows))
+            wanted = limit - len(rows)
+            page = self._reader.pager.page(
+                _identified(selection, identity), self.layout.sql, limit=wanted, may_stop_early=False
+            )
+            found = self.layout.rows(page.rows)
             for row in found:
                 if row["ledger"] < below:
                     rows.append(row)
@@ -41,35 +50,22 @@ class History:
                 break
         return rows
 
-    def _read(self, selection: Selection, identity: Mapping[str, Any], limit: int) -> list[Row]:
-        for column, value in identity.items():
-            selection.require_equal([column], value)
-        return self.layout.rows(
-            self._reader.pager.page(selection, self.layout.sql, limit=limit, may_stop_early=False).rows
-        )
-
     def known_until(self, contract: str, ledger: int) -> int:
         """The end of the unbroken coverage after a ledger at which a value is known."""
-        island = self._reader.watched(self.changes, contract).span_of(ledger + 1)
+        island = self._reader.watched(self.latest, contract).span_of(ledger + 1)
         return island.last if island else ledger
 
     def is_whole(self, contract: str, ledger: int) -> bool:
         """Whether every change of the contract up to that ledger is held, so that no row means no value."""
-        born = self._deployed_at(contract) or FIRST_LEDGER
-        island = self._reader.covered(self.changes, contract).span_of(born)
+        born = first_possible_ledger(self._reader, self.latest, contract)
+        island = self._reader.covered(self.latest, contract).span_of(born)
         return ledger < born or (island is not None and island.last >= ledger)
 
-    def _deployed_at(self, contract: str) -> int | None:
-        query = """select first_ledger from lumen.summaries where table_name = 'contract_state' and contract_id = %s
-                   order by segment limit 1"""
-        created = """select ledger from lumen_rows.contract_state
-                     where contract_id = %s and ledger = %s and change_type = 'created'"""
 
-        def find() -> int | None:
-            first = scalar(self._reader.connection, query, [contract])
-            return first and scalar(self._reader.connection, created, [contract, first])  # type: ignore[no-any-return]
-
-        return self._reader.remembered(("deployed", contract), find)
+def _identified(selection: Selection, identity: Mapping[str, Any]) -> Selection:
+    for column, value in identity.items():
+        selection.require_equal(column, value)
+    return selection
 
 
 def not_indexed(ledger: int, known_until: int | None = None) -> NotIndexedError:

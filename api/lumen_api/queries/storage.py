@@ -6,17 +6,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
-from lumen_api.errors import NotFoundError, NotIndexedError
-from lumen_api.parameters import AsOf, Cursor, Limit, Paging, Parameters, clamped
-from lumen_api.queries import tables
+from lumen_api.errors import BadRequestError, NotFoundError, NotIndexedError
+from lumen_api.filters import Filter
+from lumen_api.page_cursors import FirstPage, KeyCursor, format_cursor
+from lumen_api.parameters import AsOf, Limit, Paging, Parameters, clamped
+from lumen_api.queries import latest, tables
 from lumen_api.queries.archival import Archival
+from lumen_api.queries.completeness import latest_extent
 from lumen_api.queries.history import History, not_indexed, vanished
 from lumen_api.reader import Reader
 from lumen_api.replies import Listing, Row
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import specs
 from lumen_etl.store.coverage import ALL_LEDGERS
-from lumen_etl.store.paging import SCAN_SECS, Selection
+from lumen_etl.store.key_paging import Order
+from lumen_etl.store.paging import SCAN_SECS
+from lumen_etl.store.selection import Selection
 
 _LEFT_OUT = "A G account's XLM and classic assets are not in contract storage, so they are not listed."
 _BALANCE_FIELDS = ("contract_id", "holder", "amount", "authorized", "ledger", "as_of_ledger", "archived")
@@ -33,25 +38,15 @@ class EntryFilters(Parameters):
     ledger: AsOf = None
 
 
-class _Values(Parameters):
+class ValuePaging(Paging):
     limit: Limit = 100
-    after: Cursor = None
     ledger: AsOf = None
 
 
-class DataFilters(_Values):
-    label: str | None = None
-
-
-class BalanceFilters(_Values):
-    holder: str | None = None
-    token: str | None = None
-
-
-def _history(reader: Reader, latest: str) -> History:
-    if latest not in reader.tables:
+def _history(reader: Reader, name: str) -> History:
+    if name not in reader.tables:
         raise NotFoundError("no storage has been indexed")
-    return History(reader, reader.tables[latest])
+    return History(reader, reader.tables[name])
 
 
 def _claim(history: History, contract: str, versions: Sequence[Row], ledger: int | None, what: str) -> int:
@@ -81,7 +76,7 @@ def _versions_listed(
 
 def state(reader: Reader, contract: str, filters: StateFilters) -> Listing:
     history, ledger = _history(reader, "contract_state_latest"), filters.ledger
-    reader.watched(history.changes, contract)
+    reader.watched(history.latest, contract)
     newest = history.newest(contract, {})
     rows = [row for own in newest for row in history.versions(own, {}, filters.limit, ledger)]
     by_ledger = {row["ledger"]: row for row in rows}
@@ -102,7 +97,7 @@ def state(reader: Reader, contract: str, filters: StateFilters) -> Listing:
 
 def entry(reader: Reader, contract: str, key_hash: str, filters: EntryFilters) -> Listing:
     history, key_hash = _history(reader, "contract_data_latest"), key_hash.lower()
-    reader.watched(history.changes, contract)
+    reader.watched(history.latest, contract)
     found = []
     if re.fullmatch("[0-9a-f]{64}", key_hash):
         found = history.newest(contract, {"key_hash": key_hash}) or history.newest(
@@ -121,43 +116,23 @@ def _identity(row: Row) -> Row:
     return {name: row[name] for name in ("ledger_key_hash", "holder") if name in row}
 
 
-def _place(row: Row) -> str:
-    return str(row["change_id"])
-
-
 def _values(
-    reader: Reader,
-    history: History,
-    contract: str | None,
-    equal: Row,
-    filters: _Values,
-    more: Callable[[Row], Row] = lambda row: {},
+    reader: Reader, history: History, own: Filter, paging: ValuePaging, more: Callable[[Row], Row] = lambda row: {}
 ) -> Listing:
-    """A page of keys by their newest change, each with its value at the ledger asked for. Those whose value there
-    is not known are named in `not_indexed`. `more` gives further fields of a row."""
-    ledger, selection = filters.ledger, Selection(history.latest, contract)
-    for column, value in equal.items():
-        if value is not None:
-            selection.require_equal([column], value)
-    if ledger is None:
-        selection.require("change_type <> 'removed'")
-        if "durability" in history.latest.key:
-            selection.require("(change_type, durability) <> ('evicted', 'temporary')")
-    else:
-        held = (entry.ledgers for entry in reader.standing(history.changes).coverage.entries)
-        if not (reader.watched(history.changes, contract) if contract else Ranges.union(held)).span_of(ledger):
-            raise NotIndexedError(f"ledger {ledger} is not indexed with state; backfill it")
-    paging = Paging.model_construct(limit=filters.limit, after=filters.after)
-    listing = tables.listed(reader, selection, paging, history.layout.sql, history.layout.rows)
-    rows, unknown, deadline = [], [], time.monotonic() + SCAN_SECS
+    """A page of keys, each with its value at the ledger asked for. Those whose value there is not known are named
+    in `not_indexed`. `more` gives further fields of a row."""
+    ledger = paging.ledger
+    selection = _present_keys(reader, own) if ledger is None else _keys_as_of(reader, history, own, paging, ledger)
+    since = own.selection(reader.connection).span.first if own.bounds else 0
+    extent = latest_extent(reader, history.latest, selection.contracts, since=since, as_of=ledger)
+    listing = latest.page(reader, selection, paging, history.layout, extent)
+    rows, unknown, next_cursor, deadline = [], [], listing.next_cursor, time.monotonic() + SCAN_SECS
     for number, newest in enumerate(listing.rows):
         if number and ledger is not None and time.monotonic() > deadline:
-            # Each key is a search of its history, so the page ends here.
-            paging.limit = number
-            shorter = tables.listed(reader, selection, paging, history.layout.sql, history.layout.rows)
-            if [*map(_place, shorter.rows)] == [*map(_place, listing.rows[:number])]:
-                listing = shorter
-                break
+            next_cursor = listing.cursors()[number - 1]  # Each key is a search of its history, so the page ends here.
+            break
+        if isinstance(paging.after, KeyCursor) and _was_on(paging.after.first_page, history, newest):
+            continue
         try:
             versions = history.versions(newest, _identity(newest), 1, ledger)
             as_of = _claim(history, newest["contract_id"], versions, ledger, "value")
@@ -166,31 +141,72 @@ def _values(
         except NotFoundError:
             continue
         else:
-            if "deleted" not in vanished(versions[0]):
+            if "deleted" not in vanished(versions[0]) and own.matches(versions[0]):
                 rows.append(versions[0] | {"as_of_ledger": as_of} | more(versions[0]))
-    if unknown and not rows and not listing.next_cursor and not filters.after:
+    if unknown and not rows and not next_cursor and not paging.after:
         raise unknown[0][1]
-    extent = reader.extent(history.changes.name, contract, Span(ALL_LEDGERS.first, ledger or ALL_LEDGERS.last))
-    rows.sort(key=lambda row: -row["ledger"])
     extent = replace(extent, is_complete=extent.is_complete and not unknown)
-    return Listing(rows, listing.next_cursor, extent, {"not_indexed": [key for key, _ in unknown]})
+    return Listing(rows, next_cursor, extent, {"not_indexed": [key for key, _ in unknown]})
 
 
-def data(reader: Reader, contract: str, filters: DataFilters) -> Listing:
-    listing = _values(reader, _history(reader, "contract_data_latest"), contract, {"label": filters.label}, filters)
-    if not listing.rows and not listing.next_cursor and not filters.after:
+def _was_on(first_page: FirstPage | None, history: History, newest: Row) -> bool:
+    if first_page is None:
+        return False
+    then = history.versions(newest, _identity(newest), 1, first_page.newest_ledger)
+    return any(row["change_id"] >= first_page.oldest_id and row["created_at"] <= first_page.stored_at for row in then)
+
+
+def _after_newest(rows: Sequence[Row]) -> str:
+    """The cursor after a first page of the newest keys."""
+    first_page = None
+    if rows:
+        first_page = FirstPage(rows[-1]["change_id"], rows[0]["ledger"], max(row["created_at"] for row in rows))
+    return format_cursor(KeyCursor(Order(), (), first_page))
+
+
+def _present_keys(reader: Reader, own: Filter) -> Selection:
+    selection = own.selection(reader.connection)
+    selection.require("change_type <> 'removed'")
+    if "durability" in own.spec.key:
+        selection.require("(change_type, durability) <> ('evicted', 'temporary')")
+    return selection
+
+
+def _keys_as_of(reader: Reader, history: History, own: Filter, paging: ValuePaging, ledger: int) -> Selection:
+    """A key's newest row says nothing of its earlier value, so only what a key keeps for good can narrow them."""
+    if paging.sort not in (None, "key") or paging.offset:
+        raise BadRequestError("a list as of a ledger goes by key, and takes neither `sort` nor `offset`")
+    if contracts := own.search.contracts:
+        held = Ranges.union(reader.watched(history.latest, contract) for contract in contracts)
+    else:
+        held = Ranges.union(entry.ledgers for entry in reader.standing(history.latest).coverage.entries)
+    if not held.span_of(ledger):
+        raise NotIndexedError(f"ledger {ledger} is not indexed with state; backfill it")
+    return own.selection_by({*history.latest.key, "label", "key", "ledger_key_hash"})
+
+
+def data(reader: Reader, contract: str, paging: ValuePaging) -> Listing:
+    """Lumenqraph gives the newest keys and has no second page. So the first page does too, and the rest go by key."""
+    history = _history(reader, "contract_data_latest")
+    own = tables.filter_of(history.latest, contract, paging)
+    if any((paging.sort, paging.order, paging.after, paging.offset, paging.ledger)):
+        listing = _values(reader, history, own, paging)
+    else:
+        listing = _values(reader, history, own, paging.model_copy(update={"sort": "ledger"}))
+        listing = replace(listing, next_cursor=listing.next_cursor and _after_newest(listing.rows))
+    if not listing.rows and not listing.next_cursor and not paging.after:
         raise NotFoundError("no storage entry of this contract is indexed")
     rows = [_key(row) | _version(row, "value") | {"as_of_ledger": row["as_of_ledger"]} for row in listing.rows]
     return replace(listing, rows=rows, extra={"contract_id": contract, "count": len(rows), **listing.extra})
 
 
-def balances(reader: Reader, contract: str | None, holder: str | None, filters: BalanceFilters) -> Listing:
+def balances(reader: Reader, contract: str | None, holder: str | None, paging: ValuePaging) -> Listing:
     left_out = {"left_out": None if holder and not holder.startswith("G") else _LEFT_OUT}
     if "balances" not in reader.tables:
         return replace(tables.NOTHING, extra={"not_indexed": [], **left_out})
     history = _history(reader, "balances")
-    equal = {"holder": holder or filters.holder, "contract_id": filters.token}
-    listing = _values(reader, history, contract, equal, filters, Archival(reader, history.changes, filters.ledger).of)
+    own = tables.filter_of(history.latest, contract, paging, (["holder"], holder) if holder else None)
+    listing = _values(reader, history, own, paging, Archival(reader, history.changes, paging.ledger).of)
     known = tokens(reader, {row["contract_id"] for row in listing.rows})
     rows = [
         {name: row[name] for name in _BALANCE_FIELDS}

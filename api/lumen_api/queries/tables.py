@@ -1,147 +1,121 @@
 """Pages of any table, from its declaration alone."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
-from itertools import repeat
-from typing import Annotated, Any
+from collections.abc import Iterable, Sequence
+from functools import partial
 
-import msgspec
-from pydantic import Field, create_model
-
-from lumen_api.parameters import Paging, Time, format_cursor
+from lumen_api.errors import BadRequestError
+from lumen_api.filters import Filter, fields_of
+from lumen_api.filters.fields import Field, Operator
+from lumen_api.page_cursors import KeyCursor, format_cursor
+from lumen_api.parameters import Paging
+from lumen_api.queries import events, latest
+from lumen_api.queries.completeness import latest_extent
+from lumen_api.queries.layouts import layout_of
 from lumen_api.reader import Reader
 from lumen_api.replies import Extent, Listing, Row
-from lumen_etl.positions import format_id
 from lumen_etl.ranges import Ranges, Span
-from lumen_etl.store import chain
-from lumen_etl.store.ddl import column_value
-from lumen_etl.store.paging import Page, Selection
+from lumen_etl.store.paging import Page, Place
+from lumen_etl.store.scanning import Scan, oldest_first
 from lumen_etl.store.schema import shown_columns
 from lumen_etl.store.scope import EVERY_CONTRACT
-from lumen_etl.store.tables import Kind, TableSpec
+from lumen_etl.store.selection import Selection
+from lumen_etl.store.tables import EVENTS, TableSpec
 
 NOTHING = Listing([], None, Extent(None, is_complete=False))
-FILTER_TYPES: dict[Kind, Any] = {
-    Kind.TEXT: str,
-    Kind.ADDRESS: str,
-    Kind.AMOUNT: Annotated[int, Field(gt=-(10**200), lt=10**200)],
-    Kind.INTEGER: Annotated[int, Field(ge=-(2**63), lt=2**63)],
-    Kind.BOOLEAN: bool,
-    Kind.TIMESTAMP: Time,
-}
-_AS_TEXT = (Kind.AMOUNT, Kind.JSON, Kind.DECODED)
-
-
-@lru_cache(maxsize=256)
-def filters_of(spec: TableSpec) -> type[Paging]:
-    """Paging, and a filter for each column that can be compared."""
-    fields: dict[str, Any] = {
-        f"by_{column.name}": (FILTER_TYPES[column.kind] | None, Field(None, alias=column.name))
-        for column in spec.own_columns
-        if column.kind in FILTER_TYPES and column.name not in Paging.model_fields
-    }
-    return create_model(f"{title_of(spec)}Filters", __base__=Paging, **fields)
+Party = tuple[Sequence[str], str]  # Some columns, and an address that one of them must hold.
 
 
 def title_of(spec: TableSpec) -> str:
     return spec.name.title().replace("_", "")
 
 
-class Layout:
-    """How a table's rows are selected and spelled."""
-
-    def __init__(self, spec: TableSpec, *extra: str) -> None:
-        columns = spec.own_columns
-        self.sql = ", ".join(
-            ["contract_id, ledger_closed_at, encode(tx_hash, 'hex')", *extra]
-            + [column_value(spec, c.name).as_string() + "::text" * (c.kind in _AS_TEXT) for c in columns]
-        )
-        self._id = spec.id_column
-        self._names = (
-            "ledger",
-            self._id,
-            "contract_id",
-            "ledger_closed_at",
-            "tx_hash",
-            *extra,
-            *(c.name for c in columns),
-        )
-        self._json = [column.name for column in columns if column.kind in (Kind.JSON, Kind.DECODED)]
-
-    def rows(self, found: Sequence[tuple[Any, ...]]) -> list[Row]:
-        rows: list[Row] = list(map(dict, map(zip, repeat(self._names), found)))
-        for row, values in zip(rows, found, strict=True):
-            row[self._id] = format_id(values[0], values[1])
-        for name in self._json:
-            for row in rows:
-                row[name] = row[name] and msgspec.Raw(row[name])
-        return rows
-
-
-def layout_of(reader: Reader, spec: TableSpec, *extra: str) -> Layout:
-    return reader.remembered(("layout", spec.name, extra), lambda: Layout(spec, *extra))
-
-
-def select(reader: Reader, spec: TableSpec, contract: str | None, filters: Paging) -> Selection:
-    selection = Selection(spec, contract)
-    selection.narrow(filters.from_ledger, filters.to_ledger)
-    if filters.since or filters.until:
-        selection.narrow(*chain.ledgers_between(reader.connection, filters.since, filters.until))
-    for name in filters.model_fields_set:
-        if name.startswith("by_") and (value := getattr(filters, name)) is not None:
-            if any(lookup.name == name[3:] for lookup in spec.lookups):
-                selection.require(f"{column_value(spec, name[3:]).as_string()} = %s", value)
-            else:
-                selection.require_equal([name[3:]], value)
-    return selection
-
-
-def listed(
-    reader: Reader,
-    selection: Selection,
-    filters: Paging,
-    columns: str,
-    spell: Callable[[list[Any]], list[Row]],
-    *,
-    may_stop_early: bool = True,
-) -> Listing:
-    name, contract = selection.spec.name, selection.contract
-    reader.covered(
-        selection.spec, contract
-    )  # Coverage is read before the rows, so that it never claims more than they hold.
-    page: Page = reader.pager.page(
-        selection,
-        columns,
-        limit=filters.limit,
-        offset=filters.offset,
-        before=filters.after,
-        may_stop_early=may_stop_early,
-    )
-    span = Span(
-        page.resume_at.ledger if page.resume_at else selection.span.first,
-        min(selection.span.last, filters.after.ledger) if filters.after else selection.span.last,
-    )
-    bounded = bool(page.resume_at or filters.since) or filters.from_ledger is not None
-    extent = reader.extent(name, contract, span, bounded_below=bounded)
-    return Listing(spell(page.rows), format_cursor(page.resume_at), extent)
+def filter_of(spec: TableSpec, contract: str | None, paging: Paging, party: Party | None = None) -> Filter:
+    own = Filter(spec, paging.wanted, contract=contract, other_names=type(paging).model_fields if paging.wanted else ())
+    for column, operator, bound in (
+        ("ledger", Operator.AT_LEAST, paging.from_ledger),
+        ("ledger", Operator.AT_MOST, paging.to_ledger),
+        ("ledger_closed_at", Operator.AT_LEAST, paging.since),
+        ("ledger_closed_at", Operator.AT_MOST, paging.until),
+    ):
+        if bound is not None:
+            own.require_bound(Field(operator, fields_of(spec)[column].column), bound)
+    if party:
+        own.require_party(*party)
+    return own
 
 
 def rows(
     reader: Reader,
     table: str,
     contract: str | None,
-    filters: Paging,
+    paging: Paging,
     *,
-    party: tuple[Sequence[str], str] | None = None,
+    party: Party | None = None,
     may_stop_early: bool = True,
 ) -> Listing:
-    """`party` is some columns, and an address that one of them must hold."""
     if (spec := reader.tables.get(table)) is None:  # Nothing has been indexed yet.
         return NOTHING
-    selection, layout = select(reader, spec, contract, filters), layout_of(reader, spec)
-    if party:
-        selection.require_equal(*party)
-    return listed(reader, selection, filters, layout.sql, layout.rows, may_stop_early=may_stop_early)
+    own = filter_of(spec, contract, paging, party)
+    selection = selection_of(reader, own)
+    # Coverage is read before the rows, so that it never claims more than they hold.
+    if spec.latest_of:
+        extent = latest_extent(reader, spec, selection.contracts, since=selection.span.first)
+        return latest.page(reader, selection, paging, layout_of(reader, spec), extent)
+    reader.standing(spec)
+    if isinstance(after := paging.after, KeyCursor):
+        raise BadRequestError("after: not a cursor of this list")
+    if paging.sort not in (None, "ledger"):
+        raise BadRequestError(f"sort: {table} is sorted by ledger; only a latest table can be sorted otherwise")
+    page, span = _page(reader, selection, paging, after, may_stop_early=may_stop_early)
+    is_bounded = any((column, Operator.AT_LEAST) in own.bounds for column in ("ledger", "ledger_closed_at"))
+    extents = [reader.extent(table, one, span, bounded_below=is_bounded) for one in selection.contracts or [None]]
+    return Listing(
+        events.spelled(reader, page.rows) if table == EVENTS.name else layout_of(reader, spec).rows(page.rows),
+        page.resume_at and format_cursor(page.resume_at),
+        next((extent for extent in extents if not extent.is_complete), extents[0]),
+        cursors=partial(_cursors, page, after),
+    )
+
+
+def selection_of(reader: Reader, own: Filter) -> Selection:
+    """Its `sift` takes rows with `columns_of` the table."""
+    selection = own.selection(reader.connection)
+    if own.params:
+        events.sift_by_params(reader, selection, own)
+    return selection
+
+
+def columns_of(reader: Reader, spec: TableSpec) -> str:
+    return events.COLUMNS if spec.name == EVENTS.name else layout_of(reader, spec).sql
+
+
+def _page(
+    reader: Reader, selection: Selection, paging: Paging, after: Place | None, *, may_stop_early: bool
+) -> tuple[Page, Span]:
+    """With the ledgers that it spans."""
+    columns, (first, last) = columns_of(reader, selection.spec), selection.span
+    limit, offset = paging.limit, paging.offset
+    if paging.order == "asc":
+        scan = Scan(reader.connection, reader.database.segment_ledgers, selection.spec, columns, [selection])
+        page = oldest_first(scan, limit=limit, offset=offset, after=after, may_stop_early=may_stop_early)
+        return page, Span(
+            max(first, after.ledger) if after else first, page.resume_at.ledger if page.resume_at else last
+        )
+    page = reader.pager.page(
+        selection, columns, limit=limit, offset=offset, before=after, may_stop_early=may_stop_early
+    )
+    return page, Span(page.resume_at.ledger if page.resume_at else first, min(last, after.ledger) if after else last)
+
+
+def _cursors(page: Page, after: Place | None) -> list[str]:
+    """A cursor among the rows of one event also says how many of them have been given."""
+    places = [row[:2] for row in page.rows]
+    following = [*places[1:], page.resume_at[:2] if page.resume_at and page.resume_at.served else None]
+    cursors, served = [], after.served if after and places and places[0] == after[:2] else 0
+    for place, upcoming in zip(places, following, strict=False):
+        served = served + 1 if upcoming == place else 0
+        cursors.append(format_cursor(Place(place[0], place[1], served)))
+    return cursors
 
 
 def described(reader: Reader) -> list[Row]:

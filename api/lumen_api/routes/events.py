@@ -5,8 +5,9 @@ from flask import Response, request
 
 from lumen_api import shapes
 from lumen_api.backend import backend
-from lumen_api.parameters import ContractPaging, EventFilters, TransactionFilters
-from lumen_api.queries import events, stats
+from lumen_api.parameters import ContractPaging, Paging, TransactionFilters
+from lumen_api.queries import events, stats, tables
+from lumen_api.query_strings import FILTERED_TABLE, with_every_value
 from lumen_api.replies import page_reply, reply
 
 routes = APIBlueprint("events", __name__)
@@ -16,18 +17,19 @@ routes = APIBlueprint("events", __name__)
 @routes.input(ContractPaging, "query", "paging")
 @routes.output(shapes.array_or_page_of(shapes.Contract))
 def contracts(paging: ContractPaging) -> Response:
-    """Every contract with events, busiest first. A page if `limit` or `after` is given."""
-    is_paged = "limit" in request.args or "after" in request.args
+    """Every contract with events, busiest first. If a parameter is given, a page in the order of their ids."""
+    is_paged = bool(request.args)
     return page_reply(backend().read(events.contracts, paging if is_paged else None), bare=not is_paged)
 
 
 @routes.get("/contracts/<contract_id>/events")
-@routes.input(EventFilters, "query", "filters")
+@routes.input(Paging, "query", "paging")
 @routes.output(shapes.page_of(shapes.Event))
-def contract_events(contract_id: str, filters: EventFilters) -> Response:
+@routes.doc(extensions={FILTERED_TABLE: "events"})
+def contract_events(contract_id: str, paging: Paging) -> Response:
     """A page of a contract's events."""
-    read = backend().read_page if filters.model_fields_set <= {"limit", "after"} else backend().read
-    return page_reply(read(events.contract_events, contract_id, filters), offset=filters.offset)
+    read = backend().read_page if paging.model_fields_set <= {"limit", "after"} else backend().read
+    return page_reply(read(tables.rows, "events", contract_id, with_every_value(paging)), offset=paging.offset)
 
 
 @routes.get("/contracts/<contract_id>/stats")
@@ -49,7 +51,8 @@ def event(event_id: str) -> Response:
 @routes.get("/transactions/<tx_hash>/events")
 @routes.input(TransactionFilters, "query", "filters")
 @routes.output(shapes.TransactionEvents)
+@routes.doc(extensions={FILTERED_TABLE: "events"})
 def transaction_events(tx_hash: str, filters: TransactionFilters) -> Response:
     """A transaction's events, in chain order."""
-    listing = backend().read(events.transaction_events, tx_hash, filters)
+    listing = backend().read(events.transaction_events, tx_hash, with_every_value(filters))
     return reply(listing.extra, extent=listing.extent)

@@ -1,7 +1,7 @@
 """The feed: pages and streams of any table, in chain order."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import msgspec
 import zstandard
@@ -16,8 +16,9 @@ from lumen_api.feed import pages, streams
 from lumen_api.feed.events import after_event, events_of
 from lumen_api.feed.filters import Query
 from lumen_api.feed.pages import Page
-from lumen_api.parameters import JsonObject, Parameters, clamped, json_object
+from lumen_api.parameters import Filtered, JsonObject, clamped
 from lumen_api.queries.tables import shown_ranges
+from lumen_api.query_strings import FILTERED_TABLE, with_every_value
 from lumen_api.replies import Row, reply
 from lumen_etl import signatures
 from lumen_etl.cursors import Cursor
@@ -31,11 +32,12 @@ MAX_WAIT_SECS = 60
 _STREAM = "text/event-stream"
 _SPELLED_AS_TEXT = (Kind.AMOUNT, Kind.TIMESTAMP, Kind.BYTES, Kind.BYTES_LIST)
 _Ledger = Annotated[int, Field(ge=0, le=LAST_LEDGER)]
+_ANY_NAME = ("event_name", [""])  # In a contract's stream, an empty name is no filter.
 _encode = msgspec.json.encode
 
 
-class Reading(Parameters):
-    """Any other parameter is a filter on that column, and can be repeated for any of several values."""
+class Reading(Filtered):
+    """Any other parameter is a filter, as on `/tables/{table}`, and can be repeated for any of several values."""
 
     cursor: Annotated[Cursor | None, PlainValidator(Cursor.parse), WithJsonSchema({"type": "string"})] = None
     """Start after this."""
@@ -60,24 +62,15 @@ class Reading(Parameters):
         return self
 
     def query(self, name: str | None) -> Query:
-        known, where = type(self).model_fields, dict(self.where or {})
-        for key, values in request.args.lists():
-            if len(values) > 1 if key in known else key in where:
-                raise BadRequestError(f"{key[:40]} is given twice")
-            if key not in known:
-                where[key] = _param(values) if key == "param" else values
+        where, repeated = self.where or {}, with_every_value(self).wanted
+        if twice := where.keys() & repeated.keys():
+            raise BadRequestError(f"{min(twice)[:40]} is given twice")
+        where = where | repeated
         if name and (self.table or any(own.get("table", name) != name for own in (self.filters or {}).values())):
             raise BadRequestError("table: for several tables, use /v1/rows or /v1/stream")
         tables = [name] if name else _split(self.table)
-        return backend().read(lambda reader: Query.of(reader.tables, tables, where, self.filters, _split(self.fields)))
-
-
-def _param(values: list[str]) -> Any:
-    try:
-        (text,) = values
-        return json_object(text)
-    except ValueError:
-        raise BadRequestError("param: expected one JSON object") from None
+        fields, known = _split(self.fields), type(self).model_fields
+        return backend().read(lambda reader: Query.of(reader.tables, tables, where, self.filters, fields, known))
 
 
 def _split(names: str | None) -> list[str]:
@@ -188,8 +181,7 @@ def keys() -> Response:
     return reply({"keys": [{"key_id": signatures.key_id(key), "public_key": key} for key in known]})
 
 
-class EventStreaming(Parameters):
-    event_name: str | None = None
+class EventStreaming(Filtered):
     cursor: _Ledger | None = None
     """Start after this ledger."""
     cursor_event_id: str | None = None
@@ -201,6 +193,7 @@ class EventStreaming(Parameters):
 @routes.get("/contracts/<contract_id>/events/stream")
 @routes.input(EventStreaming, "query", "asked")
 @routes.output(shapes.Text, content_type=_STREAM)
+@routes.doc(extensions={FILTERED_TABLE: EVENTS.name})
 def contract_stream(contract_id: str, asked: EventStreaming) -> Response:
     """A contract's events as Server-Sent Events, in Lumenqraph's form."""
     cursor = None if asked.cursor is None else Cursor.before(asked.cursor + 1)
@@ -212,7 +205,8 @@ def contract_stream(contract_id: str, asked: EventStreaming) -> Response:
             data = _encode({"ledger": row["ledger"], "event_id": row["event_id"], "data": row})
             yield streams.frame(data, id=f"{row['ledger']}:{row['event_id']}")
 
-    query = events_of(contract_id, asked.event_name)
+    wanted = {name: values for name, values in with_every_value(asked).wanted.items() if (name, values) != _ANY_NAME}
+    query = events_of(contract_id, wanted, EventStreaming.model_fields)
     return streams.stream(
         query, cursor or backend().read(pages.at_tip, query), frames, heartbeat_secs=asked.poll_interval
     )

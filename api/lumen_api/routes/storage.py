@@ -6,6 +6,7 @@ from flask import Response
 from lumen_api import shapes
 from lumen_api.backend import backend
 from lumen_api.queries import storage
+from lumen_api.query_strings import FILTERED_TABLE, with_every_value
 from lumen_api.replies import page_reply, reply
 
 routes = APIBlueprint("storage", __name__)
@@ -21,11 +22,12 @@ def state(contract_id: str, filters: storage.StateFilters) -> Response:
 
 
 @routes.get("/contracts/<contract_id>/data")
-@routes.input(storage.DataFilters, "query", "filters")
+@routes.input(storage.ValuePaging, "query", "paging")
 @routes.output(shapes.Data)
-def data(contract_id: str, filters: storage.DataFilters) -> Response:
+@routes.doc(extensions={FILTERED_TABLE: "contract_data_latest"})
+def data(contract_id: str, paging: storage.ValuePaging) -> Response:
     """The value of each of a contract's storage keys."""
-    listing = backend().read(storage.data, contract_id, filters)
+    listing = backend().read(storage.data, contract_id, with_every_value(paging))
     return reply(listing.page("keys"), extent=listing.extent)
 
 
@@ -48,8 +50,9 @@ def token(contract_id: str) -> Response:
 @routes.get("/tokens/<contract_id>/balances")
 @routes.get("/contracts/<contract_id>/balances")
 @routes.get("/accounts/<address>/balances")
-@routes.input(storage.BalanceFilters, "query", "filters")
+@routes.input(storage.ValuePaging, "query", "paging")
 @routes.output(shapes.Balances)
-def balances(filters: storage.BalanceFilters, contract_id: str | None = None, address: str | None = None) -> Response:
+@routes.doc(extensions={FILTERED_TABLE: "balances"})
+def balances(paging: storage.ValuePaging, contract_id: str | None = None, address: str | None = None) -> Response:
     """A page of the balances that contract storage holds, of one token or of one holder."""
-    return page_reply(backend().read(storage.balances, contract_id, address, filters))
+    return page_reply(backend().read(storage.balances, contract_id, address, with_every_value(paging)))

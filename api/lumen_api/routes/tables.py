@@ -8,8 +8,9 @@ from flask import Response, request
 
 from lumen_api import shapes
 from lumen_api.backend import backend
-from lumen_api.parameters import LiquidityFilters, NftFilters, Paging, SwapFilters, TransferFilters
+from lumen_api.parameters import Paging
 from lumen_api.queries import tables
+from lumen_api.query_strings import FILTERED_TABLE, with_every_value
 from lumen_api.reader import Reader
 from lumen_api.replies import page_reply, reply
 from lumen_etl.store.tables import TableSpec
@@ -19,7 +20,6 @@ from lumen_etl.store.tables import TableSpec
 class _Listing:
     path: str
     table: str
-    filters: type[Paging]
     summary: str
     parties: tuple[str, ...] = ()
     is_bare: bool = False
@@ -28,32 +28,25 @@ class _Listing:
 
 _BARE = " A page if `after` is given, even empty."
 _FIXED = [
-    _Listing(
-        "/contracts/<contract_id>/transfers", "transfers", TransferFilters, f"A token's movements.{_BARE}", is_bare=True
-    ),
-    _Listing("/transfers", "transfers", TransferFilters, f"Every token's movements.{_BARE}", is_bare=True),
+    _Listing("/contracts/<contract_id>/transfers", "transfers", f"A token's movements.{_BARE}", is_bare=True),
+    _Listing("/transfers", "transfers", f"Every token's movements.{_BARE}", is_bare=True),
     _Listing(
         "/accounts/<address>/transfers",
         "transfers",
-        TransferFilters,
         "A page of movements from or to an address.",
         ("from_addr", "to_addr"),
     ),
-    _Listing("/contracts/<contract_id>/swaps", "swaps", SwapFilters, "A page of a pool's swaps."),
-    _Listing("/swaps", "swaps", SwapFilters, "A page of every pool's swaps."),
-    _Listing(
-        "/accounts/<address>/swaps", "swaps", SwapFilters, "A page of the swaps that an address made.", ("sender",)
-    ),
+    _Listing("/contracts/<contract_id>/swaps", "swaps", "A page of a pool's swaps."),
+    _Listing("/swaps", "swaps", "A page of every pool's swaps."),
+    _Listing("/accounts/<address>/swaps", "swaps", "A page of the swaps that an address made.", ("sender",)),
     _Listing(
         "/contracts/<contract_id>/nfts",
         "nft_events",
-        NftFilters,
         "A page of a collection's mints, transfers and burns.",
     ),
     _Listing(
         "/contracts/<contract_id>/liquidity",
         "liquidity_events",
-        LiquidityFilters,
         "A page of a pool's deposits and withdrawals.",
     ),
 ]
@@ -72,10 +65,11 @@ def fixed_routes(declared: Mapping[str, TableSpec]) -> APIBlueprint:
 
     @routes.get("/tables/<table>")
     @routes.get("/contracts/<contract_id>/<table>")
+    @routes.input(Paging, "query", "paging")
     @routes.doc(hide=True)
-    def any_table(table: str, contract_id: str | None = None) -> Response:
-        filters = tables.filters_of(backend().read(Reader.table, table)).model_validate(request.args.to_dict())
-        return _answer(_Listing("", table, type(filters), ""), filters, contract_id)
+    def any_table(table: str, paging: Paging, contract_id: str | None = None) -> Response:
+        backend().read(Reader.table, table)
+        return _answer(_Listing("", table, ""), paging, contract_id)
 
     return routes
 
@@ -84,7 +78,7 @@ def documented_routes(declared: Mapping[str, TableSpec]) -> APIBlueprint:
     """What `any_table` does for each table, spelled out for the OpenAPI document."""
     routes = APIBlueprint("every_table", __name__, tag="Every table")
     listings = [
-        _Listing(f"{prefix}/{name}", name, tables.filters_of(spec), spec.description.partition("\n")[0])
+        _Listing(f"{prefix}/{name}", name, spec.description.partition("\n")[0])
         for name, spec in declared.items()
         for prefix in ("/tables", "/contracts/<contract_id>")
     ]
@@ -97,14 +91,16 @@ def _add(routes: APIBlueprint, listings: Iterable[_Listing], declared: Mapping[s
         row = shapes.row_of(declared[listing.table]) if listing.table in declared else shapes.Placed
 
         @routes.get(listing.path, endpoint=listing.path)
-        @routes.input(listing.filters, "query", "filters")
+        @routes.input(Paging, "query", "paging")
         @routes.output(shapes.array_or_page_of(row) if listing.is_bare else shapes.page_of(row))
-        @routes.doc(summary=listing.summary)
-        def view(filters: Paging, listing: _Listing = listing, **path: str) -> Response:
-            return _answer(listing, filters, **path)
+        @routes.doc(summary=listing.summary, extensions={FILTERED_TABLE: listing.table})
+        def view(paging: Paging, listing: _Listing = listing, **path: str) -> Response:
+            return _answer(listing, paging, **path)
 
 
-def _answer(listing: _Listing, filters: Paging, contract_id: str | None = None, address: str | None = None) -> Response:
+def _answer(listing: _Listing, paging: Paging, contract_id: str | None = None, address: str | None = None) -> Response:
     bare, party = listing.is_bare and "after" not in request.args, (listing.parties, address) if address else None
-    found = backend().read(tables.rows, listing.table, contract_id, filters, party=party, may_stop_early=not bare)
-    return page_reply(found, offset=filters.offset, bare=bare)
+    found = backend().read(
+        tables.rows, listing.table, contract_id, with_every_value(paging), party=party, may_stop_early=not bare
+    )
+    return page_reply(found, offset=paging.offset, bare=bare)

@@ -12,7 +12,7 @@ from uuid import UUID
 import msgspec
 from apiflask import APIBlueprint
 from flask import Response, g
-from pydantic import AfterValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from lumen_api import shapes
 from lumen_api.access import needs
@@ -37,8 +37,14 @@ T = TypeVar("T")
 routes = APIBlueprint("webhooks", __name__)
 
 
+def _as_text(since: object) -> object:
+    return str(since) if type(since) is int else since
+
+
 class NewWebhook(Terms):
-    since: Annotated[str, Field(max_length=100)] | None = None
+    since: Annotated[str, Field(max_length=100), BeforeValidator(_as_text, json_schema_input_type=str | int)] | None = (
+        None
+    )
     """`last N` rows, a ledger or a time. Unset, only later rows are sent."""
 
 
@@ -91,13 +97,15 @@ def _shown(subscription: Row) -> Response:
     return reply(backend().read(subscriptions.with_indexing, subscription))
 
 
-def _checked(terms: Terms) -> Query:
+def _checked(terms: Terms, old: Terms | None = None) -> Query:
     """Names are checked at each send. An address can be refused now."""
     with suppress(ValueError):
         if not targets.is_allowed(urlsplit(terms.url).hostname or "", backend().settings.webhook_allow_private_targets):
             raise BadRequestError(f"url: {targets.REFUSAL}")
     try:
-        return backend().read(lambda reader: terms.query(reader.tables))
+        declared = backend().read(lambda reader: reader.tables)
+        terms.check(declared, old)
+        return terms.query(declared)
     except NotFoundError as error:
         raise BadRequestError(str(error)) from None
 
@@ -143,7 +151,7 @@ def change(webhook_id: str, body: Changes) -> Response:
         if (terms.kind, terms.table) != (old.kind, old.table):
             raise BadRequestError("kind and table cannot be changed; make another subscription")
         if terms != old:
-            _checked(terms)
+            _checked(terms, old)
         return subscription.change(terms, body.active)
 
     return _shown(_own(webhook_id, apply))

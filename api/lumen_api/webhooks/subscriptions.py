@@ -15,7 +15,9 @@ from pydantic import TypeAdapter, ValidationError
 from lumen_api.errors import ApiError, BadRequestError, NotFoundError
 from lumen_api.feed import pages
 from lumen_api.feed.filters import Query
+from lumen_api.filters import Filter
 from lumen_api.parameters import Time
+from lumen_api.queries import tables
 from lumen_api.queries.tables import shown_ranges
 from lumen_api.reader import Reader
 from lumen_api.replies import Row
@@ -26,7 +28,7 @@ from lumen_etl.ranges import Span
 from lumen_etl.store import chain
 from lumen_etl.store.database import Connection, scalar
 from lumen_etl.store.frontier import Policy
-from lumen_etl.store.paging import Selection
+from lumen_etl.store.paging import Place, TooSlowError
 
 SUBSCRIPTIONS_CHANNEL = "lumen_subscriptions"
 MAX_SUBSCRIPTIONS, MAX_REPLAYS, MAX_LAST_ROWS = 5_000, 20, 10_000
@@ -59,8 +61,8 @@ def starting_point(reader: Reader, query: Query, since: str | None) -> Cursor | 
         # Ledgers from there on that are indexed only later are sent then.
         return frontier.issue(Cursor.before(max(int(since), frontier.retention_floor)))
     start = max(pages.readable(frontier, query).start or 0, frontier.retention_floor)
-    ledger, position = max(_first_ledger_and_position(reader, query, since), (start, 0))
-    return frontier.issue(Cursor.before(ledger)._replace(position=position)) if ledger else None
+    ledger, position, served = max(_first_place(reader, query, since), Place(start, 0))
+    return frontier.issue(Cursor.before(ledger)._replace(position=position, served=served)) if ledger else None
 
 
 def with_indexing(reader: Reader, shown: Row) -> Row:
@@ -84,19 +86,31 @@ def _terms_of(shown: Row) -> Terms:
     return Terms.model_validate({name: value for name, value in shown.items() if name in Terms.model_fields})
 
 
-def _first_ledger_and_position(reader: Reader, query: Query, since: str) -> tuple[int, int]:
+def _first_place(reader: Reader, query: Query, since: str) -> Place:
     if (match := re.fullmatch("last +([0-9]{1,5})", since)) and 0 < (count := int(match[1])) <= MAX_LAST_ROWS:
-        spec, search = query.filters[0].spec, query.filters[0].search
-        only = next(iter(search.contracts)) if len(search.contracts) == 1 else None
-        selection = Selection(spec, only, conditions=[*search.conditions], parameters=[*search.parameters])
-        selection.terms += search.terms
-        if search.contracts:
-            selection.require("contract_id = any(%s)", list(search.contracts))
-        page = reader.pager.page(selection, "true", limit=count) if spec.name in reader.tables else None
-        return (page.resume_at.ledger, page.resume_at.position) if page and page.resume_at else (0, 0)
+        return _start_of_last_rows(reader, query.filters[0], count)
     with suppress(ValidationError):
-        return chain.ledgers_between(reader.connection, TypeAdapter(Time).validate_python(since), None)[0] or 0, 0
+        return Place(
+            chain.ledgers_between(reader.connection, TypeAdapter(Time).validate_python(since), None)[0] or 0, 0
+        )
     raise BadRequestError(f'since: expected a ledger, an RFC 3339 time, or "last N" with N up to {MAX_LAST_ROWS}')
+
+
+def _start_of_last_rows(reader: Reader, own: Filter, count: int) -> Place:
+    """Where the newest `count` matching rows start. Its `served` counts the rows of that event which are older."""
+    if own.spec.name not in reader.tables:
+        return Place(0, 0)
+    selection = tables.selection_of(reader, own)
+    columns = tables.columns_of(reader, own.spec) if selection.sift else "true"
+    try:
+        start = reader.pager.page(selection, columns, limit=count, may_stop_early=False).resume_at
+    except TooSlowError:
+        raise BadRequestError(f"since: the last {count} rows take too long to find; give a ledger or a time") from None
+    if start is None or not start.served:
+        return start or Place(0, 0)
+    selection.narrow(start.ledger, start.ledger)
+    older = reader.pager.page(selection, columns, limit=MAX_LAST_ROWS, before=start, may_stop_early=False).rows
+    return start._replace(served=sum(row[:2] == start[:2] for row in older))
 
 
 def create(connection: Connection, owner: UUID, terms: Terms, start: Cursor | None, box: SecretBox) -> Row:

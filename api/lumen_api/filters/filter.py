@@ -1,0 +1,178 @@
+"""What a caller asks of one table."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from pydantic import ValidationError
+
+from lumen_api.errors import BadRequestError, explained
+from lumen_api.filters import clauses, json_values, values
+from lumen_api.filters.clauses import Clause
+from lumen_api.filters.fields import Field, Operator, fields_of, muxed_id_column
+from lumen_api.parameters import json_object, unknown_name
+from lumen_api.replies import Row
+from lumen_etl.addresses import is_muxed_account, split_muxed
+from lumen_etl.ranges import Ranges
+from lumen_etl.store import chain, rewinds
+from lumen_etl.store.database import Connection
+from lumen_etl.store.selection import Selection
+from lumen_etl.store.tables import Column, Kind, TableSpec
+
+
+class Filter:
+    """Every name must match, and a list of values matches any one of them.
+
+    It can be asked in two ways that agree: `selection` finds the rows in the database, and `matches` tests a row
+    that has been read. Only `param` needs both, since SQL cannot decide it.
+    """
+
+    def __init__(
+        self,
+        spec: TableSpec,
+        wanted: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
+        *,
+        contract: str | None = None,
+        label: str | None = None,
+        other_names: Collection[str] = (),
+        is_stored: bool = False,
+    ) -> None:
+        """`contract` is a route's own. `other_names` are its other parameters, to suggest for an unknown name.
+        A filter that `is_stored` was accepted once, so a value that can never match is kept and not refused."""
+        self.spec, self.label, self._is_stored = spec, label, is_stored
+        self.search = Selection(spec, contract)
+        """All of `selection` that does not depend on the database."""
+        self.clauses: list[Clause] = []
+        self.params: list[list[dict[str, Any]]] = []
+        """The objects of each filter on parameters, of which one must match."""
+        self.rewound_names = {spec.name}
+        """The names under which rewinds that can change its rows are logged."""
+        self.bounds: dict[tuple[str, Operator], Any] = {}
+        self._times: list[Sequence[datetime]] = []
+        if pairs := list(wanted.items() if isinstance(wanted, Mapping) else wanted):
+            self._add_all(pairs, other_names)
+
+    def matches(self, row: Row) -> bool:
+        return all(clause.test(row) for clause in self.clauses)
+
+    def selection(self, connection: Connection) -> Selection:
+        selection = replace(self.search, conditions=[*self.search.conditions], terms=[*self.search.terms])
+        if self.bounds:
+            since, until = (self.bounds.get(("ledger_closed_at", end)) for end in (Operator.AT_LEAST, Operator.AT_MOST))
+            selection.narrow(*chain.ledgers_between(connection, since, until))
+        for times in self._times:
+            spans = (chain.ledgers_between(connection, time, time) for time in times)
+            selection.narrow_to(Ranges((first or 0, last or selection.span.last) for first, last in spans))
+        return selection
+
+    def selection_by(self, columns: Collection[str]) -> Selection:
+        """Of the contracts and those columns alone. It finds more rows than match."""
+        own = [clause.condition for clause in self.clauses if clause.condition and clause.columns.issubset(columns)]
+        return Selection(self.spec, self.search.contract, self.search.several_contracts, conditions=own)
+
+    def require_party(self, columns: Sequence[str], address: str) -> None:
+        """Any one of the columns holds the address."""
+        if is_muxed_account(address):
+            columns = [name for name in columns if muxed_id_column(self.spec, name)] or columns
+            try:
+                self._check_muxed(columns[0], address)
+            except ValueError as error:
+                raise BadRequestError(str(error)) from None
+        self._add(clauses.either([clauses.address(self.search, Column(c, Kind.ADDRESS), [address]) for c in columns]))
+
+    def require_any_param(self, alternatives: Sequence[dict[str, Any]]) -> None:
+        self.rewound_names.add(rewinds.ENRICHMENT)
+        self.params.append(list(alternatives))
+        self._add(clauses.either([clauses.param(self.search, wanted) for wanted in alternatives]))
+
+    def require_bound(self, field: Field, bound: Any) -> None:
+        (operator, column), name = field, field.column.name
+        is_least = operator == Operator.AT_LEAST
+        self.bounds[name, operator] = (max if is_least else min)(bound, self.bounds.get((name, operator), bound))
+        least, most = (self.bounds.get((name, end)) for end in (Operator.AT_LEAST, Operator.AT_MOST))
+        if least is not None and most is not None and least > most:
+            raise BadRequestError(f"the range of {name} is reversed")
+        clause = clauses.bounded(self.spec, column, bound, is_least=is_least)
+        if name == "ledger":
+            self.search.narrow(least, most)
+        # Ledgers stand in for their times, except in a latest table, whose rows outlive their ledgers' headers.
+        is_implied = name == "ledger" or (name == "ledger_closed_at" and not self.spec.latest_of)
+        self._add(clause._replace(condition=None) if is_implied else clause)
+
+    def _add(self, clause: Clause) -> None:
+        self.clauses.append(clause)
+        self.search.conditions += [clause.condition] if clause.condition else []
+        self.search.terms += clause.terms
+
+    def _add_all(self, pairs: list[tuple[str, Any]], other_names: Collection[str]) -> None:
+        fields = fields_of(self.spec)
+        for name, _ in pairs:
+            if name not in fields:
+                raise BadRequestError(unknown_name(f"{self.spec.name} has no filter", name, [*fields, *other_names]))
+        # The contracts come first, since locators' keys depend on them.
+        for name, given in sorted(pairs, key=lambda pair: fields[pair[0]].column.name != "contract_id"):
+            try:
+                self._require(fields[name], values.listed(name, given))
+            except ValidationError as error:
+                raise BadRequestError(f"{name}: {explained(error)}") from None
+            except ValueError as error:
+                raise BadRequestError(f"{name}: {error}") from None
+
+    def _require(self, field: Field, given: list[Any]) -> None:
+        operator, column = field
+        if len(given) > 1 and not operator.takes_several:
+            raise ValueError("expected one value")
+        match operator:
+            case Operator.EQUALS:
+                self._require_equal(column, given)
+            case Operator.AT_LEAST | Operator.AT_MOST:
+                self.require_bound(field, values.parsed(column, given[0]))
+            case Operator.TOPIC:
+                self._add(clauses.topic(self.search, int(column.name[-1]), _meanings(given)))
+            case Operator.PARAM:
+                self.require_any_param([one if isinstance(one, dict) else json_object(str(one)) for one in given])
+            case Operator.SUCCESSFUL_ONLY if values.parsed(column, given[0]):
+                self._require_equal(fields_of(self.spec)["in_successful_call"].column, [True])
+
+    def _require_equal(self, column: Column, given: list[Any]) -> None:
+        if column.name == self.spec.id_column:
+            places = list(map(values.row_place, given))
+            self.search.narrow_to(Ranges.of(ledger for ledger, _ in places))
+            return self._add(clauses.with_id(self.spec, places))
+        if column.kind in (Kind.JSON, Kind.DECODED):
+            return self._add(clauses.equal_json(self.spec, column, _meanings(given)))
+        wanted = [values.parsed(column, value) for value in given]
+        for value in () if self._is_stored else wanted:
+            values.check_possible(self.spec, column, value)
+            if column.kind == Kind.ADDRESS and is_muxed_account(value):
+                self._check_muxed(column.name, value)
+        if column.name == "contract_id":
+            return self._require_contracts(frozenset(wanted))
+        if column.name == "ledger":
+            self.search.narrow_to(Ranges.of(wanted))
+        elif column.name == "ledger_closed_at":
+            self._times.append(wanted)
+        elif any(lookup.name == column.name for lookup in self.spec.lookups):
+            self.rewound_names.add(rewinds.of_column(self.spec.name, column.name))
+        return self._add(
+            (clauses.address if column.kind == Kind.ADDRESS else clauses.equal)(self.search, column, wanted)
+        )
+
+    def _require_contracts(self, named: frozenset[str]) -> None:
+        if not (contracts := named & (self.search.contracts or named)):
+            raise ValueError("names none of the contracts that are asked for elsewhere in the request")
+        is_one = len(contracts) == 1
+        self.search.contract = min(contracts) if is_one else None
+        self.search.several_contracts = frozenset() if is_one else contracts
+        self._add(Clause(frozenset(["contract_id"]), lambda row: row["contract_id"] in contracts, None))
+
+    def _check_muxed(self, column: str, address: str) -> None:
+        if not muxed_id_column(self.spec, column):
+            raise ValueError(
+                f"{self.spec.name} records no muxed id for {column}; ask for the account, {split_muxed(address)[0]}"
+            )
+
+
+def _meanings(given: list[Any]) -> list[Any]:
+    return [meaning for value in given for meaning in json_values.meanings_of(value)]

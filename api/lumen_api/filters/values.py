@@ -1,0 +1,136 @@
+"""Reads a filter's values, and refuses those that no row can have."""
+
+import base64
+import binascii
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated, Any
+
+import msgspec
+from pydantic import BeforeValidator, Field, TypeAdapter
+
+from lumen_api.errors import BadRequestError
+from lumen_api.parameters import Time
+from lumen_etl.addresses import is_address, is_contract
+from lumen_etl.positions import parse_id
+from lumen_etl.ranges import LAST_LEDGER
+from lumen_etl.store.paging import is_storable
+from lumen_etl.store.tables import Column, Kind, TableSpec
+
+MAX_VALUES = 100
+
+_HASH = "[0-9a-f]{64}", "64 hex digits in lower case"
+_ASSET = "native|[A-Za-z0-9]{1,12}:G[A-Z2-7]{55}", "`native` or CODE:ISSUER"
+
+
+def _one_of(*choices: str) -> tuple[str, str]:
+    return "|".join(choices), f"one of {', '.join(choices)}"
+
+
+_CHANGE_TYPE = _one_of("created", "updated", "restored", "removed", "evicted")
+_DURABILITY = _one_of("persistent", "temporary")
+# What some text columns can hold, by append table: a pattern, and its description.
+_FORMS = {
+    "events": {"event_type": _one_of("contract", "system", "diagnostic")},
+    "storage_changes": {"change_type": _CHANGE_TYPE, "durability": _DURABILITY},
+    "transfers": {"kind": _one_of("transfer", "mint", "burn", "clawback"), "asset": _ASSET},
+    "nft_events": {"event_kind": _one_of("mint", "transfer", "burn")},
+    "liquidity_events": {"event_kind": _one_of("add", "remove")},
+    "balance_changes": {"change_type": _CHANGE_TYPE},
+    "token_sightings": {"asset": _ASSET},
+    "contract_state": {"change_type": _CHANGE_TYPE, "wasm_hash": _HASH},
+    "contract_data": {
+        "change_type": _CHANGE_TYPE,
+        "durability": _DURABILITY,
+        "key_hash": _HASH,
+        "ledger_key_hash": _HASH,
+    },
+}
+
+
+def listed(name: str, given: Any) -> list[Any]:
+    """A list means any one of its values."""
+    values = given if isinstance(given, list) else [given]
+    if not 0 < len(values) <= MAX_VALUES or None in values:
+        raise BadRequestError(f"{name[:40]}: expected a value, or a list of 1 to {MAX_VALUES}")
+    if not all(is_storable(value) for value in values if isinstance(value, str)):
+        raise BadRequestError(f"{name[:40]}: holds a NUL or is not valid text")
+    return values
+
+
+def parsed(column: Column, given: Any) -> Any:
+    """A value of the column's type. Raises ValueError, as does `check_possible`."""
+    return _PARSERS[column.kind](given)
+
+
+def check_possible(spec: TableSpec, column: Column, value: Any) -> None:
+    if column.name == "contract_id":
+        if not is_contract(value):
+            raise ValueError("invalid contract id: expected a C… strkey with a valid checksum")
+    elif column.kind == Kind.ADDRESS:
+        if not is_address(value):
+            raise ValueError("invalid address: expected a strkey, such as G… or C…, with a valid checksum")
+    elif column.kind == Kind.LEDGER:
+        if not 0 <= value <= LAST_LEDGER:
+            raise ValueError("no ledger has that number")
+    elif (form := _FORMS.get(spec.latest_of or spec.name, {}).get(column.name)) and not re.fullmatch(form[0], value):
+        raise ValueError(f"expected {form[1]}")
+
+
+def row_place(given: Any) -> tuple[int, int]:
+    """The ledger and position in an event's or a change's id."""
+    if not isinstance(given, str) or (place := parse_id(given)) is None or place[0] > LAST_LEDGER:
+        raise ValueError("not an id, which has 19 digits, a dash and 10 digits")
+    return place
+
+
+def _exact(given: Any) -> Any:
+    """A float has lost digits before it gets here."""
+    if isinstance(given, float) and abs(given) >= 2**53:
+        raise ValueError("give so large a number as a decimal string")
+    return given
+
+
+def _text(given: Any) -> str:
+    if type(given) not in (str, int):
+        raise ValueError("expected text")
+    return str(given)
+
+
+def _hash(given: Any) -> bytes:
+    if not isinstance(given, str) or not re.fullmatch("[0-9a-fA-F]{64}", given):
+        raise ValueError("expected 64 hex digits")
+    return bytes.fromhex(given)
+
+
+def _bytes(given: Any) -> bytes:
+    with suppress(binascii.Error, ValueError):
+        return base64.b64decode(_text(given).replace(" ", "+"), validate=True)  # An unescaped + arrives as a space.
+    raise ValueError("expected base64")
+
+
+def _bytes_list(given: Any) -> list[bytes]:
+    with suppress(msgspec.MsgspecError):
+        items = given if isinstance(given, list) else msgspec.json.decode(_text(given), type=list[str])
+        return list(map(_bytes, items))
+    raise ValueError("expected a JSON array of base64")
+
+
+def _validator(annotation: Any) -> Callable[[Any], Any]:
+    return TypeAdapter(annotation).validate_python
+
+
+_PARSERS: dict[Kind, Callable[[Any], Any]] = {
+    Kind.TEXT: _text,
+    Kind.ADDRESS: _text,
+    Kind.AMOUNT: _validator(Annotated[int, Field(gt=-(10**200), lt=10**200), BeforeValidator(_exact)]),
+    Kind.INTEGER: _validator(Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_exact)]),
+    Kind.LEDGER: _validator(int),
+    Kind.FLOAT: _validator(Annotated[float, Field(allow_inf_nan=False)]),
+    Kind.BOOLEAN: _validator(bool),
+    Kind.TIMESTAMP: _validator(Time),
+    Kind.HASH: _hash,
+    Kind.BYTES: _bytes,
+    Kind.BYTES_LIST: _bytes_list,
+}
