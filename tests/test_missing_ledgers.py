@@ -15,6 +15,7 @@ from lumen_etl.store.coverage import record_coverage
 from lumen_etl.store.database import Lock, connect
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.tables import EVENTS
+from lumen_etl.testing import DevRpc, LakeReplay
 from lumen_plugins.transfers import transfers
 from tests.feeds import LAST, A, B, as_moves, client_of, lean, moves, want
 from tests.harness import wait_until
@@ -64,6 +65,17 @@ def test_one_contracts_hole_is_named_as_its_own_and_is_no_lag(site, moves_lake):
         assert 'lumenqraph_table_lag_ledgers{table="transfers"} 0.0' in api.get("/metrics").text
     assert health["holes"] == []
     assert [f"--from 10 --to 29 --contract {B}" in notice for notice in health["notices"]] == [True]
+
+
+def test_ledgers_without_state_are_named_as_such_and_their_backfill_as_partly_new(site, moves_lake):
+    site.load(moves_lake, 2, 9, contracts=[A])
+    with DevRpc(LakeReplay(moves_lake, closed=LAST - 1)) as rpc, site.pipeline(rpc_url=rpc.url, contract_ids=A) as one:
+        site.run(one, 10, 19, [A])
+    site.load(moves_lake, 20, 29, contracts=[A])
+    assert "`STATE_INDEXING=true lumen-etl backfill --from 10 --to 19`" in site.command("status")
+    assert site.load(moves_lake, 10, 19).tables["transfers"].comparison == "partly new, the rest the same"
+    want(site, 30, 39)
+    assert "`lumen-etl backfill --from 30 --to 39`" in site.command("rebuild")
 
 
 def test_webhooks_and_streams_announce_a_hole_go_on_and_hear_of_its_filling(site, hooks, receiver, moves_lake):

@@ -41,7 +41,7 @@ def test_reading_events_again_keeps_the_flags_that_are_known(site, sources):
     feeds.lean(site).load(None, 2, 5, contracts=[TOKEN], rpc_url=older_url)
     assert findings(site, rpc_url=rpc_url) == {}
     report = site.load(None, 2, LAST, contracts=[TOKEN], force=True, rpc_url=rpc_url)
-    assert report.tables["events"].comparison == "identical"
+    assert report.tables["events"].comparison == "partly new, the rest the same"
     assert fee_flags(site) == [True, False] * 4 + [None, None] * 4
     assert not site.query("select * from lumen.rewinds")
     assert findings(site, lake) == {}

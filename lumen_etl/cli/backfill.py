@@ -78,8 +78,11 @@ def run_rebuild(table: str | None, *, force: bool) -> None:
 
 
 def _name_rows_beyond_reach(pipeline: Pipeline, rebuilt: set[str]) -> None:
-    """A latest table keeps rows from ledgers that retention has dropped, and only a source can redo those."""
+    """Only a source can build ledgers that are missing, or redo a latest table's rows from those that were dropped."""
     connection = pipeline.connection
+    if gaps := Standing.read(connection, EVENTS).gaps:
+        first, last = next(iter(gaps))
+        print(f"Ledgers {gaps} are not stored. Start with `lumen-etl backfill --from {first} --to {last}`.")
     for spec in (spec for spec in pipeline.catalog.latests.values() if spec.latest_of in rebuilt):
         assert spec.latest_of
         dropped = read_pruned(connection, spec.latest_of).held_for_any - Standing.read(connection, spec).states.held

@@ -11,12 +11,14 @@ from lumen_etl.store.comparison import Outcome
 class TableReport:
     rows: int = 0
     redone: bool = False
+    is_partly_new: bool = False
     changed_at: int | None = None
     error: PluginError | None = None
 
     def add(self, other: "Outcome | TableReport") -> None:
         self.rows += other.rows
         self.redone |= other.redone
+        self.is_partly_new |= other.is_partly_new
         self.changed_at = min(filter(None, (self.changed_at, other.changed_at)), default=None)
 
     def fail(self, error: PluginError | None) -> None:
@@ -26,7 +28,9 @@ class TableReport:
     @property
     def comparison(self) -> str:
         """How the rows compare with those that were there before."""
-        return f"changed at ledger {self.changed_at}" if self.changed_at else "identical" if self.redone else "new"
+        if self.changed_at:
+            return f"changed at ledger {self.changed_at}"
+        return "new" if not self.redone else "partly new, the rest the same" if self.is_partly_new else "identical"
 
 
 @dataclass

@@ -26,13 +26,17 @@ class Outcome:
     """The first of those ledgers whose rows are now different."""
     rewind: Rewind | None = None
     """That, and new contracts' rows in ledgers that a reader of every contract may have passed."""
+    is_partly_new: bool = False
+    """Some of these ledgers were not covered for all of the scope's contracts."""
 
     @classmethod
     def of(cls, table: str, rows: int, scope: Scope, coverage: Coverage, differing: Mapping[str, Ranges]) -> "Outcome":
         changed = Ranges.union(ledgers & coverage.held(contract) for contract, ledgers in differing.items())
         passed = list(Ranges.union(differing.values()) & Ranges.union(entry.ledgers for entry in coverage.entries))
         rewind = Rewind(table, passed[0].first, passed[-1].last, sorted(differing)) if passed else None
-        return cls(rows, any(coverage.scopes(scope)), next((span.first for span in changed), None), rewind)
+        is_partly_new = any(Ranges([scope.span]) - coverage.held(contract) for contract in scope.coverage_keys)
+        changed_at = next((span.first for span in changed), None)
+        return cls(rows, any(coverage.scopes(scope)), changed_at, rewind, is_partly_new)
 
 
 @contextmanager

@@ -205,19 +205,23 @@ def read_notices(connection: Connection, tables: Sequence[Standing]) -> list[str
 def hole_advice(tables: Sequence[Standing]) -> list[str]:
     """Names the holes, and the ways past the first of each kind."""
     advice = []
-    if holes := Ranges.union(table.holes for table in tables):
+    events = [table for table in tables if table.spec == EVENTS]
+    if holes := Ranges.union(table.holes for table in events):
         advice.append(_ways_past(holes, "are not asked for, so readers of the feed stop there", ""))
-    by_contract = [own for table in tables if table.spec == EVENTS for own in table.holes_by_contract.items()]
+    if stateless := Ranges.union(table.holes for table in tables) - holes:
+        problem = "were read without storage changes, so readers of the tables built from those stop there"
+        advice.append(_ways_past(stateless, problem, "", "STATE_INDEXING=true "))
+    by_contract = [own for table in events for own in table.holes_by_contract.items()]
     for contract, holes in by_contract[:_CONTRACTS_ADVISED]:
         problem = f"are asked for only for other contracts, so readers that name {contract} stop there"
         advice.append(_ways_past(holes, problem, f" --contract {contract}"))
     return advice
 
 
-def _ways_past(holes: Ranges, problem: str, option: str) -> str:
+def _ways_past(holes: Ranges, problem: str, option: str, setting: str = "") -> str:
     first, last = next(iter(holes))
     return (
         f"Ledgers {holes} lie between indexed ranges and {problem}. "
-        f"Fill them with `lumen-etl backfill --from {first} --to {last}{option}`, "
+        f"Fill them with `{setting}lumen-etl backfill --from {first} --to {last}{option}`, "
         f"give them up with `lumen-etl skip --from {first} --to {last}`, or start those readers at ledger {last + 1}."
     )
