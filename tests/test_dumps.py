@@ -18,7 +18,8 @@ from lumen_etl.pipeline import parquet
 from lumen_etl.pipeline.dumps import dump_table
 from lumen_etl.plugin import Amount, Boolean, Bytes, Float, Integer, Json, Text, Timestamp, table
 from lumen_etl.store.database import connect, open_database
-from lumen_etl.store.pruning import drop_table, erase, prune
+from lumen_etl.store.pruning import erase, prune
+from lumen_etl.store.removal import drop_tables
 from tests.feeds import HOLDERS, LAST, A, B, as_moves, client_of, lean, moves
 from tests.harness import http_server
 from tests.test_client import CHANGED, Store, keep
@@ -287,7 +288,7 @@ def test_a_stale_tables_files_stay_until_their_replacements_exist(site, moves_la
 
     before = manifest(site, "numbers")
     with connect(site.url) as connection:
-        drop_table(connection, site.catalog.appends["numbers"].spec)
+        drop_tables(connection, [site.catalog.appends["numbers"].spec])
     site.load(None, 20, LAST, tables=["numbers"])
     with pytest.raises(ConfigError, match=r"ledgers 2-19, and is left as it is: retention"):
         dump(site, "numbers")

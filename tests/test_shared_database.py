@@ -1,10 +1,12 @@
 """A database that holds other people's tables and publications."""
 
+import re
+
 import pytest
 
 from lumen_etl.errors import ConfigError, StoreError
-from lumen_etl.store import pruning
 from lumen_etl.store.database import connect, open_database
+from lumen_etl.store.removal import drop_tables
 from lumen_etl.store.schema import declared_tables
 from tests import feeds
 
@@ -22,8 +24,8 @@ def register_routes(routes, query):
 
 def test_the_views_make_way_for_a_table_of_the_same_name(site, moves_lake):
     feeds.lean(site).query("create table public.transfers as select 'theirs' as note")
-    with pytest.raises(StoreError, match=r'"transfers" already exists.*DATABASE_SCHEMA'):
-        site.load(moves_lake, 2, 19)
+    held_back = site.load(moves_lake, 2, 19).tables["transfers"].error
+    assert re.search(r'"transfers" already exists.*DATABASE_SCHEMA', str(held_back))
 
     site.load(moves_lake, 2, 19, database_schema="stellar")
     site.load(moves_lake, 20, feeds.LAST)  # Without the setting, which the database remembers.
@@ -36,7 +38,7 @@ def test_the_views_make_way_for_a_table_of_the_same_name(site, moves_lake):
         assert api.get("/counted").json() == [{"count": len(feeds.moves())}]
 
     with connect(site.url) as connection:
-        pruning.drop_table(connection, declared_tables(connection)["transfers"])
+        drop_tables(connection, [declared_tables(connection)["transfers"]])
     assert "transfers" not in site.value(VIEWS, "stellar")
     assert site.query("table public.transfers") == [{"note": "theirs"}]
 

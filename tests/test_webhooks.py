@@ -13,7 +13,8 @@ from werkzeug.wrappers import Response
 from lumen_api.webhooks import queueing, targets
 from lumen_etl.client import ApiError, IntegrityError, verify_webhook
 from lumen_etl.store.database import connect
-from lumen_etl.store.pruning import drop_table, erase, prune
+from lumen_etl.store.pruning import erase, prune
+from lumen_etl.store.removal import drop_tables
 from lumen_etl.testing import Chain, event, instance, transaction, upgrade, upload, wasm, wasm_hash, write_lake
 from tests.feeds import HOLDERS, LAST, A, B, as_moves, client_of, lean, moves, want
 from tests.harness import failure, wait_until, walk
@@ -208,7 +209,7 @@ def test_a_dropped_table_holds_up_no_other_and_its_rebuild_is_history(site, hook
     hooks.create_webhook(f"{receiver.url}/table", **TRANSFERS)
     hooks.create_webhook(f"{receiver.url}/events")
     with connect(site.url) as connection:
-        drop_table(connection, site.catalog.appends["transfers"].spec)
+        drop_tables(connection, [site.catalog.appends["transfers"].spec])
     with dispatching(site, webhook_tick_secs=0.1):
         site.install()
         site.load(moves_lake, 20, 20)

@@ -72,6 +72,7 @@ def run_rebuild(table: str | None, *, force: bool) -> None:
             with pipeline.database.connect() as connection:
                 forget_extensions(connection, job.tables)
         pipeline.claim_tables(job.tables, insist=True)
+        pipeline.wait_for_readers(job.tables)
         steps = plan(pipeline.connection, catalog, job)
         _run(pipeline, job, steps, IngestConfig(contract_ids=[], force=force), "Nothing is stale or missing.")
         _name_rows_beyond_reach(pipeline, {name for step in steps for name in step.plugins})
@@ -131,21 +132,23 @@ def _run(pipeline: Pipeline, job: Job, steps: list[Step], config: IngestConfig, 
             if keys:
                 partitions.register(instance, database, [step.scope.span for step in steps])
                 if pipeline.settings.worker_runs:
-                    return _spread(Spreader(instance, assets, config), connection, keys, pipeline.settings.worker_runs)
-                with showing_progress(pipeline, sum(step.scope.span.size for step in steps)):
-                    run_partitions(instance, pipeline, keys, assets, config)
+                    _spread(Spreader(instance, assets, config), connection, keys, pipeline.settings.worker_runs)
+                else:
+                    with showing_progress(pipeline, sum(step.scope.span.size for step in steps)):
+                        run_partitions(instance, pipeline, keys, assets, config)
             else:
                 pipeline.run(job)  # Writes nothing, but reports a table that the database refuses.
+            pipeline.finish_latest_tables(job.tables, pipeline.totals)
         finally:
             _summarize(pipeline, started)
-        mirror(instance, pipeline)
+        if not (keys and pipeline.settings.worker_runs):
+            mirror(instance, pipeline)
     if not keys and not pipeline.totals.problems:
         print(nothing_to_do)
     for problem in pipeline.totals.problems:
         console.print(f"error: {problem}")
     if pipeline.totals.problems:
         raise typer.Exit(1)
-    return None
 
 
 def _spread(spreader: Spreader, connection: Connection, keys: list[str], at_once: int) -> None:

@@ -14,8 +14,8 @@ from lumen_etl.pipeline.transform import Constants
 from lumen_etl.plugin.tables import Extension, Rule
 from lumen_etl.ranges import Span
 from lumen_etl.settings import load_settings
-from lumen_etl.store import pruning
 from lumen_etl.store.database import open_database
+from lumen_etl.store.removal import drop_tables
 from lumen_etl.store.schema import declared_tables
 
 
@@ -98,6 +98,5 @@ def drop_table(name: str, *, confirmed: bool) -> None:
             raise ConfigError(f"{users[0]} looks rows up in it; drop or change that table first")
         if not confirmed:
             typer.confirm(f"Delete {' and '.join(names)}?", abort=True)
-        for spec in doomed:
-            pruning.drop_table(connection, spec)
+        drop_tables(connection, doomed)
     print(f"Deleted {' and '.join(names)}.")

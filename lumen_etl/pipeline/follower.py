@@ -4,16 +4,18 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 import psycopg
 
 from lumen_etl.errors import ConfigError, SourceError, StoreError
+from lumen_etl.pipeline.chores import Chore
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.pacing import Pacer
 from lumen_etl.pipeline.plan import Job
 from lumen_etl.ranges import FIRST_LEDGER, Span
 from lumen_etl.sources.rpc import TIP_SKEW, RpcError
-from lumen_etl.store import progress
+from lumen_etl.store import latest_indexes, merging, progress
 from lumen_etl.store.database import Connection, Lock, scalar
 from lumen_etl.store.gaps import record_wanted
 from lumen_etl.store.scope import Scope
@@ -33,10 +35,22 @@ class Follower:
         self._pipeline, self._sources, self._settings = pipeline, pipeline.sources, pipeline.settings
         self._rpc = pipeline.sources.rpc_to_follow()
         self._stop, self._on_advance = stop, on_advance
+        pipeline.is_following = True
+        self._chores = [
+            Chore(pipeline.database, merging.has_work, partial(merging.merge, wait=False)),
+            Chore(pipeline.database, latest_indexes.has_work, latest_indexes.build),
+        ]
         self._failures = 0
         self._reported_at, self._unreported_events = -float("inf"), 0
 
     def run(self) -> None:
+        try:
+            self._outlast_failures()
+        finally:
+            for chore in self._chores:
+                chore.stop()
+
+    def _outlast_failures(self) -> None:
         while not self._stop.is_set():
             try:
                 with self._pipeline.database.connect() as connection:
@@ -73,6 +87,8 @@ class Follower:
         _log.info("Following %s from ledger %d, with %s", self._sources.network, following, method)
         pacer, next_poll, advanced_at = Pacer(time.monotonic()), 0.0, time.monotonic()
         while not self._stop.is_set():
+            for chore in self._chores:
+                chore.start_if_needed(connection)
             if following <= tip:
                 progress.record_tip(connection, tip)
                 last = min(tip, following + self._settings.max_catchup_ledgers - 1)

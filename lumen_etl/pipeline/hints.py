@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from lumen_etl.pipeline import sighting_audit
 from lumen_etl.ranges import LAST_LEDGER, Ranges, Span
-from lumen_etl.store import audit, latest, locator_audit, progress, segments, summaries, totals
+from lumen_etl.store import audit, latest, locator_audit, merging, progress, segments, summaries, totals
 from lumen_etl.store.database import Connection, Lock, lock_for_transaction
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
@@ -70,13 +70,15 @@ def restore_totals(connection: Connection) -> None:
         totals.restore(connection)
         for spec, ledgers in _unread(connection):
             # These rows give way to the newest that their keys have in any segment.
-            latest.update(connection, spec, Scope(Span(next(iter(ledgers)).first, LAST_LEDGER + 1)), LAST_LEDGER, None)
+            unread = Scope(Span(min(next(iter(ledgers)).first, LAST_LEDGER), LAST_LEDGER))
+            latest.enqueue(connection, spec, [unread], rewinds_lookups=False)
+    for failure in merging.merge(connection, wait=True).values():
+        raise failure
 
 
 def _unread(connection: Connection) -> Iterable[tuple[TableSpec, Ranges]]:
     """A latest table's row from a ledger that was never read would outrank every true row of its key."""
-    declared = declared_tables(connection).values()
-    followers = [follower for spec in declared for follower in latest.followers(declared, spec)]
+    followers = latest.all_followers(declared_tables(connection).values())
     return [(spec, ledgers) for spec in followers if (ledgers := audit.beyond_last_ledger(connection, spec))]
 
 

@@ -12,6 +12,7 @@ from lumen_etl.errors import ChainError, LumenError, PluginError, SourceError, S
 from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.catalog import Catalog
 from lumen_etl.pipeline.continuity import ChainGuard
+from lumen_etl.pipeline.declarations import Declarations
 from lumen_etl.pipeline.encoding import EncodedBatch, Encoder
 from lumen_etl.pipeline.plan import Job, Step, plan
 from lumen_etl.pipeline.reconciliation import Reconciler
@@ -22,12 +23,12 @@ from lumen_etl.settings import Settings
 from lumen_etl.sources.base import Source, checked
 from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.rpc import RpcClient, TooOldError
-from lumen_etl.store import executables, progress, segments
+from lumen_etl.store import executables, latest_indexes, merging, progress, segments
 from lumen_etl.store.coverage import read_coverage
 from lumen_etl.store.database import Connection, Database, Lock, lock_holders
 from lumen_etl.store.loading import RejectedRowsError
-from lumen_etl.store.schema import declare_tables
 from lumen_etl.store.scope import Scope
+from lumen_etl.store.table_locks import TableBusyError
 from lumen_etl.store.tables import CHANGES, EVENTS, RAW_TABLES
 from lumen_etl.store.writer import InputsChangedError, SegmentWriter
 
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
 _COMMIT_EVERY_SECS = 120
 # A write holds its segment while it publishes, so one in the follower's segment goes in pieces of about this size.
 _ROWS_BESIDE_FOLLOWER = 8_000
+# How long a job waits for the readers of a table that it must change, before it goes on without that table.
+_PATIENCE_SECS = 5.0
 
 
 class Pipeline:
@@ -47,13 +50,16 @@ class Pipeline:
         self.is_read_only = False
         """It leaves the database's declarations as they are."""
         self.may_claim_tables = True
+        self.is_following = False
+        """It never waits for a reader, and leaves long work on latest tables to the follower's other threads."""
         self._claims_made: set[str] = set()
         self.on_progress: Callable[[int, int], None] = lambda ledgers, events: None
         self.totals = Report()
         """Of every job so far, including one that ended in an error."""
         self.guard = ChainGuard(database, sources)
         self._connection: Connection | None = None
-        self._refused: dict[str, PluginError] = {}
+        self._declarations = Declarations(self.catalog.specs)
+        self._patience = _PATIENCE_SECS
         self._ledgers_beside_follower = 10
 
     @property
@@ -62,7 +68,7 @@ class Pipeline:
         if self._connection is None or self._connection.closed:
             self._connection = self.database.connect()
             if not self.is_read_only:
-                self._refused = declare_tables(self._connection, self.catalog.specs)
+                self._declarations.update(self._connection)
                 segments.drop_abandoned(self._connection)
                 executables.settle(self._connection)
         return self._connection
@@ -93,8 +99,23 @@ class Pipeline:
         """
         if self.may_claim_tables and (new := tables - self._claims_made):
             if insist or not any(lock_holders(self.connection, lock) for lock in (Lock.FOLLOWER, Lock.BACKFILL)):
-                self._refused = declare_tables(self.connection, self.catalog.specs, claimed=new)
+                self._declarations.update(self.connection, claimed=new)
             self._claims_made |= new
+
+    def wait_for_readers(self, tables: frozenset[str]) -> None:
+        """Waits for as long as it takes to change these tables. From now on, so does a write that meets a reader."""
+        self._patience = float("inf")
+        self._declarations.wait_for(self.connection, tables, self._patience)
+
+    def finish_latest_tables(self, tables: frozenset[str], report: Report) -> None:
+        """Merges all that is queued for the latest tables of these append tables, and builds missing indexes."""
+        try:
+            failures = merging.merge(self.connection, tables, wait=True)
+            failures = latest_indexes.build(self.connection) | failures
+        except psycopg.Error as error:
+            raise StoreError(f"the database failed, and keeps what was committed before: {error}") from error
+        for name, failure in failures.items():
+            report.tables[name].fail(failure)
 
     def close(self) -> None:
         if self._connection:
@@ -106,11 +127,11 @@ class Pipeline:
         try:
             if not job.distrust:  # A repair puts back the rows that the database declares.
                 self.claim_tables(job.tables)
+            self._retry_refused(job)
             while not self._attempt(job, report):
                 pass
-            if any(table.error for table in report.tables.values()):
-                # Another process may have taken a table meanwhile, or given it back.
-                self._refused = declare_tables(self.connection, self.catalog.specs)
+            if not self.is_following:
+                self._finish(job, report)
             failures = {progress.TABLE_FAILURES + name: 1 for name, table in report.tables.items() if table.error}
             progress.add_counts(self.connection, {**self.sources.take_counts(), **failures})
         except (LumenError, psycopg.Error) as error:
@@ -125,11 +146,33 @@ class Pipeline:
             self._count_error()
         return report
 
+    def _retry_refused(self, job: Job) -> None:
+        """What held a table back may have gone: a reader, a user's view, or another process's claim."""
+        connection, declarations = self.connection, self._declarations
+        if declarations.refused or declarations.dropped:
+            declarations.update(connection)
+            if not self.is_following:
+                declarations.wait_for(connection, job.tables, time.monotonic() + self._patience)
+                self._spend_patience(job.tables)
+
+    def _spend_patience(self, tables: frozenset[str]) -> None:
+        """A reader that outlasted one wait is not waited for again in each partition."""
+        if any(isinstance(self._declarations.refused.get(name), TableBusyError) for name in tables):
+            self._patience = 0
+
+    def _finish(self, job: Job, report: Report) -> None:
+        """A follower or a backfill that is running sees to the rest of what is queued, and to the indexes."""
+        if not any(lock_holders(self.connection, lock) for lock in (Lock.FOLLOWER, Lock.BACKFILL)):
+            return self.finish_latest_tables(job.tables, report)
+        for name, error in merging.merge(self.connection, job.tables, job.scope.span, wait=True).items():
+            report.tables[name].fail(error)
+        return None
+
     def _attempt(self, job: Job, report: Report) -> bool:
         """False if stored events changed under a rebuild, so that it must be planned again."""
         steps = plan(self.connection, self.catalog, job)
-        for name in job.tables & self._refused.keys():
-            report.tables[name].error = self._refused[name]
+        for name in job.tables & self._declarations.refused.keys():
+            report.tables[name].error = self._declarations.refused[name]
         try:
             for step in steps:
                 self._complete(step, job, report)
@@ -166,13 +209,28 @@ class Pipeline:
                     raise
                 self.sources.poll()
             except RejectedRowsError as error:
-                report.tables[error.table].error = PluginError(f"{error} (in ledgers {Span(first, last)})")
+                self._declarations.update(self.connection)  # Another process may have taken or dropped the table.
+                if error.table not in self._declarations.dropped:
+                    report.tables[error.table].error = PluginError(f"{error} (in ledgers {Span(first, last)})")
+            except TableBusyError as error:
+                if self.is_following or not error.wait(self.connection, time.monotonic() + self._patience):
+                    report.tables[error.table].error = self._declarations.refused[error.table] = error
+                    self._spend_patience(job.tables)
+            except psycopg.ProgrammingError:
+                # A table or a column is missing, which is to be expected only if another process has changed them.
+                known = self._declarations.stored
+                self._declarations.update(self.connection)
+                if self._declarations.stored == known:
+                    raise
+                for name in job.tables & self._declarations.refused.keys():
+                    report.tables[name].fail(self._declarations.refused[name])
 
     def _has_state(self, scope: Scope) -> bool:
         """Rows that came from whole ledgers are redone from whole ledgers, since `getEvents` tells less."""
         return any(read_coverage(self.connection, CHANGES.name, scope.span).scopes(scope))
 
     def _still_working(self, plugins: frozenset[str], report: Report) -> list[str]:
+        plugins -= self._declarations.dropped
         for name in plugins:
             needed = [table.spec.name for table in self.catalog.needed_for([name])]
             if failed := [other for other in needed if report.tables[other].error]:
@@ -215,6 +273,9 @@ class Pipeline:
                 self._ledgers_beside_follower = max(
                     min(_ROWS_BESIDE_FOLLOWER // max(rows // written.span.size, 1), 1000), 1
                 )
+        if last and plugins:
+            # What another session is in the way of is merged at the end of the job, which also reports any failure.
+            merging.merge(self.connection, plugins, Span(scope.span.first, last), wait=False)
         if interruption and not (last and isinstance(interruption, TooOldError)):
             raise interruption
         return last

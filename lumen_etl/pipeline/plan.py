@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from lumen_etl.pipeline.catalog import Catalog
 from lumen_etl.ranges import Ranges, Span
+from lumen_etl.store import latest
 from lumen_etl.store.coverage import read_coverage
 from lumen_etl.store.database import Connection
 from lumen_etl.store.schema import declared_tables
@@ -43,9 +44,12 @@ def gap_jobs(connection: Connection, span: Span, tables: frozenset[str]) -> list
                 for scope in Standing.read(connection, raw, span).gap_scopes()
             ]
     behind: dict[Scope, set[str]] = defaultdict(set)
-    for name in tables - {EVENTS.name}:
-        for scope in Standing.read(connection, specs[name], span).gap_scopes():
-            behind[scope].add(name)
+    # A latest table's own gaps are ledgers that it has yet to merge, which any job for its append table does.
+    merging = [spec for spec in latest.all_followers(specs.values()) if latest.is_queued(connection, [spec], span)]
+    for spec in (*(spec for spec in specs.values() if not spec.latest_of), *merging):
+        if (name := spec.latest_of or spec.name) in tables - {EVENTS.name}:
+            for scope in Standing.read(connection, spec, span).gap_scopes():
+                behind[scope].add(name)
     return jobs + [Job(scope, frozenset(names)) for scope, names in behind.items()]
 
 

@@ -14,7 +14,7 @@ from lumen_etl.pipeline.reconciliation import Reconciler
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.sources.base import checked
 from lumen_etl.store import audit, chain, comparison, latest, rewinds, summaries
-from lumen_etl.store.coverage import read_coverage
+from lumen_etl.store.coverage import coverage_of, read_coverage
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.tables import CHANGE_CONTEXT, CHANGES, EVENT_CONTEXT, EVENTS, RAW_TABLES, TableSpec
@@ -97,7 +97,7 @@ class Verifier:
                 found.bad[spec.name] |= audit.altered(connection, spec, segment) - self._stale(spec, segment)
             self._count(spec, found, is_compared=spec in rebuilt)
             for follower in latest.followers(declared, spec):
-                for scope in self._held(spec, segment):
+                for scope in coverage_of(connection, follower, segment).scopes(Scope(segment)):
                     found.bad[follower.name] |= audit.not_newest(connection, follower, scope)
         for spec in appends:
             if not found.bad[spec.name]:

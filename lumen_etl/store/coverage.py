@@ -9,7 +9,7 @@ from psycopg.types.multirange import Int4Multirange
 from psycopg.types.range import Range
 
 from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
-from lumen_etl.store.database import Connection
+from lumen_etl.store.database import Connection, scalar
 from lumen_etl.store.scope import EVERY_CONTRACT, Scope
 from lumen_etl.store.tables import TableSpec
 
@@ -100,6 +100,20 @@ def read_coverage(connection: Connection, table: str, within: Span = ALL_LEDGERS
     )
 
 
+def coverage_of(connection: Connection, spec: TableSpec, within: Span = ALL_LEDGERS) -> Coverage:
+    """Of any table. A latest table has its append table's, less the ledgers that it has yet to merge."""
+    coverage = read_coverage(connection, spec.latest_of or spec.name, within)
+    if not (unmerged := _unmerged_ledgers(connection, spec)):
+        return coverage
+    return Coverage(entry._replace(ledgers=rest) for entry in coverage.entries if (rest := entry.ledgers - unmerged))
+
+
+def _unmerged_ledgers(connection: Connection, spec: TableSpec) -> Ranges:
+    """Read them after the coverage: they are queued in the commit that covers them, and so cannot then be missed."""
+    query = "select range_agg(int4range(first_ledger, last_ledger + 1)) from lumen.unmerged where table_name = %s"
+    return to_ranges(scalar(connection, query, [spec.name]) or []) if spec.latest_of else Ranges()
+
+
 def read_pruned(connection: Connection, table: str) -> Coverage:
     """What retention has dropped."""
     rows = connection.execute("select contract_id, ledgers from lumen.pruned where table_name = %s", [table])
@@ -117,7 +131,8 @@ def watched_ledgers(connection: Connection, spec: TableSpec, contracts: Collecti
            where table_name = %s and contract_id = any(%s) group by 1""",
         [spec.code_version, spec.latest_of or spec.name, [EVERY_CONTRACT, *contracts]],
     )
-    held = {contract: to_ranges(ledgers) for contract, ledgers in rows}
+    unmerged = _unmerged_ledgers(connection, spec)
+    held = {contract: to_ranges(ledgers) - unmerged for contract, ledgers in rows}
     general = held.get(EVERY_CONTRACT, Ranges())
     return {contract: general | held[contract] if contract in held else general for contract in contracts}
 

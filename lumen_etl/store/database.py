@@ -28,7 +28,7 @@ _KEEPALIVE: dict[str, Any] = {"keepalives_idle": 30, "keepalives_interval": 10, 
 
 
 class Lock(IntEnum):
-    """The first key of each advisory lock. A writer takes SEGMENT, then PUBLISH."""
+    """The first key of each advisory lock. A writer takes SEGMENT, then LATEST_ROWS, then PUBLISH."""
 
     SCHEMA = 0x4C554D01
     SEGMENT = 0x4C554D02
@@ -38,6 +38,9 @@ class Lock(IntEnum):
     RUN_PROCESS = 0x4C554D06
     WEBHOOK_QUEUE = 0x4C554D07
     DUMP = 0x4C554D08
+    MERGE = 0x4C554D20
+    LATEST_ROWS = 0x4C554D21
+    INDEX_BUILD = 0x4C554D22
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """Pieces of SQL shared by tables and their segments."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from psycopg import sql
 
+from lumen_etl.store.database import Connection
 from lumen_etl.store.tables import ORIGIN, SQL_TYPES, Column, TableSpec
 
 CREATED_AT = sql.SQL("created_at timestamptz not null default now()")
@@ -68,3 +70,23 @@ def index_statements(table: str, indexes: Sequence[Sequence[str]], *, packed: bo
         ).format(sql.Identifier(index_name(table, number)), physical(table), names(dict.fromkeys(columns)))
         for number, columns in enumerate(indexes)
     ]
+
+
+class Index(NamedTuple):
+    name: str
+    columns: tuple[str, ...]
+    is_unique: bool
+    is_valid: bool
+
+
+def own_indexes(connection: Connection, table: str) -> list[Index]:
+    """The indexes that we have made on a segment or a latest table. Their names start with the table's and a `$`."""
+    rows = connection.execute(
+        """select relname::text, array(select attname::text from unnest(indkey) with ordinality as key (attnum, place)
+                                       join pg_attribute using (attnum) where attrelid = indrelid order by place),
+                  indisunique, indisvalid
+           from pg_index join pg_class on pg_class.oid = indexrelid
+           where indrelid = to_regclass(%s) and starts_with(relname, %s) order by 1""",
+        [physical(table).as_string(), f"{table}$"],
+    )
+    return [Index(name, tuple(columns), is_unique, is_valid) for name, columns, is_unique, is_valid in rows]

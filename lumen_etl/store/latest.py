@@ -1,82 +1,98 @@
-"""Keeps latest tables: the newest row for each key of an append table, whatever order ledgers arrive in."""
+"""Latest tables: the newest row for each key of an append table, whatever order ledgers arrive in.
+
+A small write of new ledgers reaches them in its own transaction. Any other write queues its ledgers in
+`lumen.unmerged`, and `store.merging` works through the queue. A latest table's coverage leaves out what is queued.
+"""
 
 from collections.abc import Iterable
 
 from psycopg import sql
 
-from lumen_etl.store import segments
-from lumen_etl.store.database import Connection, scalar
+from lumen_etl.ranges import Span
+from lumen_etl.store.coverage import ALL_LEDGERS, read_coverage
+from lumen_etl.store.database import MAX_SEGMENT_LEDGERS, Connection, Lock, identity, scalar
 from lumen_etl.store.ddl import all_columns, column_names, names, physical
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.tables import TableSpec
 
+RANK = ("ledger", "position", "digest")
+"""Orders the rows of one key. The digest settles a tie between rows of one event, the same way in every load order."""
+
 
 def followers(declared: Iterable[TableSpec], append: TableSpec) -> list[TableSpec]:
     """Leaves out one whose columns are out of date, which is brought up to date when its plugin next loads."""
-    return [spec for spec in declared if spec.latest_of == append.name and spec.shape == append.shape]
+    return [s for s in declared if s.latest_of == append.name and s.shape == append.shape and not s.is_dropped]
 
 
-def indexes(spec: TableSpec) -> list[tuple[str, ...]]:
-    return [spec.key, ("ledger",), *spec.indexes]
+def all_followers(declared: Iterable[TableSpec]) -> list[TableSpec]:
+    declared = list(declared)
+    return [follower for spec in declared for follower in followers(declared, spec)]
 
 
-def fill(connection: Connection, spec: TableSpec) -> None:
-    """Brings a latest table up to the rows that its append table has already."""
-    assert spec.latest_of
-    for name in segments.attached(connection, spec.latest_of):
-        _offer(connection, spec, name, sql.SQL("true"))
+def qualified(alias: str, columns: Iterable[str]) -> sql.Composed:
+    return sql.SQL(", ").join(sql.Identifier(alias, column) for column in columns)
 
 
-def update(connection: Connection, spec: TableSpec, scope: Scope, segment: int, rows: str | None) -> None:
-    """Follows a write of `scope` to the append table. The table `rows` holds that segment as it now is."""
-    assert spec.latest_of
-    table, key = physical(spec.name), names(spec.key)
-    displaced = scalar(connection, sql.SQL("select exists (select from {} where {})").format(table, scope.condition))
-    if displaced:
-        connection.execute(
-            sql.SQL(
-                """create temporary table orphans as
-                   with deleted as (delete from {0} where {1} returning {2}) select * from deleted"""
-            ).format(table, scope.condition, key)
-        )
-        connection.execute("analyze orphans")
-    if rows:
-        _offer(connection, spec, rows, scope.condition)
-    if not displaced:
-        return
-
-    # A key whose newest row was replaced falls back to its newest surviving one, in this segment or an earlier.
-    orphaned = sql.SQL("({0}) in (select {0} from orphans)").format(key)
-    earlier = [name for name in segments.attached(connection, spec.latest_of) if segments.first_ledger(name) < segment]
-    for name in [rows, *earlier] if rows else earlier:
-        with connection.transaction(force_rollback=True):  # Frees the locks of segments with nothing to offer.
-            found = scalar(
-                connection, sql.SQL("select exists (select from {} where {})").format(physical(name), orphaned)
-            )
-        if found:
-            _offer(connection, spec, name, orphaned)
-            connection.execute(sql.SQL("delete from orphans where ({0}) in (select {0} from {1})").format(key, table))
-            if not scalar(connection, "select exists (select from orphans)"):
-                break
-    connection.execute("drop table orphans")
+def newest_rows(spec: TableSpec, segment: str, condition: sql.Composable) -> sql.Composed:
+    """A query for each key's newest row among those of a segment that meet the condition."""
+    return sql.SQL(
+        """select distinct on ({key}) {columns} from {segment} where {condition} and ({key}) is not null
+           order by {key}, ledger desc, position desc, digest desc"""
+    ).format(key=names(spec.key), columns=all_columns(spec), segment=physical(segment), condition=condition)
 
 
-def _offer(connection: Connection, spec: TableSpec, source: str, condition: sql.Composable) -> None:
-    """The digest settles a tie between rows of one event, the same way in every load order."""
+def lock_rows(connection: Connection, spec: TableSpec) -> None:
+    """Transactions take turns to change a latest table, since their row locks could deadlock. Each turn is short."""
+    connection.execute("select pg_advisory_xact_lock(%s, hashtext(%s))", [Lock.LATEST_ROWS.value, spec.name])
+
+
+def offer(connection: Connection, spec: TableSpec, rows: sql.Composable) -> None:
+    """Stores each row of a query, unless its key has a newer one. Offers give the same table in any order."""
     connection.execute(
         sql.SQL(
-            """insert into {table} as held ({columns})
-               select distinct on ({key}) {columns} from {source} where {condition} and ({key}) is not null
-               order by {key}, ledger desc, position desc, digest desc
+            """insert into {table} as held ({columns}) {rows}
                on conflict ({key}) do update set ({columns}) = ({offered})
-               where (held.ledger, held.position, held.digest)
-                   < (excluded.ledger, excluded.position, excluded.digest)"""
+               where ({held_rank}) <= ({offered_rank}) and ({held}) is distinct from ({offered})"""
         ).format(
             table=physical(spec.name),
             columns=all_columns(spec),
+            rows=rows,
             key=names(spec.key),
-            source=physical(source),
-            condition=condition,
-            offered=sql.SQL(", ").join(sql.Identifier("excluded", name) for name in column_names(spec)),
+            held=qualified("held", column_names(spec)),
+            offered=qualified("excluded", column_names(spec)),
+            held_rank=qualified("held", RANK),
+            offered_rank=qualified("excluded", RANK),
         )
     )
+
+
+def has_rows(connection: Connection, spec: TableSpec, scope: Scope) -> bool:
+    query = sql.SQL("select exists (select from {} where {})").format(physical(spec.name), scope.condition)
+    return bool(scalar(connection, query))
+
+
+def enqueue(connection: Connection, spec: TableSpec, scopes: Iterable[Scope], *, rewinds_lookups: bool) -> None:
+    """Call it under the publish lock, in the transaction that changes the append table's rows in these scopes."""
+    connection.cursor().executemany(
+        """insert into lumen.unmerged (table_name, first_ledger, last_ledger, contract_ids, rewinds_lookups)
+           values (%s, %s, %s, %s, %s)""",
+        [(spec.name, *scope.span, sorted(scope.contracts), rewinds_lookups) for scope in scopes],
+    )
+
+
+def enqueue_history(connection: Connection, spec: TableSpec) -> None:
+    """Queues all that the append table holds, a segment at a time, in place of what was queued."""
+    assert spec.latest_of
+    connection.execute("delete from lumen.unmerged where table_name = %s", [spec.name])
+    if bound := identity(connection):
+        size = min(bound[1], MAX_SEGMENT_LEDGERS)
+        held = read_coverage(connection, spec.latest_of).scopes(Scope(ALL_LEDGERS))
+        pieces = [Scope(piece, scope.contracts) for scope in held for piece in scope.span.split(size)]
+        enqueue(connection, spec, pieces, rewinds_lookups=True)
+
+
+def is_queued(connection: Connection, specs: Iterable[TableSpec], span: Span = ALL_LEDGERS) -> bool:
+    """Whether one of these latest tables has yet to merge some ledger of the span."""
+    query = """select exists (select from lumen.unmerged
+                              where table_name = any(%s) and last_ledger >= %s and first_ledger <= %s)"""
+    return bool(scalar(connection, query, [[spec.name for spec in specs], *span]))

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Collection
 
-from psycopg import sql
+from psycopg import Rollback, sql
 
 from lumen_etl.ranges import Ranges, Span
-from lumen_etl.store import locators, progress, rewinds, segments, summaries
+from lumen_etl.store import latest, locators, progress, rewinds, segments, summaries
 from lumen_etl.store.coverage import to_multirange
 from lumen_etl.store.database import Connection, Lock, lock_for_transaction, scalar
 from lumen_etl.store.ddl import physical
@@ -14,7 +14,6 @@ from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.status import Standing
 from lumen_etl.store.tables import CHANGES, EVENTS, RAW_TABLES, TableSpec
-from lumen_etl.store.views import view_name
 
 
 def prune(connection: Connection, floor: int, segment_ledgers: int, tables: Collection[str] = ()) -> None:
@@ -40,6 +39,7 @@ def prune(connection: Connection, floor: int, segment_ledgers: int, tables: Coll
 def _prune_segment(connection: Connection, segment: int, floor: int, tables: Collection[str], *, whole: bool) -> None:
     with connection.transaction():
         connection.execute("select pg_advisory_xact_lock(%s, %s)", [Lock.SEGMENT.value, segment])
+        _spare_unmerged(connection, Span(segment, floor - 1))
         doomed, losses = [], {}
         for spec in declared_tables(connection).values():
             for name in segments.attached(connection, spec.name, segment):
@@ -54,6 +54,7 @@ def _prune_segment(connection: Connection, segment: int, floor: int, tables: Col
                     connection, spec.name, segment, everything, None if whole else name
                 )
         lock_for_transaction(connection, Lock.PUBLISH)
+        _spare_unmerged(connection, Span(segment, floor - 1))  # A latest table may have been declared meanwhile.
         lost = losses.get(EVENTS.name, {})
         summaries.update_contracts(connection, lost)
         connection.execute("update lumen.progress set events_stored = events_stored + %s", [sum(lost.values())])
@@ -61,6 +62,12 @@ def _prune_segment(connection: Connection, segment: int, floor: int, tables: Col
         if doomed:
             connection.execute(segments.BRIEF_LOCK_WAIT)
             connection.execute(sql.SQL("drop table {}").format(sql.SQL(", ").join(doomed)))
+
+
+def _spare_unmerged(connection: Connection, span: Span) -> None:
+    """Rolls the transaction back, leaving the span for a later round, if a latest table has yet to merge any of it."""
+    if latest.is_queued(connection, latest.all_followers(declared_tables(connection).values()), span):
+        raise Rollback
 
 
 def _forget(connection: Connection, floor: int, tables: Collection[str], since: int = 0) -> None:
@@ -117,7 +124,7 @@ def erase(connection: Connection) -> None:
         connection.execute(
             """truncate lumen.coverage, lumen.wanted, lumen.skipped, lumen.pruned, lumen.summaries, lumen.contracts,
                lumen.locators, lumen.sightings, lumen.versions, lumen.instances, lumen.unsorted_changes,
-               lumen.locator_checksums"""
+               lumen.locator_checksums, lumen.unmerged"""
         )
         for spec in declared:
             rewinds.record(connection, rewinds.Rewind(spec.name))
@@ -134,24 +141,6 @@ def erase(connection: Connection) -> None:
             """update lumen.progress set last_ledger = null, chain_tip = null, advanced_at = null, follower_next = null,
                events_stored = 0"""
         )
-
-
-def drop_table(connection: Connection, spec: TableSpec) -> None:
-    """Removes a plugin's table and all record of it. Safe to run again after a crash."""
-    with connection.transaction():
-        lock_for_transaction(connection, Lock.PUBLISH)
-        connection.execute(sql.SQL("drop view if exists {}").format(view_name(connection, spec.name)))
-        for table in ("coverage", "skipped", "pruned", "summaries"):
-            statement = sql.SQL("delete from {} where table_name = %s").format(sql.Identifier("lumen", table))
-            connection.execute(statement, [spec.name])
-        connection.execute("delete from lumen.locators where lookup = any(%s)", [locators.lookups_of(spec)])
-        rewinds.record(connection, rewinds.Rewind(spec.name))
-        progress.record_change(connection)
-    _drop_segments(connection, spec)
-    with connection.transaction():
-        connection.execute(sql.SQL("drop table {}").format(physical(spec.name)))
-        connection.execute("delete from lumen.tables where name = %s", [spec.name])
-        progress.record_change(connection)
 
 
 def _drop_segments(connection: Connection, spec: TableSpec) -> None:

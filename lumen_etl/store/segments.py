@@ -6,7 +6,7 @@ from collections.abc import Collection
 from psycopg import sql
 
 from lumen_etl.store.database import Connection, Lock, scalar
-from lumen_etl.store.ddl import physical
+from lumen_etl.store.ddl import own_indexes, physical
 from lumen_etl.store.tables import TableSpec
 
 # Dropping a segment locks its whole table, and readers queue behind a drop that waits, so it gives up soon.
@@ -41,6 +41,19 @@ def attached(connection: Connection, table: str, segment: int | None = None) -> 
         [prefix, prefix + "z"],
     )
     return [name for (name,) in rows]
+
+
+def with_segments(connection: Connection, tables: Collection[str]) -> list[str]:
+    return [name for table in tables for name in (table, *attached(connection, table))]
+
+
+def compare_indexes(connection: Connection, name: str, spec: TableSpec) -> tuple[bool, bool]:
+    """Whether a segment has the table's present unique key, and whether it has exactly its present indexes."""
+    if has_layout(name, spec):
+        return True, True
+    wanted, present = [tuple(dict.fromkeys(columns)) for columns in indexes(spec)], own_indexes(connection, name)
+    has_key = [index.columns for index in present if index.is_unique] == wanted[:1]
+    return has_key, has_key and {index.columns for index in present} == set(wanted)
 
 
 def without_indexes(

@@ -1,5 +1,6 @@
 """How one table's new rows take the place of the old ones: as the segment itself, or merged into it."""
 
+import secrets
 from typing import Any
 
 import psycopg
@@ -14,6 +15,7 @@ from lumen_etl.store.ddl import all_columns, index_statements, physical
 from lumen_etl.store.loading import NewRows, blaming
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.tables import TableSpec
+from lumen_etl.store.user_objects import user_indexes
 
 # Changing a row of an indexed table costs about as much as copying and indexing this many in bulk.
 _BULK_ADVANTAGE = 4
@@ -33,10 +35,16 @@ class Replacement:
         self._connection, self._segment, self._scope, self._new = new.connection, segment, scope, new
         self._place = connection, spec.name, segment.first
         self._old = next(iter(segments.attached(*self._place)), None)
-        self.can_merge = self._old is not None and segments.has_layout(self._old, spec)
+        has_key, self._is_indexed = (
+            segments.compare_indexes(connection, self._old, spec) if self._old else (False, False)
+        )
 
         coverage = read_coverage(connection, spec.name, scope.span)
         overlaps = bool(self._old and (coverage.entries or distrust))  # Sound rows are only where there is coverage.
+        self.overlaps = overlaps
+        # A segment from before an index gains it when its rows are rebuilt. Copying it for the sake of a few new
+        # ledgers would hold up the follower.
+        self.can_merge = has_key and (self._is_indexed or not overlaps)
         old_summary = summaries.enclosed(*self._place, scope) if overlaps and not distrust else None
         self._replaced = sum(row[3] for row in old_summary) if old_summary else self._count() if overlaps else 0
         changes = new.count + self._replaced
@@ -60,7 +68,7 @@ class Replacement:
 
         if self.replaces_segment:
             self._run("insert into {new} ({columns}) select {columns} from {old} where not {scope}")
-            if not self.can_merge:
+            if not self._is_indexed:
                 # The rows that stay may be from before an index, and a segment of this layout must have its locators.
                 staying = sql.SQL("not {}").format(scope.condition)
                 for entries in locator_audit.entries_of_rows(self._connection, spec, new.table, staying, segment.first):
@@ -69,6 +77,8 @@ class Replacement:
         self._replaces_all = bool(self._replaced) and self._survivors <= 0 and not self._has_survivors()
         if self.swap:
             self._run("analyze {new}")
+        found = user_indexes(connection, spec.name, self._old) if self.swap else []
+        self._user_indexes = {f"{spec.name}$copy${secrets.token_hex(8)}": index for index in found}
         self._connection = connection  # What follows is published together.
 
     def _run(self, statement: str) -> psycopg.Cursor[tuple[Any, ...]]:
@@ -101,7 +111,17 @@ class Replacement:
     def index_statements(self) -> list[sql.Composed]:
         indexes = segments.indexes(self.spec) if self.swap else []
         # A large write mostly completes its segment, so room for later rows would be wasted.
-        return index_statements(self._new.table, indexes, packed=self.rows_to_index >= _MIN_ROWS_TO_SWAP)
+        ours = index_statements(self._new.table, indexes, packed=self.rows_to_index >= _MIN_ROWS_TO_SWAP)
+        # ATTACH would otherwise build users' indexes itself, under the publish lock.
+        return ours + [
+            sql.SQL("create {} {} on {} {}").format(
+                sql.SQL("unique index" if index.is_unique else "index"),
+                sql.Identifier(name),
+                physical(self._new.table),
+                sql.SQL(index.definition),
+            )
+            for name, index in self._user_indexes.items()
+        ]
 
     @property
     def current_rows(self) -> str | None:
@@ -111,6 +131,11 @@ class Replacement:
     @property
     def replaces_segment(self) -> bool:
         return self.swap and self._old is not None
+
+    @property
+    def locked_by_swap(self) -> list[str]:
+        """The tables that replacing the segment locks exclusively."""
+        return [self.spec.name, self._old] if self.swap and self._old else []
 
     def apply(self) -> dict[str, int]:
         """The part of publishing that blocks nobody. Returns each contract's gain in rows."""
@@ -123,7 +148,7 @@ class Replacement:
             with blaming(self.spec):
                 self._run("insert into {old} ({columns}) select {columns} from {new} where {scope}")
             self._run("drop table {new}")
-        if not self._identical or not self.can_merge:
+        if not self._identical or not self._is_indexed:
             new.entries.store(self._connection, replace=self._replaces_all)
         if self._sums_agree:
             return dict.fromkeys(new.summary["contract_id"], 0)
@@ -136,3 +161,7 @@ class Replacement:
             self._run("drop table {old}")
         if self.swap:
             self._run("alter table {parent} attach partition {new} for values from ({first}) to ({end})")
+            for name, index in self._user_indexes.items():
+                if not index.is_partitioned:
+                    rename = sql.SQL("alter index {} rename to {}").format(physical(name), sql.Identifier(index.name))
+                    self._connection.execute(rename)

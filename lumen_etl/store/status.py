@@ -7,7 +7,15 @@ from typing import Literal, NamedTuple
 
 from lumen_etl.ranges import FIRST_LEDGER, Ranges, Span
 from lumen_etl.store.chain import protocol_notice
-from lumen_etl.store.coverage import ALL_LEDGERS, Coverage, read_coverage, split_into_scopes, to_multirange, to_ranges
+from lumen_etl.store.coverage import (
+    ALL_LEDGERS,
+    Coverage,
+    coverage_of,
+    read_coverage,
+    split_into_scopes,
+    to_multirange,
+    to_ranges,
+)
 from lumen_etl.store.database import Connection, Lock, lock_holders
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import EVERY_CONTRACT, Scope
@@ -101,7 +109,7 @@ class Standing:
         if ahead and not lock_holders(connection, Lock.FOLLOWER):
             ahead = Ranges()
         raw_coverage = read_coverage(connection, spec.raw_table, within) if raw_skips else Coverage([])
-        coverage = read_coverage(connection, name, within)
+        coverage = coverage_of(connection, spec, within)
         return cls(spec, coverage, wanted, extent, floor, ahead, own_skips, raw_skips, raw_coverage)
 
     def _current(self, contract: str) -> Ranges:

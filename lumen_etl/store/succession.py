@@ -13,6 +13,8 @@ def check_succession(spec: TableSpec, old: TableSpec, *, is_claimed: bool) -> No
 
     Settings and edits have no such order. So they replace the database's only where the process claims the table.
     """
+    if old.is_dropped:
+        raise PluginError(f"{spec.name} is being dropped; if that was interrupted, run `lumen-etl plugins drop` again")
     if old.latest_of != spec.latest_of:
         raise PluginError(f"the database has another kind of table named {spec.name}; choose a new name")
     remedy = f"restart with the current plugin, or raise its version to {old.version + 1}"

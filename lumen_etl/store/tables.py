@@ -100,6 +100,8 @@ class TableSpec:
     """The name of each function that its rows depend on, with a digest of its code."""
     last_change: str = field(default="", compare=False)
     """Why rows of the version before this one are stale."""
+    is_dropped: bool = False
+    """`plugins drop` has begun to remove it."""
 
     @property
     def code_version(self) -> str:

@@ -1,11 +1,11 @@
 """Writes a scope of one segment to several tables, all or nothing.
 
 Rows load into new, unindexed tables, with no lock held. A second transaction then publishes them together with
-their coverage: as the segment itself if they are many, or merged into it if they are few.
+their coverage: as the segment itself if they are many, or merged into it if they are few. Latest tables take a
+few new rows in that transaction too, and have all others queued.
 """
 
 import itertools
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,8 +20,8 @@ from lumen_etl.contracts.spec import Code
 from lumen_etl.contracts.timeline import Sighting
 from lumen_etl.errors import StoreError
 from lumen_etl.headers import Header
-from lumen_etl.ranges import Span
-from lumen_etl.store import chain, executables, latest, progress, rewinds, segments, specs, summaries
+from lumen_etl.ranges import LAST_LEDGER, Span
+from lumen_etl.store import chain, executables, latest, progress, rewinds, specs, summaries
 from lumen_etl.store.comparison import Outcome
 from lumen_etl.store.coverage import OUTDATED, read_coverage, record_coverage, watched_ledgers
 from lumen_etl.store.database import Connection, Database, Lock, lock_for_transaction
@@ -31,14 +31,17 @@ from lumen_etl.store.loading import EncodedRows, NewRows, RejectedRowsError, bla
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.staging import Replacement
+from lumen_etl.store.table_locks import SHORT_LOCK_TIMEOUT, TableBusyError, lasting_lock_holders
 from lumen_etl.store.tables import EVENTS, RAW_TABLES, TableSpec
+from lumen_etl.store.user_objects import dependents
 
 PLUGIN_SOURCE = "plugin"
 _ROWS_WORTH_A_CONNECTION = 50_000
 _MAX_INDEX_BUILDERS = 6
-_SWAP_ATTEMPTS = 3
+_SWAP_ATTEMPTS = 5
+_MAX_ROWS_MERGED_AT_ONCE = 5_000
 # A sort that stays in the processor's cache, and then merges, beats one that fills memory.
-_SESSION = """
+SESSION_SETTINGS = """
 set maintenance_work_mem = '16MB'; set work_mem = '64MB'; set default_statistics_target = 10; set jit = off;
 set statement_timeout = 0; set lock_timeout = 0; set idle_in_transaction_session_timeout = 0;
 set default_transaction_isolation = 'read committed'
@@ -67,7 +70,7 @@ class SegmentWriter:
         self._published = False
 
     def __enter__(self) -> Self:
-        self._connection.execute(_SESSION)
+        self._connection.execute(SESSION_SETTINGS)
         self._last_rewind = rewinds.generation(self._connection)
         self._connection.execute("begin")
         return self
@@ -82,7 +85,7 @@ class SegmentWriter:
 
     def _connect(self) -> Connection:
         connection = self._database.connect()
-        connection.execute(_SESSION)
+        connection.execute(SESSION_SETTINGS)
         return connection
 
     def add_code(self, sightings: executables.Sightings, codes: Iterable[Code]) -> None:
@@ -122,13 +125,32 @@ class SegmentWriter:
                     self._commit(scope, source, outcomes, builds)
                     break
                 except errors.LockNotAvailable:
-                    time.sleep(min(0.2 * attempt, 5))
-                if attempt == _SWAP_ATTEMPTS:
-                    # A long query is reading the table. Merging is slower, but waits for nobody.
-                    for table in self._tables.values():
-                        table.swap &= not table.can_merge
+                    self._yield_to_readers(is_last_attempt=attempt >= _SWAP_ATTEMPTS)
+                except errors.DependentObjectsStillExist as error:
+                    self._keep_segments_in_use(error)
         self._published = True
         return outcomes
+
+    def _yield_to_readers(self, *, is_last_attempt: bool) -> None:
+        """Merging is slower than a swap, but waits for nobody. A table that cannot be merged fails the write, which
+        frees the segment for the writers of other tables."""
+        for table in self._tables.values():
+            if not (relations := table.locked_by_swap):
+                continue
+            if (holders := lasting_lock_holders(self._connection, relations)) or is_last_attempt:
+                if not table.can_merge:
+                    raise TableBusyError(table.spec.name, relations, holders)
+                table.swap = False
+
+    def _keep_segments_in_use(self, error: errors.DependentObjectsStillExist) -> None:
+        """A segment cannot be dropped while a user's view selects from it directly."""
+        found = {table: dependents(self._connection, table.locked_by_swap[1:]) for table in self._tables.values()}
+        if not any(found.values()):
+            raise error
+        for table, users in found.items():
+            if users and not table.can_merge:
+                raise RejectedRowsError(table.spec.name, f"a segment must be replaced, and {', '.join(users)} uses it")
+            table.swap &= not users
 
     @contextmanager
     def _indexing(self) -> Iterator[list[Future[None]]]:
@@ -172,8 +194,9 @@ class SegmentWriter:
             gains = {name: table.apply() for name, table in self._tables.items()}
             for build in builds:
                 build.result()
+            updated = self._update_latest_tables(scope)
             lock_for_transaction(connection, Lock.PUBLISH)
-            declared = declared_tables(connection)
+            declared = {name: spec for name, spec in declared_tables(connection).items() if not spec.is_dropped}
             if self._headers:
                 chain.check(connection, self._headers)
                 chain.record(connection, self._headers)
@@ -182,10 +205,13 @@ class SegmentWriter:
                 progress.record_write(connection, scope.span.last, written, gained)
                 enrichment = EnrichmentWatch(connection, self._sightings, self._codes.values(), scope)
             for name, table in self._tables.items():
+                if name not in declared:
+                    raise RejectedRowsError(name, "it has been dropped")
                 if declared[name].code_version != table.spec.code_version:
                     raise RejectedRowsError(name, f"another process moved it to version {declared[name].code_version}")
                 origin = source if source and table.spec in RAW_TABLES else PLUGIN_SOURCE
-                self._record_table(table, scope, origin, declared.values())
+                self._record_table(table, scope, origin)
+                self._record_latest_tables(table, scope, declared.values(), updated)
             if any(outcomes[spec.name].changed_at for spec in RAW_TABLES if spec.name in outcomes):
                 for name in declared.keys() - outcomes.keys() - {spec.name for spec in RAW_TABLES}:
                     for held in list(read_coverage(connection, name, scope.span).scopes(scope)):
@@ -195,12 +221,12 @@ class SegmentWriter:
                 enrichment.record_rewinds()
             progress.record_change(connection)
             if any(table.replaces_segment for table in self._tables.values()):
-                connection.execute(segments.BRIEF_LOCK_WAIT)
+                connection.execute(SHORT_LOCK_TIMEOUT)
             for table in self._tables.values():
                 table.attach()
 
-    def _record_table(self, table: Replacement, scope: Scope, origin: str, declared: Collection[TableSpec]) -> None:
-        """Records one table's coverage, tells its readers what changed behind them, and updates its latest tables."""
+    def _record_table(self, table: Replacement, scope: Scope, origin: str) -> None:
+        """Records one table's coverage, and tells its readers what changed behind them."""
         connection, spec, outcome = self._connection, table.spec, table.outcome
         if outcome.rewind:
             rewinds.record(connection, outcome.rewind)
@@ -209,11 +235,34 @@ class SegmentWriter:
             rewinds.record_late_rows(connection, spec, scope, Span(min(firsts), max(lasts)), contracts)
         record_coverage(connection, spec.name, scope, spec.code_version, origin)
         end_skips(connection, spec, scope.span)
-        for follower in latest.followers(declared, spec):
-            with blaming(spec):
-                latest.update(connection, follower, scope, self.segment.first, table.current_rows)
-            if outcome.rewind or (outcome.rows and not outcome.redone):
-                rewinds.record_listing(connection, follower, scope, declared)
+
+    def _update_latest_tables(self, scope: Scope) -> set[TableSpec]:
+        """Returns those that now have the write's rows: a few, of ledgers that are new to them."""
+        connection, updated = self._connection, set()
+        for spec in latest.all_followers(declared_tables(connection).values()):
+            table = self._tables.get(spec.latest_of or spec.name)
+            if not table or table.spec.shape != spec.shape or table.outcome.rows > _MAX_ROWS_MERGED_AT_ONCE:
+                continue
+            if not table.overlaps and not latest.has_rows(connection, spec, scope):
+                if table.outcome.rows and table.current_rows:
+                    latest.lock_rows(connection, spec)
+                    with blaming(table.spec):
+                        latest.offer(connection, spec, latest.newest_rows(spec, table.current_rows, scope.condition))
+                updated.add(spec)
+        return updated
+
+    def _record_latest_tables(
+        self, table: Replacement, scope: Scope, declared: Collection[TableSpec], updated: Collection[TableSpec]
+    ) -> None:
+        connection, outcome = self._connection, table.outcome
+        has_news = bool(outcome.rewind or (outcome.rows and not outcome.redone))
+        for spec in latest.followers(declared, table.spec):
+            # While later ledgers are queued, a row of theirs that is about to go may have outranked one of ours.
+            onwards = Span(scope.span.first, LAST_LEDGER)
+            if spec not in updated or (outcome.rows and latest.is_queued(connection, [spec], onwards)):
+                latest.enqueue(connection, spec, [scope], rewinds_lookups=has_news)
+            elif has_news:
+                rewinds.record_listing(connection, spec, scope, declared)
 
     def _record_code(self, scope: Scope, emitters: Iterable[str]) -> None:
         specs.record_specs(self._connection, self._codes.values())
