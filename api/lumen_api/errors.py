@@ -12,6 +12,7 @@ from werkzeug.exceptions import HTTPException
 
 from lumen_api.replies import reply
 from lumen_etl.errors import ArgumentError
+from lumen_etl.store.fetching import TooLargeError
 from lumen_etl.store.paging import TooSlowError
 
 _log = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ def explained(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
-        case ArgumentError() | TooSlowError():
+        case ArgumentError() | TooSlowError() | TooLargeError():
             return BadRequestError(str(error))
         case ValidationError():
             problem = error.errors()[0]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
-from graphql import GraphQLResolveInfo, get_named_type, is_leaf_type
+from graphql import GraphQLError, GraphQLResolveInfo, get_named_type, is_leaf_type, is_non_null_type
 
 from lumen_api.replies import Row
 
@@ -21,6 +21,8 @@ class ReplyMeter:
 
     def resolve(self, inner: Callable[..., Any], parent: Any, info: GraphQLResolveInfo, /, **arguments: Any) -> Any:
         if self._bytes > MAX_REPLY_BYTES:
+            if is_non_null_type(info.return_type):
+                raise GraphQLError("the reply is too large")
             return None
         value = inner(parent, info, **arguments)
         self._bytes += len(str(info.path.key)) + _PUNCTUATION_BYTES

@@ -20,6 +20,7 @@ from lumen_api.parameters import Filtered, Paging, Parameters, checked_contract,
 from lumen_api.queries import calls, events, interfaces, stats, storage, tables
 from lumen_api.reader import Reader
 from lumen_api.replies import Listing, Row
+from lumen_api.shares import TURNS
 from lumen_etl import __version__
 from lumen_etl.store.tables import TableSpec
 
@@ -213,6 +214,7 @@ def _answer(backend: Backend, name: str, arguments: Row) -> types.CallToolResult
 
 def serve_mcp(backend: Backend) -> None:
     """Until standard input ends."""
+    turns = anyio.CapacityLimiter(TURNS)  # However many calls arrive at once, only so many replies are being built.
 
     async def list_tools(*_: Any) -> types.ListToolsResult:
         read_only = types.ToolAnnotations(read_only_hint=True)
@@ -230,7 +232,7 @@ def serve_mcp(backend: Backend) -> None:
         )
 
     async def call_tool(_: Any, request: types.CallToolRequestParams) -> types.CallToolResult:
-        return await anyio.to_thread.run_sync(_answer, backend, request.name, request.arguments or {})
+        return await anyio.to_thread.run_sync(_answer, backend, request.name, request.arguments or {}, limiter=turns)
 
     async def run() -> None:
         server: Server[Any] = Server("lumen-etl", version=__version__, on_list_tools=list_tools, on_call_tool=call_tool)

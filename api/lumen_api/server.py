@@ -1,8 +1,10 @@
 """Serves the API with Granian."""
 
+import ctypes
 import gc
 import logging
 import os
+import platform
 import signal
 import socket
 import sys
@@ -21,10 +23,19 @@ from lumen_etl.errors import ConfigError, LumenError
 from lumen_etl.settings import Settings, host_and_port
 from lumen_etl.store.database import Database
 
+_M_ARENA_MAX = -8  # From glibc's malloc.h.
+
+
+def _share_one_heap() -> None:
+    """glibc gives threads separate heaps, and each would keep the memory of the largest reply that it ever built."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
 
 def _load(settings: Settings, database: Database, failure: Path) -> Any:
     from lumen_api.app import create_app  # prometheus_client reads its folder from the environment on import.
 
+    _share_one_heap()
     try:
         app = create_app(settings, database)
     except LumenError as error:  # Another worker would only fail in the same way.

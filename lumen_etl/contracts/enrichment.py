@@ -36,7 +36,9 @@ class Emitted:
 
 
 def enrich(interface: Interface, event: Emitted) -> Enriched | None:
-    leading = tuple([t if tag in _TEXTS else None for t, tag in zip(event.topics[:2], event.topic_tags, strict=False)])
+    # A declared topic is a Symbol, so more than 32 characters cannot match, and would only swell the cache.
+    first_topics = zip(event.topics[:2], event.topic_tags, strict=False)
+    leading = tuple([topic if tag in _TEXTS and len(topic) <= 32 else None for topic, tag in first_topics])
     candidates = _candidates(interface, leading, event.topic_tags, event.value_tag)
     if not candidates:
         return None

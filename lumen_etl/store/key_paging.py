@@ -14,6 +14,7 @@ from lumen_etl.errors import ArgumentError
 from lumen_etl.store import paging
 from lumen_etl.store.coverage import ALL_LEDGERS
 from lumen_etl.store.database import Connection
+from lumen_etl.store.fetching import RowBuffer
 from lumen_etl.store.instance_rows import readable_rows
 from lumen_etl.store.selection import Condition, Row, Selection, all_of
 from lumen_etl.store.tables import SQL_TYPES, Kind, TableSpec
@@ -69,21 +70,23 @@ class KeyPager:
         """A filter that matches seldom can end the page early, after SCAN_SECS, with a place to resume after."""
         if self.selection.span.size < 1:
             return KeyPage([], None)
-        rows: list[Row] = []
-        wanted, started = offset + limit + 1, time.monotonic()
+        page = RowBuffer(skipped=offset, can_stop=may_stop_early)
+        rows, wanted, started = page.rows, offset + limit + 1, time.monotonic()
         step = 2 * wanted
         while True:
-            found = self._read(columns, after, step, wanted - len(rows))
-            rows += (row[:-2] for row in found if row[-2])
-            if len(rows) >= wanted:
-                return KeyPage(rows[offset : offset + limit], rows[offset + limit - 1][-1])
-            if not found or found[-1][-1] < step:
+            batch = self._read(columns, after, step, wanted - len(rows))
+            found = batch.rows
+            page.add([row[:-2] for row in found if row[-2]])
+            if len(rows) >= wanted or page.is_full:
+                end = offset + page.fitting(limit)
+                return KeyPage(rows[offset:end], rows[end - 1][-1])
+            if not found or (found[-1][-1] < step and not batch.is_full):
                 return KeyPage(rows[offset:], None)
             after, step = found[-1][-3], min(4 * step, _MAX_ROWS_PER_STEP)
             if paging.should_stop(started, can_stop=may_stop_early and len(rows) >= offset):
                 return KeyPage(rows[offset:], after)
 
-    def _read(self, columns: str, after: SortValues | None, step: int, count: int) -> list[Row]:
+    def _read(self, columns: str, after: SortValues | None, step: int, count: int) -> RowBuffer:
         """Looks at the next `step` rows that the indexes find. It gives those that match, and the last one in any
         case, each followed by its SortValues, whether it matches, and its number in the step."""
         spec = self.selection.spec
@@ -98,8 +101,9 @@ class KeyPager:
                           from {source} as {name} where {scope.sql} order by {order} limit {step:d}) as {name}
                     where {test.sql} or "row number" = {step:d} order by {order} limit {count:d}"""
         try:
-            parameters = [*test.parameters, *scope.parameters, *test.parameters]
-            return self.connection.execute(query, parameters, binary=True).fetchall()
+            found = RowBuffer()
+            found.fetch(self.connection, query, [*test.parameters, *scope.parameters, *test.parameters])
+            return found
         except DataError:
             if after is None:
                 raise

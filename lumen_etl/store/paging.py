@@ -11,6 +11,7 @@ from lumen_etl.errors import LumenError
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import locators, segments
 from lumen_etl.store.database import Connection, scalar
+from lumen_etl.store.fetching import RowBuffer
 from lumen_etl.store.selection import Row, all_of
 from lumen_etl.store.selection import Selection as Selection
 from lumen_etl.store.tables import TableSpec
@@ -96,29 +97,32 @@ class Pager:
         if before:
             span = Span(span.first, min(span.last, before.ledger - (not before.position and not served)))
         wanted, started = served + offset + limit + 1, time.monotonic()
-        rows: list[Row] = []
-        stopped = None
+        page, stopped = RowBuffer(skipped=offset, served=served, can_stop=may_stop_early), None
+        rows = page.rows
         for window in self._windows(selection, span):
             reached: Place | None = before
             while True:
-                count = _ROWS_PER_SIFT if selection.sift else wanted - len(rows)
-                found = self._read(selection, columns, window, reached, count)
-                self.is_assumption_proved = bool(found)
-                rows += selection.sift(found) if selection.sift else found
-                reached = Place(*found[-1][:2]) if len(found) == count else None
-                if len(rows) < wanted and should_stop(started, can_stop=may_stop_early and len(rows) >= offset):
+                count, found = (_ROWS_PER_SIFT, RowBuffer()) if selection.sift else (wanted - len(rows), page)
+                earlier = len(found.rows)
+                self._read(found, selection, columns, window, reached, count)
+                self.is_assumption_proved = len(found.rows) > earlier
+                if selection.sift:
+                    page.add(selection.sift(found.rows))
+                reached = Place(*found.rows[-1][:2]) if len(found.rows) - earlier == count or found.is_full else None
+                is_done = len(rows) >= wanted or page.is_full
+                if not is_done and should_stop(started, can_stop=may_stop_early and len(rows) >= offset):
                     stopped = reached or (Place(window.lowest, 0) if window.lowest > span.first else None)
-                if stopped or not reached or len(rows) >= wanted:
+                if stopped or not reached or is_done:
                     break
-            if stopped or len(rows) >= wanted:
+            if stopped or is_done:
                 break
-        return cut_page(rows, before, served, offset, limit, stopped)
+        return cut_page(rows, before, served, offset, page.fitting(limit), stopped)
 
     def _read(
-        self, selection: Selection, columns: str, window: "_Window", before: Place | None, count: int
-    ) -> list[Row]:
+        self, into: RowBuffer, selection: Selection, columns: str, window: "_Window", before: Place | None, count: int
+    ) -> None:
         if not window.condition:
-            return []
+            return
         conditions, parameters = [window.condition], [*window.parameters]
         if window.order and not window.table:  # Partitions are pruned only by plain bounds.
             conditions.append("ledger between %s and %s")
@@ -141,11 +145,11 @@ class Pager:
                     where {" and ".join(conditions)} order by {order} limit {count:d}"""
         try:
             # A prepared statement keeps its plan. One for the whole table would lock every segment each time.
-            return self.connection.execute(query, parameters, binary=True, prepare=bool(window.table)).fetchall()
+            into.fetch(self.connection, query, parameters, count=count, prepare=bool(window.table))
         except UndefinedTable:
             if window.table is None:
                 raise
-            return self._read(selection, columns, window._replace(table=None), before, count)  # It has been replaced.
+            self._read(into, selection, columns, window._replace(table=None), before, count)  # It has been replaced.
 
     def _windows(self, selection: Selection, span: Span) -> Iterator["_Window"]:
         required = [term for term in selection.terms if len(term) <= _MAX_KEYS]

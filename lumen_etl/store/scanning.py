@@ -9,6 +9,7 @@ from lumen_etl.positions import LAST_POSITION
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import locators
 from lumen_etl.store.database import Connection
+from lumen_etl.store.fetching import RowBuffer
 from lumen_etl.store.paging import Page, Place, cut_page, served_at, should_stop
 from lumen_etl.store.selection import Row, Selection, all_of, any_of
 from lumen_etl.store.tables import TableSpec
@@ -24,6 +25,8 @@ class Step(NamedTuple):
     rows: list[Row]
     through: int
     """No row of this ledger or an earlier one is still to come."""
+    size: int = 0
+    """The bytes in the rows."""
 
 
 @dataclass(frozen=True)
@@ -139,13 +142,12 @@ class Scan:
                     offset %s limit %s"""
         passed = 0
         while True:
-            rows = self.connection.execute(
-                query, [*parameters, place[0], *place, passed, count], binary=True
-            ).fetchall()
-            if len(rows) < count:
-                yield Step(rows, ledgers[-1])
+            found = RowBuffer()
+            found.fetch(self.connection, query, [*parameters, place[0], *place, passed, count])
+            if len(rows := found.rows) < count and not found.is_full:
+                yield Step(rows, ledgers[-1], found.size)
                 return
-            yield Step(rows, rows[-1][0] - 1)
+            yield Step(rows, rows[-1][0] - 1, found.size)
             last = rows[-1][0], rows[-1][1]
             place, passed = last, sum(row[:2] == last for row in rows) + passed * (last == place)
 
@@ -160,13 +162,14 @@ def oldest_first(
         following = (after.ledger, after.position + 1) if after.position < LAST_POSITION else (after.ledger + 1, 0)
         first, position = max((first, position), after[:2] if served else following)
     span, wanted, started = Span(first, selection.span.last), served + offset + limit + 1, time.monotonic()
-    rows: list[Row] = []
+    page = RowBuffer(skipped=offset, served=served, can_stop=may_stop_early)
+    rows = page.rows
     for step in scan.steps(span, position, _ROWS_PER_SIFT if selection.sift else wanted):
-        rows += selection.sift(step.rows) if selection.sift else step.rows
-        if len(rows) >= wanted:
+        page.add(selection.sift(step.rows) if selection.sift else step.rows)
+        if len(rows) >= wanted or page.is_full:
             break
         finished = [row for row in rows if row[0] <= step.through]
         can_stop = may_stop_early and len(finished) >= offset and span.first <= step.through
         if step.through < span.last and should_stop(started, can_stop=can_stop):
             return cut_page(finished, after, served, offset, limit, Place(step.through, LAST_POSITION))
-    return cut_page(rows, after, served, offset, limit, None)
+    return cut_page(rows, after, served, offset, page.fitting(limit), None)

@@ -14,6 +14,7 @@ from lumen_api.reader import Reader
 from lumen_api.replies import Row
 from lumen_etl.cursors import Cursor, row_ids
 from lumen_etl.ranges import Span
+from lumen_etl.store.fetching import MAX_LIST_BYTES, MAX_PAGE_BYTES
 from lumen_etl.store.frontier import Frontier
 from lumen_etl.store.paging import SCAN_SECS
 from lumen_etl.store.scanning import Scan
@@ -24,6 +25,7 @@ Placed = tuple[int, int, Row]  # With its ledger and position.
 
 SHARED_LEDGERS = 8
 _MAX_SHARED_ROWS = 20_000
+_MEMORY_PER_BYTE = 3  # A row takes this much more room as Python objects than as it was fetched.
 _LEAST_ROWS_PER_STEP, _MOST_ROWS_PER_STEP = 100, 2_000
 
 
@@ -34,8 +36,8 @@ class OvertakenError(Exception):
 def matching(
     reader: Reader, frontier: Frontier, filters: Sequence[Filter], cursor: Cursor, last: int, count: int
 ) -> tuple[list[Placed], int]:
-    """The rows from the cursor's position, until there are `count` or time is up, and the last ledger finished.
-    The caller may change them."""
+    """The rows from the cursor's position, until there are `count` or time or room is up, and the last ledger
+    finished. The caller may change them."""
     spec, span, searches = filters[0].spec, Span(cursor.ledger, last), [own.search for own in filters]
     if last == frontier.newest and span.size <= SHARED_LEDGERS and (shared := _shared(reader, frontier, spec, span)):
         contracts = (
@@ -46,13 +48,15 @@ def matching(
         return _sifted(filters, [placed for _, placed in near if placed[:2] >= start], copy=True), last
     found: list[Placed] = []
     deadline, through = time.monotonic() + min(SCAN_SECS, reader.patience), span.first - 1
-    size = min(max(count, _LEAST_ROWS_PER_STEP), _MOST_ROWS_PER_STEP)
+    size, room = min(max(count, _LEAST_ROWS_PER_STEP), _MOST_ROWS_PER_STEP), MAX_PAGE_BYTES
     for step in _scan(reader, spec, [own.selection(reader.connection) for own in filters]).steps(
         span, cursor.position, size
     ):
-        found += _sifted(filters, _spelled(reader, spec, step.rows), copy=False)
+        kept = _sifted(filters, _spelled(reader, spec, step.rows), copy=False)
         through = step.through
-        if len(found) >= count or (through >= span.first and time.monotonic() > deadline):
+        room -= step.size * len(kept) // (len(step.rows) or 1)
+        found += kept
+        if len(found) >= count or (through >= span.first and (room < 0 or time.monotonic() > deadline)):
             break
     if not frontier.still_holds(reader.connection, spec.name, span):
         raise OvertakenError
@@ -65,14 +69,17 @@ def _shared(reader: Reader, frontier: Frontier, spec: TableSpec, span: Span) -> 
 
     def read() -> dict[str | None, list[Any]]:
         found: list[Any] = []
+        size = 0
         for step in _scan(reader, spec, [Selection(spec)]).steps(span, 0, _MAX_SHARED_ROWS):
-            if len(found := found + step.rows) >= _MAX_SHARED_ROWS:
+            size += step.size
+            if len(found := found + step.rows) >= _MAX_SHARED_ROWS or size > MAX_LIST_BYTES:
                 return {}
         if not frontier.still_holds(reader.connection, spec.name, span):
             raise OvertakenError
         shared: dict[str | None, list[Any]] = defaultdict(list, {None: list(enumerate(_spelled(reader, spec, found)))})
         for entry in shared[None]:
             shared[entry[1][2]["contract_id"]].append(entry)
+        reader.count_remembered(_MEMORY_PER_BYTE * size)
         return shared
 
     # Keyed by the frontier, since a later one can cover more contracts in the same ledgers.

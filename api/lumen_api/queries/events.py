@@ -22,6 +22,7 @@ from lumen_etl.positions import format_id, parse_id
 from lumen_etl.ranges import Span
 from lumen_etl.store import locators
 from lumen_etl.store.coverage import ALL_LEDGERS
+from lumen_etl.store.fetching import fetch_whole
 from lumen_etl.store.selection import Selection
 from lumen_etl.store.tables import EVENTS
 from lumen_etl.xdr import tags
@@ -29,6 +30,7 @@ from lumen_etl.xdr import tags
 COLUMNS = """contract_id, topics, value, decoded_topics, decoded_value, event_type, ledger_closed_at,
              encode(tx_hash, 'hex'), event_name, in_successful_call, created_at"""
 _CONTRACT_FIELDS = ("contract_id", "event_count", "first_seen_ledger", "last_seen_ledger")
+_LONGEST_ASSET_EVENT = 128  # Its name and asset. Longer ones are no asset's, and would swell the cache of templates.
 _decode = msgspec.json.Decoder().decode
 
 
@@ -96,7 +98,7 @@ def _enriched(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Enriched
             continue
         asset = topics[-1] if name and topics[-1][3] == tags.STRING else b""
         enriched = None
-        if asset or name == "fee":
+        if (asset or name == "fee") and len(asset) + len(name) <= _LONGEST_ASSET_EVENT:
             template = asset_template(passphrase, contract, name, len(topics), asset, value[3])
             if template and len(texts := topics_json[1:-1].split(",")) == len(topics):
                 texts.append(value_json)
@@ -186,7 +188,8 @@ def contracts(reader: Reader, paging: ContractPaging | None) -> Listing:
     cursor = (
         "%(after)s" if order == "contract_id" else f"select {order} from lumen.contracts where contract_id = %(after)s"
     )
-    found = reader.connection.execute(
+    found = fetch_whole(
+        reader.connection,
         f"""select {", ".join(_CONTRACT_FIELDS)} from lumen.contracts
             where {f"({order}) > ({cursor})" if after else "true"} order by {order} limit %(limit)s""",
         {"after": after, "limit": limit and limit + 1},

@@ -1,8 +1,10 @@
 """Calls a contract by simulation. Importing this brings Numba and stellar-sdk, so it waits for the first call."""
 
+import hashlib
 import logging
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -31,8 +33,14 @@ from lumen_etl.xdr import render
 
 _log = logging.getLogger(__name__)
 _decode = msgspec.json.decode
-# Each answer is kept with its time to live.
-_answers: TLRUCache[Any, tuple[float, Row]] = TLRUCache(1000, lambda _, kept, now: now + kept[0], time.monotonic)
+_MAX_ANSWER_BYTES, _ENTRY_BYTES = 2_000_000, 1_000
+# Each answer is kept with its time to live. Sizes are of JSON, which takes several times as much once parsed.
+_answers: TLRUCache[Any, tuple[float, Row]] = TLRUCache(
+    _MAX_ANSWER_BYTES,
+    lambda _, kept, now: now + kept[0],
+    time.monotonic,
+    getsizeof=lambda kept: _ENTRY_BYTES + len(msgspec.json.encode(kept[1])),
+)
 _answers_lock = threading.Lock()
 _STORAGE = value().storage().json().alias("storage")
 
@@ -51,7 +59,8 @@ class _Invocation:
             backend.network, contract, function.name, arguments, request.source_account
         )
         # Any write ends an answer's use, whichever worker made it: a new ledger, or a refresh.
-        self.identity = backend, found.version.wasm_hash, self._envelope, backend.read(lambda reader: reader.revision)
+        digest = hashlib.sha256(self._envelope.encode()).digest()  # The arguments can be large.
+        self.identity = backend, found.version.wasm_hash, digest, backend.read(lambda reader: reader.revision)
 
     def run(self) -> tuple[Simulation, Row]:
         with self._backend.rpc() as rpc:
@@ -93,7 +102,7 @@ def call(backend: Backend, contract: str, request: Call) -> Row:
         kept = _answers.get(invocation.identity)
     if kept is None:
         kept = backend.settings.call_cache_ttl_secs, invocation.run()[1]
-        with _answers_lock:
+        with _answers_lock, suppress(ValueError):  # An answer can be too large to keep.
             _answers[invocation.identity] = kept
     return kept[1]
 

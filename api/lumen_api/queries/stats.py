@@ -12,10 +12,12 @@ from lumen_api.reader import Reader
 from lumen_api.replies import Listing
 from lumen_etl.ranges import Span
 from lumen_etl.store import chain
+from lumen_etl.store.fetching import fetch_whole
 from lumen_etl.store.paging import Selection
 from lumen_etl.store.tables import EVENTS
 
 MAX_SECS, MAX_BUCKETS = 3, 10_000
+_MAX_COUNTS = 100_000  # A contract can give each event a name of its own.
 _UNITS = {"1m": "minute", "1h": "hour", "1d": "day", "1w": "week", "1M": "month"}
 _WINDOWS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _LONGEST_WINDOW = timedelta(days=36_500)
@@ -55,11 +57,13 @@ def stats(reader: Reader, contract: str, filters: StatsFilters) -> Listing:
     selection.narrow(*chain.ledgers_between(reader.connection, filters.since, filters.until))
     buckets: dict[Any, Counter[str]] = defaultdict(Counter)
     deadline, span, next_to_ledger = time.monotonic() + MAX_SECS, selection.span, None
+    counts = 0
     for held in reader.pager.occupied(EVENTS.name, contract, span) if span.size > 0 else ():
-        if buckets and (time.monotonic() > deadline or len(buckets) >= MAX_BUCKETS):
+        if buckets and (time.monotonic() > deadline or len(buckets) >= MAX_BUCKETS or counts >= _MAX_COUNTS):
             span, next_to_ledger = Span(held.last + 1, span.last), held.last
             break
         for bucket, name, count in _count(reader, contract, held, filters):
+            counts += name not in buckets[bucket]
             buckets[bucket][name] += count
     rows = [
         {"bucket": str(bucket), "count": names.total(), **({"breakdown": dict(names)} if filters.group_by else {})}
@@ -81,5 +85,5 @@ def _count(reader: Reader, contract: str, span: Span, filters: StatsFilters) -> 
                  from lumen_rows.events where contract_id = %s and ledger between %s and %s group by 1, 2) as counted
                 join lumen.ledgers on sequence = ledger and sequence between %s and %s group by 1, 2"""
     return reader.remembered(
-        (query, contract, span), lambda: reader.connection.execute(query, [contract, *span, *span]).fetchall()
+        (query, contract, span), lambda: fetch_whole(reader.connection, query, [contract, *span, *span])
     )

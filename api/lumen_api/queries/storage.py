@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
+import msgspec
+
 from lumen_api.errors import BadRequestError, NotFoundError, NotIndexedError
 from lumen_api.filters import Filter
 from lumen_api.page_cursors import FirstPage, KeyCursor, format_cursor
@@ -19,6 +21,7 @@ from lumen_api.replies import Listing, Row
 from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import specs
 from lumen_etl.store.coverage import ALL_LEDGERS
+from lumen_etl.store.fetching import MAX_PAGE_BYTES
 from lumen_etl.store.key_paging import Order
 from lumen_etl.store.paging import SCAN_SECS
 from lumen_etl.store.selection import Selection
@@ -127,8 +130,9 @@ def _values(
     extent = latest_extent(reader, history.latest, selection.contracts, since=since, as_of=ledger)
     listing = latest.page(reader, selection, paging, history.layout, extent)
     rows, unknown, next_cursor, deadline = [], [], listing.next_cursor, time.monotonic() + SCAN_SECS
+    room = MAX_PAGE_BYTES
     for number, newest in enumerate(listing.rows):
-        if number and ledger is not None and time.monotonic() > deadline:
+        if number and ledger is not None and (room < 0 or time.monotonic() > deadline):
             next_cursor = listing.cursors()[number - 1]  # Each key is a search of its history, so the page ends here.
             break
         if isinstance(paging.after, KeyCursor) and _was_on(paging.after.first_page, history, newest):
@@ -143,6 +147,7 @@ def _values(
         else:
             if "deleted" not in vanished(versions[0]) and own.matches(versions[0]):
                 rows.append(versions[0] | {"as_of_ledger": as_of} | more(versions[0]))
+                room -= sum(len(value) for value in versions[0].values() if isinstance(value, msgspec.Raw))
     if unknown and not rows and not next_cursor and not paging.after:
         raise unknown[0][1]
     extent = replace(extent, is_complete=extent.is_complete and not unknown)
