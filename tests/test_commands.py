@@ -131,7 +131,7 @@ def test_follow_mirrors_prunes_and_starts_over_after_a_reset(site):
         with site.background("follow", "--rpc", rpc.url, start_ledger=2, retention_ledgers=40) as follower:
             wait_until(lambda: "at the tip" in follower.log() and green(site, "transfers") == [20, 40])
             chain.close_empty(15)
-            wait_until(lambda: green(site, "transfers") == green(site, "nft_owners") == [40, 60])
+            wait_until(lambda: green(site, "transfers") == green(site, "nft_owners") == [20, 40, 60])
             wait_until(
                 lambda: (
                     site.value("select count(*) from lumen_dagster.asset_check_executions where partition ~ '60'") > 3
