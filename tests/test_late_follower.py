@@ -8,6 +8,7 @@ from lumen_etl.client import ApiError, SqliteSink
 from lumen_etl.pipeline.plan import gap_jobs
 from lumen_etl.plugin import latest
 from lumen_etl.ranges import Ranges, Span
+from lumen_etl.store import pruning
 from lumen_etl.store.database import connect
 from lumen_etl.store.retention import Retention
 from lumen_etl.testing import Chain, DevRpc, account, contract, transaction, transfer, write, write_lake
@@ -88,6 +89,23 @@ def test_a_gap_outlives_retention_and_its_rows_still_reach_a_subscription(site, 
     assert (rows, notices) == (moves(40) + moves(20, 39), [("feed.skipped", 20, 39), ("feed.rewind", 20, 39)])
     enforce(site, LAST)
     assert (as_moves(site.rows("transfers")), site.standing("events").known) == (moves(60), Ranges([(60, LAST)]))
+
+
+def test_rows_that_arrive_as_retention_begins_wait_for_their_subscription(
+    site, hooks, receiver, moves_lake, monkeypatch
+):
+    hook, prune = hooks.create_webhook(f"{receiver.url}/a", **TRANSFERS), pruning.prune
+    site.load(moves_lake, 40, LAST)
+    with dispatching(site):
+        reached(hooks, hook, LAST + 1)
+
+    def after_a_backfill(*arguments, **options):
+        site.load(moves_lake, 20, 39)
+        prune(*arguments, **options)
+
+    monkeypatch.setattr(pruning, "prune", after_a_backfill)
+    enforce(site, LAST)
+    assert as_moves(site.rows("transfers")) == moves(20)
 
 
 @pytest.mark.parametrize("is_loaded", [True, False])

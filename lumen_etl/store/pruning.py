@@ -16,9 +16,12 @@ from lumen_etl.store.status import Standing
 from lumen_etl.store.tables import CHANGES, EVENTS, RAW_TABLES, TableSpec
 
 
-def prune(connection: Connection, floor: int, segment_ledgers: int, tables: Collection[str] = ()) -> None:
+def prune(
+    connection: Connection, floor: int, segment_ledgers: int, tables: Collection[str] = (), as_of: int | None = None
+) -> None:
     """Drops the ledgers below `floor`, oldest first. Latest tables keep their rows, and gaps stay wanted: those of
-    the raw tables, and those of the plugins' `tables`.
+    the raw tables, and those of the plugins' `tables`. It stops at rows that a rewind later than generation `as_of`
+    has brought, since no subscription has had its chance to take those.
 
     Raises LockNotAvailable if a long query is reading a table; what was done by then stays done.
     """
@@ -28,7 +31,11 @@ def prune(connection: Connection, floor: int, segment_ledgers: int, tables: Coll
     )
     for (segment,) in rows.fetchall():
         end = segment + segment_ledgers
-        _prune_segment(connection, segment, min(floor, end), tables, whole=end <= floor)
+        with connection.transaction():
+            connection.execute("select pg_advisory_xact_lock(%s, %s)", [Lock.SEGMENT.value, segment])
+            if as_of is not None and rewinds.any_below(connection, as_of, min(floor, end)):
+                return
+            _prune_segment(connection, segment, min(floor, end), tables, whole=end <= floor)
     with connection.transaction():
         lock_for_transaction(connection, Lock.PUBLISH)
         # Rows that a backfill committed meanwhile must keep their coverage until the next round.
@@ -38,7 +45,6 @@ def prune(connection: Connection, floor: int, segment_ledgers: int, tables: Coll
 
 def _prune_segment(connection: Connection, segment: int, floor: int, tables: Collection[str], *, whole: bool) -> None:
     with connection.transaction():
-        connection.execute("select pg_advisory_xact_lock(%s, %s)", [Lock.SEGMENT.value, segment])
         doomed, losses = [], {}
         for spec in declared_tables(connection).values():
             for name in segments.attached(connection, spec.name, segment):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lumen_etl.cursors import ANY_DATABASE, Cursor
 from lumen_etl.ranges import FIRST_LEDGER
-from lumen_etl.store import keys, pruning
+from lumen_etl.store import keys, pruning, rewinds
 from lumen_etl.store.database import Connection, scalar
 
 _SUBSCRIPTION_CURSORS = f"""
@@ -37,9 +37,10 @@ class Retention:
         """Raises LockNotAvailable if a long query is reading a table."""
         floor = self.floor(newest)
         if _has_work(connection, floor):
+            generation = rewinds.generation(connection)
             floor = self._wait_for_subscriptions(connection, floor) // self._step * self._step
             if _has_work(connection, floor):
-                pruning.prune(connection, floor, self.segment_ledgers, self.tables)
+                pruning.prune(connection, floor, self.segment_ledgers, self.tables, as_of=generation)
 
     def _wait_for_subscriptions(self, connection: Connection, floor: int) -> int:
         """Lowers the floor to the first ledger that a subscription within its grace period still needs."""

@@ -98,6 +98,11 @@ def generation(connection: Connection) -> int:
     return int(scalar(connection, "select coalesce(max(id), 0) from lumen.rewinds"))
 
 
+def any_below(connection: Connection, after: int, ledger: int) -> bool:
+    query = "select exists (select from lumen.rewinds where id > %s and ledger < %s)"
+    return bool(scalar(connection, query, [after, ledger]))
+
+
 def between(connection: Connection, after: int, through: int, tables: Collection[str]) -> list[Rewind]:
     query = """select table_name, ledger, last_ledger, contract_ids from lumen.rewinds
                where id > %s and id <= %s and table_name = any(%s)"""

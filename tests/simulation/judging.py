@@ -36,8 +36,9 @@ def differences(scenario, clean, site, sink, received, consumed_from):
     yield from _sink(clean, sink, consumed_from)
     for name, (terms, _) in WEBHOOKS.items():
         contracts, rows = terms.get("contract_ids"), expected[terms.get("table", "events")]
-        if received[name] != {summary(name, row) for row in rows if not contracts or row["contract_id"] in contracts}:
-            yield f"the webhooks of {name}"
+        sent = {summary(name, row) for row in rows if not contracts or row["contract_id"] in contracts}
+        if odd := sorted(received[name] ^ sent):
+            yield f"the webhooks of {name} ({len(odd)}, such as {odd[0][:40]})"
     if not scenario.retention:
         dumped = pl.read_parquet(site.folder / "dumps/transfers").to_dicts()
         if sorted(summary("transfers", row) for row in dumped) != sorted(
