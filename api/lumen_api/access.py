@@ -10,7 +10,7 @@ from flask import Flask, current_app, g, request
 
 from lumen_api import shares
 from lumen_api.backend import Backend
-from lumen_api.callers import Callers
+from lumen_api.callers import Caller, Callers
 from lumen_api.errors import BadRequestError, UnauthorizedError
 from lumen_api.limits import Limiter
 from lumen_api.shares import Shares, Ticket
@@ -51,20 +51,21 @@ class Gate:
         self._lock = threading.Lock()
 
     def admit(self, need: Need, *, is_counted: bool = True) -> None:
+        caller = self.caller()
         g.key = key = self.key_of(text) if (text := _offered_key()) is not None else None
-        self.ticket(key).take_turn()
-        if key is None and (text is not None or self._requires_key(need)):
+        self.ticket(caller, key).take_turn()
+        if key is None and (text is not None or self._requires_key(need, caller)):
             self.count_keyless()
             problem = "the API key is unknown, expired or revoked" if text is not None else "an API key is required"
             raise UnauthorizedError(problem, _CHALLENGE)
         if key and need != "nothing" and not key.allows(scope := "read" if need == "feed" else need):
             raise UnauthorizedError(f"this needs a key with the scope {scope}", _CHALLENGE)
         if is_counted:
-            self._spend(key, is_rpc=need == "rpc")
+            self._spend(caller, key, is_rpc=need == "rpc")
 
     def count_keyless(self) -> None:
         """Guessing at keys is limited like any request without one."""
-        self._spend(None, is_rpc=False)
+        self._spend(self.caller(), None, is_rpc=False)
 
     def admit_to_rpc(self) -> None:
         """Once for a request, even if its route did not expect to need RPC."""
@@ -79,27 +80,20 @@ class Gate:
 
     def become_stream(self) -> None:
         """Counts the request as a stream or a long poll from now on."""
-        self.ticket().become_stream(_STREAMS if g.get("key") or self.is_local() else _KEYLESS_STREAMS)
+        caller = self.caller()
+        self.ticket(caller).become_stream(_STREAMS if g.get("key") or caller.is_local else _KEYLESS_STREAMS)
 
-    def ticket(self, key: Key | None = None) -> Ticket:
+    def caller(self) -> Caller:
+        return self._callers.identify(request.environ)
+
+    def ticket(self, caller: Caller, key: Key | None = None, purpose: str = "requests") -> Ticket:
         """Returns the request's ticket. The first call decides whose share the request comes out of."""
         if ticket := shares.current_ticket():
             return ticket
         if key:
             return shares.hold(self._shares.admit(f"key {key.owner}", _REQUESTS))
-        # A load balancer's health checks can come from the same address as a flood of other requests.
-        return shares.hold(self._ticket_by_address("health" if request.blueprint == "probes" else "requests"))
-
-    def _ticket_by_address(self, purpose: str) -> Ticket:
-        if self.is_local():
-            return self._shares.admit(f"local {purpose} {self._address()}", _REQUESTS)
-        return self._shares.admit(f"{purpose} {self._address()}", _KEYLESS_REQUESTS if purpose != "keys" else _REQUESTS)
-
-    def is_local(self) -> bool:
-        return self._callers.is_local(request.environ)
-
-    def _address(self) -> str:
-        return self._callers.address(request.environ)
+        limit = _REQUESTS if caller.is_local else _KEYLESS_REQUESTS
+        return shares.hold(self._shares.admit(f"{purpose} {caller.is_local} {caller.address}", limit))
 
     def key_of(self, text: str) -> Key | None:
         key_hash = keys.hashed(text)
@@ -109,36 +103,38 @@ class Gate:
             except KeyError:
                 pass
         # Until its key is known a request has no share, so a flood of guesses needs one of its own.
-        with nullcontext() if shares.current_ticket() else shares.borrowed(self._ticket_by_address("keys")):
+        name = f"keys {self.caller().address}"
+        with nullcontext() if shares.current_ticket() else shares.borrowed(self._shares.admit(name, _REQUESTS)):
             key = self._backend.pools.admission.write(lambda connection: keys.use(connection, key_hash))
         with self._lock:
             self._known[key_hash] = key
         return key
 
-    def _requires_key(self, need: Need) -> bool:
+    def _requires_key(self, need: Need, caller: Caller) -> bool:
         settings = self._settings
         if need == "feed":
-            return settings.require_api_key or not self.is_local()
+            return settings.require_api_key or not caller.is_local
         only_here = {"nothing": False, "read": False, "rpc": settings.rpc_require_api_key}
         return only_here.get(need, True) or (settings.require_api_key and need != "nothing")
 
-    def _spend(self, key: Key | None, *, is_rpc: bool) -> None:
+    def _spend(self, caller: Caller, key: Key | None, *, is_rpc: bool) -> None:
         settings, kind = self._settings, "rpc" if is_rpc else "api"
         if key:
             return self._limiter.spend(f"{kind} {key.owner}", key.rate_limit_per_min)
         limit = settings.rpc_route_rate_limit_per_min if is_rpc else settings.anon_rate_limit_per_min
         if limit is None:
-            limit = 0 if self.is_local() else _KEYLESS_RPC_LIMIT if is_rpc else _KEYLESS_LIMIT
-        return self._limiter.spend(f"{kind} {self._address()}", limit) if limit > 0 else None
+            limit = 0 if caller.is_local else _KEYLESS_RPC_LIMIT if is_rpc else _KEYLESS_LIMIT
+        return self._limiter.spend(f"{kind} {caller.address}", limit) if limit > 0 else None
 
 
 def _offered_key() -> str | None:
-    if (text := request.headers.get("x-api-key")) is not None:
-        return text.strip()
-    scheme, _, text = request.headers.get("authorization", "").partition(" ")
+    environ = request.environ  # Every request comes here, and `headers` takes several times as long.
+    if (text := environ.get("HTTP_X_API_KEY")) is not None:
+        return str(text).strip()
+    scheme, _, text = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
     if scheme.lower() == "bearer":
-        return text.strip()
-    return request.cookies.get(KEY_COOKIE) if request.blueprint == "explorer" else None
+        return str(text).strip()
+    return request.cookies.get(KEY_COOKIE) if "HTTP_COOKIE" in environ and request.blueprint == "explorer" else None
 
 
 def gate() -> Gate:
@@ -154,11 +150,12 @@ def install(app: Flask, backend: Backend) -> None:
 
     @app.before_request
     def check() -> None:
-        method = request.method
-        if not hosts.fullmatch(request.environ.get("HTTP_HOST", "localhost")):
+        environ = request.environ
+        method = environ["REQUEST_METHOD"].upper()
+        if not hosts.fullmatch(environ.get("HTTP_HOST", "localhost")):
             raise BadRequestError(REFUSAL)
         if request.routing_exception or method == "OPTIONS":
-            own.ticket()  # Even this request can hold a thread, by sending its body slowly.
+            own.ticket(own.caller())  # Even this request can hold a thread, by sending its body slowly.
             return
         # A browser sends a simple POST to any origin, and only hides the answer.
         if method not in ("GET", "HEAD") and is_foreign_page(request.headers.get, backend.settings, origins):
@@ -170,6 +167,8 @@ def install(app: Flask, backend: Backend) -> None:
         elif need != "nothing":
             own.admit(need)
         elif request.blueprint == "probes":
-            own.ticket()  # It takes a turn only to query, so that /livez never waits for the database.
+            # A load balancer can have the same address as a flood of other requests, so health checks have a share of
+            # their own. They take a turn only to query, so that /livez never waits for the database.
+            own.ticket(own.caller(), purpose="health")
         else:
-            own.ticket().take_turn()
+            own.ticket(own.caller()).take_turn()

@@ -1,5 +1,6 @@
 """Builds the Flask application."""
 
+import random
 import re
 import uuid
 from collections.abc import Mapping
@@ -73,11 +74,16 @@ def create_app(settings: Settings, database: Database) -> APIFlask:
     @app.after_request
     def identify(response: Response) -> Response:
         given = request.environ.get("HTTP_X_REQUEST_ID", "")
-        response.headers["x-request-id"] = given if _REQUEST_ID.fullmatch(given) else str(uuid.uuid4())
+        response.headers["x-request-id"] = given if _REQUEST_ID.fullmatch(given) else _new_request_id()
         response.headers.add("X-Content-Type-Options", "nosniff")
         return response
 
     return app
+
+
+def _new_request_id() -> str:
+    """It is no secret, and `uuid4` would hand the interpreter to another thread for its system call."""
+    return str(uuid.UUID(int=random.getrandbits(128), version=4))
 
 
 def _check_for_clashes(app: APIFlask) -> None:

@@ -45,7 +45,7 @@ def _forward(client: httpx.Client, url: str, path: str = "") -> Response:
         raise BadRequestError("a path may not hold ..")
     trusted = request.headers.getlist("x-forwarded-for") if backend().settings.rate_limit_trust_xff else []
     headers = _passed(request.headers, _NOT_SENT)
-    if not gate().is_local():  # The header also tells the other instance that this caller is a stranger.
+    if not gate().caller().is_local:  # The header also tells the other instance that this caller is a stranger.
         headers.append(("x-forwarded-for", ", ".join(trusted) or str(request.remote_addr)))
     query = "?" + quote(request.query_string, safe="%&=+/:,;@") if request.query_string else ""
     outgoing = httpx.Request(

@@ -14,7 +14,7 @@ Row = tuple[Any, ...]
 
 MAX_PAGE_BYTES = 4_000_000
 MAX_LIST_BYTES = 8_000_000  # For a list that has no cursor, and so must be whole.
-_ROWS_PER_CHUNK, _MAX_PREPARED_ROWS = 32, 64
+_ROWS_PER_CHUNK = 32
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -55,17 +55,12 @@ class RowBuffer:
                 self.is_full = True
                 return
 
-    def fetch(
-        self, connection: Connection, query: str, parameters: Any, *, count: int | None = None, prepare: bool = False
-    ) -> None:
-        """Adds a query's rows, and cancels it once full. `count` is its limit, and only a small one is prepared."""
-        if prepare and count and count <= _MAX_PREPARED_ROWS:
-            return self.add(connection.execute(query, parameters, binary=True, prepare=True).fetchall())
+    def fetch(self, connection: Connection, query: str, parameters: Any) -> None:
+        """Adds a query's rows as they arrive, and cancels it once full."""
         stream = connection.cursor().stream(query, parameters, binary=True, size=_ROWS_PER_CHUNK)
         with closing(cast(Generator[Row, None, None], stream)):
             while not self.is_full and (chunk := list(islice(stream, _ROWS_PER_CHUNK))):
                 self.add(chunk)
-        return None
 
     def fitting(self, limit: int) -> int:
         """Returns how many rows the page can have, which is fewer than `limit` if the buffer filled up first."""

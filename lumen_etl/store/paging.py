@@ -14,13 +14,15 @@ from lumen_etl.store.database import Connection, scalar
 from lumen_etl.store.fetching import RowBuffer
 from lumen_etl.store.selection import Row, all_of
 from lumen_etl.store.selection import Selection as Selection
-from lumen_etl.store.tables import TableSpec
+from lumen_etl.store.tables import EVENTS, TableSpec
 
 SCAN_SECS = 0.8  # With the step that is under way by then, about a second.
 _LONGEST_SECS = 10  # For a page that has no way to say where it stopped.
 _LEDGERS_PER_SCAN = 200
 _SERVED_ON_TRUST = 1_000
 _ROWS_PER_SIFT = 250
+# So few rows cannot fill memory, and are quicker to fetch whole. An event is far smaller than a storage entry can be.
+_ROWS_AT_ONCE, _EVENTS_AT_ONCE = 64, 256
 _MAX_KEYS = 500  # Each is a query of its own.
 
 
@@ -145,7 +147,10 @@ class Pager:
                     where {" and ".join(conditions)} order by {order} limit {count:d}"""
         try:
             # A prepared statement keeps its plan. One for the whole table would lock every segment each time.
-            into.fetch(self.connection, query, parameters, count=count, prepare=bool(window.table))
+            if window.table and count <= (_EVENTS_AT_ONCE if name == EVENTS.name else _ROWS_AT_ONCE):
+                into.add(self.connection.execute(query, parameters, binary=True, prepare=True).fetchall())
+            else:
+                into.fetch(self.connection, query, parameters)
         except UndefinedTable:
             if window.table is None:
                 raise
