@@ -1,6 +1,7 @@
 import base64
 import json
 from collections import Counter
+from functools import partial
 
 import pytest
 from stellar_sdk import scval as sdk
@@ -329,6 +330,19 @@ def test_a_lookup_opens_only_the_segments_that_hold_its_rows(loaded, events):
         (0, lambda db: tables.rows(db, "events", XLM, Paging(param=json.dumps({"to": absent})))),
         (0, lambda db: tables.rows(db, "transfers", XLM, Paging.model_validate({"from": POOL}))),
     ]
+    ends = [events[0], oldest]
+    for order in ("asc", "desc"):
+        for expected, table, wanted in [
+            (1, "events", {"contract_id": [ODD, contract("absent")]}),
+            (2, "events", {"event_id": ids(ends)}),
+            (2, "events", {"tx_hash": [row["tx_hash"] for row in ends]}),
+            (2, "events", {"ledger": [row["ledger"] for row in ends]}),
+            (1, "events", {"ledger_closed_at": oldest["ledger_closed_at"].isoformat()}),
+            (0, "events", {"contract_id": [XLM, USDC], "topic1": absent, "from_ledger": 20}),
+            (0, "transfers", {"to": [absent, contract("absent")], "from_ledger": 20}),
+        ]:
+            asked = Paging.model_validate(wanted | {"order": order})
+            lookups.append((expected, partial(tables.rows, table=table, contract=None, paging=asked)))
     opened = (
         "select count(*) from pg_locks join pg_class on oid = relation where pid = pg_backend_pid() and relispartition"
     )
@@ -336,4 +350,4 @@ def test_a_lookup_opens_only_the_segments_that_hold_its_rows(loaded, events):
         for expected, lookup in lookups:
             with connection.transaction():
                 lookup(Reader(connection, database, Memory()))
-                assert connection.execute(opened).fetchone() == (expected,)
+                assert connection.execute(opened).fetchone() == (expected,), lookup
