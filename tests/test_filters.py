@@ -114,9 +114,9 @@ def test_a_muxed_address_means_its_account_and_id(payments):
 def test_last_n_counts_after_the_filter_and_a_ledger_can_be_a_number(site, payments, receiver):
     with client_of(payments, site.new_key()) as client, dispatching(site):
         client.create_webhook(f"{receiver.url}/last", filter={"to": G}, since="last 3")
+        assert [body["ledger"] for body in receiver.wait("last", 3)] == [27, 28, 29]
         client.create_webhook(f"{receiver.url}/number", since=48)
         assert [body["ledger"] for body in receiver.wait("number", 2)] == [48, 49]
-        assert [body["ledger"] for body in receiver.wait("last", 3)] == [27, 28, 29]
 
 
 def test_a_slow_search_in_ascending_order_ends_early_and_loses_nothing(fed, monkeypatch):

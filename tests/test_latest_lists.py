@@ -107,6 +107,7 @@ def test_a_list_is_complete_only_if_it_is_known_since_the_contracts_creation(sit
             in_graphql = api.post("/graphql", json={"query": query}).json()["data"]["balances"]["complete"]
             return {response.headers["x-lumen-complete"] == "true" for response in responses} | {in_graphql}
 
+        assert api.get(BALANCES).headers["x-lumen-complete"] == "false"
         assert (len(walk(api, BALANCES)), claims(), claims(from_ledger=17)) == (4, {False}, {True})
         site.load(holders_lake, 11, 16)
         assert claims() == {False}

@@ -118,8 +118,11 @@ class KeyPager:
         compared, served = {condition.column for condition in conditions}, set()
         for index in (spec.key, *spec.indexes):
             served |= {column for place, column in enumerate(index) if compared.issuperset(index[: place + 1])}
-        indexed = [condition for condition in conditions if condition.column in served]
-        others = [condition for condition in conditions if condition.column not in served]
+        indexed: list[Condition] = []
+        others: list[Condition] = []
+        for condition in conditions:
+            is_indexed = condition.column in served or condition.bounded_column == self.order.columns(spec)[0]
+            (indexed if is_indexed else others).append(condition)
         if selection.span != ALL_LEDGERS:
             (indexed if self.order.sort == BY_LEDGER else others).append(
                 Condition("ledger between %s and %s", selection.span)

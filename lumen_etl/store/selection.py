@@ -17,6 +17,8 @@ class Condition(NamedTuple):
     parameters: Sequence[Any] = ()
     column: str | None = None
     """Set if this only compares that column with given values, which an index can do."""
+    bounded_column: str | None = None
+    """Set if this is only a bound on that column."""
 
 
 def all_of(conditions: Iterable[Condition]) -> Condition:

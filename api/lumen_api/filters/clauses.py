@@ -98,7 +98,7 @@ def bounded(spec: TableSpec, column: Column, bound: Any, *, is_least: bool) -> C
     def test(row: Row) -> bool:
         return row[field] is not None and bool(compare(number(row[field]), bound))
 
-    return Clause(frozenset([column.name]), test, Condition(text, [bound]))
+    return Clause(frozenset([column.name]), test, Condition(text, [bound], bounded_column=column.name))
 
 
 def equal_json(spec: TableSpec, column: Column, meanings: list[Any]) -> Clause:
