@@ -140,3 +140,10 @@ def test_the_tables_routes_have_a_token_that_was_fetched_over_rpc(site, fetched)
         assert state["storage"] == api.get(f"/contracts/{COIN}/state").json()["versions"][0]["storage"]
         site.load(fetched, 4, 4)
         assert [row["symbol"] for row in walk(api, "/tables/tokens")] == ["NEW"]
+
+
+def test_sql_has_a_token_that_was_fetched_over_rpc(site, fetched):
+    query = "select contract_id, symbol, decimals, ledger from tokens"
+    assert site.query(query) == [{"contract_id": COIN, "symbol": "RPC", "decimals": 6, "ledger": 2}]
+    site.load(fetched, 4, 4)
+    assert site.query(query) == [{"contract_id": COIN, "symbol": "NEW", "decimals": 6, "ledger": 4}]

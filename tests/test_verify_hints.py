@@ -12,7 +12,8 @@ from lumen_etl.ranges import Ranges, Span
 from lumen_etl.store import locators
 from lumen_etl.store.database import connect
 from lumen_etl.store.pruning import prune
-from lumen_etl.store.scanning import Scan, Search
+from lumen_etl.store.scanning import Scan
+from lumen_etl.store.selection import Selection
 from lumen_etl.testing import Chain, DevRpc, account, contract, event, mint, transaction, transfer, write, write_lake
 from lumen_etl.testing import instance as instance_write
 from lumen_plugins.transfers import transfers
@@ -188,7 +189,9 @@ def test_an_index_added_by_a_plugin_hides_no_old_row(site, moves_lake):
         with site.api() as api, connect(site.url) as connection:
             paged = walk(api, "/tables/transfers", to_addr=payee)
             spec, key = site.catalog.appends["transfers"].spec, locators.column_key("transfers", "to_addr", payee, None)
-            scan = Scan(connection, 20, spec, "to_addr", [Search(frozenset(), ["to_addr = %s"], [payee], [[key]])])
+            search = Selection(spec, terms=[[key]])
+            search.require("to_addr = %s", payee)
+            scan = Scan(connection, 20, spec, "to_addr", [search])
             scanned = [row[0] for step in scan.steps(Span(2, feeds.LAST), 0, 10) for row in step.rows]
         assert scanned == [row["ledger"] for row in reversed(paged)]
         return feeds.as_moves(reversed(paged))

@@ -48,7 +48,7 @@ def test_the_routes_and_whose_they_are(site, hooks, receiver):
         {"kind": "upgrade", "event_name": "x"},
         {"kind": "table"},
         TRANSFERS | {"table": "absent"},
-        TRANSFERS | {"filter": {"to": HOLDERS[0]}},
+        TRANSFERS | {"filter": {"payee": HOLDERS[0]}},
         {"contract_id": "C"},
         {"contract": A},
         {"contract_ids": [A] * 26},
