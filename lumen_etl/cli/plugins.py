@@ -57,7 +57,7 @@ def show_preview(name: str, first: int, last: int, examples: int) -> None:
     tables = catalog.select([item.of if isinstance(item, Extension) else item.name for item in declared] or [name])
     if not (tables := frozenset(t for t in tables & catalog.appends.keys() if catalog.appends[t].spec.public)):
         raise ConfigError(f"{name} has no append table to preview")
-    with open_database(settings) as database:
+    with open_database(settings, only_reads=True) as database:
         if database.network is None:
             raise ConfigError("nothing has been indexed yet, so there is nothing to build from")
         for table in sorted(tables):

@@ -35,5 +35,5 @@ def run_mcp() -> None:
     from lumen_api.mcp import serve_mcp
 
     settings = load_settings()
-    with open_database(settings) as database, closing(Backend(settings, database)) as backend:
+    with open_database(settings, only_reads=True) as database, closing(Backend(settings, database)) as backend:
         serve_mcp(backend)

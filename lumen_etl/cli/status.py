@@ -13,7 +13,7 @@ _ENTRIES_SHOWN = 8
 
 
 def show_status(*, as_json: bool) -> None:
-    with open_database(load_settings()) as database, database.connect() as connection:
+    with open_database(load_settings(), only_reads=True) as database, database.connect() as connection:
         progress, tables = read_progress(connection), standings(connection)
         following = bool(lock_holders(connection, Lock.FOLLOWER))
         notices = read_notices(connection, tables)

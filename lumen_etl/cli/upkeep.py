@@ -61,7 +61,7 @@ def reset_database(*, confirmed: bool) -> None:
 
 
 def open_sql(query: str | None, *, url_only: bool) -> None:
-    with open_database(load_settings()) as database:
+    with open_database(load_settings(), only_reads=True) as database:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         if url_only:
             if not database.cluster:

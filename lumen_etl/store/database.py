@@ -101,7 +101,9 @@ def lock_holders(connection: Connection, lock: Lock) -> set[int]:
 
 
 @contextmanager
-def open_database(settings: Settings, network: Network | None = None) -> Iterator[Database]:
+def open_database(
+    settings: Settings, network: Network | None = None, *, only_reads: bool = False
+) -> Iterator[Database]:
     """`network` is that of the source about to be read, if any. A database keeps the first one it is given."""
     network = network or settings.chosen_network
     with ExitStack() as stack:
@@ -114,6 +116,8 @@ def open_database(settings: Settings, network: Network | None = None) -> Iterato
         with connect(url) as connection:
             _check_server(connection)
             _check_pooler(connection, url)
+            if not only_reads and scalar(connection, "select pg_is_in_recovery()"):
+                raise StoreError("the server of DATABASE_URL is a read replica, and this command needs the primary")
             migrate(connection, url, Lock.SCHEMA)
             network, partition_ledgers = _bind(connection, network, settings.partition_ledgers)
             add_missing_replica_identities(connection)
