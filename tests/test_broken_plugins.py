@@ -97,3 +97,5 @@ def test_the_follower_goes_on_and_retention_keeps_what_the_table_missed_wanted(s
     assert "mine.py) did not load: SyntaxError" in follower.log()
     assert site.rows("events") == oracle.of_chain(chain, first=80)
     assert site.standing("mine").gaps == Ranges([(20, 99)])
+    with site.api() as api:
+        assert api.get("/tables/transfers").json()["data"]

@@ -16,7 +16,7 @@ from lumen_api.replies import COMPLETE_HEADER, LEDGERS_HEADER
 from lumen_api.routes import admin, events, feed, health, interfaces, storage, tables, webhooks
 from lumen_api.routes.plugins import plugin_routes
 from lumen_etl.errors import PluginError
-from lumen_etl.pipeline.plugins import load_plugins
+from lumen_etl.pipeline.installation import load_installation
 from lumen_etl.settings import Settings
 from lumen_etl.signatures import FEED_HEADER
 from lumen_etl.store.database import Database
@@ -49,7 +49,9 @@ def create_app(settings: Settings, database: Database) -> APIFlask:
         exact = "*" if "*" in origins else [re.compile(re.escape(origin) + "$", re.IGNORECASE) for origin in origins]
         CORS(app, origins=exact, send_wildcard=True, expose_headers=_EXPOSED, max_age=600)
 
-    of_plugins = list(plugin_routes(load_plugins(settings.plugins_dir)))
+    installation = load_installation(settings.plugins_dir)
+    installation.log_problems()
+    of_plugins = list(plugin_routes(installation.plugins))
 
     def blueprints(declared: Mapping[str, TableSpec]) -> list[APIBlueprint]:
         own = [events.routes, tables.fixed_routes(declared), storage.routes, interfaces.routes, graphql.routes]

@@ -15,7 +15,8 @@ from lumen_api.errors import BadGatewayError, RateLimitedError
 from lumen_api.reader import Reader
 from lumen_api.shares import current_ticket
 from lumen_etl.networks import Network
-from lumen_etl.pipeline.catalog import Catalog, load_catalog
+from lumen_etl.pipeline.catalog import Catalog
+from lumen_etl.pipeline.installation import load_installation
 from lumen_etl.settings import Settings
 from lumen_etl.signatures import Signer
 from lumen_etl.sources.rpc import RpcClient
@@ -98,7 +99,7 @@ class Backend:
 
     @cached_property
     def catalog(self) -> Catalog:
-        return load_catalog(self.settings.plugins_dir)
+        return load_installation(self.settings.plugins_dir).catalog
 
     @cached_property
     def commits(self) -> Notices:
