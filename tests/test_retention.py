@@ -4,7 +4,7 @@ import pytest
 from psycopg.errors import LockNotAvailable
 
 from lumen_etl.ranges import Ranges
-from lumen_etl.store import locators
+from lumen_etl.store import locators, segments
 from lumen_etl.store.database import connect
 from lumen_etl.store.pruning import prune
 from lumen_etl.store.retention import Retention
@@ -59,6 +59,14 @@ def test_pruning_waits_for_no_long_query(site, lake):
         with pytest.raises(LockNotAvailable):
             prune(connection, 60, 20)
     assert site.dump() == before
+
+
+def test_a_users_view_on_a_segment_keeps_no_rows(site, lake):
+    site.load(lake, 2, 59)
+    with connect(site.url) as connection:
+        connection.execute(f'create view mine as table lumen_rows."{segments.attached(connection, "events", 0)[0]}"')
+        prune(connection, 40, 20)
+    assert (site.query("table mine"), site.value("select min(ledger) from events")) == ([], 40)
 
 
 @pytest.mark.parametrize("retention", [1, 50, 9_999, 10_000, 120_960])

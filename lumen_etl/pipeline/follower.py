@@ -83,6 +83,7 @@ class Follower:
         self._pipeline.claim_tables(self._pipeline.catalog.everything, insist=True)
         tip = self._sources.poll().latest_ledger
         following = self._start(connection, tip)
+        self._on_advance(following - 1)  # Retention may have to free the disk before anything can be written.
         method = "getLedgers" if self._sources.gives_state else "getEvents"
         _log.info("Following %s from ledger %d, with %s", self._sources.network, following, method)
         pacer, next_poll, advanced_at = Pacer(time.monotonic()), 0.0, time.monotonic()

@@ -15,6 +15,7 @@ from lumen_etl.store.progress import read_progress
 from lumen_etl.store.reclaiming import shrink_segment
 from lumen_etl.store.retention import Retention
 from lumen_etl.store.schema import declared_tables
+from lumen_etl.store.table_locks import LockHolder, lasting_lock_holders, lock_holders_of
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class Housekeeper(threading.Thread):
         self._partition = -1
         self._segment: int | None = None
         self._shrunk_at_floor = 0
+        self._blockers: frozenset[LockHolder] = frozenset()
 
     def advanced_to(self, ledger: int) -> None:
         """Until the first call it does nothing, because its follower may only be standing by."""
@@ -45,8 +47,6 @@ class Housekeeper(threading.Thread):
             try:
                 if self._ledger is not None:
                     self._tidy(self._ledger)
-            except errors.LockNotAvailable:
-                _log.info("Retention is waiting for a long query to end")
             except Exception as error:  # Each chore is tried again in the next round.
                 _log.warning("Housekeeping failed: %s", " ".join(str(error).split()))
 
@@ -60,6 +60,7 @@ class Housekeeper(threading.Thread):
             settings.retention_grace_secs,
             tables,
             settings.contract_ids,
+            installation.lifetimes,
         )
 
     def _make_room(self, connection: Connection) -> None:
@@ -72,12 +73,24 @@ class Housekeeper(threading.Thread):
                 shrink_segment(connection, segment, free)
             self._shrunk_at_floor = floor
 
+    def _prune(self, connection: Connection, ledger: int) -> None:
+        """Readers and writers queue behind each attempt to drop a segment, so none is made while the transactions
+        that were in the way of the last one are still open."""
+        appends = [name for name, spec in declared_tables(connection).items() if not spec.latest_of]
+        if self._blockers and self._blockers & lock_holders_of(connection, appends):
+            return
+        try:
+            self._retention(connection).enforce(connection, ledger)
+            self._make_room(connection)
+        except errors.LockNotAvailable:
+            self._blockers = lasting_lock_holders(connection, appends)
+            _log.info("Retention is waiting for %s", ", ".join(sorted(map(str, self._blockers))) or "a long query")
+
     def _tidy(self, ledger: int) -> None:
         database = self._database
         if self._settings.retention_ledgers:
             with database.connect() as connection:
-                self._retention(connection).enforce(connection, ledger)
-                self._make_room(connection)
+                self._prune(connection, ledger)
         if (partition := (ledger + 1) // database.partition_ledgers) != self._partition:
             self._mirror()
             self._partition = partition

@@ -8,6 +8,8 @@ from pathlib import Path
 from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.catalog import Catalog
 from lumen_etl.pipeline.plugins import Declaration, Plugin, try_plugins
+from lumen_etl.plugin.tables import LatestTable
+from lumen_etl.store.lifetimes import Lifetime
 
 _log = logging.getLogger(__name__)
 
@@ -20,6 +22,11 @@ class Installation:
     catalog: Catalog
     problems: list[PluginError]
     """Why each of the other plugins and declarations is left out."""
+
+    @property
+    def lifetimes(self) -> dict[str, Lifetime]:
+        """Of the latest tables that declare one."""
+        return {t.name: t.lifetime for t in self.declarations if isinstance(t, LatestTable) and t.lifetime}
 
     def log_problems(self) -> None:
         for problem in self.problems:

@@ -1,15 +1,17 @@
 """Table declarations."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import polars as pl
 
-from lumen_etl.store.tables import Column, Exists
+from lumen_etl.store.lifetimes import Lifetime, Pattern
+from lumen_etl.store.tables import Column, Exists, Kind
 
 Transform = Callable[..., pl.DataFrame | pl.LazyFrame | None]
 Names = str | Sequence[str]
+Patterns = Mapping[str, str] | Sequence[Mapping[str, str]]
 
 
 def _names(names: Names) -> tuple[str, ...]:
@@ -56,6 +58,7 @@ class LatestTable:
     of: AppendTable
     key: tuple[str, ...]
     indexes: tuple[tuple[str, ...], ...]
+    lifetime: Lifetime | None = None
 
 
 def table(
@@ -123,11 +126,36 @@ def extends(
 
 
 def latest(
-    name: str, *, of: AppendTable, key: Names, indexes: Sequence[Names] | str = (), description: str = ""
+    name: str,
+    *,
+    of: AppendTable,
+    key: Names,
+    indexes: Sequence[Names] | str = (),
+    description: str = "",
+    created_when: Patterns = (),
+    deleted_when: Patterns = (),
 ) -> LatestTable:
-    """Declares a table with the newest row of `of` for each `key`. Rows with a null in the key are left out."""
+    """Declares a table with the newest row of `of` for each `key`. Rows with a null in the key are left out.
+
+    `created_when` and `deleted_when` tell the rows that create and delete a key, by the values of Text columns: a dict,
+    or a list of dicts of which any may match. Retention then drops deleted keys, where it would keep every key.
+    """
+    lifetime = None
+    if created_when or deleted_when:
+        if not (created_when and deleted_when and "contract_id" in _names(key)):
+            raise ValueError(f"{name}: created_when and deleted_when go together, and need contract_id in the key")
+        lifetime = Lifetime(_patterns(of, created_when), _patterns(of, deleted_when))
     described = description or f"The newest row of {of.name} for each {', '.join(_names(key))}."
-    return LatestTable(name, described, of, _names(key), _indexes(indexes))
+    return LatestTable(name, described, of, _names(key), _indexes(indexes), lifetime)
+
+
+def _patterns(of: AppendTable, patterns: Patterns) -> tuple[Pattern, ...]:
+    listed = [patterns] if isinstance(patterns, Mapping) else patterns
+    texts = {column.name for column in of.columns if column.kind == Kind.TEXT}
+    for pattern in listed:
+        if not pattern or not all(name in texts and isinstance(text, str) for name, text in pattern.items()):
+            raise ValueError(f"{pattern!r} must give a string for one or more Text columns of {of.name}")
+    return tuple(tuple(pattern.items()) for pattern in listed)
 
 
 def listed_in(within: LatestTable, name: str, description: str = "", *, by: str = "contract_id") -> Exists:

@@ -7,7 +7,7 @@ import polars as pl
 from psycopg import sql
 
 from lumen_etl.ranges import Ranges, Span
-from lumen_etl.store import wire
+from lumen_etl.store import tombstones, wire
 from lumen_etl.store.coverage import read_coverage, to_ranges
 from lumen_etl.store.database import Connection, scalar
 from lumen_etl.store.ddl import names, physical, sent_columns
@@ -132,7 +132,7 @@ def not_newest(connection: Connection, latest: TableSpec, scope: Scope) -> Range
                                 except select {columns} from history where (ledger, position) in
                                     (select ledger, position from {latest} where {scope})) as strays)
            union
-           select max(ledger) from history where ({key}) is not null and not exists
+           select max(ledger) from history where ({key}) is not null and {is_current} and not exists
                (select from {latest} as kept where ({kept_key}) = ({history_key}) and ({kept}) >= ({offered}))
            group by {key}"""
     ).format(
@@ -141,6 +141,7 @@ def not_newest(connection: Connection, latest: TableSpec, scope: Scope) -> Range
         scope=scope.condition,
         columns=names(sent_columns(latest)),
         key=names(latest.key),
+        is_current=tombstones.is_current(connection, latest, "history") or sql.SQL("true"),
         kept_key=of("kept", latest.key),
         history_key=of("history", latest.key),
         kept=of("kept", order),

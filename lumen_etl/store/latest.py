@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from psycopg import sql
 
 from lumen_etl.ranges import Span
+from lumen_etl.store import tombstones
 from lumen_etl.store.coverage import ALL_LEDGERS, read_coverage
 from lumen_etl.store.database import MAX_SEGMENT_LEDGERS, Connection, Lock, identity, scalar
 from lumen_etl.store.ddl import all_columns, column_names, names, physical
@@ -46,8 +47,13 @@ def lock_rows(connection: Connection, spec: TableSpec) -> None:
     connection.execute("select pg_advisory_xact_lock(%s, hashtext(%s))", [Lock.LATEST_ROWS.value, spec.name])
 
 
-def offer(connection: Connection, spec: TableSpec, rows: sql.Composable) -> None:
-    """Stores each row of a query, unless its key has a newer one. Offers give the same table in any order."""
+def offer(connection: Connection, spec: TableSpec, rows: sql.Composable, *, are_fallbacks: bool = False) -> None:
+    """Stores each row of a query, unless its key has a newer one. Offers give the same table in any order.
+
+    A key that retention has dropped stays dropped. Fallbacks are exempt, since they replace rows that the table had.
+    """
+    if not are_fallbacks and (is_current := tombstones.is_current(connection, spec, "candidate")):
+        rows = sql.SQL("select * from ({}) as candidate where {}").format(rows, is_current)
     connection.execute(
         sql.SQL(
             """insert into {table} as held ({columns}) {rows}

@@ -178,7 +178,7 @@ class _Merge:
             with self._step():
                 connection.execute(self._sql(delete, step, qualified("orphans", (*self._spec.key, *RANK))))
                 rows = self._sql('select {columns} from fallbacks where "$step" = {0}', step)
-                latest.offer(connection, self._spec, rows)
+                latest.offer(connection, self._spec, rows, are_fallbacks=True)
 
     def _newest_rows(self, number: int, condition: sql.Composable) -> sql.Composed:
         """From the segment of that number, counting back from the entry's own."""

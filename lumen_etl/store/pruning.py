@@ -1,46 +1,78 @@
 """Removes ledgers: the old ones for retention, or all of them to start over."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 
 from psycopg import Rollback, sql
 
 from lumen_etl.ranges import Ranges, Span
-from lumen_etl.store import latest, locators, progress, rewinds, segments, summaries
+from lumen_etl.store import latest, locators, progress, rewinds, segments, summaries, tombstones
 from lumen_etl.store.coverage import to_multirange
 from lumen_etl.store.database import Connection, Lock, lock_for_transaction, scalar
 from lumen_etl.store.ddl import physical
+from lumen_etl.store.lifetimes import Lifetime
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.scope import Scope
 from lumen_etl.store.status import Standing
 from lumen_etl.store.tables import CHANGES, EVENTS, RAW_TABLES, TableSpec
+from lumen_etl.store.user_objects import dependents
 
 
 def prune(
-    connection: Connection, floor: int, segment_ledgers: int, tables: Collection[str] = (), as_of: int | None = None
+    connection: Connection,
+    floor: int,
+    segment_ledgers: int,
+    tables: Collection[str] = (),
+    as_of: int | None = None,
+    lifetimes: Mapping[str, Lifetime] | None = None,
 ) -> None:
-    """Drops the ledgers below `floor`, oldest first. Latest tables keep their rows, and gaps stay wanted: those of
-    the raw tables, and those of the plugins' `tables`. It stops at rows that a rewind later than generation `as_of`
-    has brought, since no subscription has had its chance to take those.
+    """Drops the ledgers below `floor`, oldest first. Gaps stay wanted: those of the raw tables, and those of the
+    plugins' `tables`. Latest tables keep their rows, except for the deleted keys of those that have `lifetimes`.
+    It stops at rows that a rewind later than generation `as_of` has brought, since no subscription has had its
+    chance to take those.
 
     Raises LockNotAvailable if a long query is reading a table; what was done by then stays done.
     """
+    followers = latest.all_followers(declared_tables(connection).values())
+    swept = {spec: lifetime for spec in followers if (lifetime := (lifetimes or {}).get(spec.name))}
     rows = connection.execute(
         "select distinct segment from lumen.summaries where segment < %s and first_ledger < %s order by 1",
         [floor, floor],
     )
     for (segment,) in rows.fetchall():
         end = segment + segment_ledgers
-        with connection.transaction():
-            connection.execute("select pg_advisory_xact_lock(%s, %s)", [Lock.SEGMENT.value, segment])
+        with _locked_segment(connection, segment):
             if as_of is not None and rewinds.any_below(connection, as_of, min(floor, end)):
                 return
+            # This commits separately, so that a drop which has to be tried again does not repeat it.
+            for spec, lifetime in swept.items():
+                tombstones.note_first_rows(connection, spec, lifetime, segment, floor)
             _prune_segment(connection, segment, min(floor, end), tables, whole=end <= floor)
     with connection.transaction():
         lock_for_transaction(connection, Lock.PUBLISH)
         # Rows that a backfill committed meanwhile must keep their coverage until the next round.
         oldest = connection.execute("select min(first_ledger) from lumen.summaries where segment < %s", [floor])
         _forget(connection, min(floor, oldest.fetchall()[0][0] or floor), tables)
+    for spec in swept:
+        while _drop_tombstones(connection, spec):
+            pass
+
+
+@contextmanager
+def _locked_segment(connection: Connection, segment: int) -> Iterator[None]:
+    connection.execute("select pg_advisory_lock(%s, %s)", [Lock.SEGMENT.value, segment])
+    try:
+        yield
+    finally:
+        if not connection.closed:
+            connection.execute("select pg_advisory_unlock(%s, %s)", [Lock.SEGMENT.value, segment])
+
+
+def _drop_tombstones(connection: Connection, spec: TableSpec) -> bool:
+    with connection.transaction():
+        latest.lock_rows(connection, spec)
+        return tombstones.drop_some(connection, spec)
 
 
 def _prune_segment(connection: Connection, segment: int, floor: int, tables: Collection[str], *, whole: bool) -> None:
@@ -50,7 +82,7 @@ def _prune_segment(connection: Connection, segment: int, floor: int, tables: Col
         for spec in declared_tables(connection).values():
             for name in segments.attached(connection, spec.name, segment):
                 if whole:
-                    doomed.append(physical(name))
+                    doomed.append(name)
                     for lookup in locators.lookups_of(spec):
                         locators.delete(connection, lookup, segment)
                 else:
@@ -59,15 +91,19 @@ def _prune_segment(connection: Connection, segment: int, floor: int, tables: Col
                 losses[spec.name] = summaries.recount(
                     connection, spec.name, segment, everything, None if whole else name
                 )
+        # A user's view on a segment keeps it from being dropped, and must not keep its rows.
+        in_use = [name for name in doomed if dependents(connection, [name])]
         lock_for_transaction(connection, Lock.PUBLISH)
         _spare_unmerged(connection, Span(segment, floor - 1))  # A latest table may have been declared meanwhile.
         lost = losses.get(EVENTS.name, {})
         summaries.update_contracts(connection, lost)
         connection.execute("update lumen.progress set events_stored = events_stored + %s", [sum(lost.values())])
         _forget(connection, floor, tables, since=segment)
-        if doomed:
-            connection.execute(segments.BRIEF_LOCK_WAIT)
-            connection.execute(sql.SQL("drop table {}").format(sql.SQL(", ").join(doomed)))
+        connection.execute(segments.BRIEF_LOCK_WAIT)
+        if unused := [physical(name) for name in doomed if name not in in_use]:
+            connection.execute(sql.SQL("drop table {}").format(sql.SQL(", ").join(unused)))
+        for name in in_use:
+            connection.execute(sql.SQL("truncate {}").format(physical(name)))
 
 
 def _spare_unmerged(connection: Connection, span: Span) -> None:
@@ -130,7 +166,7 @@ def erase(connection: Connection) -> None:
         connection.execute(
             """truncate lumen.coverage, lumen.wanted, lumen.skipped, lumen.pruned, lumen.summaries, lumen.contracts,
                lumen.locators, lumen.sightings, lumen.versions, lumen.instances, lumen.unsorted_changes,
-               lumen.locator_checksums, lumen.unmerged"""
+               lumen.locator_checksums, lumen.unmerged, lumen.tombstone_sweeps, lumen.first_rows"""
         )
         for spec in declared:
             rewinds.record(connection, rewinds.Rewind(spec.name))

@@ -1,13 +1,14 @@
 """Decides which ledgers retention drops. Each one reaches the latest tables and the subscriptions first."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 from lumen_etl.cursors import ANY_DATABASE, Cursor
 from lumen_etl.ranges import FIRST_LEDGER
 from lumen_etl.store import keys, pruning, rewinds
 from lumen_etl.store.database import Connection, scalar
 from lumen_etl.store.instance_pruning import prune_instances
+from lumen_etl.store.lifetimes import Lifetime
 
 _SUBSCRIPTION_CURSORS = f"""
 select place.id, cursor, coalesce(terms ->> 'table', 'events')
@@ -25,6 +26,8 @@ class Retention:
     """The plugins' tables that are being written, whose gaps stay wanted."""
     named_contracts: Collection[str] = ()
     """CONTRACT_IDS, whose instances are kept however quiet they are."""
+    lifetimes: Mapping[str, Lifetime] = field(default_factory=dict)
+    """Of the latest tables whose deleted keys are dropped."""
 
     @property
     def _step(self) -> int:
@@ -43,7 +46,7 @@ class Retention:
             generation = rewinds.generation(connection)
             floor = self._wait_for_subscriptions(connection, floor) // self._step * self._step
             if _has_work(connection, floor):
-                pruning.prune(connection, floor, self.segment_ledgers, self.tables, as_of=generation)
+                pruning.prune(connection, floor, self.segment_ledgers, self.tables, generation, self.lifetimes)
                 prune_instances(connection, self.named_contracts)
 
     def _wait_for_subscriptions(self, connection: Connection, floor: int) -> int:

@@ -96,5 +96,8 @@ def register_tables() -> list[AppendTable | LatestTable]:
             of=contract_data,
             key=["contract_id", "key_hash", "durability"],
             indexes=[("contract_id", "ledger"), ("contract_id", "label", "key_hash"), "ledger_key_hash"],
+            created_when={"change_type": "created"},
+            # An evicted persistent entry is archived, and can be restored.
+            deleted_when=[{"change_type": "removed"}, {"change_type": "evicted", "durability": "temporary"}],
         ),
     ]
