@@ -297,17 +297,23 @@ def test_a_table_is_dropped_beside_a_follower_that_has_its_plugin(new_site):
     ):
         reach(chain.latest)
         (folder / "ticks.py").unlink()
-        site.query("create view public.mine as table last_ticks")
-        assert "still used by view public.mine" in site.command("plugins", "drop", "ticks", "--yes", status=1)
-        site.query("drop view mine")
-        with connect(site.url) as analyst, analyst.transaction():
-            analyst.execute("table ticks")
-            dropping = site.start("plugins", "drop", "ticks", "--yes")
-            wait_until(lambda: "waiting" in dropping.log())
-            reach(close(chain).latest)
-        assert dropping.wait(60) == 0, dropping.log()
+        site.command("plugins", "drop", "ticks", "--yes")
         for _ in range(2):
             reach(close(chain).latest)
     assert amounts(site, "transfers") == list(range(2, chain.latest + 1))
     assert site.value(leftovers) == []
     assert site.value("select errors from lumen.progress") == 0
+
+
+def test_dropping_a_table_names_a_users_view_and_waits_for_a_reader_without_stopping_writes(site, lake):
+    site.install(transfers)
+    site.query("create view public.mine as table newest")
+    assert "still used by view public.mine" in site.command("plugins", "drop", "receipts", "--yes", status=1)
+    site.query("drop view mine")
+    with connect(site.url) as analyst, analyst.transaction():
+        analyst.execute("table receipts")
+        dropping = site.start("plugins", "drop", "receipts", "--yes")
+        wait_until(lambda: "waiting" in dropping.log())
+        assert not site.load(lake, 30, 39).problems
+    assert dropping.wait(60) == 0, dropping.log()
+    assert site.value("select to_regclass('lumen_rows.receipts')") is None
