@@ -62,6 +62,8 @@ def test_cursors_the_webhook_and_the_dump_go_on(upgraded, released_lake, receive
         assert as_moves(drain(api, kept["feed_cursor_after_50_transfers"])[0]) == HELD[50:]
         older = api.get("/transfers", params={"after": kept["page_cursor_after_10_transfers"], "limit": 1000})
         assert older.json()["data"] == walk(api, "/transfers", limit=1000)[10:]
+        busiest, *others = api.get("/contracts").json()  # That release's cursor was the last contract's id.
+        assert api.get("/contracts", params={"after": busiest["contract_id"]}).json()["data"] == others
         assert as_moves(replayed(client, site)) == HELD
         changes = pl.read_parquet(site.folder / "dumps/storage_changes")["change_id"].to_list()
         assert [row["change_id"] for row in replayed(client, site, table="storage_changes")] == changes
