@@ -92,7 +92,8 @@ def _given(arguments: Row, *names: str) -> Row:
 
 @_fixed.field("contracts")
 def _contracts(*_: Any, **arguments: Any) -> list[Row]:
-    paging = ContractPaging.model_validate(given) if (given := _given(arguments, "limit", "after", "sort")) else None
+    given = _given(arguments, "limit", "after", "sort")
+    paging = ContractPaging.model_validate({"sort": "contract_id"} | given) if given else None
     return _nodes(backend().read(events.contracts, paging).rows)
 
 
