@@ -191,6 +191,8 @@ def test_contracts(api, events):
         )
     ]
     assert api.get("/contracts").json() == walk(api, "/contracts", limit=2, sort="event_count") == expected
+    cursor = api.get("/contracts", params={"limit": 2, "sort": "event_count"}).json()["next_cursor"]
+    assert cursor == f"{expected[1]['event_count']}:{expected[1]['contract_id']}"  # Its later events cannot move it.
     assert walk(api, "/contracts", limit=2) == sorted(expected, key=lambda row: row["contract_id"])
 
 

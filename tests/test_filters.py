@@ -2,10 +2,12 @@
 
 import json
 
+import polars as pl
 import pytest
 from stellar_sdk import MuxedAccount
 from stellar_sdk import scval as sdk
 
+from lumen_etl.plugin import Integer, table
 from lumen_etl.store import paging
 from lumen_etl.testing import Chain, event, write, write_lake
 from lumen_etl.testing.economy import XLM
@@ -136,3 +138,14 @@ def test_a_void_storage_key_does_not_fail_a_graphql_query(site):
     with site.api() as api:
         found = api.post("/graphql", json={"query": f'{{ contractData(contractId: "{A}") {{ key value }} }}'})
     assert found.json() == {"data": {"contractData": [{"key": None, "value": "1"}]}}
+
+
+def test_a_column_named_like_a_range_leaves_the_range_a_name(site, moves_lake):
+    @table(columns=[Integer("n"), Integer("min_n")])
+    def limits(events):
+        return events.select("event_id", n="ledger", min_n=pl.col("ledger") % 2)
+
+    site.install(limits)
+    site.load(moves_lake, 2, 9)
+    with site.api() as api:
+        assert {row["n"] for row in walk(api, "/tables/limits", min_n=0, min_n_=4, max_n=7)} == {4, 6}

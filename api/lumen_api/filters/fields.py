@@ -51,7 +51,8 @@ def fields_of(spec: TableSpec) -> Mapping[str, Field]:
     columns = [column for column in shown_columns(spec) if column.name not in hidden]
     fields = {column.name: Field(Operator.EQUALS, column) for column in columns}
     for name, field in _derived(spec, {column.name: column for column in columns}):
-        fields.setdefault(name, field)
+        is_range = field.operator in (Operator.AT_LEAST, Operator.AT_MOST) and name.startswith(("min_", "max_"))
+        fields.setdefault(f"{name}_" if is_range and name in fields else name, field)
     return fields
 
 

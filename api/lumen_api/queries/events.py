@@ -29,7 +29,8 @@ from lumen_etl.xdr import tags
 
 COLUMNS = """contract_id, topics, value, decoded_topics, decoded_value, event_type, ledger_closed_at,
              encode(tx_hash, 'hex'), event_name, in_successful_call, created_at"""
-_BY_ID = "id:"
+# A cursor says which order it continues. A bare id continues the list by count, unless `sort` says otherwise.
+_CONTRACT_CURSOR = re.compile(r"(?:(?P<by_id>id):|(?P<count>[0-9]{1,18}):)?(?P<contract>\w*)")
 _CONTRACT_FIELDS = ("contract_id", "event_count", "first_seen_ledger", "last_seen_ledger")
 _LONGEST_ASSET_EVENT = 128  # Its name and asset. Longer ones are no asset's, and would swell the cache of templates.
 _decode = msgspec.json.Decoder().decode
@@ -181,25 +182,27 @@ def transaction_events(reader: Reader, tx_hash: str, filters: TransactionFilters
 
 def contracts(reader: Reader, paging: ContractPaging | None) -> Listing:
     """All of them come busiest first. Pages go by id unless asked otherwise, since counts change between them."""
-    limit, after = (paging.limit, paging.after or None) if paging else (None, None)
-    # The cursor of a list by id says so. A bare id continues a list by count, unless `sort` says otherwise.
-    by_id = bool(paging and paging.sort == "contract_id")
-    if after and paging and "sort" not in paging.model_fields_set:
-        by_id = after.startswith(_BY_ID)
-    if after and not is_contract(after := after.removeprefix(_BY_ID)):
+    limit, cursor = (paging.limit, paging.after or "") if paging else (None, "")
+    if not (match := _CONTRACT_CURSOR.fullmatch(cursor)) or (cursor and not is_contract(match["contract"])):
         raise BadRequestError("after: not a cursor; pass the next_cursor of the page before")
+    by_id = bool(paging and paging.sort == "contract_id")
+    if cursor and paging and "sort" not in paging.model_fields_set:
+        by_id = bool(match["by_id"])
+    order, place = "contract_id", "%(contract)s"
+    if not by_id:
+        count = "coalesce(%(count)s::int8, (select event_count from lumen.contracts where contract_id = %(contract)s))"
+        order, place = f"-event_count, {order}", f"-{count}, {place}"
     extent = reader.extent(EVENTS.name, None)
-    order = "contract_id" if by_id else "-event_count, contract_id"
-    cursor = "%(after)s" if by_id else f"select {order} from lumen.contracts where contract_id = %(after)s"
     found = fetch_whole(
         reader.connection,
         f"""select {", ".join(_CONTRACT_FIELDS)} from lumen.contracts
-            where {f"({order}) > ({cursor})" if after else "true"} order by {order} limit %(limit)s""",
-        {"after": after, "limit": limit and limit + 1},
+            where {f"({order}) > ({place})" if cursor else "true"} order by {order} limit %(limit)s""",
+        match.groupdict() | {"limit": limit and limit + 1},
     )
     rows = [dict(zip(_CONTRACT_FIELDS, row, strict=True)) for row in found]
-    following = _BY_ID * by_id + rows[-2]["contract_id"] if limit and len(rows) > limit else None
-    return Listing(rows[:limit], following, extent)
+    if not limit or len(rows) <= limit:
+        return Listing(rows, None, extent)
+    return Listing(rows[:limit], f"{'id' if by_id else rows[-2]['event_count']}:{rows[-2]['contract_id']}", extent)
 
 
 def contract_totals(reader: Reader, contract: str) -> Row | None:

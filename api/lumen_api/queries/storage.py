@@ -200,7 +200,8 @@ def data(reader: Reader, contract: str, paging: ValuePaging) -> Listing:
         listing = _values(reader, history, own, paging.model_copy(update={"sort": "ledger"}))
         listing = replace(listing, next_cursor=listing.next_cursor and _after_newest(listing.rows))
     if not listing.rows and not listing.next_cursor and not paging.after:
-        raise NotFoundError("no storage entry of this contract is indexed")
+        matching = " that matches these filters" if paging.model_extra else ""
+        raise NotFoundError(f"no storage entry of this contract{matching} is indexed")
     rows = [_key(row) | _version(row, "value") | {"as_of_ledger": row["as_of_ledger"]} for row in listing.rows]
     return replace(listing, rows=rows, extra={"contract_id": contract, "count": len(rows), **listing.extra})
 
