@@ -73,3 +73,10 @@ def test_rows_are_written_and_replaced_under_a_publication(site, new_site, moves
 
     (clean := new_site()).load(changed_lake, 2, 39)
     assert site.dump() == clean.dump()
+
+
+def test_sql_finds_the_views_and_never_moves_them(site, lake):
+    site.load(lake, 2, 5, database_schema="stellar")
+    count = site.value("select count(*) from stellar.events")
+    assert f"is {count}" in site.command("sql", "select 'is ' || count(*) from events", database_schema="other")
+    assert site.value("select count(*) from stellar.events") == count

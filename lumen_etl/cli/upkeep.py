@@ -3,9 +3,12 @@
 import os
 import signal
 import subprocess
+import tempfile
 import threading
+from pathlib import Path
 
 import typer
+from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from lumen_etl.cli.options import export
@@ -15,9 +18,10 @@ from lumen_etl.settings import load_settings
 from lumen_etl.store import gaps
 from lumen_etl.store.cluster import install_postgres
 from lumen_etl.store.coverage import ALL_LEDGERS
-from lumen_etl.store.database import Lock, lock_holders, open_database, scalar
+from lumen_etl.store.database import Database, Lock, lock_holders, open_database, scalar
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.store.tables import RAW_TABLES
+from lumen_etl.store.views import view_schema
 
 
 def skip_gaps(first: int, last: int, table: str | None) -> None:
@@ -73,4 +77,18 @@ def open_sql(query: str | None, *, url_only: bool) -> None:
         environment = os.environ | ({"PGPASSWORD": parts.pop("password")} if "password" in parts else {})
         command = [str(install_postgres() / "psql"), make_conninfo(**parts), *(["--command", query] if query else [])]
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is psql's, to cancel a query.
-        raise typer.Exit(subprocess.run(command, env=environment).returncode)
+        with tempfile.NamedTemporaryFile("w", suffix=".psqlrc") as start_up:
+            if script := _start_up_script(database):
+                print(script, file=start_up, flush=True)
+                environment["PSQLRC"] = start_up.name
+            raise typer.Exit(subprocess.run(command, env=environment).returncode)
+
+
+def _start_up_script(database: Database) -> str | None:
+    """Lets psql name the views without their schema. A start-up option would do, but a pooler refuses those."""
+    with database.connect() as connection:
+        if (schema := view_schema(connection)) == "public":
+            return None
+        search = sql.SQL("set search_path = {}, public;").format(sql.Identifier(schema)).as_string(connection)
+    own = Path(os.environ.get("PSQLRC", "~/.psqlrc")).expanduser()
+    return "\n".join([r"\set QUIET on", search, r"\unset QUIET", own.read_text() if own.is_file() else ""])

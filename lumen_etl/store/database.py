@@ -121,7 +121,7 @@ def open_database(
             migrate(connection, url, Lock.SCHEMA)
             network, partition_ledgers = _bind(connection, network, settings.partition_ledgers)
             add_missing_replica_identities(connection)
-            if settings.database_schema:
+            if settings.database_schema and not only_reads:
                 move_views(connection, settings.database_schema)
         yield Database(url, network, partition_ledgers, cluster)
 
