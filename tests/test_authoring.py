@@ -77,7 +77,7 @@ def test_new_install_rebuild_and_curl_with_no_source(site, lake, chain):
         assert failure(api.get("/tables/my_moves")) == (404, "not_found")
         output = site.command("rebuild", pythonpath=installed)
         expected = [row for row in oracle.of_chain(chain, last=39)[::-1] if row["event_name"] == "transfer"]
-        assert output.startswith(f"my_moves: {len(expected)} rows, new\nTook")
+        assert [line for line in output.splitlines() if " rows, " in line] == [f"my_moves: {len(expected)} rows, new"]
         assert [(r["event_id"], r["amount"]) for r in walk(api, "/tables/my_moves")] == [
             (r["event_id"], r["decoded_value"]) for r in expected
         ]
