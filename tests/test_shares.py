@@ -38,7 +38,8 @@ def register_routes(routes, query):
 
 
 @pytest.fixture
-def site(site, moves_lake):
+def site(site, moves_lake, monkeypatch):
+    monkeypatch.setattr(shares, "LONG_TURN_SECS", 3600)
     feeds.lean(site).load(moves_lake, 10, 19)
     (folder := site.folder / "plugins").mkdir()
     (folder / "costly.py").write_text(ROUTES)
@@ -94,6 +95,21 @@ def test_requests_beyond_a_callers_queue_are_refused(site):
         refused = [reply.result() for reply in replies if reply.done()]
         assert {(*failure(reply), reply.headers["retry-after"]) for reply in refused} == {(429, "rate_limited", "1")}
         assert api.get("/transfers", headers=OTHER).status_code == 200
+
+
+def test_a_caller_with_a_long_request_gets_two_connections(site, monkeypatch):
+    monkeypatch.setattr(shares, "LONG_TURN_SECS", 0)
+    monkeypatch.setattr(shares, "MAX_QUEUE_SECS", 0.01)
+    with site.api() as api, flood(site, api, [GREEDY]):
+        wait_until(lambda: sleeping(site) == 1)
+        with ThreadPoolExecutor(3) as threads:
+            replies = [threads.submit(api.get, "/busy", headers=GREEDY) for _ in range(3)]
+            wait_until(lambda: sum(reply.done() for reply in replies) == 2 and sleeping(site) == 2)
+            site.query(
+                """select pg_cancel_backend(pid) from pg_stat_activity
+                   where datname = current_database() and wait_event = 'PgSleep'"""
+            )
+    assert [reply.result().status_code for reply in replies].count(429) == 2
 
 
 def test_a_caller_that_has_used_its_time_gets_one_connection(site, monkeypatch):

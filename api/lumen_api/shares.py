@@ -22,7 +22,9 @@ MAX_WORK_SECS = 15
 MAX_UNSENT_BYTES = 16_000_000
 REMOTE_CALLS = 8
 # Time beyond the first moments of each turn comes out of an allowance. A caller that has none left gets one turn.
-FREE_SECS, ALLOWANCE_SECS, REFILL_PER_SEC = 0.05, 4.0, 0.5
+FREE_SECS, ALLOWANCE_SECS, REFILL_PER_SEC = 0.05, 2.0, 0.5
+# Time is charged only when a turn ends, so a caller also gets fewer turns while one of them is running long.
+LONG_TURN_SECS, TURNS_BESIDE_A_LONG_ONE = 0.1, 2
 
 _SWEEP_SECS = 60
 _BUFFERED_BYTES, _PIECE_BYTES = 512 * 1024, 64 * 1024
@@ -35,6 +37,7 @@ class _Share:
 
     def __init__(self) -> None:
         self.requests = self.streams = self.turns = self.unsent_bytes = 0
+        self.turns_began: list[float] = []
         self.queue: deque[threading.Event] = deque()
         self.remote_calls: threading.Semaphore | None = None
         self.refilled_at = 0.0
@@ -42,7 +45,9 @@ class _Share:
 
     def has_room(self, now: float) -> bool:
         has_allowance = (self.refilled_at - now) * REFILL_PER_SEC < ALLOWANCE_SECS
-        return self.turns < (TURNS if has_allowance else 1) and self.unsent_bytes < MAX_UNSENT_BYTES
+        is_running_long = now - min(self.turns_began, default=now) > LONG_TURN_SECS
+        most = 1 if not has_allowance else TURNS_BESIDE_A_LONG_ONE if is_running_long else TURNS
+        return self.turns < most and self.unsent_bytes < MAX_UNSENT_BYTES
 
     def charge(self, seconds: float, now: float) -> None:
         """The debt is capped, so that a caller that has calmed down is soon forgiven."""
@@ -98,6 +103,7 @@ class Ticket:
         with self._shares.lock:
             if not share.queue and share.has_room(now):
                 share.turns += 1
+                share.turns_began.append(now)
                 self._turn_began = now
                 return
             share.queue.append(granted := threading.Event())
@@ -106,16 +112,19 @@ class Ticket:
                 if not granted.is_set():
                     share.queue.remove(granted)
                     raise RateLimitedError("your earlier requests are still running, or their replies unread", _RETRY)
-        self._turn_began = time.monotonic()
+        with self._shares.lock:
+            self._turn_began = time.monotonic()
+            share.turns_began.append(self._turn_began)
 
     def end_turn(self) -> None:
         if self._turn_began is None:
             return
         share, now = self._share, time.monotonic()
-        seconds, self._turn_began = now - self._turn_began - FREE_SECS, None
+        began, self._turn_began = self._turn_began, None
         with self._shares.lock:
             share.turns -= 1
-            if seconds > 0:
+            share.turns_began.remove(began)
+            if (seconds := now - began - FREE_SECS) > 0:
                 share.charge(seconds, now)
             share.grant_turns(now)
 
