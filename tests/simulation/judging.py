@@ -58,6 +58,11 @@ def _tables(scenario, site, expected, found):
             newest = standing.states.held.span_of(scenario.chain.latest)
             if not newest or newest.size < scenario.retention:
                 yield f"the retention of {spec.name}"
+        if scenario.retention and spec.name == "contract_data_latest":
+            # Retention may drop the row that says a key was removed, once it has dropped that ledger.
+            pruned = [row for row in rows if not standing.states.held.span_of(row["ledger"])]
+            gone = [row for row in pruned if row["change_type"] == "removed" and row not in found[spec.name]]
+            rows = [row for row in rows if row not in gone]
         if rows != found[spec.name]:
             yield f"table {spec.name}"
     # A contract's versions are left out, since they also hold what RPC said of it, whenever it was asked.
