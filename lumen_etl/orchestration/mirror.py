@@ -32,7 +32,7 @@ def mirror(instance: dg.DagsterInstance, pipeline: Pipeline) -> None:
             partitions.retire(instance, progress.retention_floor, keeping=Standing.read(connection, EVENTS).gaps)
         for spec in asset_tables(pipeline.catalog):
             standing = Standing.read(connection, spec)
-            held = Ranges.union(entry.ledgers for entry in standing.coverage.entries)
+            held = standing.coverage.held_for_any
             large = [span for span in held if span.size + 2 >= database.partition_ledgers]
             known = instance.get_materialized_partitions(dg.AssetKey(spec.name))
             for key in sorted(set(partitions.keys_of(large, database.partition_ledgers)) - known):

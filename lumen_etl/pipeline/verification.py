@@ -53,7 +53,7 @@ class Verifier:
     def segments(self, span: Span) -> list[Span]:
         """Whole ones, since summaries are of whole segments."""
         database, connection = self._pipeline.database, self._pipeline.connection
-        held = Ranges.union(e.ledgers for e in read_coverage(connection, EVENTS.name, span).entries)
+        held = read_coverage(connection, EVENTS.name, span).held_for_any
         firsts = [piece.first for part in held for piece in part.split(database.segment_ledgers)]
         return sorted(set(map(database.segment_of, [*firsts, *summaries.segments_in(connection, span)])))
 
@@ -220,5 +220,4 @@ class Verifier:
 
 
 def _few(ledgers: Ranges) -> Ranges:
-    spans = list(ledgers)
-    return ledgers if len(spans) <= _MAX_SEPARATE_REPAIRS else Ranges([(spans[0].first, spans[-1].last)])
+    return ledgers if len(list(ledgers)) <= _MAX_SEPARATE_REPAIRS else ledgers.hull

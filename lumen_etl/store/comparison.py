@@ -32,7 +32,7 @@ class Outcome:
     @classmethod
     def of(cls, table: str, rows: int, scope: Scope, coverage: Coverage, differing: Mapping[str, Ranges]) -> "Outcome":
         changed = Ranges.union(ledgers & coverage.held(contract) for contract, ledgers in differing.items())
-        passed = list(Ranges.union(differing.values()) & Ranges.union(entry.ledgers for entry in coverage.entries))
+        passed = list(Ranges.union(differing.values()) & coverage.held_for_any)
         rewind = Rewind(table, passed[0].first, passed[-1].last, sorted(differing)) if passed else None
         is_partly_new = any(Ranges([scope.span]) - coverage.held(contract) for contract in scope.coverage_keys)
         changed_at = next((span.first for span in changed), None)

@@ -16,6 +16,7 @@ PREFIX_DIGITS = 12
 _COLUMNS = """key_hash, owner, name, tier, rate_limit_per_min, scopes, expires_at, created_at, last_used_at,
               coalesce(revocation_scheduled_at <= now(), false), revocation_scheduled_at"""
 USABLE = "coalesce(least(revocation_scheduled_at, expires_at) > now(), true)"
+HAS_A_KEY = f"owner in (select owner from lumen.api_keys where {USABLE})"  # A condition on subscriptions.
 
 
 class Key(NamedTuple):

@@ -13,7 +13,7 @@ from lumen_etl.store.lifetimes import Lifetime
 _SUBSCRIPTION_CURSORS = f"""
 select place.id, cursor, coalesce(terms ->> 'table', 'events')
 from lumen.subscriptions as own join lumen.subscription_cursors as place on subscription_id = own.id
-where owner in (select owner from lumen.api_keys where {keys.USABLE})"""
+where {keys.HAS_A_KEY}"""
 
 
 @dataclass(frozen=True)

@@ -184,7 +184,7 @@ def _keys_as_of(reader: Reader, history: History, own: Filter, paging: ValuePagi
     if contracts := own.search.contracts:
         held = Ranges.union(reader.watched(history.latest, contract) for contract in contracts)
     else:
-        held = Ranges.union(entry.ledgers for entry in reader.standing(history.latest).coverage.entries)
+        held = reader.standing(history.latest).coverage.held_for_any
     if not held.span_of(ledger):
         raise NotIndexedError(f"ledger {ledger} is not indexed with state; backfill it")
     return own.selection_by({*history.latest.key, "label", "key", "ledger_key_hash"})

@@ -15,7 +15,6 @@ from lumen_etl.store.database import Connection
 
 DELIVERIES_CHANNEL = "lumen_deliveries"
 DELIVERED, FAILED = "webhook_delivered", "webhook_failed"  # Counters.
-HAS_A_KEY = f"owner in (select owner from lumen.api_keys where {keys.USABLE})"
 _ENDPOINT = "own.id, terms ->> 'url', secret, case when previous_secret_valid_until > now() then previous_secret end"
 _MAX_DELAY_SECS = 3600
 
@@ -73,7 +72,7 @@ def claim(connection: Connection, quotas: Mapping[UUID, int], usual: int, second
                 lateral (select id from lumen.deliveries
                          where subscription_id = own.id and status = 'pending' and due_at <= now()
                          order by due_at, id limit coalesce(size, %s) for no key update skip locked) as next
-                where active and {HAS_A_KEY}),
+                where active and {keys.HAS_A_KEY}),
             claimed as (update lumen.deliveries set attempts = attempts + 1, due_at = now() + %s * interval '1s'
                         where id = any(array(select delivery from due)) returning id, attempts, event, body)
             select attempts, event, body, due.* from claimed join due on claimed.id = delivery order by delivery""",

@@ -26,7 +26,7 @@ from lumen_api.webhooks.subscriptions import add_cursor
 from lumen_api.webhooks.terms import Terms
 from lumen_etl.cursors import Cursor
 from lumen_etl.ranges import LAST_LEDGER, Ranges, Span
-from lumen_etl.store import executables, progress, rewinds
+from lumen_etl.store import executables, keys, progress, rewinds
 from lumen_etl.store.database import Connection, Lock, scalar
 from lumen_etl.store.frontier import Missing, Policy
 from lumen_etl.store.tables import EVENTS
@@ -39,7 +39,7 @@ _ROWS_PER_INSERT = 5_000
 _SPEC_WAIT_SECS = _REST_SECS = 30
 _PLACES = f"""select place.id, own.id, terms::text, cursor, to_ledger, created_at, overtaken_at is not null
               from lumen.subscriptions as own join lumen.subscription_cursors as place on subscription_id = own.id
-              where (active or auto_disabled_at is not null) and {deliveries.HAS_A_KEY}"""
+              where (active or auto_disabled_at is not null) and {keys.HAS_A_KEY}"""
 _FIRST_LIVE = """select least(followed_from, (select sequence from lumen.ledgers
                                               where closed_at between %s and now() order by closed_at limit 1))
                  from lumen.progress"""
