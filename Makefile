@@ -31,18 +31,18 @@ pytest: $(PREPARED)
 
 # Backfill, follow and serve once more, through PgBouncer and with a publication for all tables.
 POOLED_TESTS := \
-	'tests/test_up.py::test_a_webhook_a_stream_and_a_dump_each_get_every_row[all]' \
-	tests/test_workers.py \
-	tests/test_commands.py::test_backfill_resumes_redoes_and_marks_only_whole_partitions \
-	tests/test_store.py::test_writers_on_one_range_beside_a_reader \
-	tests/test_store.py::test_changed_content_is_reported_and_leaves_no_trace \
-	tests/test_commands.py::test_follow_mirrors_prunes_and_starts_over_after_a_reset \
-	tests/test_follower.py::test_a_second_follower_stands_by \
-	tests/test_follower.py::test_a_backfill_in_the_followers_own_segment \
-	tests/test_access.py::test_the_commands_and_a_limit_across_workers \
-	tests/test_api.py::test_health_from_an_empty_database_to_a_stale_one \
-	tests/test_feed.py::test_long_polls_and_streams_wake_on_commit_and_resume_exactly \
-	tests/test_webhooks.py::test_pause_replay_rewind_retention_and_reset
+	'tests/cli/test_up.py::test_a_webhook_a_stream_and_a_dump_each_get_every_row[all]' \
+	tests/orchestration/test_workers.py \
+	tests/cli/test_commands.py::test_backfill_resumes_redoes_and_marks_only_whole_partitions \
+	tests/store/test_store.py::test_writers_on_one_range_beside_a_reader \
+	tests/store/test_store.py::test_changed_content_is_reported_and_leaves_no_trace \
+	tests/cli/test_commands.py::test_follow_mirrors_prunes_and_starts_over_after_a_reset \
+	tests/pipeline/test_follower.py::test_a_second_follower_stands_by \
+	tests/pipeline/test_follower.py::test_a_backfill_in_the_followers_own_segment \
+	tests/api/test_access.py::test_the_commands_and_a_limit_across_workers \
+	tests/api/test_api.py::test_health_from_an_empty_database_to_a_stale_one \
+	tests/api/test_feed.py::test_long_polls_and_streams_wake_on_commit_and_resume_exactly \
+	tests/api/test_webhooks.py::test_pause_replay_rewind_retention_and_reset
 
 pytest-pooled: $(PREPARED)
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --pooler --publication $(POOLED_TESTS)
@@ -56,7 +56,7 @@ check: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
-	$(BIN)/python -m tests.reference_pages
+	$(BIN)/python -m tests.support.reference_pages
 
 # Records the versions now in .venv.
 pin:

@@ -18,13 +18,13 @@ from pathlib import Path
 import httpx
 
 from benchmarks.common import Home, show
+from lumen_etl.chain.positions import format_id
 from lumen_etl.cli.ports import unused_address
 from lumen_etl.cli.services import answers
-from lumen_etl.concurrency import CORES
-from lumen_etl.positions import format_id
-from lumen_etl.settings import Settings
-from lumen_etl.store import keys
-from lumen_etl.store.database import Connection, open_database, scalar
+from lumen_etl.config.settings import Settings
+from lumen_etl.runtime.concurrency import CORES
+from lumen_etl.store.access import api_keys
+from lumen_etl.store.postgres.database import Connection, open_database, scalar
 
 _ABSENT = "GAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAWHF"
 _CONNECTIONS, _SECONDS, _ROUNDS = 8, 4, 3
@@ -117,7 +117,7 @@ def main() -> None:
     home = Home(folder, {"LUMEN_HOME": str(folder)})
     with open_database(Settings(_env_file=None, lumen_home=folder, database_url="")) as database:
         with database.connect() as connection:
-            key = keys.create(connection, "benchmark", rate_limit_per_min=1_000_000)[0]
+            key = api_keys.create(connection, "benchmark", rate_limit_per_min=1_000_000)[0]
             paths, asked = busy_paths(connection), lookups(connection)
         with home.api(require_api_key=True) as api, bare_route(database.url) as bare:
             api.headers["x-api-key"] = key

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from benchmarks.common import Home, new_database, new_home, show
 from lumen_etl.sources.lake import Lake
-from lumen_etl.store.cluster import Cluster
-from lumen_etl.store.database import scalar
+from lumen_etl.store.postgres.cluster import Cluster
+from lumen_etl.store.postgres.database import scalar
 
 _RARE_PLUGIN = """
 from lumen_etl.plugin import Amount, hookimpl, table, value

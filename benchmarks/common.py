@@ -14,9 +14,9 @@ import httpx
 
 from lumen_etl.cli.ports import unused_address
 from lumen_etl.cli.services import answers, own_command
-from lumen_etl.settings import Settings
-from lumen_etl.store.cluster import Cluster
-from lumen_etl.store.database import Connection, connect, open_database
+from lumen_etl.config.settings import Settings
+from lumen_etl.store.postgres.cluster import Cluster
+from lumen_etl.store.postgres.database import Connection, connect, open_database
 
 
 @dataclass

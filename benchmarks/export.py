@@ -12,9 +12,9 @@ from pathlib import Path
 
 from benchmarks.common import Home, new_database, show
 from lumen_etl.client import Client, PostgresSink, Progress
-from lumen_etl.settings import Settings
-from lumen_etl.store.cluster import Cluster
-from lumen_etl.store.database import connect, open_database
+from lumen_etl.config.settings import Settings
+from lumen_etl.store.postgres.cluster import Cluster
+from lumen_etl.store.postgres.database import connect, open_database
 
 _TABLES = """
 create table transfers (event_id text collate "C" primary key, ledger int4, ledger_closed_at timestamptz,

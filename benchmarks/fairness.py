@@ -25,7 +25,7 @@ from stellar_sdk import scval
 
 from benchmarks.common import Home, new_home, show
 from benchmarks.inputs import Encoded
-from lumen_etl.store import keys
+from lumen_etl.store.access import api_keys
 from lumen_etl.testing import (
     Chain,
     Transaction,
@@ -204,7 +204,7 @@ def main() -> None:
         with home.running("sql", "--url", is_quiet=True):
             home.time("backfill", "--lake", lake, "--from", chain.first, "--to", chain.latest)
             with home.connection() as connection:
-                key = keys.create(connection, "benchmark", rate_limit_per_min=0)[0]
+                key = api_keys.create(connection, "benchmark", rate_limit_per_min=0)[0]
             is_met = measure(home, key)
     show(f"pages under {MAX_PAGE_MS} ms, /readyz, at most +{MAX_GROWTH_MB} MB", "met" if is_met else "MISSED")
     sys.exit(not is_met)

@@ -13,8 +13,8 @@ from pathlib import Path
 import httpx
 
 from benchmarks.common import Home, new_home, show
-from lumen_etl.networks import Network
-from lumen_etl.ranges import Span
+from lumen_etl.chain.networks import Network
+from lumen_etl.chain.ranges import Span
 from lumen_etl.sources.lake import Lake
 from lumen_etl.testing import DevRpc, LakeReplay
 

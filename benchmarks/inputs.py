@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import Home, new_home, show
-from lumen_etl.ranges import Span
+from lumen_etl.chain.ranges import Span
 from lumen_etl.sources.lake import Lake
-from lumen_etl.store.database import scalar
+from lumen_etl.store.postgres.database import scalar
 from lumen_etl.testing import Chain, Transaction, account, contract, event, transaction, transfer, write, write_lake
 
 LATENCY_SECS, REMOTE_LEDGERS = 0.05, 2_000

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.common import new_home, show
 from benchmarks.inputs import Encoded
-from lumen_etl.store.database import scalar
+from lumen_etl.store.postgres.database import scalar
 from lumen_etl.testing import Chain, DevRpc, Transaction
 from lumen_etl.testing.economy import simulated_transactions
 from lumen_etl.testing.showcase import Showcase

@@ -18,19 +18,19 @@ from playwright.sync_api import sync_playwright
 from stellar_sdk import scval
 
 from benchmarks.common import Home, new_database, new_home, show
+from lumen_etl.chain.ranges import Span
 from lumen_etl.cli.ports import unused_address
 from lumen_etl.cli.services import answers
+from lumen_etl.config.settings import Settings
 from lumen_etl.orchestration.partitions import key_of
-from lumen_etl.pipeline.catalog import load_catalog
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job
-from lumen_etl.ranges import Span
-from lumen_etl.settings import Settings
+from lumen_etl.pipeline.plugins.catalog import load_catalog
 from lumen_etl.sources.choice import Sources
-from lumen_etl.store.cluster import Cluster
-from lumen_etl.store.database import connect, open_database, scalar
-from lumen_etl.store.gaps import record_wanted
-from lumen_etl.store.scope import Scope
+from lumen_etl.store.coverage.gaps import record_wanted
+from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.store.postgres.cluster import Cluster
+from lumen_etl.store.postgres.database import connect, open_database, scalar
 from lumen_etl.testing import Chain, DevRpc, LakeReplay, account, contract, event, transfer, write, write_lake
 from lumen_etl.testing.economy import POOL, TOKEN, USDC, USERS, XLM, simulated_transactions
 from lumen_etl.testing.showcase import BADGES, COIN, PAIR, UPGRADED_AT, Showcase

@@ -20,18 +20,19 @@ from aiohttp import web
 
 from benchmarks.api import busy_paths, load
 from benchmarks.common import Home, new_home, show
+from lumen_etl.chain.ranges import Span
 from lumen_etl.cli.ports import unused_address
 from lumen_etl.client import Client
-from lumen_etl.pipeline.catalog import load_catalog
+from lumen_etl.config.settings import Settings
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job
-from lumen_etl.ranges import Span
-from lumen_etl.settings import Settings
+from lumen_etl.pipeline.plugins.catalog import load_catalog
 from lumen_etl.sources.choice import Sources
-from lumen_etl.store import keys, progress
-from lumen_etl.store.database import open_database, scalar
-from lumen_etl.store.gaps import record_wanted
-from lumen_etl.store.scope import Scope
+from lumen_etl.store.access import api_keys
+from lumen_etl.store.coverage import progress
+from lumen_etl.store.coverage.gaps import record_wanted
+from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.store.postgres.database import open_database, scalar
 
 _HISTORY, _STREAMS, _SUBSCRIPTIONS = 100, 200, 1000
 _CLOSE_SECS = 5
@@ -170,7 +171,7 @@ def main() -> None:
             extent = sources.extent()
             assert extent
             (writer := Writer(pipeline, extent.first)).commit(_HISTORY)
-            key = keys.create(pipeline.connection, "benchmark", rate_limit_per_min=0)[0]
+            key = api_keys.create(pipeline.connection, "benchmark", rate_limit_per_min=0)[0]
             time_streams(home, api, writer, peers, busy_paths(pipeline.connection), key)
             with home.running("dispatch"), Client(str(api.base_url), key) as client:
                 time.sleep(3)

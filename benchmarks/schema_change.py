@@ -18,8 +18,8 @@ import httpx
 from psycopg.conninfo import make_conninfo
 
 from benchmarks.common import Home, new_home, show
-from lumen_etl.store.cluster import install_postgres
-from lumen_etl.store.database import Connection, scalar
+from lumen_etl.store.postgres.cluster import install_postgres
+from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.testing import Chain, DevRpc, account, contract, transfer, write_lake
 
 KEYS_PER_LEDGER = 1000

@@ -8,16 +8,16 @@ import pytest
 from hypothesis import HealthCheck, settings
 from stellar_sdk import scval
 
-from lumen_etl.settings import Settings
-from lumen_etl.store.cluster import Cluster
-from lumen_etl.store.database import connect, open_database
+from lumen_etl.config.settings import Settings
+from lumen_etl.store.postgres.cluster import Cluster
+from lumen_etl.store.postgres.database import connect, open_database
 from lumen_etl.testing import Chain, DevRpc, event, instance, mint, write, write_lake
 from lumen_etl.testing.economy import USERS, simulated_transactions
 from lumen_etl.testing.showcase import DEPLOYED_AT, Showcase
-from tests import feeds
-from tests.harness import MARKUP, Site, http_server, simulated_chain
-from tests.pooler import pgbouncer
-from tests.receivers import Receiver, followed
+from tests.support import feeds
+from tests.support.harness import MARKUP, Site, http_server, simulated_chain
+from tests.support.pooler import pgbouncer
+from tests.support.receivers import Receiver, followed
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -9,18 +9,21 @@ from apiflask import APIBlueprint, APIFlask
 from flask import Response, abort, request
 from flask_cors import CORS
 
-from lumen_api import access, errors, explorer, graphql, metrics, mounts, openapi
+from lumen_api import explorer, metrics, mounts
+from lumen_api.access import guard
 from lumen_api.backend import Backend
-from lumen_api.parameters import checked_address, checked_contract
-from lumen_api.replies import COMPLETE_HEADER, LEDGERS_HEADER
+from lumen_api.graphql import schema
+from lumen_api.http import errors, openapi
+from lumen_api.http.parameters import checked_address, checked_contract
+from lumen_api.http.replies import COMPLETE_HEADER, LEDGERS_HEADER
 from lumen_api.routes import admin, events, feed, health, interfaces, storage, tables, webhooks
 from lumen_api.routes.plugins import plugin_routes
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import PluginError
-from lumen_etl.pipeline.installation import load_installation
-from lumen_etl.settings import Settings
-from lumen_etl.signatures import FEED_HEADER
-from lumen_etl.store.database import Database
-from lumen_etl.store.tables import TableSpec
+from lumen_etl.formats.signatures import FEED_HEADER
+from lumen_etl.pipeline.plugins.installation import load_installation
+from lumen_etl.store.postgres.database import Database
+from lumen_etl.store.schema.tables import TableSpec
 
 _REQUEST_ID = re.compile(r"[ -~]{1,200}")
 _EXPOSED = [
@@ -43,7 +46,7 @@ def create_app(settings: Settings, database: Database) -> APIFlask:
     app.extensions["lumen"] = backend = Backend(settings, database)
     errors.install(app)
     metrics.install(app, backend.memory)
-    access.install(app, backend)
+    guard.install(app, backend)
     if origins := [origin.rstrip("/") for origin in settings.cors_allowed_origins]:
         # flask-cors takes an origin with brackets or a star for a pattern.
         exact = "*" if "*" in origins else [re.compile(re.escape(origin) + "$", re.IGNORECASE) for origin in origins]
@@ -54,7 +57,7 @@ def create_app(settings: Settings, database: Database) -> APIFlask:
     of_plugins = list(plugin_routes(installation.plugins))
 
     def blueprints(declared: Mapping[str, TableSpec]) -> list[APIBlueprint]:
-        own = [events.routes, tables.fixed_routes(declared), storage.routes, interfaces.routes, graphql.routes]
+        own = [events.routes, tables.fixed_routes(declared), storage.routes, interfaces.routes, schema.routes]
         return [*own, feed.routes, webhooks.routes, admin.routes, health.routes, metrics.routes, *of_plugins]
 
     for blueprint in (explorer.routes, *blueprints({})):

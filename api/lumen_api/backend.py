@@ -9,21 +9,21 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 from flask import current_app
 from nacl.secret import SecretBox
 
-from lumen_api.caches import Memory
+from lumen_api.access.shares import current_ticket
+from lumen_api.caches import WorkerCache
 from lumen_api.connections import Pool, Pools
-from lumen_api.errors import BadGatewayError, RateLimitedError
+from lumen_api.http.errors import BadGatewayError, RateLimitedError
 from lumen_api.reader import Reader
-from lumen_api.shares import current_ticket
-from lumen_etl.networks import Network
-from lumen_etl.pipeline.catalog import Catalog
-from lumen_etl.pipeline.installation import load_installation
-from lumen_etl.settings import Settings
-from lumen_etl.signatures import Signer
+from lumen_etl.chain.networks import Network
+from lumen_etl.config.settings import Settings
+from lumen_etl.formats.signatures import Signer
+from lumen_etl.pipeline.plugins.catalog import Catalog
+from lumen_etl.pipeline.plugins.installation import load_installation
 from lumen_etl.sources.rpc import RpcClient
-from lumen_etl.store import local_keys
-from lumen_etl.store.database import Connection, Database, identity
-from lumen_etl.store.notices import Notices
-from lumen_etl.store.progress import CHANGES_CHANNEL
+from lumen_etl.store.access import server_keys
+from lumen_etl.store.coverage.progress import CHANGES_CHANNEL
+from lumen_etl.store.postgres.database import Connection, Database, identity
+from lumen_etl.store.postgres.notifications import NotificationListener
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -34,7 +34,7 @@ SLOW_REQUESTS = 16  # Those waiting on another server, at once, in each worker.
 class Backend:
     def __init__(self, settings: Settings, database: Database) -> None:
         self.settings = settings
-        self.memory = Memory()
+        self.memory = WorkerCache()
         self.admit_to_rpc: Callable[[], None] = lambda: None
         """Raises if the caller may not make this server use RPC."""
         self.is_closed = False
@@ -102,16 +102,16 @@ class Backend:
         return load_installation(self.settings.plugins_dir).catalog
 
     @cached_property
-    def commits(self) -> Notices:
-        return Notices(self._database, CHANGES_CHANNEL)
+    def commits(self) -> NotificationListener:
+        return NotificationListener(self._database, CHANGES_CHANNEL)
 
     @cached_property
     def signer(self) -> Signer:
-        return self.write(local_keys.signer, self.settings)
+        return self.write(server_keys.signer, self.settings)
 
     @cached_property
     def webhook_box(self) -> SecretBox:
-        return local_keys.webhook_box(self.settings)
+        return server_keys.webhook_box(self.settings)
 
     @cached_property
     def _rpc(self) -> RpcClient | None:

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from cachetools import FIFOCache
 
-from lumen_etl.ranges import Ranges
-from lumen_etl.store.specs import StoredSpec
+from lumen_etl.chain.ranges import Ranges
+from lumen_etl.store.interfaces.specs import StoredSpec
 
 MAX_FACT_BYTES = MAX_SPEC_BYTES = 32_000_000
 _ENTRY_BYTES, _ITEM_BYTES = 500, 250
@@ -29,7 +29,7 @@ def _estimated_bytes(value: object) -> int:
     return 0
 
 
-class Facts(dict[Hashable, Any]):
+class ReadCache(dict[Hashable, Any]):
     """What holds until the next write. A request relies on what it has looked up, so nothing is ever evicted.
     Once this is full, the next request starts a new one."""
 
@@ -48,11 +48,11 @@ def _spec_bytes(spec: StoredSpec) -> int:
     return _ENTRY_BYTES + PARSED_BYTES_PER_JSON_BYTE * len(msgspec.json.encode(spec))
 
 
-class Memory:
+class WorkerCache:
     """Everything that one worker remembers."""
 
     def __init__(self) -> None:
-        self.of_revision = -1, Facts()
+        self.of_revision = -1, ReadCache()
         """Threads replace the pair and never clear it, so that none sees it change under it."""
         self.specs: FIFOCache[str, StoredSpec] = FIFOCache(MAX_SPEC_BYTES, _spec_bytes)
         self.specs_lock = threading.Lock()

@@ -8,8 +8,8 @@ from typing import TypeVar
 import psycopg
 from psycopg_pool import ConnectionPool
 
-from lumen_api import shares
-from lumen_etl.store.database import Connection, Database
+from lumen_api.access import shares
+from lumen_etl.store.postgres.database import Connection, Database
 
 T = TypeVar("T")
 

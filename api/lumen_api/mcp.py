@@ -12,17 +12,17 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 from pydantic import AfterValidator, create_model
 
-from lumen_api import parameters
+from lumen_api.access.shares import TURNS
 from lumen_api.backend import Backend
-from lumen_api.errors import BadRequestError, NotFoundError, explained
 from lumen_api.filters import json_schemas
-from lumen_api.parameters import Filtered, Paging, Parameters, checked_contract, clamped, unknown_name
+from lumen_api.http import parameters
+from lumen_api.http.errors import BadRequestError, NotFoundError, explained
+from lumen_api.http.parameters import Filtered, Paging, Parameters, checked_contract, clamped, unknown_name
+from lumen_api.http.replies import Listing, Row
 from lumen_api.queries import calls, events, interfaces, stats, storage, tables
 from lumen_api.reader import Reader
-from lumen_api.replies import Listing, Row
-from lumen_api.shares import TURNS
 from lumen_etl import __version__
-from lumen_etl.store.tables import TableSpec
+from lumen_etl.store.schema.tables import TableSpec
 
 _CONTRACT: Row = {"contract_id": Annotated[str, AfterValidator(checked_contract)]}
 _LIMIT: Row = {"limit": (Annotated[int, clamped(200)], 20)}

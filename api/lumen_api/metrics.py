@@ -11,14 +11,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_flask_exporter import PrometheusMetrics
 
-from lumen_api import shapes
-from lumen_api.access import needs
+from lumen_api.access.guard import needs
 from lumen_api.backend import backend
-from lumen_api.caches import Memory
+from lumen_api.caches import WorkerCache
+from lumen_api.http import shapes
 from lumen_api.reader import Reader
 from lumen_api.webhooks import deliveries
-from lumen_etl.ranges import Ranges
-from lumen_etl.store.progress import TABLE_FAILURES, read_counts, read_progress
+from lumen_etl.chain.ranges import Ranges
+from lumen_etl.store.coverage.progress import TABLE_FAILURES, read_counts, read_progress
 
 routes = APIBlueprint("metrics", __name__)
 
@@ -80,7 +80,7 @@ def _stored(reader: Reader) -> Iterator[Metric]:
     yield from (gaps, holes, states, lags, failures)
 
 
-def install(app: APIFlask, memory: Memory) -> None:
+def install(app: APIFlask, memory: WorkerCache) -> None:
     registry = CollectorRegistry()
     exporter = PrometheusMetrics(app, path=None, export_defaults=False, registry=registry)
     requests = Counter(_PREFIX + "api_requests", "Requests answered.", registry=registry)

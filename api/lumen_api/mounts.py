@@ -8,9 +8,9 @@ from urllib.parse import quote
 import httpx
 from flask import Flask, Response, request
 
-from lumen_api.access import gate, needs
+from lumen_api.access.guard import gate, needs
 from lumen_api.backend import backend
-from lumen_api.errors import BadGatewayError, BadRequestError
+from lumen_api.http.errors import BadGatewayError, BadRequestError
 from lumen_etl.errors import ConfigError
 
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]

@@ -3,24 +3,26 @@
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
-from lumen_api.caches import Facts, Memory
-from lumen_api.errors import NotFoundError
-from lumen_api.replies import Extent
-from lumen_etl.contracts.timeline import Stretch
-from lumen_etl.ranges import Ranges, Span
-from lumen_etl.store import executables, specs
-from lumen_etl.store.coverage import ALL_LEDGERS, watched_ledgers
-from lumen_etl.store.database import Connection, Database, scalar
-from lumen_etl.store.paging import Pager
-from lumen_etl.store.schema import declared_tables
-from lumen_etl.store.status import Standing
-from lumen_etl.store.tables import TableSpec
+from lumen_api.caches import ReadCache, WorkerCache
+from lumen_api.http.errors import NotFoundError
+from lumen_api.http.replies import ListCoverage
+from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.contracts.timeline import CodePeriod
+from lumen_etl.store.coverage.records import ALL_LEDGERS, watched_ledgers
+from lumen_etl.store.coverage.status import TableStatus
+from lumen_etl.store.interfaces import contract_versions, specs
+from lumen_etl.store.postgres.database import Connection, Database, scalar
+from lumen_etl.store.read.paging import Pager
+from lumen_etl.store.schema.declarations import declared_tables
+from lumen_etl.store.schema.tables import TableSpec
 
 T = TypeVar("T")
 
 
 class Reader:
-    def __init__(self, connection: Connection, database: Database, memory: Memory, *, hopeful: bool = False) -> None:
+    def __init__(
+        self, connection: Connection, database: Database, memory: WorkerCache, *, hopeful: bool = False
+    ) -> None:
         """A `hopeful` one takes what is remembered for current, and its pager puts that to the test."""
         self.connection, self.database, self.memory = connection, database, memory
         self.patience = float("inf")
@@ -37,13 +39,13 @@ class Reader:
         self.revision = int(scalar(self.connection, "select revision from lumen.progress"))
         revision, self._facts = self.memory.of_revision
         if revision != self.revision or self._facts.is_full:
-            self._facts = Facts()
+            self._facts = ReadCache()
             self.memory.of_revision = self.revision, self._facts
         self.pager = Pager(self.connection, self.database.segment_ledgers, self._facts)
         return seen != self.revision
 
     def forget(self) -> None:
-        self.memory.of_revision = -1, Facts()
+        self.memory.of_revision = -1, ReadCache()
         self.catch_up()
 
     def remembered(self, key: Hashable, work_out: Callable[[], T]) -> T:
@@ -69,8 +71,8 @@ class Reader:
             raise NotFoundError(f"there is no table {name[:40]}; /v1/tables lists them")
         return self.tables[name]
 
-    def standing(self, spec: TableSpec) -> Standing:
-        return self.remembered(("standing", spec.name), lambda: Standing.read(self.connection, spec))
+    def standing(self, spec: TableSpec) -> TableStatus:
+        return self.remembered(("standing", spec.name), lambda: TableStatus.read(self.connection, spec))
 
     def covered(self, spec: TableSpec, contract: str | None) -> Ranges:
         """For that contract, or for every contract."""
@@ -85,24 +87,24 @@ class Reader:
 
     def extent(
         self, name: str, contract: str | None, span: Span = ALL_LEDGERS, *, bounded_below: bool = False
-    ) -> Extent:
+    ) -> ListCoverage:
         """An end of the span that the caller left open stops where the operator's ranges do."""
         if name not in self.tables or (asked := self.remembered("asked", self._asked)) is None:
-            return Extent(None, is_complete=False)
+            return ListCoverage(None, is_complete=False)
         first = span.first if bounded_below or span.first > ALL_LEDGERS.first else min(asked.first, span.last)
         last = span.last if span.last < ALL_LEDGERS.last else max(asked.last, first)
         if first > last:
-            return Extent(None, is_complete=True)
+            return ListCoverage(None, is_complete=True)
         island = self.covered(self.tables[name], contract).span_of(first)
-        return Extent(Span(first, last), island is not None and island.last >= last)
+        return ListCoverage(Span(first, last), island is not None and island.last >= last)
 
     def _asked(self) -> Span | None:
         spans = list(self.standing(self.tables["events"]).known)
         return Span(spans[0].first, spans[-1].last) if spans else None
 
-    def timeline(self, contract: str) -> list[Stretch]:
+    def timeline(self, contract: str) -> list[CodePeriod]:
         key = "timeline", contract
-        return self.remembered(key, lambda: executables.timelines(self.connection, [contract]).get(contract, []))
+        return self.remembered(key, lambda: contract_versions.timelines(self.connection, [contract]).get(contract, []))
 
     def spec(self, wasm_hash: str) -> specs.StoredSpec | None:
         with self.memory.specs_lock:

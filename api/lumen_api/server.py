@@ -17,11 +17,11 @@ from granian import Granian
 from granian.constants import HTTPModes, Interfaces
 from granian.log import LogLevels
 
-from lumen_api.access import THREADS
-from lumen_etl.concurrency import CORES
+from lumen_api.access.guard import THREADS
+from lumen_etl.config.settings import Settings, host_and_port
 from lumen_etl.errors import ConfigError, LumenError
-from lumen_etl.settings import Settings, host_and_port
-from lumen_etl.store.database import Database
+from lumen_etl.runtime.concurrency import CORES
+from lumen_etl.store.postgres.database import Database
 
 _M_ARENA_MAX = -8  # From glibc's malloc.h.
 

@@ -10,6 +10,7 @@ from rich.filesize import decimal
 
 from lumen_etl.cli.progress import console, showing_progress
 from lumen_etl.cli.session import find_sources, open_indexed, open_pipeline
+from lumen_etl.config.settings import load_settings
 from lumen_etl.errors import ConfigError, LumenError, MissingLedgerError
 from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.assets import IngestConfig, asset_tables
@@ -19,19 +20,18 @@ from lumen_etl.orchestration.spreading import Spreader
 from lumen_etl.orchestration.storage import open_instance
 from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.ingest import Pipeline
-from lumen_etl.pipeline.plan import Job, Step, plan
-from lumen_etl.settings import load_settings
+from lumen_etl.pipeline.plan import Job, WriteStep, plan
 from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.dates import parse_bound, resolve_span
 from lumen_etl.sources.rpc import TIP_SKEW
-from lumen_etl.store.coverage import ALL_LEDGERS, read_pruned
-from lumen_etl.store.database import Connection
-from lumen_etl.store.gaps import record_wanted
-from lumen_etl.store.progress import read_progress
-from lumen_etl.store.schema import forget_extensions
-from lumen_etl.store.scope import Scope
-from lumen_etl.store.status import Standing, hole_advice
-from lumen_etl.store.tables import EVENTS
+from lumen_etl.store.coverage.gaps import record_wanted
+from lumen_etl.store.coverage.progress import read_progress
+from lumen_etl.store.coverage.records import ALL_LEDGERS, read_pruned
+from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.store.coverage.status import TableStatus, hole_advice
+from lumen_etl.store.postgres.database import Connection
+from lumen_etl.store.schema.declarations import forget_extensions
+from lumen_etl.store.schema.tables import EVENTS
 
 
 def run_backfill(start: str, end: str, *, force: bool) -> None:
@@ -57,7 +57,7 @@ def run_backfill(start: str, end: str, *, force: bool) -> None:
             _run(pipeline, job, steps, config, f"Ledgers {scope.span} are covered already; --force redoes them.")
         if pipeline.learner:
             pipeline.learner.catch_up()
-        for advice in hole_advice([Standing.read(pipeline.connection, EVENTS)]):
+        for advice in hole_advice([TableStatus.read(pipeline.connection, EVENTS)]):
             print(advice)
 
 
@@ -81,12 +81,12 @@ def run_rebuild(table: str | None, *, force: bool) -> None:
 def _name_rows_beyond_reach(pipeline: Pipeline, rebuilt: set[str]) -> None:
     """Only a source can build ledgers that are missing, or redo a latest table's rows from those that were dropped."""
     connection = pipeline.connection
-    if gaps := Standing.read(connection, EVENTS).gaps:
+    if gaps := TableStatus.read(connection, EVENTS).gaps:
         first, last = next(iter(gaps))
         print(f"Ledgers {gaps} are not stored. Start with `lumen-etl backfill --from {first} --to {last}`.")
     for spec in (spec for spec in pipeline.catalog.latests.values() if spec.latest_of in rebuilt):
         assert spec.latest_of
-        dropped = read_pruned(connection, spec.latest_of).held_for_any - Standing.read(connection, spec).states.held
+        dropped = read_pruned(connection, spec.latest_of).held_for_any - TableStatus.read(connection, spec).states.held
         for first, last in dropped.hull:
             print(
                 f"{spec.name} keeps its earlier rows from ledgers {dropped}, which retention has dropped. "
@@ -121,7 +121,7 @@ def _check_room(pipeline: Pipeline, scopes: list[Scope]) -> None:
             )
 
 
-def _run(pipeline: Pipeline, job: Job, steps: list[Step], config: IngestConfig, nothing_to_do: str) -> None:
+def _run(pipeline: Pipeline, job: Job, steps: list[WriteStep], config: IngestConfig, nothing_to_do: str) -> None:
     os.nice(10)  # The follower and the API come first.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     database, started = pipeline.database, time.monotonic()

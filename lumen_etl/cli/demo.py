@@ -6,15 +6,15 @@ import shutil
 import time
 from pathlib import Path
 
+from lumen_etl.chain.networks import SIMULATED_PASSPHRASE
 from lumen_etl.cli.options import export
 from lumen_etl.cli.ports import local_url, unused_address
 from lumen_etl.cli.services import answers, own_command, require_free_ports, start_services
 from lumen_etl.cli.supervisor import Service, Supervisor, log
+from lumen_etl.config.settings import Settings, load_settings
 from lumen_etl.errors import ConfigError
-from lumen_etl.networks import SIMULATED_PASSPHRASE
-from lumen_etl.settings import Settings, load_settings
-from lumen_etl.store.cluster import Cluster
-from lumen_etl.store.database import open_database
+from lumen_etl.store.postgres.cluster import Cluster
+from lumen_etl.store.postgres.database import open_database
 
 _HISTORY, _BACKFILL_FROM, _PARTITION_LEDGERS, _RPC_RETENTION = 700, 400, 100, 150
 _INTERVAL_SECS = 3

@@ -3,11 +3,11 @@
 import typer
 
 from lumen_etl.cli.progress import console
+from lumen_etl.config.settings import load_settings
 from lumen_etl.errors import ConfigError
-from lumen_etl.pipeline.dumps import OutdatedDumpError, dump_table, dumpable
-from lumen_etl.settings import load_settings
-from lumen_etl.store.database import open_database
-from lumen_etl.store.schema import declared_tables
+from lumen_etl.pipeline.export.dumps import OutdatedDumpError, dump_table, dumpable
+from lumen_etl.store.postgres.database import open_database
+from lumen_etl.store.schema.declarations import declared_tables
 
 
 def run_dump(tables: list[str]) -> None:

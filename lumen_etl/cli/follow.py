@@ -4,12 +4,12 @@ import signal
 import threading
 
 from lumen_etl.cli.session import find_sources, open_with_plugins
+from lumen_etl.config.settings import load_settings
 from lumen_etl.orchestration.mirror import mirror
 from lumen_etl.orchestration.storage import open_instance
-from lumen_etl.pipeline.follower import Follower
-from lumen_etl.pipeline.housekeeping import Housekeeper
-from lumen_etl.pipeline.installation import load_installation
-from lumen_etl.settings import load_settings
+from lumen_etl.pipeline.follow.follower import Follower
+from lumen_etl.pipeline.follow.housekeeping import Housekeeper
+from lumen_etl.pipeline.plugins.installation import load_installation
 
 
 def run_follower() -> None:

@@ -3,14 +3,14 @@
 import json
 from pathlib import Path
 
-from lumen_etl.addresses import is_contract
+from lumen_etl.chain.addresses import is_contract
+from lumen_etl.chain.networks import PUBLIC_RPCS
+from lumen_etl.config.settings import Settings, load_settings
 from lumen_etl.contracts import timeline
 from lumen_etl.contracts.diff import Entry, signature
 from lumen_etl.contracts.spec import Code, Interface
 from lumen_etl.contracts.wasm import read_code
 from lumen_etl.errors import ConfigError, SourceError
-from lumen_etl.networks import PUBLIC_RPCS
-from lumen_etl.settings import Settings, load_settings
 from lumen_etl.sources import rpc_entries
 from lumen_etl.sources.rpc import RpcClient
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from lumen_etl.config.settings import Settings, load_settings
 from lumen_etl.errors import ConfigError
-from lumen_etl.settings import Settings, load_settings
-from lumen_etl.store import keys
-from lumen_etl.store.database import Connection, open_database
+from lumen_etl.store.access import api_keys
+from lumen_etl.store.postgres.database import Connection, open_database
 
 
 @contextmanager
@@ -22,20 +22,20 @@ def create_key(name: str, *, admin: bool, rate_limit: int, tier: str) -> None:
     if not all(text.strip() and text.isprintable() and len(text) <= 200 for text in (name, tier)):
         raise ConfigError("a key's name and tier are each 1 to 200 printable characters")
     with _connected() as connection:
-        scopes: tuple[keys.Scope, ...] = ("admin",) if admin else keys.USUAL_SCOPES
-        text, key = keys.create(connection, name, tier=tier, rate_limit_per_min=rate_limit, scopes=scopes)
+        scopes: tuple[api_keys.Scope, ...] = ("admin",) if admin else api_keys.USUAL_SCOPES
+        text, key = api_keys.create(connection, name, tier=tier, rate_limit_per_min=rate_limit, scopes=scopes)
     print(text)
     print(f"It cannot be shown again. Revoke it as {key.shown()['key_hash_prefix']}.", file=sys.stderr)
 
 
 def list_keys() -> None:
     with _connected() as connection:
-        usable, every = keys.listed(connection, only_usable=True), keys.listed(connection)
+        usable, every = api_keys.listed(connection, only_usable=True), api_keys.listed(connection)
     print(f"{'PREFIX':13} {'STATE':8} {'A MINUTE':9} {'LAST USED':17} {'SCOPES':18} NAME")
     for key in every:
         state = "active" if key in usable else "revoked" if key.revoked else "expired"
         used = f"{key.last_used_at:%Y-%m-%d %H:%M}" if key.last_used_at else "never"
-        prefix = key.key_hash[: keys.PREFIX_DIGITS]
+        prefix = key.key_hash[: api_keys.PREFIX_DIGITS]
         limit = key.rate_limit_per_min if key.rate_limit_per_min > 0 else "any"
         print(f"{prefix:13} {state:8} {limit:<9} {used:17} {','.join(key.scopes):18} {key.name}")
 
@@ -44,15 +44,15 @@ def revoke_key(which: str) -> None:
     """By prefix, by name, or by the key itself."""
     which = which.strip()
     with _connected() as connection:
-        named = [key for key in keys.listed(connection, only_usable=True) if key.name == which]
+        named = [key for key in api_keys.listed(connection, only_usable=True) if key.name == which]
         if len(named) > 1:
             raise ConfigError(f"{len(named)} keys are named {which}; give the prefix that `keys list` shows")
-        key = keys.find(connection, keys.hashed(which) if which.startswith("lqk_") else which) or next(
+        key = api_keys.find(connection, api_keys.hashed(which) if which.startswith("lqk_") else which) or next(
             iter(named), None
         )
         if key is None:
             raise ConfigError("no key has that prefix or name; `lumen-etl keys list` shows them")
-        keys.revoke(connection, key)
+        api_keys.revoke(connection, key)
     print(f"Revoked {key.name}. Servers refuse it within two seconds.")
 
 
@@ -60,13 +60,13 @@ def first_admin_key(settings: Settings) -> Path | None:
     """Makes one for a database that has never had any. Returns its file, while the key in it works."""
     with open_database(settings) as database, database.connect() as connection:
         path = settings.lumen_home / f"admin-{connection.info.dbname.replace('/', '_')}.key"
-        if not any("admin" in key.scopes for key in keys.listed(connection)):
+        if not any("admin" in key.scopes for key in api_keys.listed(connection)):
             settings.lumen_home.mkdir(parents=True, exist_ok=True)
             path.unlink(missing_ok=True)
             with (
                 connection.transaction(),
                 os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file,
             ):
-                file.write(keys.create(connection, "admin", rate_limit_per_min=0, scopes=["admin"])[0] + "\n")
-        usable = {key.key_hash for key in keys.listed(connection, only_usable=True)}
-    return path if path.exists() and keys.hashed(path.read_text().strip()) in usable else None
+                file.write(api_keys.create(connection, "admin", rate_limit_per_min=0, scopes=["admin"])[0] + "\n")
+        usable = {key.key_hash for key in api_keys.listed(connection, only_usable=True)}
+    return path if path.exists() and api_keys.hashed(path.read_text().strip()) in usable else None

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from lumen_etl import __version__
+from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Span
 from lumen_etl.cli.options import Contracts, Lake, Network, Rpc, export
 from lumen_etl.errors import ChainError, LumenError
-from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Span
 
 NEEDS_A_PERSON = 3  # The exit status after which starting again cannot help.
 

@@ -4,19 +4,19 @@ import json
 
 import typer
 
+from lumen_etl.chain.ranges import Span
 from lumen_etl.cli.inspect import printable
+from lumen_etl.config.settings import load_settings
 from lumen_etl.errors import ConfigError
-from lumen_etl.pipeline.catalog import Catalog, load_catalog
-from lumen_etl.pipeline.fingerprints import fingerprint_of
-from lumen_etl.pipeline.plugins import load_plugins
-from lumen_etl.pipeline.preview import Preview, preview
-from lumen_etl.pipeline.transform import Constants
+from lumen_etl.pipeline.plugins.catalog import Catalog, load_catalog
+from lumen_etl.pipeline.plugins.discovery import load_plugins
+from lumen_etl.pipeline.plugins.fingerprints import fingerprint_of
+from lumen_etl.pipeline.transform.preview import Preview, preview
+from lumen_etl.pipeline.transform.runner import Constants
 from lumen_etl.plugin.tables import Extension, Rule
-from lumen_etl.ranges import Span
-from lumen_etl.settings import load_settings
-from lumen_etl.store.database import open_database
-from lumen_etl.store.removal import drop_tables
-from lumen_etl.store.schema import declared_tables
+from lumen_etl.store.postgres.database import open_database
+from lumen_etl.store.schema.declarations import declared_tables
+from lumen_etl.store.schema.removal import drop_tables
 
 
 def show_plugins() -> None:

@@ -2,8 +2,8 @@
 
 import socket
 
+from lumen_etl.config.settings import host_and_port
 from lumen_etl.errors import ConfigError
-from lumen_etl.settings import host_and_port
 
 
 def require_free(address: str, service: str, setting: str) -> None:

@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import polars as pl
 
-from lumen_etl.pipeline.catalog import load_catalog
+from lumen_etl.config.settings import DEFAULT_PARTITION_LEDGERS, load_settings
 from lumen_etl.pipeline.encoding import Encoder
-from lumen_etl.pipeline.transform import Constants
-from lumen_etl.settings import DEFAULT_PARTITION_LEDGERS, load_settings
-from lumen_etl.store.cluster import install_postgres
-from lumen_etl.store.database import Database
+from lumen_etl.pipeline.plugins.catalog import load_catalog
+from lumen_etl.pipeline.transform.runner import Constants
+from lumen_etl.store.postgres.cluster import install_postgres
+from lumen_etl.store.postgres.database import Database
 from lumen_etl.testing import Chain
 from lumen_etl.testing.economy import simulated_transactions
 from lumen_etl.testing.showcase import Showcase

@@ -5,14 +5,14 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
-from lumen_etl.addresses import is_contract
+from lumen_etl.chain.addresses import is_contract
 from lumen_etl.cli.inspect import fetch_interface
 from lumen_etl.cli.ports import local_url
 from lumen_etl.cli.scaffold_events import from_events
+from lumen_etl.config.settings import load_settings
 from lumen_etl.errors import ConfigError
-from lumen_etl.pipeline.catalog import INPUTS, load_catalog
-from lumen_etl.pipeline.plugins import load_plugins
-from lumen_etl.settings import load_settings
+from lumen_etl.pipeline.plugins.catalog import INPUTS, load_catalog
+from lumen_etl.pipeline.plugins.discovery import load_plugins
 
 _MAX_NAME_CHARS = 24
 

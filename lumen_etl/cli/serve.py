@@ -4,8 +4,8 @@ import logging
 from contextlib import closing
 
 from lumen_etl.cli.ports import local_url, require_free
-from lumen_etl.settings import load_settings
-from lumen_etl.store.database import open_database
+from lumen_etl.config.settings import load_settings
+from lumen_etl.store.postgres.database import open_database
 
 _log = logging.getLogger(__name__)
 

@@ -6,19 +6,19 @@ import sys
 import httpx
 from rich.filesize import decimal
 
+from lumen_etl.chain.ranges import Span
 from lumen_etl.cli.keys import first_admin_key
 from lumen_etl.cli.options import export
 from lumen_etl.cli.ports import local_url, require_free
 from lumen_etl.cli.session import find_sources
 from lumen_etl.cli.supervisor import Service, Supervisor, log
+from lumen_etl.config.settings import Settings, host_and_port, load_settings
 from lumen_etl.orchestration.home import dagster_home
 from lumen_etl.pipeline import disk
-from lumen_etl.pipeline.installation import load_installation
-from lumen_etl.ranges import Span
-from lumen_etl.settings import Settings, host_and_port, load_settings
+from lumen_etl.pipeline.plugins.installation import load_installation
 from lumen_etl.sources.choice import Sources
-from lumen_etl.store.database import open_database
-from lumen_etl.store.scope import Scope
+from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.store.postgres.database import open_database
 
 _LEDGERS_A_DAY = 15_000
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from lumen_etl.cli.options import export
+from lumen_etl.config.settings import Settings, load_settings
 from lumen_etl.errors import ConfigError, PluginError
 from lumen_etl.pipeline.ingest import Pipeline
-from lumen_etl.pipeline.installation import Installation, load_installation
-from lumen_etl.settings import Settings, load_settings
+from lumen_etl.pipeline.plugins.installation import Installation, load_installation
 from lumen_etl.sources.choice import Sources
-from lumen_etl.store.database import open_database
+from lumen_etl.store.postgres.database import open_database
 
 
 def find_sources(settings: Settings, *, live: bool = False) -> Sources:

@@ -3,18 +3,18 @@
 import json
 from typing import Any
 
-from lumen_etl.settings import load_settings
-from lumen_etl.store.database import Lock, lock_holders, open_database
-from lumen_etl.store.progress import read_progress
-from lumen_etl.store.scope import EVERY_CONTRACT
-from lumen_etl.store.status import Standing, read_notices, standings
+from lumen_etl.config.settings import load_settings
+from lumen_etl.store.coverage.progress import read_progress
+from lumen_etl.store.coverage.scope import EVERY_CONTRACT
+from lumen_etl.store.coverage.status import TableStatus, read_notices, read_table_statuses
+from lumen_etl.store.postgres.database import Lock, lock_holders, open_database
 
 _ENTRIES_SHOWN = 8
 
 
 def show_status(*, as_json: bool) -> None:
     with open_database(load_settings(), only_reads=True) as database, database.connect() as connection:
-        progress, tables = read_progress(connection), standings(connection)
+        progress, tables = read_progress(connection), read_table_statuses(connection)
         following = bool(lock_holders(connection, Lock.FOLLOWER))
         notices = read_notices(connection, tables)
     if as_json:
@@ -44,7 +44,7 @@ def show_status(*, as_json: bool) -> None:
         print(f"\n{notice}")
 
 
-def _as_json(table: Standing) -> dict[str, Any]:
+def _as_json(table: TableStatus) -> dict[str, Any]:
     coverage = [
         {"contract_id": e.contract, "version": e.version, "source": e.source, "ledgers": e.ledgers}
         for e in table.coverage.entries
@@ -60,7 +60,7 @@ def _as_json(table: Standing) -> dict[str, Any]:
     }
 
 
-def _print_table(table: Standing) -> None:
+def _print_table(table: TableStatus) -> None:
     print(f"\n{table.spec.name} (version {table.spec.code_version})")
     alike: dict[tuple[str, str, str], list[str]] = {}
     for entry in table.coverage.entries:

@@ -11,17 +11,17 @@ import typer
 from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
+from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.cli.options import export
+from lumen_etl.config.settings import load_settings
 from lumen_etl.errors import ConfigError
-from lumen_etl.ranges import Ranges, Span
-from lumen_etl.settings import load_settings
-from lumen_etl.store import gaps
-from lumen_etl.store.cluster import install_postgres
-from lumen_etl.store.coverage import ALL_LEDGERS
-from lumen_etl.store.database import Database, Lock, lock_holders, open_database, scalar
-from lumen_etl.store.schema import declared_tables
-from lumen_etl.store.tables import RAW_TABLES
-from lumen_etl.store.views import view_schema
+from lumen_etl.store.coverage import gaps
+from lumen_etl.store.coverage.records import ALL_LEDGERS
+from lumen_etl.store.postgres.cluster import install_postgres
+from lumen_etl.store.postgres.database import Database, Lock, lock_holders, open_database, scalar
+from lumen_etl.store.schema.declarations import declared_tables
+from lumen_etl.store.schema.tables import RAW_TABLES
+from lumen_etl.store.schema.views import view_schema
 
 
 def skip_gaps(first: int, last: int, table: str | None) -> None:
@@ -45,7 +45,7 @@ def reset_database(*, confirmed: bool) -> None:
 
     from lumen_etl.orchestration import partitions
     from lumen_etl.orchestration.storage import open_instance
-    from lumen_etl.store.pruning import erase
+    from lumen_etl.store.retention.pruning import erase
 
     with open_database(load_settings()) as database, database.connect() as connection:
         if database.network is None:

@@ -5,13 +5,13 @@ import sys
 
 import typer
 
+from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.cli.session import open_indexed
+from lumen_etl.config.settings import load_settings
 from lumen_etl.errors import ConfigError
-from lumen_etl.pipeline import hints
-from lumen_etl.pipeline.verification import UNIFORM_SINCE_PROTOCOL, Findings, Verifier
-from lumen_etl.ranges import Ranges, Span
-from lumen_etl.settings import load_settings
-from lumen_etl.store.database import Connection
+from lumen_etl.pipeline.verify import derived_data
+from lumen_etl.pipeline.verify.verifier import UNIFORM_SINCE_PROTOCOL, Findings, Verifier
+from lumen_etl.store.postgres.database import Connection
 
 
 def run_verify(span: Span, *, stored_only: bool, repair: bool) -> None:
@@ -37,7 +37,7 @@ def run_verify(span: Span, *, stored_only: bool, repair: bool) -> None:
                 if not found.by_table:
                     print(f"Repaired the partition {segment}.")
             elif repair:
-                hints.renew_checksum(pipeline.connection, segment)
+                derived_data.renew_checksum(pipeline.connection, segment)
             damaged += bool(found.by_table)
             unsourced, other_source = unsourced | found.unsourced, other_source | found.other_source
         are_totals_bad = _verify_totals(pipeline.connection, repair=repair)
@@ -61,11 +61,11 @@ def run_verify(span: Span, *, stored_only: bool, repair: bool) -> None:
 
 def _verify_totals(connection: Connection, *, repair: bool) -> bool:
     """Returns whether any is left wrong. They come last, because they follow from the partitions."""
-    for name, where in (bad := hints.check_totals(connection)).items():
+    for name, where in (bad := derived_data.check_totals(connection)).items():
         print(f"{name}: bad {where}")
     if repair and bad:
-        hints.restore_totals(connection)
-        for name, where in (bad := hints.check_totals(connection)).items():
+        derived_data.restore_totals(connection)
+        for name, where in (bad := derived_data.check_totals(connection)).items():
             print(f"{name}: still bad {where}")
         if not bad:
             print("Repaired the totals and latest rows.")

@@ -5,11 +5,11 @@ import os
 import socket
 
 from lumen_etl.cli.options import export
+from lumen_etl.config.settings import load_settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.orchestration.home import dagster_home, require_celery
 from lumen_etl.orchestration.storage import open_instance, process_database
-from lumen_etl.pipeline.installation import load_installation
-from lumen_etl.settings import load_settings
+from lumen_etl.pipeline.plugins.installation import load_installation
 
 _log = logging.getLogger(__name__)
 

@@ -20,8 +20,8 @@ from lumen_etl.client.sinks.conformance import check_sink
 from lumen_etl.client.sinks.postgres import PostgresSink
 from lumen_etl.client.sinks.sqlite import SqliteSink
 from lumen_etl.client.webhooks import verify_webhook
-from lumen_etl.cursors import Cursor
-from lumen_etl.manifests import LedgerRange
+from lumen_etl.formats.cursors import Cursor
+from lumen_etl.formats.manifests import LedgerRange
 
 __all__ = [
     "ApiError",

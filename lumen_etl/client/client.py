@@ -14,7 +14,7 @@ from lumen_etl.client.rest import Rest
 from lumen_etl.client.streams import Subscriber
 from lumen_etl.client.transport import Observer, Transport
 from lumen_etl.client.trust import Trust
-from lumen_etl.manifests import LedgerRange
+from lumen_etl.formats.manifests import LedgerRange
 
 
 class Client(Rest):

@@ -13,8 +13,8 @@ from lumen_etl.client.feed import Feed, first_cursor
 from lumen_etl.client.pages import Page, Reading, Rewind, Row
 from lumen_etl.client.sinks.base import Sink
 from lumen_etl.client.transport import Observer
-from lumen_etl.cursors import ANY_DATABASE, Cursor
-from lumen_etl.manifests import LedgerRange
+from lumen_etl.formats.cursors import ANY_DATABASE, Cursor
+from lumen_etl.formats.manifests import LedgerRange
 
 HEALTHY_SECS = 120
 _POLL_SECS = 25

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from lumen_etl.chain.ranges import LAST_LEDGER, Ranges
 from lumen_etl.client.consumer import Batch, Consumer, Consuming, Handler, Progress
 from lumen_etl.client.errors import HoleError, IntegrityError, TransportError, UsageError
 from lumen_etl.client.feed import Feed
 from lumen_etl.client.pages import Page, Row
 from lumen_etl.client.transport import decoded
-from lumen_etl.cursors import Cursor, row_ids
 from lumen_etl.errors import ConfigError, SourceError
-from lumen_etl.manifests import FORMAT, DumpedFile, Envelope, Manifest, manifest_path, spans
-from lumen_etl.objects import Objects
-from lumen_etl.ranges import LAST_LEDGER, Ranges
+from lumen_etl.formats.cursors import Cursor, row_ids
+from lumen_etl.formats.manifests import FORMAT, DumpedFile, Manifest, SignedManifest, manifest_path, spans
+from lumen_etl.net.object_store import ObjectStore
 
 if TYPE_CHECKING:
     import pyarrow
@@ -101,7 +101,7 @@ class Replayer(Consumer):
         if not on_file and any(options.get(name) for name in ("where", "filters", "on")):
             raise UsageError("filters narrow only the live part, so give `on_file` for the files")
         with _store_errors():
-            self._objects = Objects(url, signed=signed, noun="dump folder")
+            self._objects = ObjectStore(url, signed=signed, noun="dump folder")
 
     def run(self) -> Progress:
         with self._running():
@@ -121,7 +121,7 @@ class Replayer(Consumer):
         return content
 
     def _manifest(self) -> Manifest:
-        envelope = decoded(bytes(self._get(manifest_path(self._table))), Envelope)
+        envelope = decoded(bytes(self._get(manifest_path(self._table))), SignedManifest)
         if self._verify:
             self._feed.trust.check(envelope.signature, "manifest", self._table, bytes(envelope.manifest), required=True)
         if (manifest := decoded(bytes(envelope.manifest), Manifest)).format != FORMAT:

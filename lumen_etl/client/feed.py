@@ -14,8 +14,8 @@ from lumen_etl.client.errors import UsageError
 from lumen_etl.client.pages import Page, restore_types
 from lumen_etl.client.transport import Observer, Transport, decoded, spelled
 from lumen_etl.client.trust import Trust
-from lumen_etl.cursors import Cursor
-from lumen_etl.signatures import FEED_HEADER, question
+from lumen_etl.formats.cursors import Cursor
+from lumen_etl.formats.signatures import FEED_HEADER, canonical_query
 
 _GLANCE_SECS = 0.1
 _PAGES_HELD = 4
@@ -53,7 +53,7 @@ class Feed:
     def _fetch(self, cursor: str | None, wait: float) -> bytes:
         parameters = self.parameters | {"cursor": cursor, "wait": wait or None}
         content, headers = self.transport.send("GET", "/v1/rows", parameters, wait=wait)
-        self.trust.check(headers.get(FEED_HEADER), "page", question(spelled(parameters).items()), content)
+        self.trust.check(headers.get(FEED_HEADER), "page", canonical_query(spelled(parameters).items()), content)
         return content
 
     def pages(

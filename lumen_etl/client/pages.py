@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 import msgspec
 
 from lumen_etl.client.errors import UsageError
-from lumen_etl.manifests import LedgerRange
+from lumen_etl.formats.manifests import LedgerRange
 
 Row = dict[str, Any]
 Types = dict[str, dict[str, str]]

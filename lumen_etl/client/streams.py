@@ -11,8 +11,8 @@ from lumen_etl.client.errors import ApiError, ClientError, TransportError
 from lumen_etl.client.feed import Feed
 from lumen_etl.client.pages import Rewind, Row, Types, restore_types
 from lumen_etl.client.transport import MAX_RETRY_AFTER_SECS, decoded, network_errors, spelled
-from lumen_etl.manifests import LedgerRange
-from lumen_etl.signatures import question
+from lumen_etl.formats.manifests import LedgerRange
+from lumen_etl.formats.signatures import canonical_query
 
 _HEARTBEAT_SECS = 5
 _MAX_DOUBLINGS = 5
@@ -60,7 +60,7 @@ class Subscriber:
 
     def _listen(self) -> None:
         parameters = self.feed.parameters | {"cursor": self.cursor, "from_start": self._has_begun, "signed": True}
-        asked, types = question(spelled(parameters).items()), Types()
+        asked, types = canonical_query(spelled(parameters).items()), Types()
         with self.feed.transport.open("GET", "/v1/stream", parameters, wait=_HEARTBEAT_SECS) as response:
             for fields in _frames(response.iter_bytes()):
                 event, place, data = fields.get("event", ""), fields.get("id", ""), fields.get("data", "").encode()

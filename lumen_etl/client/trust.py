@@ -2,9 +2,9 @@
 
 import re
 
-from lumen_etl import signatures
 from lumen_etl.client.errors import IntegrityError, UsageError
 from lumen_etl.client.transport import Transport, decoded
+from lumen_etl.formats import signatures
 
 _LOOPBACK = re.compile(r"localhost|::1|127(\.[0-9]+){3}")
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from lumen_etl.client.errors import IntegrityError, UsageError
-from lumen_etl.signatures import WEBHOOK_HEADER, WEBHOOK_NEXT_HEADER, webhook_signature
+from lumen_etl.formats.signatures import WEBHOOK_HEADER, WEBHOOK_NEXT_HEADER, webhook_signature
 
 
 def verify_webhook(secret: str, body: bytes, headers: Mapping[str, str]) -> Any:

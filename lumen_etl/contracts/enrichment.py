@@ -8,10 +8,10 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
+from lumen_etl.chain.networks import Network
 from lumen_etl.contracts.naming import named
 from lumen_etl.contracts.spec import Event, Field, Interface, Type
 from lumen_etl.contracts.value_types import TAGS, tags_of
-from lumen_etl.networks import Network
 from lumen_etl.xdr import tags
 
 Enriched = dict[str, Any]
@@ -22,7 +22,7 @@ _TEXTS = (tags.SYMBOL, tags.STRING)
 
 
 @dataclass(slots=True)
-class Emitted:
+class DecodedEvent:
     """An event's decoded topics and value, with the ScVal tags that JSON does not keep."""
 
     topics: list[Any]
@@ -31,11 +31,11 @@ class Emitted:
     value_tag: int
 
     @classmethod
-    def of(cls, topics: list[Any], value: Any, topic_xdrs: Sequence[bytes], value_xdr: bytes) -> "Emitted":
+    def of(cls, topics: list[Any], value: Any, topic_xdrs: Sequence[bytes], value_xdr: bytes) -> "DecodedEvent":
         return cls(topics, value, tuple([xdr[3] for xdr in topic_xdrs]), value_xdr[3])
 
 
-def enrich(interface: Interface, event: Emitted) -> Enriched | None:
+def enrich(interface: Interface, event: DecodedEvent) -> Enriched | None:
     # A declared topic is a Symbol, so more than 32 characters cannot match, and would only swell the cache.
     first_topics = zip(event.topics[:2], event.topic_tags, strict=False)
     leading = tuple([topic if tag in _TEXTS and len(topic) <= 32 else None for topic, tag in first_topics])
@@ -48,10 +48,10 @@ def enrich(interface: Interface, event: Emitted) -> Enriched | None:
     return chosen.read(interface, event)
 
 
-def enrich_asset_event(network: Network, contract: str, event: Emitted) -> Enriched | None:
+def enrich_asset_event(network: Network, contract: str, event: DecodedEvent) -> Enriched | None:
     """For a Stellar Asset Contract, which is one whose address derives from the asset that its event names."""
     if event.topic_tags[-1:] == (tags.STRING,) and network.asset_contract(event.topics[-1]) == contract:
-        return enrich(_ASSET, Emitted(event.topics[:-1], event.value, event.topic_tags[:-1], event.value_tag))
+        return enrich(_ASSET, DecodedEvent(event.topics[:-1], event.value, event.topic_tags[:-1], event.value_tag))
     return enrich(_FEES, event) if contract == network.asset_contract("native") else None
 
 
@@ -67,7 +67,9 @@ def asset_template(
     topics, topic_tags = [name, *holes[1:-1]], [tags.SYMBOL] + [tags.ADDRESS] * (count - 1)
     if asset:
         topics[-1], topic_tags[-1] = asset[8 : 8 + int.from_bytes(asset[4:8])].decode(errors="replace"), tags.STRING
-    found = enrich_asset_event(Network(passphrase), contract, Emitted(topics, holes[-1], tuple(topic_tags), value_tag))
+    found = enrich_asset_event(
+        Network(passphrase), contract, DecodedEvent(topics, holes[-1], tuple(topic_tags), value_tag)
+    )
     text = json.dumps(found, separators=(",", ":"))
     return (_HOLE.sub("%s", text), itemgetter(*map(int, _HOLE.findall(text)))) if found else None
 
@@ -102,7 +104,7 @@ class _Candidate:
             return isinstance(value, dict) and required <= value.keys() <= {param.name for param in self.data}
         return self.entry.data_format == "single" or len(value or ()) == len(self.data)
 
-    def read(self, interface: Interface, event: Emitted) -> Enriched:
+    def read(self, interface: Interface, event: DecodedEvent) -> Enriched:
         params, data, data_format = {}, event.value, self.entry.data_format
         for param, type_name, place, has_parts in self.places:
             if param.is_topic:

@@ -8,9 +8,9 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from lumen_etl.addresses import contract_address
-from lumen_etl.positions import INDEX_BITS
-from lumen_etl.ranges import Ranges
+from lumen_etl.chain.addresses import contract_address
+from lumen_etl.chain.positions import INDEX_BITS
+from lumen_etl.chain.ranges import Ranges
 
 # An executable is a WASM hash in hex, a reference, or one of these.
 ASSET, UNKNOWN = "asset", ""
@@ -26,7 +26,7 @@ class Sighting(NamedTuple):
     """If an upgrade brought this code, the index of its event in the operation before `first`."""
 
 
-class Stretch(NamedTuple):
+class CodePeriod(NamedTuple):
     first: int
     last: int
     executable: str
@@ -81,15 +81,15 @@ def joined(sightings: Iterable[Sighting], watched: Ranges) -> list[Sighting]:
     return kept
 
 
-def stretches(sightings: Iterable[Sighting], watched: Ranges, *, backward: bool = True) -> list[Stretch]:
+def stretches(sightings: Iterable[Sighting], watched: Ranges, *, backward: bool = True) -> list[CodePeriod]:
     """`backward` is false for a reference, whose changes do not tell what it held before."""
-    ordered, found = joined(sightings, watched), list[Stretch]()
+    ordered, found = joined(sightings, watched), list[CodePeriod]()
     for sighting, following in zip(ordered, [*ordered[1:], None], strict=False):
         first, last = sighting.first, _reach(sighting.last, watched)
         if backward and (island := watched.span_of(first - 1 >> 32)):
             first = max(island.first << 32, found[-1].last + 1 if found else 0)
         last = min(last, following.first - 1) if following else last
-        found.append(Stretch(first, last, sighting.executable, sighting.upgrade_index, sighting.first))
+        found.append(CodePeriod(first, last, sighting.executable, sighting.upgrade_index, sighting.first))
     return found
 
 
@@ -98,15 +98,15 @@ def _reach(moment: int, watched: Ranges) -> int:
     return end_of(island.last) if island else moment
 
 
-def through_reference(own: Stretch, referred: Iterable[Stretch]) -> Iterator[Stretch]:
+def through_reference(own: CodePeriod, referred: Iterable[CodePeriod]) -> Iterator[CodePeriod]:
     for other in referred:
         first, last = max(own.first, other.first), min(own.last, other.last)
         if first <= last:
             seen = min(max(own.seen, other.seen), last)
-            yield Stretch(first, last, other.executable, own.upgrade_index if first == own.first else None, seen)
+            yield CodePeriod(first, last, other.executable, own.upgrade_index if first == own.first else None, seen)
 
 
-def executables_at(timeline: Sequence[Stretch], ledger: int, position: int) -> list[str]:
+def executables_at(timeline: Sequence[CodePeriod], ledger: int, position: int) -> list[str]:
     """The code that can have emitted an event, likeliest first; none if it is not known.
 
     A call that upgrades its contract finishes on the old code, and a later call in that operation runs the new.

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 import dagster as dg
 from pydantic import Field
 
-from lumen_etl.addresses import is_contract
+from lumen_etl.chain.addresses import is_contract
+from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.errors import ConfigError, LumenError, PluginError, SourceError, StoreError
 from lumen_etl.orchestration.checks import checks_of
 from lumen_etl.orchestration.partitions import LEDGER_RANGES, is_key, key_of, span_of
-from lumen_etl.pipeline.catalog import Catalog
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job, gap_jobs
+from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.report import Report
-from lumen_etl.ranges import Ranges, Span
-from lumen_etl.store import summaries
-from lumen_etl.store.gaps import record_wanted
-from lumen_etl.store.schema import shown_columns
-from lumen_etl.store.scope import Scope
-from lumen_etl.store.status import Standing
-from lumen_etl.store.tables import EVENTS, TableSpec
+from lumen_etl.store.coverage.gaps import record_wanted
+from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.store.coverage.status import TableStatus
+from lumen_etl.store.schema.declarations import shown_columns
+from lumen_etl.store.schema.tables import EVENTS, TableSpec
+from lumen_etl.store.write import summaries
 
 STEP, GROUP = "ingest", "stellar"
 
@@ -130,7 +130,7 @@ def _jobs(pipeline: Pipeline, config: IngestConfig, partition: Span, tables: fro
     if span.size < 1:
         raise ConfigError(f"from_ledger and to_ledger leave nothing of the partition {partition}")
     if EVENTS.name not in tables:
-        if tables and not Standing.read(pipeline.connection, EVENTS, span).coverage.entries:
+        if tables and not TableStatus.read(pipeline.connection, EVENTS, span).coverage.entries:
             raise ConfigError(f"ledgers {span} have no events to build from yet; materialize `events` too")
         return [Job(Scope(span, contracts), tables, force=config.force)]
     if config.to_ledger is None:
@@ -145,7 +145,7 @@ def _outcome(
     context: dg.AssetExecutionContext, pipeline: Pipeline, spec: TableSpec, partition: Span, report: Report
 ) -> dg.MaterializeResult[None] | dg.AssetObservation:
     """Only a whole partition counts as materialized. Anything less is observed."""
-    complete = Standing.read(pipeline.connection, spec, partition).complete
+    complete = TableStatus.read(pipeline.connection, spec, partition).complete
     written = report.tables[spec.latest_of or spec.name]
     metadata: dict[str, Any] = {"ledgers": str(complete), "compared with before": written.comparison}
     if not spec.latest_of:

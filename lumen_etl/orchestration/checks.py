@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import dagster as dg
 
-from lumen_etl.ranges import Ranges, Span
-from lumen_etl.store import chain
-from lumen_etl.store.database import Connection
-from lumen_etl.store.status import Standing
-from lumen_etl.store.tables import EVENTS, TableSpec
+from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.store.coverage import headers
+from lumen_etl.store.coverage.status import TableStatus
+from lumen_etl.store.postgres.database import Connection
+from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Check:
 _NO_GAPS = Check(
     "no_gaps",
     "Every ledger that was asked for is held, at the current version.",
-    lambda connection, spec, span: Standing.read(connection, spec, span).gaps,
+    lambda connection, spec, span: TableStatus.read(connection, spec, span).gaps,
 )
 _HASHES_LINK = Check(
     "hashes_link",
     "Each stored ledger names the one before it as its parent.",
-    lambda connection, spec, span: chain.broken_links(connection, span),
+    lambda connection, spec, span: headers.broken_links(connection, span),
 )
 
 

@@ -2,14 +2,14 @@
 
 import dagster as dg
 
+from lumen_etl.config.settings import load_settings
 from lumen_etl.orchestration.assets import HeldBack, build_assets
 from lumen_etl.orchestration.dumps import build_dumps
 from lumen_etl.orchestration.resources import pipeline_resource
 from lumen_etl.orchestration.sensors import ALL_TABLES, fill_gaps
 from lumen_etl.orchestration.storage import process_database
-from lumen_etl.pipeline.installation import load_installation
-from lumen_etl.settings import load_settings
-from lumen_etl.store.schema import declared_tables
+from lumen_etl.pipeline.plugins.installation import load_installation
+from lumen_etl.store.schema.declarations import declared_tables
 
 _settings = load_settings()
 _installation = load_installation(_settings.plugins_dir)

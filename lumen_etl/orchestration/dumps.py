@@ -5,13 +5,13 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
+from lumen_etl.chain.ranges import Ranges
 from lumen_etl.errors import LumenError
 from lumen_etl.orchestration.assets import asset_tables
 from lumen_etl.orchestration.partitions import LEDGER_RANGES, span_of
-from lumen_etl.pipeline.catalog import Catalog
-from lumen_etl.pipeline.dumps import dump_table, dumpable
+from lumen_etl.pipeline.export.dumps import dump_table, dumpable
 from lumen_etl.pipeline.ingest import Pipeline
-from lumen_etl.ranges import Ranges
+from lumen_etl.pipeline.plugins.catalog import Catalog
 
 
 class DumpConfig(dg.Config):

@@ -6,7 +6,7 @@ import sqlalchemy
 from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy.dialects import plugins
 
-from lumen_etl.store.database import Database
+from lumen_etl.store.postgres.database import Database
 
 DRIVER = "postgresql+psycopg2"  # dagster-postgres needs it.
 SCHEMA = "lumen_dagster"

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
-from lumen_etl.settings import Settings
 
 WORKER_START_SECS = 900  # A run that no worker has started by then is taken for lost.
 WORKER_RETRIES = 3

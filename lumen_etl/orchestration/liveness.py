@@ -7,7 +7,7 @@ import dagster as dg
 import psycopg
 
 from lumen_etl.orchestration.storage import process_database
-from lumen_etl.store.database import Connection, Lock, lock_holders
+from lumen_etl.store.postgres.database import Connection, Lock, lock_holders
 
 _STATUS = dg.DagsterRunStatus
 UNFINISHED = [_STATUS.QUEUED, _STATUS.NOT_STARTED, _STATUS.STARTING, _STATUS.STARTED, _STATUS.CANCELING]

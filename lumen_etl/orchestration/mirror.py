@@ -5,15 +5,15 @@ from typing import Any
 
 import dagster as dg
 
+from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.assets import asset_tables, row_counts, upstream_of
 from lumen_etl.orchestration.checks import checks_of
 from lumen_etl.pipeline.ingest import Pipeline
-from lumen_etl.ranges import Ranges, Span
-from lumen_etl.store.database import Lock, lock_holders
-from lumen_etl.store.progress import read_progress
-from lumen_etl.store.status import Standing
-from lumen_etl.store.tables import EVENTS, TableSpec
+from lumen_etl.store.coverage.progress import read_progress
+from lumen_etl.store.coverage.status import TableStatus
+from lumen_etl.store.postgres.database import Lock, lock_holders
+from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
 
 def mirror(instance: dg.DagsterInstance, pipeline: Pipeline) -> None:
@@ -29,15 +29,15 @@ def mirror(instance: dg.DagsterInstance, pipeline: Pipeline) -> None:
         if newest >= progress.retention_floor:
             partitions.register(instance, database, [Span(newest, newest)])
         if not lock_holders(connection, Lock.BACKFILL):
-            partitions.retire(instance, progress.retention_floor, keeping=Standing.read(connection, EVENTS).gaps)
+            partitions.retire(instance, progress.retention_floor, keeping=TableStatus.read(connection, EVENTS).gaps)
         for spec in asset_tables(pipeline.catalog):
-            standing = Standing.read(connection, spec)
+            standing = TableStatus.read(connection, spec)
             held = standing.coverage.held_for_any
             large = [span for span in held if span.size + 2 >= database.partition_ledgers]
             known = instance.get_materialized_partitions(dg.AssetKey(spec.name))
             for key in sorted(set(partitions.keys_of(large, database.partition_ledgers)) - known):
                 span = partitions.span_of(key)
-                if Standing.read(connection, spec, span).complete == Ranges([span]):
+                if TableStatus.read(connection, spec, span).complete == Ranges([span]):
                     partitions.register(instance, database, [span])
                     _report(instance, pipeline, spec, key)
                     for check in checks_of(spec):

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 
 import dagster as dg
 
+from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
 from lumen_etl.errors import ConfigError
-from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
-from lumen_etl.store.database import Database, Lock
-from lumen_etl.store.progress import read_progress
+from lumen_etl.store.coverage.progress import read_progress
+from lumen_etl.store.postgres.database import Database, Lock
 
 NAME = "ledgers"
 LEDGER_RANGES = dg.DynamicPartitionsDefinition(name=NAME)

@@ -6,11 +6,11 @@ from functools import partial
 
 import dagster as dg
 
+from lumen_etl.config.settings import load_settings
 from lumen_etl.orchestration.liveness import liveness_tag
 from lumen_etl.orchestration.storage import process_database
 from lumen_etl.pipeline.ingest import Pipeline
-from lumen_etl.pipeline.installation import load_installation
-from lumen_etl.settings import load_settings
+from lumen_etl.pipeline.plugins.installation import load_installation
 from lumen_etl.sources.choice import Sources
 
 

@@ -13,7 +13,7 @@ from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.assets import STEP, IngestConfig, build_assets
 from lumen_etl.orchestration.liveness import fail_abandoned_runs, liveness_tag
 from lumen_etl.pipeline.ingest import Pipeline
-from lumen_etl.store.database import Connection, Database, Lock
+from lumen_etl.store.postgres.database import Connection, Database, Lock
 
 _JOB = "command_line"
 # What Dagster raises for a partition that is gone before its run, and during it.

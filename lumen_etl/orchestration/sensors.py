@@ -5,15 +5,15 @@ import time
 
 import dagster as dg
 
+from lumen_etl.chain.ranges import Ranges
 from lumen_etl.errors import LumenError
 from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.assets import GROUP, STEP, IngestConfig
 from lumen_etl.orchestration.liveness import UNFINISHED, fail_abandoned_runs
 from lumen_etl.pipeline.ingest import Pipeline
-from lumen_etl.ranges import Ranges
-from lumen_etl.store.database import Lock, lock_holders
-from lumen_etl.store.schema import declared_tables
-from lumen_etl.store.status import Standing
+from lumen_etl.store.coverage.status import TableStatus
+from lumen_etl.store.postgres.database import Lock, lock_holders
+from lumen_etl.store.schema.declarations import declared_tables
 
 _RUNS_AHEAD = 4
 _FIRST_RETRY_SECS, _LAST_RETRY_SECS = 60, 6 * 3600
@@ -41,7 +41,7 @@ def fill_gaps(context: dg.SensorEvaluationContext, pipeline: dg.ResourceParam[Pi
     # A table that another process has moved to a newer version is not ours to fill.
     declared = declared_tables(connection)
     ours = [spec for spec in pipeline.catalog.specs if spec.public and declared.get(spec.name) == spec]
-    gaps = Ranges.union(Standing.read(connection, spec).gaps for spec in ours)
+    gaps = Ranges.union(TableStatus.read(connection, spec).gaps for spec in ours)
     keys = partitions.keys_of(gaps, pipeline.database.partition_ledgers)
     tries = memory["tries"] = {key: memory["tries"][key] for key in keys if key in memory["tries"]}
     running = {run.tags.get("dagster/partition") for run in instance.get_runs(dg.RunsFilter(statuses=UNFINISHED))}

@@ -13,7 +13,7 @@ from lumen_etl.orchestration.home import WORKER_RETRIES, WORKER_START_SECS
 from lumen_etl.orchestration.liveness import fail_abandoned_runs
 from lumen_etl.orchestration.runs import errors_of, is_interruption, run_config
 from lumen_etl.orchestration.sensors import ALL_TABLES
-from lumen_etl.store.database import Connection
+from lumen_etl.store.postgres.database import Connection
 
 _POLL_SECS = 0.5
 

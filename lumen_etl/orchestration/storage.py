@@ -12,10 +12,10 @@ from dagster._serdes import ConfigurableClassData
 from dagster_postgres import DagsterPostgresStorage
 from psycopg import sql
 
+from lumen_etl.config.settings import Settings, load_settings
 from lumen_etl.orchestration.engines import SCHEMA, engine_url
 from lumen_etl.orchestration.home import dagster_home
-from lumen_etl.settings import Settings, load_settings
-from lumen_etl.store.database import Connection, Database, Lock, open_database, scalar
+from lumen_etl.store.postgres.database import Connection, Database, Lock, open_database, scalar
 
 _DRAFT = f"{SCHEMA}_draft"
 

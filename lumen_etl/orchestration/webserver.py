@@ -9,8 +9,8 @@ from starlette.middleware import Middleware
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lumen_etl.hosts import REFUSAL, is_foreign_page, own_hosts
-from lumen_etl.settings import load_settings
+from lumen_etl.config.settings import load_settings
+from lumen_etl.net.hosts import REFUSAL, is_foreign_page, own_hosts
 
 _dagsters_own = DagsterWebserver.build_middleware
 

@@ -18,7 +18,7 @@ from lumen_etl.orchestration.engines import DRIVER, engine_options
 from lumen_etl.orchestration.liveness import liveness_tag
 from lumen_etl.orchestration.runs import errors_of, is_interruption
 from lumen_etl.orchestration.storage import process_database
-from lumen_etl.store.database import Lock
+from lumen_etl.store.postgres.database import Lock
 
 _QUEUE = "dagster"
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from lumen_etl.headers import Header
+from lumen_etl.chain.headers import Header
+from lumen_etl.chain.positions import INDEX_BITS, LAST_OPERATION, LAST_TRANSACTION, OPERATION_BITS
+from lumen_etl.chain.ranges import Span
 from lumen_etl.native.jit import Buffer, Ints
 from lumen_etl.native.slices import NULL, Slices, address_of, flattened, grouped, new_buffer
-from lumen_etl.positions import INDEX_BITS, LAST_OPERATION, LAST_TRANSACTION, OPERATION_BITS
-from lumen_etl.ranges import Span
-from lumen_etl.store.tables import CHANGE_CONTEXT, CHANGES, EVENT_CONTEXT, EVENTS
-from lumen_etl.store.wire import TIMESTAMP
+from lumen_etl.store.postgres.wire import TIMESTAMP
+from lumen_etl.store.schema.tables import CHANGE_CONTEXT, CHANGES, EVENT_CONTEXT, EVENTS
 from lumen_etl.xdr import records, render, tags
 from lumen_etl.xdr.compose import SUCCESS_FLAGS
 from lumen_etl.xdr.identifiers import contract_addresses

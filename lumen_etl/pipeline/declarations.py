@@ -4,10 +4,10 @@ import logging
 from collections.abc import Collection, Sequence
 
 from lumen_etl.errors import PluginError
-from lumen_etl.store.database import Connection
-from lumen_etl.store.schema import declare_tables, declared_tables
-from lumen_etl.store.table_locks import TableBusyError
-from lumen_etl.store.tables import RAW_TABLES, TableSpec
+from lumen_etl.store.postgres.database import Connection
+from lumen_etl.store.postgres.table_locks import TableBusyError
+from lumen_etl.store.schema.declarations import declare_tables, declared_tables
+from lumen_etl.store.schema.tables import RAW_TABLES, TableSpec
 
 _log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from lumen_etl.chain.ranges import Span
 from lumen_etl.errors import SourceError
-from lumen_etl.ranges import Span
 from lumen_etl.sources.choice import Sources
-from lumen_etl.store.scope import Scope
+from lumen_etl.store.coverage.scope import Scope
 
 _log = logging.getLogger(__name__)
 

@@ -3,21 +3,21 @@
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from lumen_etl.concurrency import CORES, ordered_map
+from lumen_etl.chain.headers import Header
+from lumen_etl.chain.ranges import Span
 from lumen_etl.contracts.spec import Code
 from lumen_etl.errors import PluginError
-from lumen_etl.headers import Header
 from lumen_etl.pipeline import stored
 from lumen_etl.pipeline.batch import Batch, in_batches
-from lumen_etl.pipeline.catalog import PluginTable
-from lumen_etl.pipeline.sightings import sightings_in
-from lumen_etl.pipeline.transform import Constants, run_plugins
-from lumen_etl.ranges import Span
-from lumen_etl.store.database import Database
-from lumen_etl.store.executables import Sightings
-from lumen_etl.store.loading import EncodedRows
-from lumen_etl.store.scope import Scope
-from lumen_etl.store.tables import TableSpec
+from lumen_etl.pipeline.interfaces.sightings import sightings_in
+from lumen_etl.pipeline.plugins.catalog import PluginTable
+from lumen_etl.pipeline.transform.runner import Constants, run_plugins
+from lumen_etl.runtime.concurrency import CORES, ordered_map
+from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.store.interfaces.contract_versions import Sightings
+from lumen_etl.store.postgres.database import Database
+from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.write.loading import EncodedRows
 from lumen_etl.xdr.scan import ScannedLedger
 
 # Each thread has a batch in memory, and more of them would only wait for the one connection.

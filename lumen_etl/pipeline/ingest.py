@@ -8,32 +8,35 @@ from typing import TYPE_CHECKING
 
 import psycopg
 
+from lumen_etl.chain.ranges import Span
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ChainError, LumenError, PluginError, SourceError, StoreError, UnavailableError
 from lumen_etl.pipeline import disk
-from lumen_etl.pipeline.catalog import Catalog
-from lumen_etl.pipeline.continuity import ChainGuard
 from lumen_etl.pipeline.declarations import Declarations
 from lumen_etl.pipeline.encoding import EncodedBatch, Encoder
-from lumen_etl.pipeline.plan import Job, Step, plan
+from lumen_etl.pipeline.follow.continuity import ChainGuard
+from lumen_etl.pipeline.plan import Job, WriteStep, plan
+from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.reconciliation import Reconciler
 from lumen_etl.pipeline.report import Report
-from lumen_etl.pipeline.transform import Constants
-from lumen_etl.ranges import Span
-from lumen_etl.settings import Settings
+from lumen_etl.pipeline.transform.runner import Constants
 from lumen_etl.sources.base import Source, checked
 from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.rpc import RpcClient, TooOldError
-from lumen_etl.store import executables, latest_indexes, merging, progress, segments
-from lumen_etl.store.coverage import read_coverage
-from lumen_etl.store.database import Connection, Database, Lock, lock_holders
-from lumen_etl.store.loading import RejectedRowsError
-from lumen_etl.store.scope import Scope
-from lumen_etl.store.table_locks import TableBusyError
-from lumen_etl.store.tables import CHANGES, EVENTS, RAW_TABLES
-from lumen_etl.store.writer import InputsChangedError, SegmentWriter
+from lumen_etl.store.coverage import progress
+from lumen_etl.store.coverage.records import read_coverage
+from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.store.interfaces import contract_versions
+from lumen_etl.store.postgres.database import Connection, Database, Lock, lock_holders
+from lumen_etl.store.postgres.table_locks import TableBusyError
+from lumen_etl.store.schema import latest_indexes, segments
+from lumen_etl.store.schema.tables import CHANGES, EVENTS, RAW_TABLES
+from lumen_etl.store.write import merging
+from lumen_etl.store.write.loading import RejectedRowsError
+from lumen_etl.store.write.writer import InputsChangedError, SegmentWriter
 
 if TYPE_CHECKING:
-    from lumen_etl.pipeline.learner import Learner
+    from lumen_etl.pipeline.interfaces.fetcher import InterfaceFetcher
 
 # With a slow source, this bounds the work that a crash can lose.
 _COMMIT_EVERY_SECS = 120
@@ -70,7 +73,7 @@ class Pipeline:
             if not self.is_read_only:
                 self._declarations.update(self._connection)
                 segments.drop_abandoned(self._connection)
-                executables.settle(self._connection)
+                contract_versions.settle(self._connection)
         return self._connection
 
     @property
@@ -79,12 +82,14 @@ class Pipeline:
         return Constants(self.database.network, self.settings)
 
     @cached_property
-    def learner(self) -> "Learner | None":
+    def learner(self) -> "InterfaceFetcher | None":
         """None without an RPC server."""
         if rpc := RpcClient.of(self.settings, self.sources.rpc_urls, self.database.network, patient=False):
-            from lumen_etl.pipeline.learner import Learner  # It brings stellar-sdk, which a lake does without.
+            from lumen_etl.pipeline.interfaces.fetcher import (
+                InterfaceFetcher,  # It brings stellar-sdk, which a lake does without.
+            )
 
-            return Learner(self.settings, self.database, self.catalog, rpc)
+            return InterfaceFetcher(self.settings, self.database, self.catalog, rpc)
         return None
 
     def learning(self) -> AbstractContextManager[None]:
@@ -185,7 +190,7 @@ class Pipeline:
             progress.record_error(connection)
             progress.add_counts(connection, self.sources.take_counts())
 
-    def _complete(self, step: Step, job: Job, report: Report) -> None:
+    def _complete(self, step: WriteStep, job: Job, report: Report) -> None:
         first, last = step.scope.span
         refusals = 0
         while first <= last:

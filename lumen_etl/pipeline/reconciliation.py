@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 import polars as pl
 from psycopg import sql
 
+from lumen_etl.chain.positions import INDEX_BITS
+from lumen_etl.chain.ranges import Ranges
 from lumen_etl.pipeline.batch import Batch
-from lumen_etl.positions import INDEX_BITS
-from lumen_etl.ranges import Ranges
-from lumen_etl.store import audit
-from lumen_etl.store.coverage import read_coverage, to_multirange, to_ranges
-from lumen_etl.store.database import Connection, Database, scalar
-from lumen_etl.store.ddl import physical
-from lumen_etl.store.scope import Scope
-from lumen_etl.store.tables import CHANGE_CONTEXT, CHANGES, EVENTS
+from lumen_etl.store.audit import row_audit
+from lumen_etl.store.coverage.records import read_coverage, to_multirange, to_ranges
+from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.store.postgres.database import Connection, Database, scalar
+from lumen_etl.store.schema.ddl import physical
+from lumen_etl.store.schema.tables import CHANGE_CONTEXT, CHANGES, EVENTS
 
 _FLAG = "in_successful_call"
 _EVENT = ["ledger", "position", "tx_hash"]
@@ -66,7 +66,7 @@ class Reconciler:
         """The stored events that meet the condition lend their flags to the batch."""
         within = sql.SQL("{} and {}").format(Scope(batch.span, self.scope.contracts).condition, condition)
         with self.database.connect() as connection:
-            stored = audit.sound_rows(connection, EVENTS, within).select(*_EVENT, _FLAG)
+            stored = row_audit.sound_rows(connection, EVENTS, within).select(*_EVENT, _FLAG)
         return replace(batch, events=batch.events.update(stored, on=_EVENT, include_nulls=True))
 
     def _with_stored_positions(self, connection: Connection, changes: pl.DataFrame) -> pl.DataFrame:
@@ -74,9 +74,9 @@ class Reconciler:
         everyone = sql.SQL("ledger between {} and {} and ledger = any({}::int4[])").format(
             ledgers[0], ledgers[-1], ledgers
         )
-        context = audit.sound_rows(connection, CHANGE_CONTEXT, everyone)
+        context = row_audit.sound_rows(connection, CHANGE_CONTEXT, everyone)
         copies = [
-            audit.sound_rows(connection, CHANGES, everyone).with_columns(copy=pl.lit("")),
+            row_audit.sound_rows(connection, CHANGES, everyone).with_columns(copy=pl.lit("")),
             context.with_columns(copy="contract_id", contract_id="actual_contract_id"),
         ]
         columns = [*_PLACE, "contract_id", "durability", "key", "change_type", "copy"]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from lumen_etl.errors import LumenError, PluginError, UnavailableError
-from lumen_etl.store.comparison import Outcome
+from lumen_etl.store.write.comparison import WriteOutcome
 
 
 @dataclass
@@ -15,7 +15,7 @@ class TableReport:
     changed_at: int | None = None
     error: PluginError | None = None
 
-    def add(self, other: "Outcome | TableReport") -> None:
+    def add(self, other: "WriteOutcome | TableReport") -> None:
         self.rows += other.rows
         self.redone |= other.redone
         self.is_partly_new |= other.is_partly_new

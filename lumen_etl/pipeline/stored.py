@@ -10,17 +10,19 @@ from typing import TypeVar
 import polars as pl
 from psycopg import sql
 
-from lumen_etl.concurrency import ordered_map
+from lumen_etl.chain.positions import LAST_INDEX
+from lumen_etl.chain.ranges import Span
 from lumen_etl.pipeline.batch import MAX_BATCH_ROWS, OPERATION_ID, Batch
-from lumen_etl.pipeline.catalog import PluginTable
+from lumen_etl.pipeline.plugins.catalog import PluginTable
 from lumen_etl.plugin.tables import Rule
-from lumen_etl.positions import LAST_INDEX
-from lumen_etl.ranges import Span
-from lumen_etl.store import locator_audit, locators, wire
-from lumen_etl.store.database import Connection, Database
-from lumen_etl.store.ddl import physical
-from lumen_etl.store.scope import Scope
-from lumen_etl.store.tables import (
+from lumen_etl.runtime.concurrency import ordered_map
+from lumen_etl.store.audit import locator_audit
+from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.store.locators import search
+from lumen_etl.store.postgres import wire
+from lumen_etl.store.postgres.database import Connection, Database
+from lumen_etl.store.schema.ddl import physical
+from lumen_etl.store.schema.tables import (
     CHANGE_CONTEXT,
     CHANGES,
     EVENT_CONTEXT,
@@ -82,14 +84,14 @@ def _locate(
         return None
     emitters = scope.contracts or _emitters(connection, segment)
     keys = {
-        locators.topic_key(contract, 0, json.dumps(name, ensure_ascii=False)): contract
+        search.topic_key(contract, 0, json.dumps(name, ensure_ascii=False)): contract
         for rule in rules
         for contract in emitters.intersection(rule.contracts or emitters)
         for name in rule.event_names
     }
-    if (entries := locator_audit.checked_topic_entries(connection, segment.first, locators.prefixes_of(keys))) is None:
+    if (entries := locator_audit.checked_topic_entries(connection, segment.first, search.prefixes_of(keys))) is None:
         return None
-    found = locators.ledgers_by_key(entries, keys, segment.first)
+    found = search.ledgers_by_key(entries, keys, segment.first)
     places = {(ledger, keys[key]) for key, ledgers in found.items() for ledger in ledgers}
     return sorted(places) if len(places) <= min(count // _ROWS_WORTH_A_PROBE, _MAX_PROBES) else None
 

@@ -1,11 +1,11 @@
 """Everything a plugin needs. See docs/plugins.md."""
 
+from lumen_etl.chain.networks import Network
+from lumen_etl.config.settings import Settings
 from lumen_etl.hookspecs import Query, hookimpl
-from lumen_etl.networks import Network
 from lumen_etl.plugin.columns import Address, Amount, Boolean, Bytes, Float, Integer, Json, Text, Timestamp
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable, extends, latest, listed_in, table
 from lumen_etl.plugin.values import Value, key, topic, topic_count, topics, value
-from lumen_etl.settings import Settings
 
 __all__ = [
     "Address",

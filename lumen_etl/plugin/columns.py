@@ -2,23 +2,23 @@
 
 from dataclasses import dataclass
 
-from lumen_etl.store.tables import Column, Kind
+from lumen_etl.store.schema.tables import Column, ColumnKind
 
 
 @dataclass(frozen=True)
 class ColumnType:
-    kind: Kind
+    kind: ColumnKind
 
     def __call__(self, name: str, description: str = "") -> Column:
         return Column(name, self.kind, description)
 
 
-Text = ColumnType(Kind.TEXT)
-Address = ColumnType(Kind.ADDRESS)
-Amount = ColumnType(Kind.AMOUNT)
-Integer = ColumnType(Kind.INTEGER)
-Float = ColumnType(Kind.FLOAT)
-Boolean = ColumnType(Kind.BOOLEAN)
-Timestamp = ColumnType(Kind.TIMESTAMP)
-Json = ColumnType(Kind.JSON)
-Bytes = ColumnType(Kind.BYTES)
+Text = ColumnType(ColumnKind.TEXT)
+Address = ColumnType(ColumnKind.ADDRESS)
+Amount = ColumnType(ColumnKind.AMOUNT)
+Integer = ColumnType(ColumnKind.INTEGER)
+Float = ColumnType(ColumnKind.FLOAT)
+Boolean = ColumnType(ColumnKind.BOOLEAN)
+Timestamp = ColumnType(ColumnKind.TIMESTAMP)
+Json = ColumnType(ColumnKind.JSON)
+Bytes = ColumnType(ColumnKind.BYTES)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from lumen_etl.store.lifetimes import Lifetime, Pattern
-from lumen_etl.store.tables import Column, Exists, Kind
+from lumen_etl.store.schema.key_lifecycle import KeyLifecycle, Pattern
+from lumen_etl.store.schema.tables import Column, ColumnKind, Exists
 
 Transform = Callable[..., pl.DataFrame | pl.LazyFrame | None]
 Names = str | Sequence[str]
@@ -58,7 +58,7 @@ class LatestTable:
     of: AppendTable
     key: tuple[str, ...]
     indexes: tuple[tuple[str, ...], ...]
-    lifetime: Lifetime | None = None
+    lifetime: KeyLifecycle | None = None
 
 
 def table(
@@ -144,14 +144,14 @@ def latest(
     if created_when or deleted_when:
         if not (created_when and deleted_when and "contract_id" in _names(key)):
             raise ValueError(f"{name}: created_when and deleted_when go together, and need contract_id in the key")
-        lifetime = Lifetime(_patterns(of, created_when), _patterns(of, deleted_when))
+        lifetime = KeyLifecycle(_patterns(of, created_when), _patterns(of, deleted_when))
     described = description or f"The newest row of {of.name} for each {', '.join(_names(key))}."
     return LatestTable(name, described, of, _names(key), _indexes(indexes), lifetime)
 
 
 def _patterns(of: AppendTable, patterns: Patterns) -> tuple[Pattern, ...]:
     listed = [patterns] if isinstance(patterns, Mapping) else patterns
-    texts = {column.name for column in of.columns if column.kind == Kind.TEXT}
+    texts = {column.name for column in of.columns if column.kind == ColumnKind.TEXT}
     for pattern in listed:
         if not pattern or not all(name in texts and isinstance(text, str) for name, text in pattern.items()):
             raise ValueError(f"{pattern!r} must give a string for one or more Text columns of {of.name}")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from lumen_etl.contracts.timeline import executable_of, is_wasm
-from lumen_etl.lazy import lazy_module
+from lumen_etl.runtime.lazy import lazy_module
 from lumen_etl.xdr import tags
 
 if TYPE_CHECKING:

@@ -3,9 +3,9 @@
 from collections.abc import Generator, Iterable
 from typing import Protocol
 
+from lumen_etl.chain.headers import Header
 from lumen_etl.errors import ChainError, ProtocolError
-from lumen_etl.headers import Header
-from lumen_etl.store.scope import Scope
+from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.xdr.scan import ScannedLedger
 
 

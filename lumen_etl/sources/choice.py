@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from contextlib import closing
 from functools import cached_property
 
+from lumen_etl.chain.headers import Header
+from lumen_etl.chain.networks import PUBLIC_RPCS, Network
+from lumen_etl.chain.ranges import Span
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError, MissingLedgerError, SourceError, UnavailableError
-from lumen_etl.headers import Header
-from lumen_etl.networks import PUBLIC_RPCS, Network
-from lumen_etl.ranges import Span
-from lumen_etl.settings import Settings
 from lumen_etl.sources.base import Source
 from lumen_etl.sources.lake import Lake
 from lumen_etl.sources.public_lakes import public_lake
 from lumen_etl.sources.rpc import Health, RefusedError, RpcClient, RpcError
 from lumen_etl.sources.rpc_events import RpcEvents
 from lumen_etl.sources.rpc_ledgers import RpcLedgers
-from lumen_etl.store.scope import Scope
+from lumen_etl.store.coverage.scope import Scope
 
 _log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from bisect import bisect_left
 from datetime import UTC, date, datetime, time
 from functools import cache
 
+from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Span
 from lumen_etl.errors import ConfigError
-from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Span
 from lumen_etl.sources.choice import Sources
 
 _LEDGER = re.compile(r"[0-9]{1,12}|[0-9]{1,3}([,_][0-9]{3})+")

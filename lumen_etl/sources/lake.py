@@ -9,14 +9,14 @@ from typing import Annotated
 import msgspec
 import zstandard
 
-from lumen_etl.concurrency import CORES, ordered_flat_map, ordered_map
+from lumen_etl.chain.headers import Header
+from lumen_etl.chain.networks import Network
+from lumen_etl.chain.ranges import FIRST_LEDGER, Span
 from lumen_etl.errors import ChainError, ConfigError, MissingLedgerError, SourceError, XdrError
-from lumen_etl.headers import Header
-from lumen_etl.networks import Network
-from lumen_etl.objects import Objects
-from lumen_etl.ranges import FIRST_LEDGER, Span
-from lumen_etl.sources.lake_layout import CONFIG_KEY, SUFFIXES, Layout, span_of
-from lumen_etl.store.scope import Scope
+from lumen_etl.net.object_store import ObjectStore
+from lumen_etl.runtime.concurrency import CORES, ordered_flat_map, ordered_map
+from lumen_etl.sources.lake_layout import CONFIG_KEY, SUFFIXES, LakeLayout, span_of
+from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.xdr.scan import ScannedLedger, Scanner, split_ledgers
 
 _LEDGERS_AHEAD = 256
@@ -38,11 +38,11 @@ class Lake:
     is_live = False
 
     def __init__(self, url: str, network: Network | None = None, *, signed: bool = False) -> None:
-        self._objects = Objects(url, signed=signed)
+        self._objects = ObjectStore(url, signed=signed)
         self._suffixes = SUFFIXES
         config = self._read_config()
         self._layout = (
-            Layout(config.ledgers_per_batch, config.batches_per_partition) if config else self._infer_layout()
+            LakeLayout(config.ledgers_per_batch, config.batches_per_partition) if config else self._infer_layout()
         )
         own = Network(config.network_passphrase) if config and config.network_passphrase else network
         if own is None:
@@ -65,13 +65,13 @@ class Lake:
             raise SourceError(f"the lake {self} is compressed with {config.compression}; only zstd is supported")
         return config
 
-    def _infer_layout(self) -> Layout:
+    def _infer_layout(self) -> LakeLayout:
         if not self._objects.can_list:
-            return Layout()
+            return LakeLayout()
         if not self._top_level:
             raise SourceError(f"{self} is not a SEP-54 lake: it has no {CONFIG_KEY} and no ledgers")
         top, batch = self._top_level[0][0], self._edge_batch(newest=False)
-        return Layout(batch.size, top.size // batch.size) if batch else Layout()
+        return LakeLayout(batch.size, top.size // batch.size) if batch else LakeLayout()
 
     @cached_property
     def _top_level(self) -> list[tuple[Span, str]]:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from lumen_etl.ranges import Span
+from lumen_etl.chain.ranges import Span
 
 CONFIG_KEY = ".config.json"
 SUFFIXES = (".xdr.zst", ".xdr.zstd")  # Galexie wrote the second before version 23.
@@ -12,7 +12,7 @@ _NAME = re.compile(r"(?:^|/)[0-9A-F]{8}--(\d+)(?:-(\d+))?(?:\.xdr\.zstd?|/)?$")
 
 
 @dataclass(frozen=True)
-class Layout:
+class LakeLayout:
     """The defaults are Galexie's, and the public lake's."""
 
     ledgers_per_batch: int = 1

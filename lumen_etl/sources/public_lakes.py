@@ -3,9 +3,9 @@
 import logging
 import re
 
+from lumen_etl.chain.networks import PUBLIC_LAKES, Network
 from lumen_etl.errors import MissingLedgerError, SourceError
-from lumen_etl.networks import PUBLIC_LAKES, Network
-from lumen_etl.objects import Objects
+from lumen_etl.net.object_store import ObjectStore
 from lumen_etl.sources.lake import Lake
 from lumen_etl.sources.rpc import RpcClient
 from lumen_etl.sources.rpc_ledgers import RpcLedgers
@@ -24,7 +24,7 @@ def public_lake(network: Network, rpc: RpcClient | None) -> Lake | None:
     if not network.can_be_reset:
         return Lake(url, network)
     try:
-        dates = sorted(filter(_DATE.fullmatch, Objects(url).list()), reverse=True)
+        dates = sorted(filter(_DATE.fullmatch, ObjectStore(url).list()), reverse=True)
         lakes = (Lake(f"{url}/{date}", network) for date in dates[:_FOLDERS_TRIED])
         return next((lake for lake in lakes if rpc and is_on_same_chain(lake, rpc)), None)
     except SourceError as error:

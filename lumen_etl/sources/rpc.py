@@ -12,11 +12,11 @@ import msgspec
 import stamina
 
 from lumen_etl import __version__
+from lumen_etl.chain.networks import Network
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ChainError, SourceError
-from lumen_etl.networks import Network
-from lumen_etl.redaction import redact
-from lumen_etl.retry_after import retry_after_secs
-from lumen_etl.settings import Settings
+from lumen_etl.net.redaction import redact
+from lumen_etl.net.retry_after import retry_after_secs
 
 T = TypeVar("T")
 

@@ -29,7 +29,7 @@ class _Reply(msgspec.Struct, rename="camel"):
 
 
 @dataclass(frozen=True)
-class Reading(Generic[T]):
+class EntryReading(Generic[T]):
     """An entry has held `value` from the end of `modified` to the end of `latest`."""
 
     value: T
@@ -40,11 +40,11 @@ class Reading(Generic[T]):
         return Sighting(timeline.end_of(self.modified), timeline.end_of(max(self.latest, self.modified)), executable)
 
 
-def read_instances(client: RpcClient, contracts: Sequence[str]) -> tuple[dict[str, Reading[xdr.SCVal]], int]:
+def read_instances(client: RpcClient, contracts: Sequence[str]) -> tuple[dict[str, EntryReading[xdr.SCVal]], int]:
     """Those that exist, archived or not, and the ledger that the server was at."""
     found, latest = _read(client, {c: _data_key(Address(c).to_xdr_sc_address(), INSTANCE_KEY) for c in contracts})
     return {
-        contract: Reading(data.contract_data.val, modified, latest)
+        contract: EntryReading(data.contract_data.val, modified, latest)
         for contract, (data, modified) in found.items()
         if data.contract_data and data.contract_data.val.instance
     }, latest
@@ -55,7 +55,7 @@ def executable_in(instance: xdr.SCVal) -> str:
     return timeline.executable_of(instance.instance.executable.to_xdr_bytes())
 
 
-def read_references(client: RpcClient, references: Sequence[str]) -> dict[str, Reading[str]]:
+def read_references(client: RpcClient, references: Sequence[str]) -> dict[str, EntryReading[str]]:
     """The WASM hash that each one stands for."""
     keys = {}
     for name in references:
@@ -64,7 +64,7 @@ def read_references(client: RpcClient, references: Sequence[str]) -> dict[str, R
         keys[name] = _data_key(target.executable_owner, tag)
     found, latest = _read(client, keys)
     return {
-        name: Reading(held.sc_bytes.hex(), modified, latest)
+        name: EntryReading(held.sc_bytes.hex(), modified, latest)
         for name, (data, modified) in found.items()
         if data.contract_data and (held := data.contract_data.val.bytes) and len(held.sc_bytes) == 32
     }

@@ -9,15 +9,15 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from lumen_etl.chain.headers import Header
+from lumen_etl.chain.positions import is_in_operation, parse_id
+from lumen_etl.chain.ranges import Span
 from lumen_etl.errors import ProtocolError, SourceError, XdrError
-from lumen_etl.headers import Header
-from lumen_etl.positions import is_in_operation, parse_id
-from lumen_etl.ranges import Span
 from lumen_etl.sources.base import check_protocol
 from lumen_etl.sources.paging import PageSize
 from lumen_etl.sources.rpc import RpcClient, TooOldError, TooSlowError
 from lumen_etl.sources.rpc_ledgers import RpcLedgers
-from lumen_etl.store.scope import Scope
+from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.xdr.compose import compose, loose_event
 from lumen_etl.xdr.scan import ScannedLedger, UnknownTagError, check_values
 

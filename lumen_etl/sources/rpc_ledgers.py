@@ -9,13 +9,13 @@ from collections.abc import Generator, Iterator
 import msgspec
 import pybase64
 
-from lumen_etl.concurrency import ordered_flat_map
+from lumen_etl.chain.headers import Header
+from lumen_etl.chain.ranges import Span
 from lumen_etl.errors import ProtocolError, SourceError, XdrError
-from lumen_etl.headers import Header
-from lumen_etl.ranges import Span
+from lumen_etl.runtime.concurrency import ordered_flat_map
 from lumen_etl.sources.paging import PageSize
 from lumen_etl.sources.rpc import RpcClient, TooSlowError
-from lumen_etl.store.scope import Scope
+from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.xdr.scan import ScannedLedger, Scanner, UnknownTagError
 
 _MAX_PAGE_LEDGERS = 200

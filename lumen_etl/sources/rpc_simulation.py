@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import msgspec
 from stellar_sdk import Account, Address, StrKey, TransactionBuilder, xdr
 
+from lumen_etl.chain.networks import Network
+from lumen_etl.chain.positions import INDEX_BITS, OPERATION_BITS
 from lumen_etl.errors import ArgumentError, LumenError
-from lumen_etl.networks import Network
-from lumen_etl.positions import INDEX_BITS, OPERATION_BITS
 from lumen_etl.sources.rpc import RpcClient, RpcError
 from lumen_etl.xdr.compose import Loose, loose_change, loose_event
 

@@ -9,7 +9,7 @@ from typing import Any
 from stellar_sdk import Address, StrKey, xdr
 from stellar_sdk import scval as sdk
 
-from lumen_etl.addresses import ANY_ADDRESS
+from lumen_etl.chain.addresses import ANY_ADDRESS
 
 Action = xdr.ContractEvent | xdr.LedgerEntryChange
 INSTANCE_KEY = xdr.SCVal(xdr.SCValType.SCV_LEDGER_KEY_CONTRACT_INSTANCE)

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from stellar_sdk import xdr
 
-from lumen_etl.networks import SIMULATED_PASSPHRASE, Network
-from lumen_etl.ranges import FIRST_LEDGER
+from lumen_etl.chain.networks import SIMULATED_PASSPHRASE, Network
+from lumen_etl.chain.ranges import FIRST_LEDGER
 from lumen_etl.testing.actions import Action, Transaction, transaction
 
 SIMULATED = Network(SIMULATED_PASSPHRASE)

@@ -6,15 +6,15 @@ from typing import Any
 import polars as pl
 from stellar_sdk import xdr
 
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.batch import Batch
-from lumen_etl.pipeline.catalog import Catalog
-from lumen_etl.pipeline.detached import json_rows
-from lumen_etl.pipeline.plugins import load_plugins
-from lumen_etl.pipeline.transform import Constants, newest_rows, run_plugins
+from lumen_etl.pipeline.plugins.catalog import Catalog
+from lumen_etl.pipeline.plugins.discovery import load_plugins
+from lumen_etl.pipeline.transform.detached import json_rows
+from lumen_etl.pipeline.transform.runner import Constants, newest_rows, run_plugins
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
-from lumen_etl.settings import Settings
-from lumen_etl.store.tables import Kind
+from lumen_etl.store.schema.tables import ColumnKind
 from lumen_etl.testing.actions import Action, Transaction
 from lumen_etl.testing.chain import Chain, Ledgers
 from lumen_etl.xdr.scan import Scanner
@@ -61,7 +61,7 @@ def rows_of(
     _require_same(expected, rows(len(ledgers)), f"{name} is not deterministic: a second run gave other rows")
     for size in sorted({1, 2} & set(range(len(ledgers)))):
         _require_same(expected, rows(size), f"{name} depends on batch boundaries: a row may use only its own ledger")
-    amounts = {column.name for column in spec.columns if column.kind == Kind.AMOUNT}
+    amounts = {column.name for column in spec.columns if column.kind == ColumnKind.AMOUNT}
     return [{k: int(v) if v and k in amounts else v for k, v in row.items() if k != spec.id_column} for row in expected]
 
 

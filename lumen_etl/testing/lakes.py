@@ -7,18 +7,20 @@ from pathlib import Path
 
 import zstandard
 
+from lumen_etl.chain.networks import Network
+from lumen_etl.chain.ranges import Span
 from lumen_etl.errors import SourceError
-from lumen_etl.networks import Network
-from lumen_etl.ranges import Span
 from lumen_etl.sources.lake import Lake
-from lumen_etl.sources.lake_layout import CONFIG_KEY, SUFFIXES, Layout
+from lumen_etl.sources.lake_layout import CONFIG_KEY, SUFFIXES, LakeLayout
 from lumen_etl.testing.chain import Ledgers
 from lumen_etl.testing.node_order import in_node_order
 
 
 class LakeWriter:
-    def __init__(self, folder: Path, network: Network, layout: Layout | None = None, suffix: str = SUFFIXES[0]) -> None:
-        self._folder, self._layout, self._suffix = folder, layout or Layout(), suffix
+    def __init__(
+        self, folder: Path, network: Network, layout: LakeLayout | None = None, suffix: str = SUFFIXES[0]
+    ) -> None:
+        self._folder, self._layout, self._suffix = folder, layout or LakeLayout(), suffix
         config = {
             "networkPassphrase": network.passphrase,
             "version": "1.0",
@@ -50,7 +52,7 @@ def write_lake(
     node_seed: int | None = 0,
 ) -> Path:
     """`node_seed` decides the order of each operation's storage changes. None keeps the order they were given in."""
-    writer = LakeWriter(folder, ledgers.network, Layout(ledgers_per_batch, batches_per_partition), suffix)
+    writer = LakeWriter(folder, ledgers.network, LakeLayout(ledgers_per_batch, batches_per_partition), suffix)
     for batch in Span(ledgers.first, ledgers.latest).split(ledgers_per_batch):
         metas = map(ledgers.meta, range(batch.first, batch.last + 1))
         writer.write(batch.first, [in_node_order(meta, node_seed) for meta in metas])

@@ -13,10 +13,10 @@ import pybase64
 from stellar_sdk import xdr
 from xdrlib3 import Unpacker
 
-from lumen_etl.addresses import is_contract
-from lumen_etl.headers import Header
+from lumen_etl.chain.addresses import is_contract
+from lumen_etl.chain.headers import Header
+from lumen_etl.chain.positions import format_id
 from lumen_etl.pipeline.batch import Batch
-from lumen_etl.positions import format_id
 from lumen_etl.testing.chain import Ledgers
 from lumen_etl.testing.node_order import in_node_order
 from lumen_etl.testing.rpc_state import Function, State

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 
 import msgspec
 
-from lumen_etl.settings import host_and_port
+from lumen_etl.config.settings import host_and_port
 from lumen_etl.testing.chain import Ledgers
 from lumen_etl.testing.rpc_methods import INVALID_REQUEST, History, Node, RpcFault
 from lumen_etl.testing.rpc_state import Function

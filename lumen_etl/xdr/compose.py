@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lumen_etl.addresses import key_bytes
-from lumen_etl.headers import Header
+from lumen_etl.chain.addresses import key_bytes
+from lumen_etl.chain.headers import Header
 from lumen_etl.xdr import records
 from lumen_etl.xdr.scan import ScannedLedger
 

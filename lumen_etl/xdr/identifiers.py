@@ -2,10 +2,10 @@
 
 import polars as pl
 
+from lumen_etl.chain.positions import INDEX_BITS, LAST_INDEX
 from lumen_etl.native.jit import Ints, kernel
 from lumen_etl.native.memory import put8
 from lumen_etl.native.slices import Slices, integers
-from lumen_etl.positions import INDEX_BITS, LAST_INDEX
 from lumen_etl.xdr.text import CONTRACT_VERSION, MINUS, put_digits, put_strkey
 
 

@@ -4,9 +4,9 @@ Events get the numbers that Stellar RPC gives them. Each node lists an operation
 those are numbered by contract, durability and key.
 """
 
+from lumen_etl.chain.positions import INDEX_BITS, LAST_OPERATION, LAST_TRANSACTION, OPERATION_BITS
 from lumen_etl.native.jit import Ints, helper, kernel
 from lumen_etl.native.memory import get_i32, get_i64, get_u32, move, put32
-from lumen_etl.positions import INDEX_BITS, LAST_OPERATION, LAST_TRANSACTION, OPERATION_BITS
 from lumen_etl.xdr.tags import LEDGER_KEY_NONCE
 from lumen_etl.xdr.walker import MARK_BITS, UNKNOWN_TAG, walk
 

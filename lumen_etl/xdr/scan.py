@@ -9,9 +9,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from lumen_etl.addresses import key_bytes
+from lumen_etl.chain.addresses import key_bytes
+from lumen_etl.chain.headers import Header
 from lumen_etl.errors import XdrError
-from lumen_etl.headers import Header
 from lumen_etl.native.jit import Buffer, Ints
 from lumen_etl.native.slices import address_of, scratch
 from lumen_etl.xdr import records, walker

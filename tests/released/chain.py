@@ -1,7 +1,7 @@
 """The chain that the data of 0.3.0 was made from. Both that release and this one must build the same bytes."""
 
 from lumen_etl.testing import Chain, transaction, transfer, write
-from tests.feeds import HOLDERS, LAST, A, B, moves
+from tests.support.feeds import HOLDERS, LAST, A, B, moves
 
 
 def released_chain():

@@ -9,11 +9,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from lumen_etl import __version__
 from lumen_etl.ranges import Span
-from lumen_etl.store import gaps, progress
 from lumen_etl.store.cluster import Cluster, install_postgres
 from lumen_etl.store.database import connect
+
+from lumen_etl import __version__
+from lumen_etl.store import gaps, progress
 from lumen_etl.store.schema import declared_tables
 from lumen_etl.testing import write_lake
 from tests.feeds import client_of, want

@@ -14,8 +14,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from lumen_etl.settings import Settings
-from lumen_etl.store.cluster import Cluster
+from lumen_etl.config.settings import Settings
+from lumen_etl.store.postgres.cluster import Cluster
 from tests.simulation.sabotage import SABOTAGES
 
 

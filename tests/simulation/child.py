@@ -9,15 +9,15 @@ import traceback
 import psycopg
 
 from lumen_etl.client import Client, PostgresSink
-from lumen_etl.store import loading, staging, writer
-from tests import fold_consumer
+from lumen_etl.store.write import loading, staging, writer
 from tests.simulation.sabotage import SABOTAGES
+from tests.support import fold_consumer
 
 UNCAUGHT = 70
 
 
 def run(arguments, *, fuse, swaps, sabotage):
-    from tests.preloaded import lumen_etl_command
+    from tests.support.preloaded import lumen_etl_command
 
     if swaps:
         staging._MIN_ROWS_TO_SWAP, staging._BULK_ADVANTAGE = 1, 10**6

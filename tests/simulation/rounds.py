@@ -10,15 +10,15 @@ from werkzeug.wrappers import Response
 
 from lumen_etl.cli.ports import unused_address
 from lumen_etl.cli.services import answers
-from lumen_etl.cursors import Cursor
-from lumen_etl.store.cluster import Cluster
-from lumen_etl.store.database import connect
+from lumen_etl.formats.cursors import Cursor
+from lumen_etl.store.postgres.cluster import Cluster
+from lumen_etl.store.postgres.database import connect
 from lumen_etl.testing import DevRpc, LakeReplay, write_lake
-from tests import fold_consumer
-from tests.harness import Site, http_server
 from tests.simulation.judging import WEBHOOKS, differences, summary
 from tests.simulation.scenario import Scenario
 from tests.simulation.services import Services
+from tests.support import fold_consumer
+from tests.support.harness import Site, http_server
 
 FAULT_RATE = 0.05
 _SECS_A_LEDGER = 0.35

@@ -2,7 +2,7 @@
 
 from lumen_api.webhooks import deliveries
 from lumen_etl.client.consumer import Consumer
-from lumen_etl.store import writer
+from lumen_etl.store.write import writer
 
 
 def _coverage_before_rows():

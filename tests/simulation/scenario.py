@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, field
 
-from lumen_etl.ranges import Ranges, Span
+from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.testing import Chain, event, evict, remove, transaction, write
 from lumen_etl.testing.economy import POOL, TOKEN, USDC, USERS, XLM, simulated_transactions
 from lumen_etl.testing.showcase import DEPLOYED_AT, Showcase

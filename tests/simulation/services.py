@@ -13,9 +13,9 @@ import psycopg
 
 from lumen_etl.cli.main import NEEDS_A_PERSON
 from lumen_etl.errors import StoreError
-from lumen_etl.store.database import connect
-from tests.forks import Forked
+from lumen_etl.store.postgres.database import connect
 from tests.simulation import child
+from tests.support.forks import Forked
 
 _LONGEST_FUSES = {"follow": 700, "operator": 700, "dispatch": 400, "consume": 100, "serve": 400}  # In statements.
 

@@ -8,8 +8,8 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from lumen_api.explorer.spelling import decimals_of, symbol, when
-from lumen_api.replies import Row
-from lumen_etl.ranges import Ranges, Span
+from lumen_api.http.replies import Row
+from lumen_etl.chain.ranges import Ranges, Span
 
 STEPS = {"1m": timedelta(minutes=1), "1h": timedelta(hours=1), "1d": timedelta(days=1), "1w": timedelta(weeks=1)}
 MAX_BARS = 120

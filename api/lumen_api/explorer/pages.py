@@ -20,22 +20,22 @@ from flask import (
 )
 from werkzeug.wrappers import Response as Redirect
 
-from lumen_api.access import KEY_COOKIE, gate, needs
+from lumen_api.access.guard import KEY_COOKIE, gate, needs
 from lumen_api.backend import backend
-from lumen_api.errors import ApiError, BadRequestError, UnauthorizedError, explained
 from lumen_api.explorer import charts, spelling, tabs
 from lumen_api.feed import streams
 from lumen_api.feed.events import after_event, events_of
-from lumen_api.feed.pages import Page
-from lumen_api.parameters import ContractPaging, Paging, TransactionFilters
+from lumen_api.feed.pages import FeedPage
+from lumen_api.http.errors import ApiError, BadRequestError, UnauthorizedError, explained
+from lumen_api.http.parameters import ContractPaging, Paging, TransactionFilters
+from lumen_api.http.replies import Row, plain
 from lumen_api.queries import events, storage, tables
 from lumen_api.queries.health import read_health
 from lumen_api.reader import Reader
-from lumen_api.replies import Row, plain
-from lumen_etl.addresses import is_address, is_contract, is_muxed_account, split_muxed
-from lumen_etl.networks import SIMULATED_PASSPHRASE
-from lumen_etl.positions import parse_id
-from lumen_etl.settings import host_and_port
+from lumen_etl.chain.addresses import is_address, is_contract, is_muxed_account, split_muxed
+from lumen_etl.chain.networks import SIMULATED_PASSPHRASE
+from lumen_etl.chain.positions import parse_id
+from lumen_etl.config.settings import host_and_port
 
 routes = APIBlueprint(
     "explorer",
@@ -162,7 +162,7 @@ def live_events(contract_id: str) -> Response:
     draw = get_template_attribute("parts.html", "event_row")
     known = backend().read(storage.tokens, {contract_id})
 
-    def frames(page: Page) -> Iterator[bytes]:
+    def frames(page: FeedPage) -> Iterator[bytes]:
         for row in plain(page.rows):
             yield streams.frame(json.dumps(str(draw(row, known))).encode(), id=row["event_id"])
 

@@ -5,8 +5,8 @@ import re
 from datetime import datetime
 from typing import Any
 
-from lumen_api.replies import Row
-from lumen_etl.addresses import is_address
+from lumen_api.http.replies import Row
+from lumen_etl.chain.addresses import is_address
 
 _MAX_DECIMALS, _MAX_SYMBOL_CHARS, _MAX_JSON_CHARS = 38, 24, 20_000
 

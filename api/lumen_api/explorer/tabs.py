@@ -9,18 +9,18 @@ from typing import Any, TypeVar
 from flask import request
 
 from lumen_api.backend import Backend
-from lumen_api.errors import NotFoundError, explained
 from lumen_api.explorer import charts
-from lumen_api.parameters import Call, Paging, Parameters
+from lumen_api.http.errors import NotFoundError, explained
+from lumen_api.http.parameters import Call, Paging, Parameters
+from lumen_api.http.replies import Row, plain
 from lumen_api.queries import calls, interfaces, stats, storage, tables
 from lumen_api.reader import Reader
-from lumen_api.replies import Row, plain
+from lumen_etl.chain.positions import LAST_POSITION, format_id
+from lumen_etl.chain.ranges import Span
 from lumen_etl.contracts.diff import signature
 from lumen_etl.contracts.spec import Type
-from lumen_etl.positions import LAST_POSITION, format_id
-from lumen_etl.ranges import Span
-from lumen_etl.store.coverage import ALL_LEDGERS
-from lumen_etl.store.tables import EVENTS
+from lumen_etl.store.coverage.records import ALL_LEDGERS
+from lumen_etl.store.schema.tables import EVENTS
 
 M = TypeVar("M", bound=Parameters)
 

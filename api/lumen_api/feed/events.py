@@ -3,13 +3,13 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from lumen_api.errors import BadRequestError
-from lumen_api.feed.filters import Query
+from lumen_api.feed.filters import FeedQuery
 from lumen_api.filters import Filter
-from lumen_etl.cursors import Cursor
-from lumen_etl.positions import parse_id
-from lumen_etl.ranges import LAST_LEDGER
-from lumen_etl.store.tables import EVENTS
+from lumen_api.http.errors import BadRequestError
+from lumen_etl.chain.positions import parse_id
+from lumen_etl.chain.ranges import LAST_LEDGER
+from lumen_etl.formats.cursors import Cursor
+from lumen_etl.store.schema.tables import EVENTS
 
 
 def after_event(event_id: str) -> Cursor:
@@ -20,5 +20,5 @@ def after_event(event_id: str) -> Cursor:
     return Cursor.before(place[0])._replace(position=place[1], served=1)
 
 
-def events_of(contract: str, wanted: Mapping[str, Any], other_names: Collection[str] = ()) -> Query:
-    return Query([Filter(EVENTS, [("contract_id", contract), *wanted.items()], other_names=other_names)])
+def events_of(contract: str, wanted: Mapping[str, Any], other_names: Collection[str] = ()) -> FeedQuery:
+    return FeedQuery([Filter(EVENTS, [("contract_id", contract), *wanted.items()], other_names=other_names)])

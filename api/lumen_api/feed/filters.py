@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lumen_api.errors import BadRequestError, NotFoundError
 from lumen_api.filters import Filter, listed
+from lumen_api.http.errors import BadRequestError, NotFoundError
 from lumen_api.queries import events
-from lumen_etl.store.tables import EVENTS, TableSpec, feed_name
+from lumen_etl.store.schema.tables import EVENTS, TableSpec, feed_name
 
 MAX_LABELS, MAX_TABLES = 8, 16
 ALWAYS_SHOWN = ("cursor", "ledger", "event_type")
@@ -26,7 +26,7 @@ def field_names(spec: TableSpec) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Query:
+class FeedQuery:
     filters: Sequence[Filter]
     fields: frozenset[str] = frozenset()
     """None means all."""
@@ -51,7 +51,7 @@ class Query:
         labelled: Mapping[str, Mapping[str, Any]] | None = None,
         fields: Sequence[str] = (),
         other_names: Collection[str] = (),
-    ) -> "Query":
+    ) -> "FeedQuery":
         """`where` binds every label too. A label is for its own `table`, or else for all of `tables`."""
         if labelled is not None and not (0 < len(labelled) <= MAX_LABELS and all(map(_LABEL.fullmatch, labelled))):
             raise BadRequestError(f"filters: expected 1 to {MAX_LABELS} labels, of up to 64 letters, digits and _.:-")

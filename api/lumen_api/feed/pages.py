@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 
-from lumen_api.errors import BadRequestError, CursorExpiredError
-from lumen_api.feed.filters import Query
+from lumen_api.feed.filters import FeedQuery
 from lumen_api.feed.rows import OvertakenError, Placed, matching
+from lumen_api.http.errors import BadRequestError, CursorExpiredError
+from lumen_api.http.replies import Row
 from lumen_api.reader import Reader
-from lumen_api.replies import Row
-from lumen_etl.cursors import ANY_DATABASE, Cursor
-from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
-from lumen_etl.store import rewinds
-from lumen_etl.store.frontier import Frontier, Missing, Policy, ReadableLedgers
+from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
+from lumen_etl.formats.cursors import ANY_DATABASE, Cursor
+from lumen_etl.store.coverage import rewinds
+from lumen_etl.store.coverage.frontier import Frontier, GapPolicy, MissingLedgers, ReadableLedgers
 
 MAX_ROWS = 1000
 
 
 @dataclass(frozen=True)
-class Voided:
+class RewindNotice:
     """What rewinds have done to the rows behind a cursor."""
 
     ledgers: Ranges
@@ -34,30 +34,30 @@ class Voided:
 
 
 @dataclass(frozen=True)
-class Page:
+class FeedPage:
     cursor: Cursor | None
     """None is the feed's start."""
     tip: int
     rows: list[Row] = field(default_factory=list)
     has_more: bool = False
-    hole: Missing | None = None
+    hole: MissingLedgers | None = None
     """The ledgers that the reader must wait for."""
-    skipped: Sequence[Missing] = ()
+    skipped: Sequence[MissingLedgers] = ()
     """The missing ledgers that this page passed."""
-    rewind: Voided | None = None
+    rewind: RewindNotice | None = None
 
 
-def frontier_of(reader: Reader, query: Query) -> Frontier:
+def frontier_of(reader: Reader, query: FeedQuery) -> Frontier:
     specs = [filters[0].spec for filters in query.by_table.values()]
     key = "frontier", *((spec.name, spec.code_version) for spec in specs)
     return reader.remembered(key, lambda: Frontier.read(reader.connection, specs))
 
 
-def readable(frontier: Frontier, query: Query, policy: Policy = Policy.STRICT) -> ReadableLedgers:
+def readable(frontier: Frontier, query: FeedQuery, policy: GapPolicy = GapPolicy.STRICT) -> ReadableLedgers:
     return frontier.readable(((own.spec.name, own.search.contracts) for own in query.filters), policy)
 
 
-def at_tip(reader: Reader, query: Query) -> Cursor | None:
+def at_tip(reader: Reader, query: FeedQuery) -> Cursor | None:
     frontier = frontier_of(reader, query)
     return frontier.issue(Cursor.before(frontier.newest + 1)) if frontier.newest else None
 
@@ -69,12 +69,12 @@ def bare(row: Row) -> Row:
 
 def read(
     reader: Reader,
-    query: Query,
+    query: FeedQuery,
     cursor: Cursor | None,
     last: int = LAST_LEDGER,
     limit: int = MAX_ROWS,
-    policy: Policy = Policy.STRICT,
-) -> Page:
+    policy: GapPolicy = GapPolicy.STRICT,
+) -> FeedPage:
     while True:
         try:
             frontier = frontier_of(reader, query)
@@ -87,14 +87,14 @@ def _read(
     reader: Reader,
     frontier: Frontier,
     ledgers: ReadableLedgers,
-    query: Query,
+    query: FeedQuery,
     cursor: Cursor | None,
     last: int,
     limit: int,
-) -> Page:
+) -> FeedPage:
     if cursor is None:
         if ledgers.start is None:
-            return Page(None, frontier.tip)
+            return FeedPage(None, frontier.tip)
         cursor = Cursor.before(ledgers.start)
     elif cursor.database != ANY_DATABASE:
         if cursor.database != frontier.database or cursor.generation > frontier.generation:
@@ -103,7 +103,7 @@ def _read(
             return page
     cursor = frontier.issue(cursor)
     if cursor.ledger > last:
-        return Page(cursor, frontier.tip)
+        return FeedPage(cursor, frontier.tip)
     if (island := ledgers.readable.span_of(cursor.ledger)) is None:
         return _at_missing_ledger(frontier, ledgers, cursor, last)
 
@@ -116,29 +116,29 @@ def _read(
     hole = ledgers.missing_at(end + 1) if following.ledger > end < last else None
     can_pass = bool(hole and ledgers.passable_at(end + 1))
     skipped = ledgers.states.skipped and ledgers.states.skipped & Ranges([(cursor.ledger, following.last_entered)])
-    return Page(
+    return FeedPage(
         following,
         frontier.tip,
         rows,
         has_more=following.ledger <= end or can_pass,
         hole=None if can_pass else hole,
-        skipped=[Missing(span, "skipped") for span in skipped],
+        skipped=[MissingLedgers(span, "skipped") for span in skipped],
     )
 
 
-def _at_missing_ledger(frontier: Frontier, ledgers: ReadableLedgers, cursor: Cursor, last: int) -> Page:
+def _at_missing_ledger(frontier: Frontier, ledgers: ReadableLedgers, cursor: Cursor, last: int) -> FeedPage:
     """Passing missing ledgers is a page of its own, so that no row's cursor gets beyond them unannounced."""
     if passed := ledgers.passable_at(cursor.ledger):
         span = Span(cursor.ledger, min(passed.ledgers.last, last))
-        skipped = [Missing(span, passed.reason)]
-        return Page(cursor.moved_to(span.last + 1), frontier.tip, has_more=span.last < last, skipped=skipped)
+        skipped = [MissingLedgers(span, passed.reason)]
+        return FeedPage(cursor.moved_to(span.last + 1), frontier.tip, has_more=span.last < last, skipped=skipped)
     if cursor.ledger < (floor := frontier.retention_floor):
         raise CursorExpiredError(f"retention has dropped the ledgers below {floor}", oldest_ledger=floor)
-    return Page(cursor, frontier.tip, hole=ledgers.missing_at(cursor.ledger))
+    return FeedPage(cursor, frontier.tip, hole=ledgers.missing_at(cursor.ledger))
 
 
 def _merged(
-    reader: Reader, frontier: Frontier, query: Query, cursor: Cursor, last: int, count: int
+    reader: Reader, frontier: Frontier, query: FeedQuery, cursor: Cursor, last: int, count: int
 ) -> tuple[list[Placed], int]:
     """No row is missing before the `count`th. If there are fewer, they are all that the ledgers finished hold."""
     found: list[Placed] = []
@@ -164,7 +164,9 @@ def _numbered(found: list[Placed], cursor: Cursor, limit: int) -> tuple[list[Row
     return list(map(itemgetter(2), given)), cursor.moved_to(ledger, position, served)
 
 
-def _rewound(reader: Reader, frontier: Frontier, query: Query, ledgers: ReadableLedgers, cursor: Cursor) -> Page | None:
+def _rewound(
+    reader: Reader, frontier: Frontier, query: FeedQuery, ledgers: ReadableLedgers, cursor: Cursor
+) -> FeedPage | None:
     def concerns(rewind: rewinds.Rewind) -> bool:
         is_ours = any(rewind.concerns(own.search.contracts) for own in query.by_rewound_name[rewind.table])
         return rewind.is_reset or (
@@ -180,10 +182,12 @@ def _rewound(reader: Reader, frontier: Frontier, query: Query, ledgers: Readable
     else:
         changed = Ranges((one.first, one.last) for one in pending) & Ranges([(cursor.origin, cursor.last_entered)])
     first = next(iter(changed)).first
-    if ledgers.policy is Policy.STRICT and not is_reset and first < (floor := frontier.retention_floor):
+    if ledgers.policy is GapPolicy.STRICT and not is_reset and first < (floor := frontier.retention_floor):
         # Rolling back would delete rows that cannot be read again.
         problem = f"rows of ledger {first} have changed, and retention has dropped the ledgers below {floor}"
         raise CursorExpiredError(problem, oldest_ledger=floor)
     depth = cursor.last_entered - max(first, cursor.origin) + 1
     resumed = None if is_reset or first == ledgers.start == cursor.origin else frontier.issue(cursor.moved_to(first))
-    return Page(resumed, frontier.tip, has_more=True, rewind=Voided(changed, is_reset, depth, frontier.issue(cursor)))
+    return FeedPage(
+        resumed, frontier.tip, has_more=True, rewind=RewindNotice(changed, is_reset, depth, frontier.issue(cursor))
+    )

@@ -8,18 +8,18 @@ from typing import Any
 import msgspec
 
 from lumen_api.filters import Filter
+from lumen_api.http.replies import Row
 from lumen_api.queries import events, tables
 from lumen_api.queries.layouts import layout_of
 from lumen_api.reader import Reader
-from lumen_api.replies import Row
-from lumen_etl.cursors import Cursor, row_ids
-from lumen_etl.ranges import Span
-from lumen_etl.store.fetching import MAX_LIST_BYTES, MAX_PAGE_BYTES
-from lumen_etl.store.frontier import Frontier
-from lumen_etl.store.paging import SCAN_SECS
-from lumen_etl.store.scanning import Scan
-from lumen_etl.store.selection import Selection
-from lumen_etl.store.tables import EVENTS, TableSpec, feed_name
+from lumen_etl.chain.ranges import Span
+from lumen_etl.formats.cursors import Cursor, row_ids
+from lumen_etl.store.coverage.frontier import Frontier
+from lumen_etl.store.read.fetching import MAX_LIST_BYTES, MAX_PAGE_BYTES
+from lumen_etl.store.read.paging import SCAN_SECS
+from lumen_etl.store.read.scanning import Scan
+from lumen_etl.store.read.selection import Selection
+from lumen_etl.store.schema.tables import EVENTS, TableSpec, feed_name
 
 Placed = tuple[int, int, Row]  # With its ledger and position.
 

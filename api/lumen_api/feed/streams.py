@@ -6,21 +6,21 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 from flask import Response, stream_with_context
 
-from lumen_api import shares
-from lumen_api.access import gate
+from lumen_api.access import shares
+from lumen_api.access.guard import gate
 from lumen_api.backend import backend
-from lumen_api.errors import explained
 from lumen_api.feed import pages
-from lumen_api.feed.filters import Query
-from lumen_api.feed.pages import Page
-from lumen_etl.cursors import Cursor
-from lumen_etl.store.frontier import Policy
+from lumen_api.feed.filters import FeedQuery
+from lumen_api.feed.pages import FeedPage
+from lumen_api.http.errors import explained
+from lumen_etl.formats.cursors import Cursor
+from lumen_etl.store.coverage.frontier import GapPolicy
 
 HEARTBEAT_SECS = 5
 KEEP_ALIVE = b": keep-alive\n\n"
 
 
-def polled(query: Query, cursor: Cursor | None, last: int, limit: int, seconds: float) -> Page:
+def polled(query: FeedQuery, cursor: Cursor | None, last: int, limit: int, seconds: float) -> FeedPage:
     """If the cursor cannot move yet, waits until it can."""
     server, deadline = backend(), time.monotonic() + seconds
     while True:
@@ -41,16 +41,16 @@ def frame(data: bytes, **fields: object) -> bytes:
 
 
 def stream(
-    query: Query,
+    query: FeedQuery,
     start: Cursor | None,
-    frames: Callable[[Page], Iterable[bytes]],
-    heartbeat: Callable[[Page], bytes] = lambda page: KEEP_ALIVE,
+    frames: Callable[[FeedPage], Iterable[bytes]],
+    heartbeat: Callable[[FeedPage], bytes] = lambda page: KEEP_ALIVE,
     heartbeat_secs: float = HEARTBEAT_SECS,
     opening: bytes = KEEP_ALIVE,
 ) -> Response:
     """It takes no row back: after a rewind it goes on from where it is. It passes ledgers that nobody asked for."""
     server, keeper = backend(), gate()
-    server.read(pages.read, query, start, limit=1, policy=Policy.PASS_HOLES)  # A bad cursor gets an ordinary error.
+    server.read(pages.read, query, start, limit=1, policy=GapPolicy.PASS_HOLES)  # A bad cursor gets an ordinary error.
 
     def chunks() -> Iterator[bytes]:
         cursor, due = start, time.monotonic() + heartbeat_secs
@@ -59,7 +59,7 @@ def stream(
             while not server.is_closed:
                 seen = server.commits.count
                 keeper.confirm()
-                page = server.read(pages.read, query, cursor, policy=Policy.PASS_HOLES)
+                page = server.read(pages.read, query, cursor, policy=GapPolicy.PASS_HOLES)
                 cursor = page.rewind.kept if page.rewind and not page.rewind.is_reset else page.cursor
                 # Writing a heartbeat is also how a caller is found to have gone.
                 chunk = b"".join(frames(page)) or (heartbeat(page) if time.monotonic() >= due else b"")

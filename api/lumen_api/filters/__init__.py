@@ -1,7 +1,7 @@
 """The one filter type, which REST, GraphQL, MCP, the feed and webhooks share."""
 
-from lumen_api.filters.fields import Field, Operator, fields_of, json_schemas
+from lumen_api.filters.fields import FilterField, Operator, fields_of, json_schemas
 from lumen_api.filters.filter import Filter
 from lumen_api.filters.values import MAX_VALUES, listed
 
-__all__ = ["MAX_VALUES", "Field", "Filter", "Operator", "fields_of", "json_schemas", "listed"]
+__all__ = ["MAX_VALUES", "Filter", "FilterField", "Operator", "fields_of", "json_schemas", "listed"]

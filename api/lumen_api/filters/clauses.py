@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from lumen_api.filters import json_values
 from lumen_api.filters.fields import muxed_id_column
-from lumen_api.replies import Row
-from lumen_etl.addresses import ANY_ADDRESS, is_muxed_account, split_muxed
-from lumen_etl.positions import format_id
-from lumen_etl.store import locators
-from lumen_etl.store.ddl import column_value
-from lumen_etl.store.selection import Condition, Selection, all_of, any_of
-from lumen_etl.store.tables import EVENTS, Column, Kind, TableSpec, feed_name
+from lumen_api.http.replies import Row
+from lumen_etl.chain.addresses import ANY_ADDRESS, is_muxed_account, split_muxed
+from lumen_etl.chain.positions import format_id
+from lumen_etl.store.locators import search as locators
+from lumen_etl.store.read.selection import Condition, Selection, all_of, any_of
+from lumen_etl.store.schema.ddl import column_value
+from lumen_etl.store.schema.tables import EVENTS, Column, ColumnKind, TableSpec, feed_name
 
 _MAX_PARAM_ADDRESSES = 4
 
@@ -36,20 +36,22 @@ def _field(spec: TableSpec, column: str) -> str:
 def equal(search: Selection, column: Column, values: Sequence[Any]) -> Clause:
     spec, name, field = search.spec, column.name, _field(search.spec, column.name)
     condition, term = search.equality(name, values)
-    shown = [str(v) if column.kind == Kind.AMOUNT else v.hex() if column.kind == Kind.HASH else v for v in values]
-    if column.kind == Kind.BYTES_LIST:
+    shown = [
+        str(v) if column.kind == ColumnKind.AMOUNT else v.hex() if column.kind == ColumnKind.HASH else v for v in values
+    ]
+    if column.kind == ColumnKind.BYTES_LIST:
         condition = any_of(Condition(f'"{name}" = %s::bytea[]', [value]) for value in values)
-    elif column.kind == Kind.AMOUNT or column.kind == Kind.INTEGER:
+    elif column.kind == ColumnKind.AMOUNT or column.kind == ColumnKind.INTEGER:
         if len(values) > 1:  # psycopg would send the list as the type that its first numbers fit in.
-            cast = "numeric" if column.kind == Kind.AMOUNT else "int8"
+            cast = "numeric" if column.kind == ColumnKind.AMOUNT else "int8"
             condition = Condition(f'"{name}" = any(%s::{cast}[])', [list(map(str, values))], name)
     elif any(lookup.name == name for lookup in spec.lookups):
         condition = Condition(f"{column_value(spec, name).as_string()} = any(%s)", [list(values)])
-    elif column.kind == Kind.HASH and not spec.needs_state and not spec.latest_of:
+    elif column.kind == ColumnKind.HASH and not spec.needs_state and not spec.latest_of:
         term = list(map(locators.transaction_key, values))  # Each of its rows is from an event.
     elif (spec.name, name) == (EVENTS.name, "event_name"):
         term = _topic_keys(search, 0, list(map(json_values.as_text, values)))
-    wanted = shown if column.kind == Kind.BYTES_LIST else set(shown)
+    wanted = shown if column.kind == ColumnKind.BYTES_LIST else set(shown)
     return Clause(frozenset([name]), lambda row: row[field] in wanted, condition, [term] if term else [])
 
 
@@ -71,7 +73,7 @@ def address(search: Selection, column: Column, addresses: Sequence[str]) -> Clau
     choices = [equal(search, column, addresses)]
     if id_column := muxed_id_column(search.spec, column.name):
         for account, muxed_id in map(split_muxed, filter(is_muxed_account, addresses)):
-            parts = equal(search, column, [account]), equal(search, Column(id_column, Kind.TEXT), [str(muxed_id)])
+            parts = equal(search, column, [account]), equal(search, Column(id_column, ColumnKind.TEXT), [str(muxed_id)])
             choices.append(_both(*parts))
     return either(choices)
 
@@ -90,9 +92,9 @@ def with_id(spec: TableSpec, places: Sequence[tuple[int, int]]) -> Clause:
 
 def bounded(spec: TableSpec, column: Column, bound: Any, *, is_least: bool) -> Clause:
     field, compare = _field(spec, column.name), operator.ge if is_least else operator.le
-    number = int if column.kind == Kind.AMOUNT else lambda value: value
+    number = int if column.kind == ColumnKind.AMOUNT else lambda value: value
     text = f'"{column.name}" {">=" if is_least else "<="} %s'
-    if column.kind == Kind.FLOAT:  # PostgreSQL sorts NaN above every number.
+    if column.kind == ColumnKind.FLOAT:  # PostgreSQL sorts NaN above every number.
         text += f""" and "{column.name}" <> 'NaN'"""
 
     def test(row: Row) -> bool:
@@ -127,7 +129,7 @@ def topic(search: Selection, index: int, meanings: list[Any]) -> Clause:
     return Clause(columns, test, condition, [keys] if (keys := _topic_keys(search, index, spellings)) else [])
 
 
-def _topic_keys(search: Selection, place: int, spellings: Sequence[str]) -> list[locators.Key]:
+def _topic_keys(search: Selection, place: int, spellings: Sequence[str]) -> list[locators.LocatorKey]:
     return [locators.topic_key(contract, place, text) for contract in search.contracts for text in spellings]
 
 

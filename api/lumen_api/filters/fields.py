@@ -6,22 +6,22 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lumen_api.filters.values import MAX_VALUES
-from lumen_etl.store import locators
-from lumen_etl.store.schema import shown_columns
-from lumen_etl.store.tables import EVENTS, Column, Kind, TableSpec
+from lumen_etl.store.locators import search
+from lumen_etl.store.schema.declarations import shown_columns
+from lumen_etl.store.schema.tables import EVENTS, Column, ColumnKind, TableSpec
 
 # The parameters of pages and of the feed. A column with such a name is filtered as `name_`.
 RESERVED = {"limit", "offset", "after", "first", "order", "sort", "from_ledger", "to_ledger", "since", "until"}
 RESERVED |= {"ledger", "cursor", "table", "where", "filters", "fields", "wait", "signed", "from_start"}
 RESERVED |= {"row_id", "labels", "event_type"}
-_RANGED_KINDS = (Kind.AMOUNT, Kind.INTEGER, Kind.FLOAT, Kind.TIMESTAMP, Kind.LEDGER)
-_JSON_TYPES: dict[Kind, dict[str, Any]] = {
-    Kind.AMOUNT: {"type": ["string", "integer"], "pattern": "^-?[0-9]+$"},
-    Kind.INTEGER: {"type": "integer"},
-    Kind.LEDGER: {"type": "integer"},
-    Kind.FLOAT: {"type": "number"},
-    Kind.BOOLEAN: {"type": "boolean"},
-    Kind.TIMESTAMP: {"type": "string", "format": "date-time"},
+_RANGED_KINDS = (ColumnKind.AMOUNT, ColumnKind.INTEGER, ColumnKind.FLOAT, ColumnKind.TIMESTAMP, ColumnKind.LEDGER)
+_JSON_TYPES: dict[ColumnKind, dict[str, Any]] = {
+    ColumnKind.AMOUNT: {"type": ["string", "integer"], "pattern": "^-?[0-9]+$"},
+    ColumnKind.INTEGER: {"type": "integer"},
+    ColumnKind.LEDGER: {"type": "integer"},
+    ColumnKind.FLOAT: {"type": "number"},
+    ColumnKind.BOOLEAN: {"type": "boolean"},
+    ColumnKind.TIMESTAMP: {"type": "string", "format": "date-time"},
 }
 
 
@@ -39,44 +39,46 @@ class Operator(Enum):
         return self in (Operator.EQUALS, Operator.TOPIC, Operator.PARAM)
 
 
-class Field(NamedTuple):
+class FilterField(NamedTuple):
     operator: Operator
     column: Column
 
 
 @lru_cache(maxsize=256)
-def fields_of(spec: TableSpec) -> Mapping[str, Field]:
+def fields_of(spec: TableSpec) -> Mapping[str, FilterField]:
     """By name. A column's own name wins over any other meaning."""
     hidden = {"position"} if spec.name == EVENTS.name else {"position", "created_at"}
     columns = [column for column in shown_columns(spec) if column.name not in hidden]
-    fields = {column.name: Field(Operator.EQUALS, column) for column in columns}
+    fields = {column.name: FilterField(Operator.EQUALS, column) for column in columns}
     for name, field in _derived(spec, {column.name: column for column in columns}):
         is_range = field.operator in (Operator.AT_LEAST, Operator.AT_MOST) and name.startswith(("min_", "max_"))
         fields.setdefault(f"{name}_" if is_range and name in fields else name, field)
     return fields
 
 
-def _derived(spec: TableSpec, columns: Mapping[str, Column]) -> Iterator[tuple[str, Field]]:
+def _derived(spec: TableSpec, columns: Mapping[str, Column]) -> Iterator[tuple[str, FilterField]]:
     for name, column in columns.items():
         if short := _short_name(spec, name):
-            yield short, Field(Operator.EQUALS, column)
+            yield short, FilterField(Operator.EQUALS, column)
         if name in RESERVED and (column in spec.own_columns) and spec.name != EVENTS.name:
-            yield f"{name}_", Field(Operator.EQUALS, column)
+            yield f"{name}_", FilterField(Operator.EQUALS, column)
         if column.kind in _RANGED_KINDS:
-            yield f"min_{name}", Field(Operator.AT_LEAST, column)
-            yield f"max_{name}", Field(Operator.AT_MOST, column)
-    yield "from_ledger", Field(Operator.AT_LEAST, columns["ledger"])
-    yield "to_ledger", Field(Operator.AT_MOST, columns["ledger"])
-    yield "since", Field(Operator.AT_LEAST, columns["ledger_closed_at"])
-    yield "until", Field(Operator.AT_MOST, columns["ledger_closed_at"])
+            yield f"min_{name}", FilterField(Operator.AT_LEAST, column)
+            yield f"max_{name}", FilterField(Operator.AT_MOST, column)
+    yield "from_ledger", FilterField(Operator.AT_LEAST, columns["ledger"])
+    yield "to_ledger", FilterField(Operator.AT_MOST, columns["ledger"])
+    yield "since", FilterField(Operator.AT_LEAST, columns["ledger_closed_at"])
+    yield "until", FilterField(Operator.AT_MOST, columns["ledger_closed_at"])
     if spec.name == EVENTS.name:
-        for index in range(locators.LOCATED_TOPICS):
-            topic = Column(f"topic{index}", Kind.JSON, "That decoded topic, as plain text or as JSON.")
-            yield topic.name, Field(Operator.TOPIC, topic)
-        param = Column("param", Kind.JSON, "A JSON object of parameter values, or one that `enriched` contains.")
-        yield param.name, Field(Operator.PARAM, param)
-        successful = Column("successful_only", Kind.BOOLEAN, "Only events known to be of a successful transaction.")
-        yield successful.name, Field(Operator.SUCCESSFUL_ONLY, successful)
+        for index in range(search.LOCATED_TOPICS):
+            topic = Column(f"topic{index}", ColumnKind.JSON, "That decoded topic, as plain text or as JSON.")
+            yield topic.name, FilterField(Operator.TOPIC, topic)
+        param = Column("param", ColumnKind.JSON, "A JSON object of parameter values, or one that `enriched` contains.")
+        yield param.name, FilterField(Operator.PARAM, param)
+        successful = Column(
+            "successful_only", ColumnKind.BOOLEAN, "Only events known to be of a successful transaction."
+        )
+        yield successful.name, FilterField(Operator.SUCCESSFUL_ONLY, successful)
 
 
 def _short_name(spec: TableSpec, column: str) -> str | None:
@@ -89,14 +91,14 @@ def _short_name(spec: TableSpec, column: str) -> str | None:
 def muxed_id_column(spec: TableSpec, address_column: str) -> str | None:
     """The column that holds the id when the address in the other was muxed, as `to_muxed_id` does for `to_addr`."""
     name = f"{address_column.removesuffix('_addr')}_muxed_id"
-    return name if (name, Kind.TEXT) in spec.shape else None
+    return name if (name, ColumnKind.TEXT) in spec.shape else None
 
 
 def json_schemas(spec: TableSpec, *, for_query: bool) -> dict[str, dict[str, Any]]:
     """Each filter's JSON Schema. In a query, several values are an array, and JSON is given as text."""
     schemas = {}
     for name, (operator, column) in fields_of(spec).items():
-        is_json = column.kind in (Kind.JSON, Kind.DECODED, Kind.BYTES_LIST) and not for_query
+        is_json = column.kind in (ColumnKind.JSON, ColumnKind.DECODED, ColumnKind.BYTES_LIST) and not for_query
         schema = {} if is_json else _JSON_TYPES.get(column.kind, {"type": "string"})
         if operator.takes_several:
             several = {"type": "array", "items": schema, "minItems": 1, "maxItems": MAX_VALUES}

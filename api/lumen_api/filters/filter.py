@@ -7,18 +7,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lumen_api.errors import BadRequestError, explained
 from lumen_api.filters import clauses, json_values, values
 from lumen_api.filters.clauses import Clause
-from lumen_api.filters.fields import Field, Operator, fields_of, muxed_id_column
-from lumen_api.parameters import json_object, unknown_name
-from lumen_api.replies import Row
-from lumen_etl.addresses import is_muxed_account, split_muxed
-from lumen_etl.ranges import Ranges
-from lumen_etl.store import chain, rewinds
-from lumen_etl.store.database import Connection
-from lumen_etl.store.selection import Selection
-from lumen_etl.store.tables import Column, Kind, TableSpec
+from lumen_api.filters.fields import FilterField, Operator, fields_of, muxed_id_column
+from lumen_api.http.errors import BadRequestError, explained
+from lumen_api.http.parameters import json_object, unknown_name
+from lumen_api.http.replies import Row
+from lumen_etl.chain.addresses import is_muxed_account, split_muxed
+from lumen_etl.chain.ranges import Ranges
+from lumen_etl.store.coverage import headers, rewinds
+from lumen_etl.store.postgres.database import Connection
+from lumen_etl.store.read.selection import Selection
+from lumen_etl.store.schema.tables import Column, ColumnKind, TableSpec
 
 
 class Filter:
@@ -60,9 +60,9 @@ class Filter:
         selection = replace(self.search, conditions=[*self.search.conditions], terms=[*self.search.terms])
         if self.bounds:
             since, until = (self.bounds.get(("ledger_closed_at", end)) for end in (Operator.AT_LEAST, Operator.AT_MOST))
-            selection.narrow(*chain.ledgers_between(connection, since, until))
+            selection.narrow(*headers.ledgers_between(connection, since, until))
         for times in self._times:
-            spans = (chain.ledgers_between(connection, time, time) for time in times)
+            spans = (headers.ledgers_between(connection, time, time) for time in times)
             selection.narrow_to(Ranges((first or 0, last or selection.span.last) for first, last in spans))
         return selection
 
@@ -79,14 +79,16 @@ class Filter:
                 self._check_muxed(columns[0], address)
             except ValueError as error:
                 raise BadRequestError(str(error)) from None
-        self._add(clauses.either([clauses.address(self.search, Column(c, Kind.ADDRESS), [address]) for c in columns]))
+        self._add(
+            clauses.either([clauses.address(self.search, Column(c, ColumnKind.ADDRESS), [address]) for c in columns])
+        )
 
     def require_any_param(self, alternatives: Sequence[dict[str, Any]]) -> None:
         self.rewound_names.add(rewinds.ENRICHMENT)
         self.params.append(list(alternatives))
         self._add(clauses.either([clauses.param(self.search, wanted) for wanted in alternatives]))
 
-    def require_bound(self, field: Field, bound: Any) -> None:
+    def require_bound(self, field: FilterField, bound: Any) -> None:
         (operator, column), name = field, field.column.name
         is_least = operator == Operator.AT_LEAST
         self.bounds[name, operator] = (max if is_least else min)(bound, self.bounds.get((name, operator), bound))
@@ -119,7 +121,7 @@ class Filter:
             except ValueError as error:
                 raise BadRequestError(f"{name}: {error}") from None
 
-    def _require(self, field: Field, given: list[Any]) -> None:
+    def _require(self, field: FilterField, given: list[Any]) -> None:
         operator, column = field
         if len(given) > 1 and not operator.takes_several:
             raise ValueError("expected one value")
@@ -140,12 +142,12 @@ class Filter:
             places = list(map(values.row_place, given))
             self.search.narrow_to(Ranges.of(ledger for ledger, _ in places))
             return self._add(clauses.with_id(self.spec, places))
-        if column.kind in (Kind.JSON, Kind.DECODED):
+        if column.kind in (ColumnKind.JSON, ColumnKind.DECODED):
             return self._add(clauses.equal_json(self.spec, column, _meanings(given)))
         wanted = [values.parsed(column, value) for value in given]
         for value in () if self._is_stored else wanted:
             values.check_possible(self.spec, column, value)
-            if column.kind == Kind.ADDRESS and is_muxed_account(value):
+            if column.kind == ColumnKind.ADDRESS and is_muxed_account(value):
                 self._check_muxed(column.name, value)
         if column.name == "contract_id":
             return self._require_contracts(frozenset(wanted))
@@ -156,7 +158,7 @@ class Filter:
         elif any(lookup.name == column.name for lookup in self.spec.lookups):
             self.rewound_names.add(rewinds.of_column(self.spec.name, column.name))
         return self._add(
-            (clauses.address if column.kind == Kind.ADDRESS else clauses.equal)(self.search, column, wanted)
+            (clauses.address if column.kind == ColumnKind.ADDRESS else clauses.equal)(self.search, column, wanted)
         )
 
     def _require_contracts(self, named: frozenset[str]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from lumen_etl.store.paging import is_storable
+from lumen_etl.store.read.paging import is_storable
 
 
 def as_text(value: Any) -> str:

@@ -10,13 +10,13 @@ from typing import Annotated, Any
 import msgspec
 from pydantic import BeforeValidator, Field, TypeAdapter
 
-from lumen_api.errors import BadRequestError
-from lumen_api.parameters import Time
-from lumen_etl.addresses import is_address, is_contract
-from lumen_etl.positions import parse_id
-from lumen_etl.ranges import LAST_LEDGER
-from lumen_etl.store.paging import is_storable
-from lumen_etl.store.tables import Column, Kind, TableSpec
+from lumen_api.http.errors import BadRequestError
+from lumen_api.http.parameters import Time
+from lumen_etl.chain.addresses import is_address, is_contract
+from lumen_etl.chain.positions import parse_id
+from lumen_etl.chain.ranges import LAST_LEDGER
+from lumen_etl.store.read.paging import is_storable
+from lumen_etl.store.schema.tables import Column, ColumnKind, TableSpec
 
 MAX_VALUES = 100
 
@@ -68,10 +68,10 @@ def check_possible(spec: TableSpec, column: Column, value: Any) -> None:
     if column.name == "contract_id":
         if not is_contract(value):
             raise ValueError("invalid contract id: expected a C… strkey with a valid checksum")
-    elif column.kind == Kind.ADDRESS:
+    elif column.kind == ColumnKind.ADDRESS:
         if not is_address(value):
             raise ValueError("invalid address: expected a strkey, such as G… or C…, with a valid checksum")
-    elif column.kind == Kind.LEDGER:
+    elif column.kind == ColumnKind.LEDGER:
         if not 0 <= value <= LAST_LEDGER:
             raise ValueError("no ledger has that number")
     elif (form := _FORMS.get(spec.latest_of or spec.name, {}).get(column.name)) and not re.fullmatch(form[0], value):
@@ -121,16 +121,16 @@ def _validator(annotation: Any) -> Callable[[Any], Any]:
     return TypeAdapter(annotation).validate_python
 
 
-_PARSERS: dict[Kind, Callable[[Any], Any]] = {
-    Kind.TEXT: _text,
-    Kind.ADDRESS: _text,
-    Kind.AMOUNT: _validator(Annotated[int, Field(gt=-(10**200), lt=10**200), BeforeValidator(_exact)]),
-    Kind.INTEGER: _validator(Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_exact)]),
-    Kind.LEDGER: _validator(int),
-    Kind.FLOAT: _validator(Annotated[float, Field(allow_inf_nan=False)]),
-    Kind.BOOLEAN: _validator(bool),
-    Kind.TIMESTAMP: _validator(Time),
-    Kind.HASH: _hash,
-    Kind.BYTES: _bytes,
-    Kind.BYTES_LIST: _bytes_list,
+_PARSERS: dict[ColumnKind, Callable[[Any], Any]] = {
+    ColumnKind.TEXT: _text,
+    ColumnKind.ADDRESS: _text,
+    ColumnKind.AMOUNT: _validator(Annotated[int, Field(gt=-(10**200), lt=10**200), BeforeValidator(_exact)]),
+    ColumnKind.INTEGER: _validator(Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_exact)]),
+    ColumnKind.LEDGER: _validator(int),
+    ColumnKind.FLOAT: _validator(Annotated[float, Field(allow_inf_nan=False)]),
+    ColumnKind.BOOLEAN: _validator(bool),
+    ColumnKind.TIMESTAMP: _validator(Time),
+    ColumnKind.HASH: _hash,
+    ColumnKind.BYTES: _bytes,
+    ColumnKind.BYTES_LIST: _bytes_list,
 }

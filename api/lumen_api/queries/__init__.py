@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from lumen_etl.lazy import lazy_module
+from lumen_etl.runtime.lazy import lazy_module
 
 if TYPE_CHECKING:
     from lumen_api.queries import simulation as calls

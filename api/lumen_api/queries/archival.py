@@ -3,12 +3,12 @@
 import base64
 import hashlib
 
+from lumen_api.http.replies import Row
 from lumen_api.queries.history import History
 from lumen_api.reader import Reader
-from lumen_api.replies import Row
-from lumen_etl.addresses import key_bytes
-from lumen_etl.settings import Settings
-from lumen_etl.store.tables import TableSpec
+from lumen_etl.chain.addresses import key_bytes
+from lumen_etl.config.settings import Settings
+from lumen_etl.store.schema.tables import TableSpec
 from lumen_etl.xdr import tags
 
 _ENTRIES = "contract_data_latest"

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
+from lumen_api.http.replies import ListCoverage
 from lumen_api.reader import Reader
-from lumen_api.replies import Extent
-from lumen_etl.ranges import FIRST_LEDGER, Span
-from lumen_etl.store.database import scalar
-from lumen_etl.store.scope import EVERY_CONTRACT
-from lumen_etl.store.tables import TableSpec
+from lumen_etl.chain.ranges import FIRST_LEDGER, Span
+from lumen_etl.store.coverage.scope import EVERY_CONTRACT
+from lumen_etl.store.postgres.database import scalar
+from lumen_etl.store.schema.tables import TableSpec
 
 _FIRST_CHANGE = """select first_ledger from lumen.summaries where table_name = 'contract_state' and contract_id = %s
                    order by segment limit 1"""
@@ -34,14 +34,14 @@ def first_possible_ledger(reader: Reader, spec: TableSpec, contract: str) -> int
 
 def latest_extent(
     reader: Reader, spec: TableSpec, contracts: Collection[str], *, since: int = 0, as_of: int | None = None
-) -> Extent:
+) -> ListCoverage:
     """A key that last changed in a ledger which is not indexed is missing. So the list is complete only if every
     ledger from the contracts' creation on has gone into it. `since` is the filter's first ledger, if it has one."""
     if (asked := reader.extent(spec.name, None).ledgers) is None:
-        return Extent(None, is_complete=False)
+        return ListCoverage(None, is_complete=False)
     last = asked.last if as_of is None else as_of
     firsts = {own: max(first_possible_ledger(reader, spec, own), since) for own in contracts or [EVERY_CONTRACT]}
     if not (firsts := {contract: first for contract, first in firsts.items() if first <= last}):
-        return Extent(None, is_complete=True)
+        return ListCoverage(None, is_complete=True)
     islands = (reader.watched(spec, contract).span_of(first) for contract, first in firsts.items())
-    return Extent(Span(min(firsts.values()), last), all(island and island.last >= last for island in islands))
+    return ListCoverage(Span(min(firsts.values()), last), all(island and island.last >= last for island in islands))

@@ -8,23 +8,23 @@ from typing import Any
 
 import msgspec
 
-from lumen_api.errors import BadRequestError, NotFoundError
 from lumen_api.filters import Filter, json_values
 from lumen_api.filters.clauses import addresses_in
-from lumen_api.parameters import ContractPaging, TransactionFilters
+from lumen_api.http.errors import BadRequestError, NotFoundError
+from lumen_api.http.parameters import ContractPaging, TransactionFilters
+from lumen_api.http.replies import Listing, Row
 from lumen_api.reader import Reader
-from lumen_api.replies import Listing, Row
-from lumen_etl.addresses import is_contract
-from lumen_etl.contracts.enrichment import Emitted, Enriched, asset_template, enrich, enrich_asset_event, places_of
+from lumen_etl.chain.addresses import is_contract
+from lumen_etl.chain.positions import format_id, parse_id
+from lumen_etl.chain.ranges import Span
+from lumen_etl.contracts.enrichment import DecodedEvent, Enriched, asset_template, enrich, enrich_asset_event, places_of
 from lumen_etl.contracts.spec import Interface
 from lumen_etl.contracts.timeline import executables_at, is_wasm
-from lumen_etl.positions import format_id, parse_id
-from lumen_etl.ranges import Span
-from lumen_etl.store import locators
-from lumen_etl.store.coverage import ALL_LEDGERS
-from lumen_etl.store.fetching import fetch_whole
-from lumen_etl.store.selection import Selection
-from lumen_etl.store.tables import EVENTS
+from lumen_etl.store.coverage.records import ALL_LEDGERS
+from lumen_etl.store.locators import search
+from lumen_etl.store.read.fetching import fetch_whole
+from lumen_etl.store.read.selection import Selection
+from lumen_etl.store.schema.tables import EVENTS
 from lumen_etl.xdr import tags
 
 COLUMNS = """contract_id, topics, value, decoded_topics, decoded_value, event_type, ledger_closed_at,
@@ -106,7 +106,7 @@ def _enriched(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Enriched
                 texts.append(value_json)
                 results.append(msgspec.Raw(template[0] % template[1](texts)))
                 continue
-            event = Emitted.of(_decode(topics_json), _decode(value_json), topics, value)
+            event = DecodedEvent.of(_decode(topics_json), _decode(value_json), topics, value)
             enriched = enrich_asset_event(network, contract, event)
         if enriched is None:
             executables = executables_at(reader.timeline(contract), ledger, position)
@@ -114,7 +114,7 @@ def _enriched(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Enriched
                 may_be_behind = False
                 executables = executables_at(reader.timeline(contract), ledger, position) if reader.catch_up() else []
             if interfaces := executables and _interfaces(reader, executables):
-                event = Emitted.of(_decode(topics_json), _decode(value_json), topics, value)
+                event = DecodedEvent.of(_decode(topics_json), _decode(value_json), topics, value)
                 enriched = next(filter(None, (enrich(interface, event) for interface in interfaces)), None)
         results.append(enriched)
     return results
@@ -139,17 +139,17 @@ def sift_by_params(reader: Reader, selection: Selection, own: Filter) -> None:
         selection.require_any([terms for alternatives in searches for terms in alternatives])
 
 
-def _searches_for(reader: Reader, contract: str, wanted: dict[str, Any]) -> list[list[locators.Term]]:
+def _searches_for(reader: Reader, contract: str, wanted: dict[str, Any]) -> list[list[search.Term]]:
     """The specs say which events have a parameter, and where. An address is often common elsewhere."""
     name, value = max(wanted.items(), key=lambda item: len(addresses_in(item[1])))
     specs = (reader.spec(stretch.executable) for stretch in reader.timeline(contract))
-    searches: list[list[locators.Term]] = []
+    searches: list[list[search.Term]] = []
     for first, topic in places_of({spec.interface for spec in specs if spec and spec.interface}, name):
-        others = locators.OTHER_ADDRESSES
+        others = search.OTHER_ADDRESSES
         place = min(topic, others) if topic is not None and isinstance(value, str) else others
         texts = [(place, address) for address in addresses_in(value)]
         texts += [(0, json_values.as_text(first))] if first else []
-        searches.append([[locators.topic_key(contract, *text)] for text in texts])
+        searches.append([[search.topic_key(contract, *text)] for text in texts])
     return searches
 
 
@@ -170,7 +170,7 @@ def transaction_events(reader: Reader, tx_hash: str, filters: TransactionFilters
                 where ledger = any(%s::int4[]) and tx_hash = %s order by ledger, position limit %s"""
     wanted, size, span = bytes.fromhex(tx_hash), reader.database.segment_ledgers, ALL_LEDGERS
     rows, count = [], None if own.clauses else filters.limit + 1
-    for _, ledgers in locators.locate(reader.connection, [[locators.transaction_key(wanted)]], ALL_LEDGERS, size):
+    for _, ledgers in search.locate(reader.connection, [[search.transaction_key(wanted)]], ALL_LEDGERS, size):
         if found := reader.connection.execute(query, [ledgers, wanted, count], binary=True).fetchall():
             rows = list(filter(own.matches, spelled(reader, found)))
             span = Span(found[0][0], found[0][0])

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
 
-from lumen_api.errors import NotIndexedError
+from lumen_api.http.errors import NotIndexedError
+from lumen_api.http.replies import Row
 from lumen_api.queries.completeness import first_possible_ledger
 from lumen_api.queries.layouts import layout_of
 from lumen_api.reader import Reader
-from lumen_api.replies import Row
-from lumen_etl.store.key_paging import KeyPager, Order
-from lumen_etl.store.selection import Selection
-from lumen_etl.store.tables import TableSpec
+from lumen_etl.store.read.key_paging import KeyPager, SortOrder
+from lumen_etl.store.read.selection import Selection
+from lumen_etl.store.schema.tables import TableSpec
 
 
 class History:
@@ -26,7 +26,7 @@ class History:
     def newest(self, contract: str, identity: Mapping[str, Any]) -> list[Row]:
         """Of what the ledgers hold, newest first."""
         selection = _identified(Selection(self.latest, contract), identity)
-        pager = KeyPager(self._reader.connection, selection, Order(), with_instances=False)
+        pager = KeyPager(self._reader.connection, selection, SortOrder(), with_instances=False)
         rows = self.layout.rows(pager.page(self.layout.sql, limit=10, may_stop_early=False).rows)
         return sorted(rows, key=itemgetter(self.latest.id_column), reverse=True)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field
 
 from lumen_api.backend import Backend
-from lumen_api.errors import (
+from lumen_api.http.errors import (
     ApiError,
     BadGatewayError,
     BadRequestError,
@@ -17,21 +17,21 @@ from lumen_api.errors import (
     NotFoundError,
     SpecUnavailableError,
 )
-from lumen_api.parameters import Limit, Parameters
+from lumen_api.http.parameters import Limit, Parameters
+from lumen_api.http.replies import Listing, Row
 from lumen_api.queries import storage
 from lumen_api.reader import Reader
-from lumen_api.replies import Listing, Row
 from lumen_etl.contracts import diff, timeline, typescript
 from lumen_etl.contracts.spec import Interface, shown_fields
 from lumen_etl.errors import ChainError, SourceError
-from lumen_etl.store import executables
-from lumen_etl.store.database import Connection
-from lumen_etl.store.executables import Version
-from lumen_etl.store.specs import StoredSpec
-from lumen_etl.store.tables import EVENTS
+from lumen_etl.store.interfaces import contract_versions
+from lumen_etl.store.interfaces.contract_versions import ContractVersion
+from lumen_etl.store.interfaces.specs import StoredSpec
+from lumen_etl.store.postgres.database import Connection
+from lumen_etl.store.schema.tables import EVENTS
 
 if TYPE_CHECKING:
-    from lumen_etl.pipeline.learner import Learner
+    from lumen_etl.pipeline.interfaces.fetcher import InterfaceFetcher
 
 _IS_ASSET = "this is a Stellar Asset Contract, which has no interface on the chain"
 _WRITES = re.compile(
@@ -60,21 +60,23 @@ class DiffChoice(Parameters):
 
 @dataclass(frozen=True)
 class Described:
-    version: Version
+    version: ContractVersion
     spec: StoredSpec
     interface: Interface
 
 
-def _versions(reader: Reader, contract: str) -> list[Version] | None:
+def _versions(reader: Reader, contract: str) -> list[ContractVersion] | None:
     """None for a Stellar Asset Contract, and empty while the present code is not known."""
     present = next((stretch.executable for stretch in reader.timeline(contract)[::-1]), timeline.UNKNOWN)
     if timeline.is_wasm(present):
-        return reader.remembered(("versions", contract), lambda: executables.versions(reader.connection, contract))
+        return reader.remembered(
+            ("versions", contract), lambda: contract_versions.versions(reader.connection, contract)
+        )
     is_asset = present == timeline.ASSET or storage.tokens(reader, {contract}).get(contract, {}).get("verified")
     return None if is_asset else []
 
 
-def versions(backend: Backend, contract: str, *, for_assets: type[ApiError] = NotFoundError) -> list[Version]:
+def versions(backend: Backend, contract: str, *, for_assets: type[ApiError] = NotFoundError) -> list[ContractVersion]:
     if (found := backend.read(_versions, contract)) == []:
         with _if_possible():
             _read_instance(backend, contract)
@@ -103,12 +105,14 @@ def _not_yet(backend: Backend) -> SpecUnavailableError:
 
 
 @contextmanager
-def _learning(backend: Backend) -> Iterator[tuple["Learner", Connection]]:
+def _learning(backend: Backend) -> Iterator[tuple["InterfaceFetcher", Connection]]:
     with backend.rpc() as rpc, backend.database.connect() as connection:
-        from lumen_etl.pipeline.learner import Learner  # It brings Numba, which most workers never need.
+        from lumen_etl.pipeline.interfaces.fetcher import (
+            InterfaceFetcher,  # It brings Numba, which most workers never need.
+        )
 
         try:
-            yield Learner(backend.settings, backend.database, backend.catalog, rpc), connection
+            yield InterfaceFetcher(backend.settings, backend.database, backend.catalog, rpc), connection
         except (SourceError, ChainError) as error:
             raise BadGatewayError(str(error)) from None
 
@@ -119,7 +123,7 @@ def _read_instance(backend: Backend, contract: str) -> None:
             raise NotFoundError("there is no such contract on the chain")
 
 
-def _described(backend: Backend, version: Version) -> Described:
+def _described(backend: Backend, version: ContractVersion) -> Described:
     if (spec := backend.read(Reader.spec, version.wasm_hash)) is None:
         with _if_possible(), _learning(backend) as (learner, connection):
             learner.read_specs(connection, [version.wasm_hash])
@@ -130,7 +134,7 @@ def _described(backend: Backend, version: Version) -> Described:
     return Described(version, spec, spec.interface)
 
 
-def _numbered(known: list[Version], number: int) -> int:
+def _numbered(known: list[ContractVersion], number: int) -> int:
     """Its place in the history."""
     with suppress(ValueError):
         return [version.version for version in known].index(number)
@@ -182,7 +186,7 @@ def history(backend: Backend, contract: str, paging: HistoryPaging) -> Listing:
     return Listing(rows, cursor, extent, {"contract_id": contract, "count": len(rows)})
 
 
-def history_entry(reader: Reader, known: list[Version], place: int) -> Row:
+def history_entry(reader: Reader, known: list[ContractVersion], place: int) -> Row:
     """Until both specs are in, nobody can say whether an upgrade broke anything."""
     previous = known[place - 1].wasm_hash if place else None
     old, new = (reader.spec(wasm_hash) if wasm_hash else None for wasm_hash in (previous, known[place].wasm_hash))

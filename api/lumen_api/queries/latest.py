@@ -1,19 +1,19 @@
 """Pages of latest tables."""
 
-from lumen_api.errors import BadRequestError
-from lumen_api.page_cursors import KeyCursor, format_cursor
-from lumen_api.parameters import MAX_OFFSET, Paging
+from lumen_api.http.errors import BadRequestError
+from lumen_api.http.page_cursors import KeyCursor, format_cursor
+from lumen_api.http.parameters import MAX_OFFSET, Paging
+from lumen_api.http.replies import ListCoverage, Listing
 from lumen_api.queries.layouts import Layout
 from lumen_api.reader import Reader
-from lumen_api.replies import Extent, Listing
-from lumen_etl.store.key_paging import BY_KEY, BY_LEDGER, KeyPager, Order, sortable_columns
-from lumen_etl.store.paging import Place
-from lumen_etl.store.selection import Selection
+from lumen_etl.store.read.key_paging import BY_KEY, BY_LEDGER, KeyPager, SortOrder, sortable_columns
+from lumen_etl.store.read.paging import RowPosition
+from lumen_etl.store.read.selection import Selection
 
 
-def page(reader: Reader, selection: Selection, paging: Paging, layout: Layout, extent: Extent) -> Listing:
+def page(reader: Reader, selection: Selection, paging: Paging, layout: Layout, extent: ListCoverage) -> Listing:
     order, after, offset = _order(selection, paging), paging.after, paging.offset
-    if isinstance(after, Place):  # It names a change, so the list goes on from there by ledger.
+    if isinstance(after, RowPosition):  # It names a change, so the list goes on from there by ledger.
         beyond = ("<" if order.is_descending else ">") + "=" * bool(after.served)
         selection.require(f"(ledger, position) {beyond} (%s, %s)", after.ledger, after.position)
         selection.narrow(*(None, after.ledger) if order.is_descending else (after.ledger, None))
@@ -30,7 +30,7 @@ def page(reader: Reader, selection: Selection, paging: Paging, layout: Layout, e
     )
 
 
-def _order(selection: Selection, paging: Paging) -> Order:
+def _order(selection: Selection, paging: Paging) -> SortOrder:
     """A cursor keeps the order that it was given in."""
     spec, after = selection.spec, paging.after
     is_descending = None if paging.order is None else paging.order == "desc"
@@ -38,7 +38,7 @@ def _order(selection: Selection, paging: Paging) -> Order:
         order = after.order
     else:
         sort = BY_LEDGER if after else paging.sort or BY_KEY
-        order = Order(sort, sort != BY_KEY if is_descending is None else is_descending)
+        order = SortOrder(sort, sort != BY_KEY if is_descending is None else is_descending)
     if paging.sort not in (None, order.sort) or is_descending not in (None, order.is_descending):
         raise BadRequestError("after: it is the cursor of another sort or order")
     if order.sort not in (known := [BY_KEY, BY_LEDGER, *sortable_columns(spec, of_one_contract=True)]):

@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
+from lumen_api.http.replies import Row
 from lumen_api.reader import Reader
-from lumen_api.replies import Row
-from lumen_etl.positions import format_id
-from lumen_etl.store.ddl import column_value
-from lumen_etl.store.tables import Kind, TableSpec
+from lumen_etl.chain.positions import format_id
+from lumen_etl.store.schema.ddl import column_value
+from lumen_etl.store.schema.tables import ColumnKind, TableSpec
 
-_AS_TEXT = (Kind.AMOUNT, Kind.JSON, Kind.DECODED)
+_AS_TEXT = (ColumnKind.AMOUNT, ColumnKind.JSON, ColumnKind.DECODED)
 
 
 class Layout:
@@ -32,7 +32,7 @@ class Layout:
             *extra,
             *(c.name for c in columns),
         )
-        self._json = [column.name for column in columns if column.kind in (Kind.JSON, Kind.DECODED)]
+        self._json = [column.name for column in columns if column.kind in (ColumnKind.JSON, ColumnKind.DECODED)]
 
     def rows(self, found: Sequence[tuple[Any, ...]]) -> list[Row]:
         rows: list[Row] = list(map(dict, map(zip, repeat(self._names), found)))

@@ -12,23 +12,23 @@ import polars as pl
 from cachetools import TLRUCache
 
 from lumen_api.backend import Backend
-from lumen_api.errors import BadGatewayError, BadRequestError, SimulationFailedError
-from lumen_api.parameters import Call
+from lumen_api.http.errors import BadGatewayError, BadRequestError, SimulationFailedError
+from lumen_api.http.parameters import Call
+from lumen_api.http.replies import Row
 from lumen_api.queries import interfaces
 from lumen_api.reader import Reader
-from lumen_api.replies import Row
 from lumen_etl.contracts.arguments import encode_arguments
-from lumen_etl.contracts.enrichment import Emitted, enrich
+from lumen_etl.contracts.enrichment import DecodedEvent, enrich
 from lumen_etl.contracts.naming import named
 from lumen_etl.contracts.spec import Interface
 from lumen_etl.errors import ChainError, SourceError
-from lumen_etl.pipeline.detached import run_detached
-from lumen_etl.pipeline.transform import Constants
+from lumen_etl.pipeline.transform.detached import run_detached
+from lumen_etl.pipeline.transform.runner import Constants
 from lumen_etl.plugin import value
 from lumen_etl.sources import rpc_simulation
 from lumen_etl.sources.rpc_simulation import Simulation, SimulationError
-from lumen_etl.store import progress
-from lumen_etl.store.tables import CHANGES, EVENTS
+from lumen_etl.store.coverage import progress
+from lumen_etl.store.schema.tables import CHANGES, EVENTS
 from lumen_etl.xdr import render
 
 _log = logging.getLogger(__name__)
@@ -126,7 +126,7 @@ def simulate(backend: Backend, contract: str, request: Call) -> Row:
 
 
 def _event(row: Row, contract: str, interface: Interface) -> Row:
-    event = Emitted.of(_decode(row["decoded_topics"]), _decode(row["decoded_value"]), row["topics"], row["value"])
+    event = DecodedEvent.of(_decode(row["decoded_topics"]), _decode(row["decoded_value"]), row["topics"], row["value"])
     is_own = row["contract_id"] == contract and row["event_type"] == "contract"
     return {
         "contract_id": row["contract_id"] or None,

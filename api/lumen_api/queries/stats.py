@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from lumen_api.parameters import LedgerBounds, Time
+from lumen_api.http.parameters import LedgerBounds, Time
+from lumen_api.http.replies import Listing
 from lumen_api.reader import Reader
-from lumen_api.replies import Listing
-from lumen_etl.ranges import Span
-from lumen_etl.store import chain
-from lumen_etl.store.fetching import fetch_whole
-from lumen_etl.store.paging import Selection
-from lumen_etl.store.tables import EVENTS
+from lumen_etl.chain.ranges import Span
+from lumen_etl.store.coverage import headers
+from lumen_etl.store.read.fetching import fetch_whole
+from lumen_etl.store.read.paging import Selection
+from lumen_etl.store.schema.tables import EVENTS
 
 MAX_SECS, MAX_BUCKETS = 3, 10_000
 _MAX_COUNTS = 100_000  # A contract can give each event a name of its own.
@@ -54,7 +54,7 @@ def stats(reader: Reader, contract: str, filters: StatsFilters) -> Listing:
     """Newest first. Past MAX_SECS or MAX_BUCKETS it stops between two segments, and says where to go on."""
     selection = Selection(EVENTS, contract)
     selection.narrow(filters.from_ledger, filters.to_ledger)
-    selection.narrow(*chain.ledgers_between(reader.connection, filters.since, filters.until))
+    selection.narrow(*headers.ledgers_between(reader.connection, filters.since, filters.until))
     buckets: dict[Any, Counter[str]] = defaultdict(Counter)
     deadline, span, next_to_ledger = time.monotonic() + MAX_SECS, selection.span, None
     counts = 0

@@ -8,23 +8,23 @@ from typing import Annotated, Any
 
 import msgspec
 
-from lumen_api.errors import BadRequestError, NotFoundError, NotIndexedError
 from lumen_api.filters import Filter
-from lumen_api.page_cursors import FirstPage, KeyCursor, format_cursor
-from lumen_api.parameters import AsOf, Limit, Paging, Parameters, clamped
+from lumen_api.http.errors import BadRequestError, NotFoundError, NotIndexedError
+from lumen_api.http.page_cursors import FirstPage, KeyCursor, format_cursor
+from lumen_api.http.parameters import AsOf, Limit, Paging, Parameters, clamped
+from lumen_api.http.replies import Listing, Row
 from lumen_api.queries import latest, tables
 from lumen_api.queries.archival import Archival
 from lumen_api.queries.completeness import latest_extent
 from lumen_api.queries.history import History, not_indexed, vanished
 from lumen_api.reader import Reader
-from lumen_api.replies import Listing, Row
-from lumen_etl.ranges import Ranges, Span
-from lumen_etl.store import specs
-from lumen_etl.store.coverage import ALL_LEDGERS
-from lumen_etl.store.fetching import MAX_PAGE_BYTES
-from lumen_etl.store.key_paging import Order
-from lumen_etl.store.paging import SCAN_SECS
-from lumen_etl.store.selection import Selection
+from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.store.coverage.records import ALL_LEDGERS
+from lumen_etl.store.interfaces import specs
+from lumen_etl.store.read.fetching import MAX_PAGE_BYTES
+from lumen_etl.store.read.key_paging import SortOrder
+from lumen_etl.store.read.paging import SCAN_SECS
+from lumen_etl.store.read.selection import Selection
 
 _LEFT_OUT = "A G account's XLM and classic assets are not in contract storage, so they are not listed."
 _BALANCE_FIELDS = ("contract_id", "holder", "amount", "authorized", "ledger", "as_of_ledger", "archived")
@@ -166,7 +166,7 @@ def _after_newest(rows: Sequence[Row]) -> str:
     first_page = None
     if rows:
         first_page = FirstPage(rows[-1]["change_id"], rows[0]["ledger"], max(row["created_at"] for row in rows))
-    return format_cursor(KeyCursor(Order(), (), first_page))
+    return format_cursor(KeyCursor(SortOrder(), (), first_page))
 
 
 def _present_keys(reader: Reader, own: Filter) -> Selection:

@@ -3,25 +3,25 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from lumen_api.errors import BadRequestError
 from lumen_api.filters import Filter, fields_of
-from lumen_api.filters.fields import Field, Operator
-from lumen_api.page_cursors import KeyCursor, format_cursor
-from lumen_api.parameters import Paging
+from lumen_api.filters.fields import FilterField, Operator
+from lumen_api.http.errors import BadRequestError
+from lumen_api.http.page_cursors import KeyCursor, format_cursor
+from lumen_api.http.parameters import Paging
+from lumen_api.http.replies import ListCoverage, Listing, Row
 from lumen_api.queries import events, latest
 from lumen_api.queries.completeness import latest_extent
 from lumen_api.queries.layouts import layout_of
 from lumen_api.reader import Reader
-from lumen_api.replies import Extent, Listing, Row
-from lumen_etl.ranges import Ranges, Span
-from lumen_etl.store.paging import Page, Place
-from lumen_etl.store.scanning import Scan, oldest_first
-from lumen_etl.store.schema import shown_columns
-from lumen_etl.store.scope import EVERY_CONTRACT
-from lumen_etl.store.selection import Selection
-from lumen_etl.store.tables import EVENTS, TableSpec
+from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.store.coverage.scope import EVERY_CONTRACT
+from lumen_etl.store.read.paging import RowPage, RowPosition
+from lumen_etl.store.read.scanning import Scan, oldest_first
+from lumen_etl.store.read.selection import Selection
+from lumen_etl.store.schema.declarations import shown_columns
+from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
-NOTHING = Listing([], None, Extent(None, is_complete=False))
+NOTHING = Listing([], None, ListCoverage(None, is_complete=False))
 Party = tuple[Sequence[str], str]  # Some columns, and an address that one of them must hold.
 
 
@@ -38,7 +38,7 @@ def filter_of(spec: TableSpec, contract: str | None, paging: Paging, party: Part
         ("ledger_closed_at", Operator.AT_MOST, paging.until),
     ):
         if bound is not None:
-            own.require_bound(Field(operator, fields_of(spec)[column].column), bound)
+            own.require_bound(FilterField(operator, fields_of(spec)[column].column), bound)
     if party:
         own.require_party(*party)
     return own
@@ -90,8 +90,8 @@ def columns_of(reader: Reader, spec: TableSpec) -> str:
 
 
 def _page(
-    reader: Reader, selection: Selection, paging: Paging, after: Place | None, *, may_stop_early: bool
-) -> tuple[Page, Span]:
+    reader: Reader, selection: Selection, paging: Paging, after: RowPosition | None, *, may_stop_early: bool
+) -> tuple[RowPage, Span]:
     """With the ledgers that it spans."""
     columns, (first, last) = columns_of(reader, selection.spec), selection.span
     limit, offset = paging.limit, paging.offset
@@ -107,14 +107,14 @@ def _page(
     return page, Span(page.resume_at.ledger if page.resume_at else first, min(last, after.ledger) if after else last)
 
 
-def _cursors(page: Page, after: Place | None) -> list[str]:
+def _cursors(page: RowPage, after: RowPosition | None) -> list[str]:
     """A cursor among the rows of one event also says how many of them have been given."""
     places = [row[:2] for row in page.rows]
     following = [*places[1:], page.resume_at[:2] if page.resume_at and page.resume_at.served else None]
     cursors, served = [], after.served if after and places and places[0] == after[:2] else 0
     for place, upcoming in zip(places, following, strict=False):
         served = served + 1 if upcoming == place else 0
-        cursors.append(format_cursor(Place(place[0], place[1], served)))
+        cursors.append(format_cursor(RowPosition(place[0], place[1], served)))
     return cursors
 
 

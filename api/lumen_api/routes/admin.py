@@ -6,13 +6,13 @@ from apiflask import APIBlueprint
 from flask import Response, request
 from pydantic import Field
 
-from lumen_api import shapes
-from lumen_api.access import needs
+from lumen_api.access.guard import needs
 from lumen_api.backend import backend
-from lumen_api.errors import BadRequestError, NotFoundError
-from lumen_api.parameters import Parameters, Time
-from lumen_api.replies import reply
-from lumen_etl.store import keys
+from lumen_api.http import shapes
+from lumen_api.http.errors import BadRequestError, NotFoundError
+from lumen_api.http.parameters import Parameters, Time
+from lumen_api.http.replies import reply
+from lumen_etl.store.access import api_keys
 
 routes = APIBlueprint("admin", __name__)
 _Label = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,200}$")]
@@ -21,9 +21,9 @@ _Label = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,200}$")]
 class NewKey(Parameters):
     name: _Label
     tier: _Label = "free"
-    rate_limit_per_min: int = Field(keys.DEFAULT_RATE_LIMIT, ge=0, lt=2**31, strict=True)
+    rate_limit_per_min: int = Field(api_keys.DEFAULT_RATE_LIMIT, ge=0, lt=2**31, strict=True)
     """0 is unlimited."""
-    scopes: list[keys.Scope] | None = None
+    scopes: list[api_keys.Scope] | None = None
     """All but `admin` unless given."""
     expires_at: Time | None = None
 
@@ -38,8 +38,8 @@ def given_grace() -> int | None:
     return Grace.model_validate(request.get_json(force=True) if request.get_data() else {}).grace_seconds
 
 
-def _found(prefix: str) -> keys.Key:
-    if (key := backend().write(keys.find, prefix)) is None:
+def _found(prefix: str) -> api_keys.ApiKey:
+    if (key := backend().write(api_keys.find, prefix)) is None:
         raise NotFoundError("no key has that key_hash_prefix")
     return key
 
@@ -50,7 +50,7 @@ def _found(prefix: str) -> keys.Key:
 @routes.output(shapes.IssuedKey, 201)
 def create_key(body: NewKey) -> Response:
     """Issues a key, which is shown only now."""
-    text, key = backend().write(keys.create, **body.model_dump(exclude_none=True))
+    text, key = backend().write(api_keys.create, **body.model_dump(exclude_none=True))
     return reply(key.shown() | {"key": text}, 201)
 
 
@@ -59,7 +59,7 @@ def create_key(body: NewKey) -> Response:
 @routes.output(shapes.ApiKeys)
 def list_keys() -> Response:
     """Every key, newest first."""
-    return reply({"data": [key.shown() for key in backend().write(keys.listed)]})
+    return reply({"data": [key.shown() for key in backend().write(api_keys.listed)]})
 
 
 @routes.post("/admin/keys/<prefix>/revoke")
@@ -67,7 +67,7 @@ def list_keys() -> Response:
 @routes.output(shapes.ApiKey)
 def revoke_key(prefix: str) -> Response:
     """Ends a key within two seconds."""
-    return reply(backend().write(keys.revoke, _found(prefix)).shown())
+    return reply(backend().write(api_keys.revoke, _found(prefix)).shown())
 
 
 @routes.post("/admin/keys/<prefix>/rotate")
@@ -78,5 +78,5 @@ def rotate_key(prefix: str) -> Response:
     grace = given_grace() or 0
     if (old := _found(prefix)).revoked:
         raise BadRequestError("that key is revoked")
-    text, key = backend().write(keys.rotate, old, grace)
+    text, key = backend().write(api_keys.rotate, old, grace)
     return reply(key.shown() | {"key": text}, 201)

@@ -3,12 +3,12 @@
 from apiflask import APIBlueprint
 from flask import Response, request
 
-from lumen_api import shapes
 from lumen_api.backend import backend
-from lumen_api.parameters import ContractPaging, Paging, TransactionFilters
+from lumen_api.http import shapes
+from lumen_api.http.parameters import ContractPaging, Paging, TransactionFilters
+from lumen_api.http.query_strings import FILTERED_TABLE, with_every_value
+from lumen_api.http.replies import page_reply, reply
 from lumen_api.queries import events, stats, tables
-from lumen_api.query_strings import FILTERED_TABLE, with_every_value
-from lumen_api.replies import page_reply, reply
 
 routes = APIBlueprint("events", __name__)
 

@@ -9,28 +9,28 @@ from apiflask import APIBlueprint
 from flask import Response, request
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
-from lumen_api import shapes
 from lumen_api.backend import backend
-from lumen_api.errors import BadRequestError
 from lumen_api.feed import pages, streams
 from lumen_api.feed.events import after_event, events_of
-from lumen_api.feed.filters import Query
-from lumen_api.feed.pages import Page
-from lumen_api.parameters import Filtered, JsonObject, clamped
+from lumen_api.feed.filters import FeedQuery
+from lumen_api.feed.pages import FeedPage
+from lumen_api.http import shapes
+from lumen_api.http.errors import BadRequestError
+from lumen_api.http.parameters import Filtered, JsonObject, clamped
+from lumen_api.http.query_strings import FILTERED_TABLE, with_every_value
+from lumen_api.http.replies import Row, reply
 from lumen_api.queries.tables import shown_ranges
-from lumen_api.query_strings import FILTERED_TABLE, with_every_value
-from lumen_api.replies import Row, reply
-from lumen_etl import signatures
-from lumen_etl.cursors import Cursor
-from lumen_etl.ranges import LAST_LEDGER
-from lumen_etl.store import local_keys
-from lumen_etl.store.tables import EVENTS, Kind, feed_name
+from lumen_etl.chain.ranges import LAST_LEDGER
+from lumen_etl.formats import signatures
+from lumen_etl.formats.cursors import Cursor
+from lumen_etl.store.access import server_keys
+from lumen_etl.store.schema.tables import EVENTS, ColumnKind, feed_name
 
 routes = APIBlueprint("feed", __name__)
 
 MAX_WAIT_SECS = 60
 _STREAM = "text/event-stream"
-_SPELLED_AS_TEXT = (Kind.AMOUNT, Kind.TIMESTAMP, Kind.BYTES, Kind.BYTES_LIST)
+_SPELLED_AS_TEXT = (ColumnKind.AMOUNT, ColumnKind.TIMESTAMP, ColumnKind.BYTES, ColumnKind.BYTES_LIST)
 _Ledger = Annotated[int, Field(ge=0, le=LAST_LEDGER)]
 _ANY_NAME = ("event_name", [""])  # In a contract's stream, an empty name is no filter.
 _encode = msgspec.json.encode
@@ -61,7 +61,7 @@ class Reading(Filtered):
             raise ValueError("filters: each label needs a JSON object")
         return self
 
-    def query(self, name: str | None) -> Query:
+    def query(self, name: str | None) -> FeedQuery:
         where, repeated = self.where or {}, with_every_value(self).wanted
         if twice := where.keys() & repeated.keys():
             raise BadRequestError(f"{min(twice)[:40]} is given twice")
@@ -70,7 +70,7 @@ class Reading(Filtered):
             raise BadRequestError("table: for several tables, use /v1/rows or /v1/stream")
         tables = [name] if name else _split(self.table)
         fields, known = _split(self.fields), type(self).model_fields
-        return backend().read(lambda reader: Query.of(reader.tables, tables, where, self.filters, fields, known))
+        return backend().read(lambda reader: FeedQuery.of(reader.tables, tables, where, self.filters, fields, known))
 
 
 def _split(names: str | None) -> list[str]:
@@ -97,22 +97,24 @@ class Streaming(Reading):
     """Give each frame a `signature` field."""
 
 
-def _types(query: Query) -> Row:
+def _types(query: FeedQuery) -> Row:
     """By `event_type`, the columns that JSON has no type for."""
     types: Row = {}
     for spec in (filters[0].spec for filters in query.by_table.values()):
         own = {feed_name(spec, c.name): c.kind for c in spec.columns if c.kind in _SPELLED_AS_TEXT}
-        own |= {"ledger_closed_at": Kind.TIMESTAMP} | ({"created_at": Kind.TIMESTAMP} if spec == EVENTS else {})
+        own |= {"ledger_closed_at": ColumnKind.TIMESTAMP} | (
+            {"created_at": ColumnKind.TIMESTAMP} if spec == EVENTS else {}
+        )
         own = {name: kind for name, kind in own.items() if name in query.fields or not query.fields}
         types |= dict.fromkeys(["contract", "system"] if spec == EVENTS else [spec.name], own)
     return types
 
 
 def _question(name: str | None) -> str:
-    return signatures.question([*request.args.items(multi=True), *([("table", name)] if name else [])])
+    return signatures.canonical_query([*request.args.items(multi=True), *([("table", name)] if name else [])])
 
 
-def _news(page: Page) -> Row:
+def _news(page: FeedPage) -> Row:
     rewind = page.rewind
     return {
         "next_cursor": page.cursor and str(page.cursor),
@@ -160,10 +162,10 @@ def stream(asked: Streaming, name: str | None = None) -> Response:
         signature = signer and signer.sign("frame", f"{event} {place} {question}", data)
         return streams.frame(data, event=event, id=place, signature=signature)
 
-    def progress(page: Page) -> bytes:
+    def progress(page: FeedPage) -> bytes:
         return framed("progress", page.cursor, _news(page))
 
-    def frames(page: Page) -> Iterator[bytes]:
+    def frames(page: FeedPage) -> Iterator[bytes]:
         yield from (framed("row", row["cursor"], row) for row in page.rows)
         if page.rewind:
             yield framed("rewind", None if page.rewind.is_reset else page.rewind.kept, _news(page)["rewind"])
@@ -177,7 +179,7 @@ def stream(asked: Streaming, name: str | None = None) -> Response:
 @routes.output(shapes.SigningKeys)
 def keys() -> Response:
     """The Ed25519 keys that sign pages, frames and dumps' manifests."""
-    known = dict.fromkeys([backend().signer.public_key, *backend().write(local_keys.public_keys)])
+    known = dict.fromkeys([backend().signer.public_key, *backend().write(server_keys.public_keys)])
     return reply({"keys": [{"key_id": signatures.key_id(key), "public_key": key} for key in known]})
 
 
@@ -200,7 +202,7 @@ def contract_stream(contract_id: str, asked: EventStreaming) -> Response:
     if resumed := request.headers.get("last-event-id") or asked.cursor_event_id:
         cursor = after_event(resumed)
 
-    def frames(page: Page) -> Iterator[bytes]:
+    def frames(page: FeedPage) -> Iterator[bytes]:
         for row in map(pages.bare, page.rows):
             data = _encode({"ledger": row["ledger"], "event_id": row["event_id"], "data": row})
             yield streams.frame(data, id=f"{row['ledger']}:{row['event_id']}")

@@ -6,14 +6,14 @@ import psycopg
 from apiflask import APIBlueprint
 from flask import Response
 
-from lumen_api import shapes
-from lumen_api.access import needs
+from lumen_api.access.guard import needs
 from lumen_api.backend import backend
-from lumen_api.errors import ApiError
+from lumen_api.http import shapes
+from lumen_api.http.errors import ApiError
+from lumen_api.http.replies import reply
 from lumen_api.queries.health import read_health
-from lumen_api.replies import reply
 from lumen_etl.errors import StoreError
-from lumen_etl.store.progress import read_progress
+from lumen_etl.store.coverage.progress import read_progress
 
 routes = APIBlueprint("probes", __name__)
 

@@ -3,12 +3,12 @@
 from apiflask import APIBlueprint
 from flask import Response, request
 
-from lumen_api import shapes
-from lumen_api.access import needs
+from lumen_api.access.guard import needs
 from lumen_api.backend import backend
-from lumen_api.parameters import Call
+from lumen_api.http import shapes
+from lumen_api.http.parameters import Call
+from lumen_api.http.replies import reply
 from lumen_api.queries import calls, interfaces
-from lumen_api.replies import reply
 
 routes = APIBlueprint("interfaces", __name__)
 

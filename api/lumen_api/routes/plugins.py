@@ -8,13 +8,13 @@ from psycopg.rows import dict_row
 from psycopg.types.string import TextLoader
 
 from lumen_api.backend import backend
-from lumen_api.errors import BadRequestError
+from lumen_api.http.errors import BadRequestError
+from lumen_api.http.replies import plain
 from lumen_api.reader import Reader
-from lumen_api.replies import plain
 from lumen_etl.errors import PluginError
-from lumen_etl.pipeline.plugins import Plugin
-from lumen_etl.store.paging import is_storable
-from lumen_etl.store.views import search_views_first
+from lumen_etl.pipeline.plugins.discovery import Plugin
+from lumen_etl.store.read.paging import is_storable
+from lumen_etl.store.schema.views import search_views_first
 
 
 def plugin_routes(plugins: Sequence[Plugin]) -> Iterator[APIBlueprint]:

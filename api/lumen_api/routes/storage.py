@@ -3,11 +3,11 @@
 from apiflask import APIBlueprint
 from flask import Response
 
-from lumen_api import shapes
 from lumen_api.backend import backend
+from lumen_api.http import shapes
+from lumen_api.http.query_strings import FILTERED_TABLE, with_every_value
+from lumen_api.http.replies import page_reply, reply
 from lumen_api.queries import storage
-from lumen_api.query_strings import FILTERED_TABLE, with_every_value
-from lumen_api.replies import page_reply, reply
 
 routes = APIBlueprint("storage", __name__)
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from apiflask import APIBlueprint
 from flask import Response, request
 
-from lumen_api import shapes
 from lumen_api.backend import backend
-from lumen_api.parameters import Paging
+from lumen_api.http import shapes
+from lumen_api.http.parameters import Paging
+from lumen_api.http.query_strings import FILTERED_TABLE, with_every_value
+from lumen_api.http.replies import page_reply, reply
 from lumen_api.queries import tables
-from lumen_api.query_strings import FILTERED_TABLE, with_every_value
 from lumen_api.reader import Reader
-from lumen_api.replies import page_reply, reply
-from lumen_etl.store.tables import TableSpec
+from lumen_etl.store.schema.tables import TableSpec
 
 
 @dataclass(frozen=True)

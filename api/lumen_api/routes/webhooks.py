@@ -14,23 +14,23 @@ from apiflask import APIBlueprint
 from flask import Response, g
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
-from lumen_api import shapes
-from lumen_api.access import needs
+from lumen_api.access.guard import needs
 from lumen_api.backend import backend
-from lumen_api.errors import BadRequestError, NotFoundError, NotIndexedError
 from lumen_api.feed import pages
-from lumen_api.feed.filters import Query
-from lumen_api.parameters import Parameters, Time, clamped
+from lumen_api.feed.filters import FeedQuery
+from lumen_api.http import shapes
+from lumen_api.http.errors import BadRequestError, NotFoundError, NotIndexedError
+from lumen_api.http.parameters import Parameters, Time, clamped
+from lumen_api.http.replies import Row, reply
 from lumen_api.reader import Reader
-from lumen_api.replies import Row, reply
 from lumen_api.routes.admin import given_grace
 from lumen_api.webhooks import deliveries, subscriptions, targets
 from lumen_api.webhooks.subscriptions import Subscription
 from lumen_api.webhooks.terms import Terms
-from lumen_etl.cursors import Cursor
-from lumen_etl.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
-from lumen_etl.store.database import Connection
-from lumen_etl.store.frontier import Policy
+from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
+from lumen_etl.formats.cursors import Cursor
+from lumen_etl.store.coverage.frontier import GapPolicy
+from lumen_etl.store.postgres.database import Connection
 
 T = TypeVar("T")
 
@@ -97,7 +97,7 @@ def _shown(subscription: Row) -> Response:
     return reply(backend().read(subscriptions.with_indexing, subscription))
 
 
-def _checked(terms: Terms, old: Terms | None = None) -> Query:
+def _checked(terms: Terms, old: Terms | None = None) -> FeedQuery:
     """Names are checked at each send. An address can be refused now."""
     with suppress(ValueError):
         if not targets.is_allowed(urlsplit(terms.url).hostname or "", backend().settings.webhook_allow_private_targets):
@@ -207,7 +207,7 @@ def replay(webhook_id: str, body: Replay) -> Response:
     def start(reader: Reader, terms: Terms) -> Cursor:
         query = terms.query(reader.tables)
         frontier = pages.frontier_of(reader, query)
-        if missing := Ranges([span]) - pages.readable(frontier, query, Policy.PASS_HOLES).readable:
+        if missing := Ranges([span]) - pages.readable(frontier, query, GapPolicy.PASS_HOLES).readable:
             raise NotIndexedError(f"ledgers {missing} are not indexed")
         return frontier.issue(Cursor.before(span.first))
 

@@ -8,10 +8,11 @@ from uuid import UUID
 
 from psycopg.rows import dict_row
 
-from lumen_api.replies import Row
-from lumen_etl.settings import Settings
-from lumen_etl.store import keys, progress
-from lumen_etl.store.database import Connection
+from lumen_api.http.replies import Row
+from lumen_etl.config.settings import Settings
+from lumen_etl.store.access import api_keys
+from lumen_etl.store.coverage import progress
+from lumen_etl.store.postgres.database import Connection
 
 DELIVERIES_CHANNEL = "lumen_deliveries"
 DELIVERED, FAILED = "webhook_delivered", "webhook_failed"  # Counters.
@@ -72,7 +73,7 @@ def claim(connection: Connection, quotas: Mapping[UUID, int], usual: int, second
                 lateral (select id from lumen.deliveries
                          where subscription_id = own.id and status = 'pending' and due_at <= now()
                          order by due_at, id limit coalesce(size, %s) for no key update skip locked) as next
-                where active and {keys.HAS_A_KEY}),
+                where active and {api_keys.HAS_A_KEY}),
             claimed as (update lumen.deliveries set attempts = attempts + 1, due_at = now() + %s * interval '1s'
                         where id = any(array(select delivery from due)) returning id, attempts, event, body)
             select attempts, event, body, due.* from claimed join due on claimed.id = delivery order by delivery""",

@@ -23,8 +23,8 @@ from lumen_api.webhooks.queueing import Queuer
 from lumen_api.webhooks.sending import Sender
 from lumen_api.webhooks.subscriptions import SUBSCRIPTIONS_CHANNEL
 from lumen_etl.errors import StoreError
-from lumen_etl.store.notices import Notices
-from lumen_etl.store.progress import CHANGES_CHANNEL
+from lumen_etl.store.coverage.progress import CHANGES_CHANNEL
+from lumen_etl.store.postgres.notifications import NotificationListener
 
 _log = logging.getLogger(__name__)
 
@@ -140,7 +140,7 @@ class _Courier:
             self.wake.set()
 
 
-def _queue(backend: Backend, notices: Notices, stop: threading.Event) -> None:
+def _queue(backend: Backend, notices: NotificationListener, stop: threading.Event) -> None:
     queuer, settings, prune_at = Queuer(backend), backend.settings, 0.0
     while not stop.is_set():
         seen, has_more = notices.count, False
@@ -165,15 +165,15 @@ async def dispatch(backend: Backend, stop: threading.Event) -> None:
     async with Sender(backend.settings, backend.webhook_box) as sender:
         courier = _Courier(backend, sender)
 
-        def relay(notices: Notices) -> None:
+        def relay(notices: NotificationListener) -> None:
             while not stop.is_set():
                 seen = notices.count
                 loop.call_soon_threadsafe(courier.wake.set)
                 notices.wait(seen, _IDLE_SECS)
 
         with (
-            closing(Notices(backend.database, CHANGES_CHANNEL, SUBSCRIPTIONS_CHANNEL)) as rows,
-            closing(Notices(backend.database, deliveries.DELIVERIES_CHANNEL)) as queued,
+            closing(NotificationListener(backend.database, CHANGES_CHANNEL, SUBSCRIPTIONS_CHANNEL)) as rows,
+            closing(NotificationListener(backend.database, deliveries.DELIVERIES_CHANNEL)) as queued,
         ):
             threads = asyncio.gather(asyncio.to_thread(_queue, backend, rows, stop), asyncio.to_thread(relay, queued))
             threads.add_done_callback(lambda _: stop.set())

@@ -13,23 +13,25 @@ import psycopg
 from cachetools import TTLCache
 
 from lumen_api.backend import Backend
-from lumen_api.errors import CursorExpiredError, explained
 from lumen_api.feed import pages
-from lumen_api.feed.filters import Query
-from lumen_api.feed.pages import Page
+from lumen_api.feed.filters import FeedQuery
+from lumen_api.feed.pages import FeedPage
 from lumen_api.feed.rows import SHARED_LEDGERS
+from lumen_api.http.errors import CursorExpiredError, explained
+from lumen_api.http.replies import Row
 from lumen_api.queries.interfaces import history_entry
 from lumen_api.reader import Reader
-from lumen_api.replies import Row
 from lumen_api.webhooks import deliveries
 from lumen_api.webhooks.subscriptions import add_cursor
 from lumen_api.webhooks.terms import Terms
-from lumen_etl.cursors import Cursor
-from lumen_etl.ranges import LAST_LEDGER, Ranges, Span
-from lumen_etl.store import executables, keys, progress, rewinds
-from lumen_etl.store.database import Connection, Lock, scalar
-from lumen_etl.store.frontier import Missing, Policy
-from lumen_etl.store.tables import EVENTS
+from lumen_etl.chain.ranges import LAST_LEDGER, Ranges, Span
+from lumen_etl.formats.cursors import Cursor
+from lumen_etl.store.access import api_keys
+from lumen_etl.store.coverage import progress, rewinds
+from lumen_etl.store.coverage.frontier import GapPolicy, MissingLedgers
+from lumen_etl.store.interfaces import contract_versions
+from lumen_etl.store.postgres.database import Connection, Lock, scalar
+from lumen_etl.store.schema.tables import EVENTS
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +41,7 @@ _ROWS_PER_INSERT = 5_000
 _SPEC_WAIT_SECS = _REST_SECS = 30
 _PLACES = f"""select place.id, own.id, terms::text, cursor, to_ledger, created_at, overtaken_at is not null
               from lumen.subscriptions as own join lumen.subscription_cursors as place on subscription_id = own.id
-              where (active or auto_disabled_at is not null) and {keys.HAS_A_KEY}"""
+              where (active or auto_disabled_at is not null) and {api_keys.HAS_A_KEY}"""
 _FIRST_LIVE = """select least(followed_from, (select sequence from lumen.ledgers
                                               where closed_at between %s and now() order by closed_at limit 1))
                  from lumen.progress"""
@@ -65,7 +67,7 @@ class _TooSoonError(Exception):
 class Queuer:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._queries: dict[str, tuple[Terms, Query]] = {}
+        self._queries: dict[str, tuple[Terms, FeedQuery]] = {}
         self._declared: object = None
         self._resting: TTLCache[int, bool] = TTLCache(100_000, _REST_SECS)
 
@@ -158,12 +160,16 @@ class Queuer:
         terms, query = self._queries[place.terms]
         table, floor = query.filters[0].spec.name, pages.frontier_of(reader, query).retention_floor
         # Waiting at a gap under retention would lose the rows after it. If it is filled, a rewind brings its own.
-        policy = Policy.PASS_GAPS if place.is_overtaken or cursor.ledger < floor else Policy.PASS_HOLES
+        policy = GapPolicy.PASS_GAPS if place.is_overtaken or cursor.ledger < floor else GapPolicy.PASS_HOLES
         try:
             page = pages.read(reader, query, cursor, place.last or LAST_LEDGER, policy=policy)
         except CursorExpiredError:
             floor = pages.frontier_of(reader, query).retention_floor
-            return [_skipped(table, Missing(Span(cursor.ledger, floor - 1), "pruned"))], cursor.moved_to(floor), True
+            return (
+                [_skipped(table, MissingLedgers(Span(cursor.ledger, floor - 1), "pruned"))],
+                cursor.moved_to(floor),
+                True,
+            )
         if (rewind := page.rewind) is None:
             skipped = [_skipped(table, passed) for passed in page.skipped]
             return [*skipped, *self._messages(reader, terms, page)], page.cursor, page.has_more
@@ -178,7 +184,7 @@ class Queuer:
         _replay(connection, place, rewind.kept, rewind.ledgers)
         return [_notice("rewind", table, span) for span in rewind.ledgers], rewind.kept, True
 
-    def _messages(self, reader: Reader, terms: Terms, page: Page) -> Iterator[Message]:
+    def _messages(self, reader: Reader, terms: Terms, page: FeedPage) -> Iterator[Message]:
         for row in page.rows:
             if terms.kind == "event":
                 yield "contract.event", pages.bare(row)
@@ -189,7 +195,7 @@ class Queuer:
 
     def _upgrades(self, reader: Reader, event: Row) -> Iterator[Message]:
         contract, code = event["contract_id"], str(msgspec.json.decode(event["decoded_topics"])[-1])
-        known = executables.versions(reader.connection, contract)
+        known = contract_versions.versions(reader.connection, contract)
         for place, version in enumerate(known):
             if place and version.ledger == event["ledger"] and version.wasm_hash in code:
                 entry = history_entry(reader, known, place)
@@ -208,7 +214,7 @@ def _replay(connection: Connection, place: _Place, cursor: Cursor, ledgers: Rang
 
 
 def _replay_added_contracts(
-    connection: Connection, reader: Reader, place: _Place, before: Cursor, after: Cursor, query: Query
+    connection: Connection, reader: Reader, place: _Place, before: Cursor, after: Cursor, query: FeedQuery
 ) -> None:
     """Sends the rows of contracts that were backfilled into ledgers after retention had dropped the others'."""
     (own,) = query.filters
@@ -223,5 +229,5 @@ def _notice(kind: str, table: str, span: Span, **details: str) -> Message:
     return f"feed.{kind}", body
 
 
-def _skipped(table: str, passed: Missing) -> Message:
+def _skipped(table: str, passed: MissingLedgers) -> Message:
     return _notice("skipped", table, passed.ledgers, reason=passed.reason)

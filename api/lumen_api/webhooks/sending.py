@@ -11,8 +11,9 @@ from nacl.secret import SecretBox
 
 from lumen_api.webhooks import targets
 from lumen_api.webhooks.deliveries import Delivery
-from lumen_etl import __version__, signatures
-from lumen_etl.settings import Settings
+from lumen_etl import __version__
+from lumen_etl.config.settings import Settings
+from lumen_etl.formats import signatures
 
 _MAX_REPLY_BYTES = 16 << 10
 _WRONG_KEY = "the secret was encrypted with another WEBHOOK_ENCRYPTION_KEY; restore that key, or rotate the secret"

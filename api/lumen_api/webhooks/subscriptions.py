@@ -12,23 +12,23 @@ from nacl.secret import SecretBox
 from psycopg.rows import dict_row
 from pydantic import TypeAdapter, ValidationError
 
-from lumen_api.errors import ApiError, BadRequestError, NotFoundError
 from lumen_api.feed import pages
-from lumen_api.feed.filters import Query
+from lumen_api.feed.filters import FeedQuery
 from lumen_api.filters import Filter
-from lumen_api.parameters import Time
+from lumen_api.http.errors import ApiError, BadRequestError, NotFoundError
+from lumen_api.http.parameters import Time
+from lumen_api.http.replies import Row
 from lumen_api.queries import tables
 from lumen_api.queries.tables import shown_ranges
 from lumen_api.reader import Reader
-from lumen_api.replies import Row
 from lumen_api.webhooks.deliveries import DELIVERIES_CHANNEL
 from lumen_api.webhooks.terms import Terms
-from lumen_etl.cursors import Cursor
-from lumen_etl.ranges import Span
-from lumen_etl.store import chain
-from lumen_etl.store.database import Connection, scalar
-from lumen_etl.store.frontier import Policy
-from lumen_etl.store.paging import Place, TooSlowError
+from lumen_etl.chain.ranges import Span
+from lumen_etl.formats.cursors import Cursor
+from lumen_etl.store.coverage import headers
+from lumen_etl.store.coverage.frontier import GapPolicy
+from lumen_etl.store.postgres.database import Connection, scalar
+from lumen_etl.store.read.paging import RowPosition, SearchTimeoutError
 
 SUBSCRIPTIONS_CHANNEL = "lumen_subscriptions"
 MAX_SUBSCRIPTIONS, MAX_REPLAYS, MAX_LAST_ROWS = 5_000, 20, 10_000
@@ -48,7 +48,7 @@ def listed(connection: Connection, owner: UUID) -> list[Row]:
     return list(map(_shown, rows))
 
 
-def starting_point(reader: Reader, query: Query, since: str | None) -> Cursor | None:
+def starting_point(reader: Reader, query: FeedQuery, since: str | None) -> Cursor | None:
     """None until a follower has run, since what backfills load before then is history."""
     frontier = pages.frontier_of(reader, query)
     if since is None:
@@ -61,7 +61,7 @@ def starting_point(reader: Reader, query: Query, since: str | None) -> Cursor | 
         # Ledgers from there on that are indexed only later are sent then.
         return frontier.issue(Cursor.before(max(int(since), frontier.retention_floor)))
     start = max(pages.readable(frontier, query).start or 0, frontier.retention_floor)
-    ledger, position, served = max(_first_place(reader, query, since), Place(start, 0))
+    ledger, position, served = max(_first_place(reader, query, since), RowPosition(start, 0))
     return frontier.issue(Cursor.before(ledger)._replace(position=position, served=served)) if ledger else None
 
 
@@ -72,7 +72,7 @@ def with_indexing(reader: Reader, shown: Row) -> Row:
     except ApiError:  # Its table or column has been dropped.
         return shown | {"not_indexed": [], "waiting_for": None}
     frontier, (own,) = pages.frontier_of(reader, query), query.filters
-    standing, ledgers = frontier.standings[own.spec.name], pages.readable(frontier, query, Policy.PASS_HOLES)
+    standing, ledgers = frontier.standings[own.spec.name], pages.readable(frontier, query, GapPolicy.PASS_HOLES)
     states = {contract: standing.states_of(contract).state_of(frontier.newest) for contract in own.search.contracts}
     next_ledger = shown["next_ledger"]
     missing = next_ledger and not ledgers.passable_at(next_ledger) and ledgers.missing_at(next_ledger)
@@ -86,28 +86,28 @@ def _terms_of(shown: Row) -> Terms:
     return Terms.model_validate({name: value for name, value in shown.items() if name in Terms.model_fields})
 
 
-def _first_place(reader: Reader, query: Query, since: str) -> Place:
+def _first_place(reader: Reader, query: FeedQuery, since: str) -> RowPosition:
     if (match := re.fullmatch("last +([0-9]{1,5})", since)) and 0 < (count := int(match[1])) <= MAX_LAST_ROWS:
         return _start_of_last_rows(reader, query.filters[0], count)
     with suppress(ValidationError):
-        return Place(
-            chain.ledgers_between(reader.connection, TypeAdapter(Time).validate_python(since), None)[0] or 0, 0
+        return RowPosition(
+            headers.ledgers_between(reader.connection, TypeAdapter(Time).validate_python(since), None)[0] or 0, 0
         )
     raise BadRequestError(f'since: expected a ledger, an RFC 3339 time, or "last N" with N up to {MAX_LAST_ROWS}')
 
 
-def _start_of_last_rows(reader: Reader, own: Filter, count: int) -> Place:
+def _start_of_last_rows(reader: Reader, own: Filter, count: int) -> RowPosition:
     """Where the newest `count` matching rows start. Its `served` counts the rows of that event which are older."""
     if own.spec.name not in reader.tables:
-        return Place(0, 0)
+        return RowPosition(0, 0)
     selection = tables.selection_of(reader, own)
     columns = tables.columns_of(reader, own.spec) if selection.sift else "true"
     try:
         start = reader.pager.page(selection, columns, limit=count, may_stop_early=False).resume_at
-    except TooSlowError:
+    except SearchTimeoutError:
         raise BadRequestError(f"since: the last {count} rows take too long to find; give a ledger or a time") from None
     if start is None or not start.served:
-        return start or Place(0, 0)
+        return start or RowPosition(0, 0)
     selection.narrow(start.ledger, start.ledger)
     older = reader.pager.page(selection, columns, limit=MAX_LAST_ROWS, before=start, may_stop_early=False).rows
     return start._replace(served=sum(row[:2] == start[:2] for row in older))

@@ -5,12 +5,12 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ConfigDict, Field, HttpUrl, TypeAdapter, model_validator
 
-from lumen_api.errors import BadRequestError
-from lumen_api.feed.filters import Query, Tables, fed_table
+from lumen_api.feed.filters import FeedQuery, Tables, fed_table
 from lumen_api.filters import Filter, listed
-from lumen_api.parameters import Parameters
-from lumen_etl.store.paging import is_storable
-from lumen_etl.store.tables import EVENTS
+from lumen_api.http.errors import BadRequestError
+from lumen_api.http.parameters import Parameters
+from lumen_etl.store.read.paging import is_storable
+from lumen_etl.store.schema.tables import EVENTS
 
 _MAX_FILTER_KEYS = 16
 _URL = TypeAdapter(HttpUrl)
@@ -57,9 +57,9 @@ class Terms(Parameters):
             raise ValueError("filter does not go with the kind `upgrade`")
         return self
 
-    def query(self, declared: Tables) -> Query:
+    def query(self, declared: Tables) -> FeedQuery:
         """Of terms that have been accepted."""
-        return Query([self._filter(declared, is_stored=True)])
+        return FeedQuery([self._filter(declared, is_stored=True)])
 
     def check(self, declared: Tables, old: "Terms | None" = None) -> None:
         """Refuses what can never match. What the `old` terms had already is left alone, so that they stay editable."""

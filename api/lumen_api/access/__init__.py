@@ -1,0 +1,1 @@
+"""Decides who may make a request, how often, and how many at once."""

@@ -1,0 +1,236 @@
+"""Gives each caller a bounded share of a worker, so that its expensive requests delay only its own.
+
+A request works only while it has one of its caller's turns. It gives the turn up whenever it waits for something
+else: a commit, a lock, another server, or a client that reads slowly.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from werkzeug.wsgi import ClosingIterator
+
+from lumen_api.http.errors import BadRequestError, RateLimitedError
+
+TURNS = 4
+MAX_QUEUE_SECS = 20
+MAX_WORK_SECS = 15
+MAX_UNSENT_BYTES = 16_000_000
+REMOTE_CALLS = 8
+# Time beyond the first moments of each turn comes out of an allowance. A caller that has none left gets one turn.
+FREE_SECS, ALLOWANCE_SECS, REFILL_PER_SEC = 0.05, 2.0, 0.5
+# Time is charged only when a turn ends, so a caller also gets fewer turns while one of them is running long.
+LONG_TURN_SECS, TURNS_BESIDE_A_LONG_ONE = 0.1, 2
+
+_SWEEP_SECS = 60
+_BUFFERED_BYTES, _PIECE_BYTES = 512 * 1024, 64 * 1024
+_RETRY = {"Retry-After": "1"}
+_current: ContextVar["Ticket | None"] = ContextVar("ticket", default=None)
+
+
+class _Share:
+    """What one caller is using. The lock of `Shares` guards it."""
+
+    def __init__(self) -> None:
+        self.requests = self.streams = self.turns = self.unsent_bytes = 0
+        self.turns_began: list[float] = []
+        self.queue: deque[threading.Event] = deque()
+        self.remote_calls: threading.Semaphore | None = None
+        self.refilled_at = 0.0
+        """When the allowance will be whole again."""
+
+    def has_room(self, now: float) -> bool:
+        has_allowance = (self.refilled_at - now) * REFILL_PER_SEC < ALLOWANCE_SECS
+        is_running_long = now - min(self.turns_began, default=now) > LONG_TURN_SECS
+        most = 1 if not has_allowance else TURNS_BESIDE_A_LONG_ONE if is_running_long else TURNS
+        return self.turns < most and self.unsent_bytes < MAX_UNSENT_BYTES
+
+    def charge(self, seconds: float, now: float) -> None:
+        """The debt is capped, so that a caller that has calmed down is soon forgiven."""
+        refilled_at = max(self.refilled_at, now) + seconds / REFILL_PER_SEC
+        self.refilled_at = min(refilled_at, now + 2 * ALLOWANCE_SECS / REFILL_PER_SEC)
+
+    def grant_turns(self, now: float) -> None:
+        while self.queue and self.has_room(now):
+            self.turns += 1
+            self.queue.popleft().set()
+
+    def is_unused(self, now: float) -> bool:
+        return not self.requests and not self.streams and self.refilled_at <= now
+
+
+class Shares:
+    def __init__(self, max_streams: int) -> None:
+        self.lock = threading.Lock()
+        self.free_streams = max_streams
+        self.by_caller: dict[str, _Share] = {}
+        self._swept_at = time.monotonic()
+
+    def admit(self, caller: str, max_requests: int) -> "Ticket":
+        with self.lock:
+            if (now := time.monotonic()) - self._swept_at > _SWEEP_SECS:
+                self._swept_at = now
+                self.by_caller = {name: share for name, share in self.by_caller.items() if not share.is_unused(now)}
+            if (share := self.by_caller.get(caller)) is None:
+                share = self.by_caller[caller] = _Share()
+            if share.requests >= max_requests:
+                raise RateLimitedError(f"you have {max_requests} requests open already; wait for their replies", _RETRY)
+            share.requests += 1
+        return Ticket(self, caller, share)
+
+
+class Ticket:
+    """One request's claim on its caller's share."""
+
+    def __init__(self, shares: Shares, caller: str, share: _Share) -> None:
+        self._shares, self._caller, self._share = shares, caller, share
+        self._turn_began: float | None = None
+        self._is_stream = self._is_closed = False
+
+    def take_turn(self) -> None:
+        """Waits for a turn. If the request has one already, this checks that it has not had it for too long."""
+        share, now = self._share, time.monotonic()
+        if self._is_closed:
+            return
+        if self._turn_began is not None:
+            if now - self._turn_began > MAX_WORK_SECS:
+                raise BadRequestError(f"the request took over {MAX_WORK_SECS} s; ask for less at a time")
+            return
+        with self._shares.lock:
+            if not share.queue and share.has_room(now):
+                share.turns += 1
+                share.turns_began.append(now)
+                self._turn_began = now
+                return
+            share.queue.append(granted := threading.Event())
+        if not granted.wait(MAX_QUEUE_SECS):
+            with self._shares.lock:
+                if not granted.is_set():
+                    share.queue.remove(granted)
+                    raise RateLimitedError("your earlier requests are still running, or their replies unread", _RETRY)
+        with self._shares.lock:
+            self._turn_began = time.monotonic()
+            share.turns_began.append(self._turn_began)
+
+    def end_turn(self) -> None:
+        if self._turn_began is None:
+            return
+        share, now = self._share, time.monotonic()
+        began, self._turn_began = self._turn_began, None
+        with self._shares.lock:
+            share.turns -= 1
+            share.turns_began.remove(began)
+            if (seconds := now - began - FREE_SECS) > 0:
+                share.charge(seconds, now)
+            share.grant_turns(now)
+
+    def become_stream(self, max_streams: int) -> None:
+        """Streams and long polls are counted apart from other requests, since each holds a thread for long."""
+        shares, share = self._shares, self._share
+        with shares.lock:
+            if not self._is_stream:
+                if not shares.free_streams or share.streams >= max_streams:
+                    raise RateLimitedError("too many streams and long polls are open", {"Retry-After": "5"})
+                self._is_stream = True
+                shares.free_streams -= 1
+                share.streams += 1
+                share.requests -= 1
+        self.end_turn()
+
+    @contextmanager
+    def calling_out(self) -> Iterator[None]:
+        """Counts a request to another server."""
+        self.end_turn()
+        with self._shares.lock:
+            calls = self._share.remote_calls = self._share.remote_calls or threading.Semaphore(REMOTE_CALLS)
+        if not calls.acquire(timeout=MAX_QUEUE_SECS):
+            raise RateLimitedError("too many of your requests are waiting for another server", _RETRY)
+        try:
+            yield
+        finally:
+            calls.release()
+
+    def send(self, body: Iterable[bytes]) -> Iterator[bytes]:
+        """The server takes a piece only as the client reads, so what it has not yet taken can be counted."""
+        _current.set(self)
+        for chunk in body:
+            self._count_unsent(len(chunk))
+            try:
+                self.end_turn()
+                for start in range(0, len(chunk), _PIECE_BYTES):
+                    yield chunk[start : start + _PIECE_BYTES]
+            finally:
+                self._count_unsent(-len(chunk))
+            del chunk  # A stream can wait long for its next one.
+
+    def _count_unsent(self, size: int) -> None:
+        with self._shares.lock:
+            self._share.unsent_bytes += size
+            self._share.grant_turns(time.monotonic())
+
+    def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self.end_turn()
+        shares, share = self._shares, self._share
+        with shares.lock:
+            if self._is_stream:
+                shares.free_streams += 1
+                share.streams -= 1
+            else:
+                share.requests -= 1
+            if share.is_unused(time.monotonic()):
+                del shares.by_caller[self._caller]
+
+
+current_ticket: Callable[[], Ticket | None] = _current.get
+"""Returns the ticket of the request that this thread serves. The dispatcher and the MCP server have none."""
+
+
+def hold(ticket: Ticket) -> Ticket:
+    """Makes this the request's ticket, which is closed once the reply has been sent."""
+    _current.set(ticket)
+    return ticket
+
+
+@contextmanager
+def borrowed(ticket: Ticket) -> Iterator[None]:
+    """Works under a ticket for a while, and then closes it."""
+    earlier = _current.set(ticket)
+    try:
+        yield
+    finally:
+        _current.reset(earlier)
+        ticket.close()
+
+
+def end_turn() -> None:
+    """Call it before waiting. The next query takes a new turn."""
+    if ticket := current_ticket():
+        ticket.end_turn()
+
+
+def closing_tickets(app: WSGIApplication) -> WSGIApplication:
+    """Middleware that keeps each request's ticket until its reply has been sent."""
+
+    def serve(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        _current.set(None)
+        try:
+            body = app(environ, start_response)
+        except BaseException:
+            if ticket := current_ticket():
+                ticket.close()
+            raise
+        if (ticket := current_ticket()) is None:
+            return body
+        if isinstance(body, list) and sum(map(len, body)) <= _BUFFERED_BYTES:
+            ticket.close()
+            return body
+        return ClosingIterator(ticket.send(body), [ticket.close, getattr(body, "close", lambda: None)])
+
+    return serve

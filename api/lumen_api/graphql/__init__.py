@@ -1,0 +1,1 @@
+"""The GraphQL endpoint and its limits."""

@@ -1,0 +1,1 @@
+"""What all routes share: parameters, replies, errors, page cursors and the OpenAPI document."""

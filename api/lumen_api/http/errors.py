@@ -1,0 +1,119 @@
+"""Every failure as `{"code", "error"}`."""
+
+import logging
+from collections.abc import Mapping
+
+from apiflask import HTTPError
+from flask import Flask, Response
+from psycopg.errors import LockNotAvailable, QueryCanceled
+from psycopg_pool import PoolTimeout
+from pydantic import ValidationError
+from werkzeug.exceptions import HTTPException
+
+from lumen_api.http.replies import reply
+from lumen_etl.errors import ArgumentError
+from lumen_etl.store.read.fetching import TooLargeError
+from lumen_etl.store.read.paging import SearchTimeoutError
+
+_log = logging.getLogger(__name__)
+_RETRY = {"Retry-After": "5"}
+
+
+class ApiError(Exception):
+    status, code = 500, "internal_error"
+
+    def __init__(self, message: str, headers: Mapping[str, str] = {}, **details: object) -> None:
+        super().__init__(message)
+        self.headers, self.details = headers, details
+
+
+class BadRequestError(ApiError):
+    status, code = 400, "bad_request"
+
+
+class SimulationFailedError(ApiError):
+    status, code = 400, "simulation_failed"
+
+
+class UnauthorizedError(ApiError):
+    status, code = 401, "unauthorized"
+
+
+class NotFoundError(ApiError):
+    status, code = 404, "not_found"
+
+
+class SpecUnavailableError(ApiError):
+    status, code = 404, "spec_unavailable"
+
+
+class NotIndexedError(ApiError):
+    status, code = 409, "not_indexed"
+
+
+class CursorExpiredError(ApiError):
+    status, code = 410, "cursor_expired"
+
+
+class NoSpecError(ApiError):
+    status, code = 422, "sac_not_supported"
+
+
+class RateLimitedError(ApiError):
+    status, code = 429, "rate_limited"
+
+
+class BadGatewayError(ApiError):
+    status, code = 502, "bad_gateway"
+
+
+class UnavailableError(ApiError):
+    status, code = 503, "unavailable"
+
+
+def explained(error: Exception) -> ApiError:
+    """What a caller may be told of any failure."""
+    match error:
+        case ApiError():
+            return error
+        case ArgumentError() | SearchTimeoutError() | TooLargeError():
+            return BadRequestError(str(error))
+        case ValidationError():
+            problem = error.errors()[0]
+            name = f"{problem['loc'][0]}: " if problem["loc"] else ""
+            return BadRequestError(name + problem["msg"].removeprefix("Value error, "))
+        case HTTPError(__cause__=ValidationError() as cause):
+            return explained(cause)
+        case HTTPError() if error.status_code < 500:
+            return _with_status(error.status_code, str(error.message), {})
+        case HTTPException(code=int(status)) if status < 500:
+            headers = {name: value for name, value in error.get_headers() if name != "Content-Type"}
+            return _with_status(status, "the body is not valid JSON" if status == 400 else error.name.lower(), headers)
+        case LockNotAvailable():
+            return UnavailableError("a table that this request needs is locked; try again later", _RETRY)
+        case QueryCanceled():
+            return UnavailableError("the database took too long; ask for less, or try again later", _RETRY)
+        case PoolTimeout():
+            return UnavailableError("every connection to the database is busy; try again later", _RETRY)
+        case RecursionError():
+            return BadRequestError("the request is nested too deeply")
+    _log.error("A request failed", exc_info=error)
+    return ApiError("internal error")
+
+
+def _with_status(status: int, message: str, headers: Mapping[str, str]) -> ApiError:
+    kinds = {kind.status: kind for kind in (UnauthorizedError, NotFoundError, RateLimitedError)}
+    error = kinds.get(status, BadRequestError)(message, headers)
+    error.status = status
+    return error
+
+
+def install(app: Flask) -> None:
+    @app.errorhandler(HTTPError)
+    @app.errorhandler(Exception)
+    def render(cause: Exception) -> Response:
+        error = explained(cause)
+        message = str(error).encode(errors="replace").decode()  # It can quote half of a surrogate pair.
+        response = reply({"code": error.code, "error": message, **error.details}, error.status)
+        response.headers.update(error.headers)
+        return response

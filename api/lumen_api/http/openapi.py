@@ -1,0 +1,91 @@
+"""The OpenAPI document and its viewer. The document is made when asked for, since tables can come at any time."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from apiflask import APIBlueprint, APIFlask
+from flask import Response
+from flask_swagger_ui import get_swaggerui_blueprint
+
+from lumen_api.access.guard import needs
+from lumen_api.backend import backend
+from lumen_api.filters import json_schemas
+from lumen_api.http import query_strings, shapes
+from lumen_api.http.errors import ApiError
+from lumen_api.http.replies import reply
+from lumen_api.routes.tables import documented_routes
+from lumen_etl import __version__
+from lumen_etl.store.schema.tables import TableSpec
+
+Blueprints = Callable[[Mapping[str, TableSpec]], Iterable[APIBlueprint]]
+_SCHEMES = {
+    "ApiKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+    "Bearer": {"type": "http", "scheme": "bearer"},
+}
+
+
+def new_app(name: str) -> APIFlask:
+    return APIFlask(name, "Lumen ETL", __version__, enable_openapi=False, json_errors=False, static_folder=None)  # type: ignore[arg-type]
+
+
+def document(blueprints: Blueprints, declared: Mapping[str, TableSpec]) -> dict[str, Any]:
+    spec = _generated(blueprints(declared))
+    by_table = _generated([documented_routes(declared)])
+    spec["paths"] |= {path: item for path, item in by_table["paths"].items() if path not in spec["paths"]}
+    spec["tags"] += by_table["tags"]
+    schemas = by_table.get("components", {}).get("schemas", {}) | spec["components"]["schemas"]
+    spec["components"] = {"schemas": schemas | {"Error": shapes.Error.model_json_schema()}, "securitySchemes": _SCHEMES}
+    spec["security"] = [{}, *({name: []} for name in _SCHEMES)]
+    codes: dict[int, list[str]] = {413: ["bad_request"]}
+    for kind in ApiError.__subclasses__():
+        codes.setdefault(kind.status, []).append(kind.code)
+    content = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+    errors = {str(status): {"description": " or ".join(codes[status]), "content": content} for status in sorted(codes)}
+    for item in spec["paths"].values():
+        for operation in item.values():
+            operation["responses"] |= errors
+            if table := declared.get(operation.pop(query_strings.FILTERED_TABLE, "")):
+                _add_filters(operation["parameters"], table)
+            if "requestBody" in operation:
+                operation["requestBody"]["required"] = True
+    return spec
+
+
+def _add_filters(parameters: list[dict[str, Any]], table: TableSpec) -> None:
+    taken = {parameter["name"] for parameter in parameters if parameter["in"] == "query"}
+    for name, schema in json_schemas(table, for_query=True).items():
+        if name not in taken:
+            parameters.append({"in": "query", "name": name, "description": schema.pop("description"), "schema": schema})
+
+
+def _generated(blueprints: Iterable[APIBlueprint]) -> dict[str, Any]:
+    app = new_app(__name__)
+    app.enable_openapi = True
+    app.config.update(
+        OPENAPI_VERSION="3.1.0", AUTO_SERVERS=False, AUTO_404_RESPONSE=False, AUTO_VALIDATION_ERROR_RESPONSE=False
+    )
+    for blueprint in blueprints:
+        app.register_blueprint(blueprint)
+    with app.app_context():
+        return {"tags": [], **app.spec}  # type: ignore[dict-item]
+
+
+def install(app: APIFlask, blueprints: Blueprints) -> None:
+    """Also refuses the query parameters that the document does not have."""
+    query_strings.install(app)
+    made: dict[tuple[TableSpec, ...], dict[str, Any]] = {}
+
+    @app.get("/openapi.json")
+    @needs("nothing")
+    def openapi() -> Response:
+        declared = backend().read(lambda reader: reader.tables)
+        if (key := tuple(declared.values())) not in made:
+            made[key] = document(blueprints, declared)
+        return reply(made[key])
+
+    viewer = get_swaggerui_blueprint(
+        "/docs/swagger-ui", "/openapi.json", {"app_name": "Lumen ETL", "validatorUrl": None}
+    )
+    app.register_blueprint(viewer)
+    app.add_url_rule("/docs/swagger-ui", "swagger_ui.show")
+    needs("nothing")(app.view_functions["swagger_ui.show"])

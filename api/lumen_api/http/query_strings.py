@@ -1,0 +1,61 @@
+"""Refuses a query parameter that its route does not know, since ignoring a filter would give the wrong rows."""
+
+from collections.abc import Collection
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+from flask import Flask, request
+from pydantic import BaseModel
+
+from lumen_api.http.errors import BadRequestError
+from lumen_api.http.parameters import Filtered, unknown_name
+
+F = TypeVar("F", bound=Filtered)
+
+FILTERED_TABLE = "x-filtered-table"
+"""In an OpenAPI operation, the table whose filters the route takes."""
+# These are pages for a browser, or another server's.
+_UNCHECKED = ("explorer.", "swagger_ui.", "graphql.graphiql", "mount")
+
+
+class _Declared(NamedTuple):
+    names: Collection[str]
+    takes_filters: bool
+
+
+def install(app: Flask) -> None:
+    @cache
+    def declared(endpoint: str) -> _Declared | None:
+        inputs = getattr(app.view_functions[endpoint], "_spec", {}).get("args") or ()
+        schemas = [schema for schema, location in inputs if location in ("query", "querystring")]
+        # A plugin's route that declares nothing may read the query by itself.
+        if endpoint.startswith(_UNCHECKED) or (endpoint.startswith("plugin_") and not schemas):
+            return None
+        takes_filters = any(isinstance(schema, type) and issubclass(schema, Filtered) for schema in schemas)
+        return _Declared({name for schema in schemas for name in _names(schema)}, takes_filters)
+
+    @app.before_request
+    def check_query() -> None:
+        if not request.query_string or request.method == "OPTIONS" or request.endpoint is None:
+            return
+        known = declared(request.endpoint)
+        for name, values in request.args.lists() if known else ():
+            assert known
+            if name not in known.names and not known.takes_filters:
+                raise BadRequestError(unknown_name("there is no parameter", name, known.names))
+            if name in known.names and len(values) > 1 and not request.endpoint.startswith("plugin_"):
+                raise BadRequestError(f"{name} is given twice")
+
+
+def _names(schema: Any) -> list[str]:
+    """Of a Pydantic model, or of a plugin's marshmallow schema."""
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        return [field.alias or name for name, field in schema.model_fields.items()]
+    return [field.data_key or name for name, field in schema.fields.items()]
+
+
+def with_every_value(asked: F) -> F:
+    """APIFlask keeps only the first value of a repeated parameter, and a filter matches any of them."""
+    for name in asked.wanted:
+        asked.wanted[name] = request.args.getlist(name)
+    return asked

@@ -1,0 +1,61 @@
+"""Response bodies."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from flask import Response
+
+from lumen_etl.chain.ranges import Span
+
+Row = dict[str, Any]
+COMPLETE_HEADER, LEDGERS_HEADER = "X-Lumen-Complete", "X-Lumen-Ledgers"
+
+
+@dataclass(frozen=True)
+class ListCoverage:
+    """The ledgers that a list spans, and whether all of them are indexed for its table and contract."""
+
+    ledgers: Span | None
+    is_complete: bool
+
+
+@dataclass(frozen=True)
+class Listing:
+    rows: list[Row]
+    next_cursor: str | None
+    extent: ListCoverage
+    extra: Row = field(default_factory=dict)
+    cursors: Callable[[], list[str]] = list
+    """Gives the cursor after each row."""
+
+    def page(self, name: str = "data") -> Row:
+        return {
+            name: self.rows,
+            "has_more": self.next_cursor is not None,
+            "next_cursor": self.next_cursor,
+            **self.extra,
+        }
+
+
+def reply(body: Any, status: int = 200, *, extent: ListCoverage | None = None) -> Response:
+    # Passed through, the body reaches Granian as a list, which it sends in one piece and not as a stream.
+    response = Response(msgspec.json.encode(body), status, content_type="application/json", direct_passthrough=True)
+    if extent:
+        response.headers.add(COMPLETE_HEADER, "true" if extent.is_complete else "false")
+        if extent.ledgers:
+            response.headers.add(LEDGERS_HEADER, f"{extent.ledgers.first}-{extent.ledgers.last}")
+    return response
+
+
+def page_reply(listing: Listing, *, offset: int = 0, bare: bool = False) -> Response:
+    response = reply(listing.rows if bare else listing.page(), extent=listing.extent)
+    if offset:
+        response.headers["Deprecation"] = "true"
+    return response
+
+
+def plain(body: Any) -> Any:
+    """As a client would have it, since rows can hold JSON that is not parsed yet."""
+    return msgspec.json.decode(msgspec.json.encode(body))

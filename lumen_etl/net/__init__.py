@@ -1,0 +1,1 @@
+"""Helpers for HTTP and for object stores, such as S3."""

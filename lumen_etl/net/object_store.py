@@ -1,0 +1,119 @@
+"""Objects in a folder, S3, GCS or a web server."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+from urllib.parse import SplitResult, unquote, urlsplit
+
+import stamina
+from obstore.exceptions import BaseError, GenericError
+from obstore.store import GCSStore, LocalStore, S3Store
+from obstore.store import ObjectStore as NativeStore
+
+from lumen_etl.errors import ConfigError, SourceError
+from lumen_etl.net.redaction import redact
+from lumen_etl.net.web_folder import TransientError, WebFolder
+
+MAX_OBJECT_BYTES = 1 << 30
+_PUBLIC_BUCKET, _PUBLIC_REGION = "aws-public-blockchain", "us-east-2"
+_PUBLIC_ENDPOINT = f"https://{_PUBLIC_BUCKET}.s3.{_PUBLIC_REGION}.amazonaws.com"
+_AMAZON_HOST = re.compile(r"(?:(?P<bucket>.+)\.)?s3(?:\.dualstack)?(?:[.-](?P<region>[a-z0-9-]+))?\.amazonaws\.com")
+_ATTEMPTS = 6
+# Retries are around whole downloads, below, so that they also cover a body that is cut short.
+_CLOUD_OPTIONS: dict[str, Any] = {
+    "retry_config": {"max_retries": 0},
+    "client_options": {"allow_http": True, "timeout": timedelta(minutes=5), "read_timeout": timedelta(seconds=30)},
+}
+
+
+class ObjectStore:
+    def __init__(self, url: str, *, signed: bool = False, noun: str = "lake", create: bool = False) -> None:
+        self._noun = noun
+        parts = urlsplit(url) if "://" in url else urlsplit("file:")
+        self.is_local = parts.scheme == "file"
+        self.can_list = parts.scheme not in ("http", "https") or bool(_AMAZON_HOST.fullmatch(parts.netloc))
+        self._secrets = [secret for secret in (parts.query, parts.netloc.rpartition("@")[0]) if secret]
+        self.name = redact(url, self._secrets).rstrip("/")
+        self._store: NativeStore | WebFolder
+        with self._explained("open"):
+            if self.is_local:
+                folder = Path(unquote(parts.path) or url).expanduser()
+                if create:
+                    folder.mkdir(parents=True, exist_ok=True)
+                if not folder.is_dir():
+                    raise ConfigError(f"the {noun} {url} is not a folder")
+                self._store = LocalStore(folder)
+            elif parts.scheme == "gs":
+                self._store = GCSStore.from_url(url, skip_signature=not signed, **_CLOUD_OPTIONS)
+            elif not self.can_list:
+                self._store = WebFolder(url)
+            elif parts.scheme in ("s3", "http", "https"):
+                self._store = _s3_store(parts, signed=signed)
+            else:
+                raise ConfigError(f"the {noun} {self.name} is not a path, or an s3://, gs:// or https:// URL")
+
+    @property
+    def _full_store(self) -> NativeStore:
+        if isinstance(self._store, WebFolder):
+            raise ValueError("a web server can only be read; give a path, or an s3:// or gs:// URL")
+        return self._store
+
+    @contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (BaseError, OSError, ValueError) as error:
+            reason = redact(str(error).split("\n\n")[0], self._secrets)[:500]
+            raise SourceError(f"could not {action} the {self._noun} {self.name}: {reason}") from None
+
+    def get(self, key: str) -> memoryview | None:
+        """None if there is no such object."""
+        with self._explained(f"read {key} from"):
+            try:
+                return self._download(key)
+            except FileNotFoundError:
+                return None
+
+    @stamina.retry(on=(GenericError, TransientError), attempts=_ATTEMPTS, timeout=None)
+    def _download(self, key: str) -> memoryview:
+        if isinstance(self._store, WebFolder):
+            return self._store.get(key, MAX_OBJECT_BYTES)
+        result = self._store.get(key)
+        if result.meta["size"] > MAX_OBJECT_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_OBJECT_BYTES >> 20} MiB")
+        return memoryview(result.bytes())
+
+    def put(self, key: str, content: bytes | Path) -> None:
+        """Readers see the old object or the whole new one."""
+        with self._explained(f"write {key} to"):
+            stamina.retry(on=GenericError, attempts=_ATTEMPTS, timeout=None)(self._full_store.put)(key, content)
+
+    def delete(self, key: str) -> None:
+        with self._explained(f"delete {key} from"):
+            stamina.retry(on=GenericError, attempts=_ATTEMPTS)(self._full_store.delete)(key)
+
+    def list(self, folder: str | None = None) -> list[str]:
+        """The keys of the objects and folders directly inside."""
+        with self._explained("list"):
+            listing = stamina.retry(on=GenericError, attempts=_ATTEMPTS)(self._full_store.list_with_delimiter)(folder)
+        return [*listing["common_prefixes"], *(item["path"] for item in listing["objects"])]
+
+
+def _s3_store(url: SplitResult, *, signed: bool) -> S3Store:
+    """The AWS variables describe the operator's own store, so they do not redirect a URL that says where it is."""
+    bucket, prefix, endpoint, region = url.netloc, unquote(url.path).strip("/"), None, None
+    if url.scheme != "s3" and (host := _AMAZON_HOST.fullmatch(url.netloc)):
+        bucket, endpoint, region = host["bucket"], f"{url.scheme}://{url.netloc}", host["region"]
+        if not bucket:
+            bucket, _, prefix = prefix.partition("/")
+            endpoint += f"/{bucket}"
+    if bucket == _PUBLIC_BUCKET:
+        endpoint, region, signed = _PUBLIC_ENDPOINT, _PUBLIC_REGION, False
+    options: dict[str, Any] = _CLOUD_OPTIONS | ({"region": region} if region else {})
+    if endpoint:
+        # Both are given, since AWS_ENDPOINT_URL_S3 would otherwise take precedence over `endpoint`.
+        options |= {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint, "virtual_hosted_style_request": True}
+    return S3Store(bucket, prefix=prefix or None, skip_signature=not signed, **options)

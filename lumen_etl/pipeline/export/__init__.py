@@ -1,0 +1,1 @@
+"""Writes tables out as Parquet dumps."""

@@ -1,0 +1,81 @@
+"""Writes a table's stored rows as Parquet files."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+import pyarrow.parquet as pq
+from psycopg import sql
+
+from lumen_etl.chain.ranges import Span
+from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.store.postgres import wire
+from lumen_etl.store.postgres.database import Connection
+from lumen_etl.store.schema.ddl import names, physical
+from lumen_etl.store.schema.tables import ORIGIN, Column, ColumnKind, TableSpec, feed_name
+from lumen_etl.xdr.identifiers import row_ids
+
+_ROWS_PER_GROUP, _GROUPS_PER_FILE = 50_000, 10
+# No Parquet number holds every i128, let alone a u256.
+_AS_TEXT = (ColumnKind.AMOUNT, ColumnKind.JSON, ColumnKind.DECODED, ColumnKind.FLOAT)
+
+
+class Written(NamedTuple):
+    ledgers: Span
+    rows: int
+
+
+def columns_of(spec: TableSpec) -> dict[str, str]:
+    """What is looked up when read is left out, since it can change without a rewind."""
+    position, closed_at, ledger, contract, tx_hash = ORIGIN
+    shown = Column(spec.id_column, ColumnKind.TEXT), contract, ledger, closed_at, tx_hash, *spec.columns, position
+    return {feed_name(spec, column.name): column.kind.value for column in shown}
+
+
+def write_files(connection: Connection, spec: TableSpec, span: Span, path: Path) -> Iterator[Written]:
+    """Of part of one segment, in chain order. Each takes the place of the one before at `path`."""
+    groups = _groups(connection, spec, span)
+    for start in range(0, len(groups), _GROUPS_PER_FILE):
+        own = groups[start : start + _GROUPS_PER_FILE]
+        tables = (_read(connection, spec, group).to_arrow(compat_level=pl.CompatLevel.oldest()) for group in own)
+        first = next(tables)
+        with pq.ParquetWriter(path, first.schema, compression="zstd") as writer:
+            writer.write_table(first)
+            for table in tables:
+                writer.write_table(table)
+        yield Written(Span(own[0].first, own[-1].last), pq.read_metadata(path).num_rows)
+
+
+def _groups(connection: Connection, spec: TableSpec, span: Span) -> list[Span]:
+    query = sql.SQL("select ledger, count(*) from {} where {} group by 1 order by 1")
+    starts, size = list[int](), _ROWS_PER_GROUP
+    for ledger, count in connection.execute(query.format(physical(spec.name), Scope(span).condition)):
+        if size >= _ROWS_PER_GROUP:
+            starts.append(ledger if starts else span.first)
+            size = 0
+        size += count
+    return [Span(first, end - 1) for first, end in pairwise([*starts, span.last + 1])]
+
+
+def _read(connection: Connection, spec: TableSpec, span: Span) -> pl.DataFrame:
+    stored = spec.stored_columns
+    selected = (
+        sql.SQL("{0}::text as {0}" if column.kind in _AS_TEXT else "{0}").format(sql.Identifier(column.name))
+        for column in stored
+    )
+    rows = sql.SQL("select {}, row_number() over (order by {}) as _order from {} where {}").format(
+        sql.SQL(", ").join(selected),
+        names(["ledger", "position", *spec.key]),
+        physical(spec.name),
+        Scope(span).condition,
+    )
+    read = [Column(column.name, ColumnKind.TEXT) if column.kind in _AS_TEXT else column for column in stored]
+    frame = wire.read_frame(connection, [*read, Column("_order", ColumnKind.INTEGER)], rows).sort("_order")
+    frame = frame.with_columns(
+        row_ids(frame["ledger"], frame["position"]).alias(spec.id_column),
+        pl.col("tx_hash").bin.encode("hex"),
+        *(pl.col(column.name).cast(pl.Float64) for column in stored if column.kind == ColumnKind.FLOAT),
+    )
+    return frame.rename(lambda name: feed_name(spec, name)).select(list(columns_of(spec)))

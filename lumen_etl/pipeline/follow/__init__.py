@@ -1,0 +1,1 @@
+"""Follows a live network, and does the upkeep that goes with it."""

@@ -1,0 +1,1 @@
+"""Learns which code each contract runs, from ledgers and from RPC."""

@@ -1,0 +1,140 @@
+"""Fetches from RPC what ledgers do not show: the instance of each contract with events, and the spec of its code."""
+
+import logging
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import psycopg
+
+from lumen_etl.chain.positions import INDEX_BITS, OPERATION_BITS
+from lumen_etl.config.settings import Settings
+from lumen_etl.contracts.spec import Code
+from lumen_etl.contracts.timeline import is_reference
+from lumen_etl.contracts.wasm import read_code
+from lumen_etl.errors import LumenError
+from lumen_etl.pipeline.plugins.catalog import Catalog
+from lumen_etl.pipeline.transform.detached import run_detached
+from lumen_etl.pipeline.transform.runner import Constants
+from lumen_etl.sources import rpc_entries
+from lumen_etl.sources.rpc import RpcClient
+from lumen_etl.store.coverage import progress
+from lumen_etl.store.interfaces import contract_versions, specs
+from lumen_etl.store.interfaces.enrichment_rewinds import EnrichmentWatch
+from lumen_etl.store.postgres.database import Connection, Database, Lock, lock_for_transaction
+from lumen_etl.xdr.compose import loose_change
+
+_log = logging.getLogger(__name__)
+
+_WASMS_PER_CALL = 20  # Each can be over 100 kB.
+_PAUSE_SECS = 1
+_MAX_PAUSE_SECS = 60
+
+
+class InterfaceFetcher:
+    def __init__(self, settings: Settings, database: Database, catalog: Catalog, rpc: RpcClient) -> None:
+        self._settings, self._database, self._catalog, self._rpc = settings, database, catalog, rpc
+
+    def catch_up(self, rounds: int = sys.maxsize) -> bool:
+        """Fetches all that is due. False after a failure, which leaves the rest for a later try."""
+        try:
+            with self._database.connect() as connection:
+                specs.want_instances(connection, self._settings.contract_ids)
+                all(self._fetch_due(connection) for _ in range(rounds))
+        except (LumenError, psycopg.Error) as error:
+            _log.warning("Contract interfaces will be fetched later: %s", " ".join(str(error).split()))
+            return False
+        return True
+
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        """On a thread of its own, so that a slow server never holds up a ledger."""
+        stop = threading.Event()
+
+        def run() -> None:
+            pause: float = 0
+            while not stop.wait(pause):
+                pause = _PAUSE_SECS if self.catch_up() else min(2 * pause + _PAUSE_SECS, _MAX_PAUSE_SECS)
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+        thread.join(self._settings.rpc_timeout_secs)
+
+    def _fetch_due(self, connection: Connection) -> bool:
+        if hashes := specs.claim_due(connection, "specs", _WASMS_PER_CALL):
+            self.read_specs(connection, hashes)
+        if contracts := specs.claim_due(connection, "instances", rpc_entries.MAX_KEYS):
+            self.read_instances(connection, contracts)
+        return bool(hashes or contracts)
+
+    def read_specs(self, connection: Connection, hashes: Sequence[str]) -> None:
+        with self._counting(connection):
+            codes = [read_code(wasm) for wasm in rpc_entries.read_wasms(self._rpc, hashes).values()]
+        progress.add_counts(connection, {"spec_fetch_failures": len(hashes) - len(codes)})
+        if codes:
+            with _publishing(connection, {}, codes):
+                specs.record_specs(connection, codes)
+
+    def read_instances(self, connection: Connection, contracts: Sequence[str]) -> Collection[str]:
+        """Returns those that are on the chain."""
+        indexed = progress.read_progress(connection).last_ledger or 0
+        with self._counting(connection):
+            instances, latest = rpc_entries.read_instances(self._rpc, contracts)
+            names = {contract: rpc_entries.executable_in(reading.value) for contract, reading in instances.items()}
+            referred = rpc_entries.read_references(self._rpc, list(set(filter(is_reference, names.values()))))
+        sightings = {contract: [reading.sighting(names[contract])] for contract, reading in instances.items()}
+        sightings |= {name: [reading.sighting(reading.value)] for name, reading in referred.items()}
+        rows = self._plugin_rows({c: reading.value.to_xdr_bytes() for c, reading in instances.items()}, latest)
+        if instances:  # Publishing empties every reader's memory, which a look for nothing must not.
+            with _publishing(connection, sightings, []):
+                contract_versions.record(connection, sightings)
+                for contract, reading in instances.items():
+                    specs.record_instance(connection, contract, reading.modified, reading.latest, rows[contract])
+        if latest >= indexed:  # A node that is behind may not have seen a deployment yet.
+            with connection.transaction():
+                lock_for_transaction(connection, Lock.PUBLISH)
+                specs.record_absent(connection, set(contracts) - instances.keys())
+        return instances.keys()
+
+    def _plugin_rows(self, instances: dict[str, bytes], ledger: int) -> dict[str, dict[str, list[Any]]]:
+        """So that a contract's state and token metadata can be served before its instance next changes."""
+        rows: dict[str, dict[str, list[Any]]] = {contract: defaultdict(list) for contract in instances}
+        key = rpc_entries.INSTANCE_KEY.to_xdr_bytes()
+        changes = [
+            loose_change(number << OPERATION_BITS + INDEX_BITS, contract, "updated", "persistent", key, value)
+            for number, (contract, value) in enumerate(instances.items(), 1)
+        ]
+        if changes:
+            constants = Constants(self._rpc.network(), self._settings)
+            for table, found in run_detached(self._catalog, constants, ledger, changes).tables.items():
+                for row in found:
+                    rows[row["contract_id"]][table].append(row)
+        return rows
+
+    @contextmanager
+    def _counting(self, connection: Connection) -> Iterator[None]:
+        failures = 1
+        try:
+            yield
+            failures = 0
+        finally:
+            progress.add_counts(connection, {**self._rpc.take_counts(), "spec_fetch_failures": failures})
+
+
+@contextmanager
+def _publishing(
+    connection: Connection, sightings: contract_versions.Sightings, codes: Collection[Code]
+) -> Iterator[None]:
+    with connection.transaction():
+        lock_for_transaction(connection, Lock.PUBLISH)
+        watch = EnrichmentWatch(connection, sightings, codes)
+        yield
+        watch.record_rewinds()
+        progress.record_change(connection)

@@ -1,0 +1,1 @@
+"""Finds and loads plugins, checks their tables, and works out each table's version."""

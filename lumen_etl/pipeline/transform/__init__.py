@@ -1,0 +1,1 @@
+"""Runs plugins on a batch of ledgers to make their rows."""

@@ -1,0 +1,81 @@
+"""Compares the rows that a plugin would make with those stored. Nothing is written."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from psycopg import sql
+
+from lumen_etl.chain.positions import format_id
+from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.errors import ConfigError, PluginError
+from lumen_etl.pipeline import stored
+from lumen_etl.pipeline.batch import Batch
+from lumen_etl.pipeline.plugins.catalog import Catalog
+from lumen_etl.pipeline.transform.detached import Row, json_rows
+from lumen_etl.pipeline.transform.runner import Constants, run_plugins
+from lumen_etl.runtime.concurrency import CORES
+from lumen_etl.store.coverage.records import ALL_LEDGERS, read_coverage
+from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.store.postgres.database import Connection, Database
+from lumen_etl.store.schema.ddl import physical
+from lumen_etl.store.schema.declarations import declared_tables
+from lumen_etl.store.schema.tables import ColumnKind, TableSpec
+
+_SPELLINGS = {ColumnKind.AMOUNT: "{}::text", ColumnKind.BYTES: "translate(encode({}, 'base64'), chr(10), '')"}
+
+
+@dataclass
+class Preview:
+    ledgers: Ranges
+    counts: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, list[tuple[str, Row, Row]]] = field(default_factory=lambda: defaultdict(list))
+    """For each kind of difference, the first few: an id, the old row and the new."""
+
+
+def preview(
+    database: Database, constants: Constants, catalog: Catalog, table: str, span: Span, examples: int
+) -> Preview:
+    spec, plugins = catalog.appends[table].spec, catalog.needed_for([table])
+
+    def build(batch: Batch) -> tuple[Span, list[Row]]:
+        if isinstance(result := run_plugins(plugins, batch, constants)[table], PluginError):
+            raise result
+        return batch.span, json_rows(spec, result, spec.id_column)
+
+    with database.connect() as connection:
+        held = read_coverage(connection, spec.raw_table)
+        scopes = [scope for part in Ranges([span]) & Ranges([ALL_LEDGERS]) for scope in held.scopes(Scope(part))]
+        if not scopes:
+            raise ConfigError(
+                f"{spec.raw_table} holds none of the ledgers {span}; `lumen-etl status` shows what it holds"
+            )
+        old_spec, found = declared_tables(connection).get(table), Preview(Ranges(scope.span for scope in scopes))
+        for scope in (Scope(piece, s.contracts) for s in scopes for piece in s.span.split(database.segment_ledgers)):
+            for part, rows in stored.map_batches(build, database, scope, plugins, CORES):
+                old = _stored_rows(connection, old_spec, Scope(part, scope.contracts)) if old_spec else iter(())
+                before = {_identity(spec, row_id, row): row for row_id, row in old}
+                after = {_identity(spec, row.pop(spec.id_column), row): row for row in rows}
+                for identity in {**after, **before}:
+                    was, now = before.get(identity, {}), after.get(identity, {})
+                    kind = "unchanged" if was == now else "changed" if was and now else "added" if now else "removed"
+                    found.counts[kind] += 1
+                    if found.counts[kind] <= examples:
+                        found.examples[kind].append((identity[0], was, now))
+    return found
+
+
+def _identity(spec: TableSpec, row_id: str, row: Row) -> tuple[str, str]:
+    return row_id, repr([row.get(name) for name in spec.key])
+
+
+def _stored_rows(connection: Connection, spec: TableSpec, scope: Scope) -> Iterator[tuple[str, Row]]:
+    columns = [
+        sql.SQL(_SPELLINGS.get(column.kind, "{}")).format(sql.Identifier(column.name)) for column in spec.columns
+    ]
+    query = sql.SQL("select {} from {} where {} order by 1, 2").format(
+        sql.SQL(", ").join([sql.SQL("ledger, position, contract_id"), *columns]), physical(spec.name), scope.condition
+    )
+    names = ["contract_id", *(column.name for column in spec.columns)]
+    for ledger, position, *values in connection.execute(query):
+        yield format_id(ledger, position), dict(zip(names, values, strict=True))

@@ -1,0 +1,1 @@
+"""Verifies stored data and repairs it."""

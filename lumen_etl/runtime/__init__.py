@@ -1,0 +1,1 @@
+"""Helpers for threads and for deferred imports."""

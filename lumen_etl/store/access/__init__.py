@@ -1,0 +1,1 @@
+"""Stores API keys and the server's own signing and encryption keys."""

@@ -1,0 +1,1 @@
+"""Finds and repairs the places where the database disagrees with itself."""

@@ -1,0 +1,103 @@
+"""The stored ledger headers, which keep every write on one chain."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from lumen_etl.chain.headers import NEWEST_PROTOCOL, Header
+from lumen_etl.chain.ranges import FIRST_LEDGER, Ranges, Span
+from lumen_etl.errors import ChainError
+from lumen_etl.store.postgres.database import Connection, scalar
+
+# `getEvents` learns the protocol of only an occasional ledger. The bound keeps health checks quick when none has one.
+_LEDGERS_SEARCHED_FOR_PROTOCOL = 20_000
+
+
+def check(connection: Connection, headers: Sequence[Header]) -> None:
+    """Raises unless these consecutive headers belong with the stored ones."""
+    first, last = headers[0], headers[-1]
+    expected = {first.sequence - 1: first.previous_hash} | {header.sequence: header.hash for header in headers}
+    stored = connection.execute(
+        "select sequence, hash, previous_hash from lumen.ledgers where sequence between %s and %s order by 1",
+        [first.sequence - 1, last.sequence + 1],
+        binary=True,
+    )
+    for sequence, own_hash, previous_hash in stored:
+        disputed, held = (sequence, own_hash) if sequence <= last.sequence else (last.sequence, previous_hash)
+        if held and (offered := expected[disputed]) and held != offered:
+            raise other_chain(f"ledger {disputed} has hash {offered.hex()} there and {held.hex()} here")
+    # Another chain may have no ledger in common with this one, but then its times and numbers are out of step.
+    if timed := [header for header in headers if header.close_time is not None]:
+        query = """select sequence from (select * from lumen.ledgers where sequence {0} %s
+                   order by sequence {1} limit 1) as neighbour where to_timestamp(%s) {0} closed_at"""
+        for header, side, order, word in ((timed[-1], ">", "asc", "after"), (timed[0], "<", "desc", "before")):
+            if other := scalar(connection, query.format(side, order), [header.sequence, header.close_time]):
+                raise other_chain(f"its ledger {header.sequence} closed {word} ledger {other} here")
+
+
+def other_chain(evidence: str) -> ChainError:
+    return ChainError(
+        f"the source is on another chain than the database: {evidence}. The data is kept. "
+        "If the network was reset, `lumen-etl reset --yes` deletes it and starts over"
+    )
+
+
+def newest_hashed(connection: Connection) -> Header | None:
+    row = connection.execute(
+        """select sequence, extract(epoch from closed_at)::int8, hash from lumen.ledgers
+           where hash is not null order by sequence desc limit 1"""
+    ).fetchone()
+    return Header(*row) if row else None
+
+
+def protocol_notice(connection: Connection) -> str | None:
+    """A sentence for the operator, if the newest stored ledgers are of a later protocol than was tested."""
+    protocol = scalar(
+        connection,
+        """select protocol from (select sequence, protocol from lumen.ledgers order by sequence desc limit %s) as newest
+           where protocol is not null order by sequence desc limit 1""",
+        [_LEDGERS_SEARCHED_FOR_PROTOCOL],
+    )
+    if protocol is None or protocol <= NEWEST_PROTOCOL:
+        return None
+    return (
+        f"The network is on protocol {protocol}, and this lumen-etl was tested up to {NEWEST_PROTOCOL}. "
+        "Indexing goes on for as long as every structure is one that it knows; look for an upgrade."
+    )
+
+
+def record(connection: Connection, headers: Sequence[Header]) -> None:
+    fields = [
+        (h.close_time, h.sequence, h.protocol, h.hash, h.previous_hash) for h in headers if h.close_time is not None
+    ]
+    if not fields:
+        return
+    connection.execute(
+        """insert into lumen.ledgers as held select to_timestamp(time), sequence, protocol, hash, parent
+           from unnest(%b::int8[], %b::int4[], %b::int4[], %b::bytea[], %b::bytea[])
+                as new (time, sequence, protocol, hash, parent)
+           on conflict (sequence) do update
+           set protocol = excluded.protocol, hash = excluded.hash, previous_hash = excluded.previous_hash
+           where held.previous_hash is null and excluded.hash is not null""",
+        [list(column) for column in zip(*fields, strict=True)],
+    )
+
+
+def ledgers_between(
+    connection: Connection, since: datetime | None, until: datetime | None
+) -> tuple[int | None, int | None]:
+    """The first and last ledger that can have closed in that time, ends included, going by the stored ones."""
+    earlier = "select sequence from lumen.ledgers where closed_at < %s order by closed_at desc, sequence desc limit 1"
+    later = "select sequence - 1 from lumen.ledgers where closed_at > %s order by closed_at, sequence limit 1"
+    first = (scalar(connection, earlier, [since]) or FIRST_LEDGER - 1) + 1 if since else None
+    return first, scalar(connection, later, [until]) if until else None
+
+
+def broken_links(connection: Connection, span: Span) -> Ranges:
+    rows = connection.execute(
+        """select sequence from (select *, lag(sequence) over w as before, lag(hash) over w as parent
+                                 from lumen.ledgers where sequence between %s and %s
+                                 window w as (order by sequence)) as linked
+           where before = sequence - 1 and parent <> previous_hash""",
+        [span.first - 1, span.last],
+    )
+    return Ranges.of(sequence for (sequence,) in rows)

@@ -1,0 +1,1 @@
+"""Stores contracts' interfaces, and which code each contract ran at each ledger."""

@@ -1,0 +1,57 @@
+"""Under retention, forgets the instances fetched over RPC that no stored row has a use for."""
+
+from collections.abc import Collection
+
+from psycopg import sql
+
+from lumen_etl.store.coverage import progress
+from lumen_etl.store.interfaces.instance_rows import takes_instances
+from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transaction
+from lumen_etl.store.schema.ddl import physical
+from lumen_etl.store.schema.declarations import declared_tables
+from lumen_etl.store.schema.tables import TableSpec
+
+_CONTRACTS_PER_STEP = 1_000
+
+# One without `has_events` was asked for by name. An instance that is forgotten is fetched again at its next event.
+_UNUSED = """
+has_events and contract_id <> all(%(named)s)
+and not exists (select from lumen.summaries
+                where table_name = any(%(tables)s) and summaries.contract_id = fetched.contract_id)
+and not (({has_latest_rows}) and (due_at is not null or {adds_to_them}))"""
+
+
+def prune_instances(connection: Connection, named: Collection[str]) -> None:
+    """Keeps those of the `named` contracts and of contracts that have history. For a contract that has only rows in
+    latest tables, such as balances, the instance stays unless ledgers have told all that it does."""
+    declared = declared_tables(connection)
+    by_contract = [spec for spec in declared.values() if spec.latest_of and spec.key[0] == "contract_id"]
+    unused = sql.SQL(_UNUSED).format(
+        has_latest_rows=_any([_has_row(spec) for spec in by_contract]),
+        adds_to_them=_any([_is_newer_than(spec) for spec in by_contract if takes_instances(spec)]),
+    )
+    parameters = {"named": list(named), "tables": list(declared)}
+    find = sql.SQL("select contract_id from lumen.instances as fetched where {}").format(unused)
+    delete = sql.SQL("delete from lumen.instances as fetched where contract_id = any(%(step)s) and {}").format(unused)
+    contracts = [contract for (contract,) in connection.execute(find, parameters)]
+    for start in range(0, len(contracts), _CONTRACTS_PER_STEP):
+        with connection.transaction():
+            lock_for_transaction(connection, Lock.PUBLISH)
+            connection.execute(delete, parameters | {"step": contracts[start : start + _CONTRACTS_PER_STEP]})
+            progress.record_change(connection)
+
+
+def _any(conditions: list[sql.Composed]) -> sql.Composed:
+    return sql.SQL(" or ").join([sql.SQL("false"), *conditions])
+
+
+def _has_row(spec: TableSpec, condition: str = "true") -> sql.Composed:
+    query = "exists (select from {} as stored where stored.contract_id = fetched.contract_id and {})"
+    return sql.SQL(query).format(physical(spec.name), sql.SQL(condition))
+
+
+def _is_newer_than(spec: TableSpec) -> sql.Composed:
+    """The rows are searched as text, because they may hold an escaped NUL, which jsonb refuses."""
+    return sql.SQL("(strpos(coalesce(plugin_rows, ''), {}) > 0 and not {})").format(
+        f'"{spec.name}":[{{', _has_row(spec, "stored.ledger >= fetched.modified_ledger")
+    )

@@ -1,0 +1,50 @@
+"""Adds the instances that were fetched over RPC to the latest tables that have one row for each contract.
+
+They are joined when read and never stored there, so a table's own rows depend on the ledgers alone.
+"""
+
+from psycopg import sql
+
+from lumen_etl.store.schema.ddl import names, physical
+from lumen_etl.store.schema.tables import SQL_TYPES, Column, ColumnKind, TableSpec
+
+_MERGED = """(
+select position, ledger_closed_at, ledger, contract_id, tx_hash, created_at {columns}
+from {table} as stored where not exists (
+    select from lumen.instances as fetched
+    where fetched.contract_id = stored.contract_id and fetched.modified_ledger > stored.ledger and {row} is not null)
+union all
+select 0::int8, (select closed_at from lumen.ledgers where sequence = modified_ledger), modified_ledger, contract_id,
+       null::bytea, read_at {values}
+from lumen.instances as fetched where {row} is not null and not exists (
+    select from {table} as stored
+    where stored.contract_id = fetched.contract_id and stored.ledger >= fetched.modified_ledger))"""
+# jsonb refuses an escaped NUL, and one contract's metadata must not make the whole table unreadable.
+_ROW = r"(replace(fetched.plugin_rows, '\u0000', '\ufffd')::jsonb -> {} -> 0)"
+
+
+def takes_instances(spec: TableSpec) -> bool:
+    return bool(spec.latest_of) and spec.needs_state and spec.key == ("contract_id",)
+
+
+def readable_rows(spec: TableSpec) -> sql.Composable:
+    """What to select a table's rows from. Give it the table's name as its alias."""
+    if not takes_instances(spec):
+        return physical(spec.name)
+    row = sql.SQL(_ROW).format(spec.name)
+    return sql.SQL(_MERGED).format(
+        table=physical(spec.name),
+        row=row,
+        columns=sql.Composed([sql.SQL(", ") + names([column.name]) for column in spec.columns]),
+        values=sql.Composed([sql.SQL(", ") + _value(row, column) for column in spec.columns]),
+    )
+
+
+def _value(row: sql.Composable, column: Column) -> sql.Composable:
+    """A fetched row is JSON, as the API gives it."""
+    sql_type = SQL_TYPES[column.kind]
+    template = {
+        ColumnKind.JSON: "nullif({} -> {}, 'null')",
+        ColumnKind.BYTES: "decode({} ->> {}, 'base64')",
+    }.get(column.kind, '({} ->> {}) collate "C"' if sql_type == "text" else "({} ->> {})::" + sql_type)
+    return sql.SQL(template).format(row, column.name)

@@ -1,0 +1,116 @@
+"""Builds and stores the entries that `locators` searches."""
+
+import tempfile
+from collections import defaultdict
+
+import numpy as np
+import polars as pl
+from psycopg import sql
+
+from lumen_etl.chain.addresses import ANY_ADDRESS
+from lumen_etl.native.jit import Ints
+from lumen_etl.native.slices import Slices, address_of, flattened, integers
+from lumen_etl.store.locators import search as locators
+from lumen_etl.store.locators.search import FINGERPRINT_BITS, HASH_BITS, KEY_BITS, KEY_SHIFT, OFFSET_BITS, TAG_BITS
+from lumen_etl.store.postgres import wire
+from lumen_etl.store.postgres.database import Connection
+from lumen_etl.store.postgres.hash_columns import hash_slices
+from lumen_etl.store.schema.tables import EVENTS, TableSpec
+
+_MAX_HELD_ENTRIES = 8_000_000
+_COLUMNS = ("lookup", "bucket", "segment", "fingerprints", "entries")
+
+
+def entries_of(spec: TableSpec, frame: pl.DataFrame, segment: int) -> dict[str, Ints]:
+    """By lookup. An events frame must have `topic_texts`, the JSON of each topic."""
+    if not locators.lookups_of(spec):
+        return {}
+    contracts = hash_slices(Slices.of(frame["contract_id"]))
+    places = contracts >> HASH_BITS - TAG_BITS << OFFSET_BITS | integers(frame["ledger"]) - segment
+
+    def pack(values: Slices, rows: Ints, seeds: Ints | int = 0) -> Ints:
+        entries = hash_slices(values, seeds) >> HASH_BITS - KEY_BITS << KEY_SHIFT | places[rows]
+        return _distinct(np.sort(entries[values.sizes >= 0]))
+
+    every_row = np.arange(len(frame))
+    if spec != EVENTS:
+        return {f"{spec.name}.{name}": pack(Slices.of(frame[name]), every_row) for name in spec.located_columns}
+
+    texts, counts = flattened(frame["topic_texts"])
+    topics, rows = Slices.of(texts), np.repeat(every_row, counts)
+    index = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+    leading = index < locators.LOCATED_TOPICS
+    buried = ~leading | (texts.str.starts_with("[") | texts.str.starts_with("{")).to_numpy()
+    others = pl.concat([texts.filter(pl.Series(buried)), frame["decoded_value"]])
+    addresses, found = flattened(others.str.extract_all(f'"{ANY_ADDRESS}"'))
+    address_rows = np.repeat(np.concatenate([rows[buried], every_row]), found)
+    by_topic = pack(topics.take(leading), rows[leading], (contracts[rows] ^ index)[leading])
+    by_address = pack(Slices.of(addresses), address_rows, contracts[address_rows] ^ locators.OTHER_ADDRESSES)
+    places &= (1 << OFFSET_BITS) - 1  # A transaction needs one entry, whichever contracts it touched.
+    return {
+        locators.TOPICS: np.concatenate([by_topic, by_address]),
+        locators.TRANSACTIONS: pack(Slices.of(frame["tx_hash"]), every_row),
+    }
+
+
+def _starts(ordered: Ints) -> Ints:
+    """Where each run of equal values begins."""
+    return np.flatnonzero(np.diff(ordered, prepend=-1))
+
+
+def _distinct(ordered: Ints) -> Ints:
+    return ordered[_starts(ordered)]
+
+
+class PendingEntries:
+    """One table's entries for one segment, spilled to a temporary file so that memory stays bounded."""
+
+    def __init__(self, segment: int) -> None:
+        self._segment = segment
+        self._file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115
+        self._pieces: dict[str, list[tuple[int, int]]] = defaultdict(list)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def add(self, entries: dict[str, Ints]) -> None:
+        for lookup, values in entries.items():
+            if len(values):
+                self._pieces[lookup].append((self._file.tell(), len(values)))
+                self._file.write(values.data)
+
+    def store(self, connection: Connection, *, replace: bool) -> None:
+        """`replace` first deletes the segment's entries, for a write that leaves none of its old rows."""
+        for lookup, pieces in self._pieces.items():
+            if replace:
+                locators.delete(connection, lookup, self._segment)
+            held: list[Ints] = []
+            for number, (start, count) in enumerate(pieces, 1):
+                self._file.seek(start)
+                held.append(np.frombuffer(self._file.read(8 * count), np.int64))
+                if number == len(pieces) or sum(map(len, held)) >= _MAX_HELD_ENTRIES:
+                    entries, held = np.concatenate(held), []
+                    self._copy(connection, lookup, entries)
+
+    def _copy(self, connection: Connection, lookup: str, entries: Ints) -> None:
+        if lookup == locators.TOPICS:
+            locators.add_to_checksum(connection, self._segment, locators.checksum_of(entries))
+        entries.sort()
+        keys = _distinct(entries >> KEY_SHIFT)
+        first_keys = _starts(keys >> FINGERPRINT_BITS)
+        buckets = keys[first_keys] >> FINGERPRINT_BITS
+        first_entries = np.searchsorted(entries, buckets << FINGERPRINT_BITS + KEY_SHIFT)
+        fingerprints = Slices.of_fixed((keys & (1 << FINGERPRINT_BITS) - 1).astype(">i4"))
+        _, data = wire.join_fields(
+            [
+                Slices.of_fixed(np.full(len(buckets), lookup.encode())),
+                Slices.of_fixed(buckets.astype(">i4")),
+                Slices.of_fixed(np.full(len(buckets), self._segment, ">i4")),
+                wire.encode_arrays(fingerprints, np.diff(first_keys, append=len(keys)), wire.INT4_OID),
+                Slices(
+                    address_of(entries) + 8 * first_entries, 8 * np.diff(first_entries, append=len(entries)), entries
+                ),
+            ]
+        )
+        with wire.copying(connection, sql.Identifier("lumen", "locators"), _COLUMNS) as copy:
+            copy.write(data.data)

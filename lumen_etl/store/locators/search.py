@@ -1,0 +1,226 @@
+"""Finds the ledgers that hold a value, without visiting every segment.
+
+An entry packs a value's hash (bucket and fingerprint), a tag of the contract and the ledger's offset in its
+segment. A row of `lumen.locators` holds one bucket of one write, so a search reads one small row for each segment
+and a bulk write adds thousands of rows, not millions. Entries are hints: a few are false, and none is missing.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.store.postgres.database import Connection, scalar
+from lumen_etl.store.postgres.hashing import hash_bytes
+from lumen_etl.store.schema import segments
+from lumen_etl.store.schema.tables import EVENTS, TableSpec
+
+BUCKET_BITS, FINGERPRINT_BITS, TAG_BITS, OFFSET_BITS = 13, 24, 12, 14
+KEY_BITS = BUCKET_BITS + FINGERPRINT_BITS
+KEY_SHIFT = TAG_BITS + OFFSET_BITS
+HASH_BITS = 63
+
+BUCKETS = Span(0, (1 << BUCKET_BITS) - 1)
+CHECKSUM_MODULUS = 1 << 64
+# Naming each bucket lets the index be used, though the segment is its last column.
+WHOLE_SEGMENT = "lookup = %s and segment = %s and bucket = any(array(select generate_series(%s::int4, %s::int4)))"
+_HOLDS_KEY = "lookup = %s and bucket = %s and segment between %s and %s and %s::int4 = any(fingerprints)"
+
+TRANSACTIONS = "events.tx_hash"
+TOPICS = "events.topics"
+LOCATED_TOPICS = 4
+OTHER_ADDRESSES = LOCATED_TOPICS  # The place of an address in the value, inside a topic, or in a later topic.
+
+
+@dataclass(frozen=True)
+class LocatorKey:
+    lookup: str
+    hash: int
+    contract: str | None = None
+
+
+Term = Sequence[LocatorKey]  # Satisfied by any one of its keys.
+
+
+class Located(NamedTuple):
+    segment: int
+    ledgers: list[int]
+
+
+def transaction_key(tx_hash: bytes) -> LocatorKey:
+    return LocatorKey(TRANSACTIONS, hash_bytes(tx_hash))
+
+
+def topic_key(contract: str, place: int, json_text: str) -> LocatorKey:
+    """The contract is part of the hash, since a topic such as `transfer` is in every ledger of many contracts."""
+    return LocatorKey(TOPICS, hash_bytes(json_text.encode(), hash_bytes(contract.encode()) ^ place))
+
+
+def column_key(table: str, column: str, value: str, contract: str | None) -> LocatorKey:
+    return LocatorKey(f"{table}.{column}", hash_bytes(value.encode()), contract)
+
+
+def locate(connection: Connection, terms: Sequence[Term], span: Span, segment_ledgers: int) -> Iterator[Located]:
+    """The ledgers of `span` that may satisfy all the terms, newest first, for each segment that was looked at."""
+    lowest, segment = span.first - span.first % segment_ledgers, span.last
+    found: dict[LocatorKey, tuple[int, set[int]]] = {}
+
+    def newest(key: LocatorKey) -> int:
+        if key not in found or found[key][0] > segment:
+            found[key] = _newest(connection, key, lowest, segment) or (-1, set())
+        return found[key][0]
+
+    while segment >= lowest:
+        # Each term moves the search back to its own newest segment, until all stand on the same one.
+        agreed = []
+        for term in terms:
+            segment = max(map(newest, term))
+            if segment < lowest:
+                return
+            agreed.append(segment)
+        if agreed[0] != segment:
+            yield Located(agreed[0], [])
+            continue
+        matches = (set().union(*(found[key][1] for key in term if found[key][0] == segment)) for term in terms)
+        inside = (ledger for ledger in set.intersection(*matches) if span.first <= ledger <= span.last)
+        yield Located(segment, sorted(inside, reverse=True))
+        segment -= 1
+
+
+def locate_any(
+    connection: Connection, alternatives: Sequence[Sequence[Term]], span: Span, segment_ledgers: int
+) -> Iterator[Located]:
+    """`locate`, for the ledgers that may satisfy all the terms of any one alternative."""
+    searches = (locate(connection, terms, span, segment_ledgers) for terms in alternatives)
+    if len(alternatives) == 1:  # Merging would read a segment ahead.
+        yield from next(searches)
+    for segment, found in groupby(heapq.merge(*searches, reverse=True), attrgetter("segment")):
+        yield Located(segment, sorted(set().union(*(own.ledgers for own in found)), reverse=True))
+
+
+def ledgers_in_segment(
+    connection: Connection, keys: Collection[LocatorKey], segment: int
+) -> dict[LocatorKey, set[int]]:
+    """For many keys of one lookup at once."""
+    if not keys:
+        return {}
+    prefixes = prefixes_of(keys)
+    rows = connection.execute(
+        """select entries from (select bucket, array_agg(fingerprint) as wanted
+                                from unnest(%b::int4[], %b::int4[]) as key (bucket, fingerprint) group by 1) as keys
+           join lumen.locators using (bucket) where lookup = %s and segment = %s and fingerprints && wanted""",
+        [
+            (prefixes >> FINGERPRINT_BITS).tolist(),
+            (prefixes & (1 << FINGERPRINT_BITS) - 1).tolist(),
+            next(iter(keys)).lookup,
+            segment,
+        ],
+        binary=True,
+    )
+    entries = np.frombuffer(b"".join(held for (held,) in rows), "<i8")
+    return ledgers_by_key(entries[np.isin(entries >> KEY_SHIFT, prefixes)], keys, segment)
+
+
+def prefixes_of(keys: Collection[LocatorKey]) -> npt.NDArray[np.int64]:
+    """The bits that each key's entries start with."""
+    return np.array([key.hash >> HASH_BITS - KEY_BITS for key in keys], np.int64)
+
+
+def ledgers_by_key(
+    entries: npt.NDArray[np.int64], keys: Collection[LocatorKey], segment: int
+) -> dict[LocatorKey, set[int]]:
+    found = defaultdict(set)
+    for entry in entries.tolist():
+        found[entry >> KEY_SHIFT].add(segment + (entry & (1 << OFFSET_BITS) - 1))
+    return {key: found[key.hash >> HASH_BITS - KEY_BITS] for key in keys}
+
+
+def oldest_segment(connection: Connection, key: LocatorKey, lowest: int, highest: int) -> int | None:
+    query = f"select segment from lumen.locators where {_HOLDS_KEY} order by segment limit 1"
+    return scalar(connection, query, _parameters(key, lowest, highest))  # type: ignore[no-any-return]
+
+
+def _parameters(key: LocatorKey, lowest: int, highest: int) -> list[object]:
+    prefix = key.hash >> HASH_BITS - KEY_BITS
+    return [key.lookup, prefix >> FINGERPRINT_BITS, lowest, highest, prefix & (1 << FINGERPRINT_BITS) - 1]
+
+
+def delete(connection: Connection, lookup: str, segment: int) -> None:
+    connection.execute(f"delete from lumen.locators where {WHOLE_SEGMENT}", [lookup, segment, *BUCKETS])
+    if lookup == TOPICS:
+        delete_checksum(connection, segment)
+
+
+def checksum_of(entries: npt.NDArray[np.int64]) -> int:
+    """A rebuild reads only the events that the locators of topics name, so it must be able to tell damaged ones."""
+    return int(entries.view(np.uint64).sum())
+
+
+def read_checksum(connection: Connection, segment: int) -> int | None:
+    total = scalar(connection, "select total from lumen.locator_checksums where segment = %s", [segment])
+    return None if total is None else int(total) % CHECKSUM_MODULUS
+
+
+def add_to_checksum(connection: Connection, segment: int, amount: int) -> None:
+    connection.execute(
+        """insert into lumen.locator_checksums as held values (%s, %s::numeric)
+           on conflict (segment) do update set total = held.total + excluded.total""",
+        [segment, amount],
+    )
+
+
+def delete_checksum(connection: Connection, segment: int) -> None:
+    connection.execute("delete from lumen.locator_checksums where segment = %s", [segment])
+
+
+def compact(connection: Connection, lookup: str, segment: int) -> None:
+    """Merges the rows that many small writes left in each bucket, in short transactions."""
+    for buckets in BUCKETS.split(128):
+        connection.execute(
+            f"""with pieces as (delete from lumen.locators where {WHOLE_SEGMENT} returning *)
+                insert into lumen.locators select lookup, bucket, segment, array_agg, string_agg from
+                (select lookup, bucket, segment, array_agg(distinct fingerprint)
+                 from pieces, unnest(fingerprints) as fingerprint group by 1, 2, 3) as keys
+                join (select bucket, string_agg(entries, '') from pieces group by 1) as entries using (bucket)""",
+            [lookup, segment, *buckets],
+        )
+
+
+def lookups_of(spec: TableSpec) -> list[str]:
+    return [TOPICS, TRANSACTIONS] if spec == EVENTS else [f"{spec.name}.{name}" for name in spec.located_columns]
+
+
+def unlocated(connection: Connection, spec: TableSpec, terms: Iterable[Term], segment_ledgers: int) -> Ranges:
+    """The ledgers whose rows are from before a plugin indexed one of the terms' columns, and so have no entries."""
+    query = "select exists (select from lumen.coverage where table_name = %s and version <> %s)"
+    if spec == EVENTS or not scalar(connection, query, [spec.name, spec.code_version]):
+        return Ranges()
+    columns = {key.lookup.partition(".")[2] for term in terms for key in term}
+    firsts = map(segments.first_ledger, segments.without_indexes(connection, spec, columns))
+    return Ranges((first, first + segment_ledgers - 1) for first in firsts)
+
+
+def _newest(connection: Connection, key: LocatorKey, lowest: int, highest: int) -> tuple[int, set[int]] | None:
+    prefix = key.hash >> HASH_BITS - KEY_BITS
+    row = connection.execute(
+        f"""select segment, string_agg(entries, '') from lumen.locators where {_HOLDS_KEY}
+            group by segment order by segment desc limit 1""",
+        _parameters(key, lowest, highest),
+        binary=True,
+    ).fetchone()
+    if row is None:
+        return None
+    entries = np.frombuffer(row[1], "<i8")
+    if key.contract is None:
+        entries = entries[entries >> KEY_SHIFT == prefix]
+    else:
+        tag = hash_bytes(key.contract.encode()) >> HASH_BITS - TAG_BITS
+        entries = entries[entries >> OFFSET_BITS == prefix << TAG_BITS | tag]
+    return row[0], set(((entries & (1 << OFFSET_BITS) - 1) + row[0]).tolist())

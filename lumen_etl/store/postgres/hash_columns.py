@@ -1,0 +1,29 @@
+"""`hashing.hash_bytes` for whole columns."""
+
+import numpy as np
+
+from lumen_etl.native.jit import Ints, helper, kernel
+from lumen_etl.native.memory import get_i64, get_u8
+from lumen_etl.native.slices import Slices
+from lumen_etl.store.postgres import hashing
+
+_mix = helper(hashing.mix)
+
+
+def hash_slices(values: Slices, seeds: Ints | int = 0) -> Ints:
+    states = np.full(len(values), seeds, np.int64)
+    _hash_rows(values.addresses, values.sizes, states)
+    return states
+
+
+@kernel
+def _hash_rows(addresses: Ints, sizes: Ints, states: Ints) -> None:
+    for row in range(len(sizes)):
+        at, end, state, tail = addresses[row], addresses[row] + sizes[row], states[row], 0
+        while at + 8 <= end:
+            state = _mix(state, get_i64(at))
+            at += 8
+        while at < end:
+            tail = tail << 8 | get_u8(at)
+            at += 1
+        states[row] = _mix(_mix(state, tail), sizes[row])

@@ -1,0 +1,193 @@
+"""Polars columns to and from PostgreSQL's binary format."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+
+import numpy as np
+import polars as pl
+from psycopg import Copy, sql
+
+from lumen_etl.native.jit import Buffer, Ints, kernel
+from lumen_etl.native.memory import get_u8, move, put16, put32, put64
+from lumen_etl.native.slices import NULL, Slices, address_of, flattened, grouped, new_buffer, scratch
+from lumen_etl.store.postgres.database import Connection
+from lumen_etl.store.postgres.hash_columns import hash_slices
+from lumen_etl.store.schema.ddl import names
+from lumen_etl.store.schema.tables import Column, ColumnKind
+
+TIMESTAMP = pl.Datetime("us", "UTC")
+INT4_OID, BYTEA_OID = 23, 17
+
+_SIGNATURE = b"PGCOPY\n\xff\r\n\0" + bytes(8)
+_TRAILER = b"\xff\xff"
+_EPOCH_MICROSECONDS = 946_684_800_000_000  # PostgreSQL counts from 2000.
+_ARRAY_HEADER = 20
+_DIGEST_FIELD = 12
+_ROWS_PER_CHECK = 10_000
+_FIXED = {
+    ColumnKind.LEDGER: ">i4",
+    ColumnKind.INTEGER: ">i8",
+    ColumnKind.TIMESTAMP: ">i8",
+    ColumnKind.FLOAT: ">f8",
+    ColumnKind.BOOLEAN: "?",
+}
+_MINUS, _ZERO = b"-0"
+
+
+def encode_rows(frame: pl.DataFrame, columns: Sequence[Column]) -> tuple[Buffer, Ints]:
+    """COPY rows of the columns, each followed by its digest, and the digests."""
+    fields = [_encode(frame[column.name], column.kind) for column in columns]
+    rows, data = join_fields([*fields, Slices.of_fixed(scratch(len(frame)))])
+    digests = _digests(rows)
+    _put_last_words(rows.addresses + rows.sizes, digests)
+    return data, digests
+
+
+def _digests(rows: Slices) -> Ints:
+    return hash_slices(Slices(rows.addresses, rows.sizes - _DIGEST_FIELD, rows.owner))
+
+
+def altered_rows(connection: Connection, query: sql.Composed) -> Iterator[bytes]:
+    """The rows that no longer hash to their last column. For types that PostgreSQL gives back as they were sent."""
+    with connection.cursor().copy(sql.SQL("copy ({}) to stdout (format binary)").format(query)) as copy:
+        messages = (bytes(message).removeprefix(_SIGNATURE) for message in copy)
+        rows = (message for message in messages if len(message) > len(_TRAILER))
+        while some := list(islice(rows, _ROWS_PER_CHECK)):
+            series = pl.Series(some)
+            held = series.bin.tail(8).bin.reinterpret(dtype=pl.Int64, endianness="big")
+            yield from series.filter(held != pl.Series(_digests(Slices.of(series))))
+
+
+def join_fields(fields: Sequence[Slices]) -> tuple[Slices, Buffer]:
+    """COPY rows of already encoded fields: each row, and all of them together."""
+    addresses, sizes = np.stack([f.addresses for f in fields]), np.stack([f.sizes for f in fields])
+    row_sizes = np.maximum(sizes, 0).sum(axis=0) + 2 + 4 * len(fields)
+    data = new_buffer(int(row_sizes.sum()))
+    _join(addresses, sizes, address_of(data))
+    return Slices(address_of(data) + np.cumsum(row_sizes) - row_sizes, row_sizes, data), data
+
+
+def encode_arrays(items: Slices, counts: Ints, item_oid: int) -> Slices:
+    """Row i is an array of the next `counts[i]` items."""
+    out, target = Slices.allocate(len(counts), _ARRAY_HEADER * len(counts) + 4 * len(items) + items.total_size)
+    _put_arrays(items.addresses, items.sizes, counts, item_oid, target, out.addresses, out.sizes)
+    return out
+
+
+@contextmanager
+def copying(
+    connection: Connection, table: sql.Identifier, columns: Iterable[str], *, freeze: bool = False
+) -> Iterator[Copy]:
+    """Takes encoded rows. `freeze` needs a table made in this transaction, and saves a later vacuum."""
+    statement = sql.SQL("copy {} ({}) from stdin (format binary, freeze {})").format(table, names(columns), freeze)
+    with connection.cursor().copy(statement) as copy:
+        copy.write(_SIGNATURE)
+        yield copy
+        copy.write(_TRAILER)
+
+
+def read_frame(connection: Connection, columns: Sequence[Column], rows: sql.Composable) -> pl.DataFrame:
+    """The query `rows` as a frame. The server packs each column into one value, so no row passes through Python."""
+    packed = []
+    for column in columns:
+        template = "array_send(array_agg({0}))"
+        if column.kind == ColumnKind.BYTES_LIST:
+            items = f"string_agg(substr(array_send({{0}}), {_ARRAY_HEADER + 1}), '')"
+            template = f"array_send(array_agg(cardinality({{0}}))), {items}"
+        packed.append(sql.SQL(template).format(sql.Identifier(column.name)))
+    query = sql.SQL("select count(*), {} from ({}) as selected").format(sql.SQL(", ").join(packed), rows)
+    count, *values = connection.execute(query, binary=True).fetchall()[0]
+    remaining = iter(values)
+    series = {}
+    for column in columns:
+        fields = _split(next(remaining), _ARRAY_HEADER, count)
+        if column.kind == ColumnKind.BYTES_LIST:
+            counts = _decode(fields, ColumnKind.LEDGER).to_numpy().astype(np.int64)
+            series[column.name] = grouped(_split(next(remaining), 0, int(counts.sum())).binary(), counts)
+        else:
+            series[column.name] = _decode(fields, column.kind)
+    return pl.DataFrame(series)
+
+
+def _split(packed: bytes | None, offset: int, count: int) -> Slices:
+    data = np.frombuffer(packed or b"", np.uint8)
+    return Slices(np.array([address_of(data) + offset]), np.array([len(data)]), data).fields(np.array([count]))
+
+
+def _decode(fields: Slices, kind: ColumnKind) -> pl.Series:
+    """Amounts, floats and JSON are to be selected as text."""
+    if kind in (ColumnKind.BYTES, ColumnKind.HASH):
+        return fields.binary()
+    if kind in (ColumnKind.TEXT, ColumnKind.ADDRESS):
+        return fields.text()
+    dtype = {ColumnKind.LEDGER: pl.Int32, ColumnKind.BOOLEAN: pl.UInt8}.get(kind, pl.Int64)
+    numbers = fields.binary().bin.reinterpret(dtype=dtype, endianness="big")
+    if kind == ColumnKind.TIMESTAMP:
+        return (numbers + _EPOCH_MICROSECONDS).cast(TIMESTAMP)
+    return numbers.cast(pl.Boolean) if kind == ColumnKind.BOOLEAN else numbers
+
+
+def _encode(series: pl.Series, kind: ColumnKind) -> Slices:
+    if kind in _FIXED:
+        numbers = series.to_physical() - _EPOCH_MICROSECONDS if kind == ColumnKind.TIMESTAMP else series
+        return Slices.of_fixed(numbers.fill_null(strategy="zero").to_numpy().astype(_FIXED[kind])).nulled_like(series)
+    if kind == ColumnKind.BYTES_LIST:
+        items, counts = flattened(series)
+        return encode_arrays(Slices.of(items), counts, BYTEA_OID)
+    if kind == ColumnKind.AMOUNT:
+        digits = Slices.of(series.cast(pl.String))
+        out, target = Slices.allocate(len(digits), 10 * len(digits) + digits.total_size)
+        _put_numerics(digits.addresses, digits.sizes, target, out.addresses, out.sizes)
+        return out
+    return Slices.of("\x01" + series if kind == ColumnKind.JSON else series)  # jsonb is text after a version byte.
+
+
+@kernel
+def _join(addresses: Ints, sizes: Ints, out: int) -> None:
+    fields, rows = sizes.shape
+    for row in range(rows):
+        out = put16(out, fields)
+        for field in range(fields):
+            out = put32(out, sizes[field, row])
+            if sizes[field, row] > 0:
+                out = move(out, addresses[field, row], sizes[field, row])
+
+
+@kernel
+def _put_last_words(ends: Ints, words: Ints) -> None:
+    for row in range(len(ends)):
+        put64(ends[row] - 8, words[row])
+
+
+@kernel
+def _put_arrays(items: Ints, item_sizes: Ints, counts: Ints, oid: int, out: int, addresses: Ints, sizes: Ints) -> None:
+    item = 0
+    for row in range(len(counts)):
+        addresses[row] = out
+        out = put32(put32(put32(out, 1 if counts[row] else 0), 0), oid)  # Dimensions, no nulls, the item type.
+        if counts[row]:
+            out = put32(put32(out, counts[row]), 1)
+        for _ in range(counts[row]):
+            out = move(put32(out, item_sizes[item]), items[item], item_sizes[item])
+            item += 1
+        sizes[row] = out - addresses[row]
+
+
+@kernel
+def _put_numerics(texts: Ints, text_sizes: Ints, out: int, addresses: Ints, sizes: Ints) -> None:
+    """Decimal integers as numeric: digit count, weight, sign and scale, then digits in base 10,000."""
+    for row in range(len(sizes)):
+        addresses[row], sizes[row] = out, NULL
+        if text_sizes[row] <= 0:
+            continue
+        start, end = texts[row], texts[row] + text_sizes[row]
+        negative = 1 if get_u8(start) == _MINUS else 0
+        groups = (end - start - negative + 3) // 4
+        out = put16(put16(put16(put16(out, groups), groups - 1), negative * 0x4000), 0)
+        digit = 0
+        for at in range(start + negative, end):
+            digit = digit * 10 + get_u8(at) - _ZERO
+            if (end - at) % 4 == 1:
+                out, digit = put16(out, digit), 0
+        sizes[row] = out - addresses[row]

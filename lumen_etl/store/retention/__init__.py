@@ -1,0 +1,1 @@
+"""Drops old ledgers and returns their disk space."""

@@ -1,0 +1,194 @@
+"""Removes ledgers: the old ones for retention, or all of them to start over."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+
+from psycopg import Rollback, sql
+
+from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.store.coverage import progress, rewinds
+from lumen_etl.store.coverage.records import to_multirange
+from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.store.coverage.status import TableStatus
+from lumen_etl.store.locators import search as locators
+from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transaction, scalar
+from lumen_etl.store.retention import tombstones
+from lumen_etl.store.schema import segments
+from lumen_etl.store.schema.ddl import physical
+from lumen_etl.store.schema.declarations import declared_tables
+from lumen_etl.store.schema.key_lifecycle import KeyLifecycle
+from lumen_etl.store.schema.tables import CHANGES, EVENTS, RAW_TABLES, TableSpec
+from lumen_etl.store.schema.user_objects import dependents
+from lumen_etl.store.write import latest, summaries
+
+
+def prune(
+    connection: Connection,
+    floor: int,
+    segment_ledgers: int,
+    tables: Collection[str] = (),
+    as_of: int | None = None,
+    lifetimes: Mapping[str, KeyLifecycle] | None = None,
+) -> None:
+    """Drops the ledgers below `floor`, oldest first. Gaps stay wanted: those of the raw tables, and those of the
+    plugins' `tables`. Latest tables keep their rows, except for the deleted keys of those that have `lifetimes`.
+    It stops at rows that a rewind later than generation `as_of` has brought, since no subscription has had its
+    chance to take those.
+
+    Raises LockNotAvailable if a long query is reading a table; what was done by then stays done.
+    """
+    followers = latest.all_followers(declared_tables(connection).values())
+    swept = {spec: lifetime for spec in followers if (lifetime := (lifetimes or {}).get(spec.name))}
+    rows = connection.execute(
+        "select distinct segment from lumen.summaries where segment < %s and first_ledger < %s order by 1",
+        [floor, floor],
+    )
+    for (segment,) in rows.fetchall():
+        end = segment + segment_ledgers
+        with _locked_segment(connection, segment):
+            if as_of is not None and rewinds.any_below(connection, as_of, min(floor, end)):
+                return
+            # This commits separately, so that a drop which has to be tried again does not repeat it.
+            for spec, lifetime in swept.items():
+                tombstones.note_first_rows(connection, spec, lifetime, segment, floor)
+            _prune_segment(connection, segment, min(floor, end), tables, whole=end <= floor)
+    with connection.transaction():
+        lock_for_transaction(connection, Lock.PUBLISH)
+        # Rows that a backfill committed meanwhile must keep their coverage until the next round.
+        oldest = connection.execute("select min(first_ledger) from lumen.summaries where segment < %s", [floor])
+        _forget(connection, min(floor, oldest.fetchall()[0][0] or floor), tables)
+    for spec in swept:
+        while _drop_tombstones(connection, spec):
+            pass
+
+
+@contextmanager
+def _locked_segment(connection: Connection, segment: int) -> Iterator[None]:
+    connection.execute("select pg_advisory_lock(%s, %s)", [Lock.SEGMENT.value, segment])
+    try:
+        yield
+    finally:
+        if not connection.closed:
+            connection.execute("select pg_advisory_unlock(%s, %s)", [Lock.SEGMENT.value, segment])
+
+
+def _drop_tombstones(connection: Connection, spec: TableSpec) -> bool:
+    with connection.transaction():
+        latest.lock_rows(connection, spec)
+        return tombstones.drop_some(connection, spec)
+
+
+def _prune_segment(connection: Connection, segment: int, floor: int, tables: Collection[str], *, whole: bool) -> None:
+    with connection.transaction():
+        _spare_unmerged(connection, Span(segment, floor - 1))
+        doomed, losses = [], {}
+        for spec in declared_tables(connection).values():
+            for name in segments.attached(connection, spec.name, segment):
+                if whole:
+                    doomed.append(name)
+                    for lookup in locators.lookups_of(spec):
+                        locators.delete(connection, lookup, segment)
+                else:
+                    connection.execute(sql.SQL("delete from {} where ledger < {}").format(physical(name), floor))
+                everything = Scope(Span(segment, floor))
+                losses[spec.name] = summaries.recount(
+                    connection, spec.name, segment, everything, None if whole else name
+                )
+        # A user's view on a segment keeps it from being dropped, and must not keep its rows.
+        in_use = [name for name in doomed if dependents(connection, [name])]
+        lock_for_transaction(connection, Lock.PUBLISH)
+        _spare_unmerged(connection, Span(segment, floor - 1))  # A latest table may have been declared meanwhile.
+        lost = losses.get(EVENTS.name, {})
+        summaries.update_contracts(connection, lost)
+        connection.execute("update lumen.progress set events_stored = events_stored + %s", [sum(lost.values())])
+        _forget(connection, floor, tables, since=segment)
+        connection.execute(segments.BRIEF_LOCK_WAIT)
+        if unused := [physical(name) for name in doomed if name not in in_use]:
+            connection.execute(sql.SQL("drop table {}").format(sql.SQL(", ").join(unused)))
+        for name in in_use:
+            connection.execute(sql.SQL("truncate {}").format(physical(name)))
+
+
+def _spare_unmerged(connection: Connection, span: Span) -> None:
+    """Rolls the transaction back, leaving the span for a later round, if a latest table has yet to merge any of it."""
+    if latest.is_queued(connection, latest.all_followers(declared_tables(connection).values()), span):
+        raise Rollback
+
+
+def _forget(connection: Connection, floor: int, tables: Collection[str], since: int = 0) -> None:
+    if floor <= since:
+        return
+    gone, unfilled = to_multirange(span := Span(since, floor - 1)), _unfilled(connection, span, tables)
+    connection.execute(
+        """insert into lumen.pruned as held
+           select table_name, contract_id, range_agg(ledgers * %s) from lumen.coverage where ledgers && %s group by 1, 2
+           on conflict (table_name, contract_id) do update set ledgers = held.ledgers + excluded.ledgers""",
+        [gone, gone],
+    )
+    for name in (sql.Identifier("lumen", table) for table in ("coverage", "wanted", "skipped")):
+        connection.execute(
+            sql.SQL("update {} set ledgers = ledgers - %s where ledgers && %s").format(name), [gone, gone]
+        )
+        connection.execute(sql.SQL("delete from {} where isempty(ledgers)").format(name))
+    connection.cursor().executemany(
+        """insert into lumen.wanted as asked values (%s, %s, %s)
+           on conflict (table_name, contract_id) do update set ledgers = asked.ledgers + excluded.ledgers""",
+        [(raw, contract, to_multirange(*ledgers)) for (raw, contract), ledgers in unfilled.items() if ledgers],
+    )
+    connection.execute("delete from lumen.ledgers where sequence >= %s and sequence < %s", [since, floor])
+    connection.execute(
+        "update lumen.progress set retention_floor = greatest(retention_floor, %s), prunings = prunings + 1", [floor]
+    )
+    progress.record_change(connection)
+
+
+def _unfilled(connection: Connection, span: Span, tables: Collection[str]) -> dict[tuple[str, str], Ranges]:
+    """By raw table and contract, the wanted ledgers that some table has never had, and so must be read again.
+
+    A plugin's table is not owed the ledgers from before it was first built, and stale rows have done their work.
+    """
+    unfilled: dict[tuple[str, str], Ranges] = defaultdict(Ranges)
+    plugins = [spec for name, spec in declared_tables(connection).items() if name in tables and spec not in RAW_TABLES]
+    for spec in (EVENTS, CHANGES, *plugins):
+        standing, owed = TableStatus.read(connection, spec, span), Ranges([span])
+        if spec in plugins and standing.gaps:
+            query = """select min(lower(ledgers)) from (select table_name, ledgers from lumen.coverage union all
+                       select table_name, ledgers from lumen.pruned) as built where table_name = %s"""
+            owed &= Ranges([(scalar(connection, query, [spec.name]) or span.last + 1, span.last)])
+        for contract, gaps in standing.gaps_by_contract.items():
+            for raw in {EVENTS.name, spec.raw_table}:
+                unfilled[raw, contract] |= owed & gaps - standing.coverage.held(contract)
+    return unfilled
+
+
+def erase(connection: Connection) -> None:
+    """Empties every table, and announces a rewind of each to the start. Safe to run again after a crash."""
+    declared = declared_tables(connection).values()
+    with connection.transaction():
+        lock_for_transaction(connection, Lock.PUBLISH)
+        connection.execute(
+            """truncate lumen.coverage, lumen.wanted, lumen.skipped, lumen.pruned, lumen.summaries, lumen.contracts,
+               lumen.locators, lumen.sightings, lumen.versions, lumen.instances, lumen.unsorted_changes,
+               lumen.locator_checksums, lumen.unmerged, lumen.tombstone_sweeps, lumen.first_rows"""
+        )
+        for spec in declared:
+            rewinds.record(connection, rewinds.Rewind(spec.name))
+        connection.execute("update lumen.progress set followed_from = null, retention_floor = 0")
+        progress.record_change(connection)
+    for spec in declared:
+        if spec.latest_of:
+            connection.execute(sql.SQL("truncate {}").format(physical(spec.name)))
+        _drop_segments(connection, spec)
+    # Last, because until the old hashes go, no writer can add the new chain to what is left of the old.
+    with connection.transaction():
+        connection.execute("truncate lumen.ledgers")
+        connection.execute(
+            """update lumen.progress set last_ledger = null, chain_tip = null, advanced_at = null, follower_next = null,
+               events_stored = 0"""
+        )
+
+
+def _drop_segments(connection: Connection, spec: TableSpec) -> None:
+    for name in segments.attached(connection, spec.name):  # One at a time, to stay within the lock table.
+        connection.execute(sql.SQL("drop table {}").format(physical(name)))

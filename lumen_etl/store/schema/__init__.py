@@ -1,0 +1,1 @@
+"""Describes tables, and creates, alters and drops them and their views."""

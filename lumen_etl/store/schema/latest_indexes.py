@@ -1,0 +1,67 @@
+"""Makes the indexes of latest tables match their declarations, while the tables are read and written.
+
+CREATE INDEX CONCURRENTLY waits for every older snapshot in the database, which a `pg_dump` keeps for hours. So this
+must never run on the follower's own thread.
+"""
+
+import logging
+import secrets
+from collections.abc import Iterator
+
+from psycopg import errors, sql
+
+from lumen_etl.errors import PluginError
+from lumen_etl.store.postgres.database import Connection, Lock, scalar
+from lumen_etl.store.schema.alterations import latest_index_columns
+from lumen_etl.store.schema.ddl import names, own_indexes, physical
+from lumen_etl.store.schema.declarations import declared_tables
+from lumen_etl.store.schema.tables import TableSpec
+
+_log = logging.getLogger(__name__)
+
+
+def has_work(connection: Connection) -> bool:
+    return any(_statements(connection))
+
+
+def build(connection: Connection) -> dict[str, PluginError]:
+    """Creates the missing indexes, and drops those that are no longer declared or that a crash left invalid.
+
+    It leaves the work to another session that is at it already. Returns an error for each append table that has a
+    value too large for an index of its latest table.
+    """
+    take_lock = "select pg_try_advisory_lock(%s, 0)"
+    if not (has_work(connection) and scalar(connection, take_lock, [Lock.INDEX_BUILD.value])):
+        return {}
+    failures: dict[str, PluginError] = {}
+    try:
+        connection.execute("set statement_timeout = 0; set lock_timeout = 0")
+        while work := [(s, statement) for s, statement in _statements(connection) if s.latest_of not in failures]:
+            spec, statement = work[0]
+            _log.info("Updating the indexes of %s. This waits for transactions that are already open", spec.name)
+            try:
+                connection.execute(statement)
+            except errors.ProgramLimitExceeded as error:
+                reason = f"PostgreSQL cannot build an index of {spec.name}: {error.diag.message_primary}"
+                failures[spec.latest_of or spec.name] = PluginError(reason)
+    finally:
+        if not connection.closed:
+            connection.execute("select pg_advisory_unlock(%s, 0)", [Lock.INDEX_BUILD.value])
+    return failures
+
+
+def _statements(connection: Connection) -> Iterator[tuple[TableSpec, sql.Composed]]:
+    """A valid index is dropped last, since it may serve queries until its replacement is there."""
+    for spec in declared_tables(connection).values():
+        if not spec.latest_of or spec.is_dropped:
+            continue
+        wanted, present = latest_index_columns(spec), own_indexes(connection, spec.name)
+        valid = [index.columns for index in present if index.is_valid]
+        drop = sql.SQL("drop index concurrently if exists {}")
+        yield from ((spec, drop.format(physical(index.name))) for index in present if not index.is_valid)
+        for columns in wanted[1:]:
+            if columns not in valid:
+                name = sql.Identifier(f"{spec.name}${secrets.token_hex(3)}")
+                create = sql.SQL("create index concurrently {} on {} ({})")
+                yield spec, create.format(name, physical(spec.name), names(columns))
+        yield from ((spec, drop.format(physical(index.name))) for index in present if index.columns not in wanted)

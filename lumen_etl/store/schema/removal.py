@@ -1,0 +1,60 @@
+"""Removes a plugin's tables while other tables are read and written."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from psycopg import errors, sql
+
+from lumen_etl.errors import ConfigError
+from lumen_etl.store.coverage import progress, rewinds
+from lumen_etl.store.locators import search
+from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transaction
+from lumen_etl.store.postgres.table_locks import change_when_free
+from lumen_etl.store.schema import segments
+from lumen_etl.store.schema.ddl import physical
+from lumen_etl.store.schema.declarations import store_declaration
+from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.schema.user_objects import dependents
+from lumen_etl.store.schema.views import view_name
+
+
+def drop_tables(connection: Connection, specs: Sequence[TableSpec]) -> None:
+    """Removes the tables and all record of them, once no query is reading them. Safe to run again after a crash."""
+    names = [spec.name for spec in specs]
+    relations = segments.with_segments(connection, names)
+    if in_the_way := dependents(connection, relations):
+        raise ConfigError(f"{names[-1]} is still used by {', '.join(in_the_way)}; drop that first")
+    try:
+        change_when_free(connection, names[-1], relations, partial(_retire, connection, specs))
+        for spec in specs:
+            # One at a time, to stay within the lock table.
+            for name in segments.attached(connection, spec.name):
+                statement = sql.SQL("drop table if exists {}").format(physical(name))
+                change_when_free(connection, spec.name, [spec.name, name], partial(connection.execute, statement))
+            change_when_free(connection, spec.name, [spec.name], partial(_forget, connection, spec))
+    except errors.DependentObjectsStillExist as error:
+        raise ConfigError(f"{names[-1]} is still in use: {error.diag.message_detail}") from None
+
+
+def _retire(connection: Connection, specs: Sequence[TableSpec]) -> None:
+    """After this commits, no writer adds to the tables and no reader is told of them."""
+    for spec in specs:
+        if spec.public:
+            connection.execute(sql.SQL("drop view if exists {}").format(view_name(connection, spec.name)))
+    lock_for_transaction(connection, Lock.PUBLISH)
+    for spec in specs:
+        for table in ("coverage", "skipped", "pruned", "unmerged"):
+            statement = sql.SQL("delete from {} where table_name = %s").format(sql.Identifier("lumen", table))
+            connection.execute(statement, [spec.name])
+        rewinds.record(connection, rewinds.Rewind(spec.name))
+        store_declaration(connection, replace(spec, public=False, is_dropped=True))
+
+
+def _forget(connection: Connection, spec: TableSpec) -> None:
+    # These can be many, so they go before the table is locked.
+    connection.execute("delete from lumen.summaries where table_name = %s", [spec.name])
+    connection.execute("delete from lumen.locators where lookup = any(%s)", [search.lookups_of(spec)])
+    connection.execute(sql.SQL("drop table if exists {}").format(physical(spec.name)))
+    connection.execute("delete from lumen.tables where name = %s", [spec.name])
+    progress.record_change(connection)

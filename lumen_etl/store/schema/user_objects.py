@@ -1,0 +1,59 @@
+"""Finds the views, indexes and other objects that users have built on our tables."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from lumen_etl.store.postgres.database import Connection
+from lumen_etl.store.schema.views import view_schema
+
+# A view depends on a table through its rule, so the rule stands for the view. Our own indexes are named `table$...`,
+# and a segment's part of a partitioned index is not worth naming beside the index itself.
+_DEPENDENTS = """
+with ours as (select pg_class.oid, relname, relkind from pg_class join pg_namespace on pg_namespace.oid = relnamespace
+              where relname = any(%(relations)s::name[])
+                and (nspname = 'lumen_rows' or nspname = %(views)s and relkind = 'v'))
+select distinct object.type || ' ' || object.identity
+from pg_depend join ours on (refclassid, refobjid) = ('pg_class'::regclass, ours.oid)
+left join pg_attribute on (attrelid, attnum) = (refobjid, refobjsubid)
+left join pg_rewrite on (classid, objid) = ('pg_rewrite'::regclass, pg_rewrite.oid)
+left join pg_class as index on (classid, objid) = ('pg_class'::regclass, index.oid),
+pg_identify_object(case when ev_class is null then classid else 'pg_class'::regclass end,
+                   coalesce(ev_class, objid), 0) as object
+where case when %(columns)s::name[] is null then deptype = 'n' and classid <> 'pg_constraint'::regclass
+           else attname = any(%(columns)s::name[]) end
+  and (ev_class is null or ev_class not in (select oid from ours))
+  and (index.oid is null or not (index.relispartition or starts_with(index.relname, ours.relname || '$')))
+order by 1"""
+
+
+def dependents(connection: Connection, relations: Collection[str], columns: Collection[str] | None = None) -> list[str]:
+    """Names what would be lost with these columns of some tables, segments and views.
+
+    Without `columns`, it names what keeps the relations themselves from being dropped.
+    """
+    parameters = {"relations": list(relations), "views": view_schema(connection)}
+    rows = connection.execute(_DEPENDENTS, parameters | {"columns": None if columns is None else list(columns)})
+    return [name for (name,) in rows]
+
+
+class UserIndex(NamedTuple):
+    name: str
+    is_partitioned: bool
+    is_unique: bool
+    definition: str
+    """Its CREATE INDEX statement, from USING onwards."""
+
+
+def user_indexes(connection: Connection, table: str, segment: str | None) -> list[UserIndex]:
+    """The indexes that users have put on a partitioned table, or directly on one of its segments."""
+    rows = connection.execute(
+        r"""select index.relname::text, index.relkind = 'I', indisunique,
+                   substring(pg_get_indexdef(indexrelid) from ' ON (?:ONLY )?\S+ (USING .*)$')
+            from pg_index join pg_class as index on index.oid = indexrelid join pg_class as own on own.oid = indrelid
+            where own.relname in (%s::name, %s::name) and own.relnamespace = 'lumen_rows'::regnamespace
+              and not index.relispartition and not starts_with(index.relname, own.relname || '$')
+              and (indisvalid or index.relkind = 'I')
+              and not exists (select from pg_constraint where conindid = indexrelid)""",
+        [table, segment],
+    )
+    return [UserIndex(*row) for row in rows]

@@ -1,0 +1,156 @@
+"""Creates each table's view, and changes it in place so that users' views and grants on it survive."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from psycopg import errors, sql
+
+from lumen_etl.chain.positions import INDEX_BITS, LAST_INDEX
+from lumen_etl.store.interfaces.instance_rows import readable_rows
+from lumen_etl.store.postgres.database import Connection, scalar
+from lumen_etl.store.schema.ddl import column_value
+from lumen_etl.store.schema.tables import ORIGIN, Column, ColumnKind, TableSpec
+from lumen_etl.store.schema.views import view_name
+
+_ROW_ID = sql.SQL(
+    f"lpad(((ledger::int8 << 32) | (position >> {INDEX_BITS}))::text, 19, '0')"
+    f" || '-' || lpad((position & {LAST_INDEX})::text, 10, '0')"
+)
+_PLACEHOLDER = "removed$"
+
+# Each column, with a null of its type and collation.
+_COLUMNS = """
+select attname::text, concat('null::', format_type(atttypid, atttypmod),
+                             ' collate ' || nullif(attcollation, 0)::regcollation::text)
+from pg_attribute where attrelid = to_regclass(%s) and attnum > 0 order by attnum"""
+
+_PRIVILEGES = """
+select attname::text, privilege_type, case grantee when 0 then 'public' else grantee::regrole::text end, is_grantable
+from (select null::name as attname, coalesce(relacl, acldefault('r', relowner)) as acl from pg_class
+      where oid = %(view)s::regclass
+      union all select attname, attacl from pg_attribute where attrelid = %(view)s::regclass) as lists,
+     aclexplode(acl)"""
+
+
+def shown_columns(spec: TableSpec) -> list[Column]:
+    """The columns of a table's view. In a view that has gained columns, those come last."""
+    position, closed_at, ledger, contract, tx_hash = ORIGIN
+    row_id = Column(
+        spec.id_column, ColumnKind.TEXT, "Sorts in chain order. An event's id is the one Stellar RPC gives it."
+    )
+    created_at = Column("created_at", ColumnKind.TIMESTAMP, "When the row was stored.")
+    return [row_id, contract, ledger, closed_at, tx_hash, *spec.own_columns, position, created_at]
+
+
+def create_view(connection: Connection, spec: TableSpec) -> None:
+    _define(connection, spec, _expressions(spec), "create")
+
+
+def describe_view(connection: Connection, spec: TableSpec) -> None:
+    connection.execute(sql.SQL("comment on view {} is {}").format(view_name(connection, spec.name), spec.description))
+    for column in shown_columns(spec):
+        name = view_name(connection, spec.name, column.name)
+        connection.execute(sql.SQL("comment on column {} is {}").format(name, column.description))
+
+
+@contextmanager
+def changing_view(connection: Connection, spec: TableSpec, old: TableSpec, removed: Collection[str]) -> Iterator[None]:
+    """Takes the view from `old` to `spec`, around a block that alters the table.
+
+    PostgreSQL can add a column to a view, but removes one only by dropping the view. Where a user's view prevents
+    that, the column stays as a null named `removed$N`, until a later change finds the view free.
+    """
+    view = view_name(connection, spec.name)
+    exists = old.public and bool(_columns(connection, view))
+    if exists:
+        # This also locks the view before its table, which is the order in which readers lock them.
+        for number, name in enumerate(_columns(connection, view), 1):
+            if name in removed:
+                renamed = map(sql.Identifier, (name, f"{_PLACEHOLDER}{number}"))
+                connection.execute(sql.SQL("alter view {} rename {} to {}").format(view, *renamed))
+        remaining = replace(
+            old,
+            columns=tuple(column for column in old.columns if column.name not in removed),
+            lookups=tuple(lookup for lookup in old.lookups if lookup.name not in removed),
+        )
+        _replace(connection, remaining, {n: value for n, value in _expressions(remaining).items() if n not in removed})
+    yield
+    if exists and not spec.public:
+        connection.execute(sql.SQL("drop view {}").format(view))
+    elif exists:
+        has_placeholders = any(name.startswith(_PLACEHOLDER) for name in _columns(connection, view))
+        if not (has_placeholders and _recreate(connection, spec)):
+            _replace(connection, spec, _expressions(spec))
+    elif spec.public:
+        create_view(connection, spec)
+
+
+def _columns(connection: Connection, view: sql.Identifier) -> dict[str, sql.Composable]:
+    return {name: sql.SQL(null) for name, null in connection.execute(_COLUMNS, [view.as_string()])}
+
+
+def _expressions(spec: TableSpec) -> dict[str, sql.Composable]:
+    templates = {ColumnKind.HASH: "encode({}, 'hex')", ColumnKind.DECODED: "{}::jsonb"}
+    values: dict[str, sql.Composable] = {
+        column.name: sql.SQL(templates.get(column.kind, "{}")).format(column_value(spec, column.name))
+        for column in shown_columns(spec)
+    }
+    return values | {spec.id_column: sql.SQL('({}) collate "C"').format(_ROW_ID)}
+
+
+def _options(connection: Connection, view: sql.Identifier) -> str:
+    """The WITH clause for options such as `security_invoker`, which replacing a view would otherwise reset."""
+    query = "select ' with (' || array_to_string(reloptions, ', ') || ')' from pg_class where oid = %s::regclass"
+    return scalar(connection, query, [view.as_string()]) or ""
+
+
+def _define(
+    connection: Connection, spec: TableSpec, values: dict[str, sql.Composable], verb: str, options: str = ""
+) -> None:
+    columns = sql.SQL(", ").join(sql.SQL("{} as {}").format(value, sql.Identifier(n)) for n, value in values.items())
+    connection.execute(
+        sql.SQL("{} view {}{} as select {} from {} as {}").format(
+            sql.SQL(verb),
+            view_name(connection, spec.name),
+            sql.SQL(options),
+            columns,
+            readable_rows(spec),
+            sql.Identifier(spec.name),
+        )
+    )
+
+
+def _replace(connection: Connection, spec: TableSpec, values: dict[str, sql.Composable]) -> None:
+    """The view's present columns keep their places, and are null unless `values` has them."""
+    view = view_name(connection, spec.name)
+    _define(connection, spec, _columns(connection, view) | values, "create or replace", _options(connection, view))
+
+
+def _recreate(connection: Connection, spec: TableSpec) -> bool:
+    """Makes the view anew with the same owner, options and privileges. Returns False if something depends on it."""
+    view, values = view_name(connection, spec.name), _expressions(spec)
+    named = {"view": view.as_string()}
+    privileges, options = connection.execute(_PRIVILEGES, named).fetchall(), _options(connection, view)
+    owner = scalar(connection, "select relowner::regrole::text from pg_class where oid = %(view)s::regclass", named)
+    try:
+        with connection.transaction():
+            connection.execute(sql.SQL("drop view {}").format(view))
+    except errors.DependentObjectsStillExist:
+        return False
+    _define(connection, spec, values, "create", options)
+    connection.execute(sql.SQL("alter view {} owner to {}").format(view, sql.SQL(owner)))
+    # Default privileges may have granted something that the user had revoked from the old view.
+    for role in {role for _, _, role, _ in connection.execute(_PRIVILEGES, named)}:
+        connection.execute(sql.SQL("revoke all on {} from {}").format(view, sql.SQL(role)))
+    for column, privilege, role, is_grantable in privileges:
+        if column is None or column in values:
+            connection.execute(
+                sql.SQL("grant {} {} on {} to {}" + " with grant option" * is_grantable).format(
+                    sql.SQL(privilege),
+                    sql.SQL("({})").format(sql.Identifier(column)) if column else sql.SQL(""),
+                    view,
+                    sql.SQL(role),
+                )
+            )
+    return True

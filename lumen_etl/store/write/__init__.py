@@ -1,0 +1,1 @@
+"""Writes rows to append tables and latest tables, together with their coverage."""

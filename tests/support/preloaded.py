@@ -1,0 +1,39 @@
+"""What `forks` starts commands from: a process that has made their slow imports."""
+
+import atexit
+import gc
+import os
+import sys
+
+import lumen_etl.cli.backfill
+import lumen_etl.cli.follow
+import lumen_etl.pipeline.interfaces.fetcher  # noqa: F401
+from lumen_etl.cli.main import main
+from lumen_etl.testing import Chain
+from lumen_etl.xdr.program import value_program
+from lumen_etl.xdr.scan import Scanner
+
+# Numba and the XDR programs load once for all. Polars must not start its threads before the fork.
+_chain = Chain()
+Scanner().scan_one(_chain.meta(_chain.close()))
+value_program()
+gc.freeze()
+
+
+def lumen_etl_command(arguments):
+    sys.argv = ["lumen-etl", *arguments]
+    try:
+        main()
+    finally:
+        atexit._run_exitfuncs()  # multiprocessing leaves without them.
+
+
+def enter(target, arguments, environment, folder, log):
+    os.setsid()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    with log.open("a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    (target or lumen_etl_command)(arguments)
