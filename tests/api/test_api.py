@@ -6,10 +6,11 @@ from functools import partial
 import pytest
 from stellar_sdk import scval as sdk
 
+from lumen_api.caches import WorkerCache
 from lumen_api.http.parameters import Paging, TransactionFilters
 from lumen_api.queries import events as queries
 from lumen_api.queries import tables
-from lumen_api.reader import Memory, Reader
+from lumen_api.reader import Reader
 from lumen_etl.chain.positions import parse_id
 from lumen_etl.store.postgres.database import connect, open_database
 from lumen_etl.store.read import paging
@@ -351,5 +352,5 @@ def test_a_lookup_opens_only_the_segments_that_hold_its_rows(loaded, events):
     with open_database(loaded.settings()) as database, database.connect() as connection:
         for expected, lookup in lookups:
             with connection.transaction():
-                lookup(Reader(connection, database, Memory()))
+                lookup(Reader(connection, database, WorkerCache()))
                 assert connection.execute(opened).fetchone() == (expected,), lookup
