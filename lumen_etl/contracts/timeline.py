@@ -1,7 +1,7 @@
-"""Works out which code a contract had at any moment, from sightings of it.
+"""Works out which code a contract had at any moment, from observations of it.
 
 A moment is the start of an operation, numbered `ledger << 32 | transaction << 12 | operation`. Every upgrade emits
-an event, so a sighting also holds for as far around it as the contract's events were watched without a break.
+an event, so an observation also holds for as far around it as the contract's events were watched without a break.
 """
 
 from bisect import bisect_right
@@ -18,7 +18,7 @@ _REFERENCE = "ref:"
 _MAX_REFERENCE_BYTES = 1000  # Four times the network's limit on the key that it refers to.
 
 
-class Sighting(NamedTuple):
+class Observation(NamedTuple):
     first: int
     last: int
     executable: str
@@ -50,7 +50,7 @@ def executable_of(xdr: bytes) -> str:
 
 
 def reference(owner_and_tag: bytes) -> str:
-    """Code that is whatever another contract's storage entry says (CAP-85). It has sightings of its own."""
+    """Code that is whatever another contract's storage entry says (CAP-85). It has observations of its own."""
     return _REFERENCE + owner_and_tag.hex() if len(owner_and_tag) <= _MAX_REFERENCE_BYTES else UNKNOWN
 
 
@@ -70,26 +70,30 @@ def owner_of(executable: str) -> str:
     return contract_address(reference_xdr(executable)[4:36])
 
 
-def joined(sightings: Iterable[Sighting], watched: Ranges) -> list[Sighting]:
+def joined(observations: Iterable[Observation], watched: Ranges) -> list[Observation]:
     """In order, with those of one code made into one wherever no upgrade can lie between them."""
-    kept: list[Sighting] = []
-    for sighting in sorted(sightings, key=lambda s: (s.first, s.upgrade_index is None, s.last, s.executable)):
-        if kept and kept[-1].executable == sighting.executable and _reach(kept[-1].last, watched) + 1 >= sighting.first:
-            kept[-1] = kept[-1]._replace(last=max(kept[-1].last, sighting.last))
+    kept: list[Observation] = []
+    for observation in sorted(observations, key=lambda s: (s.first, s.upgrade_index is None, s.last, s.executable)):
+        if (
+            kept
+            and kept[-1].executable == observation.executable
+            and _reach(kept[-1].last, watched) + 1 >= observation.first
+        ):
+            kept[-1] = kept[-1]._replace(last=max(kept[-1].last, observation.last))
         else:
-            kept.append(sighting)
+            kept.append(observation)
     return kept
 
 
-def stretches(sightings: Iterable[Sighting], watched: Ranges, *, backward: bool = True) -> list[CodePeriod]:
+def stretches(observations: Iterable[Observation], watched: Ranges, *, backward: bool = True) -> list[CodePeriod]:
     """`backward` is false for a reference, whose changes do not tell what it held before."""
-    ordered, found = joined(sightings, watched), list[CodePeriod]()
-    for sighting, following in zip(ordered, [*ordered[1:], None], strict=False):
-        first, last = sighting.first, _reach(sighting.last, watched)
+    ordered, found = joined(observations, watched), list[CodePeriod]()
+    for observation, following in zip(ordered, [*ordered[1:], None], strict=False):
+        first, last = observation.first, _reach(observation.last, watched)
         if backward and (island := watched.span_of(first - 1 >> 32)):
             first = max(island.first << 32, found[-1].last + 1 if found else 0)
         last = min(last, following.first - 1) if following else last
-        found.append(CodePeriod(first, last, sighting.executable, sighting.upgrade_index, sighting.first))
+        found.append(CodePeriod(first, last, observation.executable, observation.upgrade_index, observation.first))
     return found
 
 

@@ -9,12 +9,12 @@ from lumen_etl.contracts.spec import Code
 from lumen_etl.errors import PluginError
 from lumen_etl.pipeline import stored
 from lumen_etl.pipeline.batch import Batch, in_batches
-from lumen_etl.pipeline.interfaces.sightings import sightings_in
+from lumen_etl.pipeline.interfaces.observations import observations_in
 from lumen_etl.pipeline.plugins.catalog import PluginTable
 from lumen_etl.pipeline.transform.runner import Constants, run_plugins
 from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.store.coverage.scope import Scope
-from lumen_etl.store.interfaces.contract_versions import Sightings
+from lumen_etl.store.interfaces.contract_versions import Observations
 from lumen_etl.store.postgres.database import Database
 from lumen_etl.store.schema.tables import TableSpec
 from lumen_etl.store.write.loading import EncodedRows
@@ -30,7 +30,7 @@ class EncodedBatch:
     headers: Sequence[Header]
     rows: dict[str, EncodedRows]
     failures: dict[str, PluginError]
-    sightings: Sightings = field(default_factory=dict)
+    observations: Observations = field(default_factory=dict)
     codes: Sequence[Code] = ()
 
 
@@ -49,7 +49,7 @@ class Encoder:
         def encode(group: list[ScannedLedger]) -> EncodedBatch:
             batch = reconcile(Batch.of(group)) if reconcile else Batch.of(group)
             codes = [_read_code(wasm) for ledger in group for wasm in ledger.wasms]
-            return replace(self._encode(batch), sightings=sightings_in(batch), codes=codes)
+            return replace(self._encode(batch), observations=observations_in(batch), codes=codes)
 
         return ordered_map(encode, in_batches(ledgers), threads=_THREADS, ahead=_THREADS + 1)
 

@@ -303,7 +303,7 @@ class Pipeline:
                 report.tables[name].fail(failure)
                 writer.withdraw(name)
             writer.add(batch.headers, batch.rows)
-            writer.add_code(batch.sightings, batch.codes)
+            writer.add_code(batch.observations, batch.codes)
             last, events = batch.span.last, batch.rows.get(EVENTS.name)
             self.on_progress(batch.span.size, events.count if events else 0)
         return last, None

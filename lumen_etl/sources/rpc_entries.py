@@ -9,7 +9,7 @@ import msgspec
 from stellar_sdk import Address, xdr
 
 from lumen_etl.contracts import timeline
-from lumen_etl.contracts.timeline import Sighting
+from lumen_etl.contracts.timeline import Observation
 from lumen_etl.sources.rpc import RpcClient, RpcError
 
 T = TypeVar("T")
@@ -36,8 +36,8 @@ class EntryReading(Generic[T]):
     modified: int
     latest: int
 
-    def sighting(self, executable: str) -> Sighting:
-        return Sighting(timeline.end_of(self.modified), timeline.end_of(max(self.latest, self.modified)), executable)
+    def observation(self, executable: str) -> Observation:
+        return Observation(timeline.end_of(self.modified), timeline.end_of(max(self.latest, self.modified)), executable)
 
 
 def read_instances(client: RpcClient, contracts: Sequence[str]) -> tuple[dict[str, EntryReading[xdr.SCVal]], int]:

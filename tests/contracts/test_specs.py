@@ -14,7 +14,7 @@ from lumen_etl.contracts.arguments import encode_arguments
 from lumen_etl.contracts.diff import diff
 from lumen_etl.contracts.enrichment import DecodedEvent, enrich, enrich_asset_event
 from lumen_etl.contracts.naming import named
-from lumen_etl.contracts.timeline import Sighting, executables_at, joined, stretches
+from lumen_etl.contracts.timeline import Observation, executables_at, joined, stretches
 from lumen_etl.contracts.wasm import read_code
 from lumen_etl.errors import ArgumentError
 from lumen_etl.testing import account, contract, scval, wasm
@@ -278,20 +278,22 @@ def test_a_bad_argument_is_named_with_its_path(declared, value, message):
     st.randoms(),
 )
 def test_a_timeline_is_right_or_silent_and_whole_when_everything_is_watched(ledgers, rng):
-    truth, code, sightings = {}, "a", []
+    truth, code, observations = {}, "a", []
     for ledger, (kind, new, is_watched) in enumerate(ledgers, 2):
         moment, truth[ledger] = ledger << 32 | 5 << 12, code
-        seen = {"upgrade": [Sighting(moment, moment, code), Sighting(moment + 1, moment + 1, new, 0)]}
-        sightings += seen.get(kind, [Sighting(moment + 1, moment + 1, code)] * (kind == "write")) * is_watched
+        seen = {"upgrade": [Observation(moment, moment, code), Observation(moment + 1, moment + 1, new, 0)]}
+        observations += seen.get(kind, [Observation(moment + 1, moment + 1, code)] * (kind == "write")) * is_watched
         code = new if kind == "upgrade" else code
     watched = Ranges((ledger, ledger) for ledger, (*_, is_watched) in enumerate(ledgers, 2) if is_watched)
-    timeline = stretches(sightings, watched)
+    timeline = stretches(observations, watched)
     for ledger, code in truth.items():
         island = watched.span_of(ledger)
-        is_known = island and any(island.first <= sighting.first >> 32 <= island.last for sighting in sightings)
+        is_known = island and any(
+            island.first <= observation.first >> 32 <= island.last for observation in observations
+        )
         assert executables_at(timeline, ledger, 1 << 43) == [code] * bool(is_known)
-    rng.shuffle(sightings)
-    assert stretches(joined(sightings, watched), watched) == timeline
+    rng.shuffle(observations)
+    assert stretches(joined(observations, watched), watched) == timeline
 
 
 def test_a_muxed_contract_is_a_muxed_address_and_no_plain_one():

@@ -89,12 +89,12 @@ class InterfaceFetcher:
             instances, latest = rpc_entries.read_instances(self._rpc, contracts)
             names = {contract: rpc_entries.executable_in(reading.value) for contract, reading in instances.items()}
             referred = rpc_entries.read_references(self._rpc, list(set(filter(is_reference, names.values()))))
-        sightings = {contract: [reading.sighting(names[contract])] for contract, reading in instances.items()}
-        sightings |= {name: [reading.sighting(reading.value)] for name, reading in referred.items()}
+        observations = {contract: [reading.observation(names[contract])] for contract, reading in instances.items()}
+        observations |= {name: [reading.observation(reading.value)] for name, reading in referred.items()}
         rows = self._plugin_rows({c: reading.value.to_xdr_bytes() for c, reading in instances.items()}, latest)
         if instances:  # Publishing empties every reader's memory, which a look for nothing must not.
-            with _publishing(connection, sightings, []):
-                contract_versions.record(connection, sightings)
+            with _publishing(connection, observations, []):
+                contract_versions.record(connection, observations)
                 for contract, reading in instances.items():
                     specs.record_instance(connection, contract, reading.modified, reading.latest, rows[contract])
         if latest >= indexed:  # A node that is behind may not have seen a deployment yet.
@@ -130,11 +130,11 @@ class InterfaceFetcher:
 
 @contextmanager
 def _publishing(
-    connection: Connection, sightings: contract_versions.Sightings, codes: Collection[Code]
+    connection: Connection, observations: contract_versions.Observations, codes: Collection[Code]
 ) -> Iterator[None]:
     with connection.transaction():
         lock_for_transaction(connection, Lock.PUBLISH)
-        watch = EnrichmentWatch(connection, sightings, codes)
+        watch = EnrichmentWatch(connection, observations, codes)
         yield
         watch.record_rewinds()
         progress.record_change(connection)

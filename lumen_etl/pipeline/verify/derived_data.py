@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from lumen_etl.chain.ranges import LAST_LEDGER, Ranges, Span
-from lumen_etl.pipeline.interfaces import sighting_audit
+from lumen_etl.pipeline.interfaces import observation_audit
 from lumen_etl.store.audit import locator_audit, row_audit, totals
 from lumen_etl.store.coverage import progress
 from lumen_etl.store.coverage.scope import Scope
@@ -29,7 +29,7 @@ def check(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, R
     found |= {f"locators of {lookup}": ledgers for lookup, ledgers in damaged.items()}
     if spec == EVENTS:
         found["close times"] = row_audit.mistimed(connection, segment)
-        found["contract versions"] = sighting_audit.ledgers_of(sighting_audit.unrecorded(connection, segment))
+        found["contract versions"] = observation_audit.ledgers_of(observation_audit.unrecorded(connection, segment))
     return found
 
 
@@ -45,10 +45,10 @@ def restore(connection: Connection, spec: TableSpec, segment: Span) -> None:
         if mistimed := row_audit.mistimed(connection, segment):
             with _publishing(connection, segment):
                 row_audit.restore_times(connection, mistimed)
-        if unrecorded := sighting_audit.unrecorded(connection, segment):
+        if unrecorded := observation_audit.unrecorded(connection, segment):
             with _publishing(connection, segment):
                 lock_for_transaction(connection, Lock.PUBLISH)
-                sighting_audit.restore(connection, unrecorded)
+                observation_audit.restore(connection, unrecorded)
 
 
 def renew_checksum(connection: Connection, segment: Span) -> None:

@@ -1,4 +1,4 @@
-"""The stored sightings of contracts' code, and the versions that follow from them."""
+"""The stored observations of contracts' code, and the versions that follow from them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.contracts import timeline
-from lumen_etl.contracts.timeline import CodePeriod, Sighting, is_reference, is_wasm
+from lumen_etl.contracts.timeline import CodePeriod, Observation, is_reference, is_wasm
 from lumen_etl.store.coverage import progress
 from lumen_etl.store.coverage.records import watched_ledgers
 from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transaction, scalar
 from lumen_etl.store.schema.tables import CHANGES, EVENTS
 
-Sightings = Mapping[str, Iterable[Sighting]]  # By contract, or by reference.
+Observations = Mapping[str, Iterable[Observation]]  # By contract, or by reference.
 
 
 class ContractVersion(NamedTuple):
@@ -46,7 +46,7 @@ def timelines(connection: Connection, contracts: Collection[str]) -> dict[str, l
 
 
 def settle(connection: Connection) -> None:
-    """Gives versions to the sightings that a migration found."""
+    """Gives versions to the observations that a migration found."""
     if scalar(connection, "select exists (select from lumen.sightings where is_new)"):
         with connection.transaction():
             lock_for_transaction(connection, Lock.PUBLISH)
@@ -54,9 +54,9 @@ def settle(connection: Connection) -> None:
             progress.record_change(connection)
 
 
-def record(connection: Connection, sightings: Sightings) -> None:
+def record(connection: Connection, observations: Observations) -> None:
     """Call it under the publish lock, once the coverage of the ledgers that they are from is recorded."""
-    _insert(connection, sightings, is_new=True)
+    _insert(connection, observations, is_new=True)
     subjects = {subject for (subject,) in connection.execute("select subject from lumen.sightings where is_new")}
     if references := list(filter(is_reference, subjects)):
         query = "select subject from lumen.sightings where starts_with(executable, 'ref:') and executable = any(%s)"
@@ -68,8 +68,8 @@ def record(connection: Connection, sightings: Sightings) -> None:
         _number(connection, _resolve(connection, {s: known for s, known in held.items() if not is_reference(s)}))
 
 
-def _insert(connection: Connection, sightings: Sightings, *, is_new: bool) -> None:
-    if rows := [(subject, *sighting) for subject, own in sightings.items() for sighting in own]:
+def _insert(connection: Connection, observations: Observations, *, is_new: bool) -> None:
+    if rows := [(subject, *observation) for subject, own in observations.items() for observation in own]:
         connection.execute(
             """insert into lumen.sightings
                select *, %s from unnest(%b::text[], %b::int8[], %b::int8[], %b::text[], %s::int4[])
@@ -82,19 +82,21 @@ def _columns(rows: list[Any]) -> list[list[Any]]:
     return [list(column) for column in zip(*rows, strict=True)]
 
 
-def _read(connection: Connection, subjects: Collection[str]) -> dict[str, tuple[list[Sighting], Ranges]]:
-    """Each subject's sightings, and the ledgers in which a change of its code would have been seen."""
-    sightings = defaultdict(list)
+def _read(connection: Connection, subjects: Collection[str]) -> dict[str, tuple[list[Observation], Ranges]]:
+    """Each subject's observations, and the ledgers in which a change of its code would have been seen."""
+    observations = defaultdict(list)
     query = "select subject, first, last, executable, upgrade_index from lumen.sightings where subject = any(%s)"
     for subject, *fields in connection.execute(query, [list(subjects)]):
-        sightings[subject].append(Sighting(*fields))
-    owners = {subject: timeline.owner_of(subject) for subject in sightings if is_reference(subject)}
-    by_events = watched_ledgers(connection, EVENTS, sightings.keys() - owners.keys())
+        observations[subject].append(Observation(*fields))
+    owners = {subject: timeline.owner_of(subject) for subject in observations if is_reference(subject)}
+    by_events = watched_ledgers(connection, EVENTS, observations.keys() - owners.keys())
     by_changes = watched_ledgers(connection, CHANGES, set(owners.values()))
-    return {s: (own, by_changes[owners[s]] if s in owners else by_events[s]) for s, own in sightings.items()}
+    return {s: (own, by_changes[owners[s]] if s in owners else by_events[s]) for s, own in observations.items()}
 
 
-def _resolve(connection: Connection, held: Mapping[str, tuple[list[Sighting], Ranges]]) -> dict[str, list[CodePeriod]]:
+def _resolve(
+    connection: Connection, held: Mapping[str, tuple[list[Observation], Ranges]]
+) -> dict[str, list[CodePeriod]]:
     own = {contract: timeline.stretches(*known) for contract, known in held.items()}
     if references := {s.executable for stretches in own.values() for s in stretches if is_reference(s.executable)}:
         referred = {s: timeline.stretches(*known, backward=False) for s, known in _read(connection, references).items()}

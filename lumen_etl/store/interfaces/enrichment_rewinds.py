@@ -24,19 +24,19 @@ _HAS_EVENTS = """strpos(interface, '"events":[{') > 0"""
 class EnrichmentWatch:
     """Make one under the publish lock before a change, and call `record_rewinds` after it, in the same transaction.
 
-    The change is these sightings and codes, and the coverage of `scope`. Only the contracts that it can affect are
+    The change is these observations and codes, and the coverage of `scope`. Only the contracts that it can affect are
     looked at, and in most ledgers there are none.
     """
 
     def __init__(
         self,
         connection: Connection,
-        sightings: contract_versions.Sightings,
+        observations: contract_versions.Observations,
         codes: Collection[Code],
         scope: Scope | None = None,
     ) -> None:
         self._connection = connection
-        self._contracts = _with_new_code(connection, sightings, codes)
+        self._contracts = _with_new_code(connection, observations, codes)
         if scope and _joins_ranges(connection, scope):
             self._contracts |= _with_event_specs(connection, scope.contracts)
         self._stored = watched_ledgers(connection, EVENTS, self._contracts)
@@ -77,9 +77,11 @@ def _having_events(connection: Connection, hashes: Collection[str]) -> set[str]:
     return {wasm_hash for (wasm_hash,) in connection.execute(query, [list(hashes)])} if hashes else set()
 
 
-def _with_new_code(connection: Connection, sightings: contract_versions.Sightings, codes: Collection[Code]) -> set[str]:
+def _with_new_code(
+    connection: Connection, observations: contract_versions.Observations, codes: Collection[Code]
+) -> set[str]:
     """The contracts that are sighted with code that has events, or that have had one of these codes."""
-    sighted = {subject: {sighting.executable for sighting in own} for subject, own in sightings.items()}
+    sighted = {subject: {observation.executable for observation in own} for subject, own in observations.items()}
     arriving = {code.wasm_hash for code in codes if code.interface and code.interface.events}
     described = arriving | _having_events(connection, set().union(*sighted.values()))
     subjects = {subject for subject, own in sighted.items() if own & described or any(map(is_reference, own))}

@@ -18,7 +18,7 @@ from psycopg import errors, sql
 from lumen_etl.chain.headers import Header
 from lumen_etl.chain.ranges import LAST_LEDGER, Span
 from lumen_etl.contracts.spec import Code
-from lumen_etl.contracts.timeline import Sighting
+from lumen_etl.contracts.timeline import Observation
 from lumen_etl.errors import StoreError
 from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.store.coverage import headers as chain
@@ -68,7 +68,7 @@ class SegmentWriter:
         self._rows = {spec.name: NewRows(connection, self._connect, spec, self.segment) for spec in tables}
         self._tables: dict[str, Replacement] = {}
         self._headers: list[Header] = []
-        self._sightings: dict[str, list[Sighting]] = defaultdict(list)
+        self._observations: dict[str, list[Observation]] = defaultdict(list)
         self._codes: dict[str, Code] = {}
         self._published = False
 
@@ -91,10 +91,10 @@ class SegmentWriter:
         connection.execute(SESSION_SETTINGS)
         return connection
 
-    def add_code(self, sightings: contract_versions.Sightings, codes: Iterable[Code]) -> None:
+    def add_code(self, observations: contract_versions.Observations, codes: Iterable[Code]) -> None:
         """What the next ledgers show of contracts' code."""
-        for subject, own in sightings.items():
-            self._sightings[subject] += own
+        for subject, own in observations.items():
+            self._observations[subject] += own
         self._codes |= {code.wasm_hash: code for code in codes}
 
     def add(self, headers: Sequence[Header], rows: Mapping[str, EncodedRows]) -> None:
@@ -206,7 +206,7 @@ class SegmentWriter:
                 summaries.update_contracts(connection, gains[EVENTS.name])
                 written, gained = outcomes[EVENTS.name].rows, sum(gains[EVENTS.name].values())
                 progress.record_write(connection, scope.span.last, written, gained)
-                enrichment = EnrichmentWatch(connection, self._sightings, self._codes.values(), scope)
+                enrichment = EnrichmentWatch(connection, self._observations, self._codes.values(), scope)
             for name, table in self._tables.items():
                 if name not in declared:
                     raise RejectedRowsError(name, "it has been dropped")
@@ -269,7 +269,7 @@ class SegmentWriter:
 
     def _record_code(self, scope: Scope, emitters: Iterable[str]) -> None:
         specs.record_specs(self._connection, self._codes.values())
-        contract_versions.record(self._connection, self._sightings)
+        contract_versions.record(self._connection, self._observations)
         watched = watched_ledgers(self._connection, EVENTS, scope.coverage_keys).values()
         since = max(island.first for ledgers in watched if (island := ledgers.span_of(scope.span.first)))
         specs.want_instances(self._connection, list(emitters), unbroken_since=since)

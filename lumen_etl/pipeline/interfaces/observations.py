@@ -8,7 +8,7 @@ from lumen_etl.chain.addresses import key_bytes
 from lumen_etl.chain.positions import LAST_INDEX
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.contracts import timeline
-from lumen_etl.contracts.timeline import Sighting, moment_of
+from lumen_etl.contracts.timeline import Observation, moment_of
 from lumen_etl.pipeline.batch import Batch
 from lumen_etl.plugin.values import Value, key, topic, value
 from lumen_etl.xdr import navigate, tags
@@ -16,7 +16,7 @@ from lumen_etl.xdr import navigate, tags
 _CONTRACT_ADDRESS = (1).to_bytes(4)
 
 
-def sightings_in(batch: Batch) -> dict[str, list[Sighting]]:
+def observations_in(batch: Batch) -> dict[str, list[Observation]]:
     # For each operation: the code before it if that is shown, the code after it, and an upgrade's place in it.
     operations: dict[tuple[str, int], tuple[str | None, str, int | None]] = {}
     writes = batch.changes.filter("wanted", pl.col("value").is_not_null())
@@ -51,8 +51,8 @@ def sightings_in(batch: Batch) -> dict[str, list[Sighting]]:
     found = defaultdict(list)
     for (subject, moment), (before, after, index) in operations.items():
         if before is not None:
-            found[subject].append(Sighting(moment, moment, before))
-        found[subject].append(Sighting(moment + 1, moment + 1, after, index))
+            found[subject].append(Observation(moment, moment, before))
+        found[subject].append(Observation(moment + 1, moment + 1, after, index))
     return {subject: timeline.joined(own, Ranges([batch.span])) for subject, own in found.items() if subject}
 
 
