@@ -12,23 +12,15 @@ from werkzeug.exceptions import HTTPException
 
 from lumen_api.http.replies import reply
 from lumen_etl.errors import ArgumentError
+from lumen_etl.plugin.api.errors import ApiError as ApiError
+from lumen_etl.plugin.api.errors import BadRequestError as BadRequestError
+from lumen_etl.plugin.api.errors import NotFoundError as NotFoundError
+from lumen_etl.plugin.api.errors import NotIndexedError as NotIndexedError
 from lumen_etl.store.read.fetching import TooLargeError
 from lumen_etl.store.read.paging import SearchTimeoutError
 
 _log = logging.getLogger(__name__)
 _RETRY = {"Retry-After": "5"}
-
-
-class ApiError(Exception):
-    status, code = 500, "internal_error"
-
-    def __init__(self, message: str, headers: Mapping[str, str] = {}, **details: object) -> None:
-        super().__init__(message)
-        self.headers, self.details = headers, details
-
-
-class BadRequestError(ApiError):
-    status, code = 400, "bad_request"
 
 
 class SimulationFailedError(ApiError):
@@ -39,16 +31,8 @@ class UnauthorizedError(ApiError):
     status, code = 401, "unauthorized"
 
 
-class NotFoundError(ApiError):
-    status, code = 404, "not_found"
-
-
 class SpecUnavailableError(ApiError):
     status, code = 404, "spec_unavailable"
-
-
-class NotIndexedError(ApiError):
-    status, code = 409, "not_indexed"
 
 
 class CursorExpiredError(ApiError):

@@ -1,42 +1,15 @@
 """Response bodies."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 from flask import Response
 
-from lumen_etl.chain.ranges import Span
+from lumen_etl.plugin.api.listings import ListCoverage as ListCoverage
+from lumen_etl.plugin.api.listings import Listing as Listing
+from lumen_etl.plugin.api.listings import Row as Row
 
-Row = dict[str, Any]
 COMPLETE_HEADER, LEDGERS_HEADER = "X-Lumen-Complete", "X-Lumen-Ledgers"
-
-
-@dataclass(frozen=True)
-class ListCoverage:
-    """The ledgers that a list spans, and whether all of them are indexed for its table and contract."""
-
-    ledgers: Span | None
-    is_complete: bool
-
-
-@dataclass(frozen=True)
-class Listing:
-    rows: list[Row]
-    next_cursor: str | None
-    extent: ListCoverage
-    extra: Row = field(default_factory=dict)
-    cursors: Callable[[], list[str]] = list
-    """Gives the cursor after each row."""
-
-    def page(self, name: str = "data") -> Row:
-        return {
-            name: self.rows,
-            "has_more": self.next_cursor is not None,
-            "next_cursor": self.next_cursor,
-            **self.extra,
-        }
 
 
 def reply(body: Any, status: int = 200, *, extent: ListCoverage | None = None) -> Response:

@@ -1,0 +1,41 @@
+"""Defines a page of rows, which REST, GraphQL, MCP and the explorer each present in their own way."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from lumen_etl.chain.ranges import Span
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ListCoverage:
+    """The ledgers that a list spans, and whether all of them are indexed for its table and contract."""
+
+    ledgers: Span | None
+    """None if nothing is indexed, or if the request's bounds leave no ledger."""
+    is_complete: bool
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One page of a list."""
+
+    rows: list[Row]
+    next_cursor: str | None
+    """The `after` of the next page, or None on the last page."""
+    extent: ListCoverage
+    extra: Row = field(default_factory=dict)
+    """Further fields of the reply."""
+    cursors: Callable[[], list[str]] = list
+    """Returns the cursor after each row. It is a function because most callers do not need them."""
+
+    def page(self, name: str = "data") -> Row:
+        """Returns the body of a reply, with the rows under `name`."""
+        return {
+            name: self.rows,
+            "has_more": self.next_cursor is not None,
+            "next_cursor": self.next_cursor,
+            **self.extra,
+        }
