@@ -24,7 +24,8 @@ from lumen_etl.sources.rpc import RpcClient
 from lumen_etl.store.coverage import progress
 from lumen_etl.store.interfaces import contract_versions, specs
 from lumen_etl.store.interfaces.enrichment_rewinds import EnrichmentWatch
-from lumen_etl.store.postgres.database import Connection, Database, Lock, lock_for_transaction
+from lumen_etl.store.postgres.database import Connection, Database
+from lumen_etl.store.publishing import publishing
 from lumen_etl.xdr.compose import loose_change
 
 _log = logging.getLogger(__name__)
@@ -98,8 +99,8 @@ class InterfaceFetcher:
                 for contract, reading in instances.items():
                     specs.record_instance(connection, contract, reading.modified, reading.latest, rows[contract])
         if latest >= indexed:  # A node that is behind may not have seen a deployment yet.
-            with connection.transaction():
-                lock_for_transaction(connection, Lock.PUBLISH)
+            with publishing(connection) as publication:
+                publication.has_changes = False  # Only the queue of fetches changes.
                 specs.record_absent(connection, set(contracts) - instances.keys())
         return instances.keys()
 
@@ -132,9 +133,7 @@ class InterfaceFetcher:
 def _publishing(
     connection: Connection, observations: contract_versions.Observations, codes: Collection[Code]
 ) -> Iterator[None]:
-    with connection.transaction():
-        lock_for_transaction(connection, Lock.PUBLISH)
+    with publishing(connection):
         watch = EnrichmentWatch(connection, observations, codes)
         yield
         watch.record_rewinds()
-        progress.record_change(connection)

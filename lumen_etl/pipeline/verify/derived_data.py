@@ -11,9 +11,9 @@ from dataclasses import replace
 from lumen_etl.chain.ranges import LAST_LEDGER, Ranges, Span
 from lumen_etl.pipeline.interfaces import observation_audit
 from lumen_etl.store.audit import locator_audit, row_audit, totals
-from lumen_etl.store.coverage import progress
 from lumen_etl.store.coverage.scope import Scope
-from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transaction
+from lumen_etl.store.postgres.database import Connection, Lock
+from lumen_etl.store.publishing import publishing
 from lumen_etl.store.schema import segments
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
@@ -37,24 +37,22 @@ def restore(connection: Connection, spec: TableSpec, segment: Span) -> None:
     """For a table whose rows are sound."""
     locator_audit.restore(connection, _as_located(connection, spec, segment), segment)
     if misstated := row_audit.miscounted(connection, spec, segment).misstated:
-        with _publishing(connection, segment):
+        with _publishing_afterwards(connection, segment):
             rows = next(iter(segments.attached(connection, spec.name, segment.first)), None)
             summaries.recount(connection, spec.name, segment.first, Scope(segment, frozenset(misstated)), rows)
     if spec == EVENTS:
         renew_checksum(connection, segment)
         if mistimed := row_audit.mistimed(connection, segment):
-            with _publishing(connection, segment):
+            with _publishing_afterwards(connection, segment):
                 row_audit.restore_times(connection, mistimed)
         if unrecorded := observation_audit.unrecorded(connection, segment):
-            with _publishing(connection, segment):
-                lock_for_transaction(connection, Lock.PUBLISH)
+            with _segment_transaction(connection, segment), publishing(connection):
                 observation_audit.restore(connection, unrecorded)
 
 
 def renew_checksum(connection: Connection, segment: Span) -> None:
     """Lets rebuilds go by the segment's locators, which must be sound."""
-    with connection.transaction():
-        _lock_segment(connection, segment)
+    with _segment_transaction(connection, segment):
         locator_audit.renew_checksum(connection, segment.first)
 
 
@@ -69,9 +67,7 @@ def check_totals(connection: Connection) -> dict[str, str]:
 
 
 def restore_totals(connection: Connection) -> None:
-    with connection.transaction():
-        lock_for_transaction(connection, Lock.PUBLISH)
-        progress.record_change(connection)
+    with publishing(connection):
         totals.restore(connection)
         for spec, ledgers in _unread(connection):
             # These rows give way to the newest that their keys have in any segment.
@@ -93,15 +89,18 @@ def _as_located(connection: Connection, spec: TableSpec, segment: Span) -> Table
     return replace(spec, indexes=tuple(index for index in spec.indexes if index[0] not in newer))
 
 
-def _lock_segment(connection: Connection, segment: Span) -> None:
-    connection.execute("select pg_advisory_xact_lock(%s, %s)", [Lock.SEGMENT.value, segment.first])
+@contextmanager
+def _segment_transaction(connection: Connection, segment: Span) -> Iterator[None]:
+    """Runs the block in a transaction that holds the segment's lock."""
+    with connection.transaction():
+        connection.execute("select pg_advisory_xact_lock(%s, %s)", [Lock.SEGMENT.value, segment.first])
+        yield
 
 
 @contextmanager
-def _publishing(connection: Connection, segment: Span) -> Iterator[None]:
+def _publishing_afterwards(connection: Connection, segment: Span) -> Iterator[None]:
     """The publish lock comes last, so that only the writers of this segment wait for the work."""
-    with connection.transaction():
-        _lock_segment(connection, segment)
+    with _segment_transaction(connection, segment):
         yield
-        lock_for_transaction(connection, Lock.PUBLISH)
-        progress.record_change(connection)
+        with publishing(connection):
+            pass  # The block has made the change, and readers only need to hear of it.

@@ -1,17 +1,16 @@
 """Records what the operator asks for, and what they give up on."""
 
 from lumen_etl.chain.ranges import Ranges, Span
-from lumen_etl.store.coverage import progress
 from lumen_etl.store.coverage.records import to_multirange
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
-from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transaction, scalar
+from lumen_etl.store.postgres.database import Connection, scalar
+from lumen_etl.store.publishing import publishing
 from lumen_etl.store.schema.tables import CHANGES, EVENTS, RAW_TABLES, TableSpec
 
 
 def record_wanted(connection: Connection, scope: Scope, *, with_state: bool) -> None:
-    with connection.transaction():
-        lock_for_transaction(connection, Lock.PUBLISH)
+    with publishing(connection):
         connection.execute(
             """insert into lumen.wanted as asked select name, contract, %s
                from unnest(%s::text[]) as name, unnest(%s::text[]) as contract
@@ -25,7 +24,6 @@ def record_wanted(connection: Connection, scope: Scope, *, with_state: bool) -> 
         connection.execute(
             "update lumen.progress set retention_floor = 0 where retention_floor > %s", [scope.span.first]
         )
-        progress.record_change(connection)
 
 
 def skip(connection: Connection, spec: TableSpec, span: Span) -> Ranges:
@@ -33,19 +31,18 @@ def skip(connection: Connection, spec: TableSpec, span: Span) -> Ranges:
 
     Skip the raw tables first. Their skips then stand for the other tables' too, and end when the ledgers are stored.
     """
-    with connection.transaction():
-        lock_for_transaction(connection, Lock.PUBLISH)
+    with publishing(connection) as publication:
         standing = TableStatus.read(connection, spec)
         views = [standing.states, *map(standing.states_of, standing.wanted)]
         waited_at = Ranges.union(ledgers for own in views for ledgers in (own.stale, own.filling, own.unrequested))
         skipped = waited_at & standing.known.hull & Ranges([span])
+        publication.has_changes = bool(skipped)
         if skipped:
             connection.execute(
                 """insert into lumen.skipped as held values (%s, %s)
                    on conflict (table_name) do update set ledgers = held.ledgers + excluded.ledgers""",
                 [spec.latest_of or spec.name, to_multirange(*skipped)],
             )
-            progress.record_change(connection)
     return skipped
 
 

@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from psycopg import sql
 
-from lumen_etl.store.coverage import progress
 from lumen_etl.store.interfaces.instance_rows import takes_instances
-from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transaction
+from lumen_etl.store.postgres.database import Connection
+from lumen_etl.store.publishing import publishing
 from lumen_etl.store.schema.ddl import physical
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import TableSpec
@@ -35,10 +35,8 @@ def prune_instances(connection: Connection, named: Collection[str]) -> None:
     delete = sql.SQL("delete from lumen.instances as fetched where contract_id = any(%(step)s) and {}").format(unused)
     contracts = [contract for (contract,) in connection.execute(find, parameters)]
     for start in range(0, len(contracts), _CONTRACTS_PER_STEP):
-        with connection.transaction():
-            lock_for_transaction(connection, Lock.PUBLISH)
+        with publishing(connection):
             connection.execute(delete, parameters | {"step": contracts[start : start + _CONTRACTS_PER_STEP]})
-            progress.record_change(connection)
 
 
 def _any(conditions: list[sql.Composed]) -> sql.Composed:

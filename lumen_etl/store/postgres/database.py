@@ -28,7 +28,7 @@ _KEEPALIVE: dict[str, Any] = {"keepalives_idle": 30, "keepalives_interval": 10, 
 
 
 class Lock(IntEnum):
-    """The first key of each advisory lock. A writer takes SEGMENT, then LATEST_ROWS, then PUBLISH."""
+    """The first key of each advisory lock. `store.publishing` gives their order, and alone takes PUBLISH."""
 
     SCHEMA = 0x4C554D01
     SEGMENT = 0x4C554D02

@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from psycopg import Rollback, sql
 
 from lumen_etl.chain.ranges import Ranges, Span
-from lumen_etl.store.coverage import progress, rewinds
+from lumen_etl.store.coverage import rewinds
 from lumen_etl.store.coverage.records import to_multirange
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.locators import search as locators
-from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transaction, scalar
+from lumen_etl.store.postgres.database import Connection, Lock, scalar
+from lumen_etl.store.publishing import publishing
 from lumen_etl.store.retention import tombstones
 from lumen_etl.store.schema import segments
 from lumen_etl.store.schema.ddl import physical
@@ -53,8 +54,8 @@ def prune(
             for spec, lifetime in swept.items():
                 tombstones.note_first_rows(connection, spec, lifetime, segment, floor)
             _prune_segment(connection, segment, min(floor, end), tables, whole=end <= floor)
-    with connection.transaction():
-        lock_for_transaction(connection, Lock.PUBLISH)
+    with publishing(connection) as publication:
+        publication.has_changes = floor > 0
         # Rows that a backfill committed meanwhile must keep their coverage until the next round.
         oldest = connection.execute("select min(first_ledger) from lumen.summaries where segment < %s", [floor])
         _forget(connection, min(floor, oldest.fetchall()[0][0] or floor), tables)
@@ -97,12 +98,12 @@ def _prune_segment(connection: Connection, segment: int, floor: int, tables: Col
                 )
         # A user's view on a segment keeps it from being dropped, and must not keep its rows.
         in_use = [name for name in doomed if dependents(connection, [name])]
-        lock_for_transaction(connection, Lock.PUBLISH)
-        _spare_unmerged(connection, Span(segment, floor - 1))  # A latest table may have been declared meanwhile.
-        lost = losses.get(EVENTS.name, {})
-        summaries.update_contracts(connection, lost)
-        connection.execute("update lumen.progress set events_stored = events_stored + %s", [sum(lost.values())])
-        _forget(connection, floor, tables, since=segment)
+        with publishing(connection):
+            _spare_unmerged(connection, Span(segment, floor - 1))  # A latest table may have been declared meanwhile.
+            lost = losses.get(EVENTS.name, {})
+            summaries.update_contracts(connection, lost)
+            connection.execute("update lumen.progress set events_stored = events_stored + %s", [sum(lost.values())])
+            _forget(connection, floor, tables, since=segment)
         connection.execute(segments.BRIEF_LOCK_WAIT)
         if unused := [physical(name) for name in doomed if name not in in_use]:
             connection.execute(sql.SQL("drop table {}").format(sql.SQL(", ").join(unused)))
@@ -140,7 +141,6 @@ def _forget(connection: Connection, floor: int, tables: Collection[str], since: 
     connection.execute(
         "update lumen.progress set retention_floor = greatest(retention_floor, %s), prunings = prunings + 1", [floor]
     )
-    progress.record_change(connection)
 
 
 def _unfilled(connection: Connection, span: Span, tables: Collection[str]) -> dict[tuple[str, str], Ranges]:
@@ -165,8 +165,7 @@ def _unfilled(connection: Connection, span: Span, tables: Collection[str]) -> di
 def erase(connection: Connection) -> None:
     """Empties every table, and announces a rewind of each to the start. Safe to run again after a crash."""
     declared = declared_tables(connection).values()
-    with connection.transaction():
-        lock_for_transaction(connection, Lock.PUBLISH)
+    with publishing(connection):
         connection.execute(
             """truncate lumen.coverage, lumen.wanted, lumen.skipped, lumen.pruned, lumen.summaries, lumen.contracts,
                lumen.locators, lumen.sightings, lumen.versions, lumen.instances, lumen.unsorted_changes,
@@ -175,7 +174,6 @@ def erase(connection: Connection) -> None:
         for spec in declared:
             rewinds.record(connection, rewinds.Rewind(spec.name))
         connection.execute("update lumen.progress set followed_from = null, retention_floor = 0")
-        progress.record_change(connection)
     for spec in declared:
         if spec.latest_of:
             connection.execute(sql.SQL("truncate {}").format(physical(spec.name)))

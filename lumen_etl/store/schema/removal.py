@@ -7,10 +7,11 @@ from functools import partial
 from psycopg import errors, sql
 
 from lumen_etl.errors import ConfigError
-from lumen_etl.store.coverage import progress, rewinds
+from lumen_etl.store.coverage import rewinds
 from lumen_etl.store.locators import search
-from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transaction
+from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.postgres.table_locks import change_when_free
+from lumen_etl.store.publishing import publishing
 from lumen_etl.store.schema import segments
 from lumen_etl.store.schema.ddl import physical
 from lumen_etl.store.schema.declarations import store_declaration
@@ -42,13 +43,13 @@ def _retire(connection: Connection, specs: Sequence[TableSpec]) -> None:
     for spec in specs:
         if spec.public:
             connection.execute(sql.SQL("drop view if exists {}").format(view_name(connection, spec.name)))
-    lock_for_transaction(connection, Lock.PUBLISH)
-    for spec in specs:
-        for table in ("coverage", "skipped", "pruned", "unmerged"):
-            statement = sql.SQL("delete from {} where table_name = %s").format(sql.Identifier("lumen", table))
-            connection.execute(statement, [spec.name])
-        rewinds.record(connection, rewinds.Rewind(spec.name))
-        store_declaration(connection, replace(spec, public=False, is_dropped=True))
+    with publishing(connection):
+        for spec in specs:
+            for table in ("coverage", "skipped", "pruned", "unmerged"):
+                statement = sql.SQL("delete from {} where table_name = %s").format(sql.Identifier("lumen", table))
+                connection.execute(statement, [spec.name])
+            rewinds.record(connection, rewinds.Rewind(spec.name))
+            store_declaration(connection, replace(spec, public=False, is_dropped=True))
 
 
 def _forget(connection: Connection, spec: TableSpec) -> None:
@@ -56,5 +57,5 @@ def _forget(connection: Connection, spec: TableSpec) -> None:
     connection.execute("delete from lumen.summaries where table_name = %s", [spec.name])
     connection.execute("delete from lumen.locators where lookup = any(%s)", [search.lookups_of(spec)])
     connection.execute(sql.SQL("drop table if exists {}").format(physical(spec.name)))
-    connection.execute("delete from lumen.tables where name = %s", [spec.name])
-    progress.record_change(connection)
+    with publishing(connection):
+        connection.execute("delete from lumen.tables where name = %s", [spec.name])

@@ -16,10 +16,11 @@ from psycopg import sql
 
 from lumen_etl.chain.ranges import Span
 from lumen_etl.errors import PluginError
-from lumen_etl.store.coverage import progress, rewinds
+from lumen_etl.store.coverage import rewinds
 from lumen_etl.store.coverage.records import ALL_LEDGERS
 from lumen_etl.store.coverage.scope import Scope
-from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transaction, scalar
+from lumen_etl.store.postgres.database import Connection, Lock, scalar
+from lumen_etl.store.publishing import publishing
 from lumen_etl.store.schema import segments
 from lumen_etl.store.schema.ddl import all_columns, names, physical
 from lumen_etl.store.schema.declarations import declared_tables
@@ -143,13 +144,11 @@ class _Merge:
                 latest.offer(connection, spec, self._sql('select {columns} from offered where "$step" = {0}', step))
         if is_rewrite:
             self._replace_orphans()
-        with connection.transaction():
-            lock_for_transaction(connection, Lock.PUBLISH)
+        with publishing(connection):
             declared = self._check_declaration()
             connection.execute("delete from lumen.unmerged where id = %s", [self._entry.id])
             if self._entry.rewinds_lookups:
                 rewinds.record_listing(connection, spec, scope, declared)
-            progress.record_change(connection)
 
     def _replace_orphans(self) -> None:
         """An orphan is a row that the append table no longer has. Its key falls back to the newest row that is left,

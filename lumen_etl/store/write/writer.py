@@ -28,8 +28,9 @@ from lumen_etl.store.coverage.records import OUTDATED, read_coverage, record_cov
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.interfaces import contract_versions, specs
 from lumen_etl.store.interfaces.enrichment_rewinds import EnrichmentWatch
-from lumen_etl.store.postgres.database import Connection, Database, Lock, lock_for_transaction
+from lumen_etl.store.postgres.database import Connection, Database, Lock
 from lumen_etl.store.postgres.table_locks import SHORT_LOCK_TIMEOUT, TableBusyError, lasting_lock_holders
+from lumen_etl.store.publishing import publishing
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import EVENTS, RAW_TABLES, TableSpec
 from lumen_etl.store.schema.user_objects import dependents
@@ -198,31 +199,32 @@ class SegmentWriter:
             for build in builds:
                 build.result()
             updated = self._update_latest_tables(scope)
-            lock_for_transaction(connection, Lock.PUBLISH)
-            declared = {name: spec for name, spec in declared_tables(connection).items() if not spec.is_dropped}
-            if self._headers:
-                chain.check(connection, self._headers)
-                chain.record(connection, self._headers)
-                summaries.update_contracts(connection, gains[EVENTS.name])
-                written, gained = outcomes[EVENTS.name].rows, sum(gains[EVENTS.name].values())
-                progress.record_write(connection, scope.span.last, written, gained)
-                enrichment = EnrichmentWatch(connection, self._observations, self._codes.values(), scope)
-            for name, table in self._tables.items():
-                if name not in declared:
-                    raise RejectedRowsError(name, "it has been dropped")
-                if declared[name].code_version != table.spec.code_version:
-                    raise RejectedRowsError(name, f"another process moved it to version {declared[name].code_version}")
-                origin = source if source and table.spec in RAW_TABLES else PLUGIN_SOURCE
-                self._record_table(table, scope, origin)
-                self._record_latest_tables(table, scope, declared.values(), updated)
-            if any(outcomes[spec.name].changed_at for spec in RAW_TABLES if spec.name in outcomes):
-                for name in declared.keys() - outcomes.keys() - {spec.name for spec in RAW_TABLES}:
-                    for held in list(read_coverage(connection, name, scope.span).scopes(scope)):
-                        record_coverage(connection, name, held, OUTDATED, PLUGIN_SOURCE)
-            if self._headers:
-                self._record_code(scope, gains[EVENTS.name])
-                enrichment.record_rewinds()
-            progress.record_change(connection)
+            with publishing(connection):
+                declared = {name: spec for name, spec in declared_tables(connection).items() if not spec.is_dropped}
+                if self._headers:
+                    chain.check(connection, self._headers)
+                    chain.record(connection, self._headers)
+                    summaries.update_contracts(connection, gains[EVENTS.name])
+                    written, gained = outcomes[EVENTS.name].rows, sum(gains[EVENTS.name].values())
+                    progress.record_write(connection, scope.span.last, written, gained)
+                    enrichment = EnrichmentWatch(connection, self._observations, self._codes.values(), scope)
+                for name, table in self._tables.items():
+                    if name not in declared:
+                        raise RejectedRowsError(name, "it has been dropped")
+                    if declared[name].code_version != table.spec.code_version:
+                        raise RejectedRowsError(
+                            name, f"another process moved it to version {declared[name].code_version}"
+                        )
+                    origin = source if source and table.spec in RAW_TABLES else PLUGIN_SOURCE
+                    self._record_table(table, scope, origin)
+                    self._record_latest_tables(table, scope, declared.values(), updated)
+                if any(outcomes[spec.name].changed_at for spec in RAW_TABLES if spec.name in outcomes):
+                    for name in declared.keys() - outcomes.keys() - {spec.name for spec in RAW_TABLES}:
+                        for held in list(read_coverage(connection, name, scope.span).scopes(scope)):
+                            record_coverage(connection, name, held, OUTDATED, PLUGIN_SOURCE)
+                if self._headers:
+                    self._record_code(scope, gains[EVENTS.name])
+                    enrichment.record_rewinds()
             if any(table.replaces_segment for table in self._tables.values()):
                 connection.execute(SHORT_LOCK_TIMEOUT)
             for table in self._tables.values():
