@@ -19,7 +19,6 @@ from lumen_etl.pipeline.report import Report
 from lumen_etl.store.coverage.gaps import record_wanted
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
-from lumen_etl.store.schema.declarations import shown_columns
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
 from lumen_etl.store.write import summaries
 
@@ -105,7 +104,7 @@ def build_assets(catalog: Catalog, held_back: HeldBack | None = None) -> dg.Asse
 
 
 def _asset_spec(catalog: Catalog, spec: TableSpec) -> dg.AssetSpec:
-    columns = [dg.TableColumn(column.name, column.shown_type, column.description) for column in shown_columns(spec)]
+    columns = [dg.TableColumn(column.name, column.traits.view_type, column.description) for column in spec.view_columns]
     also = " The same ledgers' `storage_changes` are stored with them." if spec == EVENTS else ""
     return dg.AssetSpec(
         spec.name,

@@ -21,16 +21,15 @@ from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.locators import search
 from lumen_etl.store.postgres import wire
 from lumen_etl.store.postgres.database import Connection, Database
+from lumen_etl.store.schema.columns import ORIGIN, Column
 from lumen_etl.store.schema.ddl import physical
 from lumen_etl.store.schema.tables import (
     CHANGE_CONTEXT,
     CHANGES,
     EVENT_CONTEXT,
     EVENTS,
-    ORIGIN,
     RAW_CHANGE_COLUMNS,
     RAW_EVENT_COLUMNS,
-    Column,
     TableSpec,
 )
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from lumen_etl.store.schema.tables import Column, ColumnKind
+from lumen_etl.store.schema.columns import Column
+from lumen_etl.store.schema.kinds import ColumnKind
 
 
 @dataclass(frozen=True)

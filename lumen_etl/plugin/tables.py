@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.key_lifecycle import KeyLifecycle, Pattern
-from lumen_etl.store.schema.tables import Column, ColumnKind, Exists
+from lumen_etl.store.schema.kinds import ColumnKind
+from lumen_etl.store.schema.tables import Exists
 
 Transform = Callable[..., pl.DataFrame | pl.LazyFrame | None]
 Names = str | Sequence[str]

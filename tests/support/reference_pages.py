@@ -11,7 +11,6 @@ import typer.main
 from lumen_etl.cli.main import app
 from lumen_etl.config.settings import Settings
 from lumen_etl.pipeline.plugins.catalog import load_catalog
-from lumen_etl.store.schema.declarations import shown_columns
 
 DOCS = Path(__file__).parents[2] / "docs"
 GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -51,7 +50,9 @@ def commands():
 def tables():
     def section(spec, shared):
         columns = [
-            (f"`{c.name}`", c.shown_type, c.description) for c in shown_columns(spec) if (c in spec.columns) != shared
+            (f"`{c.name}`", c.traits.view_type, c.description)
+            for c in spec.view_columns
+            if (c in spec.columns) != shared
         ]
         return table(["Column", "Type", "Meaning"], columns)
 

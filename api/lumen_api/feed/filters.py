@@ -9,6 +9,7 @@ from typing import Any
 from lumen_api.filters import Filter, listed
 from lumen_api.http.errors import BadRequestError, NotFoundError
 from lumen_api.queries import events
+from lumen_etl.store.schema.columns import SHOWN_ORIGIN
 from lumen_etl.store.schema.tables import EVENTS, TableSpec, feed_name
 
 MAX_LABELS, MAX_TABLES = 8, 16
@@ -21,7 +22,7 @@ _LABEL = re.compile(r"[\w.:-]{1,64}")
 def field_names(spec: TableSpec) -> list[str]:
     if spec == EVENTS:
         return ["cursor", "row_id", *events.EventRow.__struct_fields__]
-    shared = [*ALWAYS_SHOWN, "row_id", spec.id_column, "contract_id", "ledger_closed_at", "tx_hash"]
+    shared = [*ALWAYS_SHOWN, "row_id", spec.id_column, *(c.name for c in SHOWN_ORIGIN if c.name not in ALWAYS_SHOWN)]
     return [*shared, *(feed_name(spec, column.name) for column in spec.own_columns)]
 
 

@@ -13,8 +13,10 @@ from lumen_etl.chain.addresses import ANY_ADDRESS, is_muxed_account, split_muxed
 from lumen_etl.chain.positions import format_id
 from lumen_etl.store.locators import search as locators
 from lumen_etl.store.read.selection import Condition, Selection, all_of, any_of
+from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.ddl import column_value
-from lumen_etl.store.schema.tables import EVENTS, Column, ColumnKind, TableSpec, feed_name
+from lumen_etl.store.schema.kinds import ColumnKind, JsonForm
+from lumen_etl.store.schema.tables import EVENTS, TableSpec, feed_name
 
 _MAX_PARAM_ADDRESSES = 4
 
@@ -36,15 +38,13 @@ def _field(spec: TableSpec, column: str) -> str:
 def equal(search: Selection, column: Column, values: Sequence[Any]) -> Clause:
     spec, name, field = search.spec, column.name, _field(search.spec, column.name)
     condition, term = search.equality(name, values)
-    shown = [
-        str(v) if column.kind == ColumnKind.AMOUNT else v.hex() if column.kind == ColumnKind.HASH else v for v in values
-    ]
+    form = column.traits.json_form
+    shown = [str(v) if form is JsonForm.DECIMAL else v.hex() if form is JsonForm.HEX else v for v in values]
     if column.kind == ColumnKind.BYTES_LIST:
         condition = any_of(Condition(f'"{name}" = %s::bytea[]', [value]) for value in values)
     elif column.kind == ColumnKind.AMOUNT or column.kind == ColumnKind.INTEGER:
         if len(values) > 1:  # psycopg would send the list as the type that its first numbers fit in.
-            cast = "numeric" if column.kind == ColumnKind.AMOUNT else "int8"
-            condition = Condition(f'"{name}" = any(%s::{cast}[])', [list(map(str, values))], name)
+            condition = Condition(f'"{name}" = any(%s::{column.traits.sql_type}[])', [list(map(str, values))], name)
     elif any(lookup.name == name for lookup in spec.lookups):
         condition = Condition(f"{column_value(spec, name).as_string()} = any(%s)", [list(values)])
     elif column.kind == ColumnKind.HASH and not spec.needs_state and not spec.latest_of:
@@ -92,7 +92,7 @@ def with_id(spec: TableSpec, places: Sequence[tuple[int, int]]) -> Clause:
 
 def bounded(spec: TableSpec, column: Column, bound: Any, *, is_least: bool) -> Clause:
     field, compare = _field(spec, column.name), operator.ge if is_least else operator.le
-    number = int if column.kind == ColumnKind.AMOUNT else lambda value: value
+    number = int if column.traits.json_form is JsonForm.DECIMAL else lambda value: value
     text = f'"{column.name}" {">=" if is_least else "<="} %s'
     if column.kind == ColumnKind.FLOAT:  # PostgreSQL sorts NaN above every number.
         text += f""" and "{column.name}" <> 'NaN'"""

@@ -7,22 +7,14 @@ from typing import Any, NamedTuple
 
 from lumen_api.filters.values import MAX_VALUES
 from lumen_etl.store.locators import search
-from lumen_etl.store.schema.declarations import shown_columns
-from lumen_etl.store.schema.tables import EVENTS, Column, ColumnKind, TableSpec
+from lumen_etl.store.schema.columns import Column
+from lumen_etl.store.schema.kinds import ColumnKind
+from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
 # The parameters of pages and of the feed. A column with such a name is filtered as `name_`.
 RESERVED = {"limit", "offset", "after", "first", "order", "sort", "from_ledger", "to_ledger", "since", "until"}
 RESERVED |= {"ledger", "cursor", "table", "where", "filters", "fields", "wait", "signed", "from_start"}
 RESERVED |= {"row_id", "labels", "event_type"}
-_RANGED_KINDS = (ColumnKind.AMOUNT, ColumnKind.INTEGER, ColumnKind.FLOAT, ColumnKind.TIMESTAMP, ColumnKind.LEDGER)
-_JSON_TYPES: dict[ColumnKind, dict[str, Any]] = {
-    ColumnKind.AMOUNT: {"type": ["string", "integer"], "pattern": "^-?[0-9]+$"},
-    ColumnKind.INTEGER: {"type": "integer"},
-    ColumnKind.LEDGER: {"type": "integer"},
-    ColumnKind.FLOAT: {"type": "number"},
-    ColumnKind.BOOLEAN: {"type": "boolean"},
-    ColumnKind.TIMESTAMP: {"type": "string", "format": "date-time"},
-}
 
 
 class Operator(Enum):
@@ -48,7 +40,7 @@ class FilterField(NamedTuple):
 def fields_of(spec: TableSpec) -> Mapping[str, FilterField]:
     """By name. A column's own name wins over any other meaning."""
     hidden = {"position"} if spec.name == EVENTS.name else {"position", "created_at"}
-    columns = [column for column in shown_columns(spec) if column.name not in hidden]
+    columns = [column for column in spec.view_columns if column.name not in hidden]
     fields = {column.name: FilterField(Operator.EQUALS, column) for column in columns}
     for name, field in _derived(spec, {column.name: column for column in columns}):
         is_range = field.operator in (Operator.AT_LEAST, Operator.AT_MOST) and name.startswith(("min_", "max_"))
@@ -62,7 +54,7 @@ def _derived(spec: TableSpec, columns: Mapping[str, Column]) -> Iterator[tuple[s
             yield short, FilterField(Operator.EQUALS, column)
         if name in RESERVED and (column in spec.own_columns) and spec.name != EVENTS.name:
             yield f"{name}_", FilterField(Operator.EQUALS, column)
-        if column.kind in _RANGED_KINDS:
+        if column.traits.has_range_filters:
             yield f"min_{name}", FilterField(Operator.AT_LEAST, column)
             yield f"max_{name}", FilterField(Operator.AT_MOST, column)
     yield "from_ledger", FilterField(Operator.AT_LEAST, columns["ledger"])
@@ -98,8 +90,7 @@ def json_schemas(spec: TableSpec, *, for_query: bool) -> dict[str, dict[str, Any
     """Each filter's JSON Schema. In a query, several values are an array, and JSON is given as text."""
     schemas = {}
     for name, (operator, column) in fields_of(spec).items():
-        is_json = column.kind in (ColumnKind.JSON, ColumnKind.DECODED, ColumnKind.BYTES_LIST) and not for_query
-        schema = {} if is_json else _JSON_TYPES.get(column.kind, {"type": "string"})
+        schema = dict(column.traits.filter_schema) or ({"type": "string"} if for_query else {})
         if operator.takes_several:
             several = {"type": "array", "items": schema, "minItems": 1, "maxItems": MAX_VALUES}
             schema = several if for_query else {"anyOf": [schema, several]}

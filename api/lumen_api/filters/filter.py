@@ -18,7 +18,9 @@ from lumen_etl.chain.ranges import Ranges
 from lumen_etl.store.coverage import headers, rewinds
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.read.selection import Selection
-from lumen_etl.store.schema.tables import Column, ColumnKind, TableSpec
+from lumen_etl.store.schema.columns import Column
+from lumen_etl.store.schema.kinds import ColumnKind
+from lumen_etl.store.schema.tables import TableSpec
 
 
 class Filter:
@@ -142,7 +144,7 @@ class Filter:
             places = list(map(values.row_place, given))
             self.search.narrow_to(Ranges.of(ledger for ledger, _ in places))
             return self._add(clauses.with_id(self.spec, places))
-        if column.kind in (ColumnKind.JSON, ColumnKind.DECODED):
+        if column.traits.is_json:
             return self._add(clauses.equal_json(self.spec, column, _meanings(given)))
         wanted = [values.parsed(column, value) for value in given]
         for value in () if self._is_stored else wanted:

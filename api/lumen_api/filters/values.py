@@ -16,7 +16,9 @@ from lumen_etl.chain.addresses import is_address, is_contract
 from lumen_etl.chain.positions import parse_id
 from lumen_etl.chain.ranges import LAST_LEDGER
 from lumen_etl.store.read.paging import is_storable
-from lumen_etl.store.schema.tables import Column, ColumnKind, TableSpec
+from lumen_etl.store.schema.columns import Column
+from lumen_etl.store.schema.kinds import ColumnKind
+from lumen_etl.store.schema.tables import TableSpec
 
 MAX_VALUES = 100
 

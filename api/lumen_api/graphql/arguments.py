@@ -7,12 +7,10 @@ from typing import NamedTuple
 from lumen_api.filters import fields_of
 from lumen_api.http.errors import BadRequestError
 from lumen_api.http.replies import Row
-from lumen_etl.store.schema.tables import ColumnKind, TableSpec
+from lumen_etl.store.schema.kinds import ColumnKind
+from lumen_etl.store.schema.tables import TableSpec
 
-TYPES = {ColumnKind.INTEGER: "Long", ColumnKind.LEDGER: "Int", ColumnKind.FLOAT: "Float", ColumnKind.BOOLEAN: "Boolean"}
-TYPES |= {ColumnKind.TIMESTAMP: "DateTime"} | dict.fromkeys(
-    (ColumnKind.JSON, ColumnKind.DECODED, ColumnKind.BYTES_LIST), "JSON"
-)
+TYPES = {kind: kind.traits.graphql_type for kind in ColumnKind}
 _PAGING = ("first", "after", "order", "sort", "limit", "offset")
 _BOUND_TYPES = {"from_ledger": "Int", "to_ledger": "Int", "since": "DateTime", "until": "DateTime"}
 
@@ -37,7 +35,7 @@ class FilterArguments:
         fields = {name: field for name, field in fields.items() if name not in (*_PAGING, *taken)}
         self._arguments: dict[str, _Argument] = {}
         for name, field in fields.items():
-            kind = _BOUND_TYPES.get(name) or TYPES.get(field.column.kind, "String")
+            kind = _BOUND_TYPES.get(name) or field.column.traits.graphql_type
             self._arguments[camel(name)] = _Argument(name, kind, takes_several=False)
         for name, field in fields.items():
             if field.operator.takes_several and name not in _BOUND_TYPES:

@@ -10,17 +10,9 @@ from lumen_api.queries.tables import title_of
 from lumen_api.webhooks.terms import Terms
 from lumen_etl.store.coverage.status import LedgerState
 from lumen_etl.store.interfaces.instance_rows import takes_instances
-from lumen_etl.store.schema.tables import Column, ColumnKind, TableSpec
-
-_TYPES: dict[ColumnKind, Any] = {
-    ColumnKind.INTEGER: int,
-    ColumnKind.FLOAT: float,
-    ColumnKind.BOOLEAN: bool,
-    ColumnKind.TIMESTAMP: datetime,
-    ColumnKind.JSON: Any,
-    ColumnKind.DECODED: Any,
-    ColumnKind.BYTES_LIST: list[str],
-}
+from lumen_etl.store.schema.columns import Column
+from lumen_etl.store.schema.kinds import ColumnKind
+from lumen_etl.store.schema.tables import TableSpec
 
 
 class Text(RootModel[str]):
@@ -65,9 +57,7 @@ def _described(column: Column) -> Any:
 
 @cache
 def row_of(spec: TableSpec) -> type[BaseModel]:
-    own: dict[str, Any] = {
-        f"column_{c.name}": (_TYPES.get(c.kind, str) | None, _described(c)) for c in spec.own_columns
-    }
+    own: dict[str, Any] = {f"column_{c.name}": (c.traits.python_type | None, _described(c)) for c in spec.own_columns}
     fields = {spec.id_column: str, **own}
     if takes_instances(spec):  # One that was fetched over RPC can be from a ledger whose time is not known.
         fields["ledger_closed_at"] = datetime | None

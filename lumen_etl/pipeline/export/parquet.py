@@ -13,13 +13,13 @@ from lumen_etl.chain.ranges import Span
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres import wire
 from lumen_etl.store.postgres.database import Connection
+from lumen_etl.store.schema.columns import POSITION, SHOWN_ORIGIN, Column, row_id_column
 from lumen_etl.store.schema.ddl import names, physical
-from lumen_etl.store.schema.tables import ORIGIN, Column, ColumnKind, TableSpec, feed_name
+from lumen_etl.store.schema.kinds import ColumnKind, JsonForm
+from lumen_etl.store.schema.tables import TableSpec, feed_name
 from lumen_etl.xdr.identifiers import row_ids
 
 _ROWS_PER_GROUP, _GROUPS_PER_FILE = 50_000, 10
-# No Parquet number holds every i128, let alone a u256.
-_AS_TEXT = (ColumnKind.AMOUNT, ColumnKind.JSON, ColumnKind.DECODED, ColumnKind.FLOAT)
 
 
 class Written(NamedTuple):
@@ -29,8 +29,7 @@ class Written(NamedTuple):
 
 def columns_of(spec: TableSpec) -> dict[str, str]:
     """What is looked up when read is left out, since it can change without a rewind."""
-    position, closed_at, ledger, contract, tx_hash = ORIGIN
-    shown = Column(spec.id_column, ColumnKind.TEXT), contract, ledger, closed_at, tx_hash, *spec.columns, position
+    shown = row_id_column(spec.id_column), *SHOWN_ORIGIN, *spec.columns, POSITION
     return {feed_name(spec, column.name): column.kind.value for column in shown}
 
 
@@ -61,21 +60,15 @@ def _groups(connection: Connection, spec: TableSpec, span: Span) -> list[Span]:
 
 def _read(connection: Connection, spec: TableSpec, span: Span) -> pl.DataFrame:
     stored = spec.stored_columns
-    selected = (
-        sql.SQL("{0}::text as {0}" if column.kind in _AS_TEXT else "{0}").format(sql.Identifier(column.name))
-        for column in stored
-    )
     rows = sql.SQL("select {}, row_number() over (order by {}) as _order from {} where {}").format(
-        sql.SQL(", ").join(selected),
+        names(column.name for column in stored),
         names(["ledger", "position", *spec.key]),
         physical(spec.name),
         Scope(span).condition,
     )
-    read = [Column(column.name, ColumnKind.TEXT) if column.kind in _AS_TEXT else column for column in stored]
-    frame = wire.read_frame(connection, [*read, Column("_order", ColumnKind.INTEGER)], rows).sort("_order")
+    frame = wire.read_frame(connection, [*stored, Column("_order", ColumnKind.INTEGER)], rows).sort("_order")
     frame = frame.with_columns(
         row_ids(frame["ledger"], frame["position"]).alias(spec.id_column),
-        pl.col("tx_hash").bin.encode("hex"),
-        *(pl.col(column.name).cast(pl.Float64) for column in stored if column.kind == ColumnKind.FLOAT),
+        *(pl.col(column.name).bin.encode("hex") for column in stored if column.traits.json_form is JsonForm.HEX),
     )
     return frame.rename(lambda name: feed_name(spec, name)).select(list(columns_of(spec)))

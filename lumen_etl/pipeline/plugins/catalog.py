@@ -13,14 +13,15 @@ from lumen_etl.errors import ConfigError, PluginError
 from lumen_etl.pipeline.plugins.discovery import load_plugins
 from lumen_etl.pipeline.plugins.fingerprints import fingerprint_of
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable, Rule
-from lumen_etl.store.schema.tables import CHANGES, EVENTS, ORIGIN, RAW_TABLES, Column, TableSpec
+from lumen_etl.store.schema.columns import ORIGIN, Column
+from lumen_etl.store.schema.tables import CHANGES, EVENTS, RAW_TABLES, SHARED_COLUMN_NAMES, TableSpec
 
 INPUTS = ("events", "changes", "operation_events", "operation_changes", "network", "settings")
 
 MAX_NAME_CHARS = 36
 _NAME = re.compile(f"[a-z][a-z0-9_]{{0,{MAX_NAME_CHARS - 1}}}")
 _ORIGIN_COLUMNS = {column.name for column in ORIGIN}
-RESERVED_COLUMNS = _ORIGIN_COLUMNS | {"event_id", "change_id", "digest", "created_at"}
+RESERVED_COLUMNS = SHARED_COLUMN_NAMES
 RESERVED_COLUMNS |= {"tableoid", "xmin", "xmax", "cmin", "cmax", "ctid"}  # PostgreSQL's own.
 _RESERVED_TABLES = {*INPUTS[:-1], *(spec.name for spec in RAW_TABLES)}
 

@@ -13,7 +13,9 @@ from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.transform.runner import Constants, newest_rows, run_plugins
-from lumen_etl.store.schema.tables import Column, ColumnKind, TableSpec
+from lumen_etl.store.schema.columns import Column
+from lumen_etl.store.schema.kinds import JsonForm
+from lumen_etl.store.schema.tables import TableSpec
 from lumen_etl.xdr.compose import Loose, compose
 
 Row = dict[str, Any]
@@ -42,7 +44,7 @@ def run_detached(catalog: Catalog, constants: Constants, ledger: int, items: Ite
 def json_rows(spec: TableSpec, frame: pl.DataFrame, *leading: str) -> list[Row]:
     """The contract and the table's own columns, spelled as the API spells them."""
     rows = frame.select(*leading, "contract_id", *map(_spelled, spec.columns)).to_dicts()
-    for name in (column.name for column in spec.columns if column.kind == ColumnKind.JSON):
+    for name in (column.name for column in spec.columns if column.traits.is_json):
         for row in rows:
             row[name] = row[name] and msgspec.json.decode(row[name])
     return rows
@@ -50,6 +52,5 @@ def json_rows(spec: TableSpec, frame: pl.DataFrame, *leading: str) -> list[Row]:
 
 def _spelled(column: Column) -> pl.Expr:
     values = pl.col(column.name)
-    return {ColumnKind.AMOUNT: values.cast(pl.String), ColumnKind.BYTES: values.bin.encode("base64")}.get(
-        column.kind, values
-    )
+    forms = {JsonForm.DECIMAL: values.cast(pl.String), JsonForm.BASE64: values.bin.encode("base64")}
+    return forms.get(column.traits.json_form, values)

@@ -20,9 +20,10 @@ from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection, Database
 from lumen_etl.store.schema.ddl import physical
 from lumen_etl.store.schema.declarations import declared_tables
-from lumen_etl.store.schema.tables import ColumnKind, TableSpec
+from lumen_etl.store.schema.kinds import JsonForm
+from lumen_etl.store.schema.tables import TableSpec
 
-_SPELLINGS = {ColumnKind.AMOUNT: "{}::text", ColumnKind.BYTES: "translate(encode({}, 'base64'), chr(10), '')"}
+_SPELLINGS = {JsonForm.DECIMAL: "{}::text", JsonForm.BASE64: "translate(encode({}, 'base64'), chr(10), '')"}
 
 
 @dataclass
@@ -71,7 +72,8 @@ def _identity(spec: TableSpec, row_id: str, row: Row) -> tuple[str, str]:
 
 def _stored_rows(connection: Connection, spec: TableSpec, scope: Scope) -> Iterator[tuple[str, Row]]:
     columns = [
-        sql.SQL(_SPELLINGS.get(column.kind, "{}")).format(sql.Identifier(column.name)) for column in spec.columns
+        sql.SQL(_SPELLINGS.get(column.traits.json_form, "{}")).format(sql.Identifier(column.name))
+        for column in spec.columns
     ]
     query = sql.SQL("select {} from {} where {} order by 1, 2").format(
         sql.SQL(", ").join([sql.SQL("ledger, position, contract_id"), *columns]), physical(spec.name), scope.condition

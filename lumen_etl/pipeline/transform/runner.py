@@ -17,17 +17,12 @@ from lumen_etl.pipeline.plugins.catalog import PluginTable
 from lumen_etl.pipeline.plugins.fingerprints import settings_for
 from lumen_etl.pipeline.transform.inputs import Anchor, Inputs
 from lumen_etl.plugin.tables import Extension, Rule
-from lumen_etl.store.postgres.wire import TIMESTAMP
-from lumen_etl.store.schema.tables import CHANGES, EVENTS, ORIGIN, Column, ColumnKind, TableSpec
+from lumen_etl.store.postgres.wire import polars_type
+from lumen_etl.store.schema.columns import ORIGIN, Column
+from lumen_etl.store.schema.kinds import ColumnKind, PolarsFamily
+from lumen_etl.store.schema.tables import CHANGES, EVENTS, TableSpec
 
 _ORIGIN = [column.name for column in ORIGIN]
-_DTYPES: dict[ColumnKind, pl.DataType] = {
-    ColumnKind.INTEGER: pl.Int64(),
-    ColumnKind.FLOAT: pl.Float64(),
-    ColumnKind.BOOLEAN: pl.Boolean(),
-    ColumnKind.TIMESTAMP: TIMESTAMP,
-    ColumnKind.BYTES: pl.Binary(),
-}
 
 
 @dataclass(frozen=True)
@@ -77,9 +72,8 @@ def _combined(table: PluginTable, parts: list[pl.DataFrame]) -> pl.DataFrame:
 
 @lru_cache(maxsize=1024)
 def _no_rows(spec: TableSpec) -> pl.DataFrame:
-    dtypes = _DTYPES | {ColumnKind.LEDGER: pl.Int32(), ColumnKind.HASH: pl.Binary(), ColumnKind.AMOUNT: pl.Int128()}
     return pl.DataFrame(
-        schema={spec.id_column: pl.String()} | {c.name: dtypes.get(c.kind, pl.String()) for c in spec.stored_columns}
+        schema={spec.id_column: pl.String()} | {c.name: polars_type(c.kind) for c in spec.stored_columns}
     )
 
 
@@ -179,20 +173,21 @@ class _Run:
 
 def _conform(series: pl.Series, column: Column) -> pl.Series:
     """Casts only where nothing can be lost."""
-    dtype, target = series.dtype, _DTYPES.get(column.kind, pl.String())
+    dtype, target = series.dtype, polars_type(column.kind)
     if column.kind == ColumnKind.AMOUNT:
         if dtype.is_integer():
             return series
+        target = pl.String()  # An amount of any size fits in text.
         if dtype == pl.String and not (whole := series.str.contains(r"^-?[0-9]{1,200}$")).all():
             raise PluginError(
                 f"the amount column {column.name} holds {series.filter(~whole)[0][:100]!r}, not an integer"
             )
-    accepted = {
-        ColumnKind.INTEGER: dtype.is_integer(),
-        ColumnKind.FLOAT: dtype.is_numeric(),
-        ColumnKind.TIMESTAMP: isinstance(dtype, pl.Datetime),
-        ColumnKind.TEXT: isinstance(dtype, pl.Enum | pl.Categorical),
+    is_in_family: dict[PolarsFamily | None, bool] = {
+        "integers": dtype.is_integer(),
+        "numbers": dtype.is_numeric(),
+        "datetimes": isinstance(dtype, pl.Datetime),
+        "categories": isinstance(dtype, pl.Enum | pl.Categorical),
     }
-    if dtype not in (target, pl.Null) and not accepted.get(column.kind):
+    if dtype not in (target, pl.Null) and not is_in_family.get(column.traits.cast_from):
         raise PluginError(f"the {column.kind} column {column.name} cannot take {dtype}")
     return series.cast(target)

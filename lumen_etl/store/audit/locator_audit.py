@@ -20,8 +20,10 @@ from lumen_etl.store.locators.locator_entries import PendingEntries, entries_of
 from lumen_etl.store.locators.search import FINGERPRINT_BITS, KEY_SHIFT, OFFSET_BITS, WHOLE_SEGMENT
 from lumen_etl.store.postgres import wire
 from lumen_etl.store.postgres.database import Connection, scalar
+from lumen_etl.store.schema.columns import CONTRACT_ID, LEDGER, TX_HASH, Column
 from lumen_etl.store.schema.ddl import physical
-from lumen_etl.store.schema.tables import EVENTS, Column, ColumnKind, TableSpec
+from lumen_etl.store.schema.kinds import ColumnKind
+from lumen_etl.store.schema.tables import EVENTS, TableSpec
 from lumen_etl.xdr import render
 
 _ROWS_PER_READ = 80_000
@@ -30,7 +32,7 @@ _FINGERPRINT_MASK = (1 << FINGERPRINT_BITS) - 1
 # In its binary form, an int4 array without nulls is a header of 20 bytes, then a size and a value for each item.
 _WELL_FORMED = "length(entries) %% 8 = 0 and length(array_send(fingerprints)) = 20 + 8 * cardinality(fingerprints)"
 _EVENT_COLUMNS = (
-    Column("tx_hash", ColumnKind.HASH),
+    TX_HASH,
     Column("topics", ColumnKind.BYTES_LIST),
     Column("decoded_value", ColumnKind.TEXT),
 )
@@ -43,7 +45,7 @@ def entries_of_rows(
     own = _EVENT_COLUMNS if spec == EVENTS else [Column(name, ColumnKind.TEXT) for name in spec.located_columns]
     if not own:
         return
-    columns = [Column("ledger", ColumnKind.LEDGER), Column("contract_id", ColumnKind.TEXT), *own]
+    columns = [LEDGER, CONTRACT_ID, *own]
     rows = sql.SQL("from {} where {}").format(physical(table), condition)
     parts = sql.SQL(
         """select min(ledger), max(ledger) from

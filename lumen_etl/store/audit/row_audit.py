@@ -1,6 +1,5 @@
 """Finds the ledgers in which the database disagrees with itself."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import polars as pl
@@ -12,8 +11,10 @@ from lumen_etl.store.coverage.scope import EVERY_CONTRACT, Scope
 from lumen_etl.store.postgres import wire
 from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.retention import tombstones
+from lumen_etl.store.schema.columns import DIGEST
 from lumen_etl.store.schema.ddl import names, physical, sent_columns
-from lumen_etl.store.schema.tables import EVENTS, Column, ColumnKind, TableSpec
+from lumen_etl.store.schema.kinds import ColumnKind
+from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
 _LEDGER_FIELD = slice(30, 34)  # In a COPY row, after the count of fields, `position` and `ledger_closed_at`.
 
@@ -27,7 +28,7 @@ class Miscounts(NamedTuple):
 
 def has_checkable_digests(spec: TableSpec) -> bool:
     """PostgreSQL respells JSON and amounts, so rows that have them do not come back as they were hashed."""
-    return not any(column.kind in (ColumnKind.JSON, ColumnKind.AMOUNT) for column in spec.columns)
+    return all(column.traits.keeps_bytes for column in spec.columns)
 
 
 def altered(connection: Connection, spec: TableSpec, span: Span) -> Ranges:
@@ -40,12 +41,12 @@ def altered(connection: Connection, spec: TableSpec, span: Span) -> Ranges:
 
 def sound_rows(connection: Connection, raw: TableSpec, condition: sql.Composable) -> pl.DataFrame:
     """The rows of a raw table that meet the condition and still have their digest."""
-    columns = [replace(c, kind=ColumnKind.TEXT) if c.kind == ColumnKind.DECODED else c for c in raw.stored_columns]
+    columns = raw.stored_columns
     lists = [
         sql.SQL("{} is not null").format(sql.Identifier(c.name)) for c in columns if c.kind == ColumnKind.BYTES_LIST
     ]
     rows = sql.SQL("select * from {} where {}").format(physical(raw.name), sql.SQL(" and ").join([condition, *lists]))
-    frame = wire.read_frame(connection, [*columns, Column("digest", ColumnKind.INTEGER)], rows)
+    frame = wire.read_frame(connection, [*columns, DIGEST], rows)
     return frame.filter(frame["digest"] == pl.Series(wire.encode_rows(frame, columns)[1])) if len(frame) else frame
 
 

@@ -5,8 +5,10 @@ They are joined when read and never stored there, so a table's own rows depend o
 
 from psycopg import sql
 
+from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.ddl import names, physical
-from lumen_etl.store.schema.tables import SQL_TYPES, Column, ColumnKind, TableSpec
+from lumen_etl.store.schema.kinds import JsonForm
+from lumen_etl.store.schema.tables import TableSpec
 
 _MERGED = """(
 select position, ledger_closed_at, ledger, contract_id, tx_hash, created_at {columns}
@@ -42,9 +44,9 @@ def readable_rows(spec: TableSpec) -> sql.Composable:
 
 def _value(row: sql.Composable, column: Column) -> sql.Composable:
     """A fetched row is JSON, as the API gives it."""
-    sql_type = SQL_TYPES[column.kind]
+    sql_type = column.traits.sql_type
     template = {
-        ColumnKind.JSON: "nullif({} -> {}, 'null')",
-        ColumnKind.BYTES: "decode({} ->> {}, 'base64')",
-    }.get(column.kind, '({} ->> {}) collate "C"' if sql_type == "text" else "({} ->> {})::" + sql_type)
+        JsonForm.DOCUMENT: "nullif({} -> {}, 'null')",
+        JsonForm.BASE64: "decode({} ->> {}, 'base64')",
+    }.get(column.traits.json_form, '({} ->> {}) collate "C"' if sql_type == "text" else "({} ->> {})::" + sql_type)
     return sql.SQL(template).format(row, column.name)

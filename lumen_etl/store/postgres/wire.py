@@ -13,8 +13,9 @@ from lumen_etl.native.memory import get_u8, move, put16, put32, put64
 from lumen_etl.native.slices import NULL, Slices, address_of, flattened, grouped, new_buffer, scratch
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.postgres.hash_columns import hash_slices
+from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.ddl import names
-from lumen_etl.store.schema.tables import Column, ColumnKind
+from lumen_etl.store.schema.kinds import ColumnKind, PolarsType
 
 TIMESTAMP = pl.Datetime("us", "UTC")
 INT4_OID, BYTEA_OID = 23, 17
@@ -25,14 +26,22 @@ _EPOCH_MICROSECONDS = 946_684_800_000_000  # PostgreSQL counts from 2000.
 _ARRAY_HEADER = 20
 _DIGEST_FIELD = 12
 _ROWS_PER_CHECK = 10_000
-_FIXED = {
-    ColumnKind.LEDGER: ">i4",
-    ColumnKind.INTEGER: ">i8",
-    ColumnKind.TIMESTAMP: ">i8",
-    ColumnKind.FLOAT: ">f8",
-    ColumnKind.BOOLEAN: "?",
+_POLARS_TYPES: dict[PolarsType, pl.DataType] = {
+    "String": pl.String(),
+    "Int32": pl.Int32(),
+    "Int64": pl.Int64(),
+    "Int128": pl.Int128(),
+    "Float64": pl.Float64(),
+    "Boolean": pl.Boolean(),
+    "Datetime": TIMESTAMP,
+    "Binary": pl.Binary(),
+    "List(Binary)": pl.List(pl.Binary),
 }
 _MINUS, _ZERO = b"-0"
+
+
+def polars_type(kind: ColumnKind) -> pl.DataType:
+    return _POLARS_TYPES[kind.traits.polars_type]
 
 
 def encode_rows(frame: pl.DataFrame, columns: Sequence[Column]) -> tuple[Buffer, Ints]:
@@ -92,7 +101,9 @@ def read_frame(connection: Connection, columns: Sequence[Column], rows: sql.Comp
     packed = []
     for column in columns:
         template = "array_send(array_agg({0}))"
-        if column.kind == ColumnKind.BYTES_LIST:
+        if column.traits.is_read_as_text:
+            template = "array_send(array_agg({0}::text))"
+        elif column.kind == ColumnKind.BYTES_LIST:
             items = f"string_agg(substr(array_send({{0}}), {_ARRAY_HEADER + 1}), '')"
             template = f"array_send(array_agg(cardinality({{0}}))), {items}"
         packed.append(sql.SQL(template).format(sql.Identifier(column.name)))
@@ -116,31 +127,35 @@ def _split(packed: bytes | None, offset: int, count: int) -> Slices:
 
 
 def _decode(fields: Slices, kind: ColumnKind) -> pl.Series:
-    """Amounts, floats and JSON are to be selected as text."""
-    if kind in (ColumnKind.BYTES, ColumnKind.HASH):
-        return fields.binary()
-    if kind in (ColumnKind.TEXT, ColumnKind.ADDRESS):
+    """Returns the values that `read_frame` selected, other than lists, as a series. Amounts and JSON stay text."""
+    dtype = polars_type(kind)
+    if dtype == pl.String or kind.traits.is_read_as_text:
         return fields.text()
-    dtype = {ColumnKind.LEDGER: pl.Int32, ColumnKind.BOOLEAN: pl.UInt8}.get(kind, pl.Int64)
-    numbers = fields.binary().bin.reinterpret(dtype=dtype, endianness="big")
-    if kind == ColumnKind.TIMESTAMP:
-        return (numbers + _EPOCH_MICROSECONDS).cast(TIMESTAMP)
-    return numbers.cast(pl.Boolean) if kind == ColumnKind.BOOLEAN else numbers
+    values = fields.binary()
+    if dtype == pl.Binary:
+        return values
+    if dtype == TIMESTAMP:
+        return (values.bin.reinterpret(dtype=pl.Int64, endianness="big") + _EPOCH_MICROSECONDS).cast(TIMESTAMP)
+    if dtype == pl.Boolean:
+        return values.bin.reinterpret(dtype=pl.UInt8).cast(pl.Boolean)
+    return values.bin.reinterpret(dtype=dtype, endianness="big")
 
 
 def _encode(series: pl.Series, kind: ColumnKind) -> Slices:
-    if kind in _FIXED:
-        numbers = series.to_physical() - _EPOCH_MICROSECONDS if kind == ColumnKind.TIMESTAMP else series
-        return Slices.of_fixed(numbers.fill_null(strategy="zero").to_numpy().astype(_FIXED[kind])).nulled_like(series)
-    if kind == ColumnKind.BYTES_LIST:
+    """Returns each value of the series in the binary form of the kind's SQL type."""
+    sql_type, fixed_format = kind.traits.sql_type, kind.traits.fixed_format
+    if fixed_format:
+        numbers = series.to_physical() - _EPOCH_MICROSECONDS if sql_type == "timestamptz" else series
+        return Slices.of_fixed(numbers.fill_null(strategy="zero").to_numpy().astype(fixed_format)).nulled_like(series)
+    if sql_type == "bytea[]":
         items, counts = flattened(series)
         return encode_arrays(Slices.of(items), counts, BYTEA_OID)
-    if kind == ColumnKind.AMOUNT:
+    if sql_type == "numeric":
         digits = Slices.of(series.cast(pl.String))
         out, target = Slices.allocate(len(digits), 10 * len(digits) + digits.total_size)
         _put_numerics(digits.addresses, digits.sizes, target, out.addresses, out.sizes)
         return out
-    return Slices.of("\x01" + series if kind == ColumnKind.JSON else series)  # jsonb is text after a version byte.
+    return Slices.of("\x01" + series if sql_type == "jsonb" else series)  # jsonb is text after a version byte.
 
 
 @kernel

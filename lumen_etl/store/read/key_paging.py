@@ -17,12 +17,11 @@ from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.read import paging
 from lumen_etl.store.read.fetching import RowBuffer
 from lumen_etl.store.read.selection import Condition, Row, Selection, all_of
-from lumen_etl.store.schema.tables import SQL_TYPES, ColumnKind, TableSpec
+from lumen_etl.store.schema.tables import TableSpec
 
 SortValues = Sequence[str]  # A row's value in each of an order's columns, as PostgreSQL spells it.
 
 BY_KEY, BY_LEDGER = "key", "ledger"
-_SORTABLE_KINDS = (ColumnKind.AMOUNT, ColumnKind.INTEGER, ColumnKind.FLOAT, ColumnKind.TIMESTAMP)
 _MAX_ROWS_PER_STEP = 20_000
 
 
@@ -40,7 +39,7 @@ def sortable_columns(spec: TableSpec, *, of_one_contract: bool) -> list[str]:
     """The numbers and times that an index gives the order of."""
     indexes = [index[1:] if of_one_contract and index[0] == "contract_id" else index for index in spec.indexes]
     leaders = {index[0] for index in indexes if index}
-    return [column.name for column in spec.columns if column.name in leaders and column.kind in _SORTABLE_KINDS]
+    return [column.name for column in spec.columns if column.name in leaders and column.traits.is_sortable]
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,7 @@ class KeyPager:
         values = dict(zip(sorted_by, after, strict=True))
         if len(values) > 1 and self.selection.contract and values.get("contract_id") == self.selection.contract:
             del values["contract_id"]  # With it, PostgreSQL would start each page at the contract's first row.
-        types = {column.name: SQL_TYPES[column.kind] for column in spec.stored_columns}
+        types = {column.name: column.traits.sql_type for column in spec.stored_columns}
         columns = ", ".join(f'"{column}"' for column in values)
         given = ", ".join(f"%s::{types[column]}" for column in values)
         return [Condition(f"({columns}) {'<' if self.order.is_descending else '>'} ({given})", list(values.values()))]

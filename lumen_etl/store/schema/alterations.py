@@ -10,7 +10,7 @@ from lumen_etl.store.schema.ddl import column_definition, definitions, index_sta
 from lumen_etl.store.schema.replication import set_replica_identity
 from lumen_etl.store.schema.tables import TableSpec
 from lumen_etl.store.schema.user_objects import dependents
-from lumen_etl.store.schema.view_definitions import changing_view, create_view, describe_view, shown_columns
+from lumen_etl.store.schema.view_definitions import changing_view, create_view, describe_view
 
 
 def latest_index_columns(spec: TableSpec) -> list[tuple[str, ...]]:
@@ -47,7 +47,7 @@ def check_dependents(connection: Connection, spec: TableSpec, old: TableSpec) ->
 
 def _removed_columns(spec: TableSpec, old: TableSpec) -> set[str]:
     """Those of the table or its view that go, or come back with another type."""
-    shown_before, shown_after = ({(column.name, column.kind) for column in shown_columns(own)} for own in (old, spec))
+    shown_before, shown_after = ({(column.name, column.kind) for column in own.view_columns} for own in (old, spec))
     return {name for name, _ in (old.shape - spec.shape) | (shown_before - shown_after)}
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from psycopg import sql
 
 from lumen_etl.store.postgres.database import Connection
-from lumen_etl.store.schema.tables import ORIGIN, SQL_TYPES, Column, TableSpec
+from lumen_etl.store.schema.columns import DIGEST, REQUIRED, Column
+from lumen_etl.store.schema.tables import TableSpec
 
 CREATED_AT = sql.SQL("created_at timestamptz not null default now()")
 
@@ -21,7 +22,7 @@ def names(columns: Iterable[str]) -> sql.Composed:
 
 def sent_columns(spec: TableSpec) -> list[str]:
     """The fields of an encoded row."""
-    return [*(column.name for column in spec.stored_columns), "digest"]
+    return [column.name for column in (*spec.stored_columns, DIGEST)]
 
 
 def column_names(spec: TableSpec) -> list[str]:
@@ -43,9 +44,9 @@ def column_value(spec: TableSpec, name: str) -> sql.Composable:
 
 
 def column_definition(column: Column) -> sql.Composed:
-    sql_type = SQL_TYPES[column.kind]
+    sql_type = column.traits.sql_type
     collation = ' collate "C"' if sql_type == "text" else ""
-    required = " not null" if column in ORIGIN and column.name != "tx_hash" else ""
+    required = " not null" if column in REQUIRED else ""
     return sql.SQL("{} " + sql_type + collation + required).format(sql.Identifier(column.name))
 
 

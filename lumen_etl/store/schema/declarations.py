@@ -21,14 +21,16 @@ from lumen_etl.store.interfaces.specs import reread_instances
 from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transaction
 from lumen_etl.store.postgres.table_locks import SHORT_LOCK_TIMEOUT, try_change
 from lumen_etl.store.schema import alterations, segments
+from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.compatibility import carry_coverage, check_succession, stale_notice, what_changed
 from lumen_etl.store.schema.tables import RAW_TABLES, TableSpec
-from lumen_etl.store.schema.view_definitions import shown_columns
 from lumen_etl.store.write import latest
 
-__all__ = ["declare_tables", "declared_tables", "forget_extensions", "shown_columns", "store_declaration"]
-
 _log = logging.getLogger(__name__)
+
+
+def shown_columns(spec: TableSpec) -> Sequence[Column]:
+    return spec.view_columns
 
 
 def declared_tables(connection: Connection) -> dict[str, TableSpec]:

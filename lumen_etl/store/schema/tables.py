@@ -3,65 +3,9 @@
 import hashlib
 import json
 from dataclasses import dataclass, field
-from enum import StrEnum
 
-
-class ColumnKind(StrEnum):
-    TEXT = "text"
-    ADDRESS = "address"
-    AMOUNT = "amount"
-    INTEGER = "integer"
-    FLOAT = "float"
-    BOOLEAN = "boolean"
-    TIMESTAMP = "timestamp"
-    JSON = "json"
-    BYTES = "bytes"
-    # The framework's own.
-    LEDGER = "ledger"
-    HASH = "hash"
-    BYTES_LIST = "bytes_list"
-    DECODED = "decoded"  # JSON from our decoder: stored as text, which loads unparsed, and shown as jsonb.
-
-
-SQL_TYPES = {
-    ColumnKind.TEXT: "text",
-    ColumnKind.ADDRESS: "text",
-    ColumnKind.AMOUNT: "numeric",
-    ColumnKind.INTEGER: "int8",
-    ColumnKind.FLOAT: "float8",
-    ColumnKind.BOOLEAN: "bool",
-    ColumnKind.TIMESTAMP: "timestamptz",
-    ColumnKind.JSON: "jsonb",
-    ColumnKind.BYTES: "bytea",
-    ColumnKind.LEDGER: "int4",
-    ColumnKind.HASH: "bytea",
-    ColumnKind.BYTES_LIST: "bytea[]",
-    ColumnKind.DECODED: "text",
-}
-
-
-@dataclass(frozen=True)
-class Column:
-    name: str
-    kind: ColumnKind
-    description: str = ""
-
-    @property
-    def shown_type(self) -> str:
-        """Its type in the table's view."""
-        return {ColumnKind.HASH: "text", ColumnKind.DECODED: "jsonb"}.get(self.kind, SQL_TYPES[self.kind])
-
-
-# Where a row came from. The framework fills these in every table; widest first, so that none needs padding.
-ORIGIN = (
-    Column(
-        "position", ColumnKind.INTEGER, "Orders the rows of a ledger: transaction, operation and index in one number."
-    ),
-    Column("ledger_closed_at", ColumnKind.TIMESTAMP, "When the ledger closed."),
-    Column("ledger", ColumnKind.LEDGER, "The ledger's sequence number."),
-    Column("contract_id", ColumnKind.ADDRESS, "The contract that emitted the event or owns the entry."),
-    Column("tx_hash", ColumnKind.HASH, "The transaction's hash; the outer one for a fee bump."),
-)
+from lumen_etl.store.schema.columns import CREATED_AT, DIGEST, ORIGIN, POSITION, SHOWN_ORIGIN, Column, row_id_column
+from lumen_etl.store.schema.kinds import ColumnKind as ColumnKind
 
 
 @dataclass(frozen=True)
@@ -144,12 +88,15 @@ class TableSpec:
         )
 
     @property
+    def view_columns(self) -> tuple[Column, ...]:
+        """The columns of the table's view. In a view that was created before some of them, those come last."""
+        return row_id_column(self.id_column), *SHOWN_ORIGIN, *self.own_columns, POSITION, CREATED_AT
+
+    @property
     def located_columns(self) -> tuple[str, ...]:
         """Text that leads an index, which a locator can find without visiting every segment."""
         leaders = {index[0] for index in self.indexes}
-        return tuple(
-            c.name for c in self.columns if c.name in leaders and c.kind in (ColumnKind.TEXT, ColumnKind.ADDRESS)
-        )
+        return tuple(c.name for c in self.columns if c.name in leaders and c.traits.is_locatable)
 
 
 def _digest(value: object) -> str:
@@ -204,6 +151,11 @@ def _context(name: str, columns: tuple[Column, ...]) -> TableSpec:
 EVENT_CONTEXT = _context("event_context", RAW_EVENT_COLUMNS)
 CHANGE_CONTEXT = _context("change_context", RAW_CHANGE_COLUMNS)
 RAW_TABLES = (EVENTS, CHANGES, EVENT_CONTEXT, CHANGE_CONTEXT)
+
+SHARED_COLUMN_NAMES = frozenset(
+    [*(column.name for column in (*ORIGIN, DIGEST, CREATED_AT)), *(spec.id_column for spec in RAW_TABLES)]
+)
+"""The names of the columns that are added to tables, which a plugin therefore cannot declare."""
 
 _FEED_FIELDS = {"cursor", "row_id", "labels", "event_type", "table"}
 

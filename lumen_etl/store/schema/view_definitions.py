@@ -10,7 +10,7 @@ from lumen_etl.chain.positions import INDEX_BITS, LAST_INDEX
 from lumen_etl.store.interfaces.instance_rows import readable_rows
 from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.schema.ddl import column_value
-from lumen_etl.store.schema.tables import ORIGIN, Column, ColumnKind, TableSpec
+from lumen_etl.store.schema.tables import TableSpec
 from lumen_etl.store.schema.views import view_name
 
 _ROW_ID = sql.SQL(
@@ -33,23 +33,13 @@ from (select null::name as attname, coalesce(relacl, acldefault('r', relowner)) 
      aclexplode(acl)"""
 
 
-def shown_columns(spec: TableSpec) -> list[Column]:
-    """The columns of a table's view. In a view that has gained columns, those come last."""
-    position, closed_at, ledger, contract, tx_hash = ORIGIN
-    row_id = Column(
-        spec.id_column, ColumnKind.TEXT, "Sorts in chain order. An event's id is the one Stellar RPC gives it."
-    )
-    created_at = Column("created_at", ColumnKind.TIMESTAMP, "When the row was stored.")
-    return [row_id, contract, ledger, closed_at, tx_hash, *spec.own_columns, position, created_at]
-
-
 def create_view(connection: Connection, spec: TableSpec) -> None:
     _define(connection, spec, _expressions(spec), "create")
 
 
 def describe_view(connection: Connection, spec: TableSpec) -> None:
     connection.execute(sql.SQL("comment on view {} is {}").format(view_name(connection, spec.name), spec.description))
-    for column in shown_columns(spec):
+    for column in spec.view_columns:
         name = view_name(connection, spec.name, column.name)
         connection.execute(sql.SQL("comment on column {} is {}").format(name, column.description))
 
@@ -91,10 +81,9 @@ def _columns(connection: Connection, view: sql.Identifier) -> dict[str, sql.Comp
 
 
 def _expressions(spec: TableSpec) -> dict[str, sql.Composable]:
-    templates = {ColumnKind.HASH: "encode({}, 'hex')", ColumnKind.DECODED: "{}::jsonb"}
     values: dict[str, sql.Composable] = {
-        column.name: sql.SQL(templates.get(column.kind, "{}")).format(column_value(spec, column.name))
-        for column in shown_columns(spec)
+        column.name: sql.SQL(column.traits.view_sql).format(column_value(spec, column.name))
+        for column in spec.view_columns
     }
     return values | {spec.id_column: sql.SQL('({}) collate "C"').format(_ROW_ID)}
 
