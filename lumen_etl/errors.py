@@ -1,5 +1,7 @@
 """Errors meant for people: each message names the cause and, where there is one, the way out."""
 
+NEEDS_A_PERSON = 3  # A command exits with this status when starting it again cannot help.
+
 
 class LumenError(Exception):
     """Base of every expected failure. Commands print it without a traceback."""

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from lumen_etl.cli.progress import console, showing_progress
 from lumen_etl.cli.session import find_sources, open_indexed, open_pipeline
-from lumen_etl.config.settings import load_settings
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError, LumenError, MissingLedgerError
 from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.assets import IngestConfig, asset_tables
@@ -34,11 +34,11 @@ from lumen_etl.store.schema.declarations import forget_extensions
 from lumen_etl.store.schema.tables import EVENTS
 
 
-def run_backfill(start: str, end: str, *, force: bool) -> None:
-    bounds, settings = (parse_bound(start, is_end=False), parse_bound(end, is_end=True)), load_settings()
+def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> None:
+    bounds = parse_bound(start, is_end=False), parse_bound(end, is_end=True)
     sources = find_sources(settings)
     scope = Scope(resolve_span(sources, *bounds), settings.contract_ids)
-    with open_pipeline(sources) as pipeline:
+    with open_pipeline(settings, sources) as pipeline:
         floor = read_progress(pipeline.connection).retention_floor
         if settings.retention_ledgers and scope.span.first < floor:
             console.print(f"Ledgers below {floor} will reach latest tables and webhooks; then retention drops them.")
@@ -61,8 +61,8 @@ def run_backfill(start: str, end: str, *, force: bool) -> None:
             print(advice)
 
 
-def run_rebuild(table: str | None, *, force: bool) -> None:
-    with open_indexed(load_settings()) as pipeline:
+def run_rebuild(settings: Settings, table: str | None, *, force: bool) -> None:
+    with open_indexed(settings) as pipeline:
         catalog = pipeline.catalog
         chosen = catalog.select([table]) if table else frozenset(catalog.appends)
         if EVENTS.name in chosen:

@@ -7,11 +7,10 @@ import time
 from pathlib import Path
 
 from lumen_etl.chain.networks import SIMULATED_PASSPHRASE
-from lumen_etl.cli.options import export
 from lumen_etl.cli.ports import local_url, unused_address
 from lumen_etl.cli.services import answers, own_command, require_free_ports, start_services
 from lumen_etl.cli.supervisor import Service, Supervisor, log
-from lumen_etl.config.settings import Settings, load_settings
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.store.postgres.cluster import Cluster
 from lumen_etl.store.postgres.database import open_database
@@ -19,11 +18,10 @@ from lumen_etl.store.postgres.database import open_database
 _HISTORY, _BACKFILL_FROM, _PARTITION_LEDGERS, _RPC_RETENTION = 700, 400, 100, 150
 _INTERVAL_SECS = 3
 _KEPT_SETTINGS = {"lumen_home", "api_bind_addr", "api_workers", "dagster_bind_addr", "min_free_disk_mb"}
+IGNORED_SETTINGS = Settings.model_fields.keys() - _KEPT_SETTINGS
 
 
-def run_demo() -> None:
-    export(**dict.fromkeys(Settings.model_fields.keys() - _KEPT_SETTINGS, ""))  # Blank overrides .env too.
-    settings = load_settings()
+def run_demo(settings: Settings) -> None:
     require_free_ports(settings)
     settings.lumen_home.mkdir(parents=True, exist_ok=True)
     with (settings.lumen_home / "demo.lock").open("a") as lock:
@@ -33,16 +31,16 @@ def run_demo() -> None:
             raise ConfigError(f"a demo is running in {settings.lumen_home} already") from None
         home, rpc = settings.lumen_home / "demo", unused_address()
         _clear(home)
-        export(
-            lumen_home=str(home),
-            network=SIMULATED_PASSPHRASE,
-            rpc_url=local_url(rpc),
-            lake_url=str(home / "lake"),
-            partition_ledgers=str(_PARTITION_LEDGERS),
-            start_ledger=str(_HISTORY),
-            webhook_allow_private_targets="loopback",
-        )
-        _run(rpc)
+        simulated = {
+            "lumen_home": home,
+            "network": SIMULATED_PASSPHRASE,
+            "rpc_url": (local_url(rpc),),
+            "lake_url": str(home / "lake"),
+            "partition_ledgers": _PARTITION_LEDGERS,
+            "start_ledger": _HISTORY,
+            "webhook_allow_private_targets": "loopback",
+        }
+        _run(settings.model_copy(update=simulated), rpc)
 
 
 def _clear(home: Path) -> None:
@@ -57,11 +55,10 @@ def _clear(home: Path) -> None:
     marker.touch()
 
 
-def _run(rpc: str) -> None:
+def _run(settings: Settings, rpc: str) -> None:
     from lumen_etl.testing.economy import USDC
     from lumen_etl.testing.showcase import COIN, PAIR
 
-    settings = load_settings()
     chain = {
         "--bind": rpc,
         "--write-lake": settings.lake_url,
@@ -70,7 +67,7 @@ def _run(rpc: str) -> None:
         "--retention": _RPC_RETENTION,
     }
     log("lumen", "Starting the demo. Its chain is simulated: nothing in it is real.")
-    with open_database(settings), Supervisor() as supervisor:
+    with open_database(settings), Supervisor(settings) as supervisor:
         supervisor.start(
             Service("devnet", own_command("devnet", *(f"{name}={value}" for name, value in chain.items())))
         )
@@ -78,7 +75,7 @@ def _run(rpc: str) -> None:
         supervisor.run_once(
             Service("backfill", own_command("backfill", f"--from={_BACKFILL_FROM}", f"--to={_HISTORY - 1}"))
         )
-        start_services(supervisor)
+        start_services(settings, supervisor)
         api = local_url(settings.api_bind_addr)
         for path in (
             "/contracts",

@@ -3,15 +3,14 @@
 import typer
 
 from lumen_etl.cli.progress import console
-from lumen_etl.config.settings import load_settings
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.pipeline.export.dumps import OutdatedDumpError, dump_table, dumpable
 from lumen_etl.store.postgres.database import open_database
 from lumen_etl.store.schema.declarations import declared_tables
 
 
-def run_dump(tables: list[str]) -> None:
-    settings = load_settings()
+def run_dump(settings: Settings, tables: list[str]) -> None:
     with open_database(settings) as database:
         with database.connect() as connection:
             if not (chosen := tables or dumpable(declared_tables(connection).values())):

@@ -4,7 +4,7 @@ import signal
 import threading
 
 from lumen_etl.cli.session import find_sources, open_with_plugins
-from lumen_etl.config.settings import load_settings
+from lumen_etl.config.settings import Settings
 from lumen_etl.orchestration.mirror import mirror
 from lumen_etl.orchestration.storage import open_instance
 from lumen_etl.pipeline.follow.follower import Follower
@@ -12,13 +12,12 @@ from lumen_etl.pipeline.follow.housekeeping import Housekeeper
 from lumen_etl.pipeline.plugins.installation import load_installation
 
 
-def run_follower() -> None:
+def run_follower(settings: Settings) -> None:
     # Stopping anywhere is safe, and quicker than finishing a step of thousands of ledgers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        settings = load_settings()
         installation = load_installation(settings.plugins_dir)
-        with open_with_plugins(find_sources(settings, live=True), installation) as pipeline:
+        with open_with_plugins(settings, find_sources(settings, live=True), installation) as pipeline:
             instance = open_instance(pipeline.settings)
             housekeeper = Housekeeper(pipeline, installation, lambda: mirror(instance, pipeline))
             housekeeper.start()

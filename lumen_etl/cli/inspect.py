@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lumen_etl.chain.addresses import is_contract
 from lumen_etl.chain.networks import PUBLIC_RPCS
-from lumen_etl.config.settings import Settings, load_settings
+from lumen_etl.config.settings import Settings
 from lumen_etl.contracts import timeline
 from lumen_etl.contracts.diff import Entry, signature
 from lumen_etl.contracts.spec import Code, Interface
@@ -49,8 +49,8 @@ def _fetch_code(settings: Settings, contract: str) -> Code:
     raise SourceError(f"the RPC server does not have the code of {contract}")
 
 
-def show_interface(contract: str, *, as_json: bool) -> None:
-    wasm_hash, interface = fetch_interface(load_settings(), contract)
+def show_interface(settings: Settings, contract: str, *, as_json: bool) -> None:
+    wasm_hash, interface = fetch_interface(settings, contract)
     if as_json:
         shown = {"wasm_hash": wasm_hash, "has_events": bool(interface.events), "interface": interface.shown()}
         print(json.dumps({"contract_id": contract, **shown}, indent=2))

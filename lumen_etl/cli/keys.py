@@ -6,30 +6,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lumen_etl.config.settings import Settings, load_settings
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.store.access import api_keys
 from lumen_etl.store.postgres.database import Connection, open_database
 
 
 @contextmanager
-def _connected() -> Iterator[Connection]:
-    with open_database(load_settings()) as database, database.connect() as connection:
+def _connected(settings: Settings) -> Iterator[Connection]:
+    with open_database(settings) as database, database.connect() as connection:
         yield connection
 
 
-def create_key(name: str, *, admin: bool, rate_limit: int, tier: str) -> None:
+def create_key(settings: Settings, name: str, *, admin: bool, rate_limit: int, tier: str) -> None:
     if not all(text.strip() and text.isprintable() and len(text) <= 200 for text in (name, tier)):
         raise ConfigError("a key's name and tier are each 1 to 200 printable characters")
-    with _connected() as connection:
+    with _connected(settings) as connection:
         scopes: tuple[api_keys.Scope, ...] = ("admin",) if admin else api_keys.USUAL_SCOPES
         text, key = api_keys.create(connection, name, tier=tier, rate_limit_per_min=rate_limit, scopes=scopes)
     print(text)
     print(f"It cannot be shown again. Revoke it as {key.shown()['key_hash_prefix']}.", file=sys.stderr)
 
 
-def list_keys() -> None:
-    with _connected() as connection:
+def list_keys(settings: Settings) -> None:
+    with _connected(settings) as connection:
         usable, every = api_keys.listed(connection, only_usable=True), api_keys.listed(connection)
     print(f"{'PREFIX':13} {'STATE':8} {'A MINUTE':9} {'LAST USED':17} {'SCOPES':18} NAME")
     for key in every:
@@ -40,10 +40,10 @@ def list_keys() -> None:
         print(f"{prefix:13} {state:8} {limit:<9} {used:17} {','.join(key.scopes):18} {key.name}")
 
 
-def revoke_key(which: str) -> None:
+def revoke_key(settings: Settings, which: str) -> None:
     """By prefix, by name, or by the key itself."""
     which = which.strip()
-    with _connected() as connection:
+    with _connected(settings) as connection:
         named = [key for key in api_keys.listed(connection, only_usable=True) if key.name == which]
         if len(named) > 1:
             raise ConfigError(f"{len(named)} keys are named {which}; give the prefix that `keys list` shows")

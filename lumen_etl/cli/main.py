@@ -3,16 +3,17 @@
 import gc
 import logging
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from lumen_etl import __version__
 from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Span
-from lumen_etl.cli.options import Contracts, Lake, Network, Rpc, export
-from lumen_etl.errors import ChainError, LumenError
+from lumen_etl.cli.options import Contracts, Lake, Network, Rpc
+from lumen_etl.errors import NEEDS_A_PERSON, ChainError, LumenError
 
-NEEDS_A_PERSON = 3  # The exit status after which starting again cannot help.
+if TYPE_CHECKING:
+    from lumen_etl.config.settings import Settings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 plugins = typer.Typer(no_args_is_help=True, help="Work with plugins.")
@@ -21,6 +22,19 @@ keys = typer.Typer(no_args_is_help=True, help="Work with API keys.")
 app.add_typer(keys, name="keys")
 
 _BOUND = "A ledger, or a date or time such as 2026-06-19 or 2026-06-19T12:00Z."
+
+
+def _load_settings(**options: str | list[str] | None) -> "Settings":
+    """Loads a command's settings. Its options, named by field, override them, except those that are None."""
+    from lumen_etl.config.environment import expose_env_file_to_plugins, expose_to_plugins
+    from lumen_etl.config.settings import load_settings
+
+    given = {name: value for name, value in options.items() if value is not None}
+    overrides = {name: value if isinstance(value, str) else ",".join(value) for name, value in given.items()}
+    settings = load_settings(**overrides)
+    expose_env_file_to_plugins()
+    expose_to_plugins(**overrides)
+    return settings
 
 
 @app.callback(invoke_without_command=True)
@@ -34,9 +48,9 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
 @app.command()
 def demo() -> None:
     """Run everything on a simulated chain. Needs no Stellar endpoint, and never touches DATABASE_URL."""
-    from lumen_etl.cli.demo import run_demo
+    from lumen_etl.cli.demo import IGNORED_SETTINGS, run_demo
 
-    run_demo()
+    run_demo(_load_settings(**dict.fromkeys(IGNORED_SETTINGS, "")))
 
 
 @app.command()
@@ -44,8 +58,7 @@ def up(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract: Co
     """Run the database, the follower, the API, the dispatcher and Dagster, until Ctrl-C."""
     from lumen_etl.cli.services import run_up
 
-    export(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract)
-    run_up()
+    run_up(_load_settings(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract))
 
 
 @app.command()
@@ -59,10 +72,10 @@ def backfill(
     force: Annotated[bool, typer.Option("--force", help="Redo the ledgers that are covered already.")] = False,
 ) -> None:
     """Fill what is missing in a range of ledgers, as Dagster runs."""
-    export(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract)
     from lumen_etl.cli.backfill import run_backfill
 
-    run_backfill(start, end, force=force)
+    settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract)
+    run_backfill(settings, start, end, force=force)
 
 
 @app.command()
@@ -74,8 +87,8 @@ def rebuild(
     """Build new or changed plugin tables from the stored events. Needs no source."""
     from lumen_etl.cli.backfill import run_rebuild
 
-    export(network=network)
-    run_rebuild(table, force=force)
+    settings = _load_settings(network=network)
+    run_rebuild(settings, table, force=force)
 
 
 @app.command()
@@ -91,8 +104,8 @@ def verify(
     """Check stored rows against their digests and, given a lake or RPC server, against the chain."""
     from lumen_etl.cli.verify import run_verify
 
-    export(network=network, rpc_url=rpc, lake_url=lake)
-    run_verify(Span(start, end), stored_only=stored_only, repair=repair)
+    settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake)
+    run_verify(settings, Span(start, end), stored_only=stored_only, repair=repair)
 
 
 @app.command()
@@ -100,8 +113,7 @@ def follow(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract
     """Index each new ledger. A second follower stands by."""
     from lumen_etl.cli.follow import run_follower
 
-    export(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract)
-    run_follower()
+    run_follower(_load_settings(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract))
 
 
 @app.command()
@@ -109,8 +121,7 @@ def worker(network: Network = None, rpc: Rpc = None, lake: Lake = None) -> None:
     """Take backfill runs from the database, as one of several machines. See WORKER_RUNS."""
     from lumen_etl.cli.worker import run_worker
 
-    export(network=network, rpc_url=rpc, lake_url=lake)
-    run_worker()
+    run_worker(_load_settings(network=network, rpc_url=rpc, lake_url=lake))
 
 
 @app.command()
@@ -122,8 +133,7 @@ def serve(
     """Serve the HTTP API."""
     from lumen_etl.cli.serve import run_server
 
-    export(network=network, rpc_url=rpc, api_bind_addr=bind)
-    run_server()
+    run_server(_load_settings(network=network, rpc_url=rpc, api_bind_addr=bind))
 
 
 @app.command()
@@ -131,8 +141,7 @@ def dispatch(network: Network = None) -> None:
     """Send webhooks. Several dispatchers share the work."""
     from lumen_etl.cli.serve import run_dispatcher
 
-    export(network=network)
-    run_dispatcher()
+    run_dispatcher(_load_settings(network=network))
 
 
 @app.command()
@@ -144,8 +153,8 @@ def dump(
     """Bring Parquet dumps and their signed manifests up to date."""
     from lumen_etl.cli.dump import run_dump
 
-    export(network=network, dump_url=out)
-    run_dump(tables or [])
+    settings = _load_settings(network=network, dump_url=out)
+    run_dump(settings, tables or [])
 
 
 @app.command()
@@ -153,8 +162,7 @@ def mcp(network: Network = None, rpc: Rpc = None) -> None:
     """Serve the Model Context Protocol on standard input and output."""
     from lumen_etl.cli.serve import run_mcp
 
-    export(network=network, rpc_url=rpc)
-    run_mcp()
+    run_mcp(_load_settings(network=network, rpc_url=rpc))
 
 
 @app.command()
@@ -167,8 +175,8 @@ def inspect(
     """Show a contract's interface. Needs no database."""
     from lumen_etl.cli.inspect import show_interface
 
-    export(network=network, rpc_url=rpc)
-    show_interface(contract, as_json=as_json)
+    settings = _load_settings(network=network, rpc_url=rpc)
+    show_interface(settings, contract, as_json=as_json)
 
 
 @app.command()
@@ -178,8 +186,8 @@ def status(
     """Show each table's coverage and gaps, and the lag."""
     from lumen_etl.cli.status import show_status
 
-    export(network=network)
-    show_status(as_json=as_json)
+    settings = _load_settings(network=network)
+    show_status(settings, as_json=as_json)
 
 
 @app.command()
@@ -192,8 +200,8 @@ def skip(
     """Give up on the gaps in a range, so that nothing waits for them or tries to fill them."""
     from lumen_etl.cli.upkeep import skip_gaps
 
-    export(network=network)
-    skip_gaps(start, end, table)
+    settings = _load_settings(network=network)
+    skip_gaps(settings, start, end, table)
 
 
 @app.command()
@@ -201,8 +209,8 @@ def reset(network: Network = None, yes: Annotated[bool, typer.Option("--yes", he
     """Delete all indexed data of a network and start over, as after a testnet reset."""
     from lumen_etl.cli.upkeep import reset_database
 
-    export(network=network)
-    reset_database(confirmed=yes)
+    settings = _load_settings(network=network)
+    reset_database(settings, confirmed=yes)
 
 
 @app.command()
@@ -216,8 +224,8 @@ def sql(
     """Open psql on the database."""
     from lumen_etl.cli.upkeep import open_sql
 
-    export(network=network)
-    open_sql(query, url_only=url)
+    settings = _load_settings(network=network)
+    open_sql(settings, query, url_only=url)
 
 
 @app.command()
@@ -242,7 +250,7 @@ def prepare() -> None:
     """Compile the decoder and fetch the private PostgreSQL now, rather than on first use."""
     from lumen_etl.cli.prepare import run_prepare
 
-    run_prepare()
+    run_prepare(_load_settings())
 
 
 @plugins.command("list")
@@ -250,7 +258,7 @@ def list_plugins() -> None:
     """Show the installed plugins and their tables."""
     from lumen_etl.cli.plugins import show_plugins
 
-    show_plugins()
+    show_plugins(_load_settings())
 
 
 @plugins.command("new")
@@ -265,8 +273,8 @@ def new_plugin(
     """Write an installable plugin, with a test."""
     from lumen_etl.cli.scaffold import create_plugin
 
-    export(network=network, rpc_url=rpc)
-    create_plugin(name, contract)
+    settings = _load_settings(network=network, rpc_url=rpc)
+    create_plugin(settings, name, contract)
 
 
 @plugins.command("preview")
@@ -280,8 +288,8 @@ def preview_plugin(
     """Show the rows that a rebuild would add, change and remove. Writes nothing."""
     from lumen_etl.cli.plugins import show_preview
 
-    export(network=network)
-    show_preview(name, start, end, examples)
+    settings = _load_settings(network=network)
+    show_preview(settings, name, start, end, examples)
 
 
 @plugins.command("drop")
@@ -291,8 +299,8 @@ def drop_plugin_table(
     """Delete a table whose plugin is no longer installed."""
     from lumen_etl.cli.plugins import drop_table
 
-    export(network=network)
-    drop_table(table, confirmed=yes)
+    settings = _load_settings(network=network)
+    drop_table(settings, table, confirmed=yes)
 
 
 @keys.command("create")
@@ -306,8 +314,8 @@ def new_key(
     """Make a key, and print only the key on standard output."""
     from lumen_etl.cli.keys import create_key
 
-    export(network=network)
-    create_key(name, admin=admin, rate_limit=rate_limit, tier=tier)
+    settings = _load_settings(network=network)
+    create_key(settings, name, admin=admin, rate_limit=rate_limit, tier=tier)
 
 
 @keys.command("list")
@@ -315,8 +323,7 @@ def show_keys(network: Network = None) -> None:
     """Show every key's prefix, state and limit."""
     from lumen_etl.cli.keys import list_keys
 
-    export(network=network)
-    list_keys()
+    list_keys(_load_settings(network=network))
 
 
 @keys.command("revoke")
@@ -324,8 +331,8 @@ def end_key(key: Annotated[str, typer.Argument(help="Its prefix or name.")], net
     """End a key."""
     from lumen_etl.cli.keys import revoke_key
 
-    export(network=network)
-    revoke_key(key)
+    settings = _load_settings(network=network)
+    revoke_key(settings, key)
 
 
 def _outside_cause(error: BaseException | None) -> BaseException | None:

@@ -1,6 +1,5 @@
-"""Options shared by commands. Each sets its environment variable, so that child processes see it too."""
+"""Declares the options that several commands share. Each overrides the setting that its help names in brackets."""
 
-import os
 from typing import Annotated
 
 import typer
@@ -9,9 +8,3 @@ Network = Annotated[str | None, typer.Option(help="mainnet, testnet, futurenet o
 Lake = Annotated[str | None, typer.Option(help="A SEP-54 lake: a path, s3://, gs:// or https://. [LAKE_URL]")]
 Rpc = Annotated[list[str] | None, typer.Option(help="A Stellar RPC URL; repeat it for failover. [RPC_URL]")]
 Contracts = Annotated[list[str] | None, typer.Option(help="Index only this contract; repeatable. [CONTRACT_IDS]")]
-
-
-def export(**options: str | list[str] | None) -> None:
-    for name, value in options.items():
-        if value is not None:
-            os.environ[name.upper()] = value if isinstance(value, str) else ",".join(value)

@@ -6,7 +6,7 @@ import typer
 
 from lumen_etl.chain.ranges import Span
 from lumen_etl.cli.inspect import printable
-from lumen_etl.config.settings import load_settings
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.pipeline.plugins.catalog import Catalog, load_catalog
 from lumen_etl.pipeline.plugins.discovery import load_plugins
@@ -19,8 +19,7 @@ from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.removal import drop_tables
 
 
-def show_plugins() -> None:
-    settings = load_settings()
+def show_plugins(settings: Settings) -> None:
     plugins = load_plugins(settings.plugins_dir)
     catalog = Catalog((item for plugin in plugins for item in plugin.declarations), settings)
     specs = {spec.name: spec for spec in catalog.specs}
@@ -47,10 +46,9 @@ def _code_of(rule: Rule) -> str:
     return f"fingerprint {found.code}" + (f", reads {' and '.join(read)}" if read else "")
 
 
-def show_preview(name: str, first: int, last: int, examples: int) -> None:
+def show_preview(settings: Settings, name: str, first: int, last: int, examples: int) -> None:
     if first > last:
         raise ConfigError(f"--from {first} is after --to {last}")
-    settings = load_settings()
     plugins = load_plugins(settings.plugins_dir)
     catalog = Catalog(item for plugin in plugins for item in plugin.declarations)
     declared = [item for plugin in plugins if plugin.name == name for item in plugin.declarations]
@@ -82,8 +80,7 @@ def _spelled(value: object) -> str:
     return printable(json.dumps(value, ensure_ascii=False, default=str)[:200])
 
 
-def drop_table(name: str, *, confirmed: bool) -> None:
-    settings = load_settings()
+def drop_table(settings: Settings, name: str, *, confirmed: bool) -> None:
     if name in {spec.name for spec in load_catalog(settings.plugins_dir).specs}:
         raise ConfigError(f"{name} is still loaded, and would be made again; uninstall its plugin first")
     with open_database(settings) as database, database.connect() as connection:

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import polars as pl
 
-from lumen_etl.config.settings import DEFAULT_PARTITION_LEDGERS, load_settings
+from lumen_etl.config.settings import DEFAULT_PARTITION_LEDGERS, Settings
 from lumen_etl.pipeline.encoding import Encoder
 from lumen_etl.pipeline.plugins.catalog import load_catalog
 from lumen_etl.pipeline.transform.runner import Constants
@@ -17,10 +17,9 @@ from lumen_etl.xdr import navigate
 from lumen_etl.xdr.scan import Scanner
 
 
-def run_prepare() -> None:
+def run_prepare(settings: Settings) -> None:
     """Encoding a few simulated ledgers compiles every kernel, and Numba keeps the result."""
     with ThreadPoolExecutor(1) as background:
-        settings = load_settings()
         postgres = None if settings.database_url else background.submit(install_postgres)
         chain, scanner, catalog = Chain(), Scanner(), load_catalog()
         showcase = Showcase()

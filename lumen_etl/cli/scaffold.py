@@ -9,7 +9,7 @@ from lumen_etl.chain.addresses import is_contract
 from lumen_etl.cli.inspect import fetch_interface
 from lumen_etl.cli.ports import local_url
 from lumen_etl.cli.scaffold_events import from_events
-from lumen_etl.config.settings import load_settings
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.pipeline.plugins.catalog import INPUTS, load_catalog
 from lumen_etl.pipeline.plugins.discovery import load_plugins
@@ -79,8 +79,8 @@ def test_a_transfer_makes_a_row_and_other_shapes_make_none():
 _OWN_NAMES = {"pl", "hookimpl", "table", "topic", "topic_count", "value", "register_tables", *INPUTS}
 
 
-def create_plugin(given: str, contract: str | None) -> None:
-    settings, folder, name = load_settings(), Path(given), given.lower().replace("-", "_")
+def create_plugin(settings: Settings, given: str, contract: str | None) -> None:
+    folder, name = Path(given), given.lower().replace("-", "_")
     if not re.fullmatch(f"[a-z][a-z0-9_]{{0,{_MAX_NAME_CHARS - 1}}}", name):
         raise ConfigError(
             f"a plugin's name is up to {_MAX_NAME_CHARS} letters, digits, _ and -, and starts with a letter"

@@ -4,36 +4,33 @@ import logging
 from contextlib import closing
 
 from lumen_etl.cli.ports import local_url, require_free
-from lumen_etl.config.settings import load_settings
+from lumen_etl.config.settings import Settings
 from lumen_etl.store.postgres.database import open_database
 
 _log = logging.getLogger(__name__)
 
 
-def run_server() -> None:
+def run_server(settings: Settings) -> None:
     from lumen_api.server import serve
 
-    settings = load_settings()
     require_free(settings.api_bind_addr, "the API", "API_BIND_ADDR")
     with open_database(settings) as database:
         _log.info("Serving %s at %s", database.network or "an empty database", local_url(settings.api_bind_addr))
         serve(settings, database)
 
 
-def run_dispatcher() -> None:
+def run_dispatcher(settings: Settings) -> None:
     from lumen_api.backend import Backend
     from lumen_api.webhooks import dispatcher
 
-    settings = load_settings()
     with open_database(settings) as database, closing(Backend(settings, database)) as backend:
         _log.info("Sending the webhooks of %s", database.network or "an empty database")
         dispatcher.run(backend)
 
 
-def run_mcp() -> None:
+def run_mcp(settings: Settings) -> None:
     from lumen_api.backend import Backend
     from lumen_api.mcp import serve_mcp
 
-    settings = load_settings()
     with open_database(settings, only_reads=True) as database, closing(Backend(settings, database)) as backend:
         serve_mcp(backend)

@@ -2,17 +2,17 @@
 
 import json
 import sys
+from functools import partial
 
 import httpx
 from rich.filesize import decimal
 
 from lumen_etl.chain.ranges import Span
 from lumen_etl.cli.keys import first_admin_key
-from lumen_etl.cli.options import export
 from lumen_etl.cli.ports import local_url, require_free
 from lumen_etl.cli.session import find_sources
 from lumen_etl.cli.supervisor import Service, Supervisor, log
-from lumen_etl.config.settings import Settings, host_and_port, load_settings
+from lumen_etl.config.settings import Settings, host_and_port
 from lumen_etl.orchestration.home import dagster_home
 from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.plugins.installation import load_installation
@@ -39,18 +39,17 @@ def require_free_ports(settings: Settings) -> None:
     require_free(settings.dagster_bind_addr, "the Dagster UI", "DAGSTER_BIND_ADDR")
 
 
-def run_up() -> None:
-    settings = load_settings()
+def run_up(settings: Settings) -> None:
     require_free_ports(settings)
     load_installation(settings.plugins_dir)  # A wrong PLUGINS_DIR is said once here, not by every service.
     sources = find_sources(settings, live=True)
     sources.rpc_to_follow()
     log("lumen", f"Indexing {sources.network} takes about {decimal(_daily_bytes(sources, settings))} of disk a day")
-    export(network=sources.network.passphrase)
-    if not settings.rpc_url:
-        export(rpc_url=list(sources.rpc_urls), rpc_headers="")
-    with open_database(load_settings()), Supervisor() as supervisor:
-        start_services(supervisor)
+    settings = settings.model_copy(update={"network": sources.network.passphrase})
+    if not settings.rpc_url:  # The headers may hold a key, which the public servers must not be sent.
+        settings = settings.model_copy(update={"rpc_url": sources.rpc_urls, "rpc_headers": {}})
+    with open_database(settings), Supervisor(settings) as supervisor:
+        start_services(settings, supervisor)
         supervisor.run_until(lambda: False)
 
 
@@ -60,22 +59,21 @@ def _daily_bytes(sources: Sources, settings: Settings) -> int:
     return disk.estimate_bytes(sources, [Scope(recent, settings.contract_ids)]) * _LEDGERS_A_DAY // recent.size
 
 
-def start_services(supervisor: Supervisor) -> None:
+def start_services(settings: Settings, supervisor: Supervisor) -> None:
     """Starts the follower, the API, the dispatcher and Dagster, and says where they are once they answer."""
-    settings = load_settings()
     api, ui, home = local_url(settings.api_bind_addr), local_url(settings.dagster_bind_addr), dagster_home(settings)
     supervisor.start(Service("follower", own_command("follow")))
     supervisor.start(Service("api", own_command("serve")))
     supervisor.start(Service("webhooks", own_command("dispatch")))
-    # Dagster reads a .env in its folder over the environment, so it runs in another, with every setting spelled out.
-    export(dagster_home=str(home), **settings.as_environment())
+    # Dagster lets a .env in its working folder override the environment, so it runs in its home folder.
+    in_dagster_home = partial(Service, folder=home, variables={"DAGSTER_HOME": str(home)})
     socket, workspace = supervisor.folder / "code", supervisor.folder / "workspace.yaml"
     workspace.write_text(
         json.dumps({"load_from": [{"grpc_server": {"socket": str(socket), "location_name": "lumen_etl"}}]})
     )
     dagster, quiet = [sys.executable, "-m"], ["--log-level", "warning"]
     code = ["dagster", "api", "grpc", "--socket", str(socket), "-m", "lumen_etl.orchestration.definitions"]
-    supervisor.start(Service("code", [*dagster, *code, "--location-name", "lumen_etl", *quiet], home))
+    supervisor.start(in_dagster_home("code", [*dagster, *code, "--location-name", "lumen_etl", *quiet]))
     supervisor.run_until(socket.exists)
     host, port = host_and_port(settings.dagster_bind_addr)
     web = [
@@ -89,8 +87,8 @@ def start_services(supervisor: Supervisor) -> None:
         "--dagster-log-level",
         "warning",
     ]
-    supervisor.start(Service("dagster", [*dagster, *web, *quiet], home))
-    supervisor.start(Service("daemon", [*dagster, "dagster._daemon", "run", "-w", str(workspace), *quiet], home))
+    supervisor.start(in_dagster_home("dagster", [*dagster, *web, *quiet]))
+    supervisor.start(in_dagster_home("daemon", [*dagster, "dagster._daemon", "run", "-w", str(workspace), *quiet]))
     supervisor.run_until(lambda: answers(f"{api}/livez") and answers(f"{ui}/server_info"))
     log("lumen", f"Explorer    {api}/")
     log("lumen", f"Dagster UI  {ui}/asset-groups")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from lumen_etl.cli.options import export
-from lumen_etl.config.settings import Settings, load_settings
+from lumen_etl.config.environment import expose_to_plugins
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError, PluginError
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plugins.installation import Installation, load_installation
@@ -27,24 +27,24 @@ def open_indexed(settings: Settings) -> Iterator[Pipeline]:
         if database.network is None:
             raise ConfigError("nothing has been indexed yet")
         installation = load_installation(settings.plugins_dir)
-        with open_with_plugins(Sources(settings, database.network), installation) as pipeline:
+        with open_with_plugins(settings, Sources(settings, database.network), installation) as pipeline:
             yield pipeline
 
 
 @contextmanager
-def open_pipeline(sources: Sources) -> Iterator[Pipeline]:
+def open_pipeline(settings: Settings, sources: Sources) -> Iterator[Pipeline]:
     """For a command that writes every table. If a plugin does not load, it fails after writing the others."""
-    installation = load_installation(load_settings().plugins_dir)
-    with open_with_plugins(sources, installation) as pipeline:
+    installation = load_installation(settings.plugins_dir)
+    with open_with_plugins(settings, sources, installation) as pipeline:
         yield pipeline
     if installation.problems:
         raise PluginError(f"the other tables were written, but {installation.problems[0]}")
 
 
 @contextmanager
-def open_with_plugins(sources: Sources, installation: Installation) -> Iterator[Pipeline]:
+def open_with_plugins(settings: Settings, sources: Sources, installation: Installation) -> Iterator[Pipeline]:
     installation.log_problems()
-    export(network=sources.network.passphrase)  # Dagster's storage finds the database by the same settings.
-    settings, catalog = load_settings(), installation.catalog
+    settings, catalog = settings.model_copy(update={"network": sources.network.passphrase}), installation.catalog
+    expose_to_plugins(network=sources.network.passphrase)
     with open_database(settings) as database, closing(Pipeline(settings, database, catalog, sources)) as pipeline:
         yield pipeline

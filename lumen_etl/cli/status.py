@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from lumen_etl.config.settings import load_settings
+from lumen_etl.config.settings import Settings
 from lumen_etl.store.coverage.progress import read_progress
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.coverage.status import TableStatus, read_notices, read_table_statuses
@@ -12,8 +12,8 @@ from lumen_etl.store.postgres.database import Lock, lock_holders, open_database
 _ENTRIES_SHOWN = 8
 
 
-def show_status(*, as_json: bool) -> None:
-    with open_database(load_settings(), only_reads=True) as database, database.connect() as connection:
+def show_status(settings: Settings, *, as_json: bool) -> None:
+    with open_database(settings, only_reads=True) as database, database.connect() as connection:
         progress, tables = read_progress(connection), read_table_statuses(connection)
         following = bool(lock_holders(connection, Lock.FOLLOWER))
         notices = read_notices(connection, tables)

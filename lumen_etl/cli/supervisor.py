@@ -8,14 +8,15 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from lumen_etl.cli.main import NEEDS_A_PERSON
-from lumen_etl.errors import LumenError
+from lumen_etl.config.environment import child_environment
+from lumen_etl.config.settings import Settings
+from lumen_etl.errors import NEEDS_A_PERSON, LumenError
 
 _STOP_SECS = 10
 _MAX_RESTART_DELAY_SECS = 30
@@ -37,18 +38,19 @@ class Service:
     name: str
     command: Sequence[str]
     folder: Path | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
     process: "subprocess.Popen[str] | None" = field(default=None, init=False)
     started_at: float = field(default=0, init=False)
     restart_at: float | None = field(default=None, init=False)
     muted: bool = field(default=False, init=False)
     delay: float = field(default=0.5, init=False)
 
-    def start(self) -> None:
+    def start(self, environment: Mapping[str, str]) -> None:
         self.started_at, self.restart_at = time.monotonic(), None
         self.process = subprocess.Popen(
             [*_DIE_WITH_PARENT, *self.command],
             cwd=self.folder,
-            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            env={**environment, **self.variables, "PYTHONUNBUFFERED": "1"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -72,9 +74,9 @@ class Service:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, number)
 
-    def tend(self) -> None:
+    def tend(self, environment: Mapping[str, str]) -> None:
         if self.restart_at and time.monotonic() >= self.restart_at:
-            self.start()
+            self.start(environment)
         if self.process is None or (status := self.process.poll()) is None:
             return
         self.signal_group(signal.SIGKILL)
@@ -95,7 +97,8 @@ class StopRequestedError(BaseException):
 
 
 class Supervisor:
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self._environment = child_environment(settings)
         self._services: list[Service] = []
         self._stopping = False
 
@@ -127,19 +130,19 @@ class Supervisor:
 
     def start(self, service: Service) -> None:
         self._services.append(service)
-        service.start()
+        service.start(self._environment)
 
     def run_until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             for service in self._services:
-                service.tend()
+                service.tend(self._environment)
             time.sleep(0.1)
             if self._stopping:
                 raise StopRequestedError
 
     def run_once(self, service: Service) -> None:
         """Runs a command to its end, which must be a success."""
-        service.start()
+        service.start(self._environment)
         process = service.process
         assert process
         try:

@@ -12,8 +12,7 @@ from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from lumen_etl.chain.ranges import Ranges, Span
-from lumen_etl.cli.options import export
-from lumen_etl.config.settings import load_settings
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.store.coverage import gaps
 from lumen_etl.store.coverage.records import ALL_LEDGERS
@@ -24,10 +23,10 @@ from lumen_etl.store.schema.tables import RAW_TABLES
 from lumen_etl.store.schema.views import view_schema
 
 
-def skip_gaps(first: int, last: int, table: str | None) -> None:
+def skip_gaps(settings: Settings, first: int, last: int, table: str | None) -> None:
     if first > last:
         raise ConfigError(f"--from {first} is after --to {last}")
-    with open_database(load_settings()) as database, database.connect() as connection:
+    with open_database(settings) as database, database.connect() as connection:
         specs = {name: spec for name, spec in declared_tables(connection).items() if spec.public}
         if table and table not in specs:
             raise ConfigError(f"there is no table {table}; the tables are {', '.join(specs)}")
@@ -40,14 +39,14 @@ def skip_gaps(first: int, last: int, table: str | None) -> None:
     print(f"Gave up on ledgers {skipped}." if skipped else f"There is no gap in ledgers {Span(first, last)}.")
 
 
-def reset_database(*, confirmed: bool) -> None:
+def reset_database(settings: Settings, *, confirmed: bool) -> None:
     import dagster as dg
 
     from lumen_etl.orchestration import partitions
     from lumen_etl.orchestration.storage import open_instance
     from lumen_etl.store.retention.pruning import erase
 
-    with open_database(load_settings()) as database, database.connect() as connection:
+    with open_database(settings) as database, database.connect() as connection:
         if database.network is None:
             raise ConfigError("nothing has been indexed yet")
         following = not scalar(connection, "select pg_try_advisory_lock(%s, 0)", [Lock.FOLLOWER.value])
@@ -55,8 +54,7 @@ def reset_database(*, confirmed: bool) -> None:
             raise ConfigError("a follower or a backfill is writing to this database; stop it first")
         if not confirmed:
             typer.confirm(f"Delete everything indexed from {database.network}?", abort=True)
-        export(network=database.network.passphrase)
-        with open_instance(load_settings()) as instance:
+        with open_instance(settings.model_copy(update={"network": database.network.passphrase})) as instance:
             instance.wipe_assets([dg.AssetKey(name) for name in declared_tables(connection)])
             for key in instance.get_dynamic_partitions(partitions.NAME):
                 instance.delete_dynamic_partition(partitions.NAME, key)
@@ -64,8 +62,8 @@ def reset_database(*, confirmed: bool) -> None:
     print(f"Deleted everything indexed from {database.network}. `lumen-etl up` starts over.")
 
 
-def open_sql(query: str | None, *, url_only: bool) -> None:
-    with open_database(load_settings(), only_reads=True) as database:
+def open_sql(settings: Settings, query: str | None, *, url_only: bool) -> None:
+    with open_database(settings, only_reads=True) as database:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         if url_only:
             if not database.cluster:

@@ -7,15 +7,14 @@ import typer
 
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.cli.session import open_indexed
-from lumen_etl.config.settings import load_settings
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.pipeline.verify import derived_data
 from lumen_etl.pipeline.verify.verifier import UNIFORM_SINCE_PROTOCOL, Findings, Verifier
 from lumen_etl.store.postgres.database import Connection
 
 
-def run_verify(span: Span, *, stored_only: bool, repair: bool) -> None:
-    settings = load_settings()
+def run_verify(settings: Settings, span: Span, *, stored_only: bool, repair: bool) -> None:
     if span.first > span.last:
         raise ConfigError(f"--from {span.first} is after --to {span.last}")
     os.nice(10)  # The follower and the API come first.

@@ -4,8 +4,7 @@ import logging
 import os
 import socket
 
-from lumen_etl.cli.options import export
-from lumen_etl.config.settings import load_settings
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.orchestration.home import dagster_home, require_celery
 from lumen_etl.orchestration.storage import open_instance, process_database
@@ -14,15 +13,15 @@ from lumen_etl.pipeline.plugins.installation import load_installation
 _log = logging.getLogger(__name__)
 
 
-def run_worker() -> None:
+def run_worker(settings: Settings) -> None:
     require_celery()
     from lumen_etl.orchestration.workers import work
 
-    settings, name = load_settings(), f"{os.getpid()}@{socket.gethostname()}"
+    name = f"{os.getpid()}@{socket.gethostname()}"
     load_installation(settings.plugins_dir).log_problems()
     if process_database().network is None:
         raise ConfigError("the database has no network yet: give --network, --rpc or --lake")
-    export(dagster_home=str(dagster_home(settings)))
+    os.environ["DAGSTER_HOME"] = str(dagster_home(settings))
     os.nice(10)  # A follower or API on this machine comes first.
     with open_instance(settings) as instance:
         _log.info("Worker %s is waiting for runs", name)

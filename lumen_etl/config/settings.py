@@ -19,7 +19,7 @@ _URL = re.compile(r"https?://([^/@]*@)?([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?([/?].
 _HOST = r"([\w.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?"
 _ORIGIN = rf"\*|null|[a-z][a-z0-9+.-]*://{_HOST}/?"
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d\d0")
-_ENV_FILE = Path(".env")
+ENV_FILE = Path(".env")
 
 
 def _words(value: Any, word: str = r"[^\s,]+") -> tuple[str, ...]:
@@ -41,7 +41,7 @@ Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_words)]
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
-        env_file=_ENV_FILE, env_file_encoding="utf-8-sig", extra="ignore", frozen=True, allow_inf_nan=False
+        env_file=ENV_FILE, env_file_encoding="utf-8-sig", extra="ignore", frozen=True, allow_inf_nan=False
     )
 
     database_url: str | None = Field(None, repr=False)
@@ -256,10 +256,7 @@ class Settings(BaseSettings):
 
     def as_environment(self) -> dict[str, str]:
         """The variables that give these settings in any folder."""
-        spelled = {
-            name: "" if value is None else ",".join(value) if isinstance(value, tuple | frozenset) else str(value)
-            for name, value in self
-        }
+        spelled = {name: _as_text(value) for name, value in self}
         for name in ("lake_url", "dump_url"):
             if spelled[name] and "://" not in spelled[name]:
                 spelled[name] = str(Path(spelled[name]).expanduser().resolve())
@@ -279,6 +276,14 @@ class Settings(BaseSettings):
         return Network.named(self.network) if self.network else None
 
 
+def _as_text(value: object) -> str:
+    if isinstance(value, frozenset):
+        return ",".join(sorted(value))
+    if isinstance(value, tuple):
+        return ",".join(value)
+    return "" if value is None else str(value)
+
+
 def host_and_port(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or not 0 < int(port) < 65536:
@@ -286,12 +291,17 @@ def host_and_port(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def load_settings() -> Settings:
+def load_settings(**overrides: str) -> Settings:
+    """Reads and checks the settings. A process calls this once, at its entry point, and passes the result on.
+
+    `overrides` are a command's options, by field name. They win over the environment and `.env`, and a blank one
+    restores the default. Raises ConfigError, with a line for each wrong setting.
+    """
     names = frozenset(map(str.upper, Settings.model_fields))
     try:
-        if slips := [*slips_in_file(_ENV_FILE, names), *slips_in_environment(names)]:
+        if slips := [*slips_in_file(ENV_FILE, names), *slips_in_environment(names, overrides)]:
             raise ConfigError("\n".join(slips))
-        settings = Settings()
+        settings = Settings(**overrides)  # type: ignore[arg-type]
     except ValidationError as error:
         problems = (
             f"{str(problem['loc'][0]).upper()}: {problem['msg'].removeprefix('Value error, ')}"

@@ -6,7 +6,7 @@ No message quotes a value or a line, since either can be a secret.
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 from functools import cache
 from pathlib import Path
@@ -100,10 +100,10 @@ def _slip_in_value(name: str, value: str, earlier: dict[str, str], settings: fro
     return None
 
 
-def slips_in_environment(settings: frozenset[str]) -> Iterator[str]:
+def slips_in_environment(settings: frozenset[str], overridden: Iterable[str]) -> Iterator[str]:
     """Other programs share the environment, and a name like CONTRACT_ID may be theirs. So a near miss is only logged,
     unless it would leave the API more open than was meant."""
-    given = {name.upper() for name in os.environ}
+    given = {name.upper() for name in (*os.environ, *overridden)}
     for name in list(os.environ):
         if (intended := intended_setting(name, settings)) and intended not in given:
             problem = f"the environment variable {name} is not a setting; did you mean {intended}?"

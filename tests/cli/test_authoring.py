@@ -12,6 +12,7 @@ from stellar_sdk import scval as sdk
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.cli.ports import unused_address
 from lumen_etl.cli.scaffold import create_plugin
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError, PluginError
 from lumen_etl.pipeline.plugins.catalog import Catalog, load_catalog
 from lumen_etl.plugin import Integer, Value, extends, table, topics, value
@@ -118,12 +119,12 @@ def test_every_scaffold_and_the_example_pass_their_own_tests(real_data, tmp_path
     }
     for name, module in modules.items():
         Path(f"{name}.wasm").write_bytes(module)
-        create_plugin(name, f"{name}.wasm")
-    create_plugin("plain", None)
+        create_plugin(Settings(), name, f"{name}.wasm")
+    create_plugin(Settings(), "plain", None)
     assert "37 passed" in passes_its_tests(*(tmp_path / name for name in (*modules, "plain")), EXAMPLE)
     for name in ("plain", "swaps", "import", "../x", "events"):
         with pytest.raises(ConfigError):
-            create_plugin(name, None)
+            create_plugin(Settings(), name, None)
 
 
 def test_a_plugin_from_a_contracts_spec(site):

@@ -1,0 +1,1 @@
+"""Holds the body of each command. `cli.main` declares their options, and imports one module here when it runs."""
