@@ -48,7 +48,7 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
 @app.command()
 def demo() -> None:
     """Run everything on a simulated chain. Needs no Stellar endpoint, and never touches DATABASE_URL."""
-    from lumen_etl.cli.demo import IGNORED_SETTINGS, run_demo
+    from lumen_etl.cli.commands.demo import IGNORED_SETTINGS, run_demo
 
     run_demo(_load_settings(**dict.fromkeys(IGNORED_SETTINGS, "")))
 
@@ -56,7 +56,7 @@ def demo() -> None:
 @app.command()
 def up(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract: Contracts = None) -> None:
     """Run the database, the follower, the API, the dispatcher and Dagster, until Ctrl-C."""
-    from lumen_etl.cli.services import run_up
+    from lumen_etl.cli.commands.up import run_up
 
     run_up(_load_settings(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract))
 
@@ -72,7 +72,7 @@ def backfill(
     force: Annotated[bool, typer.Option("--force", help="Redo the ledgers that are covered already.")] = False,
 ) -> None:
     """Fill what is missing in a range of ledgers, as Dagster runs."""
-    from lumen_etl.cli.backfill import run_backfill
+    from lumen_etl.cli.commands.backfill import run_backfill
 
     settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract)
     run_backfill(settings, start, end, force=force)
@@ -85,7 +85,7 @@ def rebuild(
     force: Annotated[bool, typer.Option("--force", help="Also redo the ledgers that are up to date.")] = False,
 ) -> None:
     """Build new or changed plugin tables from the stored events. Needs no source."""
-    from lumen_etl.cli.backfill import run_rebuild
+    from lumen_etl.cli.commands.backfill import run_rebuild
 
     settings = _load_settings(network=network)
     run_rebuild(settings, table, force=force)
@@ -102,7 +102,7 @@ def verify(
     repair: Annotated[bool, typer.Option("--repair", help="Redo the bad ledgers.")] = False,
 ) -> None:
     """Check stored rows against their digests and, given a lake or RPC server, against the chain."""
-    from lumen_etl.cli.verify import run_verify
+    from lumen_etl.cli.commands.verify import run_verify
 
     settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake)
     run_verify(settings, Span(start, end), stored_only=stored_only, repair=repair)
@@ -111,7 +111,7 @@ def verify(
 @app.command()
 def follow(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract: Contracts = None) -> None:
     """Index each new ledger. A second follower stands by."""
-    from lumen_etl.cli.follow import run_follower
+    from lumen_etl.cli.commands.follow import run_follower
 
     run_follower(_load_settings(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract))
 
@@ -119,7 +119,7 @@ def follow(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract
 @app.command()
 def worker(network: Network = None, rpc: Rpc = None, lake: Lake = None) -> None:
     """Take backfill runs from the database, as one of several machines. See WORKER_RUNS."""
-    from lumen_etl.cli.worker import run_worker
+    from lumen_etl.cli.commands.worker import run_worker
 
     run_worker(_load_settings(network=network, rpc_url=rpc, lake_url=lake))
 
@@ -131,7 +131,7 @@ def serve(
     bind: Annotated[str | None, typer.Option(help="HOST:PORT to listen on. [API_BIND_ADDR]")] = None,
 ) -> None:
     """Serve the HTTP API."""
-    from lumen_etl.cli.serve import run_server
+    from lumen_etl.cli.commands.serve import run_server
 
     run_server(_load_settings(network=network, rpc_url=rpc, api_bind_addr=bind))
 
@@ -139,7 +139,7 @@ def serve(
 @app.command()
 def dispatch(network: Network = None) -> None:
     """Send webhooks. Several dispatchers share the work."""
-    from lumen_etl.cli.serve import run_dispatcher
+    from lumen_etl.cli.commands.serve import run_dispatcher
 
     run_dispatcher(_load_settings(network=network))
 
@@ -151,7 +151,7 @@ def dump(
     network: Network = None,
 ) -> None:
     """Bring Parquet dumps and their signed manifests up to date."""
-    from lumen_etl.cli.dump import run_dump
+    from lumen_etl.cli.commands.dump import run_dump
 
     settings = _load_settings(network=network, dump_url=out)
     run_dump(settings, tables or [])
@@ -160,7 +160,7 @@ def dump(
 @app.command()
 def mcp(network: Network = None, rpc: Rpc = None) -> None:
     """Serve the Model Context Protocol on standard input and output."""
-    from lumen_etl.cli.serve import run_mcp
+    from lumen_etl.cli.commands.serve import run_mcp
 
     run_mcp(_load_settings(network=network, rpc_url=rpc))
 
@@ -173,7 +173,7 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show a contract's interface. Needs no database."""
-    from lumen_etl.cli.inspect import show_interface
+    from lumen_etl.cli.commands.inspect import show_interface
 
     settings = _load_settings(network=network, rpc_url=rpc)
     show_interface(settings, contract, as_json=as_json)
@@ -184,7 +184,7 @@ def status(
     network: Network = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 ) -> None:
     """Show each table's coverage and gaps, and the lag."""
-    from lumen_etl.cli.status import show_status
+    from lumen_etl.cli.commands.status import show_status
 
     settings = _load_settings(network=network)
     show_status(settings, as_json=as_json)
@@ -198,7 +198,7 @@ def skip(
     network: Network = None,
 ) -> None:
     """Give up on the gaps in a range, so that nothing waits for them or tries to fill them."""
-    from lumen_etl.cli.upkeep import skip_gaps
+    from lumen_etl.cli.commands.upkeep import skip_gaps
 
     settings = _load_settings(network=network)
     skip_gaps(settings, start, end, table)
@@ -207,7 +207,7 @@ def skip(
 @app.command()
 def reset(network: Network = None, yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False) -> None:
     """Delete all indexed data of a network and start over, as after a testnet reset."""
-    from lumen_etl.cli.upkeep import reset_database
+    from lumen_etl.cli.commands.upkeep import reset_database
 
     settings = _load_settings(network=network)
     reset_database(settings, confirmed=yes)
@@ -222,7 +222,7 @@ def sql(
     ] = False,
 ) -> None:
     """Open psql on the database."""
-    from lumen_etl.cli.upkeep import open_sql
+    from lumen_etl.cli.commands.upkeep import open_sql
 
     settings = _load_settings(network=network)
     open_sql(settings, query, url_only=url)
@@ -240,7 +240,7 @@ def devnet(
     genesis: Annotated[int | None, typer.Option(help="The Unix time of ledger 1, to get one chain again.")] = None,
 ) -> None:
     """Serve a simulated Stellar RPC, for development and tests."""
-    from lumen_etl.cli.devnet import run_devnet
+    from lumen_etl.cli.commands.devnet import run_devnet
 
     run_devnet(bind, lake, history, interval, retention, fault_rate, write_lake, genesis)
 
@@ -248,7 +248,7 @@ def devnet(
 @app.command()
 def prepare() -> None:
     """Compile the decoder and fetch the private PostgreSQL now, rather than on first use."""
-    from lumen_etl.cli.prepare import run_prepare
+    from lumen_etl.cli.commands.prepare import run_prepare
 
     run_prepare(_load_settings())
 
@@ -256,7 +256,7 @@ def prepare() -> None:
 @plugins.command("list")
 def list_plugins() -> None:
     """Show the installed plugins and their tables."""
-    from lumen_etl.cli.plugins import show_plugins
+    from lumen_etl.cli.commands.plugins import show_plugins
 
     show_plugins(_load_settings())
 
@@ -271,7 +271,7 @@ def new_plugin(
     rpc: Rpc = None,
 ) -> None:
     """Write an installable plugin, with a test."""
-    from lumen_etl.cli.scaffold import create_plugin
+    from lumen_etl.cli.authoring.package import create_plugin
 
     settings = _load_settings(network=network, rpc_url=rpc)
     create_plugin(settings, name, contract)
@@ -286,7 +286,7 @@ def preview_plugin(
     network: Network = None,
 ) -> None:
     """Show the rows that a rebuild would add, change and remove. Writes nothing."""
-    from lumen_etl.cli.plugins import show_preview
+    from lumen_etl.cli.commands.plugins import show_preview
 
     settings = _load_settings(network=network)
     show_preview(settings, name, start, end, examples)
@@ -297,7 +297,7 @@ def drop_plugin_table(
     table: str, network: Network = None, yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False
 ) -> None:
     """Delete a table whose plugin is no longer installed."""
-    from lumen_etl.cli.plugins import drop_table
+    from lumen_etl.cli.commands.plugins import drop_table
 
     settings = _load_settings(network=network)
     drop_table(settings, table, confirmed=yes)
@@ -312,7 +312,7 @@ def new_key(
     network: Network = None,
 ) -> None:
     """Make a key, and print only the key on standard output."""
-    from lumen_etl.cli.keys import create_key
+    from lumen_etl.cli.commands.keys import create_key
 
     settings = _load_settings(network=network)
     create_key(settings, name, admin=admin, rate_limit=rate_limit, tier=tier)
@@ -321,7 +321,7 @@ def new_key(
 @keys.command("list")
 def show_keys(network: Network = None) -> None:
     """Show every key's prefix, state and limit."""
-    from lumen_etl.cli.keys import list_keys
+    from lumen_etl.cli.commands.keys import list_keys
 
     list_keys(_load_settings(network=network))
 
@@ -329,7 +329,7 @@ def show_keys(network: Network = None) -> None:
 @keys.command("revoke")
 def end_key(key: Annotated[str, typer.Argument(help="Its prefix or name.")], network: Network = None) -> None:
     """End a key."""
-    from lumen_etl.cli.keys import revoke_key
+    from lumen_etl.cli.commands.keys import revoke_key
 
     settings = _load_settings(network=network)
     revoke_key(settings, key)

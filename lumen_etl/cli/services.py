@@ -5,22 +5,12 @@ import sys
 from functools import partial
 
 import httpx
-from rich.filesize import decimal
 
-from lumen_etl.chain.ranges import Span
-from lumen_etl.cli.keys import first_admin_key
+from lumen_etl.cli.admin_key import first_admin_key
 from lumen_etl.cli.ports import local_url, require_free
-from lumen_etl.cli.session import find_sources
 from lumen_etl.cli.supervisor import Service, Supervisor, log
 from lumen_etl.config.settings import Settings, host_and_port
 from lumen_etl.orchestration.home import dagster_home
-from lumen_etl.pipeline import disk
-from lumen_etl.pipeline.plugins.installation import load_installation
-from lumen_etl.sources.choice import Sources
-from lumen_etl.store.coverage.scope import Scope
-from lumen_etl.store.postgres.database import open_database
-
-_LEDGERS_A_DAY = 15_000
 
 
 def own_command(*arguments: str) -> list[str]:
@@ -37,26 +27,6 @@ def answers(url: str) -> bool:
 def require_free_ports(settings: Settings) -> None:
     require_free(settings.api_bind_addr, "the API", "API_BIND_ADDR")
     require_free(settings.dagster_bind_addr, "the Dagster UI", "DAGSTER_BIND_ADDR")
-
-
-def run_up(settings: Settings) -> None:
-    require_free_ports(settings)
-    load_installation(settings.plugins_dir)  # A wrong PLUGINS_DIR is said once here, not by every service.
-    sources = find_sources(settings, live=True)
-    sources.rpc_to_follow()
-    log("lumen", f"Indexing {sources.network} takes about {decimal(_daily_bytes(sources, settings))} of disk a day")
-    settings = settings.model_copy(update={"network": sources.network.passphrase})
-    if not settings.rpc_url:  # The headers may hold a key, which the public servers must not be sent.
-        settings = settings.model_copy(update={"rpc_url": sources.rpc_urls, "rpc_headers": {}})
-    with open_database(settings), Supervisor(settings) as supervisor:
-        start_services(settings, supervisor)
-        supervisor.run_until(lambda: False)
-
-
-def _daily_bytes(sources: Sources, settings: Settings) -> int:
-    health = sources.poll()
-    recent = Span(max(health.oldest_ledger, health.latest_ledger - 100), health.latest_ledger)
-    return disk.estimate_bytes(sources, [Scope(recent, settings.contract_ids)]) * _LEDGERS_A_DAY // recent.size
 
 
 def start_services(settings: Settings, supervisor: Supervisor) -> None:

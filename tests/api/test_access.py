@@ -10,7 +10,7 @@ import pytest
 from werkzeug.wrappers import Response
 
 from lumen_api.access import guard
-from lumen_etl.cli.keys import first_admin_key
+from lumen_etl.cli.admin_key import first_admin_key
 from lumen_etl.cli.ports import unused_address
 from lumen_etl.errors import ConfigError
 from lumen_etl.testing.showcase import COIN

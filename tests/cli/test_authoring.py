@@ -10,8 +10,8 @@ import pytest
 from stellar_sdk import scval as sdk
 
 from lumen_etl.chain.ranges import Ranges
+from lumen_etl.cli.authoring.package import create_plugin
 from lumen_etl.cli.ports import unused_address
-from lumen_etl.cli.scaffold import create_plugin
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError, PluginError
 from lumen_etl.pipeline.plugins.catalog import Catalog, load_catalog

@@ -8,7 +8,7 @@ import pytest
 from stellar_sdk import scval as sdk
 from stellar_sdk import xdr
 
-from lumen_etl.cli.scaffold_events import from_events
+from lumen_etl.cli.authoring.event_tables import from_events
 from lumen_etl.contracts.arguments import encode_arguments
 from lumen_etl.contracts.wasm import read_code
 from lumen_etl.testing import Chain, event, evict, rows_of, transaction, wasm, write

@@ -5,8 +5,8 @@ import gc
 import os
 import sys
 
-import lumen_etl.cli.backfill
-import lumen_etl.cli.follow
+import lumen_etl.cli.commands.backfill
+import lumen_etl.cli.commands.follow
 import lumen_etl.pipeline.interfaces.fetcher  # noqa: F401
 from lumen_etl.cli.main import main
 from lumen_etl.testing import Chain

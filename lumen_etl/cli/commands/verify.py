@@ -6,7 +6,7 @@ import sys
 import typer
 
 from lumen_etl.chain.ranges import Ranges, Span
-from lumen_etl.cli.session import open_indexed
+from lumen_etl.cli.pipelines import open_indexed
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.pipeline.verify import derived_data

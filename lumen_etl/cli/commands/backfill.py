@@ -8,8 +8,8 @@ from contextlib import closing
 import typer
 from rich.filesize import decimal
 
+from lumen_etl.cli.pipelines import find_sources, open_indexed, open_pipeline
 from lumen_etl.cli.progress import console, showing_progress
-from lumen_etl.cli.session import find_sources, open_indexed, open_pipeline
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError, LumenError, MissingLedgerError
 from lumen_etl.orchestration import partitions

@@ -1,10 +1,8 @@
 """`keys`."""
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
@@ -54,19 +52,3 @@ def revoke_key(settings: Settings, which: str) -> None:
             raise ConfigError("no key has that prefix or name; `lumen-etl keys list` shows them")
         api_keys.revoke(connection, key)
     print(f"Revoked {key.name}. Servers refuse it within two seconds.")
-
-
-def first_admin_key(settings: Settings) -> Path | None:
-    """Makes one for a database that has never had any. Returns its file, while the key in it works."""
-    with open_database(settings) as database, database.connect() as connection:
-        path = settings.lumen_home / f"admin-{connection.info.dbname.replace('/', '_')}.key"
-        if not any("admin" in key.scopes for key in api_keys.listed(connection)):
-            settings.lumen_home.mkdir(parents=True, exist_ok=True)
-            path.unlink(missing_ok=True)
-            with (
-                connection.transaction(),
-                os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file,
-            ):
-                file.write(api_keys.create(connection, "admin", rate_limit_per_min=0, scopes=["admin"])[0] + "\n")
-        usable = {key.key_hash for key in api_keys.listed(connection, only_usable=True)}
-    return path if path.exists() and api_keys.hashed(path.read_text().strip()) in usable else None

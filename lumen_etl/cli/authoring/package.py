@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from lumen_etl.chain.addresses import is_contract
-from lumen_etl.cli.inspect import fetch_interface
+from lumen_etl.cli.authoring.event_tables import from_events
+from lumen_etl.cli.commands.inspect import fetch_interface
 from lumen_etl.cli.ports import local_url
-from lumen_etl.cli.scaffold_events import from_events
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.pipeline.plugins.catalog import INPUTS, load_catalog

@@ -3,7 +3,7 @@
 import signal
 import threading
 
-from lumen_etl.cli.session import find_sources, open_with_plugins
+from lumen_etl.cli.pipelines import find_sources, open_with_plugins
 from lumen_etl.config.settings import Settings
 from lumen_etl.orchestration.mirror import mirror
 from lumen_etl.orchestration.storage import open_instance

@@ -5,7 +5,7 @@ import json
 import typer
 
 from lumen_etl.chain.ranges import Span
-from lumen_etl.cli.inspect import printable
+from lumen_etl.cli.commands.inspect import printable
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.pipeline.plugins.catalog import Catalog, load_catalog
