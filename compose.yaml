@@ -1,4 +1,4 @@
-# UNTESTED: this has never been run, for want of a container engine. See docs/operations.md.
+# UNTESTED: this has never been run, for want of a container engine. See docs/deploy.md.
 # Put POSTGRES_PASSWORD (letters and digits), NETWORK and any other settings in .env.
 x-lumen: &lumen
   build: .

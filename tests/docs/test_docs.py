@@ -68,7 +68,7 @@ def test_the_dev_network_example_runs(tmp_path):
 
 
 def test_the_example_extension_and_test_run(tmp_path):
-    plugin, extension, test = python_examples("plugins.md")
+    plugin, test, extension = python_examples("plugins.md")
     (tmp_path / "approvals.py").write_text(plugin)
     check = """
 from lumen_etl.testing import account, contract, event, rows_of
