@@ -79,6 +79,6 @@ print(row["protocol"], row["sell_amount"], row["buy_amount"])"""
 
 
 def test_the_clients_example_runs_twice(fed, tmp_path):
-    (example,) = python_examples("client.md")
+    (example,) = python_examples("feed-a-database.md")
     command = [sys.executable, "-c", example.replace("http://127.0.0.1:8080", str(fed[1].base_url))]
     assert [int(subprocess.check_output(command, cwd=tmp_path)) for _ in range(2)] == [len(moves()), 0]
