@@ -12,6 +12,7 @@ from flask_cors import CORS
 from lumen_api import explorer, metrics, mounts
 from lumen_api.access import guard
 from lumen_api.backend import Backend
+from lumen_api.database_access import DatabaseAccess
 from lumen_api.graphql import schema
 from lumen_api.http import errors, openapi
 from lumen_api.http.parameters import checked_address, checked_contract
@@ -21,6 +22,7 @@ from lumen_api.routes.plugins import plugin_routes
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import PluginError
 from lumen_etl.formats.signatures import FEED_HEADER
+from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.plugins.installation import load_installation
 from lumen_etl.store.postgres.database import Database
 from lumen_etl.store.schema.tables import TableSpec
@@ -39,21 +41,24 @@ _EXPOSED = [
 _PATH_CHECKS = {"contract_id": checked_contract, "address": checked_address}
 
 
-def create_app(settings: Settings, database: Database) -> APIFlask:
+def create_app(settings: Settings, database: Database, catalog: Catalog | None = None) -> APIFlask:
+    """Returns the API as a WSGI application. `catalog` replaces the catalog of the installed plugins."""
     app = openapi.new_app(__name__)
     app.config["MAX_CONTENT_LENGTH"] = settings.api_max_body_bytes
     app.url_map.merge_slashes = False
-    app.extensions["lumen"] = backend = Backend(settings, database)
+    installation = load_installation(settings.plugins_dir)
+    installation.log_problems()
     errors.install(app)
-    metrics.install(app, backend.memory)
-    guard.install(app, backend)
+    count_enriched = metrics.install(app)
+    db = DatabaseAccess.open(database, count_enriched)
+    gate = guard.Gate(settings, db.pools.admission)
+    guard.install(app, settings, gate)
+    app.extensions["lumen"] = Backend.build(settings, db, catalog or installation.catalog, gate.admit_to_rpc)
     if origins := [origin.rstrip("/") for origin in settings.cors_allowed_origins]:
         # flask-cors takes an origin with brackets or a star for a pattern.
         exact = "*" if "*" in origins else [re.compile(re.escape(origin) + "$", re.IGNORECASE) for origin in origins]
         CORS(app, origins=exact, send_wildcard=True, expose_headers=_EXPOSED, max_age=600)
 
-    installation = load_installation(settings.plugins_dir)
-    installation.log_problems()
     of_plugins = list(plugin_routes(installation.plugins))
 
     def blueprints(declared: Mapping[str, TableSpec]) -> list[APIBlueprint]:

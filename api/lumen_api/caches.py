@@ -1,7 +1,7 @@
 """What a worker remembers between requests. Callers choose what is looked up, so each cache is bounded by size."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import msgspec
@@ -52,8 +52,7 @@ class WorkerCache:
     """Everything that one worker remembers."""
 
     def __init__(self) -> None:
-        self.of_revision = -1, ReadCache()
+        self.current = -1, ReadCache()
         """Threads replace the pair and never clear it, so that none sees it change under it."""
         self.specs: FIFOCache[str, StoredSpec] = FIFOCache(MAX_SPEC_BYTES, _spec_bytes)
         self.specs_lock = threading.Lock()
-        self.count_enriched: Callable[[int, int], None] = lambda enriched, others: None

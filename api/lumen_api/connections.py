@@ -41,7 +41,7 @@ class Pool:
             timeout=5,
             reconnect_timeout=2,
             num_workers=min(size, 2),
-            open=True,
+            open=False,
         )
 
     def read(self, work: Callable[[Connection], T]) -> T:
@@ -97,11 +97,15 @@ class Pools:
 
     def __init__(self, database: Database) -> None:
         self.readers = Pool(database, _READING_UNLESS_LOCKED, 2 * shares.TURNS, kept_open=1)
-        self.patient_readers = Pool(database, _READING, 2)
+        self.blocking_readers = Pool(database, _READING, 2)
         self.writers = Pool(database, _SESSION, 4)
         self.admission = Pool(database, _SESSION, 2)
         """For keys and rate limits, which come before every other query."""
         self.health = Pool(database, _READING_UNLESS_LOCKED, 1)
+
+    def open(self) -> None:
+        for pool in vars(self).values():
+            pool.connections.open()
 
     def close(self) -> None:
         for pool in vars(self).values():

@@ -80,7 +80,7 @@ def _found(contract: str, name: str, listing: Listing, rows: list[Row]) -> Row:
 @_tool()
 def list_contracts(backend: Backend, given: Any) -> Row:
     """Every indexed contract with its event count, busiest first."""
-    return {"contracts": backend.read(events.contracts, None).rows}
+    return {"contracts": backend.db.read(events.contracts, None).rows}
 
 
 @_tool(interfaces.VersionChoice, **_CONTRACT)
@@ -98,14 +98,14 @@ def list_contract_functions(backend: Backend, given: Any) -> Row:
 @_tool(storage.StateFilters, **_CONTRACT)
 def get_contract_state(backend: Backend, given: Any) -> Row:
     """A contract's instance storage, newest first."""
-    listing = backend.read(storage.state, given.contract_id, given)
+    listing = backend.db.read(storage.state, given.contract_id, given)
     return listing.extra | {"versions": listing.rows}
 
 
 @_tool(storage.ValuePaging, "contract_data_latest", **_CONTRACT)
 def get_contract_data(backend: Backend, given: Any) -> Row:
     """The value of each of a contract's storage keys."""
-    return backend.read(storage.data, given.contract_id, given).page("keys")
+    return backend.db.read(storage.data, given.contract_id, given).page("keys")
 
 
 @_tool(interfaces.DiffChoice, **_CONTRACT)
@@ -137,20 +137,20 @@ def simulate_call(backend: Backend, given: Any) -> Row:
 @_tool(Paging, "events", **_CONTRACT, **_LIMIT, **_RAW)
 def query_events(backend: Backend, given: Any) -> Row:
     """A contract's events, newest first."""
-    listing = backend.read(tables.rows, "events", given.contract_id, given)
+    listing = backend.db.read(tables.rows, "events", given.contract_id, given)
     return _found(given.contract_id, "events", listing, [_brief(row, given) for row in listing.rows])
 
 
 @_tool(event_id=str, **_RAW)
 def get_event(backend: Backend, given: Any) -> Row:
     """One event."""
-    return {"event": _brief(backend.read(events.event, given.event_id), given)}
+    return {"event": _brief(backend.db.read(events.event, given.event_id), given)}
 
 
 @_tool(parameters.TransactionFilters, "events", tx_hash=str, **_RAW)
 def get_transaction_events(backend: Backend, given: Any) -> Row:
     """A transaction's events, in chain order."""
-    listing = backend.read(events.transaction_events, given.tx_hash, given)
+    listing = backend.db.read(events.transaction_events, given.tx_hash, given)
     rows = [_brief(row, given) for row in listing.rows]
     told = {name: listing.extra[name] for name in ("tx_hash", "count", "has_more")}
     return told | {"complete": listing.extent.is_complete, "events": rows}
@@ -158,7 +158,7 @@ def get_transaction_events(backend: Backend, given: Any) -> Row:
 
 def _table_tool(table: str, description: str) -> None:
     def run(backend: Backend, given: Any) -> Row:
-        listing = backend.read(tables.rows, table, given.contract_id, given)
+        listing = backend.db.read(tables.rows, table, given.contract_id, given)
         return _found(given.contract_id, table, listing, listing.rows)
 
     run.__name__, run.__doc__ = f"query_{table}", f"{description}, newest first."
@@ -174,15 +174,15 @@ _table_tool("liquidity_events", "A pool's deposits and withdrawals")
 @_tool()
 def list_tables(backend: Backend, given: Any) -> Row:
     """Every table that `query_table` can read, with its columns and the ledgers that it holds."""
-    return {"tables": backend.read(tables.described)}
+    return {"tables": backend.db.read(tables.described)}
 
 
 @_tool(Paging, table=str, **_LIMIT)
 def query_table(backend: Backend, given: Any) -> Row:
     """A page of any table. Each column is an argument, which takes a value or a list of them. A number or a time
     also has `min_COLUMN` and `max_COLUMN`. For a token's top holders, read `balances` with `sort` set to `amount`."""
-    backend.read(Reader.table, given.table)
-    listing = backend.read(tables.rows, given.table, None, given)
+    backend.db.read(Reader.table, given.table)
+    listing = backend.db.read(tables.rows, given.table, None, given)
     completeness = {"next_cursor": listing.next_cursor, "complete": listing.extent.is_complete}
     return {"table": given.table, "count": len(listing.rows), "rows": listing.rows, **completeness}
 
@@ -192,11 +192,11 @@ def get_contract_stats(backend: Backend, given: Any) -> Row:
     """A contract's commonest event names. With a long history, `counted_events` is of its newest part."""
     filters = stats.StatsFilters.model_validate({"resolution": "1M", "group_by": "event_name"})
     counts: Counter[str] = sum(
-        (Counter(row["breakdown"]) for row in backend.read(stats.stats, given.contract_id, filters).rows), Counter()
+        (Counter(row["breakdown"]) for row in backend.db.read(stats.stats, given.contract_id, filters).rows), Counter()
     )
     return {
         "contract_id": given.contract_id,
-        "total_events": (backend.read(events.contract_totals, given.contract_id) or {}).get("event_count", 0),
+        "total_events": (backend.db.read(events.contract_totals, given.contract_id) or {}).get("event_count", 0),
         "counted_events": counts.total(),
         "counts": [{"event_name": name or None, "count": count} for name, count in counts.most_common(given.limit)],
     }
@@ -218,7 +218,7 @@ def serve_mcp(backend: Backend) -> None:
 
     async def list_tools(*_: Any) -> types.ListToolsResult:
         read_only = types.ToolAnnotations(read_only_hint=True)
-        declared = await anyio.to_thread.run_sync(backend.read, lambda reader: reader.tables)
+        declared = await anyio.to_thread.run_sync(backend.db.read, Reader.tables)
         return types.ListToolsResult(
             tools=[
                 types.Tool(

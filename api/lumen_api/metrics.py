@@ -13,9 +13,8 @@ from prometheus_flask_exporter import PrometheusMetrics
 
 from lumen_api.access.guard import needs
 from lumen_api.backend import backend
-from lumen_api.caches import WorkerCache
 from lumen_api.http import shapes
-from lumen_api.reader import Reader
+from lumen_api.reader import EnrichmentCounter, Reader
 from lumen_api.webhooks import deliveries
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.store.coverage.progress import TABLE_FAILURES, read_counts, read_progress
@@ -40,7 +39,7 @@ _STORED_COUNTERS = {
 
 class _Indexer(Collector):
     def collect(self) -> list[Metric]:
-        return backend().read(lambda reader: list(_stored(reader)))
+        return backend().db.read(lambda reader: list(_stored(reader)))
 
 
 def _stored(reader: Reader) -> Iterator[Metric]:
@@ -67,8 +66,8 @@ def _stored(reader: Reader) -> Iterator[Metric]:
     failures = CounterMetricFamily(_PREFIX + "table_failures", "Jobs in which its plugin failed.", labels=["table"])
     holes = GaugeMetricFamily(_PREFIX + "hole_ledgers", "Ledgers between ranges, never asked for.", labels=["table"])
     states = GaugeMetricFamily(_PREFIX + "table_ledgers", "Ledgers in each state.", labels=["table", "state"])
-    for table, spec in reader.tables.items():
-        standing = reader.standing(spec)
+    for table, spec in reader.tables().items():
+        standing = reader.status(spec)
         gaps.add_metric([table], standing.gaps.size)
         holes.add_metric([table], standing.holes.size)
         for state, ledgers in standing.states._asdict().items():
@@ -80,7 +79,8 @@ def _stored(reader: Reader) -> Iterator[Metric]:
     yield from (gaps, holes, states, lags, failures)
 
 
-def install(app: APIFlask, memory: WorkerCache) -> None:
+def install(app: APIFlask) -> EnrichmentCounter:
+    """Counts and times the application's requests. Returns the function with which queries count enriched events."""
     registry = CollectorRegistry()
     exporter = PrometheusMetrics(app, path=None, export_defaults=False, registry=registry)
     requests = Counter(_PREFIX + "api_requests", "Requests answered.", registry=registry)
@@ -105,8 +105,6 @@ def install(app: APIFlask, memory: WorkerCache) -> None:
             if count:
                 counter.inc(count)
 
-    memory.count_enriched = count_enriched
-
     @cache
     def series(route: str, method: str, status: int) -> tuple[Histogram, Gauge]:
         return durations.labels(route, method), statuses.labels(route, method, status)
@@ -126,6 +124,7 @@ def install(app: APIFlask, memory: WorkerCache) -> None:
         return response
 
     app.extensions["metrics"] = exporter
+    return count_enriched
 
 
 @routes.get("/metrics")

@@ -59,7 +59,7 @@ def _forward(client: httpx.Client, url: str, path: str = "") -> Response:
         if path.startswith("v1/") or path.endswith("/stream"):
             gate().become_stream()
         else:
-            stack.enter_context(backend().slow_request())
+            stack.enter_context(backend().outbound.slot())
         try:
             answer = client.send(outgoing, stream=True)
         except httpx.HTTPError:

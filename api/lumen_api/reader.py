@@ -1,7 +1,11 @@
-"""One request's view of the database. What changes only with a write is remembered until the next one."""
+"""Gives one request its view of the database, and caches what can change only when the indexer writes.
+
+The database's *revision* is a counter that every write increases. The cache belongs to one revision. *Coverage* is the
+record of which ledgers a table holds, and an *interface* is a contract's spec.
+"""
 
 from collections.abc import Callable, Hashable
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from lumen_api.caches import ReadCache, WorkerCache
 from lumen_api.http.errors import NotFoundError
@@ -18,101 +22,144 @@ from lumen_etl.store.schema.tables import TableSpec
 
 T = TypeVar("T")
 
+EnrichmentCounter = Callable[[int, int], None]
+"""Takes the numbers of events that were served with and without the field `enriched`."""
+
+
+def count_nothing(enriched: int, not_enriched: int) -> None:
+    """The `EnrichmentCounter` of a process that has no metrics."""
+
 
 class Reader:
+    """A connection together with the worker's cache. Make one with `open`."""
+
+    pager: Pager
+
     def __init__(
-        self, connection: Connection, database: Database, memory: WorkerCache, *, hopeful: bool = False
+        self, connection: Connection, database: Database, cache: WorkerCache, count_enriched: EnrichmentCounter
     ) -> None:
-        """A `hopeful` one takes what is remembered for current, and its pager puts that to the test."""
-        self.connection, self.database, self.memory = connection, database, memory
-        self.patience = float("inf")
-        """Seconds after which a scan of the feed stops, if that is sooner than usual."""
-        self.revision, self._facts = memory.of_revision
-        if hopeful and not self._facts.is_full:
-            self.pager = Pager(connection, database.segment_ledgers, self._facts, self.revision)
+        self.connection, self.database, self.cache, self.count_enriched = connection, database, cache, count_enriched
+        self.max_scan_secs = float("inf")
+        """A scan of the feed stops after this long, if that is sooner than its usual limit."""
+        self.revision, self._cached = cache.current
+
+    @classmethod
+    def open(
+        cls,
+        connection: Connection,
+        database: Database,
+        cache: WorkerCache,
+        count_enriched: EnrichmentCounter = count_nothing,
+        *,
+        optimistic: bool = False,
+    ) -> Self:
+        """Returns a reader at the database's current revision.
+
+        An `optimistic` reader skips the query for the revision. It assumes that the cache is current, and its pager
+        checks that in the statement that reads the page.
+        """
+        reader = cls(connection, database, cache, count_enriched)
+        if optimistic and not reader._cached.is_full:
+            reader.pager = Pager(connection, database.segment_ledgers, reader._cached, reader.revision)
         else:
-            self.catch_up()
+            reader.refresh()
+        return reader
 
-    def catch_up(self) -> bool:
-        """Whether anything has been written since this reader last looked."""
-        seen: int = self.revision
+    def refresh(self) -> bool:
+        """Moves to the database's current revision. Returns whether that differs from the one this reader was at."""
+        previous: int = self.revision
         self.revision = int(scalar(self.connection, "select revision from lumen.progress"))
-        revision, self._facts = self.memory.of_revision
-        if revision != self.revision or self._facts.is_full:
-            self._facts = ReadCache()
-            self.memory.of_revision = self.revision, self._facts
-        self.pager = Pager(self.connection, self.database.segment_ledgers, self._facts)
-        return seen != self.revision
+        cached_revision, self._cached = self.cache.current
+        if cached_revision != self.revision or self._cached.is_full:
+            self._cached = ReadCache()
+            self.cache.current = self.revision, self._cached
+        self.pager = Pager(self.connection, self.database.segment_ledgers, self._cached)
+        return previous != self.revision
 
-    def forget(self) -> None:
-        self.memory.of_revision = -1, ReadCache()
-        self.catch_up()
+    def clear_cache(self) -> None:
+        """Discards what the worker has cached for this revision, and refreshes."""
+        self.cache.current = -1, ReadCache()
+        self.refresh()
 
-    def remembered(self, key: Hashable, work_out: Callable[[], T]) -> T:
-        if key not in self._facts:
-            self._facts[key] = work_out()
-        return self._facts[key]  # type: ignore[no-any-return]
+    def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Returns the value that is cached under `key` for this revision, computing it if there is none."""
+        if key not in self._cached:
+            self._cached[key] = compute()
+        return self._cached[key]  # type: ignore[no-any-return]
 
-    def count_remembered(self, size: int) -> None:
-        """Adds the bytes of large values to the size of what is remembered."""
-        self._facts.size += size
+    def add_cached_bytes(self, size: int) -> None:
+        """Adds to the cache's estimated size. Call it after caching a collection whose items are large."""
+        self._cached.size += size
 
-    @property
     def tables(self) -> dict[str, TableSpec]:
-        """The public ones."""
+        """Returns the table specs of the public tables, by name."""
 
-        def public() -> dict[str, TableSpec]:
+        def read_public() -> dict[str, TableSpec]:
             return {name: spec for name, spec in declared_tables(self.connection).items() if spec.public}
 
-        return self.remembered("tables", public)
+        return self.cached("tables", read_public)
 
     def table(self, name: str) -> TableSpec:
-        if name not in self.tables:
+        """Returns the table spec of a public table, or raises `NotFoundError`."""
+        if name not in (tables := self.tables()):
             raise NotFoundError(f"there is no table {name[:40]}; /v1/tables lists them")
-        return self.tables[name]
+        return tables[name]
 
-    def standing(self, spec: TableSpec) -> TableStatus:
-        return self.remembered(("standing", spec.name), lambda: TableStatus.read(self.connection, spec))
+    def status(self, spec: TableSpec) -> TableStatus:
+        """Returns which of the table's ledgers are wanted, held and missing."""
+        return self.cached(("status", spec.name), lambda: TableStatus.read(self.connection, spec))
 
     def covered(self, spec: TableSpec, contract: str | None) -> Ranges:
-        """For that contract, or for every contract."""
-        return self.remembered(
+        """Returns the ledgers that the table holds for `contract`, or for every contract if that is None."""
+        return self.cached(
             ("covered", spec.name, contract),
-            lambda: self.standing(spec).coverage.current(spec.code_version, [contract] if contract else ()),
+            lambda: self.status(spec).coverage.current(spec.code_version, [contract] if contract else ()),
         )
 
     def watched(self, spec: TableSpec, contract: str) -> Ranges:
+        """Returns the ledgers that have gone into the table for this contract, even if retention has dropped them."""
         key = "watched", spec.name, contract
-        return self.remembered(key, lambda: watched_ledgers(self.connection, spec, [contract])[contract])
+        return self.cached(key, lambda: watched_ledgers(self.connection, spec, [contract])[contract])
 
-    def extent(
+    def list_coverage(
         self, name: str, contract: str | None, span: Span = ALL_LEDGERS, *, bounded_below: bool = False
     ) -> ListCoverage:
-        """An end of the span that the caller left open stops where the operator's ranges do."""
-        if name not in self.tables or (asked := self.remembered("asked", self._asked)) is None:
+        """Returns the ledgers that a list of the table's rows is about, and whether the table holds them all.
+
+        An end of `span` that the caller left open stops where the indexer's ranges do. `bounded_below` says that the
+        caller chose the start, even if it is the first ledger of all.
+        """
+        tables = self.tables()
+        if name not in tables or (known := self.cached("known span", self._known_span)) is None:
             return ListCoverage(None, is_complete=False)
-        first = span.first if bounded_below or span.first > ALL_LEDGERS.first else min(asked.first, span.last)
-        last = span.last if span.last < ALL_LEDGERS.last else max(asked.last, first)
+        first = span.first if bounded_below or span.first > ALL_LEDGERS.first else min(known.first, span.last)
+        last = span.last if span.last < ALL_LEDGERS.last else max(known.last, first)
         if first > last:
             return ListCoverage(None, is_complete=True)
-        island = self.covered(self.tables[name], contract).span_of(first)
-        return ListCoverage(Span(first, last), island is not None and island.last >= last)
+        held = self.covered(tables[name], contract).span_of(first)
+        return ListCoverage(Span(first, last), held is not None and held.last >= last)
 
-    def _asked(self) -> Span | None:
-        spans = list(self.standing(self.tables["events"]).known)
+    def _known_span(self) -> Span | None:
+        """Returns the span from the first to the last ledger whose events are wanted or stored, if there is any."""
+        spans = list(self.status(self.tables()["events"]).known)
         return Span(spans[0].first, spans[-1].last) if spans else None
 
     def timeline(self, contract: str) -> list[CodePeriod]:
+        """Returns which code the contract ran in which period, oldest first."""
         key = "timeline", contract
-        return self.remembered(key, lambda: contract_versions.timelines(self.connection, [contract]).get(contract, []))
+        return self.cached(key, lambda: contract_versions.timelines(self.connection, [contract]).get(contract, []))
 
     def spec(self, wasm_hash: str) -> specs.StoredSpec | None:
-        with self.memory.specs_lock:
-            found = self.memory.specs.get(wasm_hash)
-        if found is None and (absence := ("no spec", wasm_hash)) not in self._facts:
+        """Returns the stored interface of the WASM with this hash, or None if it has not been fetched.
+
+        An interface never changes, so it stays cached across revisions. Its absence is cached for this revision only.
+        """
+        with self.cache.specs_lock:
+            found = self.cache.specs.get(wasm_hash)
+        if found is None and (absence := ("no spec", wasm_hash)) not in self._cached:
             if found := specs.read_spec(self.connection, wasm_hash):
-                with self.memory.specs_lock:
-                    self.memory.specs[wasm_hash] = found
+                with self.cache.specs_lock:
+                    self.cache.specs[wasm_hash] = found
             else:
-                self._facts[absence] = True
+                self._cached[absence] = True
         return found

@@ -352,5 +352,5 @@ def test_a_lookup_opens_only_the_segments_that_hold_its_rows(loaded, events):
     with open_database(loaded.settings()) as database, database.connect() as connection:
         for expected, lookup in lookups:
             with connection.transaction():
-                lookup(Reader(connection, database, WorkerCache()))
+                lookup(Reader.open(connection, database, WorkerCache()))
                 assert connection.execute(opened).fetchone() == (expected,), lookup

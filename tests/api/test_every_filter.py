@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 
-from lumen_api.backend import Backend
+from lumen_api.database_access import DatabaseAccess
 from lumen_api.webhooks.queueing import Queuer
 from lumen_etl.store.postgres.database import open_database
 from lumen_etl.testing import write_lake
@@ -215,8 +215,8 @@ def test_webhooks(loaded):
         assert made.is_success, (case, made.text)
         subscribed[made.json()["id"]] = table, case, expected
     # No dispatcher runs, so the deliveries stay in their queue.
-    with open_database(site.settings()) as database, closing(Backend(site.settings(), database)) as backend:
-        queuer = Queuer(backend)
+    with open_database(site.settings()) as database, closing(DatabaseAccess.open(database)) as db:
+        queuer = Queuer(db)
         while queuer.advance():
             pass
     queued = defaultdict(list)

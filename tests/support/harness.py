@@ -159,8 +159,7 @@ class Site:
         """Over HTTP, from a thread of this process, which starts far sooner than `serve`."""
         settings = self.settings(**options)
         with open_database(settings) as database:
-            app = create_app(settings, database)
-            vars(app.extensions["lumen"])["catalog"] = self.catalog
+            app = create_app(settings, database, self.catalog)
             with (
                 closing(app.extensions["lumen"]),
                 serving(app) as url,

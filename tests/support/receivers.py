@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 
 from werkzeug.wrappers import Response
 
-from lumen_api.backend import Backend
+from lumen_api.database_access import DatabaseAccess
 from lumen_api.webhooks import dispatcher
 from lumen_etl.store.coverage import progress
 from lumen_etl.store.postgres.database import connect, open_database
@@ -54,8 +54,8 @@ def dispatching(site, **options):
     settings = site.settings(**options)
     with (
         open_database(settings) as database,
-        closing(Backend(settings, database)) as backend,
-        in_thread(lambda stop: asyncio.run(dispatcher.dispatch(backend, stop))),
+        closing(DatabaseAccess.open(database)) as db,
+        in_thread(lambda stop: asyncio.run(dispatcher.dispatch(settings, db, stop))),
     ):
         yield
 

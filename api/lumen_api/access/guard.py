@@ -12,8 +12,9 @@ from lumen_api.access import shares
 from lumen_api.access.callers import Caller, Callers
 from lumen_api.access.rate_limits import Limiter
 from lumen_api.access.shares import Shares, Ticket
-from lumen_api.backend import Backend
+from lumen_api.connections import Pool
 from lumen_api.http.errors import BadRequestError, UnauthorizedError
+from lumen_etl.config.settings import Settings
 from lumen_etl.net.hosts import REFUSAL, is_foreign_page, own_hosts
 from lumen_etl.store.access import api_keys
 from lumen_etl.store.access.api_keys import ApiKey
@@ -43,9 +44,9 @@ def needs(need: Need) -> Callable[[F], F]:
 
 
 class Gate:
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._settings = backend, backend.settings
-        self._limiter = Limiter(backend)
+    def __init__(self, settings: Settings, pool: Pool) -> None:
+        self._settings, self._pool = settings, pool
+        self._limiter = Limiter(pool)
         self._callers, self._shares = Callers(self._settings), Shares(_ALL_STREAMS)
         self._known: TTLCache[str, ApiKey | None] = TTLCache(10_000, _TRUST_SECS)
         self._lock = threading.Lock()
@@ -105,7 +106,7 @@ class Gate:
         # Until its key is known a request has no share, so a flood of guesses needs one of its own.
         name = f"keys {self.caller().address}"
         with nullcontext() if shares.current_ticket() else shares.borrowed(self._shares.admit(name, _REQUESTS)):
-            key = self._backend.pools.admission.write(lambda connection: api_keys.use(connection, key_hash))
+            key = self._pool.write(lambda connection: api_keys.use(connection, key_hash))
         with self._lock:
             self._known[key_hash] = key
         return key
@@ -141,12 +142,11 @@ def gate() -> Gate:
     return current_app.extensions["gate"]  # type: ignore[no-any-return]
 
 
-def install(app: Flask, backend: Backend) -> None:
-    app.extensions["gate"] = own = Gate(backend)
+def install(app: Flask, settings: Settings, own: Gate) -> None:
+    app.extensions["gate"] = own
     app.wsgi_app = shares.closing_tickets(app.wsgi_app)  # type: ignore[assignment,method-assign]
-    backend.admit_to_rpc = own.admit_to_rpc
-    hosts = own_hosts(backend.settings, backend.settings.api_bind_addr)
-    origins = {origin.rstrip("/").lower() for origin in backend.settings.cors_allowed_origins}
+    hosts = own_hosts(settings, settings.api_bind_addr)
+    origins = {origin.rstrip("/").lower() for origin in settings.cors_allowed_origins}
 
     @app.before_request
     def check() -> None:
@@ -158,7 +158,7 @@ def install(app: Flask, backend: Backend) -> None:
             own.ticket(own.caller())  # Even this request can hold a thread, by sending its body slowly.
             return
         # A browser sends a simple POST to any origin, and only hides the answer.
-        if method not in ("GET", "HEAD") and is_foreign_page(request.headers.get, backend.settings, origins):
+        if method not in ("GET", "HEAD") and is_foreign_page(request.headers.get, settings, origins):
             raise BadRequestError("pages of that origin may not call this server; see CORS_ALLOWED_ORIGINS")
         unmarked: Need = "feed" if request.path.startswith("/v1/") else "read"
         need = getattr(app.view_functions[str(request.endpoint)], "need", unmarked)

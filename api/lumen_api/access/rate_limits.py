@@ -4,7 +4,7 @@ import math
 import threading
 import time
 
-from lumen_api.backend import Backend
+from lumen_api.connections import Pool
 from lumen_api.http.errors import RateLimitedError
 from lumen_etl.store.postgres.database import Connection, scalar
 
@@ -18,8 +18,8 @@ _SWEEP_SECS = 60
 
 
 class Limiter:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
         self._lock = threading.Lock()
         self._spare: dict[str, int] = {}
         self._swept_at = time.monotonic()
@@ -31,7 +31,7 @@ class Limiter:
             if self._spare.get(name):
                 self._spare[name] -= 1
                 return
-        if (taken := self._backend.pools.admission.write(lambda held: self._take(held, name, per_minute))) > 1:
+        if (taken := self._pool.write(lambda held: self._take(held, name, per_minute))) > 1:
             with self._lock:
                 self._spare[name] = self._spare.get(name, 0) + taken - 1
 

@@ -75,7 +75,7 @@ def failed(cause: Exception) -> tuple[str, int, dict[str, str]]:
 
 
 def _page(template: str, **values: Any) -> str:
-    network = backend().network
+    network = backend().db.identify().network
     simulated = bool(network and network.passphrase == SIMULATED_PASSPHRASE)
     return render_template(f"{template}.html", network=network, simulated=simulated, **values)
 
@@ -89,14 +89,14 @@ def home() -> str:
         return _page("error", error=error)
     host, port = host_and_port(backend().settings.dagster_bind_addr)
     host = request.host.rsplit(":", 1)[0] if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-    return _page("home", dagster=f"http://{host}:{port}/asset-groups", **backend().read(_status))
+    return _page("home", dagster=f"http://{host}:{port}/asset-groups", **backend().db.read(_status))
 
 
 def _status(reader: Reader) -> Row:
-    whole, coverage = reader.extent("events", None).ledgers, []
-    for spec in sorted(reader.tables.values(), key=lambda spec: (spec.name != "events", spec.name)) if whole else ():
+    whole, coverage = reader.list_coverage("events", None).ledgers, []
+    for spec in sorted(reader.tables().values(), key=lambda spec: (spec.name != "events", spec.name)) if whole else ():
         assert whole
-        standing = reader.standing(spec)
+        standing = reader.status(spec)
         held = standing.states.held
         parts = {"held": held, "skipped": standing.states.skipped, "gap": standing.gaps}
         drawn = {kind: charts.pieces(ranges, whole)[:_MAX_PIECES] for kind, ranges in parts.items()}
@@ -149,8 +149,8 @@ def contract(contract_id: str, tab: str = "events") -> str:
         content = tabs.TABS[tab](backend(), contract_id)
     except ApiError as error:
         content = {"problem": error}
-    known = backend().read(storage.tokens, {contract_id}) | content.pop("tokens", {})
-    totals = backend().read(events.contract_totals, contract_id)
+    known = backend().db.read(storage.tokens, {contract_id}) | content.pop("tokens", {})
+    totals = backend().db.read(events.contract_totals, contract_id)
     return _page(
         "contract", contract=contract_id, tab=tab, tabs=list(tabs.TABS), totals=totals, tokens=known, **content
     )
@@ -160,7 +160,7 @@ def contract(contract_id: str, tab: str = "events") -> str:
 def live_events(contract_id: str) -> Response:
     """Rows for the top of a contract's event list."""
     draw = get_template_attribute("parts.html", "event_row")
-    known = backend().read(storage.tokens, {contract_id})
+    known = backend().db.read(storage.tokens, {contract_id})
 
     def frames(page: FeedPage) -> Iterator[bytes]:
         for row in plain(page.rows):
@@ -174,22 +174,22 @@ def live_events(contract_id: str) -> Response:
 @routes.get("/explorer/accounts/<address>")
 def account(address: str) -> str:
     paging, first = tabs.paging(Paging), Paging(limit=10)
-    transfers = backend().read(tables.rows, "transfers", None, paging, party=(("from_addr", "to_addr"), address))
+    transfers = backend().db.read(tables.rows, "transfers", None, paging, party=(("from_addr", "to_addr"), address))
     owner = split_muxed(address)[0] if is_muxed_account(address) else address  # Only a payment has a muxed id.
-    swaps = backend().read(tables.rows, "swaps", None, first, party=(("sender",), owner))
-    balances = backend().read(storage.balances, None, owner, storage.ValuePaging(limit=25, sort="ledger"))
+    swaps = backend().db.read(tables.rows, "swaps", None, first, party=(("sender",), owner))
+    balances = backend().db.read(storage.balances, None, owner, storage.ValuePaging(limit=25, sort="ledger"))
     known = tabs.tokens_in(backend(), [*transfers.rows, *swaps.rows, *balances.rows])
     return _page("account", address=address, transfers=transfers, swaps=swaps, balances=balances, tokens=known)
 
 
 @routes.get("/explorer/transactions/<tx_hash>")
 def transaction(tx_hash: str) -> str:
-    listing = backend().read(events.transaction_events, tx_hash, TransactionFilters(limit=1000))
+    listing = backend().db.read(events.transaction_events, tx_hash, TransactionFilters(limit=1000))
     rows = plain(listing.rows)
     return _page("transaction", tx_hash=tx_hash, rows=rows, listing=listing, tokens=tabs.tokens_in(backend(), rows))
 
 
 @routes.get("/explorer/events/<event_id>")
 def event(event_id: str) -> str:
-    row = plain(backend().read(events.event, event_id))
+    row = plain(backend().db.read(events.event, event_id))
     return _page("event", row=row, tokens=tabs.tokens_in(backend(), [row]))

@@ -38,7 +38,7 @@ def paging(model: type[M], *kept: str) -> M:
 
 def tokens_in(backend: Backend, rows: Iterable[Row]) -> dict[str, Row]:
     named = {row.get(column) for row in rows for column in ("contract_id", "sell_token", "buy_token")}
-    return backend.read(storage.tokens, {contract for contract in named if contract})
+    return backend.db.read(storage.tokens, {contract for contract in named if contract})
 
 
 def _activity(reader: Reader, contract: str) -> charts.Chart | None:
@@ -56,22 +56,22 @@ def _activity(reader: Reader, contract: str) -> charts.Chart | None:
 
 
 def _events(backend: Backend, contract: str) -> Row:
-    newest = backend.read(Reader.extent, "events", None).ledgers
+    newest = backend.db.read(Reader.list_coverage, "events", None).ledgers
     filters = paging(Paging, "event_name")
     filters.to_ledger = newest and newest.last  # The live list takes over from there.
-    listing = backend.read(tables.rows, "events", contract, filters)
-    chart = None if filters.after else backend.read(_activity, contract)
+    listing = backend.db.read(tables.rows, "events", contract, filters)
+    chart = None if filters.after else backend.db.read(_activity, contract)
     live_after = format_id(newest.last, LAST_POSITION) if newest and listing.rows and not filters.after else None
     return {"listing": listing, "rows": plain(listing.rows), "chart": chart, "live_after": live_after}
 
 
 def _transfers(backend: Backend, contract: str) -> Row:
-    return {"listing": backend.read(tables.rows, "transfers", contract, paging(Paging))}
+    return {"listing": backend.db.read(tables.rows, "transfers", contract, paging(Paging))}
 
 
 def _swaps(backend: Backend, contract: str) -> Row:
-    listing = backend.read(tables.rows, "swaps", contract, filters := paging(Paging))
-    recent = backend.read(tables.rows, "swaps", contract, filters.model_copy(update={"limit": 200})).rows
+    listing = backend.db.read(tables.rows, "swaps", contract, filters := paging(Paging))
+    recent = backend.db.read(tables.rows, "swaps", contract, filters.model_copy(update={"limit": 200})).rows
     known = tokens_in(backend, recent)
     return {"listing": listing, "chart": charts.prices(recent, known), "tokens": known}
 
@@ -79,14 +79,14 @@ def _swaps(backend: Backend, contract: str) -> Row:
 def _state(backend: Backend, contract: str) -> Row:
     found: Row = {"state": None, "data": None}
     with suppress(NotFoundError):
-        listing = backend.read(
+        listing = backend.db.read(
             storage.state, contract, paging(storage.StateFilters, "ledger").model_copy(update={"limit": 1})
         )
         found["state"] = plain(listing.rows[0]) | listing.extra
     with suppress(NotFoundError):
         keys = paging(storage.ValuePaging, "ledger")
         keys.sort = None if keys.ledger or keys.after else "ledger"
-        listing = backend.read(storage.data, contract, keys)
+        listing = backend.db.read(storage.data, contract, keys)
         found |= {"data": plain(listing.rows), "listing": listing}
     return found
 

@@ -50,7 +50,7 @@ class FeedPage:
 def frontier_of(reader: Reader, query: FeedQuery) -> Frontier:
     specs = [filters[0].spec for filters in query.by_table.values()]
     key = "frontier", *((spec.name, spec.code_version) for spec in specs)
-    return reader.remembered(key, lambda: Frontier.read(reader.connection, specs))
+    return reader.cached(key, lambda: Frontier.read(reader.connection, specs))
 
 
 def readable(frontier: Frontier, query: FeedQuery, policy: GapPolicy = GapPolicy.STRICT) -> ReadableLedgers:
@@ -80,7 +80,7 @@ def read(
             frontier = frontier_of(reader, query)
             return _read(reader, frontier, readable(frontier, query, policy), query, cursor, last, limit)
         except OvertakenError:
-            reader.forget()
+            reader.clear_cache()
 
 
 def _read(
@@ -174,7 +174,7 @@ def _rewound(
         )
 
     asked = cursor.generation, frontier.generation, tuple(query.by_rewound_name)
-    since = reader.remembered(("rewinds", asked), lambda: rewinds.between(reader.connection, *asked))
+    since = reader.cached(("rewinds", asked), lambda: rewinds.between(reader.connection, *asked))
     if not (pending := list(filter(concerns, since))):
         return None
     if is_reset := any(rewind.is_reset for rewind in pending):

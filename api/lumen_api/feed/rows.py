@@ -47,7 +47,7 @@ def matching(
         start = cursor.ledger, cursor.position
         return _sifted(filters, [placed for _, placed in near if placed[:2] >= start], copy=True), last
     found: list[Placed] = []
-    deadline, through = time.monotonic() + min(SCAN_SECS, reader.patience), span.first - 1
+    deadline, through = time.monotonic() + min(SCAN_SECS, reader.max_scan_secs), span.first - 1
     size, room = min(max(count, _LEAST_ROWS_PER_STEP), _MOST_ROWS_PER_STEP), MAX_PAGE_BYTES
     for step in _scan(reader, spec, [own.selection(reader.connection) for own in filters]).steps(
         span, cursor.position, size
@@ -79,11 +79,11 @@ def _shared(reader: Reader, frontier: Frontier, spec: TableSpec, span: Span) -> 
         shared: dict[str | None, list[Any]] = defaultdict(list, {None: list(enumerate(_spelled(reader, spec, found)))})
         for entry in shared[None]:
             shared[entry[1][2]["contract_id"]].append(entry)
-        reader.count_remembered(_MEMORY_PER_BYTE * size)
+        reader.add_cached_bytes(_MEMORY_PER_BYTE * size)
         return shared
 
     # Keyed by the frontier, since a later one can cover more contracts in the same ledgers.
-    return reader.remembered(("newest rows", frontier, spec.name, span), read)
+    return reader.cached(("newest rows", frontier, spec.name, span), read)
 
 
 def _scan(reader: Reader, spec: TableSpec, searches: Sequence[Selection]) -> Scan:

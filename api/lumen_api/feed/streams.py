@@ -24,13 +24,13 @@ def polled(query: FeedQuery, cursor: Cursor | None, last: int, limit: int, secon
     """If the cursor cannot move yet, waits until it can."""
     server, deadline = backend(), time.monotonic() + seconds
     while True:
-        seen = server.commits.count if seconds else 0
-        page = server.read(pages.read, query, cursor, last, limit)
+        seen = server.commits.listen().count if seconds else 0
+        page = server.db.read(pages.read, query, cursor, last, limit)
         is_stuck = (page.cursor or ())[:3] == (cursor or ())[:3] and not page.rewind
         if not is_stuck or (cursor and cursor.ledger > last) or time.monotonic() >= deadline:
             return page
         gate().become_stream()
-        server.commits.wait(seen, deadline - time.monotonic())
+        server.commits.listen().wait(seen, deadline - time.monotonic())
         gate().confirm()
 
 
@@ -50,16 +50,18 @@ def stream(
 ) -> Response:
     """It takes no row back: after a rewind it goes on from where it is. It passes ledgers that nobody asked for."""
     server, keeper = backend(), gate()
-    server.read(pages.read, query, start, limit=1, policy=GapPolicy.PASS_HOLES)  # A bad cursor gets an ordinary error.
+    server.db.read(
+        pages.read, query, start, limit=1, policy=GapPolicy.PASS_HOLES
+    )  # A bad cursor gets an ordinary error.
 
     def chunks() -> Iterator[bytes]:
         cursor, due = start, time.monotonic() + heartbeat_secs
         yield opening
         try:
-            while not server.is_closed:
-                seen = server.commits.count
+            while not server.commits.is_closed:
+                seen = server.commits.listen().count
                 keeper.confirm()
-                page = server.read(pages.read, query, cursor, policy=GapPolicy.PASS_HOLES)
+                page = server.db.read(pages.read, query, cursor, policy=GapPolicy.PASS_HOLES)
                 cursor = page.rewind.kept if page.rewind and not page.rewind.is_reset else page.cursor
                 # Writing a heartbeat is also how a caller is found to have gone.
                 chunk = b"".join(frames(page)) or (heartbeat(page) if time.monotonic() >= due else b"")
@@ -71,7 +73,7 @@ def stream(
                 del chunk
                 shares.end_turn()
                 if not has_more:
-                    server.commits.wait(seen, due - time.monotonic())
+                    server.commits.listen().wait(seen, due - time.monotonic())
         except Exception as cause:
             error = explained(cause)
             body = {"code": error.code, "error": str(error), "status": error.status}

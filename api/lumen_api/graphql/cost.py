@@ -44,7 +44,7 @@ def page_size(asked: Any, default: int, highest: int) -> int:
 
 def _count_contracts(reader: Reader) -> int:
     query = "select count(*) from lumen.contracts"
-    return reader.remembered("contract count", lambda: int(scalar(reader.connection, query)))
+    return reader.cached("contract count", lambda: int(scalar(reader.connection, query)))
 
 
 def _contracts_cost(arguments: Mapping[str, Any], fields: int) -> int:
@@ -52,7 +52,7 @@ def _contracts_cost(arguments: Mapping[str, Any], fields: int) -> int:
     if any(isinstance(value, int | str) for value in arguments.values()):
         rows = page_size(arguments.get("limit"), 100, MAX_LIMIT)
     else:
-        rows = backend().read(_count_contracts)
+        rows = backend().db.read(_count_contracts)
     return rows * max(fields, _CONTRACT_FIELDS) // _FIELDS_PER_UNIT
 
 

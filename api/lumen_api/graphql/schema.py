@@ -21,6 +21,7 @@ from lumen_api.http.errors import NotFoundError, explained
 from lumen_api.http.parameters import ContractPaging, Paging, Parameters, checked_contract
 from lumen_api.http.replies import Listing, Row, reply
 from lumen_api.queries import events, storage, tables
+from lumen_api.reader import Reader
 from lumen_etl.store.interfaces.instance_rows import takes_instances
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
@@ -94,12 +95,12 @@ def _given(arguments: Row, *names: str) -> Row:
 def _contracts(*_: Any, **arguments: Any) -> list[Row]:
     given = _given(arguments, "limit", "after", "sort")
     paging = ContractPaging.model_validate({"sort": "contract_id"} | given) if given else None
-    return _nodes(backend().read(events.contracts, paging).rows)
+    return _nodes(backend().db.read(events.contracts, paging).rows)
 
 
 def _stored(query: Callable[..., Listing], contract: str, parameters: Parameters) -> list[Row]:
     try:
-        listing = backend().read(query, checked_contract(contract), parameters)
+        listing = backend().db.read(query, checked_contract(contract), parameters)
     except NotFoundError:
         return []
     return _nodes([row for row in listing.rows if row.get("storage", True) is not None])
@@ -122,7 +123,7 @@ def _rows_of(table: str, filters: FilterArguments) -> Callable[..., Row]:
     def resolve(*_: Any, **arguments: Any) -> Row:
         given = filters.wanted(arguments) | _given(arguments, "after", "order", "sort")
         paging = Paging.model_validate(given | {"limit": page_size(arguments.get("first"), 20, MAX_FIRST)})
-        return _connection(backend().read(tables.rows, table, None, paging))
+        return _connection(backend().db.read(tables.rows, table, None, paging))
 
     return resolve
 
@@ -178,7 +179,7 @@ def graphql(body: Request) -> Response:
     """A GraphQL query. Its errors come with status 200."""
     settings, meter = backend().settings, ReplyMeter()
     _, result = graphql_sync(
-        _schema(tuple(backend().read(lambda reader: reader.tables).values())),
+        _schema(tuple(backend().db.read(Reader.tables).values())),
         body.model_dump(by_alias=True),
         query_parser=_parse,
         validation_rules=[cost_rule(settings.graphql_max_depth, settings.graphql_max_complexity, body.variables or {})],

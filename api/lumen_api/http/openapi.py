@@ -13,6 +13,7 @@ from lumen_api.filters import json_schemas
 from lumen_api.http import query_strings, shapes
 from lumen_api.http.errors import ApiError
 from lumen_api.http.replies import reply
+from lumen_api.reader import Reader
 from lumen_api.routes.tables import documented_routes
 from lumen_etl import __version__
 from lumen_etl.store.schema.tables import TableSpec
@@ -78,7 +79,7 @@ def install(app: APIFlask, blueprints: Blueprints) -> None:
     @app.get("/openapi.json")
     @needs("nothing")
     def openapi() -> Response:
-        declared = backend().read(lambda reader: reader.tables)
+        declared = backend().db.read(Reader.tables)
         if (key := tuple(declared.values())) not in made:
             made[key] = document(blueprints, declared)
         return reply(made[key])

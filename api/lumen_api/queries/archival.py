@@ -21,7 +21,7 @@ class Archival:
 
     def __init__(self, reader: Reader, balances: TableSpec, ledger: int | None) -> None:
         self._reader, self._ledger = reader, ledger
-        self._entries = History(reader, reader.tables[_ENTRIES]) if _ENTRIES in reader.tables else None
+        self._entries = History(reader, reader.tables()[_ENTRIES]) if _ENTRIES in reader.tables() else None
         # The table's own setting counts, and not this process's.
         default = Settings.model_fields["balance_key_symbol"].default
         self._symbol = dict(balances.settings).get("BALANCE_KEY_SYMBOL", default).encode()

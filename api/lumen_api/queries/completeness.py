@@ -25,9 +25,9 @@ def first_possible_ledger(reader: Reader, spec: TableSpec, contract: str) -> int
         first = scalar(reader.connection, _FIRST_CHANGE, [contract])
         return reader.connection.execute(_CREATION, {"contract": contract, "first": first or 0}).fetchone()
 
-    if contract == EVERY_CONTRACT or "contract_state_latest" not in reader.tables:
+    if contract == EVERY_CONTRACT or "contract_state_latest" not in reader.tables():
         return FIRST_LEDGER
-    ledger, wasm_hash = reader.remembered(("creation", contract), creation) or (FIRST_LEDGER, None)
+    ledger, wasm_hash = reader.cached(("creation", contract), creation) or (FIRST_LEDGER, None)
     # An asset has events before its contract is deployed.
     return ledger if wasm_hash or spec.needs_state else FIRST_LEDGER
 
@@ -37,7 +37,7 @@ def latest_extent(
 ) -> ListCoverage:
     """A key that last changed in a ledger which is not indexed is missing. So the list is complete only if every
     ledger from the contracts' creation on has gone into it. `since` is the filter's first ledger, if it has one."""
-    if (asked := reader.extent(spec.name, None).ledgers) is None:
+    if (asked := reader.list_coverage(spec.name, None).ledgers) is None:
         return ListCoverage(None, is_complete=False)
     last = asked.last if as_of is None else as_of
     firsts = {own: max(first_possible_ledger(reader, spec, own), since) for own in contracts or [EVERY_CONTRACT]}

@@ -85,7 +85,7 @@ def spelled(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Any]:
             )
         )
     bare = enriched.count(None)
-    reader.memory.count_enriched(len(rows) - bare, bare)
+    reader.count_enriched(len(rows) - bare, bare)
     return rows
 
 
@@ -112,7 +112,7 @@ def _enriched(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Enriched
             executables = executables_at(reader.timeline(contract), ledger, position)
             if not executables and may_be_behind:  # The row may be newer than what is remembered.
                 may_be_behind = False
-                executables = executables_at(reader.timeline(contract), ledger, position) if reader.catch_up() else []
+                executables = executables_at(reader.timeline(contract), ledger, position) if reader.refresh() else []
             if interfaces := executables and _interfaces(reader, executables):
                 event = DecodedEvent.of(_decode(topics_json), _decode(value_json), topics, value)
                 enriched = next(filter(None, (enrich(interface, event) for interface in interfaces)), None)
@@ -155,7 +155,7 @@ def _searches_for(reader: Reader, contract: str, wanted: dict[str, Any]) -> list
 
 def event(reader: Reader, event_id: str) -> Any:
     query = f"select ledger, position, {COLUMNS} from lumen_rows.events where ledger = %s and position = %s"
-    place = parse_id(event_id) if EVENTS.name in reader.tables else None
+    place = parse_id(event_id) if EVENTS.name in reader.tables() else None
     if not place or not (found := reader.connection.execute(query, place, binary=True).fetchall()):
         raise NotFoundError("no such event")
     return spelled(reader, found)[0]
@@ -177,7 +177,7 @@ def transaction_events(reader: Reader, tx_hash: str, filters: TransactionFilters
             break
     shown = rows[: filters.limit]
     body = {"tx_hash": wanted.hex(), "count": len(shown), "data": shown, "has_more": len(rows) > len(shown)}
-    return Listing(shown, None, reader.extent(EVENTS.name, None, span, bounded_below=span != ALL_LEDGERS), body)
+    return Listing(shown, None, reader.list_coverage(EVENTS.name, None, span, bounded_below=span != ALL_LEDGERS), body)
 
 
 def contracts(reader: Reader, paging: ContractPaging | None) -> Listing:
@@ -192,7 +192,7 @@ def contracts(reader: Reader, paging: ContractPaging | None) -> Listing:
     if not by_id:
         count = "coalesce(%(count)s::int8, (select event_count from lumen.contracts where contract_id = %(contract)s))"
         order, place = f"-event_count, {order}", f"-{count}, {place}"
-    extent = reader.extent(EVENTS.name, None)
+    extent = reader.list_coverage(EVENTS.name, None)
     found = fetch_whole(
         reader.connection,
         f"""select {", ".join(_CONTRACT_FIELDS)} from lumen.contracts

@@ -15,7 +15,7 @@ _RANGES_SHOWN = 20
 
 
 def _missing_ledgers(reader: Reader) -> dict[str, Any]:
-    standings = [reader.standing(spec) for spec in reader.tables.values()]
+    standings = [reader.status(spec) for spec in reader.tables().values()]
     gaps, holes = Ranges.union(own.gaps for own in standings), Ranges.union(own.holes for own in standings)
     return {
         "gap_ledgers": gaps.size,
@@ -36,7 +36,7 @@ def read_health(reader: Reader) -> dict[str, Any]:
         "version": __version__,
         "commit": None,
         "build_time": None,
-        **reader.remembered("missing ledgers", lambda: _missing_ledgers(reader)),
+        **reader.cached("missing ledgers", lambda: _missing_ledgers(reader)),
     }
     if progress.seconds_since_advance is not None:
         degraded = progress.lag >= _DEGRADED_LAG or progress.seconds_since_advance > _DEGRADED_AGE_SECS

@@ -69,18 +69,16 @@ def _versions(reader: Reader, contract: str) -> list[ContractVersion] | None:
     """None for a Stellar Asset Contract, and empty while the present code is not known."""
     present = next((stretch.executable for stretch in reader.timeline(contract)[::-1]), timeline.UNKNOWN)
     if timeline.is_wasm(present):
-        return reader.remembered(
-            ("versions", contract), lambda: contract_versions.versions(reader.connection, contract)
-        )
+        return reader.cached(("versions", contract), lambda: contract_versions.versions(reader.connection, contract))
     is_asset = present == timeline.ASSET or storage.tokens(reader, {contract}).get(contract, {}).get("verified")
     return None if is_asset else []
 
 
 def versions(backend: Backend, contract: str, *, for_assets: type[ApiError] = NotFoundError) -> list[ContractVersion]:
-    if (found := backend.read(_versions, contract)) == []:
+    if (found := backend.db.read(_versions, contract)) == []:
         with _if_possible():
             _read_instance(backend, contract)
-        found = backend.read(_versions, contract)
+        found = backend.db.read(_versions, contract)
     if found is None:
         raise for_assets(_IS_ASSET)
     if not found:
@@ -106,13 +104,13 @@ def _not_yet(backend: Backend) -> SpecUnavailableError:
 
 @contextmanager
 def _learning(backend: Backend) -> Iterator[tuple["InterfaceFetcher", Connection]]:
-    with backend.rpc() as rpc, backend.database.connect() as connection:
+    with backend.rpc.client() as rpc, backend.db.identify().connect() as connection:
         from lumen_etl.pipeline.interfaces.fetcher import (
             InterfaceFetcher,  # It brings Numba, which most workers never need.
         )
 
         try:
-            yield InterfaceFetcher(backend.settings, backend.database, backend.catalog, rpc), connection
+            yield InterfaceFetcher(backend.settings, backend.db.identify(), backend.catalog, rpc), connection
         except (SourceError, ChainError) as error:
             raise BadGatewayError(str(error)) from None
 
@@ -124,10 +122,10 @@ def _read_instance(backend: Backend, contract: str) -> None:
 
 
 def _described(backend: Backend, version: ContractVersion) -> Described:
-    if (spec := backend.read(Reader.spec, version.wasm_hash)) is None:
+    if (spec := backend.db.read(Reader.spec, version.wasm_hash)) is None:
         with _if_possible(), _learning(backend) as (learner, connection):
             learner.read_specs(connection, [version.wasm_hash])
-        if (spec := backend.read(Reader.spec, version.wasm_hash)) is None:
+        if (spec := backend.db.read(Reader.spec, version.wasm_hash)) is None:
             raise _not_yet(backend)
     if spec.interface is None:
         raise NoSpecError(f"this contract has no interface: {spec.problem}")
@@ -165,7 +163,7 @@ def refresh(backend: Backend, contract: str) -> Row:
     try:
         _read_instance(backend, contract)
     except NotFoundError:
-        if backend.read(_versions, contract) is not None:  # An asset has events before anyone deploys its contract.
+        if backend.db.read(_versions, contract) is not None:  # An asset has events before anyone deploys its contract.
             raise
     callable_interface(backend, contract)
     return interface(backend, contract, VersionChoice())
@@ -180,9 +178,9 @@ def history(backend: Backend, contract: str, paging: HistoryPaging) -> Listing:
             raise BadRequestError(f"after: there is no version {number} of this contract")
         end = numbers.index(number)
     places = range(end - 1, max(end - paging.limit, 0) - 1, -1)
-    rows = backend.read(lambda reader: [history_entry(reader, known, place) for place in places])
+    rows = backend.db.read(lambda reader: [history_entry(reader, known, place) for place in places])
     cursor = f"version:{rows[-1]['version']}" if end > paging.limit else None
-    extent = backend.read(Reader.extent, EVENTS.name, contract)
+    extent = backend.db.read(Reader.list_coverage, EVENTS.name, contract)
     return Listing(rows, cursor, extent, {"contract_id": contract, "count": len(rows)})
 
 

@@ -45,4 +45,4 @@ class Layout:
 
 
 def layout_of(reader: Reader, spec: TableSpec, *extra: str) -> Layout:
-    return reader.remembered(("layout", spec.name, extra), lambda: Layout(spec, *extra))
+    return reader.cached(("layout", spec.name, extra), lambda: Layout(spec, *extra))

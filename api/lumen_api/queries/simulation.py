@@ -4,8 +4,10 @@ import hashlib
 import logging
 import threading
 import time
+from collections.abc import Hashable
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import msgspec
 import polars as pl
@@ -17,10 +19,11 @@ from lumen_api.http.parameters import Call
 from lumen_api.http.replies import Row
 from lumen_api.queries import interfaces
 from lumen_api.reader import Reader
+from lumen_etl.chain.networks import Network
 from lumen_etl.contracts.arguments import encode_arguments
 from lumen_etl.contracts.enrichment import DecodedEvent, enrich
 from lumen_etl.contracts.naming import named
-from lumen_etl.contracts.spec import Interface
+from lumen_etl.contracts.spec import Function, Interface
 from lumen_etl.errors import ChainError, SourceError
 from lumen_etl.pipeline.transform.detached import run_detached
 from lumen_etl.pipeline.transform.runner import Constants
@@ -45,39 +48,50 @@ _answers_lock = threading.Lock()
 _STORAGE = value().storage().json().alias("storage")
 
 
+@dataclass(frozen=True)
 class _Invocation:
-    def __init__(self, backend: Backend, contract: str, request: Call) -> None:
-        self._backend, self._contract = backend, contract
+    """A call of a contract's function, encoded and ready to simulate."""
+
+    backend: Backend
+    network: Network
+    contract: str
+    interface: Interface
+    function: Function
+    envelope: str
+    """The transaction that makes the call, as base64 XDR."""
+    cache_key: Hashable
+
+    @classmethod
+    def prepare(cls, backend: Backend, contract: str, request: Call) -> Self:
+        """Looks the function up in the contract's interface, and encodes the request's arguments for it."""
         found = interfaces.callable_interface(backend, contract)
-        self.interface = found.interface
-        if (function := self.interface.function(request.function)) is None:
+        if (function := found.interface.function(request.function)) is None:
             raise BadRequestError(f'contract has no function named "{request.function[:100]}"')
-        self._function = function
-        arguments = encode_arguments(self.interface, function, request.args)
-        assert backend.network
-        self._envelope = rpc_simulation.invocation(
-            backend.network, contract, function.name, arguments, request.source_account
-        )
+        arguments = encode_arguments(found.interface, function, request.args)
+        network = backend.db.identify().network
+        assert network
+        envelope = rpc_simulation.invocation(network, contract, function.name, arguments, request.source_account)
         # Any write ends an answer's use, whichever worker made it: a new ledger, or a refresh.
-        digest = hashlib.sha256(self._envelope.encode()).digest()  # The arguments can be large.
-        self.identity = backend, found.version.wasm_hash, digest, backend.read(lambda reader: reader.revision)
+        digest = hashlib.sha256(envelope.encode()).digest()  # The arguments can be large.
+        cache_key = backend, found.version.wasm_hash, digest, backend.db.read(lambda reader: reader.revision)
+        return cls(backend, network, contract, found.interface, function, envelope, cache_key)
 
     def run(self) -> tuple[Simulation, Row]:
-        with self._backend.rpc() as rpc:
+        with self.backend.rpc.client() as rpc:
             try:
-                simulation = rpc_simulation.simulate(rpc, self._envelope)
+                simulation = rpc_simulation.simulate(rpc, self.envelope)
             except SimulationError as error:
                 raise self._failure(error) from None
             except (SourceError, ChainError) as error:
                 raise BadGatewayError(str(error)) from None
             finally:
-                self._backend.write(progress.add_counts, rpc.take_counts())
+                self.backend.db.write(progress.add_counts, rpc.take_counts())
         result = _decode(render.json_of(pl.Series([simulation.result], dtype=pl.Binary))[0])
         return simulation, {
-            "contract_id": self._contract,
-            "function": self._function.name,
-            "result": named(self.interface, self._function.result, result),
-            "result_type": str(self._function.result),
+            "contract_id": self.contract,
+            "function": self.function.name,
+            "result": named(self.interface, self.function.result, result),
+            "result_type": str(self.function.result),
             "simulated_at_ledger": simulation.ledger,
         }
 
@@ -85,8 +99,8 @@ class _Invocation:
         """A code means what the contract that raised it says, and that can be one that this one called."""
         if error.code is None:
             return SimulationFailedError(f"simulation failed: {error}")
-        raiser = error.raised_by or self._contract
-        interface = self.interface if raiser == self._contract else self._backend.read(_present_interface, raiser)
+        raiser = error.raised_by or self.contract
+        interface = self.interface if raiser == self.contract else self.backend.db.read(_present_interface, raiser)
         name = interface and interface.error_name(error.code)
         details = {"contract_id": raiser, "code": error.code, "name": name}
         return SimulationFailedError(f"simulation failed: {f'{name}: ' if name else ''}{error}", contract_error=details)
@@ -97,21 +111,20 @@ def _present_interface(reader: Reader, contract: str) -> Interface | None:
 
 
 def call(backend: Backend, contract: str, request: Call) -> Row:
-    invocation = _Invocation(backend, contract, request)
+    invocation = _Invocation.prepare(backend, contract, request)
     with _answers_lock:
-        kept = _answers.get(invocation.identity)
+        kept = _answers.get(invocation.cache_key)
     if kept is None:
         kept = backend.settings.call_cache_ttl_secs, invocation.run()[1]
         with _answers_lock, suppress(ValueError):  # An answer can be too large to keep.
-            _answers[invocation.identity] = kept
+            _answers[invocation.cache_key] = kept
     return kept[1]
 
 
 def simulate(backend: Backend, contract: str, request: Call) -> Row:
-    invocation = _Invocation(backend, contract, request)
+    invocation = _Invocation.prepare(backend, contract, request)
     simulation, answer = invocation.run()
-    assert backend.network
-    constants = Constants(backend.network, backend.settings)
+    constants = Constants(invocation.network, backend.settings)
     outcome = run_detached(backend.catalog, constants, simulation.ledger + 1, simulation.effects)
     for failure in outcome.failures.values():
         _log.error("In a simulation, %s", failure)

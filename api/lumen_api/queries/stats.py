@@ -71,7 +71,7 @@ def stats(reader: Reader, contract: str, filters: StatsFilters) -> Listing:
     ]
     totals = {"total": sum(names.total() for names in buckets.values())}
     bounded = bool(filters.since) or filters.from_ledger is not None
-    extent = reader.extent(EVENTS.name, contract, span, bounded_below=bounded)
+    extent = reader.list_coverage(EVENTS.name, contract, span, bounded_below=bounded)
     return Listing(
         rows, None, extent, totals | {"has_more": next_to_ledger is not None, "next_to_ledger": next_to_ledger}
     )
@@ -84,6 +84,6 @@ def _count(reader: Reader, contract: str, span: Span, filters: StatsFilters) -> 
                 (select ledger, {"coalesce(event_name, '')" if filters.group_by else "''"} as name, count(*) as events
                  from lumen_rows.events where contract_id = %s and ledger between %s and %s group by 1, 2) as counted
                 join lumen.ledgers on sequence = ledger and sequence between %s and %s group by 1, 2"""
-    return reader.remembered(
+    return reader.cached(
         (query, contract, span), lambda: fetch_whole(reader.connection, query, [contract, *span, *span])
     )

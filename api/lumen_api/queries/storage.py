@@ -47,9 +47,9 @@ class ValuePaging(Paging):
 
 
 def _history(reader: Reader, name: str) -> History:
-    if name not in reader.tables:
+    if name not in reader.tables():
         raise NotFoundError("no storage has been indexed")
-    return History(reader, reader.tables[name])
+    return History(reader, reader.tables()[name])
 
 
 def _claim(history: History, contract: str, versions: Sequence[Row], ledger: int | None, what: str) -> int:
@@ -73,7 +73,7 @@ def _version(row: Row, field: str) -> Row:
 def _versions_listed(
     reader: Reader, history: History, contract: str, rows: list[Row], as_of: int, body: Row
 ) -> Listing:
-    extent = reader.extent(history.changes.name, contract, Span(rows[-1]["ledger"], as_of), bounded_below=True)
+    extent = reader.list_coverage(history.changes.name, contract, Span(rows[-1]["ledger"], as_of), bounded_below=True)
     return Listing(rows, None, extent, {"contract_id": contract, **body, "count": len(rows), "as_of_ledger": as_of})
 
 
@@ -184,7 +184,7 @@ def _keys_as_of(reader: Reader, history: History, own: Filter, paging: ValuePagi
     if contracts := own.search.contracts:
         held = Ranges.union(reader.watched(history.latest, contract) for contract in contracts)
     else:
-        held = reader.standing(history.latest).coverage.held_for_any
+        held = reader.status(history.latest).coverage.held_for_any
     if not held.span_of(ledger):
         raise NotIndexedError(f"ledger {ledger} is not indexed with state; backfill it")
     return own.selection_by({*history.latest.key, "label", "key", "ledger_key_hash"})
@@ -208,7 +208,7 @@ def data(reader: Reader, contract: str, paging: ValuePaging) -> Listing:
 
 def balances(reader: Reader, contract: str | None, holder: str | None, paging: ValuePaging) -> Listing:
     left_out = {"left_out": None if holder and not holder.startswith("G") else _LEFT_OUT}
-    if "balances" not in reader.tables:
+    if "balances" not in reader.tables():
         return replace(tables.NOTHING, extra={"not_indexed": [], **left_out})
     history = _history(reader, "balances")
     own = tables.filter_of(history.latest, contract, paging, (["holder"], holder) if holder else None)
@@ -225,7 +225,7 @@ def balances(reader: Reader, contract: str | None, holder: str | None, paging: V
 def tokens(reader: Reader, contracts: set[str]) -> dict[str, Row]:
     """From the `tokens` table or from an instance read over RPC, whichever is newer."""
     found: dict[str, dict[str, Any]] = {}
-    if "tokens" in reader.tables and contracts:
+    if "tokens" in reader.tables() and contracts:
         fields = ("contract_id", "ledger", *_TOKEN_FIELDS)
         query = f"select {', '.join(fields)} from lumen_rows.tokens where contract_id = any(%s)"
         found = {

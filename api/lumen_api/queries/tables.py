@@ -53,7 +53,7 @@ def rows(
     party: Party | None = None,
     may_stop_early: bool = True,
 ) -> Listing:
-    if (spec := reader.tables.get(table)) is None:  # Nothing has been indexed yet.
+    if (spec := reader.tables().get(table)) is None:  # Nothing has been indexed yet.
         return NOTHING
     own = filter_of(spec, contract, paging, party)
     selection = selection_of(reader, own)
@@ -61,14 +61,16 @@ def rows(
     if spec.latest_of:
         extent = latest_extent(reader, spec, selection.contracts, since=selection.span.first)
         return latest.page(reader, selection, paging, layout_of(reader, spec), extent)
-    reader.standing(spec)
+    reader.status(spec)
     if isinstance(after := paging.after, KeyCursor):
         raise BadRequestError("after: not a cursor of this list")
     if paging.sort not in (None, "ledger"):
         raise BadRequestError(f"sort: {table} is sorted by ledger; only a latest table can be sorted otherwise")
     page, span = _page(reader, selection, paging, after, may_stop_early=may_stop_early)
     is_bounded = any((column, Operator.AT_LEAST) in own.bounds for column in ("ledger", "ledger_closed_at"))
-    extents = [reader.extent(table, one, span, bounded_below=is_bounded) for one in selection.contracts or [None]]
+    extents = [
+        reader.list_coverage(table, one, span, bounded_below=is_bounded) for one in selection.contracts or [None]
+    ]
     return Listing(
         events.spelled(reader, page.rows) if table == EVENTS.name else layout_of(reader, spec).rows(page.rows),
         page.resume_at and format_cursor(page.resume_at),
@@ -120,11 +122,11 @@ def _cursors(page: RowPage, after: RowPosition | None) -> list[str]:
 
 def described(reader: Reader) -> list[Row]:
     """Each table's columns, version and coverage."""
-    return [_described(reader, spec) for spec in reader.tables.values()]
+    return [_described(reader, spec) for spec in reader.tables().values()]
 
 
 def _described(reader: Reader, spec: TableSpec) -> Row:
-    standing = reader.standing(spec)
+    standing = reader.status(spec)
     current = [entry for entry in standing.coverage.entries if entry.version == spec.code_version]
     contracts = dict.fromkeys(entry.contract for entry in current)
     return {

@@ -39,7 +39,7 @@ def given_grace() -> int | None:
 
 
 def _found(prefix: str) -> api_keys.ApiKey:
-    if (key := backend().write(api_keys.find, prefix)) is None:
+    if (key := backend().db.write(api_keys.find, prefix)) is None:
         raise NotFoundError("no key has that key_hash_prefix")
     return key
 
@@ -50,7 +50,7 @@ def _found(prefix: str) -> api_keys.ApiKey:
 @routes.output(shapes.IssuedKey, 201)
 def create_key(body: NewKey) -> Response:
     """Issues a key, which is shown only now."""
-    text, key = backend().write(api_keys.create, **body.model_dump(exclude_none=True))
+    text, key = backend().db.write(api_keys.create, **body.model_dump(exclude_none=True))
     return reply(key.shown() | {"key": text}, 201)
 
 
@@ -59,7 +59,7 @@ def create_key(body: NewKey) -> Response:
 @routes.output(shapes.ApiKeys)
 def list_keys() -> Response:
     """Every key, newest first."""
-    return reply({"data": [key.shown() for key in backend().write(api_keys.listed)]})
+    return reply({"data": [key.shown() for key in backend().db.write(api_keys.listed)]})
 
 
 @routes.post("/admin/keys/<prefix>/revoke")
@@ -67,7 +67,7 @@ def list_keys() -> Response:
 @routes.output(shapes.ApiKey)
 def revoke_key(prefix: str) -> Response:
     """Ends a key within two seconds."""
-    return reply(backend().write(api_keys.revoke, _found(prefix)).shown())
+    return reply(backend().db.write(api_keys.revoke, _found(prefix)).shown())
 
 
 @routes.post("/admin/keys/<prefix>/rotate")
@@ -78,5 +78,5 @@ def rotate_key(prefix: str) -> Response:
     grace = given_grace() or 0
     if (old := _found(prefix)).revoked:
         raise BadRequestError("that key is revoked")
-    text, key = backend().write(api_keys.rotate, old, grace)
+    text, key = backend().db.write(api_keys.rotate, old, grace)
     return reply(key.shown() | {"key": text}, 201)

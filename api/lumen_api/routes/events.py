@@ -19,7 +19,7 @@ routes = APIBlueprint("events", __name__)
 def contracts(paging: ContractPaging) -> Response:
     """Every contract with events, busiest first. If a parameter is given, a page in the order of their ids."""
     is_paged = bool(request.args)
-    return page_reply(backend().read(events.contracts, paging if is_paged else None), bare=not is_paged)
+    return page_reply(backend().db.read(events.contracts, paging if is_paged else None), bare=not is_paged)
 
 
 @routes.get("/contracts/<contract_id>/events")
@@ -28,7 +28,7 @@ def contracts(paging: ContractPaging) -> Response:
 @routes.doc(extensions={FILTERED_TABLE: "events"})
 def contract_events(contract_id: str, paging: Paging) -> Response:
     """A page of a contract's events."""
-    read = backend().read_page if paging.model_fields_set <= {"limit", "after"} else backend().read
+    read = backend().db.read_page if paging.model_fields_set <= {"limit", "after"} else backend().db.read
     return page_reply(read(tables.rows, "events", contract_id, with_every_value(paging)), offset=paging.offset)
 
 
@@ -37,7 +37,7 @@ def contract_events(contract_id: str, paging: Paging) -> Response:
 @routes.output(shapes.Stats)
 def contract_stats(contract_id: str, filters: stats.StatsFilters) -> Response:
     """A contract's events, counted by time or by ledger."""
-    listing = backend().read(stats.stats, contract_id, filters)
+    listing = backend().db.read(stats.stats, contract_id, filters)
     return reply({"data": listing.rows, **listing.extra}, extent=listing.extent)
 
 
@@ -45,7 +45,7 @@ def contract_stats(contract_id: str, filters: stats.StatsFilters) -> Response:
 @routes.output(shapes.Event)
 def event(event_id: str) -> Response:
     """One event."""
-    return reply(backend().read(events.event, event_id))
+    return reply(backend().db.read(events.event, event_id))
 
 
 @routes.get("/transactions/<tx_hash>/events")
@@ -54,5 +54,5 @@ def event(event_id: str) -> Response:
 @routes.doc(extensions={FILTERED_TABLE: "events"})
 def transaction_events(tx_hash: str, filters: TransactionFilters) -> Response:
     """A transaction's events, in chain order."""
-    listing = backend().read(events.transaction_events, tx_hash, with_every_value(filters))
+    listing = backend().db.read(events.transaction_events, tx_hash, with_every_value(filters))
     return reply(listing.extra, extent=listing.extent)

@@ -70,7 +70,9 @@ class Reading(Filtered):
             raise BadRequestError("table: for several tables, use /v1/rows or /v1/stream")
         tables = [name] if name else _split(self.table)
         fields, known = _split(self.fields), type(self).model_fields
-        return backend().read(lambda reader: FeedQuery.of(reader.tables, tables, where, self.filters, fields, known))
+        return backend().db.read(
+            lambda reader: FeedQuery.of(reader.tables(), tables, where, self.filters, fields, known)
+        )
 
 
 def _split(names: str | None) -> list[str]:
@@ -141,7 +143,7 @@ def rows(asked: Paging, name: str | None = None) -> Response:
     if "zstd" in request.accept_encodings.values():  # A tenth of the bytes, which is quicker even over loopback.
         response.data, response.content_encoding = zstandard.compress(body, level=-3), "zstd"
     response.direct_passthrough = True
-    response.headers[signatures.FEED_HEADER] = backend().signer.sign("page", _question(name), body)
+    response.headers[signatures.FEED_HEADER] = backend().keys.load_signer().sign("page", _question(name), body)
     return response
 
 
@@ -151,11 +153,11 @@ def rows(asked: Paging, name: str | None = None) -> Response:
 @routes.output(shapes.Text, content_type=_STREAM)
 def stream(asked: Streaming, name: str | None = None) -> Response:
     """The same rows as Server-Sent Events, from the tip unless a cursor or `Last-Event-ID` says otherwise."""
-    query, signer = asked.query(name), backend().signer if asked.signed else None
+    query, signer = asked.query(name), backend().keys.load_signer() if asked.signed else None
     if resumed := request.headers.get("last-event-id"):
         asked = Streaming.model_validate({"cursor": resumed})
     question = _question(name)
-    start = asked.cursor or (None if asked.from_start else backend().read(pages.at_tip, query))
+    start = asked.cursor or (None if asked.from_start else backend().db.read(pages.at_tip, query))
 
     def framed(event: str, cursor: object, body: object) -> bytes:
         data, place = _encode(body), "" if cursor is None else str(cursor)
@@ -179,7 +181,7 @@ def stream(asked: Streaming, name: str | None = None) -> Response:
 @routes.output(shapes.SigningKeys)
 def keys() -> Response:
     """The Ed25519 keys that sign pages, frames and dumps' manifests."""
-    known = dict.fromkeys([backend().signer.public_key, *backend().write(server_keys.public_keys)])
+    known = dict.fromkeys([backend().keys.load_signer().public_key, *backend().db.write(server_keys.public_keys)])
     return reply({"keys": [{"key_id": signatures.key_id(key), "public_key": key} for key in known]})
 
 
@@ -210,5 +212,5 @@ def contract_stream(contract_id: str, asked: EventStreaming) -> Response:
     wanted = {name: values for name, values in with_every_value(asked).wanted.items() if (name, values) != _ANY_NAME}
     query = events_of(contract_id, wanted, EventStreaming.model_fields)
     return streams.stream(
-        query, cursor or backend().read(pages.at_tip, query), frames, heartbeat_secs=asked.poll_interval
+        query, cursor or backend().db.read(pages.at_tip, query), frames, heartbeat_secs=asked.poll_interval
     )

@@ -27,7 +27,7 @@ _READY: Any = {200: {"description": "Ready"}, 503: {"description": "Not ready"}}
 def health() -> Response:
     """How far indexing has come, and its gaps."""
     mounts = {name: f"/{name}" for name in backend().settings.instance_mounts}
-    return reply(backend().read_health(read_health) | ({"mounts": mounts} if mounts else {}))
+    return reply(backend().db.read_health(read_health) | ({"mounts": mounts} if mounts else {}))
 
 
 @routes.get("/livez")
@@ -45,7 +45,7 @@ def readyz() -> Response:
     """200 if the database answers and indexing is near the tip, else 503."""
     settings = backend().settings
     try:
-        progress = backend().read_health(lambda reader: read_progress(reader.connection))
+        progress = backend().db.read_health(lambda reader: read_progress(reader.connection))
     except (psycopg.Error, StoreError, ApiError):
         return Response(status=503)
     age = progress.seconds_since_advance

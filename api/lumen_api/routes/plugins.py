@@ -38,4 +38,4 @@ def _query(statement: str, *parameters: Any) -> list[dict[str, Any]]:
 
     if not all(is_storable(value) for value in parameters if isinstance(value, str)):
         raise BadRequestError("a parameter holds a NUL or is not valid text")
-    return plain(backend().read(run))  # type: ignore[no-any-return]
+    return plain(backend().db.read(run))  # type: ignore[no-any-return]

@@ -17,7 +17,7 @@ routes = APIBlueprint("storage", __name__)
 @routes.output(shapes.State)
 def state(contract_id: str, filters: storage.StateFilters) -> Response:
     """A contract's instance storage, at each ledger that changed it."""
-    listing = backend().read(storage.state, contract_id, filters)
+    listing = backend().db.read(storage.state, contract_id, filters)
     return reply(listing.extra | {"versions": listing.rows}, extent=listing.extent)
 
 
@@ -27,7 +27,7 @@ def state(contract_id: str, filters: storage.StateFilters) -> Response:
 @routes.doc(extensions={FILTERED_TABLE: "contract_data_latest"})
 def data(contract_id: str, paging: storage.ValuePaging) -> Response:
     """The value of each of a contract's storage keys."""
-    listing = backend().read(storage.data, contract_id, with_every_value(paging))
+    listing = backend().db.read(storage.data, contract_id, with_every_value(paging))
     return reply(listing.page("keys"), extent=listing.extent)
 
 
@@ -36,7 +36,7 @@ def data(contract_id: str, paging: storage.ValuePaging) -> Response:
 @routes.output(shapes.Entry)
 def entry(contract_id: str, key_hash: str, filters: storage.EntryFilters) -> Response:
     """One key's values. Its `ledger_key_hash` works too."""
-    listing = backend().read(storage.entry, contract_id, key_hash, filters)
+    listing = backend().db.read(storage.entry, contract_id, key_hash, filters)
     return reply(listing.extra | {"versions": listing.rows}, extent=listing.extent)
 
 
@@ -44,7 +44,7 @@ def entry(contract_id: str, key_hash: str, filters: storage.EntryFilters) -> Res
 @routes.output(shapes.Token)
 def token(contract_id: str) -> Response:
     """A token's name, symbol, decimals and verified asset."""
-    return reply(backend().read(storage.token, contract_id))
+    return reply(backend().db.read(storage.token, contract_id))
 
 
 @routes.get("/tokens/<contract_id>/balances")
@@ -55,4 +55,4 @@ def token(contract_id: str) -> Response:
 @routes.doc(extensions={FILTERED_TABLE: "balances"})
 def balances(paging: storage.ValuePaging, contract_id: str | None = None, address: str | None = None) -> Response:
     """A page of the balances that contract storage holds, of one token or of one holder."""
-    return page_reply(backend().read(storage.balances, contract_id, address, with_every_value(paging)))
+    return page_reply(backend().db.read(storage.balances, contract_id, address, with_every_value(paging)))

@@ -61,14 +61,14 @@ def fixed_routes(declared: Mapping[str, TableSpec]) -> APIBlueprint:
     @routes.output(shapes.Tables)
     def list_tables() -> Response:
         """Every table, with its columns, version, coverage and gaps."""
-        return reply({"tables": backend().read(tables.described)})
+        return reply({"tables": backend().db.read(tables.described)})
 
     @routes.get("/tables/<table>")
     @routes.get("/contracts/<contract_id>/<table>")
     @routes.input(Paging, "query", "paging")
     @routes.doc(hide=True)
     def any_table(table: str, paging: Paging, contract_id: str | None = None) -> Response:
-        backend().read(Reader.table, table)
+        backend().db.read(Reader.table, table)
         return _answer(_Listing("", table, ""), paging, contract_id)
 
     return routes
@@ -100,7 +100,7 @@ def _add(routes: APIBlueprint, listings: Iterable[_Listing], declared: Mapping[s
 
 def _answer(listing: _Listing, paging: Paging, contract_id: str | None = None, address: str | None = None) -> Response:
     bare, party = listing.is_bare and "after" not in request.args, (listing.parties, address) if address else None
-    found = backend().read(
+    found = backend().db.read(
         tables.rows, listing.table, contract_id, with_every_value(paging), party=party, may_stop_early=not bare
     )
     return page_reply(found, offset=paging.offset, bare=bare)

@@ -90,11 +90,11 @@ def _own(webhook_id: str, work: Callable[[Subscription], T]) -> T:
         found = UUID(webhook_id)
     except ValueError:
         raise NotFoundError("no such webhook") from None
-    return backend().write(run)
+    return backend().db.write(run)
 
 
 def _shown(subscription: Row) -> Response:
-    return reply(backend().read(subscriptions.with_indexing, subscription))
+    return reply(backend().db.read(subscriptions.with_indexing, subscription))
 
 
 def _checked(terms: Terms, old: Terms | None = None) -> FeedQuery:
@@ -103,7 +103,7 @@ def _checked(terms: Terms, old: Terms | None = None) -> FeedQuery:
         if not targets.is_allowed(urlsplit(terms.url).hostname or "", backend().settings.webhook_allow_private_targets):
             raise BadRequestError(f"url: {targets.REFUSAL}")
     try:
-        declared = backend().read(lambda reader: reader.tables)
+        declared = backend().db.read(Reader.tables)
         terms.check(declared, old)
         return terms.query(declared)
     except NotFoundError as error:
@@ -117,8 +117,8 @@ def _checked(terms: Terms, old: Terms | None = None) -> FeedQuery:
 def create(body: NewWebhook) -> Response:
     """Subscribes. The secret is shown only now."""
     terms, server = Terms.model_validate(body.model_dump(exclude={"since"})), backend()
-    start = server.read(subscriptions.starting_point, _checked(terms), body.since)
-    return _shown(server.write(subscriptions.create, g.key.owner, terms, start, server.webhook_box))
+    start = server.db.read(subscriptions.starting_point, _checked(terms), body.since)
+    return _shown(server.db.write(subscriptions.create, g.key.owner, terms, start, server.keys.load_webhook_box()))
 
 
 @routes.get("/webhooks")
@@ -126,8 +126,8 @@ def create(body: NewWebhook) -> Response:
 @routes.output(shapes.Webhooks)
 def listed() -> Response:
     """This key's subscriptions, newest first."""
-    found = backend().write(subscriptions.listed, g.key.owner)
-    return reply(backend().read(lambda reader: [subscriptions.with_indexing(reader, own) for own in found]))
+    found = backend().db.write(subscriptions.listed, g.key.owner)
+    return reply(backend().db.read(lambda reader: [subscriptions.with_indexing(reader, own) for own in found]))
 
 
 @routes.get("/webhooks/<webhook_id>")
@@ -182,7 +182,7 @@ def rotate_secret(webhook_id: str) -> Response:
     """Issues a new secret. For `grace_seconds`, deliveries are signed with both."""
     server, given = backend(), given_grace()
     grace = server.settings.webhook_secret_grace_secs if given is None else given
-    secret, until = _own(webhook_id, lambda own: own.rotate(server.webhook_box, grace))
+    secret, until = _own(webhook_id, lambda own: own.rotate(server.keys.load_webhook_box(), grace))
     message = "Store this secret now. Until the previous one ends, it signs in X-Lumenqraph-Signature-Next."
     return reply({"id": webhook_id, "secret": secret, "previous_secret_valid_until": until, "message": message})
 
@@ -205,13 +205,13 @@ def replay(webhook_id: str, body: Replay) -> Response:
     span = Span(body.from_ledger, body.to_ledger)
 
     def start(reader: Reader, terms: Terms) -> Cursor:
-        query = terms.query(reader.tables)
+        query = terms.query(reader.tables())
         frontier = pages.frontier_of(reader, query)
         if missing := Ranges([span]) - pages.readable(frontier, query, GapPolicy.PASS_HOLES).readable:
             raise NotIndexedError(f"ledgers {missing} are not indexed")
         return frontier.issue(Cursor.before(span.first))
 
-    _own(webhook_id, lambda own: own.replay(backend().read(start, own.terms()), span))
+    _own(webhook_id, lambda own: own.replay(backend().db.read(start, own.terms()), span))
     return reply(body.model_dump())
 
 
@@ -238,10 +238,10 @@ def ping(webhook_id: str) -> Response:
     body = msgspec.json.encode({"type": "ping", "subscription_id": endpoint.subscription, "sent_at": datetime.now(UTC)})
 
     async def send() -> Result:
-        async with Sender(server.settings, server.webhook_box) as sender:
+        async with Sender(server.settings, server.keys.load_webhook_box()) as sender:
             return await sender.send(deliveries.Delivery(0, 1, "ping", body, endpoint))
 
-    with server.slow_request():
+    with server.outbound.slot():
         started = time.monotonic()
         status, error = asyncio.run(send())
     outcome = {"status": status, "latency_ms": round((time.monotonic() - started) * 1000), "success": not error}

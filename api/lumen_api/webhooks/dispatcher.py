@@ -16,13 +16,15 @@ from uuid import UUID
 
 import psycopg
 
-from lumen_api.backend import Backend
+from lumen_api.database_access import DatabaseAccess
 from lumen_api.webhooks import deliveries
 from lumen_api.webhooks.deliveries import Attempt, Delivery
 from lumen_api.webhooks.queueing import Queuer
 from lumen_api.webhooks.sending import Sender
 from lumen_api.webhooks.subscriptions import SUBSCRIPTIONS_CHANNEL
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import StoreError
+from lumen_etl.store.access import server_keys
 from lumen_etl.store.coverage.progress import CHANGES_CHANNEL
 from lumen_etl.store.postgres.notifications import NotificationListener
 
@@ -61,8 +63,8 @@ class _Lane:
 
 
 class _Courier:
-    def __init__(self, backend: Backend, sender: Sender) -> None:
-        self._backend, self._settings, self._sender = backend, backend.settings, sender
+    def __init__(self, settings: Settings, db: DatabaseAccess, sender: Sender) -> None:
+        self._settings, self._db, self._sender = settings, db, sender
         self._width = width = self._settings.webhook_max_concurrent_per_host
         self._lanes: dict[UUID, _Lane] = defaultdict(lambda: _Lane(width, self._settings.webhook_batch_size))
         self._hosts: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(width))
@@ -98,7 +100,7 @@ class _Courier:
             await self._settle()
 
     async def _write(self, change: Callable[..., Any], *arguments: Any) -> Any:
-        return await asyncio.wrap_future(self._database_thread.submit(self._backend.write, change, *arguments))
+        return await asyncio.wrap_future(self._database_thread.submit(self._db.write, change, *arguments))
 
     async def _settle(self) -> None:
         if count := len(self._made):
@@ -140,15 +142,13 @@ class _Courier:
             self.wake.set()
 
 
-def _queue(backend: Backend, notices: NotificationListener, stop: threading.Event) -> None:
-    queuer, settings, prune_at = Queuer(backend), backend.settings, 0.0
+def _queue(settings: Settings, db: DatabaseAccess, notices: NotificationListener, stop: threading.Event) -> None:
+    queuer, prune_at = Queuer(db), 0.0
     while not stop.is_set():
         seen, has_more = notices.count, False
         try:
             has_more = queuer.advance()
-            if time.monotonic() > prune_at and not backend.write(
-                deliveries.prune, settings.webhook_delivery_retention_days
-            ):
+            if time.monotonic() > prune_at and not db.write(deliveries.prune, settings.webhook_delivery_retention_days):
                 prune_at = time.monotonic() + _PRUNE_SECS
         except psycopg.errors.ForeignKeyViolation:  # A subscription was deleted meanwhile.
             has_more = True
@@ -158,12 +158,12 @@ def _queue(backend: Backend, notices: NotificationListener, stop: threading.Even
             notices.wait(seen, settings.webhook_tick_secs)
 
 
-async def dispatch(backend: Backend, stop: threading.Event) -> None:
+async def dispatch(settings: Settings, db: DatabaseAccess, stop: threading.Event) -> None:
     """Until `stop` is set."""
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(_MAX_LOOKUPS))
-    async with Sender(backend.settings, backend.webhook_box) as sender:
-        courier = _Courier(backend, sender)
+    async with Sender(settings, server_keys.webhook_box(settings)) as sender:
+        courier = _Courier(settings, db, sender)
 
         def relay(notices: NotificationListener) -> None:
             while not stop.is_set():
@@ -172,10 +172,12 @@ async def dispatch(backend: Backend, stop: threading.Event) -> None:
                 notices.wait(seen, _IDLE_SECS)
 
         with (
-            closing(NotificationListener(backend.database, CHANGES_CHANNEL, SUBSCRIPTIONS_CHANNEL)) as rows,
-            closing(NotificationListener(backend.database, deliveries.DELIVERIES_CHANNEL)) as queued,
+            closing(NotificationListener(db.database, CHANGES_CHANNEL, SUBSCRIPTIONS_CHANNEL)) as rows,
+            closing(NotificationListener(db.database, deliveries.DELIVERIES_CHANNEL)) as queued,
         ):
-            threads = asyncio.gather(asyncio.to_thread(_queue, backend, rows, stop), asyncio.to_thread(relay, queued))
+            threads = asyncio.gather(
+                asyncio.to_thread(_queue, settings, db, rows, stop), asyncio.to_thread(relay, queued)
+            )
             threads.add_done_callback(lambda _: stop.set())
             try:
                 await courier.run(stop)
@@ -184,11 +186,11 @@ async def dispatch(backend: Backend, stop: threading.Event) -> None:
         await threads
 
 
-def run(backend: Backend) -> None:
+def run(settings: Settings, db: DatabaseAccess) -> None:
     """Until SIGINT or SIGTERM."""
     with suppress(ValueError, OSError):  # Each endpoint that hangs holds a few sockets.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
-    asyncio.run(dispatch(backend, stop))
+    asyncio.run(dispatch(settings, db, stop))

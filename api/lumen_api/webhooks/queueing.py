@@ -12,7 +12,7 @@ import msgspec
 import psycopg
 from cachetools import TTLCache
 
-from lumen_api.backend import Backend
+from lumen_api.database_access import DatabaseAccess
 from lumen_api.feed import pages
 from lumen_api.feed.filters import FeedQuery
 from lumen_api.feed.pages import FeedPage
@@ -65,15 +65,15 @@ class _TooSoonError(Exception):
 
 
 class Queuer:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, db: DatabaseAccess) -> None:
+        self._db = db
         self._queries: dict[str, tuple[Terms, FeedQuery]] = {}
         self._declared: object = None
         self._resting: TTLCache[int, bool] = TTLCache(100_000, _REST_SECS)
 
     def advance(self) -> bool:
         """Whether there is more to do at once. Subscriptions that are behind never hold up those at the tip."""
-        return any([self._backend.write(self._round, at_tip=True), self._backend.write(self._round, at_tip=False)])
+        return any([self._db.write(self._round, at_tip=True), self._db.write(self._round, at_tip=False)])
 
     def _round(self, connection: Connection, *, at_tip: bool) -> bool:
         with connection.transaction():
@@ -94,13 +94,13 @@ class Queuer:
                 ]
             )
             deadline = float("inf") if at_tip else time.monotonic() + _CATCH_UP_SECS
-            with self._backend.reading() as reader:
-                reader.patience = _CATCH_UP_SECS
+            with self._db.blocking_reader() as reader:
+                reader.max_scan_secs = _CATCH_UP_SECS
                 return self._move(connection, reader, places, deadline)
 
     def _move(self, connection: Connection, reader: Reader, places: list[_Place], deadline: float) -> bool:
-        if self._declared != reader.tables:
-            self._declared, self._queries = reader.tables, {}
+        if self._declared != reader.tables():
+            self._declared, self._queries = reader.tables(), {}
         has_more, new = False, []
         moved: dict[int, str | None] = {}
         finished: list[int] = []
@@ -142,7 +142,7 @@ class Queuer:
         """The messages, the cursor after them, and whether more follow."""
         if place.terms not in self._queries:
             terms = Terms.model_validate_json(place.terms)
-            self._queries[place.terms] = terms, terms.query(reader.tables)
+            self._queries[place.terms] = terms, terms.query(reader.tables())
         _, query = self._queries[place.terms]
         cursor = place.cursor
         if cursor is None:
@@ -219,7 +219,7 @@ def _replay_added_contracts(
     """Sends the rows of contracts that were backfilled into ledgers after retention had dropped the others'."""
     (own,) = query.filters
     asked = before.generation, after.generation, (rewinds.of_pruned(own.spec.name),)
-    since = reader.remembered(("rewinds", asked), lambda: rewinds.between(reader.connection, *asked))
+    since = reader.cached(("rewinds", asked), lambda: rewinds.between(reader.connection, *asked))
     added = Ranges((one.first, one.last) for one in since if one.concerns(own.search.contracts))
     _replay(connection, place, after, added & Ranges([(before.origin, before.last_entered)]))
 

@@ -68,7 +68,7 @@ def starting_point(reader: Reader, query: FeedQuery, since: str | None) -> Curso
 def with_indexing(reader: Reader, shown: Row) -> Row:
     """Adds what keeps rows from a subscription: contracts that are not indexed, and the ledgers that it waits at."""
     try:
-        query = _terms_of(shown).query(reader.tables)
+        query = _terms_of(shown).query(reader.tables())
     except ApiError:  # Its table or column has been dropped.
         return shown | {"not_indexed": [], "waiting_for": None}
     frontier, (own,) = pages.frontier_of(reader, query), query.filters
@@ -98,7 +98,7 @@ def _first_place(reader: Reader, query: FeedQuery, since: str) -> RowPosition:
 
 def _start_of_last_rows(reader: Reader, own: Filter, count: int) -> RowPosition:
     """Where the newest `count` matching rows start. Its `served` counts the rows of that event which are older."""
-    if own.spec.name not in reader.tables:
+    if own.spec.name not in reader.tables():
         return RowPosition(0, 0)
     selection = tables.selection_of(reader, own)
     columns = tables.columns_of(reader, own.spec) if selection.sift else "true"

@@ -20,17 +20,19 @@ def run_server(settings: Settings) -> None:
 
 
 def run_dispatcher(settings: Settings) -> None:
-    from lumen_api.backend import Backend
+    from lumen_api.database_access import DatabaseAccess
     from lumen_api.webhooks import dispatcher
 
-    with open_database(settings) as database, closing(Backend(settings, database)) as backend:
+    with open_database(settings) as database, closing(DatabaseAccess.open(database)) as db:
         _log.info("Sending the webhooks of %s", database.network or "an empty database")
-        dispatcher.run(backend)
+        dispatcher.run(settings, db)
 
 
 def run_mcp(settings: Settings) -> None:
     from lumen_api.backend import Backend
+    from lumen_api.database_access import DatabaseAccess
     from lumen_api.mcp import serve_mcp
+    from lumen_etl.pipeline.plugins.installation import load_installation
 
-    with open_database(settings, only_reads=True) as database, closing(Backend(settings, database)) as backend:
-        serve_mcp(backend)
+    with open_database(settings, only_reads=True) as database, closing(DatabaseAccess.open(database)) as db:
+        serve_mcp(Backend.build(settings, db, load_installation(settings.plugins_dir).catalog))
