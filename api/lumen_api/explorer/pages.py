@@ -25,7 +25,7 @@ from lumen_api.backend import backend
 from lumen_api.explorer import charts, spelling, tabs
 from lumen_api.feed import streams
 from lumen_api.feed.events import after_event, events_of
-from lumen_api.feed.pages import FeedPage
+from lumen_api.feed.pages import FeedResult
 from lumen_api.http.errors import ApiError, BadRequestError, UnauthorizedError, explained
 from lumen_api.http.parameters import ContractPaging, Paging, TransactionFilters
 from lumen_api.http.replies import Row, plain
@@ -162,7 +162,7 @@ def live_events(contract_id: str) -> Response:
     draw = get_template_attribute("parts.html", "event_row")
     known = backend().db.read(storage.tokens, {contract_id})
 
-    def frames(page: FeedPage) -> Iterator[bytes]:
+    def frames(page: FeedResult) -> Iterator[bytes]:
         for row in plain(page.rows):
             yield streams.frame(json.dumps(str(draw(row, known))).encode(), id=row["event_id"])
 

@@ -34,7 +34,7 @@ class RewindNotice:
 
 
 @dataclass(frozen=True)
-class FeedPage:
+class FeedResult:
     cursor: Cursor | None
     """None is the feed's start."""
     tip: int
@@ -57,12 +57,12 @@ def readable(frontier: Frontier, query: FeedQuery, policy: GapPolicy = GapPolicy
     return frontier.readable(((own.spec.name, own.search.contracts) for own in query.filters), policy)
 
 
-def at_tip(reader: Reader, query: FeedQuery) -> Cursor | None:
+def cursor_at_tip(reader: Reader, query: FeedQuery) -> Cursor | None:
     frontier = frontier_of(reader, query)
     return frontier.issue(Cursor.before(frontier.newest + 1)) if frontier.newest else None
 
 
-def bare(row: Row) -> Row:
+def as_rest_event(row: Row) -> Row:
     """An event as REST has it."""
     return {name: value for name, value in row.items() if name not in ("cursor", "row_id")}
 
@@ -74,7 +74,7 @@ def read(
     last: int = LAST_LEDGER,
     limit: int = MAX_ROWS,
     policy: GapPolicy = GapPolicy.STRICT,
-) -> FeedPage:
+) -> FeedResult:
     while True:
         try:
             frontier = frontier_of(reader, query)
@@ -91,10 +91,10 @@ def _read(
     cursor: Cursor | None,
     last: int,
     limit: int,
-) -> FeedPage:
+) -> FeedResult:
     if cursor is None:
         if ledgers.start is None:
-            return FeedPage(None, frontier.tip)
+            return FeedResult(None, frontier.tip)
         cursor = Cursor.before(ledgers.start)
     elif cursor.database != ANY_DATABASE:
         if cursor.database != frontier.database or cursor.generation > frontier.generation:
@@ -103,7 +103,7 @@ def _read(
             return page
     cursor = frontier.issue(cursor)
     if cursor.ledger > last:
-        return FeedPage(cursor, frontier.tip)
+        return FeedResult(cursor, frontier.tip)
     if (island := ledgers.readable.span_of(cursor.ledger)) is None:
         return _at_missing_ledger(frontier, ledgers, cursor, last)
 
@@ -116,7 +116,7 @@ def _read(
     hole = ledgers.missing_at(end + 1) if following.ledger > end < last else None
     can_pass = bool(hole and ledgers.passable_at(end + 1))
     skipped = ledgers.states.skipped and ledgers.states.skipped & Ranges([(cursor.ledger, following.last_entered)])
-    return FeedPage(
+    return FeedResult(
         following,
         frontier.tip,
         rows,
@@ -126,15 +126,15 @@ def _read(
     )
 
 
-def _at_missing_ledger(frontier: Frontier, ledgers: ReadableLedgers, cursor: Cursor, last: int) -> FeedPage:
+def _at_missing_ledger(frontier: Frontier, ledgers: ReadableLedgers, cursor: Cursor, last: int) -> FeedResult:
     """Passing missing ledgers is a page of its own, so that no row's cursor gets beyond them unannounced."""
     if passed := ledgers.passable_at(cursor.ledger):
         span = Span(cursor.ledger, min(passed.ledgers.last, last))
         skipped = [MissingLedgers(span, passed.reason)]
-        return FeedPage(cursor.moved_to(span.last + 1), frontier.tip, has_more=span.last < last, skipped=skipped)
+        return FeedResult(cursor.moved_to(span.last + 1), frontier.tip, has_more=span.last < last, skipped=skipped)
     if cursor.ledger < (floor := frontier.retention_floor):
         raise CursorExpiredError(f"retention has dropped the ledgers below {floor}", oldest_ledger=floor)
-    return FeedPage(cursor, frontier.tip, hole=ledgers.missing_at(cursor.ledger))
+    return FeedResult(cursor, frontier.tip, hole=ledgers.missing_at(cursor.ledger))
 
 
 def _merged(
@@ -166,7 +166,7 @@ def _numbered(found: list[Placed], cursor: Cursor, limit: int) -> tuple[list[Row
 
 def _rewound(
     reader: Reader, frontier: Frontier, query: FeedQuery, ledgers: ReadableLedgers, cursor: Cursor
-) -> FeedPage | None:
+) -> FeedResult | None:
     def concerns(rewind: rewinds.Rewind) -> bool:
         is_ours = any(rewind.concerns(own.search.contracts) for own in query.by_rewound_name[rewind.table])
         return rewind.is_reset or (
@@ -188,6 +188,6 @@ def _rewound(
         raise CursorExpiredError(problem, oldest_ledger=floor)
     depth = cursor.last_entered - max(first, cursor.origin) + 1
     resumed = None if is_reset or first == ledgers.start == cursor.origin else frontier.issue(cursor.moved_to(first))
-    return FeedPage(
+    return FeedResult(
         resumed, frontier.tip, has_more=True, rewind=RewindNotice(changed, is_reset, depth, frontier.issue(cursor))
     )

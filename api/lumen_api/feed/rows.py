@@ -94,7 +94,7 @@ def _spelled(reader: Reader, spec: TableSpec, found: Sequence[tuple[Any, ...]]) 
     """As REST has them, with `row_id` and `event_type`."""
     name, id_column = spec.name, spec.id_column
     if spec == EVENTS:
-        rows = list(map(msgspec.structs.asdict, events.spelled(reader, found)))
+        rows = list(map(msgspec.structs.asdict, events.serialize(reader, found)))
     else:
         rows = layout_of(reader, spec).rows(found)
     for column in (column.name for column in spec.own_columns if feed_name(spec, column.name) != column.name):

@@ -11,7 +11,7 @@ from lumen_api.access.guard import gate
 from lumen_api.backend import backend
 from lumen_api.feed import pages
 from lumen_api.feed.filters import FeedQuery
-from lumen_api.feed.pages import FeedPage
+from lumen_api.feed.pages import FeedResult
 from lumen_api.http.errors import explained
 from lumen_etl.formats.cursors import Cursor
 from lumen_etl.store.coverage.frontier import GapPolicy
@@ -20,7 +20,7 @@ HEARTBEAT_SECS = 5
 KEEP_ALIVE = b": keep-alive\n\n"
 
 
-def polled(query: FeedQuery, cursor: Cursor | None, last: int, limit: int, seconds: float) -> FeedPage:
+def polled(query: FeedQuery, cursor: Cursor | None, last: int, limit: int, seconds: float) -> FeedResult:
     """If the cursor cannot move yet, waits until it can."""
     server, deadline = backend(), time.monotonic() + seconds
     while True:
@@ -43,8 +43,8 @@ def frame(data: bytes, **fields: object) -> bytes:
 def stream(
     query: FeedQuery,
     start: Cursor | None,
-    frames: Callable[[FeedPage], Iterable[bytes]],
-    heartbeat: Callable[[FeedPage], bytes] = lambda page: KEEP_ALIVE,
+    frames: Callable[[FeedResult], Iterable[bytes]],
+    heartbeat: Callable[[FeedResult], bytes] = lambda page: KEEP_ALIVE,
     heartbeat_secs: float = HEARTBEAT_SECS,
     opening: bytes = KEEP_ALIVE,
 ) -> Response:

@@ -59,7 +59,7 @@ class EventRow(msgspec.Struct, gc=False):
         return getattr(self, name)
 
 
-def spelled(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Any]:
+def serialize(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Any]:
     """From the ledger, the position and COLUMNS."""
     rows, enriched, raw = [], _enriched(reader, found), msgspec.Raw
     for row, described in zip(found, enriched, strict=True):
@@ -158,7 +158,7 @@ def event(reader: Reader, event_id: str) -> Any:
     place = parse_id(event_id) if EVENTS.name in reader.tables() else None
     if not place or not (found := reader.connection.execute(query, place, binary=True).fetchall()):
         raise NotFoundError("no such event")
-    return spelled(reader, found)[0]
+    return serialize(reader, found)[0]
 
 
 def transaction_events(reader: Reader, tx_hash: str, filters: TransactionFilters) -> Listing:
@@ -172,7 +172,7 @@ def transaction_events(reader: Reader, tx_hash: str, filters: TransactionFilters
     rows, count = [], None if own.clauses else filters.limit + 1
     for _, ledgers in search.locate(reader.connection, [[search.transaction_key(wanted)]], ALL_LEDGERS, size):
         if found := reader.connection.execute(query, [ledgers, wanted, count], binary=True).fetchall():
-            rows = list(filter(own.matches, spelled(reader, found)))
+            rows = list(filter(own.matches, serialize(reader, found)))
             span = Span(found[0][0], found[0][0])
             break
     shown = rows[: filters.limit]

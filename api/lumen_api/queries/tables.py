@@ -72,7 +72,7 @@ def rows(
         reader.list_coverage(table, one, span, bounded_below=is_bounded) for one in selection.contracts or [None]
     ]
     return Listing(
-        events.spelled(reader, page.rows) if table == EVENTS.name else layout_of(reader, spec).rows(page.rows),
+        events.serialize(reader, page.rows) if table == EVENTS.name else layout_of(reader, spec).rows(page.rows),
         page.resume_at and format_cursor(page.resume_at),
         next((extent for extent in extents if not extent.is_complete), extents[0]),
         cursors=partial(_cursors, page, after),

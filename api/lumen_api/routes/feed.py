@@ -13,7 +13,7 @@ from lumen_api.backend import backend
 from lumen_api.feed import pages, streams
 from lumen_api.feed.events import after_event, events_of
 from lumen_api.feed.filters import FeedQuery
-from lumen_api.feed.pages import FeedPage
+from lumen_api.feed.pages import FeedResult
 from lumen_api.http import shapes
 from lumen_api.http.errors import BadRequestError
 from lumen_api.http.parameters import Filtered, JsonObject, clamped
@@ -116,7 +116,7 @@ def _question(name: str | None) -> str:
     return signatures.canonical_query([*request.args.items(multi=True), *([("table", name)] if name else [])])
 
 
-def _news(page: FeedPage) -> Row:
+def _news(page: FeedResult) -> Row:
     rewind = page.rewind
     return {
         "next_cursor": page.cursor and str(page.cursor),
@@ -157,17 +157,17 @@ def stream(asked: Streaming, name: str | None = None) -> Response:
     if resumed := request.headers.get("last-event-id"):
         asked = Streaming.model_validate({"cursor": resumed})
     question = _question(name)
-    start = asked.cursor or (None if asked.from_start else backend().db.read(pages.at_tip, query))
+    start = asked.cursor or (None if asked.from_start else backend().db.read(pages.cursor_at_tip, query))
 
     def framed(event: str, cursor: object, body: object) -> bytes:
         data, place = _encode(body), "" if cursor is None else str(cursor)
         signature = signer and signer.sign("frame", f"{event} {place} {question}", data)
         return streams.frame(data, event=event, id=place, signature=signature)
 
-    def progress(page: FeedPage) -> bytes:
+    def progress(page: FeedResult) -> bytes:
         return framed("progress", page.cursor, _news(page))
 
-    def frames(page: FeedPage) -> Iterator[bytes]:
+    def frames(page: FeedResult) -> Iterator[bytes]:
         yield from (framed("row", row["cursor"], row) for row in page.rows)
         if page.rewind:
             yield framed("rewind", None if page.rewind.is_reset else page.rewind.kept, _news(page)["rewind"])
@@ -204,13 +204,13 @@ def contract_stream(contract_id: str, asked: EventStreaming) -> Response:
     if resumed := request.headers.get("last-event-id") or asked.cursor_event_id:
         cursor = after_event(resumed)
 
-    def frames(page: FeedPage) -> Iterator[bytes]:
-        for row in map(pages.bare, page.rows):
+    def frames(page: FeedResult) -> Iterator[bytes]:
+        for row in map(pages.as_rest_event, page.rows):
             data = _encode({"ledger": row["ledger"], "event_id": row["event_id"], "data": row})
             yield streams.frame(data, id=f"{row['ledger']}:{row['event_id']}")
 
     wanted = {name: values for name, values in with_every_value(asked).wanted.items() if (name, values) != _ANY_NAME}
     query = events_of(contract_id, wanted, EventStreaming.model_fields)
     return streams.stream(
-        query, cursor or backend().db.read(pages.at_tip, query), frames, heartbeat_secs=asked.poll_interval
+        query, cursor or backend().db.read(pages.cursor_at_tip, query), frames, heartbeat_secs=asked.poll_interval
     )

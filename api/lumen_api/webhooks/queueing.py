@@ -15,7 +15,7 @@ from cachetools import TTLCache
 from lumen_api.database_access import DatabaseAccess
 from lumen_api.feed import pages
 from lumen_api.feed.filters import FeedQuery
-from lumen_api.feed.pages import FeedPage
+from lumen_api.feed.pages import FeedResult
 from lumen_api.feed.rows import SHARED_LEDGERS
 from lumen_api.http.errors import CursorExpiredError, explained
 from lumen_api.http.replies import Row
@@ -184,10 +184,10 @@ class Queuer:
         _replay(connection, place, rewind.kept, rewind.ledgers)
         return [_notice("rewind", table, span) for span in rewind.ledgers], rewind.kept, True
 
-    def _messages(self, reader: Reader, terms: Terms, page: FeedPage) -> Iterator[Message]:
+    def _messages(self, reader: Reader, terms: Terms, page: FeedResult) -> Iterator[Message]:
         for row in page.rows:
             if terms.kind == "event":
-                yield "contract.event", pages.bare(row)
+                yield "contract.event", pages.as_rest_event(row)
             elif terms.kind == "table":
                 yield "table.row", row
             else:
