@@ -6,13 +6,11 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, TypedDict
 
-import msgspec
-
 from lumen_etl.client.errors import UsageError
-from lumen_etl.formats.manifests import LedgerRange
-
-Row = dict[str, Any]
-Types = dict[str, dict[str, str]]
+from lumen_etl.formats.feed import Page as Page
+from lumen_etl.formats.feed import Rewind as Rewind
+from lumen_etl.formats.feed import Row as Row
+from lumen_etl.formats.feed import Types as Types
 
 DECODED_TABLES = ("transfers", "swaps", "liquidity_events", "nft_events")
 PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -51,27 +49,6 @@ def parameters_of(reading: Reading) -> dict[str, Any]:
 
 def _joined(names: str | Sequence[str]) -> str:
     return names if isinstance(names, str) else ",".join(names)
-
-
-class Rewind(msgspec.Struct, frozen=True):
-    ledger: int
-    """Rows from this ledger on are void."""
-    depth: int
-    reset: bool
-
-
-class Page(msgspec.Struct):
-    rows: list[Row]
-    next_cursor: str | None
-    has_more: bool
-    scanned_ledger: int | None
-    tip_ledger: int | None
-    hole: LedgerRange | None
-    skipped: list[LedgerRange]
-    rewind: Rewind | None
-    types: Types
-    hole_reason: str | None = None
-    """`unrequested`, `filling` or `stale`."""
 
 
 def restore_types(rows: list[Row], types: Types) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from lumen_etl.chain.ranges import Ranges
+from lumen_etl.formats.feed import LedgerRange as LedgerRange
 
 FORMAT = 1
 
@@ -18,11 +19,6 @@ class DumpedFile(msgspec.Struct, frozen=True):
     rows: int
     bytes: int
     sha256: str
-
-
-class LedgerRange(msgspec.Struct, frozen=True):
-    from_ledger: int
-    to_ledger: int
 
 
 class DumpedRange(msgspec.Struct, frozen=True):

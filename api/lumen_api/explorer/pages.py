@@ -36,6 +36,7 @@ from lumen_etl.chain.addresses import is_address, is_contract, is_muxed_account,
 from lumen_etl.chain.networks import SIMULATED_PASSPHRASE
 from lumen_etl.chain.positions import parse_id
 from lumen_etl.config.settings import host_and_port
+from lumen_etl.formats.feed import encode_frame
 
 routes = APIBlueprint(
     "explorer",
@@ -164,7 +165,7 @@ def live_events(contract_id: str) -> Response:
 
     def frames(page: FeedResult) -> Iterator[bytes]:
         for row in plain(page.rows):
-            yield streams.frame(json.dumps(str(draw(row, known))).encode(), id=row["event_id"])
+            yield encode_frame(json.dumps(str(draw(row, known))).encode(), id=row["event_id"])
 
     after = request.headers.get("last-event-id") or request.args.get("after", "")
     query = events_of(contract_id, {"event_name": name} if (name := request.args.get("event_name")) else {})

@@ -11,6 +11,7 @@ from lumen_api.http.replies import Row
 from lumen_api.reader import Reader
 from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
 from lumen_etl.formats.cursors import ANY_DATABASE, Cursor
+from lumen_etl.formats.feed import LedgerRange, Page, Rewind, Types
 from lumen_etl.store.coverage import rewinds
 from lumen_etl.store.coverage.frontier import Frontier, GapPolicy, MissingLedgers, ReadableLedgers
 
@@ -45,6 +46,21 @@ class FeedResult:
     skipped: Sequence[MissingLedgers] = ()
     """The missing ledgers that this page passed."""
     rewind: RewindNotice | None = None
+
+    def to_page(self, types: Types | None = None) -> Page:
+        """Returns this result in the form in which it is sent."""
+        return Page(
+            rows=self.rows,
+            next_cursor=str(self.cursor) if self.cursor else None,
+            has_more=self.has_more,
+            scanned_ledger=self.cursor.ledger - 1 if self.cursor else None,
+            tip_ledger=self.tip or None,
+            hole=LedgerRange(*self.hole.ledgers) if self.hole else None,
+            hole_reason=self.hole.reason if self.hole else None,
+            skipped=[LedgerRange(*passed.ledgers) for passed in self.skipped],
+            rewind=Rewind(self.rewind.first, self.rewind.depth, self.rewind.is_reset) if self.rewind else None,
+            types=types or {},
+        )
 
 
 def frontier_of(reader: Reader, query: FeedQuery) -> Frontier:

@@ -14,6 +14,7 @@ from lumen_api.feed.filters import FeedQuery
 from lumen_api.feed.pages import FeedResult
 from lumen_api.http.errors import explained
 from lumen_etl.formats.cursors import Cursor
+from lumen_etl.formats.feed import encode_frame
 from lumen_etl.store.coverage.frontier import GapPolicy
 
 HEARTBEAT_SECS = 5
@@ -32,12 +33,6 @@ def polled(query: FeedQuery, cursor: Cursor | None, last: int, limit: int, secon
         gate().become_stream()
         server.commits.listen().wait(seen, deadline - time.monotonic())
         gate().confirm()
-
-
-def frame(data: bytes, **fields: object) -> bytes:
-    """`data` is JSON, so it has no line break."""
-    head = "".join(f"{name}: {value}\n" for name, value in fields.items() if value is not None)
-    return head.encode() + b"data: " + data + b"\n\n"
 
 
 def stream(
@@ -77,7 +72,7 @@ def stream(
         except Exception as cause:
             error = explained(cause)
             body = {"code": error.code, "error": str(error), "status": error.status}
-            yield frame(msgspec.json.encode(body), event="error")
+            yield encode_frame(msgspec.json.encode(body), event="error")
 
     keeper.become_stream()
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}

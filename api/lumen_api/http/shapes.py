@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, RootModel, create_model
 
+from lumen_api.http.feed_shapes import LedgerRange
 from lumen_api.queries.tables import title_of
 from lumen_api.webhooks.terms import Terms
-from lumen_etl.store.coverage.status import LedgerState
 from lumen_etl.store.interfaces.instance_rows import takes_instances
 from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.kinds import ColumnKind
@@ -125,11 +125,6 @@ class Stats(BaseModel):
     next_to_ledger: int | None
 
 
-class LedgerRange(BaseModel):
-    from_ledger: int
-    to_ledger: int
-
-
 class TableColumn(BaseModel):
     name: str
     type: ColumnKind
@@ -156,25 +151,6 @@ class Table(BaseModel):
 
 class Tables(BaseModel):
     tables: list[Table]
-
-
-class FeedRewind(BaseModel):
-    ledger: int = Field(description="Rows from this ledger on are void.")
-    depth: int
-    reset: bool
-
-
-class FeedPage(BaseModel):
-    rows: list[dict[str, Any]]
-    next_cursor: str | None
-    has_more: bool
-    scanned_ledger: int | None
-    tip_ledger: int | None
-    hole: LedgerRange | None
-    hole_reason: LedgerState | None
-    skipped: list[LedgerRange]
-    rewind: FeedRewind | None
-    types: dict[str, dict[str, ColumnKind]]
 
 
 class SigningKey(BaseModel):

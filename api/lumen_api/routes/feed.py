@@ -14,15 +14,15 @@ from lumen_api.feed import pages, streams
 from lumen_api.feed.events import after_event, events_of
 from lumen_api.feed.filters import FeedQuery
 from lumen_api.feed.pages import FeedResult
-from lumen_api.http import shapes
+from lumen_api.http import feed_shapes, shapes
 from lumen_api.http.errors import BadRequestError
 from lumen_api.http.parameters import Filtered, JsonObject, clamped
 from lumen_api.http.query_strings import FILTERED_TABLE, with_every_value
-from lumen_api.http.replies import Row, reply
-from lumen_api.queries.tables import shown_ranges
+from lumen_api.http.replies import reply
 from lumen_etl.chain.ranges import LAST_LEDGER
 from lumen_etl.formats import signatures
 from lumen_etl.formats.cursors import Cursor
+from lumen_etl.formats.feed import Types, encode_frame, encode_page, encode_progress, frame_context
 from lumen_etl.store.access import server_keys
 from lumen_etl.store.schema.tables import EVENTS, ColumnKind, feed_name
 
@@ -99,11 +99,11 @@ class Streaming(Reading):
     """Give each frame a `signature` field."""
 
 
-def _types(query: FeedQuery) -> Row:
+def _types(query: FeedQuery) -> Types:
     """By `event_type`, the columns that JSON has no type for."""
-    types: Row = {}
+    types: Types = {}
     for spec in (filters[0].spec for filters in query.by_table.values()):
-        own = {feed_name(spec, c.name): c.kind for c in spec.columns if c.kind in _SPELLED_AS_TEXT}
+        own: dict[str, str] = {feed_name(spec, c.name): c.kind for c in spec.columns if c.kind in _SPELLED_AS_TEXT}
         own |= {"ledger_closed_at": ColumnKind.TIMESTAMP} | (
             {"created_at": ColumnKind.TIMESTAMP} if spec == EVENTS else {}
         )
@@ -116,29 +116,15 @@ def _question(name: str | None) -> str:
     return signatures.canonical_query([*request.args.items(multi=True), *([("table", name)] if name else [])])
 
 
-def _news(page: FeedResult) -> Row:
-    rewind = page.rewind
-    return {
-        "next_cursor": page.cursor and str(page.cursor),
-        "has_more": page.has_more,
-        "scanned_ledger": page.cursor and page.cursor.ledger - 1,
-        "tip_ledger": page.tip or None,
-        "hole": page.hole and shown_ranges([page.hole.ledgers])[0],
-        "hole_reason": page.hole and page.hole.reason,
-        "skipped": shown_ranges(passed.ledgers for passed in page.skipped),
-        "rewind": rewind and {"ledger": rewind.first, "depth": rewind.depth, "reset": rewind.is_reset},
-    }
-
-
 @routes.get("/v1/tables/<name>/rows")
 @routes.get("/v1/rows")
 @routes.input(Paging, "query", "asked")
-@routes.output(shapes.FeedPage)
+@routes.output(feed_shapes.FeedPage)
 def rows(asked: Paging, name: str | None = None) -> Response:
     """The rows after a cursor, in chain order. It never passes a ledger that is not indexed."""
     query = asked.query(name)
     page = streams.polled(query, asked.cursor, asked.to_ledger, asked.limit, asked.wait)
-    body = _encode({"rows": page.rows, **_news(page), "types": _types(query)})
+    body = encode_page(page.to_page(_types(query)))
     response = Response(body, content_type="application/json", headers={"Vary": "Accept-Encoding"})
     if "zstd" in request.accept_encodings.values():  # A tenth of the bytes, which is quicker even over loopback.
         response.data, response.content_encoding = zstandard.compress(body, level=-3), "zstd"
@@ -159,22 +145,22 @@ def stream(asked: Streaming, name: str | None = None) -> Response:
     question = _question(name)
     start = asked.cursor or (None if asked.from_start else backend().db.read(pages.cursor_at_tip, query))
 
-    def framed(event: str, cursor: object, body: object) -> bytes:
-        data, place = _encode(body), "" if cursor is None else str(cursor)
-        signature = signer and signer.sign("frame", f"{event} {place} {question}", data)
-        return streams.frame(data, event=event, id=place, signature=signature)
+    def framed(event: str, cursor: object, data: bytes) -> bytes:
+        place = "" if cursor is None else str(cursor)
+        signature = signer and signer.sign("frame", frame_context(event, place, question), data)
+        return encode_frame(data, event=event, id=place, signature=signature)
 
     def progress(page: FeedResult) -> bytes:
-        return framed("progress", page.cursor, _news(page))
+        return framed("progress", page.cursor, encode_progress(page.to_page()))
 
     def frames(page: FeedResult) -> Iterator[bytes]:
-        yield from (framed("row", row["cursor"], row) for row in page.rows)
+        yield from (framed("row", row["cursor"], _encode(row)) for row in page.rows)
         if page.rewind:
-            yield framed("rewind", None if page.rewind.is_reset else page.rewind.kept, _news(page)["rewind"])
+            yield framed("rewind", None if page.rewind.is_reset else page.rewind.kept, _encode(page.to_page().rewind))
         elif page.skipped:
             yield progress(page)
 
-    return streams.stream(query, start, frames, progress, opening=framed("types", start, _types(query)))
+    return streams.stream(query, start, frames, progress, opening=framed("types", start, _encode(_types(query))))
 
 
 @routes.get("/v1/keys")
@@ -207,7 +193,7 @@ def contract_stream(contract_id: str, asked: EventStreaming) -> Response:
     def frames(page: FeedResult) -> Iterator[bytes]:
         for row in map(pages.as_rest_event, page.rows):
             data = _encode({"ledger": row["ledger"], "event_id": row["event_id"], "data": row})
-            yield streams.frame(data, id=f"{row['ledger']}:{row['event_id']}")
+            yield encode_frame(data, id=f"{row['ledger']}:{row['event_id']}")
 
     wanted = {name: values for name, values in with_every_value(asked).wanted.items() if (name, values) != _ANY_NAME}
     query = events_of(contract_id, wanted, EventStreaming.model_fields)

@@ -18,7 +18,7 @@ from lumen_api.access.guard import needs
 from lumen_api.backend import backend
 from lumen_api.feed import pages
 from lumen_api.feed.filters import FeedQuery
-from lumen_api.http import shapes
+from lumen_api.http import feed_shapes, shapes
 from lumen_api.http.errors import BadRequestError, NotFoundError, NotIndexedError
 from lumen_api.http.parameters import Parameters, Time, clamped
 from lumen_api.http.replies import Row, reply
@@ -199,7 +199,7 @@ def redrive(webhook_id: str, choice: Redrive) -> Response:
 @routes.post("/webhooks/<webhook_id>/replay")
 @needs("webhooks")
 @routes.input(Replay, "json", "body")
-@routes.output(shapes.LedgerRange)
+@routes.output(feed_shapes.LedgerRange)
 def replay(webhook_id: str, body: Replay) -> Response:
     """Sends a range of ledgers again."""
     span = Span(body.from_ledger, body.to_ledger)

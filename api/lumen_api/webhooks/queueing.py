@@ -26,6 +26,7 @@ from lumen_api.webhooks.subscriptions import add_cursor
 from lumen_api.webhooks.terms import Terms
 from lumen_etl.chain.ranges import LAST_LEDGER, Ranges, Span
 from lumen_etl.formats.cursors import Cursor
+from lumen_etl.formats.feed import Notice
 from lumen_etl.store.access import api_keys
 from lumen_etl.store.coverage import progress, rewinds
 from lumen_etl.store.coverage.frontier import GapPolicy, MissingLedgers
@@ -46,7 +47,7 @@ _FIRST_LIVE = """select least(followed_from, (select sequence from lumen.ledgers
                                               where closed_at between %s and now() order by closed_at limit 1))
                  from lumen.progress"""
 
-Message = tuple[str, Row]  # Its event header, and its body.
+Message = tuple[str, Row | Notice]  # Its event header, and its body.
 
 
 class _Place(NamedTuple):
@@ -224,9 +225,9 @@ def _replay_added_contracts(
     _replay(connection, place, after, added & Ranges([(before.origin, before.last_entered)]))
 
 
-def _notice(kind: str, table: str, span: Span, **details: str) -> Message:
-    body = {"type": f"feed.{kind}", "table": table, "from_ledger": span.first, "to_ledger": span.last, **details}
-    return f"feed.{kind}", body
+def _notice(kind: str, table: str, span: Span, reason: str | None = None) -> Message:
+    notice = Notice(f"feed.{kind}", table, span.first, span.last, reason)
+    return notice.type, notice
 
 
 def _skipped(table: str, passed: MissingLedgers) -> Message:

@@ -19,12 +19,12 @@ from lumen_api.http.errors import ApiError, BadRequestError, NotFoundError
 from lumen_api.http.parameters import Time
 from lumen_api.http.replies import Row
 from lumen_api.queries import tables
-from lumen_api.queries.tables import shown_ranges
 from lumen_api.reader import Reader
 from lumen_api.webhooks.deliveries import DELIVERIES_CHANNEL
 from lumen_api.webhooks.terms import Terms
 from lumen_etl.chain.ranges import Span
 from lumen_etl.formats.cursors import Cursor
+from lumen_etl.formats.feed import LedgerRange
 from lumen_etl.store.coverage import headers
 from lumen_etl.store.coverage.frontier import GapPolicy
 from lumen_etl.store.postgres.database import Connection, scalar
@@ -78,7 +78,7 @@ def with_indexing(reader: Reader, shown: Row) -> Row:
     missing = next_ledger and not ledgers.passable_at(next_ledger) and ledgers.missing_at(next_ledger)
     return shown | {
         "not_indexed": sorted(contract for contract, state in states.items() if state in (None, "unrequested")),
-        "waiting_for": shown_ranges([missing.ledgers])[0] if missing else None,
+        "waiting_for": LedgerRange(*missing.ledgers) if missing else None,
     }
 
 
