@@ -1,4 +1,7 @@
-"""Single strkeys, for settings and requests. Importing stellar-sdk for this would cost every process a second."""
+"""Encodes and checks single strkeys, which are Stellar's base32 addresses.
+
+stellar-sdk can do this too, but importing it would cost every process a second.
+"""
 
 import base64
 import binascii
@@ -20,7 +23,7 @@ def _strkey(body: bytes) -> str:
 
 
 def key_bytes(address: str) -> bytes:
-    """A contract's hash, or an account's public key."""
+    """Returns the 32 bytes inside an address: a contract's hash, or an account's public key."""
     return base64.b32decode(address)[1:33]
 
 
@@ -34,7 +37,7 @@ def is_contract(address: str) -> bool:
 
 
 def is_address(text: str) -> bool:
-    """Of any kind."""
+    """Tells whether the text is a strkey with a valid checksum, for any kind of address."""
     if not re.fullmatch(ANY_ADDRESS, text) or len(text) not in (56, 58, 69):
         return False
     raw = base64.b32decode(text + "=" * (-len(text) % 8))
@@ -42,7 +45,7 @@ def is_address(text: str) -> bool:
 
 
 def split_muxed(address: str) -> tuple[str, int]:
-    """The account and the id in a valid `M…` address."""
+    """Returns the `G…` account and the numeric id inside a valid `M…` address."""
     raw = base64.b32decode(address + "=" * (-len(address) % 8))
     return _strkey(_ACCOUNT_VERSION + raw[1:33]), int.from_bytes(raw[33:41])
 

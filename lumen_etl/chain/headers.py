@@ -1,14 +1,17 @@
-"""Ledger headers: what the chain is checked by."""
+"""The fields of a ledger's header that are needed to check that ledgers form one chain."""
 
 from dataclasses import dataclass
 
 NEWEST_PROTOCOL = 30
-"""The newest that was tested. Later ones are read for as long as their structures are known."""
+"""The newest protocol that was tested. Later ones are read for as long as they use only known structures."""
 
 
 @dataclass(frozen=True, slots=True)
 class Header:
-    """`getEvents` tells only the close times of ledgers with events. What is not known is None."""
+    """One ledger's header. A field that the source did not give is None.
+
+    `getEvents` gives no hashes or protocol, and gives a close time only for a ledger with events.
+    """
 
     sequence: int
     close_time: int | None = None

@@ -36,6 +36,7 @@ class Network:
 
     @classmethod
     def named(cls, name_or_passphrase: str) -> "Network":
+        """Returns the network with a well-known name, such as `mainnet`, or else the one with this passphrase."""
         return cls(PASSPHRASES.get(name_or_passphrase.lower(), name_or_passphrase))
 
     @property
@@ -44,7 +45,7 @@ class Network:
 
     @property
     def can_be_reset(self) -> bool:
-        """Whether it can start over from its first ledger under the same passphrase."""
+        """Whether the network can start over from its first ledger under the same passphrase."""
         return self.name != "mainnet"
 
     @property
@@ -52,7 +53,7 @@ class Network:
         return hashlib.sha256(self.passphrase.encode()).digest()
 
     def asset_contract(self, asset: str) -> str | None:
-        """The address of the Stellar Asset Contract of `native` or `CODE:ISSUER`; None for any other text."""
+        """Returns the address of the Stellar Asset Contract of `native` or `CODE:ISSUER`, and None for other text."""
         return _asset_contract(self, asset) if len(asset) <= 69 else None
 
     def __str__(self) -> str:
@@ -63,6 +64,7 @@ class Network:
 
 @lru_cache(maxsize=65_536)
 def _asset_contract(network: Network, asset: str) -> str | None:
+    """Derives an asset's contract address as stellar-core does, from a hash of the network and the asset."""
     if asset == "native":
         asset_xdr = bytes(4)
     elif match := _ISSUED_ASSET.fullmatch(asset):

@@ -1,7 +1,7 @@
-"""A row's place in its ledger, packed into one sortable int8: transaction (20 bits), operation (12), index (31).
+"""A *position* is a row's place in its ledger, packed into one sortable 64-bit integer.
 
-With the ledger it is Stellar RPC's event id, which is `ledger << 32 | transaction << 12 | operation`, a dash
-and the index.
+It holds the transaction (20 bits), the operation (12 bits) and the row's index (31 bits). With the ledger, it gives
+Stellar RPC's event id: `ledger << 32 | transaction << 12 | operation`, then a dash and the index.
 """
 
 import re
@@ -17,7 +17,7 @@ _ID = re.compile(r"([0-9]{19})-([0-9]{10})")
 
 
 def is_in_operation(position: int) -> bool:
-    """False for fees, refunds, upgrades and evictions."""
+    """Tells whether a position lies inside an operation. Fees, refunds, upgrades and evictions do not."""
     transaction, operation = divmod(position >> INDEX_BITS, 1 << OPERATION_BITS)
     return 0 < transaction < LAST_TRANSACTION and operation != LAST_OPERATION
 
@@ -27,7 +27,7 @@ def format_id(ledger: int, position: int) -> str:
 
 
 def parse_id(text: str) -> tuple[int, int] | None:
-    """The ledger and position of an id, or None if no row can have it."""
+    """Returns the ledger and position in an id, or None if no row can have that id."""
     match = _ID.fullmatch(text)
     if not match or int(match[1]) > LAST_POSITION or int(match[2]) > LAST_INDEX:
         return None

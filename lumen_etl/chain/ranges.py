@@ -1,4 +1,4 @@
-"""Sets of ledgers, held as sorted, disjoint, inclusive spans."""
+"""Sets of ledgers, stored as sorted, disjoint spans."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
@@ -9,6 +9,8 @@ LAST_LEDGER = 2**31 - 2  # Ledger columns are int4, and PostgreSQL ranges end on
 
 
 class Span(NamedTuple):
+    """The consecutive ledgers from `first` to `last`, both included."""
+
     first: int
     last: int
 
@@ -17,7 +19,7 @@ class Span(NamedTuple):
         return self.last - self.first + 1
 
     def split(self, every: int) -> Iterator["Span"]:
-        """The pieces that lie between multiples of `every`."""
+        """Cuts the span at each multiple of `every`, and yields the pieces."""
         for start in range(self.first // every * every, self.last + 1, every):
             yield Span(max(start, self.first), min(start + every - 1, self.last))
 
@@ -26,6 +28,8 @@ class Span(NamedTuple):
 
 
 class Ranges:
+    """An immutable set of ledgers with the usual set operators. Iterating over it yields its spans in order."""
+
     def __init__(self, spans: Iterable[tuple[int, int]] = ()) -> None:
         self._spans: list[Span] = []
         for first, last in sorted(spans):
@@ -50,11 +54,11 @@ class Ranges:
 
     @property
     def hull(self) -> "Ranges":
-        """From the first ledger to the last, with all between."""
+        """All the ledgers from this set's first to its last, including those that it lacks in between."""
         return Ranges([(self._spans[0].first, self._spans[-1].last)] if self._spans else [])
 
     def span_of(self, ledger: int) -> Span | None:
-        """The unbroken span that holds this ledger."""
+        """Returns the unbroken span that contains this ledger, or None if the set lacks it."""
         index = bisect_right(self._spans, ledger, key=lambda span: span.first)
         return self._spans[index - 1] if index and self._spans[index - 1].last >= ledger else None
 
@@ -63,15 +67,15 @@ class Ranges:
 
     def __sub__(self, other: "Ranges") -> "Ranges":
         kept = []
-        holes = iter(other)
-        hole = next(holes, None)
+        cuts = iter(other)
+        cut = next(cuts, None)
         for first, last in self:
-            while hole and hole.first <= last:
-                kept.append((first, hole.first - 1))
-                first = max(first, hole.last + 1)
-                if hole.last > last:
+            while cut and cut.first <= last:
+                kept.append((first, cut.first - 1))
+                first = max(first, cut.last + 1)
+                if cut.last > last:
                     break
-                hole = next(holes, None)
+                cut = next(cuts, None)
             kept.append((first, last))
         return Ranges(kept)
 

@@ -1,1 +1,1 @@
-"""What contracts say about themselves: specs, and what can be done with one. No database and no network."""
+"""Works with contracts' interfaces, which declare their functions, events and types. It uses no database or network."""

@@ -1,4 +1,4 @@
-"""Turns JSON arguments into ScVals, checking them against the spec."""
+"""Turns a call's JSON arguments into ScVals, and checks them against the contract's interface."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -22,12 +22,15 @@ _INTEGERS: dict[str, Callable[[int], xdr.SCVal]] = {
     "Duration": scval.to_duration,
 }
 _ADDRESS_PREFIXES = {"Address": ("G", "C"), "MuxedAddress": ("G", "C", "M", "W")}
-# By a type's name and a place, the value that was last tried there and what came of it.
-_Outcomes = dict[tuple[str, tuple[str, ...]], tuple[Any, xdr.SCVal | ArgumentError]]
+# For a type's name and a path in the argument, this holds the value last tried there and its ScVal or error.
+_Attempts = dict[tuple[str, tuple[str, ...]], tuple[Any, xdr.SCVal | ArgumentError]]
 
 
 def encode_arguments(interface: Interface, function: Function, given: Any) -> list[xdr.SCVal]:
-    """`given` is an object by name, an array by position, or None."""
+    """Returns a function's arguments as ScVals, or raises ArgumentError naming the one that does not fit.
+
+    `given` is an object with the arguments by name, an array with them by position, or None.
+    """
     names = [field.name for field in function.inputs]
     if isinstance(given, list):
         if len(given) > len(names):
@@ -42,26 +45,27 @@ def encode_arguments(interface: Interface, function: Function, given: Any) -> li
     return [_Encoder(interface, field.name).encode(field.type, given[field.name]) for field in function.inputs]
 
 
-class _Key(xdr.SCVal):
-    """`scval.to_map` sorts a dict, and stellar-sdk cannot hash a value that holds a Vec or Map."""
+class _HashableValue(xdr.SCVal):
+    """An ScVal that can be a dict's key. `scval.to_map` takes a dict, and stellar-sdk cannot hash a Vec or Map."""
 
     def __hash__(self) -> int:
         return hash(self.to_xdr_bytes())
 
 
 class _Encoder:
-    """Stands at one place inside one argument."""
+    """Encodes the value at one path inside one argument. The path makes its errors say where the value is."""
 
     def __init__(
-        self, interface: Interface, argument: str, path: tuple[str, ...] = (), outcomes: _Outcomes | None = None
+        self, interface: Interface, argument: str, path: tuple[str, ...] = (), attempts: _Attempts | None = None
     ) -> None:
         self._interface, self._argument, self._path = interface, argument, path
-        self._outcomes = {} if outcomes is None else outcomes
+        self._attempts = {} if attempts is None else attempts
 
     def _at(self, step: str | int) -> "_Encoder":
+        """Returns the encoder for a field or an item of the current value."""
         self._require(len(self._path) < MAX_DEPTH, f"nested more than {MAX_DEPTH} levels deep")
-        spelled = f"[{step}]" if isinstance(step, int) else f".{step[:100]}"
-        return _Encoder(self._interface, self._argument, (*self._path, spelled), self._outcomes)
+        segment = f"[{step}]" if isinstance(step, int) else f".{step[:100]}"
+        return _Encoder(self._interface, self._argument, (*self._path, segment), self._attempts)
 
     def _error(self, reason: str) -> ArgumentError:
         place = f" at {self._argument}{''.join(self._path)}" if self._path else ""
@@ -72,6 +76,7 @@ class _Encoder:
             raise self._error(reason)
 
     def encode(self, declared: Type, value: Any) -> xdr.SCVal:
+        """Returns the ScVal of a JSON value of the declared type, or raises ArgumentError."""
         kind = declared.kind
         if kind in INTEGER_BITS:
             return self._integer(kind, value)
@@ -104,16 +109,19 @@ class _Encoder:
             case "Map":
                 return self._map(declared, value)
         self._require(self._interface.meanings(declared), f"the type {declared} is not supported as an argument")
-        # Outcomes are remembered, or names with several definitions would take exponential time when they nest.
+        # Attempts are remembered, or names with several definitions would take exponential time when they nest.
         place = declared.name, self._path
-        if place not in self._outcomes or self._outcomes[place][0] is not value:
-            self._outcomes[place] = value, self._first_fitting(self._interface.meanings(declared), value)
-        if isinstance(outcome := self._outcomes[place][1], ArgumentError):
+        if place not in self._attempts or self._attempts[place][0] is not value:
+            self._attempts[place] = value, self._first_fitting(self._interface.meanings(declared), value)
+        if isinstance(outcome := self._attempts[place][1], ArgumentError):
             raise outcome
         return outcome
 
     def _first_fitting(self, definitions: list[Definition], value: Any) -> xdr.SCVal | ArgumentError:
-        """If the value fits none, the error is that of the definition which it resembles most."""
+        """Encodes the value by the first definition that fits it, trying the most similar first.
+
+        If none fits, it returns the error of the most similar one.
+        """
         errors = []
         for definition in sorted(definitions, key=lambda definition: -resemblance(definition, value)):
             try:
@@ -148,14 +156,16 @@ class _Encoder:
         return scval.to_bytes(data)
 
     def _items(self, types: Sequence[Type], value: Any) -> list[xdr.SCVal]:
+        """Encodes a JSON array that has one item for each of the types."""
         self._require(isinstance(value, list) and len(value) == len(types), f"expected an array of {len(types)}")
         return [self._at(index).encode(declared, value[index]) for index, declared in enumerate(types)]
 
     def _map(self, declared: Type, value: Any) -> xdr.SCVal:
+        """Encodes a Map, given as a JSON object or as an array of `{"key", "val"}` pairs."""
         key_type, value_type = declared.parts
         if isinstance(value, dict):
-            spelled = {"true": True, "false": False} if key_type.kind == "bool" else {}
-            places = [(self._at(key), spelled.get(key, key), item) for key, item in value.items()]
+            boolean_keys = {"true": True, "false": False} if key_type.kind == "bool" else {}
+            places = [(self._at(key), boolean_keys.get(key, key), item) for key, item in value.items()]
         else:
             is_pairs = isinstance(value, list) and all(
                 isinstance(p, dict) and p.keys() == {"key", "val"} for p in value
@@ -164,12 +174,13 @@ class _Encoder:
             places = [(self._at(index), pair["key"], pair["val"]) for index, pair in enumerate(value)]
         entries: dict[xdr.SCVal, xdr.SCVal] = {}
         for place, key, item in places:
-            encoded = _Key.from_xdr_bytes(place.encode(key_type, key).to_xdr_bytes())
+            encoded = _HashableValue.from_xdr_bytes(place.encode(key_type, key).to_xdr_bytes())
             place._require(encoded not in entries, "duplicate map key")
             entries[encoded] = place.encode(value_type, item)
         return scval.to_map(entries)
 
     def _record(self, record: Record, value: Any) -> xdr.SCVal:
+        """Encodes a struct: as a Vec if its fields are numbered, and otherwise as a Map by field name."""
         if record.is_tuple:
             return scval.to_vec(self._items(record.positional_types, value))
         self._require(isinstance(value, dict), f"expected an object with the fields of {record.name}")
@@ -180,11 +191,12 @@ class _Encoder:
         return scval.to_map({self._symbol(name): self._at(name).encode(t, value[name]) for name, t in types.items()})
 
     def _union(self, union: Union, value: Any) -> xdr.SCVal:
+        """Encodes a union's case, given as `"Name"`, `{"Name": [values]}` or `["Name", values…]`."""
         items: Any
         match value:
             case str():
                 tag, items = value, []
-            case [str(tag), *items]:  # As it is decoded, which is how a map's key comes back.
+            case [str(tag), *items]:  # A map's key is returned in this form, so it is accepted too.
                 pass
             case dict() if len(value) == 1:
                 ((tag, items),) = value.items()
@@ -197,6 +209,7 @@ class _Encoder:
         return scval.to_vec([self._symbol(tag), *self._at(tag)._items(case.types, items)])
 
     def _enum(self, enum: Enum, value: Any) -> xdr.SCVal:
+        """Encodes an enum's case, given by its name or its number."""
         match value:
             case {"error": {"code": code}} if enum.is_error:
                 value = code

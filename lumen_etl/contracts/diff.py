@@ -10,23 +10,30 @@ Entry = Function | Event | Definition
 
 
 def signature(entry: Entry) -> str:
+    """Returns a function, event or type as one line of Rust-like text."""
     match entry:
         case Function():
-            return f"{entry.name}({_listed(f'{i.name}: {i.type}' for i in entry.inputs)}) -> {entry.result}"
+            return f"{entry.name}({_comma_separated(f'{i.name}: {i.type}' for i in entry.inputs)}) -> {entry.result}"
         case Event():
-            params = _listed(f"{p.name}: {p.type} @{p.location}" for p in entry.params)
+            params = _comma_separated(f"{p.name}: {p.type} @{p.location}" for p in entry.params)
             return f"{entry.name}({params}) [{entry.data_format}]"
         case Record():
-            return f"struct {entry.name} {{ {_listed(f'{f.name}: {f.type}' for f in entry.fields)} }}"
+            return f"struct {entry.name} {{ {_comma_separated(f'{f.name}: {f.type}' for f in entry.fields)} }}"
         case Union():
-            cases = (f"{case.name}({_listed(case.types)})" if case.types else case.name for case in entry.cases)
-            return f"union {entry.name} {{ {_listed(cases)} }}"
+            cases = (
+                f"{case.name}({_comma_separated(case.types)})" if case.types else case.name for case in entry.cases
+            )
+            return f"union {entry.name} {{ {_comma_separated(cases)} }}"
         case Enum():
             cases = (f"{name} = {number}" for name, number in entry.cases)
-            return f"{'error ' * entry.is_error}enum {entry.name} {{ {_listed(cases)} }}"
+            return f"{'error ' * entry.is_error}enum {entry.name} {{ {_comma_separated(cases)} }}"
 
 
 def diff(old: Interface, new: Interface) -> dict[str, Any]:
+    """Returns the functions, events and types that were added, removed or changed, in the shape that the API gives.
+
+    Any removal or change counts as breaking.
+    """
     kinds = {
         "function": _compare(old.functions, new.functions),
         "event": _compare(old.events, new.events),
@@ -41,35 +48,37 @@ def diff(old: Interface, new: Interface) -> dict[str, Any]:
     return {"breaking": breaking, "summary": summary, **{f"{kind}s": changes for kind, changes in kinds.items()}}
 
 
-def _listed(items: Iterable[object]) -> str:
+def _comma_separated(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))
 
 
 def _compare(old: Iterable[Entry], new: Iterable[Entry]) -> dict[str, list[Any]]:
+    """Sorts entries into added, removed and changed. An entry has changed if its name has another signature."""
     before, after = _by_name(old), _by_name(new)
     changes: dict[str, list[Any]] = {"added": [], "removed": [], "changed": []}
     for name in sorted(before.keys() | after.keys()):
-        gone = [entry for text, entry in before[name].items() if text not in after[name]]
-        come = [entry for text, entry in after[name].items() if text not in before[name]]
-        for was, now in zip(gone, come, strict=False):
-            spell = signature if _prefix(was) == _prefix(now) else _in_full
-            changes["changed"].append({"name": name, "from": spell(was), "to": spell(now)})
-        changes["removed"] += map(signature, gone[len(come) :])
-        changes["added"] += map(signature, come[len(gone) :])
+        removed_entries = [entry for text, entry in before[name].items() if text not in after[name]]
+        added_entries = [entry for text, entry in after[name].items() if text not in before[name]]
+        for was, now in zip(removed_entries, added_entries, strict=False):
+            describe = signature if _prefix(was) == _prefix(now) else _full_signature
+            changes["changed"].append({"name": name, "from": describe(was), "to": describe(now)})
+        changes["removed"] += map(signature, removed_entries[len(added_entries) :])
+        changes["added"] += map(signature, added_entries[len(removed_entries) :])
     return changes
 
 
 def _by_name(entries: Iterable[Entry]) -> dict[str, dict[str, Entry]]:
-    """And then by signature, since libraries that a contract links can each declare the same name."""
+    """Groups entries by name and then by signature, since a contract's libraries can each declare the same name."""
     named: dict[str, dict[str, Entry]] = defaultdict(dict)
     for entry in entries:
-        named[entry.name].setdefault(_in_full(entry), entry)
+        named[entry.name].setdefault(_full_signature(entry), entry)
     return named
 
 
 def _prefix(entry: Entry) -> str:
-    return f" topics ({_listed(entry.prefix_topics)})" if isinstance(entry, Event) else ""
+    """Returns an event's fixed leading topics as text, and nothing for any other entry."""
+    return f" topics ({_comma_separated(entry.prefix_topics)})" if isinstance(entry, Event) else ""
 
 
-def _in_full(entry: Entry) -> str:
+def _full_signature(entry: Entry) -> str:
     return signature(entry) + _prefix(entry)

@@ -1,4 +1,4 @@
-"""Matches an event to the entry of a spec that describes it, and names its parameters."""
+"""Enriches an event: finds the declaration in its contract's interface that describes it, and names its parameters."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import Any
 
 from lumen_etl.chain.networks import Network
-from lumen_etl.contracts.naming import named
+from lumen_etl.contracts.naming import name_parts
 from lumen_etl.contracts.spec import Event, Field, Interface, Type
 from lumen_etl.contracts.value_types import TAGS, tags_of
 from lumen_etl.xdr import tags
@@ -17,7 +17,7 @@ from lumen_etl.xdr import tags
 Enriched = dict[str, Any]
 
 _CONTAINERS = {"vec": tags.VEC, "map": tags.MAP}
-_HOLE = re.compile(r'"\\u0000([0-9]+)"')
+_PLACEHOLDER = re.compile(r'"\\u0000([0-9]+)"')
 _TEXTS = (tags.SYMBOL, tags.STRING)
 
 
@@ -36,6 +36,7 @@ class DecodedEvent:
 
 
 def enrich(interface: Interface, event: DecodedEvent) -> Enriched | None:
+    """Returns the event's name and named parameters, or None if the interface declares no such event."""
     # A declared topic is a Symbol, so more than 32 characters cannot match, and would only swell the cache.
     first_topics = zip(event.topics[:2], event.topic_tags, strict=False)
     leading = tuple([topic if tag in _TEXTS and len(topic) <= 32 else None for topic, tag in first_topics])
@@ -44,12 +45,15 @@ def enrich(interface: Interface, event: DecodedEvent) -> Enriched | None:
         return None
     chosen = candidates[0]
     if len(candidates) > 1:
-        chosen = next((candidate for candidate in candidates if candidate.has_exactly(event.value)), chosen)
+        chosen = next((candidate for candidate in candidates if candidate.fits_exactly(event.value)), chosen)
     return chosen.read(interface, event)
 
 
 def enrich_asset_event(network: Network, contract: str, event: DecodedEvent) -> Enriched | None:
-    """For a Stellar Asset Contract, which is one whose address derives from the asset that its event names."""
+    """Enriches an event of a Stellar Asset Contract, which has no interface of its own. Otherwise returns None.
+
+    A contract is one if its address derives from the asset that its event's last topic names.
+    """
     if event.topic_tags[-1:] == (tags.STRING,) and network.asset_contract(event.topics[-1]) == contract:
         return enrich(_ASSET, DecodedEvent(event.topics[:-1], event.value, event.topic_tags[:-1], event.value_tag))
     return enrich(_FEES, event) if contract == network.asset_contract("native") else None
@@ -59,23 +63,30 @@ def enrich_asset_event(network: Network, contract: str, event: DecodedEvent) -> 
 def asset_template(
     passphrase: str, contract: str, name: str, count: int, asset: bytes, value_tag: int
 ) -> tuple[str, Callable[[list[str]], Any]] | None:
-    """`enrich_asset_event` as JSON with holes, which is five times as quick, and what picks their fillings from the
-    JSON of each topic and then the value. `count` is of the topics; `asset` is the last one's XDR if it is a String."""
+    """Returns a `%s` template for the JSON that `enrich_asset_event` would give, which is five times as quick.
+
+    With it comes a function that picks the template's values from a list of the JSON of each topic and then of the
+    value. `name` is the first topic, `count` the number of topics, and `asset` the last topic's XDR if it is a String.
+    Returns None if the event has no template.
+    """
     if value_tag in _CONTAINERS.values():
         return None
-    holes = [f"\0{index}" for index in range(count + 1)]
-    topics, topic_tags = [name, *holes[1:-1]], [tags.SYMBOL] + [tags.ADDRESS] * (count - 1)
+    placeholders = [f"\0{index}" for index in range(count + 1)]
+    topics, topic_tags = [name, *placeholders[1:-1]], [tags.SYMBOL] + [tags.ADDRESS] * (count - 1)
     if asset:
         topics[-1], topic_tags[-1] = asset[8 : 8 + int.from_bytes(asset[4:8])].decode(errors="replace"), tags.STRING
     found = enrich_asset_event(
-        Network(passphrase), contract, DecodedEvent(topics, holes[-1], tuple(topic_tags), value_tag)
+        Network(passphrase), contract, DecodedEvent(topics, placeholders[-1], tuple(topic_tags), value_tag)
     )
     text = json.dumps(found, separators=(",", ":"))
-    return (_HOLE.sub("%s", text), itemgetter(*map(int, _HOLE.findall(text)))) if found else None
+    return (_PLACEHOLDER.sub("%s", text), itemgetter(*map(int, _PLACEHOLDER.findall(text)))) if found else None
 
 
 def places_of(interfaces: Iterable[Interface], param: str) -> set[tuple[str | None, int | None]]:
-    """The first topic of each event with this parameter, an asset's included, and the topic it is in, if any."""
+    """Returns where a parameter of this name can occur, in these interfaces and in asset contracts' events.
+
+    Each result is an event's first topic, and the index of the topic that holds the parameter (None if the data does).
+    """
     return {
         (next(iter(entry.prefix_topics), None), place if field.is_topic else None)
         for interface in (*interfaces, _ASSET, _FEES)
@@ -86,7 +97,11 @@ def places_of(interfaces: Iterable[Interface], param: str) -> set[tuple[str | No
 
 
 class _Candidate:
-    """An event entry, with the place of each parameter worked out."""
+    """One event declaration, prepared for matching.
+
+    For each parameter, `places` holds the parameter, its type's name, its index among the topics or in the data, and
+    whether its value has parts to name.
+    """
 
     def __init__(self, entry: Event) -> None:
         self.entry = entry
@@ -98,13 +113,15 @@ class _Candidate:
             for p in entry.params
         ]
 
-    def has_exactly(self, value: Any) -> bool:
+    def fits_exactly(self, value: Any) -> bool:
+        """Tells whether an event's data has the declared parameters, with none missing and none extra."""
         if self.entry.data_format == "map":
             required = {param.name for param in self.data if param.type.kind != "Option"}
             return isinstance(value, dict) and required <= value.keys() <= {param.name for param in self.data}
         return self.entry.data_format == "single" or len(value or ()) == len(self.data)
 
     def read(self, interface: Interface, event: DecodedEvent) -> Enriched:
+        """Returns the event's name, and each declared parameter with its type and its value in this event."""
         params, data, data_format = {}, event.value, self.entry.data_format
         for param, type_name, place, has_parts in self.places:
             if param.is_topic:
@@ -117,7 +134,7 @@ class _Candidate:
                 value = data[place] if isinstance(data, list) and place < len(data) else None
             params[param.name] = {
                 "type": type_name,
-                "value": named(interface, param.type, value) if has_parts else value,
+                "value": name_parts(interface, param.type, value) if has_parts else value,
             }
         return {"event": self.entry.name, "params": params}
 
@@ -129,7 +146,11 @@ _PLAIN = TAGS.keys() - {"Vec", "Map", "Tuple", "Error"}
 def _candidates(
     interface: Interface, leading: tuple[str | None, ...], topic_tags: tuple[int, ...], value_tag: int
 ) -> list[_Candidate]:
-    """Those that fit best, in declaration order: the longest prefix first, then matching parameter types."""
+    """Returns the declarations that best fit an event's shape, in declaration order.
+
+    `leading` is the event's first two topics, where they are text. The longest matching prefix of topics wins, and
+    then matching parameter types.
+    """
     ranked = []
     for candidate in map(_Candidate, interface.events):
         prefix, data_format = candidate.entry.prefix_topics, candidate.entry.data_format
@@ -150,15 +171,17 @@ def _candidates(
 
 
 def _shape(tag: int) -> int | None:
+    """Returns the tag of a Vec or Map, and None for every scalar, so that all scalars count as one shape."""
     return tag if tag in _CONTAINERS.values() else None
 
 
 def _built_in(name: str, addresses: str, data_format: Any = "single", **data: str) -> Event:
+    """Declares an asset contract's event. `addresses` names its address topics, and `data` its data and their types."""
     topics = [Field(address, Type("Address"), is_topic=True) for address in addresses.split()]
     return Event(name, "", (name,), data_format, (*topics, *(Field(key, Type(kind)) for key, kind in data.items())))
 
 
-# Less the final asset topic. Before protocol 23, some of these named the admin first.
+# These leave out the last topic, which names the asset. Before protocol 23, some of them named the admin first.
 _ASSET = Interface(
     events=(
         _built_in("transfer", "from to", amount="i128"),

@@ -6,28 +6,30 @@ from typing import Any
 from lumen_etl.contracts.spec import Definition, Enum, Interface, Record, Type, Union
 
 
-def named(interface: Interface, declared: Type, value: Any) -> Any:
+def name_parts(interface: Interface, declared: Type, value: Any) -> Any:
+    """Returns a decoded value with its enum cases, union cases and contract errors named as its type declares them."""
     try:
-        return _named(interface, declared, value)
+        return _name_parts(interface, declared, value)
     except RecursionError:  # A type that refers to itself, and a value nested to the limit.
         return value
 
 
-def _named(interface: Interface, declared: Type, value: Any) -> Any:
+def _name_parts(interface: Interface, declared: Type, value: Any) -> Any:
+    """Names the parts of a value, recursively. A part that does not fit its type is returned unchanged."""
     match declared.kind, value:
         case (("Result" | "Error" | "Named"), {"error": {"type": "Contract", "code": int(code)} as error}):
             name = interface.error_name(code)
             return {"error": error | {"name": name}} if name else value
         case (("Option" | "Result"), _):
-            return _named(interface, declared.parts[0], value)
+            return _name_parts(interface, declared.parts[0], value)
         case "Vec", list():
-            return [_named(interface, declared.parts[0], item) for item in value]
+            return [_name_parts(interface, declared.parts[0], item) for item in value]
         case "Tuple", list():
             return _each(interface, declared.parts, value)
         case "Map", dict():
-            return {key: _named(interface, declared.parts[1], item) for key, item in value.items()}
+            return {key: _name_parts(interface, declared.parts[1], item) for key, item in value.items()}
         case "Map", list() if all(isinstance(pair, dict) and pair.keys() == {"key", "val"} for pair in value):
-            return [pair | {"val": _named(interface, declared.parts[1], pair["val"])} for pair in value]
+            return [pair | {"val": _name_parts(interface, declared.parts[1], pair["val"])} for pair in value]
         case "Named", _:
             closest = max(interface.meanings(declared), key=lambda one: resemblance(one, value), default=None)
             return _by_definition(interface, closest, value)
@@ -35,7 +37,10 @@ def _named(interface: Interface, declared: Type, value: Any) -> Any:
 
 
 def resemblance(definition: Definition, value: Any) -> float:
-    """From 0 to 1, how well the outermost level of a value fits. The value is decoded, or written as an argument."""
+    """Scores from 0 to 1 how well the outermost level of a value fits a definition.
+
+    The value is either decoded from XDR or written by a caller as an argument.
+    """
     match definition, value:
         case Record(is_tuple=True, fields=fields), list():
             return len(fields) == len(value)
@@ -52,6 +57,7 @@ def resemblance(definition: Definition, value: Any) -> float:
 
 
 def _by_definition(interface: Interface, definition: Definition | None, value: Any) -> Any:
+    """Names a value by one of the contract's own enums, unions or structs."""
     match definition, value:
         case Enum(cases=cases), int() if not isinstance(value, bool):
             return next((case for case, number in cases if number == value), value)
@@ -64,12 +70,13 @@ def _by_definition(interface: Interface, definition: Definition | None, value: A
         case Record(fields=fields), dict():
             # From protocol 28, a void field is left out of its map.
             absent = {field.name: None for field in fields if field.type.kind in ("Option", "void")}
-            present = {f.name: _named(interface, f.type, value[f.name]) for f in fields if f.name in value}
+            present = {f.name: _name_parts(interface, f.type, value[f.name]) for f in fields if f.name in value}
             return absent | value | present
     return value
 
 
 def _each(interface: Interface, types: Sequence[Type], items: list[Any]) -> list[Any]:
+    """Names each item by the type at the same index, unless their numbers differ."""
     if len(types) != len(items):
         return items
-    return [_named(interface, declared, item) for declared, item in zip(types, items, strict=True)]
+    return [_name_parts(interface, declared, item) for declared, item in zip(types, items, strict=True)]

@@ -1,4 +1,7 @@
-"""A contract's interface (SEP-48). Its JSON is stored, so a new field needs a default."""
+"""The classes that describe a contract's interface (SEP-48).
+
+They are stored as JSON, so a new field needs a default.
+"""
 
 from functools import cached_property
 from typing import Any, Literal
@@ -13,6 +16,10 @@ INTEGER_BITS = {
 
 
 class Type(Struct, frozen=True, omit_defaults=True):
+    """A declared type. `parts` has a container's element types, `name` a named type's name, and `size` a BytesN's
+    length.
+    """
+
     kind: str
     """A built-in type's name, `Tuple`, or `Named` for one of the contract's own."""
     parts: tuple["Type", ...] = ()
@@ -29,6 +36,8 @@ VOID = Type("void")
 
 
 class Field(Struct, frozen=True, omit_defaults=True):
+    """A function's input, a struct's field or an event's parameter."""
+
     name: str
     type: Type
     doc: str = ""
@@ -59,12 +68,15 @@ class Event(Struct, frozen=True):
 
 
 class Record(Struct, frozen=True, tag="struct"):
+    """A struct that the contract defines."""
+
     name: str
     doc: str
     fields: tuple[Field, ...]
 
     @property
     def is_tuple(self) -> bool:
+        """Whether this is a tuple struct, whose fields are named by numbers and stored as a Vec."""
         return bool(self.fields) and all(field.name.isascii() and field.name.isdecimal() for field in self.fields)
 
     @property
@@ -94,32 +106,41 @@ Definition = Record | Union | Enum
 
 
 class Interface(Struct, dict=True, eq=False):
+    """All that a contract declares: its functions, its events and its own types."""
+
     functions: tuple[Function, ...] = ()
     events: tuple[Event, ...] = ()
     definitions: tuple[Definition, ...] = ()
 
     @cached_property
     def types(self) -> dict[str, list[Definition]]:
-        """Each library that a contract links can declare the same name, and the spec does not say which is meant."""
+        """The contract's own types by name.
+
+        A name can have several definitions, since each library that a contract links can declare it, and the interface
+        does not say which is meant.
+        """
         found: dict[str, list[Definition]] = {}
         for definition in dict.fromkeys(self.definitions):
             found.setdefault(definition.name, []).append(definition)
         return found
 
     def meanings(self, declared: Type) -> list[Definition]:
-        """The definitions that a type can refer to, in the spec's order."""
+        """Returns the definitions that a type can refer to, in declaration order. A built-in type has none."""
         return self.types.get(declared.name, []) if declared.kind == "Named" else []
 
     def function(self, name: str) -> Function | None:
         return next((function for function in self.functions if function.name == name), None)
 
     def error_name(self, code: int) -> str | None:
-        """Where the contract's error enums disagree on a code, all their names."""
+        """Returns the name of an error code.
+
+        If the contract's error enums disagree on it, all their names are joined.
+        """
         errors = [d for d in self.definitions if isinstance(d, Enum) and d.is_error]
         return " or ".join(dict.fromkeys(name for e in errors for name, number in e.cases if number == code)) or None
 
     def shown(self) -> dict[str, Any]:
-        """The shape that the API gives."""
+        """Returns the interface in the JSON shape that the API gives."""
         return {
             "functions": [
                 {"name": f.name, "doc": f.doc, "inputs": shown_fields(f.inputs), "outputs": list(map(str, f.outputs))}
@@ -156,7 +177,7 @@ def shown_fields(fields: tuple[Field, ...]) -> list[dict[str, str]]:
 
 
 class Code(Struct, frozen=True):
-    """What one WASM says about itself: an interface, or why it has none."""
+    """What one WASM module declares: the bytes of its spec section and their interface, or why it has none."""
 
     wasm_hash: str
     section: bytes

@@ -62,8 +62,9 @@ async function invoke<T>(client: object, name: string, args: unknown, opts?: Cal
 
 
 def client_source(contract: str, interface: Interface) -> str:
+    """Returns the source of a TypeScript module with a method for each of the contract's functions."""
     writer = _Writer(interface)
-    definitions = [writer.definition(meanings) for meanings in interface.types.values()]
+    definitions = [writer.definition(variants) for variants in interface.types.values()]
     functions = [function for function in interface.functions if interface.function(function.name) is function]
     methods = _distinct([function.name for function in functions], _TAKEN_METHODS)
     members = [
@@ -83,7 +84,7 @@ def client_source(contract: str, interface: Interface) -> str:
 
 
 def _distinct(names: list[str], taken: Iterable[str]) -> list[str]:
-    """Each name, with underscores added if it is taken."""
+    """Returns the names, with underscores added to each one that is taken or repeated."""
     used, chosen = set(taken), []
     for name in names:
         candidate = name
@@ -95,16 +96,20 @@ def _distinct(names: list[str], taken: Iterable[str]) -> list[str]:
 
 
 def _key(name: str) -> str:
+    """Returns a name as a TypeScript property key, quoted unless it is a plain identifier."""
     return name if _IDENTIFIER.fullmatch(name) and name != "new" else json.dumps(name)
 
 
 def _comment(doc: str, indent: str = "") -> str:
+    """Returns a doc string as a JSDoc comment, in which it can neither end the comment nor instruct the compiler."""
     lines = doc.replace("*/", "*\\/").replace("@ts-", "@ ts-").strip().splitlines()
     framed = ["/**", *(f" * {line}".rstrip() for line in lines), " */"] if lines else []
     return "".join(f"{indent}{line}\n" for line in framed)
 
 
 class _Writer:
+    """Writes TypeScript for the parts of one interface. `used` collects the type aliases that the output needs."""
+
     def __init__(self, interface: Interface) -> None:
         self.used: set[str] = set()
         self._interface = interface
@@ -113,15 +118,16 @@ class _Writer:
         cleaned = [name if name[:1].isupper() else f"_{name}" for name in cleaned]
         self._names = dict(zip(declared, _distinct(cleaned, _TAKEN_TYPES), strict=True))
 
-    def definition(self, meanings: list[Definition]) -> str:
-        """A name that is declared in several ways is any one of them."""
-        name, comment = self._names[meanings[0].name], _comment(meanings[0].doc)
-        choices = list(dict.fromkeys(choice for definition in meanings for choice in self._choices(definition)))
-        if len(choices) == 1 and isinstance(meanings[0], Record) and not meanings[0].is_tuple:
+    def definition(self, variants: list[Definition]) -> str:
+        """Returns the declaration of one named type. A name with several definitions becomes their union."""
+        name, comment = self._names[variants[0].name], _comment(variants[0].doc)
+        choices = list(dict.fromkeys(choice for definition in variants for choice in self._choices(definition)))
+        if len(choices) == 1 and isinstance(variants[0], Record) and not variants[0].is_tuple:
             return f"{comment}export interface {name} {choices[0]}\n"
         return f"{comment}export type {name} = {' | '.join(choices) or 'never'};\n"
 
     def _choices(self, definition: Definition) -> list[str]:
+        """Returns the TypeScript types that a value of this definition can have."""
         match definition:
             case Record(is_tuple=True):
                 return [self._tuple(definition.positional_types)]
@@ -141,7 +147,8 @@ class _Writer:
                 return [*(json.dumps(case) for case, _ in definition.cases), "number", *error]
 
     def method(self, function: Function, name: str) -> str:
-        inputs = "; ".join(f"{_key(f.name)}: {self._type(f.type, given=True)}" for f in _unique(function.inputs))
+        """Returns the client's method for a function. `name` is the method's name, which avoids reserved ones."""
+        inputs = "; ".join(f"{_key(f.name)}: {self._type(f.type, as_argument=True)}" for f in _unique(function.inputs))
         parameters, passed = (f"args: {{ {inputs} }}, ", "args") if inputs else ("", "null")
         return (
             f"{_comment(function.doc, '  ')}"
@@ -150,23 +157,26 @@ class _Writer:
             "  }\n"
         )
 
-    def _tuple(self, types: Iterable[Type], *, given: bool = False) -> str:
-        return f"[{', '.join(self._type(declared, given=given) for declared in types)}]"
+    def _tuple(self, types: Iterable[Type], *, as_argument: bool = False) -> str:
+        return f"[{', '.join(self._type(declared, as_argument=as_argument) for declared in types)}]"
 
-    def _type(self, declared: Type, *, given: bool = False) -> str:
-        """`given` is for an argument."""
+    def _type(self, declared: Type, *, as_argument: bool = False) -> str:
+        """Returns the TypeScript type for a declared type.
+
+        An unknown type is `never` as an argument, else `unknown`.
+        """
         kind = "Bytes" if declared.kind == "BytesN" else declared.kind
         if kind in _ALIASES:
             self.used.add(kind)
             return kind
         if kind == "Tuple":
-            return self._tuple(declared.parts, given=given)
-        if kind == "Result" and not given:
+            return self._tuple(declared.parts, as_argument=as_argument)
+        if kind == "Result" and not as_argument:
             return self._type(declared.parts[0])
         if kind not in ("Option", "Vec", "Map"):
             known = self._names.get(declared.name) if kind == "Named" else _PLAIN.get(kind)
-            return known or ("never" if given else "unknown")
-        first, *others = (self._type(part, given=given) for part in declared.parts)
+            return known or ("never" if as_argument else "unknown")
+        first, *others = (self._type(part, as_argument=as_argument) for part in declared.parts)
         if kind == "Map":
             if declared.parts[0].kind in _STRING_KEYS:
                 return f"Record<string, {others[0]}>"
@@ -175,4 +185,5 @@ class _Writer:
 
 
 def _unique(fields: tuple[Field, ...]) -> Iterable[Field]:
+    """Returns the fields without repeated names, which TypeScript would refuse."""
     return {field.name: field for field in fields}.values()

@@ -1,4 +1,4 @@
-"""Which ScVal types stand for each type of a spec."""
+"""Maps each type that an interface can declare to the ScVal tags that its values have."""
 
 from lumen_etl.contracts.spec import Definition, Enum, Interface, Record, Type
 from lumen_etl.xdr import tags
@@ -14,7 +14,7 @@ TAGS: dict[str, int] = {
 
 
 def tags_of(interface: Interface, declared: Type) -> set[int]:
-    """The ScVal types that a value of this type can have."""
+    """Returns the ScVal tags that a value of this type can have. An unknown type can have any."""
     if declared.kind in ("Option", "Result"):
         return {tags.VOID if declared.kind == "Option" else tags.ERROR, *tags_of(interface, declared.parts[0])}
     if declared.kind in TAGS:
@@ -23,6 +23,7 @@ def tags_of(interface: Interface, declared: Type) -> set[int]:
 
 
 def _tag_of(definition: Definition) -> int:
+    """Returns the ScVal tag under which one of a contract's own types is stored."""
     if isinstance(definition, Enum):
         return tags.ERROR if definition.is_error else tags.U32
     return tags.MAP if isinstance(definition, Record) and not definition.is_tuple else tags.VEC

@@ -1,4 +1,4 @@
-"""Reads the spec out of a WASM module. The code itself is never run."""
+"""Reads a contract's interface out of its WASM module. The code itself is never run."""
 
 import hashlib
 from typing import Any, Literal
@@ -30,7 +30,10 @@ class _TooDeepError(Exception):
 
 
 def read_code(wasm: bytes) -> Code:
-    """Never raises, since anyone can upload anything as a spec."""
+    """Returns a module's hash and interface, or the reason why it has no interface.
+
+    It never raises, since anyone can upload a module with anything in its spec section.
+    """
     wasm_hash, section = hashlib.sha256(wasm).hexdigest(), b""
     try:
         # ContractSpec.from_wasm refuses a spec in several sections, which linkers can leave.
@@ -46,6 +49,7 @@ def read_code(wasm: bytes) -> Code:
 
 
 def parse_spec(section: bytes) -> Interface:
+    """Parses the XDR entries of a module's `contractspecv0` section."""
     spec = ContractSpec.from_xdr_bytes(section)
     functions = (
         Function(_text(f.name.sc_symbol), _text(f.doc), _fields(f.inputs), tuple(map(_type, f.outputs)))
@@ -56,6 +60,7 @@ def parse_spec(section: bytes) -> Interface:
 
 
 def _text(raw: bytes) -> str:
+    """Decodes a name or doc string into text that PostgreSQL can store."""
     return raw.decode(errors="replace").replace("\0", "\N{REPLACEMENT CHARACTER}")
 
 
@@ -72,6 +77,7 @@ def _event(event: Any) -> Event:
 
 
 def _definition(entry: Any) -> Definition | None:
+    """Converts stellar-sdk's entry for a struct, union or enum. Returns None for any other entry."""
     if struct := entry.udt_struct_v0:
         return Record(_text(struct.name), _text(struct.doc), _fields(struct.fields))
     if union := entry.udt_union_v0:
@@ -89,6 +95,7 @@ def _definition(entry: Any) -> Definition | None:
 
 
 def _type(node: Any, depth: int = 1) -> Type:
+    """Converts stellar-sdk's SCSpecTypeDef, which lies `depth` levels deep."""
     if depth > MAX_TYPE_DEPTH:
         raise _TooDeepError
     words = node.type.name.removeprefix("SC_SPEC_TYPE_").lower()

@@ -1,4 +1,8 @@
-"""How functions are compiled. They allocate nothing, so they run without the GIL or reference counts."""
+"""Decorators that compile functions with Numba.
+
+A *kernel* is a compiled function that Python calls, and a *helper* is one that only kernels call. Neither allocates
+memory, so they run without the GIL or reference counts.
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -18,7 +22,10 @@ _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrap
 
 
 def _cache_folder() -> str:
-    """Numba notices a change only in a kernel's own file, so the folder is named after all that kernels use."""
+    """Returns the folder for compiled kernels, named after a hash of all the source that kernels use.
+
+    Numba notices a change only in a kernel's own file, so it would otherwise keep stale code for a changed helper.
+    """
     package = Path(__file__).parents[1]
     files = [*package.glob("native/*.py"), *package.glob("xdr/*.py"), package / "chain/positions.py"]
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()[:16]

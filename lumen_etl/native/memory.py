@@ -1,4 +1,4 @@
-"""Big-endian loads and stores at a raw address, for kernels. The caller checks bounds."""
+"""Big-endian loads and stores at a raw memory address, for use in kernels. The caller checks the bounds."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -16,6 +16,8 @@ def _pointer(builder: Any, address: Any, bits: int) -> Any:
 
 
 def _loader(bits: int, *, signed: bool = False) -> Callable[[int], int]:
+    """Returns a compiled function that reads a big-endian integer of this many bits from an address."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         value = builder.load(_pointer(builder, arguments[0], bits), align=1)
         value = builder.bswap(value) if bits > 8 else value
@@ -25,6 +27,8 @@ def _loader(bits: int, *, signed: bool = False) -> Callable[[int], int]:
 
 
 def _storer(bits: int) -> Callable[[int, int], int]:
+    """Returns a compiled function that writes a big-endian integer at an address and returns the next address."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address, value = arguments
         value = builder.trunc(value, ir.IntType(bits)) if bits < 64 else value
@@ -36,6 +40,8 @@ def _storer(bits: int) -> Callable[[int, int], int]:
 
 
 def _mover() -> Callable[[int, int, int], int]:
+    """Returns a compiled `memmove(target, origin, size)` that returns the address after the copy."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         target, origin, size = arguments
         cgutils.raw_memmove(builder, _pointer(builder, target, 8), _pointer(builder, origin, 8), size, 1)

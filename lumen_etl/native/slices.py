@@ -1,4 +1,4 @@
-"""Columns of byte strings as kernels see them, and their conversion to and from Polars."""
+"""Holds a column of byte strings as raw addresses and sizes, which kernels can read, and converts it for Polars."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from lumen_etl.native.jit import Buffer, Ints, kernel
 from lumen_etl.native.memory import get_i32, get_u32, move
 
 NULL = -1
-_INLINE_BYTES = 12  # An Arrow view holds a value this short itself.
+_INLINE_BYTES = 12  # An Arrow view stores a value of up to this size inside itself, and points to a longer one.
 _MEMO_SLOTS = 1 << 13
 _ROWS_WORTH_A_MEMO = 8
 
@@ -22,22 +22,29 @@ def address_of(array: npt.NDArray[np.generic]) -> int:
 
 
 def scratch(count: int) -> Ints:
+    """Returns an uninitialized int64 array for a kernel to fill."""
     return np.empty(count, np.int64)
 
 
 def new_buffer(size: int) -> Buffer:
-    """From Arrow's pool, which reuses memory. NumPy would have the kernel clear fresh pages for each batch."""
+    """Returns uninitialized bytes from Arrow's memory pool.
+
+    The pool reuses memory, whereas NumPy would make the operating system clear fresh pages for each batch.
+    """
     return np.frombuffer(pa.allocate_buffer(size), np.uint8)
 
 
 def integers(series: pl.Series) -> Ints:
-    """A writable int64 copy, so that kernels are compiled for one array type."""
+    """Returns a writable int64 copy of a series, so that kernels are compiled for only one array type."""
     return np.array(series.to_numpy(), np.int64)
 
 
 @dataclass(frozen=True)
 class Slices:
-    """Row i is the `sizes[i]` bytes at `addresses[i]`, or null. `owner` keeps that memory alive."""
+    """A column of byte strings. Row i is the `sizes[i]` bytes at `addresses[i]`, or null if its size is NULL.
+
+    `owner` is the object that keeps that memory alive.
+    """
 
     addresses: Ints
     sizes: Ints
@@ -45,7 +52,7 @@ class Slices:
 
     @classmethod
     def of(cls, series: pl.Series) -> "Slices":
-        """The values of a String or Binary series, without copying them."""
+        """Returns the values of a String or Binary series, without copying them."""
         array = series.rechunk().to_arrow(compat_level=pl.CompatLevel.newest())
         slices = cls(scratch(len(array)), scratch(len(array)), array)
         if len(array):
@@ -58,13 +65,13 @@ class Slices:
 
     @classmethod
     def of_fixed(cls, array: npt.NDArray[np.generic]) -> "Slices":
-        """The bytes of each element."""
+        """Returns one row for each element of a NumPy array, holding that element's bytes."""
         start, width = address_of(array), array.itemsize
         return cls(np.arange(start, start + len(array) * width, width), np.full(len(array), width), array)
 
     @classmethod
     def allocate(cls, rows: int, capacity: int) -> tuple["Slices", int]:
-        """Rows for a kernel to fill, and the address of `capacity` bytes to put their values in."""
+        """Returns empty rows for a kernel to fill, and the address of `capacity` bytes for their values."""
         buffer = new_buffer(capacity)
         return cls(scratch(rows), scratch(rows), buffer), address_of(buffer)
 
@@ -79,7 +86,7 @@ class Slices:
         return Slices(self.addresses[rows], self.sizes[rows], self.owner)
 
     def mapped(self, convert: Callable[["Slices"], "Slices"]) -> "Slices":
-        """`convert(self)`, for XDR values. Most repeats of a value are not converted again."""
+        """Returns `convert(self)` for a column of XDR values, converting most repeated values only once."""
         if len(self) < _ROWS_WORTH_A_MEMO:
             return convert(self)
         fresh, sources = scratch(len(self)), scratch(len(self))
@@ -87,6 +94,7 @@ class Slices:
         return convert(self.take(fresh[:count])).take(sources)
 
     def nulled_like(self, series: pl.Series) -> "Slices":
+        """Makes the rows null where the series is null, in place."""
         if series.null_count():
             self.sizes[series.is_null().to_numpy()] = NULL
         return self
@@ -99,10 +107,11 @@ class Slices:
         return fields
 
     def binary(self) -> pl.Series:
+        """Copies the rows into a Binary series."""
         return self._series(pa.large_binary())
 
     def text(self) -> pl.Series:
-        """The values must be valid UTF-8."""
+        """Copies the rows, which must be valid UTF-8, into a String series."""
         return self._series(pa.large_string())
 
     def _series(self, arrow_type: object) -> pl.Series:
@@ -115,19 +124,23 @@ class Slices:
 
 
 def grouped(items: pl.Series, counts: Ints) -> pl.Series:
-    """A List series whose row i holds the next `counts[i]` items."""
+    """Returns a List series whose row i holds the next `counts[i]` items."""
     offsets = np.concatenate([[0], np.cumsum(counts)])
     values = items.rechunk().to_arrow(compat_level=pl.CompatLevel.newest())
     return pl.Series(pa.LargeListArray.from_arrays(pa.array(offsets), values))
 
 
 def flattened(lists: pl.Series) -> tuple[pl.Series, Ints]:
-    """The reverse of `grouped`."""
+    """Returns the items of a List series, one after another, and the number of items in each row."""
     return lists.explode(empty_as_null=False, keep_nulls=False), integers(lists.list.len().fill_null(0))
 
 
 @kernel
 def _resolve_views(words: npt.NDArray[np.int32], views: int, buffers: Ints, addresses: Ints, sizes: Ints) -> None:
+    """Fills `addresses` and `sizes` from Arrow's 16-byte string views.
+
+    `words` is the views as 32-bit words, `views` is their address, and `buffers` has the address of each data buffer.
+    """
     for row in range(len(sizes)):
         sizes[row] = words[4 * row]
         if sizes[row] <= _INLINE_BYTES:
@@ -138,7 +151,11 @@ def _resolve_views(words: npt.NDArray[np.int32], views: int, buffers: Ints, addr
 
 @kernel
 def _find_repeats(addresses: Ints, sizes: Ints, memo: Ints, fresh: Ints, sources: Ints) -> int:
-    """Lists in `fresh` the rows not recognised, and gives each row the place there of one equal to it."""
+    """Finds the rows that repeat an earlier row, and returns the number of rows that do not.
+
+    The numbers of those distinct rows go in `fresh`. `sources[row]` gets the index in `fresh` of a row equal to `row`.
+    `memo` is a hash table that forgets on a collision, so a repeat can be missed, but is never wrongly matched.
+    """
     count = 0
     for row in range(len(sizes)):
         at, size = addresses[row], sizes[row]
@@ -158,6 +175,7 @@ def _find_repeats(addresses: Ints, sizes: Ints, memo: Ints, fresh: Ints, sources
 
 @kernel
 def _split_fields(starts: Ints, counts: Ints, addresses: Ints, sizes: Ints) -> None:
+    """Fills `addresses` and `sizes` with the `counts[i]` size-prefixed fields that begin at `starts[i]`."""
     field = 0
     for row in range(len(counts)):
         at = starts[row]
@@ -170,6 +188,7 @@ def _split_fields(starts: Ints, counts: Ints, addresses: Ints, sizes: Ints) -> N
 
 @kernel
 def _pack(addresses: Ints, sizes: Ints, target: int, offsets: Ints) -> None:
+    """Copies the rows end to end at `target`, and fills `offsets` with where each begins, as Arrow lays them out."""
     at = target
     offsets[0] = 0
     for row in range(len(sizes)):

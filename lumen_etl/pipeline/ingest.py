@@ -20,7 +20,7 @@ from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.reconciliation import Reconciler
 from lumen_etl.pipeline.report import Report
 from lumen_etl.pipeline.transform.runner import Constants
-from lumen_etl.sources.base import Source, checked
+from lumen_etl.sources.base import Source, check_ledgers
 from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.rpc import RpcClient, TooOldError
 from lumen_etl.store.coverage import progress
@@ -261,7 +261,9 @@ class Pipeline:
             if source:
                 ledgers = stack.enter_context(closing(source.read(scope)))
                 reconciler = Reconciler.of(self.database, self.connection, scope, has_state=source.has_state)
-                batches = encoder.from_source(checked(ledgers, self.settings.max_protocol), reconciler.for_writing)
+                batches = encoder.from_source(
+                    check_ledgers(ledgers, self.settings.max_protocol), reconciler.for_writing
+                )
             else:
                 batches = encoder.from_database(scope)
             stack.enter_context(closing(batches))

@@ -1,4 +1,4 @@
-"""Where ledgers come from."""
+"""Reads ledgers from their sources: a data lake, or a Stellar RPC server."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""What the pipeline asks of a source."""
+"""The interface that every source of ledgers implements. `choice.Sources` decides which source serves a range."""
 
 from collections.abc import Generator, Iterable
 from typing import Protocol
@@ -10,19 +10,21 @@ from lumen_etl.xdr.scan import ScannedLedger
 
 
 class Source(Protocol):
+    """Anything that can read a range of ledgers."""
+
     kind: str
-    """Recorded in coverage, since sources differ before protocol 23."""
+    """The source's name. Coverage records it, since sources give different events before protocol 23."""
     has_state: bool
-    """It gives whole ledgers, with their storage changes."""
+    """Whether the source gives whole ledgers, with their storage changes, and not only events."""
     is_live: bool
-    """It can move to another chain under the same passphrase."""
+    """Whether the source can move to another chain under the same passphrase, as at a testnet reset."""
 
     def read(self, scope: Scope) -> Generator[ScannedLedger]:
-        """Every ledger of the scope, in order, or an error at the first that cannot be had."""
+        """Yields every ledger of the scope in order, and raises at the first one that cannot be read."""
 
 
-def checked(ledgers: Iterable[ScannedLedger], max_protocol: int | None) -> Generator[ScannedLedger]:
-    """Passes ledgers on for as long as each follows from the one before, up to `max_protocol`."""
+def check_ledgers(ledgers: Iterable[ScannedLedger], max_protocol: int | None) -> Generator[ScannedLedger]:
+    """Yields the ledgers, and raises if one does not follow from the one before or is above `max_protocol`."""
     previous = None
     for ledger in ledgers:
         header = ledger.header
@@ -36,6 +38,7 @@ def checked(ledgers: Iterable[ScannedLedger], max_protocol: int | None) -> Gener
 
 
 def check_protocol(header: Header, max_protocol: int | None) -> None:
+    """Raises if the ledger's protocol is newer than the operator allows."""
     if max_protocol and (header.protocol or 0) > max_protocol:
         raise ProtocolError(
             f"ledger {header.sequence} is of protocol {header.protocol}, and MAX_PROTOCOL is {max_protocol}. "

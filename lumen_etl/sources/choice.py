@@ -1,4 +1,4 @@
-"""The sources that the settings name, joined into one history."""
+"""Chooses which of the configured sources serves each range of ledgers."""
 
 import logging
 from collections.abc import Mapping
@@ -22,10 +22,14 @@ _log = logging.getLogger(__name__)
 
 
 class Sources:
-    """RPC for what it retains, and the lake for what is older. Nothing is contacted until it is needed."""
+    """Joins the sources into one history: RPC for the ledgers that it retains, and the lake for older ones.
+
+    Nothing is contacted until it is needed, so reading `network`, `lake` or `rpc` for the first time can make a
+    request.
+    """
 
     def __init__(self, settings: Settings, network: Network | None = None, *, live: bool = False) -> None:
-        """`network` is the database's, if known. `live` asks for an RPC server even beside a lake."""
+        """`network` is the database's network, if known. `live` asks for an RPC server even if a lake is given."""
         self._settings = settings
         self._known_network = settings.chosen_network or network
         self._live = live
@@ -34,6 +38,7 @@ class Sources:
 
     @cached_property
     def network(self) -> Network:
+        """The network that the settings or the database name, or else the one that a source reports."""
         if self._known_network:
             return self._known_network
         if self._settings.rpc_url and self.rpc:
@@ -44,6 +49,7 @@ class Sources:
 
     @cached_property
     def rpc_urls(self) -> tuple[str, ...]:
+        """The RPC servers that were given, or else the network's public ones, unless a given lake is enough."""
         if self._settings.rpc_url or (self._settings.lake_url and not self._live):
             return self._settings.rpc_url
         return PUBLIC_RPCS.get(self.network.name, ())
@@ -53,6 +59,7 @@ class Sources:
         return RpcClient.of(self._settings, self.rpc_urls, self._known_network)
 
     def take_counts(self) -> Mapping[str, int]:
+        """Returns the numbers of RPC calls and errors since the last time, and resets them."""
         client = vars(self).get("rpc")  # Unless it has been made, there is nothing to count.
         return client.take_counts() if client else {}
 
@@ -63,6 +70,7 @@ class Sources:
 
     @cached_property
     def lake(self) -> Lake | None:
+        """The lake that was given, or else the network's public one, if it has one."""
         if not self._settings.lake_url:
             return public_lake(self.network, self.rpc)
         network = self.network if self._settings.rpc_url else self._known_network
@@ -90,7 +98,7 @@ class Sources:
         return self._health
 
     def lake_stands_in(self, ledger: int) -> bool:
-        """Whether the lake has this ledger, and the RPC server is down or has fallen behind it."""
+        """Tells whether to read this ledger from the lake because the RPC server is down or has fallen behind it."""
         if not self._is_rpc_down:
             try:
                 health = self._health or self.poll()
@@ -110,7 +118,10 @@ class Sources:
             return False
 
     def pick(self, span: Span, *, with_state: bool) -> tuple[Source, Span]:
-        """The source for the start of the span, and how much of the span to read from it."""
+        """Returns the source for the start of the span, and the part of the span to read from it.
+
+        `with_state` asks for a source that gives storage changes too.
+        """
         if self.rpc is None:
             if self.lake is None:
                 raise ConfigError(f"{self.network} has no public source of ledgers: give --rpc or --lake")
@@ -137,7 +148,7 @@ class Sources:
             return next(ledgers).header
 
     def extent(self) -> Span | None:
-        """The oldest and newest ledger on offer, if the sources can tell."""
+        """Returns the span from the oldest ledger on offer to the newest, or None if the sources cannot tell."""
         in_lake = self.lake.extent() if self.lake else None
         if self.rpc is None or (in_lake and self.lake_stands_in(in_lake.last) and self._is_rpc_down):
             return in_lake
@@ -155,9 +166,9 @@ class Sources:
                 span if self.lake_stands_in(span.last) else Span(span.first, min(span.last, self.poll().latest_ledger))
             )
         try:
-            for ledger in span:  # Its two ends; listing a large lake takes much longer.
+            for ledger in span:  # Fetching its two ends is much quicker than listing a large lake.
                 self.header(ledger)
         except MissingLedgerError:
-            if held := self.extent():
-                return Span(max(span.first, held.first), min(span.last, held.last))
+            if available := self.extent():
+                return Span(max(span.first, available.first), min(span.last, available.last))
         return span

@@ -15,7 +15,10 @@ _YEAR_FIRST = re.compile(r"([0-9]{4})[-/.]([0-9]{1,2})[-/.]([0-9]{1,2})(?:[T ]+(
 
 
 def parse_bound(text: str, *, is_end: bool) -> int | datetime:
-    """A ledger, or a time (UTC unless it says otherwise). A date alone means the whole of that day."""
+    """Parses a ledger number or a time, which is in UTC unless it says otherwise.
+
+    A date alone means the start of that day, or its end if `is_end`.
+    """
     text = text.strip()
     if _LEDGER.fullmatch(text):
         if not 0 <= (ledger := int(re.sub("[,_]", "", text))) <= LAST_LEDGER:
@@ -33,14 +36,14 @@ def parse_bound(text: str, *, is_end: bool) -> int | datetime:
 
 
 def resolve_span(sources: Sources, start: int | datetime, end: int | datetime) -> Span:
-    """Searches the source for times, since the interval between ledgers varies."""
+    """Returns the ledgers between two bounds. A time is found by binary search, since close intervals vary."""
     extent = cache(sources.extent)
 
     def first_after(timestamp: float) -> int:
-        if (held := extent()) is None:
+        if (available := extent()) is None:
             raise ConfigError("this source cannot be listed, so it cannot be searched by date; give ledger numbers")
-        ledgers = range(held.first, held.last + 1)
-        return held.first + bisect_left(
+        ledgers = range(available.first, available.last + 1)
+        return available.first + bisect_left(
             ledgers, True, key=lambda ledger: (sources.header(ledger).close_time or 0) > timestamp
         )
 

@@ -1,4 +1,4 @@
-"""A SEP-54 data lake as a source."""
+"""Reads ledgers from a SEP-54 data lake: compressed batches of ledger meta in a folder or an object store."""
 
 import struct
 import threading
@@ -33,6 +33,8 @@ class _Config(msgspec.Struct, rename="camel"):
 
 
 class Lake:
+    """A source that reads a lake. Making one fetches the lake's config, to learn its layout and network."""
+
     kind = "lake"
     has_state = True
     is_live = False
@@ -44,12 +46,12 @@ class Lake:
         self._layout = (
             LakeLayout(config.ledgers_per_batch, config.batches_per_partition) if config else self._infer_layout()
         )
-        own = Network(config.network_passphrase) if config and config.network_passphrase else network
-        if own is None:
+        found = Network(config.network_passphrase) if config and config.network_passphrase else network
+        if found is None:
             raise ConfigError(f"the lake {self} has no {CONFIG_KEY} to name its network; name it with --network")
-        if network and network != own:
-            raise ChainError(f"the lake {self} holds {own}, not {network}")
-        self.network = own
+        if network and network != found:
+            raise ChainError(f"the lake {self} holds {found}, not {network}")
+        self.network = found
 
     def __str__(self) -> str:
         return self._objects.name
@@ -66,6 +68,7 @@ class Lake:
         return config
 
     def _infer_layout(self) -> LakeLayout:
+        """Works out the layout of a lake without a config from its objects' names, if they can be listed."""
         if not self._objects.can_list:
             return LakeLayout()
         if not self._top_level:
@@ -78,17 +81,23 @@ class Lake:
         return self._listing(None)
 
     def _listing(self, folder: str | None) -> list[tuple[Span, str]]:
+        """Returns the ledgers and key of each batch in a folder, in order.
+
+        None lists the top level, with its folders.
+        """
         # A folder's listing can include an empty object that marks the folder and has its name.
         keys = [key for key in self._objects.list(folder) if folder is None or key.endswith(SUFFIXES)]
         return sorted((span, key) for key in keys if (span := span_of(key)))
 
     def _edge_batch(self, *, newest: bool) -> Span | None:
+        """Returns the ledgers of the lake's oldest or newest batch."""
         for span, key in reversed(self._top_level) if newest else self._top_level:
             if batches := [(span, key)] if key.endswith(SUFFIXES) else self._listing(key):
                 return batches[-1 if newest else 0][0]
         return None
 
     def extent(self) -> Span | None:
+        """Returns the span from the lake's oldest ledger to its newest, or None if it is empty or cannot be listed."""
         if not self._objects.can_list:
             return None
         self.__dict__.pop("_top_level", None)  # The lake may have grown.
@@ -96,6 +105,7 @@ class Lake:
         return Span(max(oldest.first, FIRST_LEDGER), newest.last) if oldest and newest else None
 
     def read(self, scope: Scope) -> Generator[ScannedLedger]:
+        """Yields the scope's ledgers in order, while threads fetch and scan those ahead."""
         batch_size = self._layout.ledgers_per_batch
         ahead = max(_LEDGERS_AHEAD // batch_size, 2)
         local = threading.local()
@@ -106,7 +116,7 @@ class Lake:
             return self._scan(span, *(download or self._fetch(span)), local.scanner, local.zstd)
 
         if self._objects.is_local:
-            # Several objects to a task, since handing one between threads costs a tenth of scanning it.
+            # A task takes several objects, since handing one between threads costs a tenth of scanning it.
             group = batch_size * max(_LEDGERS_PER_TASK // batch_size, 1)
             return ordered_flat_map(
                 lambda spans: (ledger for span in spans.split(batch_size) for ledger in scan(span)),
@@ -123,13 +133,17 @@ class Lake:
         return self._scan(span, *self._fetch(span), Scanner(), zstandard.ZstdDecompressor())[0].header
 
     def meta(self, sequence: int) -> bytes:
-        """One ledger's LedgerCloseMeta, unscanned."""
+        """Returns one ledger's LedgerCloseMeta as XDR."""
         _, data = self._fetch(Span(sequence, sequence))
         with zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True) as stream:
             first, _, count = _BATCH_HEADER.unpack(stream.read(_BATCH_HEADER.size))
             return stream.readall() if count == 1 else split_ledgers(stream.readall())[sequence - first]
 
     def _fetch(self, span: Span) -> tuple[str, memoryview]:
+        """Returns the key and bytes of the batch that holds the span.
+
+        The suffix that worked is tried first next time.
+        """
         suffixes = self._suffixes
         for suffix in suffixes:
             key = self._layout.key(span.first, suffix)
@@ -142,6 +156,10 @@ class Lake:
     def _scan(
         self, span: Span, key: str, data: memoryview, scanner: Scanner, zstd: zstandard.ZstdDecompressor
     ) -> list[ScannedLedger]:
+        """Scans one downloaded batch and returns the span's ledgers.
+
+        It checks that the batch holds what its name says.
+        """
         ledgers = []
         try:
             # Streamed, since a frame need not state its size, and a large batch need not fit in memory.

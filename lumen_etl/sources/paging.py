@@ -1,4 +1,4 @@
-"""Sizes pages to what a server can bear."""
+"""Adapts the size of RPC pages to what a server can deliver."""
 
 import time
 
@@ -7,20 +7,24 @@ _CEILING_LASTS_SECS = 600
 
 
 class PageSize:
-    """Doubles after a quick, full page. After a refusal it halves, and stays below that for a while."""
+    """The number of items to ask for next, in `value`.
 
-    def __init__(self, start: int, most: int) -> None:
+    It doubles after a quick, full page. After a refusal it halves, and does not grow past that for ten minutes.
+    """
+
+    def __init__(self, start: int, maximum: int) -> None:
         self.value = start
-        self._most = self._ceiling = most
+        self._maximum = self._ceiling = maximum
         self._refused_at = 0.0
 
     def served(self, size: int, seconds: float, *, room: int | None = None) -> None:
-        """`room` is the most items like these that a page should hold."""
+        """Records that a page of `size` items arrived in `seconds`. `room` caps the next page, for large items."""
         if time.monotonic() - self._refused_at > _CEILING_LASTS_SECS:
-            self._ceiling = self._most
+            self._ceiling = self._maximum
         grown = 2 * size if size >= self.value and seconds < _QUICK_SECS else self.value
-        self.value = max(min(grown, self._ceiling, room or self._most), 1)
+        self.value = max(min(grown, self._ceiling, room or self._maximum), 1)
 
     def refused(self, size: int) -> None:
+        """Records that a page of `size` items was too much for the server."""
         self.value = self._ceiling = max(min(size // 2, self.value), 1)
         self._refused_at = time.monotonic()

@@ -18,7 +18,11 @@ _RETENTION_MARGIN = 100  # The server's oldest ledger is about to leave it.
 
 
 def public_lake(network: Network, rpc: RpcClient | None) -> Lake | None:
-    """A network that is reset has a folder for each of its chains, named by date. Only a hash tells which is live."""
+    """Returns the network's public lake, or None if it has none for the chain that the RPC server is on.
+
+    A network that can be reset has a folder for each of its chains, named by date. Only a ledger's hash tells which is
+    live.
+    """
     if (url := PUBLIC_LAKES.get(network.name)) is None:
         return None
     if not network.can_be_reset:
@@ -33,7 +37,7 @@ def public_lake(network: Network, rpc: RpcClient | None) -> Lake | None:
 
 
 def is_on_same_chain(lake: Lake, rpc: RpcClient) -> bool:
-    """Compares an early ledger of the server's, so that a lake which lags can still prove itself."""
+    """Tells whether the lake and the server agree on a ledger's hash. It is an early ledger, since a lake can lag."""
     health = rpc.health()
     ledger = min(health.oldest_ledger + _RETENTION_MARGIN, (health.oldest_ledger + health.latest_ledger) // 2)
     try:

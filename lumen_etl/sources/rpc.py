@@ -1,4 +1,4 @@
-"""A client for Stellar RPC, with retries and failover. Servers are named by number, since a URL can hold a key."""
+"""A client for Stellar RPC, with retries and failover. Messages name servers by number, since a URL can hold a key."""
 
 import logging
 import re
@@ -32,10 +32,12 @@ _LEDGER_RANGE = re.compile(r"ledger range: (\d+) - (\d+)|oldest ledger: (\d+) an
 
 
 class Health(msgspec.Struct, rename="camel", frozen=True):
+    """The range of ledgers that a server has."""
+
     latest_ledger: int
     oldest_ledger: int
     is_stale: bool = False
-    """Its newest ledger closed long ago, so the network may be well past it."""
+    """Whether the server's newest ledger closed long ago, so that the network may be well past it."""
 
 
 class RpcError(SourceError):
@@ -87,6 +89,8 @@ class _Reply(msgspec.Struct, Generic[T]):
 
 
 class RpcClient:
+    """Calls one or more RPC servers of a network, preferring the one that answered last."""
+
     def __init__(
         self,
         urls: Sequence[str],
@@ -104,13 +108,17 @@ class RpcClient:
         self._verified: set[int] = set()
         self._preferred = 0
         self._was_stale = False
-        self._resting_until = [0.0] * len(urls)
+        self._paused_until = [0.0] * len(urls)
 
     @classmethod
     def of(
         cls, settings: Settings, urls: Sequence[str], network: Network | None, *, patient: bool = True
     ) -> "RpcClient | None":
-        """One that is not `patient` is for work that someone is waiting on, or that is tried again later."""
+        """Returns a client for the URLs as the settings configure it, or None if there is no URL.
+
+        A client that is not `patient` gives up after two attempts. It suits work that someone waits on, or that is
+        redone later.
+        """
         if not urls:
             return None
         headers = settings.rpc_headers if settings.rpc_url else {}  # A provider's key is not for the public servers.
@@ -118,18 +126,18 @@ class RpcClient:
         return cls(urls, network, headers=headers, timeout=settings.rpc_timeout_secs, attempts=attempts)
 
     def network(self) -> Network:
-        """The one given, else the one that the servers are on."""
+        """Returns the network that was given, or else asks the servers which one they are on."""
         if self._network is None:
             self.call("getNetwork", None, _NetworkReply)
         assert self._network
         return self._network
 
     def protocol(self) -> int:
-        """That of the server's newest ledger."""
+        """Returns the protocol of the server's newest ledger."""
         return self.call("getNetwork", None, _NetworkReply).protocol_version
 
     def health(self) -> Health:
-        """That of a healthy server or, if there is none, of the stale one that is furthest ahead."""
+        """Returns the ledgers of a healthy server or, if there is none, of the stale one that is furthest ahead."""
         try:
             health = self.call("getHealth", None, Health)
         except _StaleError as error:
@@ -148,7 +156,11 @@ class RpcClient:
         ledger: int = 0,
         can_shrink: bool = False,
     ) -> T:
-        """`ledger` is where the request starts. With `can_shrink`, TooSlowError is left to the caller."""
+        """Calls a method, with retries and failover, and decodes its reply as `result`.
+
+        `ledger` is the ledger at which the request starts, which tells "too old" from "too new". With `can_shrink`,
+        TooSlowError is raised at once, so that the caller can ask for a smaller page.
+        """
 
         def backoff(error: BaseException) -> bool | float:
             if not isinstance(error, RpcError) or isinstance(error, RefusedError):
@@ -160,28 +172,29 @@ class RpcClient:
 
         retry = stamina.retry(on=backoff, attempts=self._attempts, timeout=None, wait_initial=0.05, wait_jitter=0.05)
         try:
-            return retry(self._ask_each_server)(method, params, result, ledger, can_shrink)
+            return retry(self._try_each_server)(method, params, result, ledger, can_shrink)
         except RpcError as error:
-            # The servers that might have had the ledger stayed down, so the word of one that answered stands.
+            # If one server said "too old" and the others stayed down, that answer is the best there is.
             raise error.too_old_elsewhere or error from None
 
-    def _ask_each_server(
+    def _try_each_server(
         self, method: str, params: Mapping[str, Any] | None, result: type[T], ledger: int, can_shrink: bool
     ) -> T:
+        """Sends the request to each server in turn, and returns the first answer or raises the most useful failure."""
         failures: list[RpcError] = []
         for server in [(self._preferred + step) % len(self._urls) for step in range(len(self._urls))]:
-            if (rest := self._resting_until[server] - time.monotonic()) > 0:
-                failures.append(RpcError(f"{self._name(server)} asked for a pause", rest))
+            if (pause := self._paused_until[server] - time.monotonic()) > 0:
+                failures.append(RpcError(f"{self._name(server)} asked for a pause", pause))
                 continue
             try:
                 self._counts["rpc_calls"] += 1
                 self._verify_network(server)
-                answer = self._ask(server, method, params, result, ledger)
+                answer = self._request(server, method, params, result, ledger)
             except RpcError as error:
                 self._counts["rpc_errors"] += 1
                 if can_shrink and isinstance(error, TooSlowError):
                     raise
-                self._resting_until[server] = time.monotonic() + (error.retry_after or 0)
+                self._paused_until[server] = time.monotonic() + (error.retry_after or 0)
                 failures.append(error)
             else:
                 if failures:
@@ -190,7 +203,7 @@ class RpcClient:
                 return answer
         if stale := [error for error in failures if isinstance(error, _StaleError)]:
             raise max(stale, key=lambda error: error.health.latest_ledger)
-        # The most hopeful failure decides what happens next.
+        # A failure that a retry may get past comes first, and then the one with the shortest wait.
         best = min(
             failures, key=lambda e: (isinstance(e, RefusedError), not isinstance(e, TooOldError), e.retry_after or 0)
         )
@@ -201,32 +214,34 @@ class RpcClient:
         return redact(text, self._secrets)
 
     def take_counts(self) -> Counter[str]:
-        """Calls and errors since the last time."""
+        """Returns the numbers of calls and errors since the last time, and resets them."""
         counts, self._counts = self._counts, Counter()
         return counts
 
     def move_on(self) -> None:
-        """Prefers the next server, when this one answers but has stopped advancing."""
+        """Prefers the next server from now on. It is for a server that answers but has stopped advancing."""
         self._preferred = (self._preferred + 1) % len(self._urls)
 
     def _name(self, server: int) -> str:
         return "the RPC server" if len(self._urls) == 1 else f"RPC server {server + 1}"
 
     def _verify_network(self, server: int) -> None:
+        """Checks, once for each server, that it is on the expected network."""
         if server not in self._verified:
-            found = Network(self._ask(server, "getNetwork", None, _NetworkReply, 0).passphrase)
+            found = Network(self._request(server, "getNetwork", None, _NetworkReply, 0).passphrase)
             self._network = self._network or found
             if found != self._network:
                 raise ChainError(f"{self._name(server)} is on {found}, not {self._network}")
             self._verified.add(server)
 
-    def _ask(self, server: int, method: str, params: Mapping[str, Any] | None, result: type[T], ledger: int) -> T:
+    def _request(self, server: int, method: str, params: Mapping[str, Any] | None, result: type[T], ledger: int) -> T:
+        """Sends one request to one server. Returns the decoded result, or raises the RpcError that fits the failure."""
         context = f"{method} on {self._name(server)}"
         request = {"jsonrpc": "2.0", "id": 1, "method": method, **({"params": params} if params else {})}
         response, body = self._post(server, request, context)
         is_ok = response.status_code == 200
         try:
-            # Not strict, because times come as numbers from some methods and as strings from others.
+            # Decoding is not strict, because times come as numbers from some methods and as strings from others.
             reply = msgspec.json.decode(body, type=_Reply[result], strict=False)  # type: ignore[valid-type]
         except msgspec.MsgspecError as error:
             if is_ok:
@@ -246,9 +261,9 @@ class RpcClient:
         raise _error_of(fault, response, message, ledger)
 
     def _bounds_of(self, server: int) -> Health:
-        """A stale node withholds its ledger range from `getHealth`, but gives it in any answer to `getEvents`."""
+        """Returns a stale server's ledger range, which it withholds from `getHealth` but gives in `getEvents`."""
         try:
-            bounds = self._ask(server, "getEvents", {"startLedger": 1, "pagination": {"limit": 1}}, Health, 1)
+            bounds = self._request(server, "getEvents", {"startLedger": 1, "pagination": {"limit": 1}}, Health, 1)
         except TooOldError as error:
             if error.bounds is None:
                 raise
@@ -256,6 +271,7 @@ class RpcClient:
         return msgspec.structs.replace(bounds, is_stale=True)
 
     def _post(self, server: int, request: Mapping[str, Any], context: str) -> tuple[httpx.Response, bytearray]:
+        """Posts a request, and returns the response with its body. `context` begins any error's message."""
         try:
             with self._http.stream("POST", self._urls[server], json=request) as response:
                 body = bytearray()
@@ -270,9 +286,12 @@ class RpcClient:
 
 
 def _error_of(fault: _Fault, response: httpx.Response, message: str, ledger: int) -> RpcError:
-    """Some providers wrap the server's error in HTTP 400 or 500. It then means what it would have meant in a 200."""
-    if held := _LEDGER_RANGE.search(fault.message):
-        oldest, latest = map(int, filter(None, held.groups()))
+    """Returns the exception for a JSON-RPC error, for a request that started at `ledger`.
+
+    Some providers wrap the server's error in HTTP 400 or 500. It then means what it would have meant in a 200.
+    """
+    if retained := _LEDGER_RANGE.search(fault.message):
+        oldest, latest = map(int, filter(None, retained.groups()))
         # The same error means too old and too new. A node behind the others will catch up.
         return TooOldError(message, Health(latest, oldest)) if ledger < oldest else RpcError(message)
     if fault.code == _OVER_TIME_BUDGET or "limit must not exceed" in fault.message:
@@ -285,6 +304,7 @@ def _error_of(fault: _Fault, response: httpx.Response, message: str, ledger: int
 
 
 def _http_error(response: httpx.Response, message: str) -> RpcError:
+    """Returns the exception for an HTTP status, by whether a smaller page or a retry may help."""
     status = response.status_code
     if status in (413, 504):
         kind: type[RpcError] = TooSlowError

@@ -1,4 +1,4 @@
-"""Contract instances and code, from `getLedgerEntries`."""
+"""Reads contracts' instances and code with RPC's `getLedgerEntries`."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -30,18 +30,19 @@ class _Reply(msgspec.Struct, rename="camel"):
 
 @dataclass(frozen=True)
 class EntryReading(Generic[T]):
-    """An entry has held `value` from the end of `modified` to the end of `latest`."""
+    """Says that an entry had `value` from the end of ledger `modified` to the end of ledger `latest`."""
 
     value: T
     modified: int
     latest: int
 
     def observation(self, executable: str) -> Observation:
+        """Returns the observation that a contract ran this executable for as long as the entry was unchanged."""
         return Observation(timeline.end_of(self.modified), timeline.end_of(max(self.latest, self.modified)), executable)
 
 
 def read_instances(client: RpcClient, contracts: Sequence[str]) -> tuple[dict[str, EntryReading[xdr.SCVal]], int]:
-    """Those that exist, archived or not, and the ledger that the server was at."""
+    """Returns the instances that exist, archived or not, by contract, and the ledger that the server was at."""
     found, latest = _read(client, {c: _data_key(Address(c).to_xdr_sc_address(), INSTANCE_KEY) for c in contracts})
     return {
         contract: EntryReading(data.contract_data.val, modified, latest)
@@ -56,7 +57,7 @@ def executable_in(instance: xdr.SCVal) -> str:
 
 
 def read_references(client: RpcClient, references: Sequence[str]) -> dict[str, EntryReading[str]]:
-    """The WASM hash that each one stands for."""
+    """Returns the WASM hash that each reference (CAP-85) points to, leaving out those that point nowhere."""
     keys = {}
     for name in references:
         target = xdr.ContractExecutableExternalRef.from_xdr_bytes(timeline.reference_xdr(name))
@@ -64,14 +65,14 @@ def read_references(client: RpcClient, references: Sequence[str]) -> dict[str, E
         keys[name] = _data_key(target.executable_owner, tag)
     found, latest = _read(client, keys)
     return {
-        name: EntryReading(held.sc_bytes.hex(), modified, latest)
+        name: EntryReading(target_hash.sc_bytes.hex(), modified, latest)
         for name, (data, modified) in found.items()
-        if data.contract_data and (held := data.contract_data.val.bytes) and len(held.sc_bytes) == 32
+        if data.contract_data and (target_hash := data.contract_data.val.bytes) and len(target_hash.sc_bytes) == 32
     }
 
 
 def read_wasms(client: RpcClient, hashes: Sequence[str]) -> dict[str, bytes]:
-    """Those that exist. A module that does not match its hash counts as missing."""
+    """Returns the WASM modules that exist, by hash. A module that does not match its hash counts as missing."""
     keys = {
         name: xdr.LedgerKey(
             xdr.LedgerEntryType.CONTRACT_CODE, contract_code=xdr.LedgerKeyContractCode(xdr.Hash(bytes.fromhex(name)))
@@ -93,7 +94,11 @@ def _data_key(owner: xdr.SCAddress, key: xdr.SCVal) -> xdr.LedgerKey:
 def _read(
     client: RpcClient, keys: Mapping[str, xdr.LedgerKey]
 ) -> tuple[dict[str, tuple[xdr.LedgerEntryData, int]], int]:
-    """Up to MAX_KEYS. The server leaves out what is missing, so entries are matched by key."""
+    """Fetches up to MAX_KEYS named entries.
+
+    Returns each one that exists with the ledger of its last change, and the server's latest ledger. The server leaves
+    out what is missing, so entries are matched by key.
+    """
     if not keys:
         return {}, 0
     names = {key.to_xdr_bytes(): name for name, key in keys.items()}

@@ -1,4 +1,4 @@
-"""Events alone from `getEvents`: a tiny fraction of the bytes for a few contracts, but no storage changes."""
+"""Reads events with RPC's `getEvents`. For a few contracts that is far fewer bytes, but it gives no storage changes."""
 
 import time
 from bisect import bisect_left
@@ -22,7 +22,7 @@ from lumen_etl.xdr.compose import compose, loose_event
 from lumen_etl.xdr.scan import ScannedLedger, UnknownTagError, check_values
 
 _FILTERS, _CONTRACTS_PER_FILTER = 5, 5
-_END_OF_LEDGER = "-4294967295"  # How a cursor ends when the server has given all of its ledger.
+_END_OF_LEDGER = "-4294967295"  # A cursor ends like this when the server has given all of its ledger.
 
 
 class _Event(msgspec.Struct, rename="camel"):
@@ -38,15 +38,17 @@ class _Event(msgspec.Struct, rename="camel"):
 
 class _Page(msgspec.Struct, rename="camel"):
     cursor: Annotated[str, msgspec.Meta(pattern="^[0-9]{19}-[0-9]{10}$")]
-    oldest_ledger: int  # Required, which refuses servers before version 23 and their different ids.
+    oldest_ledger: int  # Requiring this refuses servers before version 23, whose ids differ.
     oldest_ledger_close_time: int
     events: list[_Event] | None = None
 
 
-_Placed = list[tuple[int, _Event]]
+_PositionedEvents = list[tuple[int, _Event]]
 
 
 class RpcEvents:
+    """A source that builds ledgers from `getEvents` alone."""
+
     kind = "rpc-events"
     has_state = False
     is_live = True
@@ -58,6 +60,10 @@ class RpcEvents:
         """The oldest ledger of the server that answered last."""
 
     def read(self, scope: Scope) -> Generator[ScannedLedger]:
+        """Yields the scope's ledgers.
+
+        One request takes 25 contracts, so more are read as several streams and joined.
+        """
         filters = [{"contractIds": group} for group in _groups(sorted(scope.contracts), _CONTRACTS_PER_FILTER)]
         too_new = self._first_above_max_protocol(scope.span)
         span = Span(scope.span.first, too_new.sequence - 1) if too_new else scope.span
@@ -68,7 +74,10 @@ class RpcEvents:
             check_protocol(too_new, self._max_protocol)
 
     def _first_above_max_protocol(self, span: Span) -> Header | None:
-        """Events do not tell their protocol, so headers are searched once the network has passed the limit."""
+        """Returns the header of the span's first ledger above MAX_PROTOCOL, if there is one.
+
+        Events do not tell their protocol, so headers are searched once the network has passed the limit.
+        """
         limit = self._max_protocol
         if limit is None or self._client.protocol() <= limit:
             return None
@@ -76,9 +85,9 @@ class RpcEvents:
         allowed = bisect_left(sequences, True, key=lambda sequence: (header(sequence).protocol or 0) > limit)
         return header(sequences[allowed]) if allowed < span.size else None
 
-    def _stream(self, filters: Sequence[Any], span: Span) -> Iterator[_Placed]:
-        """A list for each ledger, given only once the server's cursor is past that ledger."""
-        pending: dict[int, _Placed] = defaultdict(list)
+    def _stream(self, filters: Sequence[Any], span: Span) -> Iterator[_PositionedEvents]:
+        """Yields each ledger's events with their positions, once the server's cursor is past that ledger."""
+        pending: dict[int, _PositionedEvents] = defaultdict(list)
         first, cursor = span.first, None
         while first <= span.last:
             page = self._fetch(filters, Span(first, span.last), cursor)
@@ -96,6 +105,10 @@ class RpcEvents:
             first, cursor = max(first, complete + 1), page.cursor if is_inside_ledger else None
 
     def _fetch(self, filters: Sequence[Any], span: Span, cursor: str | None) -> _Page:
+        """Returns one page, from the cursor or else from the start of the span.
+
+        It asks for less if the server is slow.
+        """
         while True:
             limit, started = self._page.value, time.monotonic()
             params: dict[str, Any] = {"filters": filters, "pagination": {"limit": limit}}
@@ -125,13 +138,17 @@ def _groups(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
 
 
 def _succeeded(position: int, event: _Event) -> bool | None:
-    """A failed transaction leaves no event in its operations, but it does pay fees."""
+    """Tells whether an event's transaction succeeded, or returns None if that is not known.
+
+    A failed transaction leaves no event in its operations, but it does pay fees.
+    """
     if event.in_successful_contract_call is None and is_in_operation(position):
         return True
     return event.in_successful_contract_call
 
 
-def _as_ledger(sequence: int, events: _Placed) -> ScannedLedger:
+def _as_ledger(sequence: int, events: _PositionedEvents) -> ScannedLedger:
+    """Checks one ledger's events, and gives them the form of a scanned ledger."""
     try:
         if events:
             check_values([part for _, event in events for part in (*(event.topic or ()), event.value)])

@@ -1,4 +1,4 @@
-"""Whole ledgers from `getLedgers`."""
+"""Reads whole ledgers with RPC's `getLedgers`."""
 
 import binascii
 import struct
@@ -20,7 +20,7 @@ from lumen_etl.xdr.scan import ScannedLedger, Scanner, UnknownTagError
 
 _MAX_PAGE_LEDGERS = 200
 _PAGE_BYTES = 16 << 20
-_REQUESTS = 3  # At once: enough to hide latency, few enough for a public server.
+_REQUESTS = 3  # This many at once hide the latency, and do not overload a public server.
 _HEADER_START = struct.Struct(">32si")  # In every protocol, a header entry begins with its hash and protocol.
 
 
@@ -37,6 +37,8 @@ class _Page(msgspec.Struct):
 
 
 class RpcLedgers:
+    """A source that reads whole ledgers from an RPC server."""
+
     kind = "rpc-ledgers"
     has_state = True
     is_live = True
@@ -46,14 +48,15 @@ class RpcLedgers:
         self._page = PageSize(5, _MAX_PAGE_LEDGERS)
 
     def header(self, sequence: int) -> Header:
-        """From the reply's own fields, so it works in any protocol."""
+        """Returns a ledger's header from the reply's own fields, without scanning, so it works in any protocol."""
         ledger = self._fetch(Span(sequence, sequence))[0]
-        own_hash, protocol = bytes.fromhex(ledger.hash), None
-        if len(ledger.header_xdr) >= _HEADER_START.size and ledger.header_xdr.startswith(own_hash):
+        ledger_hash, protocol = bytes.fromhex(ledger.hash), None
+        if len(ledger.header_xdr) >= _HEADER_START.size and ledger.header_xdr.startswith(ledger_hash):
             _, protocol = _HEADER_START.unpack_from(ledger.header_xdr)
-        return Header(sequence, ledger.ledger_close_time, own_hash, protocol=protocol)
+        return Header(sequence, ledger.ledger_close_time, ledger_hash, protocol=protocol)
 
     def read(self, scope: Scope) -> Generator[ScannedLedger]:
+        """Yields the scope's ledgers in order, while threads fetch and scan the pages ahead."""
         local = threading.local()
 
         def read_span(span: Span) -> Iterator[ScannedLedger]:
@@ -68,6 +71,7 @@ class RpcLedgers:
         return ordered_flat_map(read_span, self._spans(scope.span), threads=_REQUESTS, ahead=_REQUESTS + 1)
 
     def _spans(self, whole: Span) -> Iterator[Span]:
+        """Cuts a span into pages, each of the page size at the time when it is asked for."""
         first = whole.first
         while first <= whole.last:
             span = Span(first, min(first + self._page.value - 1, whole.last))
@@ -75,7 +79,7 @@ class RpcLedgers:
             first = span.last + 1
 
     def _fetch(self, span: Span) -> list[_Ledger]:
-        """One page from the start of the span."""
+        """Returns one page from the start of the span. It asks for fewer ledgers if the server is slow."""
         while True:
             limit, started = min(self._page.value, span.size), time.monotonic()
             params = {"startLedger": span.first, "pagination": {"limit": limit}}
@@ -98,6 +102,7 @@ class RpcLedgers:
 
 
 def _scan(scanner: Scanner, ledger: _Ledger) -> ScannedLedger:
+    """Scans one ledger of a reply, and checks that it is the one that the reply says."""
     try:
         scanned = scanner.scan_one(pybase64.b64decode(ledger.metadata_xdr, validate=True))
     except UnknownTagError as error:

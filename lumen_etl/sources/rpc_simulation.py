@@ -19,7 +19,7 @@ _CONTRACT_ERROR = re.compile(r"Error\(Contract, #(\d{1,10})\)")
 
 
 class SimulationError(LumenError):
-    """The server ran the call, and it failed."""
+    """The server ran the call, and it failed. A contract's own error has a `code`, and `raised_by` names it."""
 
     def __init__(self, message: str, code: int | None, raised_by: str | None) -> None:
         super().__init__(message)
@@ -47,6 +47,8 @@ class _Reply(msgspec.Struct, rename="camel"):
 
 @dataclass(frozen=True)
 class Simulation:
+    """A successful call: its result as ScVal XDR, and its events and storage changes in `effects`."""
+
     ledger: int
     result: bytes
     min_resource_fee: int
@@ -54,7 +56,7 @@ class Simulation:
 
 
 def invocation(network: Network, contract: str, function: str, args: Sequence[xdr.SCVal], source: str | None) -> str:
-    """An unsigned transaction with fee 0 and sequence 0."""
+    """Returns, in base64, an unsigned transaction that makes the call, with fee 0 and sequence 0."""
     try:
         builder = TransactionBuilder(Account(source or _NOBODY, -1), network.passphrase, base_fee=0)
     except ValueError:
@@ -64,6 +66,7 @@ def invocation(network: Network, contract: str, function: str, args: Sequence[xd
 
 
 def simulate(client: RpcClient, envelope: str) -> Simulation:
+    """Simulates a transaction, and raises SimulationError if its call fails."""
     reply = client.call("simulateTransaction", {"transaction": envelope}, _Reply)
     try:
         events = [xdr.DiagnosticEvent.from_xdr_bytes(event) for event in reply.events or ()]
@@ -74,7 +77,7 @@ def simulate(client: RpcClient, envelope: str) -> Simulation:
         # What follows is the host's event log and backtrace.
         summary = " ".join(re.split(r"Event log|Backtrace", client.redact(reply.error))[0].split())[:500]
         code = int(match[1]) if (match := _CONTRACT_ERROR.search(summary)) else None
-        raise SimulationError(summary, code, _raiser(events, code))
+        raise SimulationError(summary, code, _failing_contract(events, code))
     if not reply.results:
         raise RpcError("simulateTransaction gave no result")
     return Simulation(reply.latest_ledger, reply.results[0].xdr, reply.min_resource_fee, effects)
@@ -84,8 +87,8 @@ def _emitter(event: xdr.ContractEvent) -> str:
     return StrKey.encode_contract(event.contract_id.contract_id.hash) if event.contract_id else ""
 
 
-def _raiser(events: list[xdr.DiagnosticEvent], code: int | None) -> str | None:
-    """The innermost contract that failed with this code. Its callers only pass it on."""
+def _failing_contract(events: list[xdr.DiagnosticEvent], code: int | None) -> str | None:
+    """Returns the innermost contract that failed with this code. Its callers only pass the error on."""
     for event in (diagnostic.event for diagnostic in events):
         for topic in event.body.v0.topics[1:2] if event.body.v0 else ():
             if topic.error and topic.error.contract_code and topic.error.contract_code.uint32 == code:
@@ -94,6 +97,7 @@ def _raiser(events: list[xdr.DiagnosticEvent], code: int | None) -> str | None:
 
 
 def _events(events: list[xdr.DiagnosticEvent]) -> Iterator[Loose]:
+    """Yields the events that the call would emit, without diagnostics and those of calls that were rolled back."""
     kept = (d.event for d in events if d.in_successful_contract_call and d.event.type.name != "DIAGNOSTIC")
     for position, event in enumerate(kept, _FIRST_POSITION):
         assert event.body.v0
@@ -102,6 +106,7 @@ def _events(events: list[xdr.DiagnosticEvent]) -> Iterator[Loose]:
 
 
 def _changes(changes: list[_StateChange]) -> Iterator[Loose]:
+    """Yields the changes that the call would make to contracts' storage, without nonces."""
     for position, change in enumerate(changes, _FIRST_POSITION):
         key = xdr.LedgerKey.from_xdr_bytes(change.key).contract_data
         if key and key.key.type != xdr.SCValType.SCV_LEDGER_KEY_NONCE:

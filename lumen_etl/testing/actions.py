@@ -1,4 +1,4 @@
-"""What a simulated transaction does, a line for each event or storage write."""
+"""Builds what a simulated transaction does. Each *action*, an event or a storage write, takes one line."""
 
 import hashlib
 import re
@@ -16,17 +16,21 @@ INSTANCE_KEY = xdr.SCVal(xdr.SCValType.SCV_LEDGER_KEY_CONTRACT_INSTANCE)
 
 
 def account(name: str) -> str:
-    """An account address that always goes with this name."""
+    """Returns an account address that is always the same for this name."""
     return StrKey.encode_ed25519_public_key(hashlib.sha256(f"account {name}".encode()).digest())
 
 
 def contract(name: str) -> str:
+    """Returns a contract address that is always the same for this name."""
     return StrKey.encode_contract(hashlib.sha256(f"contract {name}".encode()).digest())
 
 
 def scval(value: Any) -> xdr.SCVal:
-    """An int is an i128. A str is an Address if it is one, else a Symbol if it can be, else a String.
-    For any other type, pass what `stellar_sdk.scval` makes."""
+    """Converts a Python value to an ScVal.
+
+    An int becomes an i128. A str becomes an Address if it is one, else a Symbol if it can be one, else a String. For
+    any other type of ScVal, pass what `stellar_sdk.scval` makes.
+    """
     match value:
         case xdr.SCVal():
             return value
@@ -51,6 +55,7 @@ def scval(value: Any) -> xdr.SCVal:
 
 
 def event(emitter: str | None, topics: Sequence[Any], value: Any = None, *, system: bool = False) -> xdr.ContractEvent:
+    """Returns an event that a contract emits. `scval` converts the topics and the value."""
     return xdr.ContractEvent(
         xdr.ExtensionPoint(0),
         xdr.ContractID(xdr.Hash(StrKey.decode_contract(emitter))) if emitter else None,
@@ -64,7 +69,7 @@ def _token_event(token: str, topics: list[str], amount: int, asset: str | None) 
 
 
 def transfer(token: str, sender: str, recipient: str, amount: int, *, asset: str | None = None) -> xdr.ContractEvent:
-    """`asset` adds the last topic of a Stellar Asset Contract: `native` or `CODE:ISSUER`."""
+    """Returns a token's transfer event. `asset` adds an asset contract's last topic: `native` or `CODE:ISSUER`."""
     return _token_event(token, ["transfer", sender, recipient], amount, asset)
 
 
@@ -77,6 +82,7 @@ def burn(token: str, holder: str, amount: int, *, asset: str | None = None) -> x
 
 
 def upgrade(upgraded: str, old_wasm_hash: bytes, new_wasm_hash: bytes) -> xdr.ContractEvent:
+    """Returns the system event that the host emits when a contract replaces its code."""
     return event(upgraded, ["executable_update", ["Wasm", old_wasm_hash], ["Wasm", new_wasm_hash]], [], system=True)
 
 
@@ -85,6 +91,7 @@ def _durability(temporary: bool) -> xdr.ContractDataDurability:
 
 
 def _entry(data: xdr.LedgerEntryData, kind: str) -> xdr.LedgerEntryChange:
+    """Wraps an entry's data in a change of this kind: `created`, `updated` or `restored`."""
     entry = xdr.LedgerEntry(xdr.Uint32(0), data, xdr.LedgerEntryExt(0))
     return xdr.LedgerEntryChange(xdr.LedgerEntryChangeType[f"LEDGER_ENTRY_{kind.upper()}"], **{kind: entry})  # type: ignore[arg-type]
 
@@ -92,6 +99,7 @@ def _entry(data: xdr.LedgerEntryData, kind: str) -> xdr.LedgerEntryChange:
 def write(
     owner: str, key: Any, value: Any, *, created: bool = False, restored: bool = False, temporary: bool = False
 ) -> xdr.LedgerEntryChange:
+    """Returns a write to a contract's storage. It is an update, unless it is `created` or `restored`."""
     address = Address(owner).to_xdr_sc_address()
     data = xdr.ContractDataEntry(xdr.ExtensionPoint(0), address, scval(key), _durability(temporary), scval(value))
     kind = "created" if created else "restored" if restored else "updated"
@@ -101,7 +109,10 @@ def write(
 def instance(
     owner: str, code: bytes | xdr.ContractExecutable | None, storage: Any = None, *, created: bool = False
 ) -> xdr.LedgerEntryChange:
-    """`code` is a WASM hash, or None for a Stellar Asset Contract. `storage` is a Map, or a list of pairs."""
+    """Returns a write of a contract's instance, which holds its code and its instance storage.
+
+    `code` is a WASM hash, or None for a Stellar Asset Contract. `storage` is a dict, or a list of pairs.
+    """
     if not isinstance(code, xdr.ContractExecutable):
         kind = xdr.ContractExecutableType(0 if code else 1)
         code = xdr.ContractExecutable(kind, wasm_hash=xdr.Hash(code) if code else None)
@@ -112,12 +123,13 @@ def instance(
 
 
 def upload(module: bytes) -> xdr.LedgerEntryChange:
+    """Returns the upload of a WASM module."""
     code = xdr.ContractCodeEntry(xdr.ContractCodeEntryExt(0), xdr.Hash(hashlib.sha256(module).digest()), module)
     return _entry(xdr.LedgerEntryData(xdr.LedgerEntryType.CONTRACT_CODE, contract_code=code), "created")
 
 
 def evict(owner: str, key: Any, *, temporary: bool = False) -> xdr.LedgerKey:
-    """For `Chain.close`, since it belongs to no transaction."""
+    """Returns the eviction of a storage entry. Give it to `Chain.close`, since it belongs to no transaction."""
     data = xdr.LedgerKeyContractData(Address(owner).to_xdr_sc_address(), scval(key), _durability(temporary))
     return xdr.LedgerKey(xdr.LedgerEntryType.CONTRACT_DATA, contract_data=data)
 
@@ -129,7 +141,7 @@ def remove(owner: str, key: Any, *, temporary: bool = False) -> xdr.LedgerEntryC
 
 @dataclass(frozen=True)
 class Transaction:
-    """Make one with `transaction`, or from the meta of a real one."""
+    """A transaction for `Chain.close`. Make one with `transaction`, or from the meta of a real one."""
 
     meta: xdr.TransactionMeta
     failed: bool = False
@@ -137,7 +149,7 @@ class Transaction:
 
 
 def transaction(*actions: Action, fee: xdr.ContractEvent | None = None, failed: bool = False) -> Transaction:
-    """One operation. A failed transaction keeps only its `fee` event."""
+    """Returns a transaction whose one operation does the actions. A failed one keeps only its `fee` event."""
     changes = xdr.LedgerEntryChanges([action for action in actions if isinstance(action, xdr.LedgerEntryChange)])
     events = [action for action in actions if isinstance(action, xdr.ContractEvent)]
     operations = [] if failed else [xdr.OperationMetaV2(xdr.ExtensionPoint(0), changes, events)]

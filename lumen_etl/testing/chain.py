@@ -31,7 +31,10 @@ class Ledgers(Protocol):
 
 
 class Chain:
-    """Transaction sets and results are left empty: indexing reads only headers and meta."""
+    """A simulated chain that grows by one ledger at each `close`.
+
+    Transaction sets and results are left empty, since indexing reads only headers and meta.
+    """
 
     def __init__(
         self,
@@ -78,6 +81,7 @@ class Chain:
         return self.latest
 
     def _consensus_value(self, sequence: int) -> xdr.StellarValue:
+        """Returns the header's consensus value, which holds the close time in the form of the chain's protocol."""
         milliseconds = 1000 * self._genesis_time + round(1000 * (sequence - 1) * self._interval)
         ext = xdr.StellarValueExt(xdr.StellarValueType.STELLAR_VALUE_BASIC)
         if self.protocol >= _FIRST_PROTOCOL_WITH_MILLISECONDS:
@@ -106,6 +110,7 @@ class Chain:
 
 
 def _applied(tx: Transaction, seed: bytes) -> xdr.TransactionResultMetaV1:
+    """Returns a transaction's result and meta. Unless the transaction has a hash, it is derived from `seed`."""
     code = xdr.TransactionResultCode.txFAILED if tx.failed else xdr.TransactionResultCode.txSUCCESS
     result = xdr.TransactionResult(
         xdr.Int64(100), xdr.TransactionResultResult(code, results=[]), xdr.TransactionResultExt(0)

@@ -1,4 +1,4 @@
-"""Simulated activity: payments, a token and a pool. A ledger's content follows from its sequence."""
+"""Simulates everyday activity: payments, a token and a pool. A ledger's content depends only on its sequence."""
 
 import random
 
@@ -35,6 +35,7 @@ def simulated_transactions(sequence: int) -> list[Transaction]:
 
 
 def _actions(rng: random.Random, user: str, other: str) -> list[Action]:
+    """Returns the actions of one random transaction: a mint, a burn, a swap or a payment."""
     amount = int(rng.lognormvariate(19, 1.5))
     match rng.randrange(8):
         case 0:

@@ -1,4 +1,4 @@
-"""Writes ledgers as a SEP-54 lake, and replays one."""
+"""Writes ledgers as a SEP-54 lake, and replays a lake as if it were a live network."""
 
 import json
 import struct
@@ -37,7 +37,7 @@ class LakeWriter:
     def _put(self, key: str, data: bytes) -> None:
         path = self._folder / key
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(".part")  # So that a reader never sees half an object.
+        draft = path.with_suffix(".part")  # The rename keeps a reader from seeing half an object.
         draft.write_bytes(data)
         draft.replace(path)
 
@@ -51,7 +51,10 @@ def write_lake(
     suffix: str = SUFFIXES[0],
     node_seed: int | None = 0,
 ) -> Path:
-    """`node_seed` decides the order of each operation's storage changes. None keeps the order they were given in."""
+    """Writes the ledgers as a lake in a folder, and returns the folder.
+
+    `node_seed` decides the order of each operation's storage changes. None keeps the order in which they were given.
+    """
     writer = LakeWriter(folder, ledgers.network, LakeLayout(ledgers_per_batch, batches_per_partition), suffix)
     for batch in Span(ledgers.first, ledgers.latest).split(ledgers_per_batch):
         metas = map(ledgers.meta, range(batch.first, batch.last + 1))
@@ -60,7 +63,7 @@ def write_lake(
 
 
 class LakeReplay:
-    """A lake's ledgers, closing again one by one. The first `closed` of them have closed already; unset, all."""
+    """Replays a lake's ledgers, one more at each `close`. It starts with `closed` of them, or by default with all."""
 
     def __init__(self, url: str | Path, *, closed: int | None = None) -> None:
         self._lake = Lake(str(url))

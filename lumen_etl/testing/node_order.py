@@ -1,4 +1,4 @@
-"""Lists an operation's storage changes in one node's order, as stellar-core's hash maps do."""
+"""Shuffles each operation's storage changes, since every stellar-core node lists them in an order of its own."""
 
 import hashlib
 from dataclasses import dataclass
@@ -23,9 +23,11 @@ _MARKS = {
 
 @dataclass
 class _Change:
+    """One change in a ledger's XDR: the offset at which it starts, and the bytes of its storage key."""
+
     start: int
     key: bytes = b""
-    """Empty for what is not contract storage, so those changes keep their order among themselves."""
+    """It is empty for what is not contract storage, so those changes keep their order among themselves."""
 
 
 @cache
@@ -34,7 +36,10 @@ def _program() -> Program:
 
 
 def in_node_order(meta: bytes, node_seed: int | None) -> bytes:
-    """The LedgerCloseMeta as that node gives it. Changes of one key keep their order, and None changes nothing."""
+    """Returns a LedgerCloseMeta as the node with this seed would give it. A seed of None changes nothing.
+
+    Changes of one key keep their order.
+    """
     if node_seed is None:
         return meta
     reordered = bytearray(meta)
@@ -58,7 +63,7 @@ def in_node_order(meta: bytes, node_seed: int | None) -> bytes:
 
 
 def _places(meta: bytes) -> list[tuple[int, int]]:
-    """Each mark with its offset. A ledger that cannot be read has none, so it is served as it is."""
+    """Returns each of the walker's marks with its offset. An unreadable ledger has none, so it is served unchanged."""
     program, base = _program(), address_of(np.frombuffer(meta, np.uint8))
     marks = scratch(len(meta) // 2 + 1)
     if walk_ledger(program.code, program.entry, base, base + len(meta), scratch(STACK_SLOTS), marks) < 0:

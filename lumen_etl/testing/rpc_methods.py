@@ -1,4 +1,4 @@
-"""Stellar RPC's methods over some ledgers, with the limits and error messages of RPC 23 to 30."""
+"""Implements Stellar RPC's methods for the dev network, with the limits and error messages of RPC 23 to 30."""
 
 import re
 import threading
@@ -32,6 +32,8 @@ _SUCCESS_FLAG = "inSuccessfulContractCall"
 
 
 class RpcFault(Exception):
+    """A JSON-RPC error to answer with."""
+
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
@@ -58,7 +60,7 @@ class _Query(msgspec.Struct, rename="camel"):
 
 
 class History:
-    """Ledgers with their headers and events at hand."""
+    """Some ledgers, with caches of their headers, their events and the state that they lead to."""
 
     def __init__(self, ledgers: Ledgers) -> None:
         self.ledgers = ledgers
@@ -78,6 +80,7 @@ class History:
         return Header(sequence, time, entry.hash.hash, header.previous_ledger_hash.hash, header.ledger_version.uint32)
 
     def _events(self, sequence: int) -> list[Json]:
+        """Returns one ledger's events in the JSON shape of `getEvents`."""
         scanned = self._scan(sequence)
         if not len(scanned.records):
             return []
@@ -103,7 +106,7 @@ class History:
 
 
 def header_entry(meta: bytes) -> bytes:
-    """The LedgerHeaderHistoryEntry of a LedgerCloseMeta."""
+    """Returns the XDR of the LedgerHeaderHistoryEntry inside a LedgerCloseMeta."""
     unpacker = Unpacker(meta[:4096])
     if unpacker.unpack_int():
         xdr.LedgerCloseMetaExt.unpack(unpacker)
@@ -114,7 +117,7 @@ def header_entry(meta: bytes) -> bytes:
 
 @dataclass(frozen=True)
 class Node:
-    """One server's view: the ledgers from `oldest` to `latest`."""
+    """One simulated server, which has the ledgers from `oldest` to `latest`."""
 
     history: History = field(repr=False)
     oldest: int
@@ -127,6 +130,7 @@ class Node:
     latency_secs: int
 
     def call(self, method: str, params: Any) -> Json:
+        """Answers one JSON-RPC call with its result, or raises RpcFault."""
         with_params: dict[str, Callable[[_Query], Json]] = {
             "getEvents": self._get_events,
             "getLedgers": self._get_ledgers,
@@ -149,12 +153,13 @@ class Node:
         except msgspec.ValidationError as error:
             raise RpcFault(INVALID_PARAMS, f"invalid parameters: {error}") from None
 
-    def _bounds(self, spell: Callable[[Any], Any]) -> Json:
+    def _bounds(self, time_type: Callable[[Any], Any]) -> Json:
+        """Returns the fields that give the node's range. `time_type` is str or int, since the real methods differ."""
         return {
             "latestLedger": self.latest,
             "oldestLedger": self.oldest,
-            "latestLedgerCloseTime": spell(self.history.header(self.latest).close_time),
-            "oldestLedgerCloseTime": spell(self.history.header(self.oldest).close_time),
+            "latestLedgerCloseTime": time_type(self.history.header(self.latest).close_time),
+            "oldestLedgerCloseTime": time_type(self.history.header(self.oldest).close_time),
         }
 
     def _get_health(self) -> Json:
@@ -192,22 +197,22 @@ class Node:
 
     def _get_ledgers(self, query: _Query) -> Json:
         start, (cursor, limit) = query.start_ledger, msgspec.structs.astuple(query.pagination)
-        held = f"must be between the oldest ledger: {self.oldest} and the latest ledger: {self.latest}"
-        held += " for this rpc instance"
+        in_range = f"must be between the oldest ledger: {self.oldest} and the latest ledger: {self.latest}"
+        in_range += " for this rpc instance"
         _require(
             not (start and cursor), INVALID_REQUEST, f"startLedger ({start}) and cursor ({cursor}) cannot both be set"
         )
         _require(limit <= _MAX_LEDGERS, INVALID_REQUEST, f"limit must not exceed {_MAX_LEDGERS}")
         if cursor:
             start = int(cursor) + 1 if cursor.isdecimal() else 0
-            _require(self.oldest <= start <= self.latest, INVALID_PARAMS, f"cursor ('{cursor}') {held}")
-        _require(self.oldest <= start <= self.latest, INVALID_REQUEST, f"start ledger ({start}) {held}")
+            _require(self.oldest <= start <= self.latest, INVALID_PARAMS, f"cursor ('{cursor}') {in_range}")
+        _require(self.oldest <= start <= self.latest, INVALID_REQUEST, f"start ledger ({start}) {in_range}")
         last = min(start + (limit or 50) - 1, self.latest)
         ledgers, _ = self._page(map(self._ledger, range(start, last + 1)), _MAX_LEDGERS)
         return {"ledgers": ledgers, "cursor": str(ledgers[-1]["sequence"]), **self._bounds(int)}
 
     def _page(self, items: Iterable[Json], limit: int) -> tuple[list[Json], bool]:
-        """The items that fit, and whether the page is full. The first one fits whatever its size."""
+        """Returns the items that fit in a reply, and whether the page is full. The first fits whatever its size."""
         page: list[Json] = []
         size = 0
         for item in items:
@@ -261,7 +266,7 @@ class Node:
 
 
 def _without_nulls(value: Any) -> Any:
-    """The real server reads a null as an absent field."""
+    """Removes the null fields from JSON, since the real server reads a null as an absent field."""
     if isinstance(value, dict):
         return {name: _without_nulls(item) for name, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
@@ -273,6 +278,7 @@ def _require(condition: object, code: int, message: str) -> None:
 
 
 def _check_filters(filters: list[_Filter]) -> None:
+    """Raises the real server's error for the first filter of `getEvents` that breaks one of its limits."""
     _require(len(filters) <= 5, INVALID_PARAMS, "maximum 5 filters per request")
     for number, one in enumerate(filters, 1):
         problems = [
@@ -306,6 +312,7 @@ def _matches(event: Json, one: _Filter) -> bool:
 
 
 def _fits(topics: list[str], pattern: list[str]) -> bool:
+    """Tells whether topics match a filter's pattern, in which `*` is any one topic and a last `**` any number."""
     if pattern[-1:] == ["**"]:
         pattern = pattern[:-1]
         topics = topics[: len(pattern)]

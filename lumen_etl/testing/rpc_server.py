@@ -1,4 +1,4 @@
-"""A simulated Stellar RPC server over HTTP, with faults on request."""
+"""Serves a simulated Stellar RPC over HTTP, and injects faults on request."""
 
 import random
 import threading
@@ -16,7 +16,7 @@ from lumen_etl.testing.rpc_methods import INVALID_REQUEST, History, Node, RpcFau
 from lumen_etl.testing.rpc_state import Function
 
 _MAX_BODY_BYTES = 512 << 10
-_MAX_RESPONSE_BYTES = 64 << 10  # Small, so that a short simulated chain meets pages that are cut.
+_MAX_RESPONSE_BYTES = 64 << 10  # It is small, so that a short simulated chain meets pages that are cut.
 _OVER_TIME_BUDGET = -32001, "request exceeded processing limit threshold"
 _HTTP_FAULTS = {
     "rate_limit": (429, b"Too Many Requests"),
@@ -29,7 +29,7 @@ FAULTS = (*_HTTP_FAULTS, *_RPC_FAULTS, "cut_body", "hang_up")
 
 
 class DevRpc:
-    """Use it in a `with` block. Its attributes can be changed while it runs."""
+    """A simulated Stellar RPC server. It runs inside a `with` block, and its attributes can be changed meanwhile."""
 
     def __init__(
         self,
@@ -80,10 +80,11 @@ class DevRpc:
         self.is_closed = True
 
     def replace_chain(self, ledgers: Ledgers) -> None:
-        """As a testnet reset does."""
+        """Serves other ledgers from now on, as a server does after a testnet reset."""
         self._history = History(ledgers)
 
     def fail_next(self, fault: str, *, times: int = 1, method: str | None = None) -> None:
+        """Makes the next requests, or the next ones for `method`, meet a fault from FAULTS."""
         if fault not in FAULTS:
             raise ValueError(f"there is no fault {fault!r}; the faults are {', '.join(FAULTS)}")
         with self._lock:
@@ -94,6 +95,7 @@ class DevRpc:
         return len(self._queued)
 
     def take_fault(self, method: str) -> str | None:
+        """Counts a call, and returns the fault that it must meet, if any: a queued one, or else a random one."""
         with self._lock:
             self.calls[method] += 1
             if self.is_closed:
@@ -105,6 +107,7 @@ class DevRpc:
             return self._random.choice(FAULTS) if self._random.random() < self.fault_rate else None
 
     def answer(self, method: str, params: Any) -> dict[str, Any]:
+        """Answers a call as the next node in turn, which can lag behind the others."""
         history = self._history
         ledgers = history.ledgers
         lags = self.node_lags
@@ -135,6 +138,8 @@ class _Request(msgspec.Struct):
 
 
 class _FaultOrder(msgspec.Struct):
+    """The body of `POST /faults`, with which another process calls `fail_next`."""
+
     fault: str
     times: int = 1
     method: str | None = None
@@ -174,6 +179,7 @@ class _Handler(BaseHTTPRequestHandler):
         return self._serve(rpc, request)
 
     def _serve(self, rpc: DevRpc, request: _Request) -> None:
+        """Answers one request, or fails it in the way that its fault says."""
         fault = rpc.take_fault(request.method)
         self.close_connection = fault in ("cut_body", "hang_up")
         if fault in _HTTP_FAULTS:

@@ -1,4 +1,4 @@
-"""The dev network's `getLedgerEntries` and `simulateTransaction`. It runs Python functions in the place of WASM."""
+"""Implements the dev network's `getLedgerEntries` and `simulateTransaction`, which runs Python in the place of WASM."""
 
 import hashlib
 import threading
@@ -33,11 +33,11 @@ class ContractError(Exception):
         self.code, self.raised_by = code, raised_by
 
 
-Function = Callable[..., Any]  # From ScVals to a `Returns`, or to anything that `scval` takes.
+Function = Callable[..., Any]  # It takes ScVals, and returns a `Returns` or anything that `scval` takes.
 
 
 class State:
-    """Every entry as of the newest ledger, worked out when first asked for."""
+    """Every storage entry and WASM module as of the newest ledger. It is brought up to date when it is read."""
 
     def __init__(self, ledgers: Ledgers) -> None:
         self._ledgers, self._next = ledgers, ledgers.first
@@ -46,6 +46,7 @@ class State:
         self._code: dict[bytes, tuple[bytes, int]] = {}
 
     def _catch_up(self) -> None:
+        """Applies the ledgers that have closed since the last call. An evicted persistent entry stays, as archived."""
         with self._lock:
             sequences = range(self._next, self._ledgers.latest + 1)
             for group in in_batches(map(Scanner().scan_one, map(self._ledgers.meta, sequences))) if sequences else ():
@@ -53,29 +54,30 @@ class State:
                 columns = "contract_id", "key", "durability", "value", "ledger", "change_type"
                 for contract, key, durability, value, ledger, kind in Batch.of(group).changes.select(columns).rows():
                     place = contract, key, durability == "temporary"
-                    held = self._data.pop(place, None)
+                    stored = self._data.pop(place, None)
                     if value:
                         self._data[place] = value, ledger, True
-                    elif held and kind == "evicted" and durability == "persistent":
-                        self._data[place] = held[0], held[1], False
+                    elif stored and kind == "evicted" and durability == "persistent":
+                        self._data[place] = stored[0], stored[1], False
             self._next = sequences.stop
 
     def find(self, key: xdr.LedgerKey) -> tuple[xdr.LedgerEntry, int, bool] | None:
-        """The entry, the ledger that last changed it, and whether it is live."""
+        """Returns the entry under a key, the ledger that last changed it, and whether it is live and not archived."""
         self._catch_up()
         change = None
         if key.contract_code and (code := self._code.get(key.contract_code.hash.hash)):
             change, ledger, is_live = actions.upload(code[0]), code[1], True
         elif data := key.contract_data:
             owner, temporary = Address.from_xdr_sc_address(data.contract).address, data.durability.name == "TEMPORARY"
-            if held := self._data.get((owner, data.key.to_xdr_bytes(), temporary)):
-                value, ledger, is_live = held
+            if stored := self._data.get((owner, data.key.to_xdr_bytes(), temporary)):
+                value, ledger, is_live = stored
                 change = actions.write(
                     owner, data.key, xdr.SCVal.from_xdr_bytes(value), created=True, temporary=temporary
                 )
         return (change.created, ledger, is_live) if change and change.created else None
 
     def entries(self, keys: Iterable[xdr.LedgerKey], latest: int) -> list[Json]:
+        """Returns the entries that exist, in the JSON shape of `getLedgerEntries`."""
         return [
             {
                 "key": key.to_xdr(),
@@ -88,6 +90,7 @@ class State:
         ]
 
     def simulate(self, envelope: str, functions: Mapping[tuple[str, str], Function], latest: int) -> Json:
+        """Runs the Python function that an envelope invokes, and returns the JSON of `simulateTransaction`."""
         try:
             parsed: Any = xdr.TransactionEnvelope.from_xdr(envelope)
             (operation,) = parsed.v1.tx.operations
@@ -118,6 +121,7 @@ class State:
         }
 
     def _change(self, change: xdr.LedgerEntryChange) -> Json:
+        """Returns a simulated write as one of the reply's `stateChanges`."""
         after, key = change.created or change.updated, change.removed
         if after and (data := after.data.contract_data):
             place = xdr.LedgerKeyContractData(data.contract, data.key, data.durability)

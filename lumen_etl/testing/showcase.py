@@ -1,4 +1,4 @@
-"""The demo's contracts: a token that is upgraded, a pool with a price, and an NFT collection."""
+"""Simulates the demo's contracts: a token that is upgraded, a pool with a price, and an NFT collection."""
 
 import random
 from collections import Counter
@@ -44,7 +44,7 @@ _BADGE_STORAGE = [(["Metadata"], {"name": "Simulated badges", "symbol": sdk.to_s
 
 
 class Showcase:
-    """Ask it for each ledger in turn, from the first. The same ledgers come out every time."""
+    """Keeps the contracts' state. Call `transactions` for each ledger in turn; the results are the same every time."""
 
     def __init__(self) -> None:
         self._balances: Counter[str] = Counter()
@@ -53,6 +53,7 @@ class Showcase:
 
     @property
     def functions(self) -> dict[tuple[str, str], Function]:
+        """The contracts' functions, for `DevRpc.functions`."""
         return {
             (COIN, "balance"): lambda holder: self._balances[sdk.from_address(holder).address],
             (COIN, "decimals"): lambda: sdk.to_uint32(6),
@@ -87,6 +88,7 @@ class Showcase:
         return [transaction(*actions) for actions in done]
 
     def _pay(self, sender: str, recipient: str, amount: int) -> list[Action]:
+        """Returns the actions of a payment, or of a mint to the sender if their balance is too small."""
         if self._balances[sender] < amount:
             self._balances[sender] += 5 * amount
             return [mint(COIN, sender, 5 * amount), write(COIN, ["Balance", sender], self._balances[sender])]
@@ -112,6 +114,7 @@ class Showcase:
         return self._owners[number]
 
     def _swap(self, trader: str, sold: int, share: float) -> list[Action]:
+        """Returns the actions of a swap that sells `share` of the pool's reserve of token number `sold`."""
         reserves, bought = self._reserves, 1 - sold
         paid = int(reserves[sold] * share)
         received = reserves[bought] * paid * 997 // (reserves[sold] * 1000 + paid * 997)

@@ -1,4 +1,4 @@
-"""Builds a WASM module that holds a spec and no code, from signatures written as the API's diffs write them."""
+"""Builds a WASM module that holds an interface and no code, from signatures in the notation of the API's diffs."""
 
 import hashlib
 import re
@@ -13,7 +13,7 @@ _FORMATS = {"single": 0, "vec": 1, "map": 2}
 
 
 def wasm(*entries: str | bytes | xdr.SCSpecEntry) -> bytes:
-    """Each entry is XDR, or a signature. An event's `topics (…)` is its prefix:
+    """Returns a module with these entries, each XDR or a signature. An event's `topics (…)` are its fixed topics.
 
     quote(pool: Address, size: i128) -> Option<i128>
     Listed(owner: Address @topic, price: i128 @data) [map] topics (listed)
@@ -42,6 +42,7 @@ def _items(text: str) -> Iterator[str]:
 
 
 def _type(text: str) -> xdr.SCSpecTypeDef:
+    """Parses a type such as `Vec<(u32, Address)>`. A name that is not built in is one of the contract's own types."""
     name, _, inside = (f"Tuple<{text[1:]}" if text.startswith("(") else text).partition("<")
     kind = _KINDS.get(name.lower())
     if kind is None:
@@ -56,12 +57,14 @@ def _type(text: str) -> xdr.SCSpecTypeDef:
 
 
 def _fields(text: str) -> Iterator[tuple[bytes, bytes, xdr.SCSpecTypeDef]]:
+    """Parses `name: Type, …`, and yields each field's doc (always empty), name and type."""
     for item in _items(text):
         name, _, declared = item.partition(":")
         yield b"", name.encode(), _type(declared.partition("@")[0].strip())
 
 
 def _entry(text: str) -> xdr.SCSpecEntry:
+    """Parses the signature of a function, an event or a type."""
     kinds = xdr.SCSpecEntryKind
     if match := re.fullmatch(r"(struct|union|enum|error enum) (\w+) {(.*)}", text):
         return _definition(match[1], match[2].encode(), match[3])
@@ -82,6 +85,7 @@ def _entry(text: str) -> xdr.SCSpecEntry:
 
 
 def _definition(keyword: str, name: bytes, body: str) -> xdr.SCSpecEntry:
+    """Parses the body of a `struct`, `union`, `enum` or `error enum`."""
     kinds = xdr.SCSpecEntryKind
     if keyword == "struct":
         fields = [xdr.SCSpecUDTStructFieldV0(*field) for field in _fields(body)]
@@ -100,6 +104,7 @@ def _definition(keyword: str, name: bytes, body: str) -> xdr.SCSpecEntry:
 
 
 def _case(text: str) -> xdr.SCSpecUDTUnionCaseV0:
+    """Parses a union's case, such as `Idle` or `Bid(Address, i128)`."""
     name, _, inside = text.partition("(")
     if not inside:
         void = xdr.SCSpecUDTUnionCaseVoidV0(b"", name.encode())

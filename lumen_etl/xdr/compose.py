@@ -1,4 +1,7 @@
-"""Gives loose events and storage changes, as RPC has them, the form of a scanned ledger."""
+"""Builds a scanned ledger from separate events and storage changes, such as those that RPC returns.
+
+The rest of the pipeline can then treat them like the records that the scanner finds in a whole ledger.
+"""
 
 import struct
 from collections.abc import Iterable, Sequence
@@ -12,7 +15,7 @@ from lumen_etl.xdr import records
 from lumen_etl.xdr.scan import ScannedLedger
 
 SUCCESS_FLAGS = (False, True, None)
-"""By an event's FLAG. A whole ledger always tells, so only a loose event can have the last."""
+"""Whether an event's transaction succeeded, indexed by its FLAG. None means that the source did not say."""
 
 _SIZE = struct.Struct(">i")
 _FIELDS = [records.IS_EVENT, records.POSITION, records.TYPE, records.FLAG]
@@ -20,6 +23,8 @@ _DERIVED = [records.HAS_CONTRACT, records.PARTS, records.PAYLOAD]
 
 
 class Loose(NamedTuple):
+    """One event or storage change that did not come from a scan. `fields` holds the record columns in `_FIELDS`."""
+
     fields: tuple[bool, int, int, int]
     contract: str
     parts: Sequence[bytes | None]
@@ -34,18 +39,23 @@ def loose_event(
     tx_hash: bytes = bytes(32),
     succeeded: bool | None = True,
 ) -> Loose:
-    """`parts` is the topics, then the value. `succeeded` is None if it is not known."""
+    """Describes one event. `parts` is the XDR of its topics and then its value.
+
+    `succeeded` tells whether its transaction succeeded, and is None if that is not known.
+    """
     return Loose(
         (True, position, records.EVENT_TYPES.index(kind), SUCCESS_FLAGS.index(succeeded)), contract, parts, tx_hash
     )
 
 
 def loose_change(position: int, contract: str, kind: str, durability: str, key: bytes, value: bytes | None) -> Loose:
+    """Describes one storage change. `key` and `value` are ScVal XDR, and a removal has no value."""
     fields = False, position, records.CHANGE_TYPES.index(kind), records.DURABILITIES.index(durability)
     return Loose(fields, contract, [key, value], bytes(32))
 
 
 def compose(header: Header, items: Iterable[Loose]) -> ScannedLedger:
+    """Returns a scanned ledger with this header that holds the items, in the order given."""
     payload, rows = bytearray(), []
     for item in items:
         rows.append((*item.fields, bool(item.contract), len(item.parts), len(payload)))

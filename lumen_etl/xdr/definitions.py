@@ -1,4 +1,7 @@
-"""Reads the XDR definitions that stellar-sdk ships in its docstrings, so a new protocol is a version bump."""
+"""Parses the XDR type definitions that stellar-sdk ships in its docstrings.
+
+The scanner takes every offset from these definitions, so a new protocol usually needs only a newer stellar-sdk.
+"""
 
 import re
 from collections import deque
@@ -16,21 +19,29 @@ _TOKEN = re.compile(r"-?\w+|\S")
 
 @dataclass(frozen=True)
 class Fixed:
+    """A value of a fixed size in bytes, such as an integer, an enum or a hash."""
+
     size: int
 
 
 @dataclass(frozen=True)
 class Opaque:
+    """A string or byte array of up to `limit` bytes, after its length."""
+
     limit: int
 
 
 @dataclass(frozen=True)
 class Named:
+    """A reference to another type by its name."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class Array:
+    """Up to `limit` items, after their count."""
+
     item: "Type"
     limit: int
 
@@ -48,6 +59,8 @@ class Struct:
 
 @dataclass(frozen=True)
 class Union:
+    """A tag, then the field that `arms` gives for that tag. An optional value is a union with tags 0 and 1."""
+
     arms: tuple[tuple[int, Field], ...]
 
 
@@ -57,7 +70,7 @@ _VOID = Field("", Fixed(0))
 
 @cache
 def definitions() -> dict[str, Type]:
-    """Every named XDR type. The files are read, not imported, which is ten times quicker."""
+    """Returns every XDR type by its name. The files are read and not imported, which is ten times quicker."""
     spec = find_spec("stellar_sdk")
     assert spec
     assert spec.origin
@@ -71,7 +84,7 @@ def definitions() -> dict[str, Type]:
 
 
 class _Parser:
-    """The XDR language of RFC 4506, section 6."""
+    """Parses one definition in the XDR language of RFC 4506, section 6. `values` has the named constants."""
 
     def __init__(self, source: str, values: dict[str, str]) -> None:
         self._tokens = deque(_TOKEN.findall(source))
@@ -85,6 +98,7 @@ class _Parser:
         return Field(self._next(), self._type(keyword))
 
     def _accept(self, token: str) -> bool:
+        """Consumes the next token and returns True if it is this one."""
         return self._tokens[0] == token and bool(self._next())
 
     def _skip_past(self, token: str) -> None:
@@ -92,6 +106,7 @@ class _Parser:
             pass
 
     def _number(self, closer: str) -> int:
+        """Reads a number or a named constant up to `closer`. An absent number means that there is no limit."""
         token = self._next()
         if token == closer:
             return UNBOUNDED
@@ -108,6 +123,7 @@ class _Parser:
         return field
 
     def _declarator(self, keyword: str) -> Field:
+        """Reads the rest of a declaration whose type begins with `keyword`: its name, and any `*`, `[n]` or `<n>`."""
         base, is_bytes = self._type(keyword), keyword in ("opaque", "string")
         if self._accept("*"):
             return Field(self._next(), Union(((0, _VOID), (1, Field("", base)))))
@@ -121,6 +137,7 @@ class _Parser:
         return Field(name, base)
 
     def _type(self, keyword: str) -> Type:
+        """Reads the type that begins with `keyword`, including the body of an enum, struct or union."""
         match keyword:
             case "enum":
                 self._skip_past("}")

@@ -1,4 +1,4 @@
-"""Steps into columns of ScVal vecs, maps and contract instances."""
+"""Extracts parts of ScVal vecs, maps and contract instances, for a whole column of XDR at once."""
 
 from functools import cache
 
@@ -14,32 +14,33 @@ from lumen_etl.xdr.walker import STACK_SLOTS, walk
 
 
 def vec_item(values: pl.Series, index: int) -> pl.Series:
-    """Negative indexes count from the end."""
+    """Returns the item at `index` of each Vec, or null. A negative index counts from the end."""
     return _child(values, tags.VEC, index, b"")
 
 
 def map_value(values: pl.Series, key_xdr: bytes) -> pl.Series:
+    """Returns the value under a key in each Map, or null."""
     return _child(values, tags.MAP, 0, key_xdr)
 
 
 def vec_items(values: pl.Series) -> pl.Series:
-    """A list for each Vec, and an empty one for any other value."""
+    """Returns the list of items of each Vec, and an empty list for any other value."""
     slices, program = Slices.of(values), value_program()
     room = slices.total_size // 4
     items, counts = Slices(scratch(room), scratch(room), slices.owner), scratch(len(slices))
     work = scratch(STACK_SLOTS), scratch(1)
-    _spread(slices.addresses, slices.sizes, program.code, program.entry, work, items.addresses, items.sizes, counts)
+    _split_vecs(slices.addresses, slices.sizes, program.code, program.entry, work, items.addresses, items.sizes, counts)
     return grouped(items.take(np.arange(counts.sum())).binary(), counts)
 
 
 def instance_executable(values: pl.Series) -> pl.Series:
-    """The ContractExecutable of each contract instance."""
+    """Returns the ContractExecutable of each contract instance, and null for any other value."""
     slices = Slices.of(values)
     return Slices(slices.addresses + 4, _executable_sizes(slices), slices.owner).binary()
 
 
 def instance_storage(values: pl.Series) -> pl.Series:
-    """The storage of each contract instance as a Map, which it is but for the tag."""
+    """Returns the storage of each contract instance as an ScVal Map, by putting the Map's tag before it."""
     slices = Slices.of(values)
     skipped = 4 + (sizes := _executable_sizes(slices))
     rest = Slices(slices.addresses + skipped, np.where(sizes < 0, NULL, slices.sizes - skipped), slices.owner)
@@ -59,6 +60,7 @@ def _executable_sizes(instances: Slices) -> Ints:
 
 @kernel
 def _measure_executables(addresses: Ints, sizes: Ints, program: Ints, entry: int, stack: Ints, marks: Ints) -> None:
+    """Replaces each row's size with that of its instance's executable, or with NULL if it is not an instance."""
     for row in range(len(sizes)):
         at, end = addresses[row] + 4, addresses[row] + sizes[row]
         is_instance = at <= end and get_i32(at - 4) == tags.CONTRACT_INSTANCE
@@ -66,7 +68,7 @@ def _measure_executables(addresses: Ints, sizes: Ints, program: Ints, entry: int
 
 
 @kernel
-def _spread(
+def _split_vecs(
     addresses: Ints,
     sizes: Ints,
     program: Ints,
@@ -76,6 +78,11 @@ def _spread(
     item_sizes: Ints,
     counts: Ints,
 ) -> None:
+    """Fills `item_addresses` and `item_sizes` with the items of every Vec, and `counts` with each row's count.
+
+    A Vec starts with 12 bytes: its tag, the flag of an optional value, and its count. `program` and `entry` are the
+    walker's program for an ScVal, and `work` is its scratch space.
+    """
     item = 0
     for row in range(len(sizes)):
         at, end, first = addresses[row] + 12, addresses[row] + sizes[row], item
@@ -90,16 +97,17 @@ def _spread(
 
 
 def _child(values: pl.Series, tag: int, index: int, key_xdr: bytes) -> pl.Series:
+    """Returns one child of each container with this tag: a Vec's item at `index`, or a Map's value under `key_xdr`."""
     slices, program, key = Slices.of(values), value_program(), np.frombuffer(key_xdr, np.uint8)
     stack, marks = scratch(STACK_SLOTS), scratch(1)
-    _narrow(
+    _select_children(
         slices.addresses, slices.sizes, tag, index, address_of(key), len(key), program.code, program.entry, stack, marks
     )
     return slices.binary()
 
 
 @kernel
-def _narrow(
+def _select_children(
     addresses: Ints,
     sizes: Ints,
     tag: int,
@@ -111,6 +119,11 @@ def _narrow(
     stack: Ints,
     marks: Ints,
 ) -> None:
+    """Narrows each row, in place, to one child of its Vec or Map, or to NULL if it has no such child.
+
+    A Vec's child is chosen by `index`, and a Map's by the `key_size` bytes at the address `key`. The last four
+    arguments are the walker's program for an ScVal and its scratch space.
+    """
     for row in range(len(sizes)):
         at, end = addresses[row], addresses[row] + sizes[row]
         sizes[row] = NULL

@@ -1,4 +1,8 @@
-"""Turns an XDR type into a program for the walker."""
+"""Compiles an XDR type into a program for the walker, which steps over a value of that type.
+
+A *place* is a dotted path to a field, such as `ContractEvent.type`. A *mark* is a number that the walker notes, with
+the current address, when it reaches a place.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -16,6 +20,8 @@ _SUBROUTINES = {"SCVal", "LedgerEntry", "LedgerEntryChanges", "TransactionEnvelo
 
 @dataclass(frozen=True)
 class Program:
+    """The walker's instructions, and the index of the first one."""
+
     code: Ints
     entry: int
 
@@ -23,9 +29,12 @@ class Program:
 def compile_type(
     name: str, marks: Mapping[str, int], silent: Collection[str] = (), known_tags: Mapping[str, Collection[int]] = {}
 ) -> Program:
-    """`marks` names the places to note: `Type.field` is the field's start, `Type.field[]` that of each item and
-    `Type.field$` its end. Nothing is noted inside the `silent` fields. A union named in `known_tags` accepts only
-    those tags, whatever others its definition has."""
+    """Compiles the XDR type of this name.
+
+    `marks` gives the mark for each place to note: `Type.field` is the field's start, `Type.field[]` the start of each
+    item, and `Type.field$` its end. Nothing is noted inside the `silent` fields. A union named in `known_tags` accepts
+    only those tags, whatever others its definition has.
+    """
     compiler = _Compiler(marks, silent, known_tags)
     entry = compiler.subroutine(name, marking=bool(marks))
     if unknown := {*marks, *silent, *known_tags} - compiler.places_seen:
@@ -35,11 +44,17 @@ def compile_type(
 
 @cache
 def value_program() -> Program:
+    """Returns the program that steps over one ScVal."""
     return compile_type("SCVal", {})
 
 
 class _Compiler:
-    """Compiles back to front, so each instruction names its successor and runs of fixed fields cost nothing."""
+    """Compiles a type from back to front, so that each instruction can name its successor.
+
+    Runs of fixed-size fields then fold into the next instruction's skip and cost nothing. In these methods,
+    `following` is the instruction to run afterwards, `marking` says whether marks are noted, and the result is the
+    first instruction of the compiled code.
+    """
 
     def __init__(
         self, marks: Mapping[str, int], silent: Collection[str], known_tags: Mapping[str, Collection[int]]
@@ -53,6 +68,7 @@ class _Compiler:
         self._inlining: list[str] = []
 
     def subroutine(self, name: str, marking: bool) -> int:
+        """Compiles a named type once, as code that can be called, and returns its first instruction."""
         if (name, marking) not in self._subroutines:
             entry = self._subroutines[name, marking] = self._emit(RETURN, 0)
             outer, self._inlining = self._inlining, [name]
@@ -62,6 +78,7 @@ class _Compiler:
         return self._subroutines[name, marking]
 
     def _emit(self, operation: int, following: int, a: int = 0, b: int = 0, skip: int = 0) -> int:
+        """Appends one instruction and returns its index."""
         self.code += [operation, skip, following, a, b]
         return len(self.code) - 5
 
@@ -69,12 +86,14 @@ class _Compiler:
         self.code[slot : slot + 5] = self.code[instruction : instruction + 5]
 
     def _mark(self, place: str, following: int, marking: bool) -> int:
+        """Emits a MARK if this place has one. Otherwise it returns `following` unchanged."""
         if not marking or place not in self._marks:
             return following
         self.places_seen.add(place)
         return self._emit(MARK, following, self._marks[place])
 
     def _field(self, field: Field, parent: str, following: int, marking: bool) -> int:
+        """Compiles one field of a struct or union, between the marks for its start and its end."""
         if not field.name:
             return self._compile(field.type, parent, following, marking)
         place = f"{parent}.{field.name}"
@@ -84,6 +103,7 @@ class _Compiler:
         return self._mark(place, following, marking)
 
     def _with_known_arms(self, node: Type, place: str) -> Union:
+        """Returns the union at this place with only the arms that `known_tags` lists."""
         while isinstance(node, Named):
             node = definitions()[node.name]
         if not isinstance(node, Union):
@@ -92,6 +112,7 @@ class _Compiler:
         return Union(tuple((tag, arm) for tag, arm in node.arms if tag in self._known_tags[place]))
 
     def _compile(self, node: Type, place: str, following: int, marking: bool) -> int:
+        """Compiles the type `node`, which occurs at `place`."""
         if place in self._known_tags and node != Fixed(0):  # A void arm has no name, so it shares its union's place.
             node = self._with_known_arms(node, place)
         match node:

@@ -1,5 +1,8 @@
 """Picks the events and storage changes out of a walked ledger, and numbers them.
 
+The walker leaves a list of *marks*, each a kind and an address. From those, this module makes a *record* for each
+event or change: a row of integers, and a payload of bytes.
+
 Events get the numbers that Stellar RPC gives them. Each node lists an operation's changes in an order of its own, so
 those are numbered by contract, durability and key.
 """
@@ -10,7 +13,7 @@ from lumen_etl.native.memory import get_i32, get_i64, get_u32, move, put32
 from lumen_etl.xdr.tags import LEDGER_KEY_NONCE
 from lumen_etl.xdr.walker import MARK_BITS, UNKNOWN_TAG, walk
 
-# Marks. The header's come first, and index the `header` array.
+# These are the kinds of mark. Those of the header come first, and are also indexes into the `header` array.
 HASH, PROTOCOL, PARENT, CLOSE_TIME, SEQUENCE, HEADER_END = range(6)
 TRANSACTION, RESULT, OPERATION, AFTER_OPERATIONS, CALL_EVENTS, STAGE, UPGRADES, EVICTIONS = range(6, 14)
 EMITTER, EVENT_TYPE, OWNER, DURABILITY, PART, END, CODE = range(14, 21)
@@ -55,8 +58,8 @@ MARKS = {
 SILENT = [
     *(f"LedgerCloseMetaV{version}.{field}" for version in (0, 1, 2) for field in ("txSet", "scpInfo")),
     "LedgerCloseMetaV1.unused",
-    "LedgerEntryChange.state",  # The value before a change, not a write.
-    "DiagnosticEvent.event",  # Repeats the real events, and includes rolled-back ones.
+    "LedgerEntryChange.state",  # This is the value before a change, and not a write.
+    "DiagnosticEvent.event",  # Diagnostics repeat the real events, and include rolled-back ones.
 ]
 
 # A record is WIDTH integers. Its payload is the transaction hash, the contract hash, then its parts, each after a
@@ -64,7 +67,8 @@ SILENT = [
 IS_EVENT, POSITION, TYPE, FLAG, WANTED, HAS_CONTRACT, TX_HASH, PARTS, PAYLOAD, GROUP = range(10)
 WIDTH = 10
 PARTS_OFFSET = 64
-# By TYPE, and by a change's FLAG. An event's FLAG is its transaction's success.
+# TYPE is an index into the first or second of these. A change's FLAG is an index into the third, and an event's FLAG
+# tells whether its transaction succeeded.
 EVENT_TYPES = ("system", "contract", "diagnostic")
 CHANGE_TYPES = ("created", "updated", "removed", "restored", "evicted")
 DURABILITIES = ("temporary", "persistent")
@@ -77,12 +81,19 @@ _LEDGER_LEVEL = LAST_TRANSACTION << OPERATION_BITS
 
 @kernel
 def walk_ledger(program: Ints, entry: int, at: int, end: int, stack: Ints, marks: Ints) -> int:
+    """Runs the walker from Python over the bytes from `at` to `end`.
+
+    Returns the address after the value, or a fault.
+    """
     return walk(program, entry, at, end, stack, marks)
 
 
 @helper
 def _is_wanted(contract: int, wanted: Ints) -> bool:
-    """`wanted` holds four words a contract, sorted by the first; empty wants all."""
+    """Tells whether the contract hash at this address is in `wanted`, by binary search.
+
+    `wanted` holds each hash as four 64-bit words, sorted by the first. If it is empty, every contract is wanted.
+    """
     low, high = 0, len(wanted) // 4
     while contract and low < high:
         middle = (low + high) // 2
@@ -113,7 +124,10 @@ def _compare_fields(marks: Ints, one: int, other: int) -> int:
 
 @helper
 def _precedes(marks: Ints, records: Ints, one: int, other: int) -> bool:
-    """Changes of one entry keep their order, since a restoration comes before the update that needed it."""
+    """Tells whether one storage change sorts before another, by contract, then durability, then key.
+
+    Changes of one entry keep their order, since a restoration comes before the update that needed it.
+    """
     owner, other_owner = records[one + PAYLOAD], records[other + PAYLOAD]
     difference = _compare_fields(marks, owner, other_owner)
     if difference == 0:
@@ -125,7 +139,7 @@ def _precedes(marks: Ints, records: Ints, one: int, other: int) -> bool:
 
 @helper
 def _swap(records: Ints, one: int, other: int) -> None:
-    """Two records change places, and each place keeps its position."""
+    """Exchanges two records, except for their POSITION, which stays with the row."""
     for column in range(WIDTH):
         if column != POSITION:
             records[one + column], records[other + column] = records[other + column], records[one + column]
@@ -133,6 +147,7 @@ def _swap(records: Ints, one: int, other: int) -> None:
 
 @helper
 def _sift_down(marks: Ints, records: Ints, start: int, parent: int, size: int) -> None:
+    """Moves one record down the max-heap of `size` records at `start` until it is in order. This is heapsort's step."""
     while 2 * parent + 1 < size:
         child = 2 * parent + 1
         if child + 1 < size and _precedes(marks, records, start + child * WIDTH, start + (child + 1) * WIDTH):
@@ -166,10 +181,12 @@ def _sort_changes(marks: Ints, records: Ints, count: int) -> None:
 
 @kernel
 def number_records(marks: Ints, wanted: Ints, header: Ints, records: Ints, wanted_groups: Ints, codes: Ints) -> int:
-    """Fills a record for every event and change, before any filter, and returns their count or a fault.
+    """Fills a record for every event and change, before any filter, and returns their count or a negative fault.
 
-    For now PAYLOAD is the record's first mark, and TX_HASH and HAS_CONTRACT are addresses. GROUP numbers the
-    ledger's operations from 1, and is 0 outside one. `codes` gets a count, then the address of each WASM module.
+    Until `copy_payloads` runs, PAYLOAD is the record's first mark, and TX_HASH and HAS_CONTRACT are addresses. GROUP
+    numbers the ledger's operations from 1, and is 0 outside one. `wanted_groups` flags the operations that involve a
+    wanted contract. `header` gets the address of each header field. `codes` gets a count, then the address of each
+    WASM module.
     """
     count = transaction = tx_hash = succeeded = operation = groups = first_group = group = 0
     slot = change_type = event_index = change_index = charges = refunds = late_refunds = 0
@@ -182,7 +199,7 @@ def number_records(marks: Ints, wanted: Ints, header: Ints, records: Ints, wante
             records[record + PARTS] += 1
         elif mark in (EMITTER, OWNER):
             is_event = mark == EMITTER
-            contract = at + 4 if get_i32(at) == _CONTRACT_ADDRESS else 0  # Also the flag of a present optional.
+            contract = at + 4 if get_i32(at) == _CONTRACT_ADDRESS else 0  # A present optional has the same tag.
             records[record + IS_EVENT] = is_event
             records[record + POSITION] = slot << INDEX_BITS | (event_index if is_event else change_index)
             records[record + TYPE] = change_type - CREATED
@@ -250,7 +267,10 @@ def number_records(marks: Ints, wanted: Ints, header: Ints, records: Ints, wante
 
 @kernel
 def copy_payloads(marks: Ints, records: Ints, count: int, wanted_groups: Ints, target: int) -> tuple[int, int]:
-    """Keeps the wanted records and the rest of their operations. Returns their count and payload size."""
+    """Keeps the wanted records and the other records of their operations, and copies their payloads to `target`.
+
+    The kept records move to the front of `records`. Returns their count and the size of their payloads.
+    """
     kept, at = 0, target
     for record in range(0, count * WIDTH, WIDTH):
         if not records[record + WANTED] and not wanted_groups[records[record + GROUP]]:

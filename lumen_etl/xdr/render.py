@@ -1,4 +1,7 @@
-"""ScVal to JSON, by the rules in docs/tables.md."""
+"""Renders columns of ScVal XDR as JSON or plain text, by the rules in docs/tables.md.
+
+The helpers write at the address `out`, read at the address `at`, and return the address after their output.
+"""
 
 import base64
 from functools import partial
@@ -25,7 +28,7 @@ from lumen_etl.xdr.text import (
 from lumen_etl.xdr.walker import STACK_SLOTS, walk
 
 MAX_DEPTH = 256
-_MAX_GROWTH = 8  # Bytes of JSON for a byte of XDR: an escape takes 6, an error in a list of pairs 7.
+_MAX_GROWTH = 8  # A byte of XDR becomes at most 6 bytes of JSON in an escape, and 7 in an error in a list of pairs.
 _SLACK = 256  # The writers use the bytes beyond their output as scratch.
 
 _ERROR_TYPES = ["WasmVm", "Context", "Storage", "Object", "Crypto", "Events", "Budget", "Value", "Auth"]
@@ -46,14 +49,14 @@ _PHRASES = np.array([list(phrase.encode().ljust(40, b"\0")) for phrase in _PHRAS
 _OPEN_ARRAY, _CLOSE_ARRAY, _OPEN_OBJECT, _CLOSE_OBJECT = b"[]{}"
 _PAIR_GROWTH = len('{"key":,"val":}') - len(":")
 
-# By tag, for the integer types.
+# These give an integer type's size in 32-bit words, and whether it is signed, by its tag.
 _WORDS = np.array([0, 0, 0, 1, 1, 2, 2, 2, 2, 4, 4, 8, 8])
 _SIGNED = 1 << tags.I32 | 1 << tags.I64 | 1 << tags.I128 | 1 << tags.I256
 
 
 def to_json(values: Slices) -> pl.Series:
-    """JSON text for each ScVal. One that is malformed or nested too deeply is given as its XDR."""
-    rendered = values.mapped(partial(_run, plain_tags=NULL)).text()
+    """Returns the JSON text of each ScVal. A value that is malformed or nested too deeply is given as its XDR."""
+    rendered = values.mapped(partial(_render, plain_tags=NULL)).text()
     if len(failed := (rendered.is_null() & pl.Series(values.sizes >= 0)).arg_true()):
         raw = values.take(failed.to_numpy().astype(np.int64)).binary()
         rendered.scatter(failed, [f'{{"_type":"unknown","xdr":"{base64.b64encode(xdr).decode()}"}}' for xdr in raw])
@@ -61,8 +64,11 @@ def to_json(values: Slices) -> pl.Series:
 
 
 def to_text(values: Slices, *accepted_tags: int) -> pl.Series:
-    """What is inside the JSON string of each scalar with one of these tags, unescaped; null for other values."""
-    return values.mapped(partial(_run, plain_tags=sum(1 << tag for tag in accepted_tags))).text()
+    """Returns each scalar with one of these tags as plain text, and null for any other value.
+
+    The text is what its JSON string would hold, without quotes or escapes.
+    """
+    return values.mapped(partial(_render, plain_tags=sum(1 << tag for tag in accepted_tags))).text()
 
 
 def json_of(values: pl.Series) -> pl.Series:
@@ -73,7 +79,8 @@ def text_of(values: pl.Series, *accepted_tags: int) -> pl.Series:
     return to_text(Slices.of(values), *accepted_tags)
 
 
-def _run(values: Slices, plain_tags: int) -> Slices:
+def _render(values: Slices, plain_tags: int) -> Slices:
+    """Renders each value. `plain_tags` is NULL for JSON, or else a bit mask of the tags to render as plain text."""
     out, target = Slices.allocate(len(values), _MAX_GROWTH * values.total_size + _SLACK)
     program = value_program()
     # A map's entry takes two slots for its place and under four in the table of keys, and is at least 8 bytes.
@@ -86,6 +93,7 @@ def _run(values: Slices, plain_tags: int) -> Slices:
 
 @helper
 def _put_phrase(out: int, phrase: int) -> int:
+    """Writes the constant text at this index of `_PHRASES`."""
     size = 0
     while _PHRASES[phrase, size]:
         put8(out + size, _PHRASES[phrase, size])
@@ -95,7 +103,10 @@ def _put_phrase(out: int, phrase: int) -> int:
 
 @helper
 def _put_scalar(out: int, at: int, as_json: bool, limbs: Ints) -> int:
-    """Any well-formed ScVal but a vec or map. Returns 0 for one that has no rendering."""
+    """Writes any well-formed ScVal but a vec or map, as JSON or as plain text. Returns 0 if it has no rendering.
+
+    `limbs` is scratch space for long integers.
+    """
     tag, body = get_i32(at), at + 4
     quoted = as_json and (tags.U64 <= tag <= tags.ADDRESS or tag == tags.EXECUTABLE_TAG)
     if quoted:
@@ -130,7 +141,11 @@ def _put_scalar(out: int, at: int, as_json: bool, limbs: Ints) -> int:
 
 @helper
 def _keys_are_distinct_strings(places: Ints, first: int, last: int) -> bool:
-    """`places[first:last]` is where each key and value of a map starts. Uses the slots beyond as a hash table."""
+    """Tells whether the rendered keys of a map can be the names of a JSON object.
+
+    `places[first:last]` holds the address at which each key and each value starts. The slots beyond serve as a hash
+    table.
+    """
     mask = 1
     while mask < last - first:
         mask *= 2
@@ -158,7 +173,10 @@ def _keys_are_distinct_strings(places: Ints, first: int, last: int) -> bool:
 
 @helper
 def _close_map(out: int, places: Ints, first: int, last: int) -> int:
-    """Ends a map written as an object, or respells it in place as a list of pairs if its keys cannot be names."""
+    """Ends a map that was written as a JSON object. If its keys cannot be names, it becomes a list of pairs, in place.
+
+    `places[first:last]` holds the address at which each key and each value starts.
+    """
     if _keys_are_distinct_strings(places, first, last):
         return put8(out, _CLOSE_OBJECT)
     value_end = out
@@ -176,8 +194,12 @@ def _close_map(out: int, places: Ints, first: int, last: int) -> int:
 
 @helper
 def _put_json(out: int, at: int, end: int, program: Ints, entry: int, work: tuple[Ints, Ints, Ints, Ints]) -> int:
-    """A well-formed ScVal. `open_` holds, for each unfinished container, its item count, the items written and,
-    for a map, its first slot in `places`."""
+    """Writes one well-formed ScVal as JSON, without recursion. Returns 0 if it cannot be rendered.
+
+    For each unfinished container, `open_` holds three slots: its item count, the number of items written and, for a
+    map, its first slot in `places` (-1 for a vec). `places` holds where each key and value of an unfinished map
+    starts.
+    """
     stack, limbs, open_, places = work
     top = used = 0
     while True:
@@ -225,6 +247,10 @@ def _render_rows(
     out_addresses: Ints,
     out_sizes: Ints,
 ) -> None:
+    """Renders each row from `out` on, and fills `out_addresses` and `out_sizes`. A row that fails is NULL.
+
+    `plain_tags` is NULL for JSON, or else a bit mask of the tags to render as plain text.
+    """
     for row in range(len(sizes)):
         at, end, written = addresses[row], addresses[row] + sizes[row], 0
         accepted = sizes[row] >= 4 and get_u32(at) < 63 and plain_tags >> get_u32(at) & 1

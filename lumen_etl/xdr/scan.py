@@ -31,24 +31,31 @@ _FAULTS = {
 
 
 class UnknownTagError(XdrError):
-    """What a protocol upgrade looks like, and some corruption."""
+    """The XDR has a union tag that the scanner does not know, because of a protocol upgrade or corruption."""
 
 
 def _error(fault: int, place: str = "") -> XdrError:
+    """Returns the exception for one of the walker's faults. `place` is appended to its message."""
     return (UnknownTagError if fault == walker.UNKNOWN_TAG else XdrError)(_FAULTS[fault] + place)
 
 
 @dataclass(frozen=True, slots=True)
 class ScannedLedger:
+    """What the scanner keeps of one ledger. `records` has a row for each event and storage change.
+
+    The module `records` describes those rows, and the layout of their bytes in `payload`.
+    """
+
     header: Header
     records: Ints
     payload: Buffer
     wasms: tuple[bytes, ...] = ()
-    """The modules that it uploaded or restored."""
+    """The WASM modules that the ledger uploaded or restored."""
 
 
 @cache
 def ledger_program() -> Program:
+    """Returns the walker's program for one LedgerCloseMeta."""
     return compile_type("LedgerCloseMeta", records.MARKS, records.SILENT, KNOWN_TAGS)
 
 
@@ -79,7 +86,10 @@ def split_ledgers(metas: bytes) -> list[bytes]:
 
 
 class Scanner:
-    """Keeps what `contracts` did (all of it if empty), with the rest of those operations. One for each thread."""
+    """Scans ledgers for the records of some contracts, or of all if `contracts` is empty.
+
+    It also keeps what other contracts did in the same operations. It reuses its buffers, so each thread needs its own.
+    """
 
     def __init__(self, contracts: Collection[str] = ()) -> None:
         words = (np.frombuffer(key_bytes(contract), ">i8").tolist() for contract in contracts)
@@ -89,7 +99,8 @@ class Scanner:
         self._allocate(_USUAL_BYTES)
 
     def _allocate(self, size: int) -> None:
-        # Worst cases: two marks a word, and a record for a 24-byte event. Pages never touched cost nothing.
+        """Makes the buffers for ledgers of up to `size` bytes."""
+        # The sizes allow for two marks a word, and a record for each 24-byte event. Untouched pages cost nothing.
         self._input: Buffer = np.empty(size, np.uint8)
         self._payload: Buffer = np.empty(4 * size, np.uint8)
         self._marks = scratch(size // 2)
@@ -98,7 +109,11 @@ class Scanner:
         self._records = scratch(size // 20 * records.WIDTH)
 
     def scan(self, read_into: Callable[[memoryview], int], count: int) -> Iterator[ScannedLedger]:
-        """The `count` ledgers that make up a stream. Only one needs to fit in memory."""
+        """Yields the `count` consecutive ledgers of a stream, which `read_into` reads like a file's `readinto`.
+
+        Only one ledger needs to fit in memory. When the walk runs out of input, more is read and the ledger is walked
+        again.
+        """
         program = ledger_program()
         start = filled = 0
         while count:
@@ -131,6 +146,7 @@ class Scanner:
         return ledger
 
     def _collect(self) -> ScannedLedger:
+        """Turns the marks of the ledger that was just walked into a ScannedLedger that owns its memory."""
         count = records.number_records(
             self._marks, self._wanted, self._header, self._records, self._groups, self._codes
         )
@@ -145,10 +161,12 @@ class Scanner:
         )
 
     def _read_opaque(self, address: int) -> bytes:
+        """Returns the length-prefixed bytes at an address inside the input buffer."""
         data = self._input.data[address - address_of(self._input) :]
         return bytes(data[4 : 4 + int.from_bytes(data[:4])])
 
     def _read_header(self) -> Header:
+        """Returns the header of the ledger that was just walked, after checking it against its hash."""
         offsets, data = (self._header - address_of(self._input)).tolist(), self._input.data
 
         def field(mark: int, size: int) -> bytes:

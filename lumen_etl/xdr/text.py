@@ -1,4 +1,7 @@
-"""Writers of text for kernels: digits, hex, strkeys and JSON strings. Each returns the address after its output."""
+"""Writes text inside kernels: digits, hex, strkeys (Stellar's base32 addresses) and JSON strings.
+
+Each `put_` function writes at the address `out`, reads at the address `at`, and returns the address after its output.
+"""
 
 import binascii
 
@@ -23,7 +26,7 @@ _UNICODE_ESCAPE = int.from_bytes(b"u0")
 
 @helper
 def put_digits(out: int, value: int, width: int) -> int:
-    """A non-negative value, zero-padded to exactly `width` digits."""
+    """Writes a non-negative value in decimal, padded with zeros to exactly `width` digits."""
     for at in range(out + width - 1, out - 1, -1):
         put8(at, ZERO + value % 10)
         value //= 10
@@ -32,7 +35,7 @@ def put_digits(out: int, value: int, width: int) -> int:
 
 @helper
 def put_integer(out: int, at: int, words: int, signed: bool, limbs: Ints) -> int:
-    """The big-endian integer of up to eight 32-bit words at `at`, in decimal. `limbs` is 8 slots of scratch."""
+    """Writes in decimal the big-endian integer of up to eight 32-bit words at `at`. `limbs` is 8 scratch slots."""
     negative = signed and get_i32(at) < 0
     carry = 1
     for word in range(words - 1, -1, -1):
@@ -42,7 +45,7 @@ def put_integer(out: int, at: int, words: int, signed: bool, limbs: Ints) -> int
             limbs[word], carry = carry & 0xFFFFFFFF, carry >> 32
     if negative:
         out = put8(out, MINUS)
-    # Nine digits at a time from the right, in room for the longest number, then moved into place.
+    # Digits are written nine at a time from the right, in room for the longest number, and then moved into place.
     end = start = out + 81
     top = 0
     while top < words:
@@ -68,12 +71,16 @@ def put_hex(out: int, at: int, size: int) -> int:
 
 @helper
 def put_bytes(out: int, at: int, size: int) -> int:
+    """Writes `size` bytes as `0x` and hex digits."""
     return put_hex(put16(out, _HEX_PREFIX), at, size)
 
 
 @helper
 def put_strkey(out: int, version: int, at: int, size: int) -> int:
-    """`at` may lie in the scratch beyond `out + 80`."""
+    """Writes the base32 of a version byte, the `size` bytes at `at`, and their checksum.
+
+    The bytes from `out + 80` on are used as scratch space, and `at` may point into them.
+    """
     raw = out + 80
     end = move(raw + 1, at, size)
     put8(raw, version)
@@ -92,7 +99,7 @@ def put_strkey(out: int, version: int, at: int, size: int) -> int:
 
 @helper
 def put_address(out: int, at: int) -> int:
-    """The ScAddress at `at`. Returns 0 for a kind without a known strkey."""
+    """Writes the ScAddress at `at` as a strkey. Returns 0 for a kind of address without a known strkey."""
     kind, key, size = get_i32(at), at + 4, 32
     if kind == _ACCOUNT:
         key += 4
@@ -108,7 +115,7 @@ def put_address(out: int, at: int) -> int:
 
 @helper
 def is_text(at: int, size: int) -> bool:
-    """Valid UTF-8 without a NUL, which is what PostgreSQL can store."""
+    """Tells whether the bytes are valid UTF-8 without a NUL, which is what PostgreSQL can store as text."""
     end = at + size
     while at < end:
         lead = get_u8(at)
@@ -133,7 +140,7 @@ def is_text(at: int, size: int) -> bool:
 
 @helper
 def put_escaped(out: int, at: int, size: int) -> int:
-    """The inside of a JSON string, spelled as `json.dumps(ensure_ascii=False)` spells it."""
+    """Writes the inside of a JSON string, with the escapes that `json.dumps(ensure_ascii=False)` uses."""
     for source in range(at, at + size):
         byte = get_u8(source)
         if byte in (QUOTE, BACKSLASH):

@@ -1,4 +1,4 @@
-"""Steps over one XDR value by running a program made from its definition. Checks every length, tag and depth."""
+"""Steps over one XDR value by running a program made from its definition, and checks every length, tag and depth."""
 
 import numpy as np
 
@@ -6,29 +6,34 @@ from lumen_etl.native.jit import Ints, helper
 from lumen_etl.native.memory import get_i32, get_u32
 
 # An instruction is [operation, bytes to skip first, next instruction, a, b].
-SWITCH = 0  # Tag a goes on to `next`. At b is the count of tags, then the target of each later one, or 0.
-OPAQUE = 1  # Up to a bytes, padded.
-ARRAY = 2  # Up to a items, read by the code at b.
-MARK = 3  # Notes mark a and the address.
-REPEAT = 4  # Ends an item: back to b while more remain.
+# SWITCH reads a union's tag. The lowest tag is a, and it leads to `next`. At b is a table with the number of tags,
+# then the target of each higher tag, or 0 for a tag that the union lacks.
+SWITCH = 0
+OPAQUE = 1  # Skips a padded string of up to a bytes.
+ARRAY = 2  # Reads up to a items, each with the code at b.
+MARK = 3  # Notes the mark a with the current address.
+REPEAT = 4  # Ends an array's item, and goes back to b while more remain.
 CALL = 5  # Runs the code at b.
 RETURN = 6
 
 CUT_SHORT, UNKNOWN_TAG, TOO_LONG, TOO_DEEP = -1, -2, -3, -4
 MARK_BITS = 8
-STACK_SLOTS = 8192  # Two a level of ScVal, so four times the nesting that stellar-core admits.
+STACK_SLOTS = 8192  # A level of ScVal takes two, so this is four times the nesting that stellar-core admits.
 
 
 @helper
 def _at(array: Ints, index: int) -> int:
-    """An unsigned index spares the test for a negative one, on the walk's critical path."""
+    """Returns `array[index]`. An unsigned index spares Numba's test for a negative one, on the walk's critical path."""
     return array[np.uint64(index)]  # type: ignore[no-any-return]
 
 
 @helper
 def walk(program: Ints, pc: int, at: int, end: int, stack: Ints, marks: Ints) -> int:
-    """Returns the address after the value, or a fault. `marks[0]` counts the marks, and `stack[0]` gets the
-    address of a fault. A mark is `address << MARK_BITS | mark`."""
+    """Runs `program` from instruction `pc` over the bytes from the address `at` to `end`.
+
+    Returns the address after the value, or a negative fault, whose address goes in `stack[0]`. The marks go in `marks`
+    from index 1, each as `address << MARK_BITS | mark`, and `marks[0]` gets their count.
+    """
     depth = count = fault = 0
     while fault == 0:
         operation = _at(program, pc)

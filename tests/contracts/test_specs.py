@@ -13,8 +13,8 @@ from lumen_etl.chain.ranges import Ranges
 from lumen_etl.contracts.arguments import encode_arguments
 from lumen_etl.contracts.diff import diff
 from lumen_etl.contracts.enrichment import DecodedEvent, enrich, enrich_asset_event
-from lumen_etl.contracts.naming import named
-from lumen_etl.contracts.timeline import Observation, executables_at, joined, stretches
+from lumen_etl.contracts.naming import name_parts
+from lumen_etl.contracts.timeline import Observation, code_periods, executables_at, merge_observations
 from lumen_etl.contracts.wasm import read_code
 from lumen_etl.errors import ArgumentError
 from lumen_etl.testing import account, contract, scval, wasm
@@ -227,7 +227,7 @@ def test_arguments_and_that_a_result_is_one(declared, spellings, expected):
     for spelling in spellings:
         spec, value = encoded(declared, spelling)
         assert value == scval(expected)
-    returned = named(spec, spec.functions[0].inputs[0].type, oracle.decoded(value))
+    returned = name_parts(spec, spec.functions[0].inputs[0].type, oracle.decoded(value))
     assert encoded(declared, returned)[1] == value
 
 
@@ -285,7 +285,7 @@ def test_a_timeline_is_right_or_silent_and_whole_when_everything_is_watched(ledg
         observations += seen.get(kind, [Observation(moment + 1, moment + 1, code)] * (kind == "write")) * is_watched
         code = new if kind == "upgrade" else code
     watched = Ranges((ledger, ledger) for ledger, (*_, is_watched) in enumerate(ledgers, 2) if is_watched)
-    timeline = stretches(observations, watched)
+    timeline = code_periods(observations, watched)
     for ledger, code in truth.items():
         island = watched.span_of(ledger)
         is_known = island and any(
@@ -293,7 +293,7 @@ def test_a_timeline_is_right_or_silent_and_whole_when_everything_is_watched(ledg
         )
         assert executables_at(timeline, ledger, 1 << 43) == [code] * bool(is_known)
     rng.shuffle(observations)
-    assert stretches(joined(observations, watched), watched) == timeline
+    assert code_periods(merge_observations(observations, watched), watched) == timeline
 
 
 def test_a_muxed_contract_is_a_muxed_address_and_no_plain_one():

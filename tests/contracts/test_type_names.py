@@ -4,7 +4,7 @@ import pytest
 from stellar_sdk import scval as sdk
 
 from lumen_etl.contracts.arguments import encode_arguments
-from lumen_etl.contracts.naming import named
+from lumen_etl.contracts.naming import name_parts
 from lumen_etl.contracts.typescript import client_source
 from lumen_etl.contracts.wasm import read_code
 from lumen_etl.errors import ArgumentError
@@ -38,7 +38,7 @@ def test_a_value_takes_the_definition_that_it_fits(entries):
 
     interface = read_code(wasm("f() -> (Quote, Quote, Signer)", *entries)).interface
     result = [{"amount": "5", "tier": 1}, {"amount_out": "5", "tier": 1}, ["Policy"]]
-    assert named(interface, interface.function("f").result, result) == [
+    assert name_parts(interface, interface.function("f").result, result) == [
         {"amount": "5", "tier": "High"},
         {"amount_out": "5", "tier": 1},
         "Policy",

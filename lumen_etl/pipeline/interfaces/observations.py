@@ -53,7 +53,9 @@ def observations_in(batch: Batch) -> dict[str, list[Observation]]:
         if before is not None:
             found[subject].append(Observation(moment, moment, before))
         found[subject].append(Observation(moment + 1, moment + 1, after, index))
-    return {subject: timeline.joined(own, Ranges([batch.span])) for subject, own in found.items() if subject}
+    return {
+        subject: timeline.merge_observations(own, Ranges([batch.span])) for subject, own in found.items() if subject
+    }
 
 
 def _wasm(wasm_hash: bytes | None) -> str:

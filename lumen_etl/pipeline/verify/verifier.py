@@ -12,7 +12,7 @@ from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job
 from lumen_etl.pipeline.reconciliation import Reconciler
 from lumen_etl.pipeline.verify import derived_data
-from lumen_etl.sources.base import checked
+from lumen_etl.sources.base import check_ledgers
 from lumen_etl.store.audit import row_audit
 from lumen_etl.store.coverage import headers, rewinds
 from lumen_etl.store.coverage.records import coverage_of, read_coverage
@@ -149,7 +149,7 @@ class Verifier:
             part = Scope(span, scope.contracts)
             reconciler = Reconciler.of(pipeline.database, pipeline.connection, part, has_state=True)
             with closing(source.read(part)) as ledgers:
-                known = checked(ledgers, pipeline.settings.max_protocol)
+                known = check_ledgers(ledgers, pipeline.settings.max_protocol)
                 yield from self._encoder(specs).from_source(known, reconciler.for_comparing)
             first = span.last + 1
 

@@ -64,7 +64,9 @@ def record(connection: Connection, observations: Observations) -> None:
     if subjects:
         held = _read(connection, subjects)
         connection.execute("delete from lumen.sightings where subject = any(%s)", [list(subjects)])
-        _insert(connection, {subject: timeline.joined(*known) for subject, known in held.items()}, is_new=False)
+        _insert(
+            connection, {subject: timeline.merge_observations(*known) for subject, known in held.items()}, is_new=False
+        )
         _number(connection, _resolve(connection, {s: known for s, known in held.items() if not is_reference(s)}))
 
 
@@ -97,9 +99,11 @@ def _read(connection: Connection, subjects: Collection[str]) -> dict[str, tuple[
 def _resolve(
     connection: Connection, held: Mapping[str, tuple[list[Observation], Ranges]]
 ) -> dict[str, list[CodePeriod]]:
-    own = {contract: timeline.stretches(*known) for contract, known in held.items()}
+    own = {contract: timeline.code_periods(*known) for contract, known in held.items()}
     if references := {s.executable for stretches in own.values() for s in stretches if is_reference(s.executable)}:
-        referred = {s: timeline.stretches(*known, backward=False) for s, known in _read(connection, references).items()}
+        referred = {
+            s: timeline.code_periods(*known, backward=False) for s, known in _read(connection, references).items()
+        }
         for contract, stretches in own.items():
             own[contract] = [
                 resolved
