@@ -1,4 +1,8 @@
-"""The client's entry point."""
+"""The `Client` class, through which programs read the REST routes and the feed.
+
+The *feed* is every row of some tables in chain order. A *cursor* is a place in it. A *rewind* tells a reader that rows
+which it has already received were rewritten.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -18,6 +22,8 @@ from lumen_etl.formats.manifests import LedgerRange
 
 
 class Client(Rest):
+    """A connection to one Lumen ETL server. Close it, or use it in a `with` block."""
+
     def __init__(
         self,
         url: str = "http://127.0.0.1:8080",
@@ -42,11 +48,13 @@ class Client(Rest):
         self.close()
 
     def _feed(self, reading: Reading, **bounds: Any) -> Feed:
+        """Returns the feed with these reading options. `bounds` adds `to_ledger` and `limit`."""
         return Feed(self._transport, self._trust, parameters_of(reading) | bounds)
 
-    def _consumed(self, options: Consuming) -> Feed:
-        own = Consuming.__optional_keys__ - Reading.__optional_keys__
-        reading = cast(Reading, {name: value for name, value in options.items() if name not in own})
+    def _feed_to_consume(self, options: Consuming) -> Feed:
+        """Returns the feed that a consumer's options describe, leaving out those that concern only the consumer."""
+        consumer_options = Consuming.__optional_keys__ - Reading.__optional_keys__
+        reading = cast(Reading, {name: value for name, value in options.items() if name not in consumer_options})
         return self._feed(reading, to_ledger=options.get("to_ledger"), limit=options.get("limit"))
 
     def page(
@@ -59,7 +67,7 @@ class Client(Rest):
         wait: float = 0,
         **reading: Unpack[Reading],
     ) -> Page:
-        """One page of the feed, with no retry."""
+        """Returns one page of the feed, without retrying. `wait` is how many seconds to wait for a row."""
         return self._feed(reading, to_ledger=to_ledger, limit=limit).page(first_cursor(cursor, from_ledger), wait)
 
     def walk(
@@ -74,8 +82,11 @@ class Client(Rest):
         on_skipped: Callable[[LedgerRange], object] | None = None,
         **reading: Unpack[Reading],
     ) -> Iterator[Row]:
-        """The rows of a range in chain order; by default, all there are now. If it ends without an error, that
-        was every one. With `on_skipped`, it passes the ledgers that the operator gave up on."""
+        """Yields the rows of a range of ledgers in chain order, and by default all that exist now.
+
+        If it ends without an error, it has yielded every row. Ledgers that the operator skipped raise HoleError,
+        unless `on_skipped` is given.
+        """
         feed, stop = self._feed(reading, to_ledger=to_ledger, limit=limit), stop or threading.Event()
         with closing(feed.pages(first_cursor(cursor, from_ledger), None, 0, stop, on_error)) as pages:
             for page in pages:
@@ -98,8 +109,8 @@ class Client(Rest):
         raise CancelledError("the walk was stopped before its end")
 
     def consumer(self, on_batch: Handler | None = None, **options: Unpack[Consuming]) -> Consumer:
-        """`consume`, to be run later, and watched or stopped from another thread."""
-        return Consumer(self._consumed(options), on_batch, options)
+        """Returns a consumer that does what `consume` does when it is run. Another thread can watch or stop it."""
+        return Consumer(self._feed_to_consume(options), on_batch, options)
 
     def consume(self, on_batch: Handler | None = None, **options: Unpack[Consuming]) -> Progress:
         """Hands each batch of rows to the handler, inside the sink's transaction."""
@@ -115,8 +126,11 @@ class Client(Rest):
         verify: bool = True,
         **options: Unpack[Consuming],
     ) -> Progress:
-        """`consume`, with history read from the dumps at that path or URL. `credentials` signs cloud requests."""
-        feed = self._consumed(options)
+        """Does what `consume` does, but reads history from the dumps at this path or URL first.
+
+        `credentials` signs requests to a cloud store. `verify` checks the signature of the dump's manifest.
+        """
+        feed = self._feed_to_consume(options)
         return Replayer(feed, str(dumps), on_file, on_batch, options, signed=credentials, verify=verify).run()
 
     def subscribe(
@@ -130,8 +144,11 @@ class Client(Rest):
         on_skipped: Callable[[LedgerRange], object] | None = None,
         **reading: Unpack[Reading],
     ) -> str | None:
-        """Calls `on_row` for each new row until `stop` is set, and returns the cursor reached. If it raises, so does
-        this, unless `on_error` is given: then the row comes again."""
+        """Calls `on_row` for each new row until `stop` is set, and returns the cursor reached.
+
+        An exception from `on_row` is raised here. If `on_error` is given, it gets the exception and the row is
+        delivered again.
+        """
         subscriber = Subscriber(
             self._feed(reading), on_row, cursor, stop or threading.Event(), on_error, on_rewind, on_skipped
         )

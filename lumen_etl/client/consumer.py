@@ -1,4 +1,7 @@
-"""Hands the feed to a handler, and keeps its sink true through crashes and rewinds."""
+"""Hands the feed's rows to a handler, and keeps the user's database correct through crashes and rewinds.
+
+A *sink* is that database. It commits each batch together with a *checkpoint*, the cursor to resume from.
+"""
 
 import signal
 import threading
@@ -22,15 +25,20 @@ _POLL_SECS = 25
 
 @dataclass(frozen=True)
 class Batch:
+    """The rows that a handler gets at one time, with the transaction to store them in."""
+
     rows: list[Row]
     cursor: str | None
-    """The checkpoint that commits with it."""
+    """The checkpoint that commits with these rows."""
     transaction: Any
     """The sink's connection, or None without a sink."""
     sink: Sink | None = field(repr=False)
 
     def insert(self, table: str, rows: list[Row] | None = None) -> None:
-        """Stores the batch's rows, or others: the fields that the table has columns for. Duplicates are ignored."""
+        """Stores the batch's rows, or the given ones, in a table of the sink.
+
+        Only the fields that the table has columns for are stored, and duplicates are ignored.
+        """
         if self.sink is None:
             raise UsageError("`insert` needs a sink")
         self.sink.insert(table, self.rows if rows is None else rows)
@@ -38,14 +46,16 @@ class Batch:
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a consumer has read."""
+
     cursor: str | None = None
     rows: int = 0
-    """Since it started."""
+    """The number of rows handled since the consumer started."""
     scanned_ledger: int | None = None
     tip_ledger: int | None = None
     hole: LedgerRange | None = None
     skipped: tuple[LedgerRange, ...] = ()
-    """By the newest page."""
+    """The ledgers that the newest page passed over, because the operator skipped them."""
 
     @property
     def lag(self) -> int:
@@ -56,6 +66,8 @@ Handler = Callable[[Batch], object]
 
 
 class Consuming(Reading, total=False):
+    """The options of `consume`, beside those that choose the rows."""
+
     on: Mapping[str, Handler]
     """A handler for each label, called in this order."""
     sink: Sink
@@ -65,7 +77,7 @@ class Consuming(Reading, total=False):
     """Where to start if there is no checkpoint."""
     to_ledger: int
     tail: bool
-    """Wait for new rows, which is the default. Otherwise return once caught up, and raise at a hole."""
+    """Whether to wait for new rows, which is the default. If not, it returns once caught up, and raises at a hole."""
     limit: int
     max_rollback_depth: int
     on_rewind: Callable[[int, str | None], object]
@@ -75,25 +87,27 @@ class Consuming(Reading, total=False):
 
 
 class Consumer:
+    """Reads the feed and calls the handlers, from `run` until it is stopped or has caught up."""
+
     def __init__(self, feed: Feed, on_batch: Handler | None, options: Consuming) -> None:
         self._feed, self._on_batch, self._options = feed, on_batch, options
         self._sink, self._on = options.get("sink"), options.get("on", {})
         self._stop = options.get("stop") or threading.Event()
         self._start = first_cursor(options.get("cursor"), options.get("from_ledger"))
-        self._heard_at = -float("inf")
+        self._last_page_at = -float("inf")
         self.progress = Progress()
         if not on_batch and not self._on:
             raise UsageError("give a handler: `on_batch`, or `on`")
-        if self._on and (odd := self._on.keys() ^ options.get("filters", {}).keys()):
-            raise UsageError(f"the label {min(odd)} must be in both `filters` and `on`")
+        if self._on and (unmatched := self._on.keys() ^ options.get("filters", {}).keys()):
+            raise UsageError(f"the label {min(unmatched)} must be in both `filters` and `on`")
 
     @property
     def is_healthy(self) -> bool:
         """Whether a page has arrived lately, even an empty one."""
-        return time.monotonic() - self._heard_at < HEALTHY_SECS
+        return time.monotonic() - self._last_page_at < HEALTHY_SECS
 
     def stop(self) -> None:
-        """Lets the current batch commit."""
+        """Asks the consumer to stop after it has committed the current batch."""
         self._stop.set()
 
     def run(self) -> Progress:
@@ -103,6 +117,9 @@ class Consumer:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
+        """Opens the sink, sets the cursor to start from, and makes SIGTERM stop the consumer, for the block's
+        duration.
+        """
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 previous = signal.signal(signal.SIGTERM, lambda *_: self.stop())
@@ -112,16 +129,22 @@ class Consumer:
             yield
 
     @property
-    def _restart(self) -> str | None:
-        """Where to go after a rewind to the feed's start. A cursor that the server issued is void by then."""
+    def _cursor_after_full_rewind(self) -> str | None:
+        """The cursor to read from after a rewind to the feed's start.
+
+        It is the user's `from_ledger`, if they gave one. A cursor that the server issued is no longer valid by then.
+        """
         try:
             return self._start if self._start and Cursor.parse(self._start).database == ANY_DATABASE else None
         except ValueError as error:
             raise UsageError(str(error)) from error
 
     def _follow(self) -> None:
+        """Reads pages from the current cursor on, committing each batch and applying each rewind."""
         wait = _POLL_SECS if self._options.get("tail", True) else 0
-        pages = self._feed.pages(self.progress.cursor, self._restart, wait, self._stop, self._options.get("on_error"))
+        pages = self._feed.pages(
+            self.progress.cursor, self._cursor_after_full_rewind, wait, self._stop, self._options.get("on_error")
+        )
         with closing(pages):
             for page in pages:
                 if page.rewind:
@@ -129,30 +152,33 @@ class Consumer:
                 elif page.rows or page.next_cursor != self.progress.cursor:
                     with self._committing(page.next_cursor) as transaction:
                         self._hand_over(Batch(page.rows, page.next_cursor, transaction, self._sink))
-                self._note(page)
+                self._report_page(page)
                 if page.hole and not wait:
                     raise HoleError.stopped_at(page.hole, page.hole_reason)
 
     def _committing(self, cursor: str | None) -> Any:
+        """Returns a context that yields the sink's transaction, and commits it with this checkpoint."""
         return self._sink.commit(cursor) if self._sink else nullcontext()
 
     def _hand_over(self, batch: Batch) -> None:
+        """Calls the main handler with the batch, and each label's handler with the rows that have its label."""
         if self._on_batch and batch.rows:
             self._on_batch(batch)
         for label, handler in self._on.items():
             if rows := [row for row in batch.rows if label in row["labels"]]:
                 handler(replace(batch, rows=rows))
 
-    def _note(self, page: Page) -> None:
+    def _report_page(self, page: Page) -> None:
         rows, skipped = self.progress.rows + len(page.rows), tuple(page.skipped)
         self._report(Progress(page.next_cursor, rows, page.scanned_ledger, page.tip_ledger, page.hole, skipped))
 
     def _report(self, progress: Progress) -> None:
-        self.progress, self._heard_at = progress, time.monotonic()
+        self.progress, self._last_page_at = progress, time.monotonic()
         if on_progress := self._options.get("on_progress"):
             on_progress(progress)
 
     def _roll_back(self, rewind: Rewind, cursor: str | None) -> None:
+        """Removes the rewound rows from the sink, or raises RewindError if the options do not allow that."""
         ledger, depth, on_rewind = rewind.ledger, rewind.depth, self._options.get("on_rewind")
         if self._sink.append_only if self._sink else not on_rewind:
             raise RewindError(ledger, depth, "the sink is append-only" if self._sink else "give `sink` or `on_rewind`")

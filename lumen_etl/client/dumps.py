@@ -1,4 +1,4 @@
-"""Reads a table's dump, then goes on with the feed."""
+"""Replays a table from its dump, a folder of Parquet files with a manifest, and then continues with the feed."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -30,6 +30,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {"amount": int, "json": msgspec.json
 
 @dataclass(frozen=True)
 class DumpFile:
+    """One file of a dump, as `on_file` gets it. `start` is the cursor from which the replay began."""
+
     arrow: "pyarrow.Table"
     """The whole file, whose first rows may be behind `start`."""
     start: str | None
@@ -39,17 +41,19 @@ class DumpFile:
     """The sink's connection, or None without a sink."""
 
     def trim(self) -> "pyarrow.Table":
-        """The rows after `start`."""
+        """Returns the file's rows that come after `start`."""
         import pyarrow.compute as pc
 
         if self.start is None or (start := Cursor.parse(self.start)).last_entered < self.entry.from_ledger:
             return self.arrow
-        own = self.arrow.filter(pc.field("ledger") == start.ledger)["position"].to_pylist()
-        behind = sum(position < start.position for position in own) + min(own.count(start.position), start.served)
+        positions = self.arrow.filter(pc.field("ledger") == start.ledger)["position"].to_pylist()
+        behind = sum(position < start.position for position in positions) + min(
+            positions.count(start.position), start.served
+        )
         return self.arrow.slice(pc.sum(pc.less(self.arrow["ledger"], start.ledger)).as_py() + behind)
 
     def batches(self) -> Iterator[list[Row]]:
-        """The rows after `start`, with the feed's types, `row_id` and `event_type`."""
+        """Yields the rows after `start` as the feed would give them, with its types, `row_id` and `event_type`."""
         kinds, table = self.manifest.columns, self.manifest.table
         names = [name for name in kinds if name != "position"]
         for batch in self.trim().to_batches(_ROWS_PER_BATCH):
@@ -61,7 +65,8 @@ class DumpFile:
 
 
 def _values(column: "pyarrow.Array", kind: str) -> list[Any]:
-    if kind == "timestamp":  # Making one is slow, and a ledger's rows share theirs.
+    """Converts an Arrow column to the Python values that the feed gives for this kind of column."""
+    if kind == "timestamp":  # Making a datetime is slow, and a ledger's rows share theirs.
         encoded = column.dictionary_encode(null_encoding="encode")
         times = encoded.dictionary.to_pylist()
         return [times[index] for index in encoded.indices.to_numpy().tolist()]
@@ -74,6 +79,7 @@ def _values(column: "pyarrow.Array", kind: str) -> list[Any]:
 
 @contextmanager
 def _store_errors() -> Iterator[None]:
+    """Turns the object store's errors into the client's own."""
     try:
         yield
     except ConfigError as error:
@@ -83,6 +89,8 @@ def _store_errors() -> Iterator[None]:
 
 
 class Replayer(Consumer):
+    """A consumer that reads what it can from a dump before it follows the feed."""
+
     def __init__(
         self,
         feed: Feed,
@@ -96,7 +104,7 @@ class Replayer(Consumer):
     ) -> None:
         super().__init__(feed, on_batch, options)
         self._on_file, self._table, self._verify = on_file, feed.parameters["table"], verify
-        if "," in self._table or any("table" in own for own in options.get("filters", {}).values()):
+        if "," in self._table or any("table" in labelled for labelled in options.get("filters", {}).values()):
             raise UsageError("a dump is of one table")
         if not on_file and any(options.get(name) for name in ("where", "filters", "on")):
             raise UsageError("filters narrow only the live part, so give `on_file` for the files")
@@ -106,7 +114,7 @@ class Replayer(Consumer):
     def run(self) -> Progress:
         with self._running():
             manifest = self._manifest()
-            if self.progress.cursor and (page := self._news(self.progress.cursor)).rewind:
+            if self.progress.cursor and (page := self._check_for_rewind(self.progress.cursor)).rewind:
                 self._roll_back(page.rewind, page.next_cursor)
                 self._note(page)
             if manifest.end_cursor:
@@ -121,6 +129,7 @@ class Replayer(Consumer):
         return content
 
     def _manifest(self) -> Manifest:
+        """Downloads the table's manifest, and checks its signature and format."""
         envelope = decoded(bytes(self._get(manifest_path(self._table))), SignedManifest)
         if self._verify:
             self._feed.trust.check(envelope.signature, "manifest", self._table, bytes(envelope.manifest), required=True)
@@ -128,23 +137,29 @@ class Replayer(Consumer):
             raise UsageError("the dump is from a newer lumen-etl; upgrade this one")
         return manifest
 
-    def _news(self, cursor: str | None) -> Page:
-        """Asks only whether a rewind concerns the cursor, in any row of the table."""
+    def _check_for_rewind(self, cursor: str | None) -> Page:
+        """Returns a page without rows, whose `rewind` tells whether any row before the cursor has changed."""
         feed = replace(self._feed, parameters={"table": self._table, "to_ledger": 0})
         return self._feed.transport.retried(lambda: feed.page(cursor), self._options.get("on_error"))
 
     def _usable(self, manifest: Manifest) -> Ranges:
-        """Leaves out the ranges that lack a contract which the reader names."""
+        """Returns the dump's ledgers, without the ranges that lack a contract which the reader names."""
         named = self._options.get("where", {}).get("contract_id", [])
         contracts = {named} if isinstance(named, str) else set(named)
         return manifest.ledgers - spans(
-            own for own in manifest.ranges if own.contracts and contracts - {*own.contracts}
+            part for part in manifest.ranges if part.contracts and contracts - {*part.contracts}
         )
 
     def _read_files(self, manifest: Manifest, issued: Cursor) -> None:
-        """Reads the unbroken stretch in which the reader starts. What follows it is the feed's to give."""
+        """Hands over the files of the unbroken range in which the reader starts, and moves the cursor past them.
+
+        `issued` is the server's cursor for the dump's end. Files that were rewound since then, or that lie beyond
+        `to_ledger`, are left for the feed to supply. The next file downloads while one is handled.
+        """
         given, dumped = self.progress.cursor or self._restart, next(iter(manifest.ledgers)).first
-        begins = None if given else self._news(None).next_cursor  # Retention can put the feed's start after the dump's.
+        begins = (
+            None if given else self._check_for_rewind(None).next_cursor
+        )  # Retention can put the feed's start after the dump's.
         start = (
             Cursor.parse(given)
             if given
@@ -152,10 +167,12 @@ class Replayer(Consumer):
         )
         if start.ledger < dumped:
             raise HoleError(start.ledger, dumped - 1, "are not in the dump; dump again, or start later")
-        if (stretch := self._usable(manifest).span_of(start.ledger)) is None:
+        if (readable := self._usable(manifest).span_of(start.ledger)) is None:
             return
-        first, end = stretch.first, issued._replace(origin=stretch.first).moved_to(stretch.last + 1)
-        if (page := self._news(str(end))).rewind:  # The feed has what takes the place of the files from there on.
+        first, end = readable.first, issued._replace(origin=readable.first).moved_to(readable.last + 1)
+        if (
+            page := self._check_for_rewind(str(end))
+        ).rewind:  # The feed has what takes the place of the files from there on.
             end = end.moved_to(max(page.rewind.ledger, first))
         end = end.moved_to(min(end.ledger, self._options.get("to_ledger", LAST_LEDGER) + 1))
         if cut := next((file for file in manifest.files if file.from_ledger < end.ledger <= file.to_ledger), None):
@@ -184,6 +201,7 @@ class Replayer(Consumer):
         return pq.ParquetFile(BufferReader(content)).read()
 
     def _hand_over_file(self, file: DumpFile, after: Cursor) -> None:
+        """Gives one file's rows to the handlers in one transaction, which commits with the cursor `after`."""
         with self._committing(str(after)) as transaction:
             if self._on_file:
                 self._on_file(replace(file, transaction=transaction))
@@ -191,9 +209,9 @@ class Replayer(Consumer):
                 for rows in file.batches():
                     self._hand_over(Batch(rows, str(after), transaction, self._sink))
         rows, skipped = self.progress.rows + file.trim().num_rows, file.manifest.skipped
-        own = (
+        passed = (
             one
             for one in skipped
             if one.from_ledger < after.ledger and one.to_ledger > (self.progress.scanned_ledger or 0)
         )
-        self._report(Progress(str(after), rows, after.ledger - 1, skipped=tuple(own)))
+        self._report(Progress(str(after), rows, after.ledger - 1, skipped=tuple(passed)))

@@ -13,6 +13,8 @@ _HOLE_PROBLEMS = {
 
 
 class ClientError(Exception):
+    """The base of the client's errors. `retryable` tells whether the same request may succeed later."""
+
     code = "client_error"
     retryable = False
     retry_after: float | None = None
@@ -21,7 +23,7 @@ class ClientError(Exception):
 
 
 class ApiError(ClientError):
-    """The server refused, or failed."""
+    """The server answered with an error status."""
 
     def __init__(self, status: int, body: dict[str, Any], retry_after: float | None = None) -> None:
         super().__init__(f"{body.get('error', 'the server failed')} (HTTP {status})")
@@ -30,12 +32,14 @@ class ApiError(ClientError):
 
 
 class TransportError(ClientError):
-    """No whole answer came in time."""
+    """The connection failed, or no complete answer came in time."""
 
     code, retryable = "transport", True
 
 
 class UsageError(ClientError):
+    """The program called the client with options that cannot work."""
+
     code = "usage"
 
 
@@ -46,14 +50,20 @@ class IntegrityError(ClientError):
 
 
 class SinkError(ClientError):
+    """The sink's database failed, or is not set up as the sink needs."""
+
     code = "sink"
 
 
 class CancelledError(ClientError):
+    """A walk was stopped before it had yielded every row."""
+
     code = "cancelled"
 
 
 class HoleError(ClientError):
+    """The reader reached ledgers that the server has not indexed, and would miss rows if it went on."""
+
     code = "hole"
 
     def __init__(self, from_ledger: int, to_ledger: int, problem: str = "are not indexed") -> None:
@@ -62,11 +72,14 @@ class HoleError(ClientError):
 
     @classmethod
     def stopped_at(cls, hole: LedgerRange, reason: str | None) -> "HoleError":
+        """Returns the error for a page's `hole`, with the advice that fits its `hole_reason`."""
         problem = _HOLE_PROBLEMS.get(reason or "", "are not indexed").format(after=hole.to_ledger + 1)
         return cls(hole.from_ledger, hole.to_ledger, problem)
 
 
 class RewindError(ClientError):
+    """Rows that the reader already has were rewritten, and it has no way to undo them."""
+
     code = "rewind"
 
     def __init__(self, ledger: int, depth: int, remedy: str) -> None:

@@ -1,4 +1,4 @@
-"""Fetches and verifies pages, ahead of their reader."""
+"""Fetches and verifies the feed's pages, a few ahead of the code that reads them."""
 
 import queue
 import threading
@@ -12,16 +12,17 @@ import msgspec
 
 from lumen_etl.client.errors import UsageError
 from lumen_etl.client.pages import Page, restore_types
-from lumen_etl.client.transport import Observer, Transport, decoded, spelled
+from lumen_etl.client.transport import Observer, Transport, decoded, query_values
 from lumen_etl.client.trust import Trust
 from lumen_etl.formats.cursors import Cursor
 from lumen_etl.formats.signatures import FEED_HEADER, canonical_query
 
-_GLANCE_SECS = 0.1
-_PAGES_HELD = 4
+_STOP_CHECK_SECS = 0.1
+_PAGES_AHEAD = 4
 
 
 def first_cursor(cursor: str | None, from_ledger: int | None) -> str | None:
+    """Returns the cursor to start from: the one given, or the one at the start of `from_ledger`."""
     if cursor is not None and from_ledger is not None:
         raise UsageError("give `cursor` or `from_ledger`, not both")
     return cursor if from_ledger is None else Cursor.at_ledger(from_ledger)
@@ -43,6 +44,8 @@ def _parsed(content: bytes) -> Page:
 
 @dataclass(frozen=True)
 class Feed:
+    """The feed as one reader asks for it. `parameters` holds its tables, filters and bounds."""
+
     transport: Transport
     trust: Trust
     parameters: dict[str, Any]
@@ -51,17 +54,22 @@ class Feed:
         return _parsed(self._fetch(cursor, wait))
 
     def _fetch(self, cursor: str | None, wait: float) -> bytes:
+        """Returns the bytes of the page at a cursor, after checking their signature."""
         parameters = self.parameters | {"cursor": cursor, "wait": wait or None}
         content, headers = self.transport.send("GET", "/v1/rows", parameters, wait=wait)
-        self.trust.check(headers.get(FEED_HEADER), "page", canonical_query(spelled(parameters).items()), content)
+        self.trust.check(headers.get(FEED_HEADER), "page", canonical_query(query_values(parameters).items()), content)
         return content
 
     def pages(
         self, cursor: str | None, start: str | None, wait: float, stop: threading.Event, on_error: Observer | None
     ) -> Generator[Page]:
-        """Until `stop`; or with no `wait`, until there is no more for now. `start` stands in for a null cursor."""
+        """Yields pages from `cursor` on until `stop` is set or, if `wait` is 0, until there are no more for now.
+
+        One thread fetches and another parses. `start` is used whenever the cursor is None, as it is after a rewind to
+        the feed's start.
+        """
         fetched: queue.SimpleQueue[Future[Page] | Exception | None] = queue.SimpleQueue()
-        room, closed, parser = threading.Semaphore(_PAGES_HELD), threading.Event(), ThreadPoolExecutor(1)
+        room, closed, parser = threading.Semaphore(_PAGES_AHEAD), threading.Event(), ThreadPoolExecutor(1)
 
         def fetch() -> None:
             place, is_first = cursor, True
@@ -83,7 +91,7 @@ class Feed:
         try:
             while not stop.is_set():
                 try:
-                    item = fetched.get(timeout=_GLANCE_SECS)
+                    item = fetched.get(timeout=_STOP_CHECK_SECS)
                 except queue.Empty:
                     continue
                 if item is None:

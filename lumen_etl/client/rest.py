@@ -1,4 +1,4 @@
-"""The REST routes. Lists are iterators that fetch their own pages. Nothing here is retried."""
+"""The client's methods for the REST routes. Lists are iterators that fetch their own pages. Nothing here is retried."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -14,14 +14,17 @@ Contracts = str | list[str] | None
 
 
 def _path(*parts: object) -> str:
+    """Joins parts into a URL path, escaping each so that it stays one segment."""
     return "".join("/" + quote(str(part), safe="").replace(".", "%2E") for part in parts)
 
 
 class Rest:
+    """The REST half of `Client`, which supplies the transport."""
+
     _transport: Transport
 
     def request(self, method: str, path: str, body: object = None, **parameters: Any) -> Any:
-        """Any route, such as a plugin's, as plain JSON."""
+        """Calls any route, such as a plugin's, and returns its plain JSON."""
         return decoded(self._transport.send(method, path, parameters, body)[0], cast(type[Any], Any))
 
     def _get(self, *parts: object, **parameters: Any) -> Row:
@@ -31,16 +34,20 @@ class Rest:
         return cast(Row, self.request("POST", _path(*parts), body, **parameters))
 
     @cached_property
-    def _document(self) -> Row:
+    def _openapi(self) -> Row:
         return cast(Row, self.request("GET", "/openapi.json"))
 
-    def _listed(self, template: str, *values: str, filters: Row, rows: str = "data", table: str = "") -> Iterator[Row]:
-        """A misspelt filter is caught here, since no request is sent until the first row is wanted."""
-        if template not in self._document["paths"]:
-            del self._document
-        if template not in self._document["paths"]:
+    def _list(self, template: str, *values: str, filters: Row, rows: str = "data", table: str = "") -> Iterator[Row]:
+        """Returns an iterator over a list route, given as its OpenAPI path and the value to put in it.
+
+        `rows` is the reply's field that holds the list, and `table` decides the rows' types. Filters are checked here
+        against the OpenAPI document, because no request is sent until the first row is wanted.
+        """
+        if template not in self._openapi["paths"]:
+            del self._openapi
+        if template not in self._openapi["paths"]:
             raise UsageError(f"the server has no route {template}")
-        known = {one["name"] for one in self._document["paths"][template]["get"]["parameters"] if one["in"] == "query"}
+        known = {one["name"] for one in self._openapi["paths"][template]["get"]["parameters"] if one["in"] == "query"}
         filters = {name: Repeated(v) if isinstance(v, list | tuple | set) else v for name, v in filters.items()}
         if empty := [name for name, value in filters.items() if value == []]:
             raise UsageError(f"{empty[0]} is an empty list, which no row matches")
@@ -50,14 +57,16 @@ class Rest:
         return self._paged(path, {"limit": _PAGE_ROWS, "after": "", **filters}, rows, self._types(table))
 
     def _types(self, table: str) -> Types:
+        """Returns the kinds of a table's columns that need parsing, from the server's OpenAPI document."""
         if not table:
             return {}
-        schemas = (one for one in self._document["components"]["schemas"].values() if one.get("x-table") == table)
+        schemas = (one for one in self._openapi["components"]["schemas"].values() if one.get("x-table") == table)
         kinds = {name: column.get("x-kind") for one in schemas for name, column in one["properties"].items()}
         kinds |= {"created_at": "timestamp"} if table == "events" else {}
         return {table: {"ledger_closed_at": "timestamp"} | {n: kind for n, kind in kinds.items() if kind in PARSERS}}
 
     def _paged(self, path: str, parameters: Row, rows: str, types: Types) -> Iterator[Row]:
+        """Yields the rows of each page in turn, following `next_cursor` until it is null."""
         while parameters["after"] is not None:
             page = decoded(self._transport.send("GET", path, parameters)[0], dict[str, Any])
             restore_types(page[rows], types)
@@ -71,55 +80,58 @@ class Rest:
         return list(self._get("v1", "tables")["tables"])
 
     def contracts(self) -> Iterator[Row]:
-        """Busiest first. They come in one answer, since the counts would change between pages."""
+        """Returns the contracts, the busiest first. They come in one answer, since counts change between pages."""
         return iter(cast(list[Row], self.request("GET", "/contracts")))
 
     def rows(self, table: str, contract_id: Contracts = None, **filters: Any) -> Iterator[Row]:
-        """Of any table, filtered by any column. A list matches any of its values."""
+        """Lists the rows of any table, filtered by any column. A list matches any of its values."""
         if not isinstance(contract_id, str):
-            return self._listed(f"/tables/{table}", filters=filters | {"contract_id": contract_id}, table=table)
-        return self._listed(f"/contracts/{{contract_id}}/{table}", contract_id, filters=filters, table=table)
+            return self._list(f"/tables/{table}", filters=filters | {"contract_id": contract_id}, table=table)
+        return self._list(f"/contracts/{{contract_id}}/{table}", contract_id, filters=filters, table=table)
 
     def events(self, contract_id: str | list[str], **filters: Any) -> Iterator[Row]:
         return self.rows("events", contract_id, **filters)
 
-    def _of(self, route: str, table: str, contract_id: Contracts, account: str | None, filters: Row) -> Iterator[Row]:
+    def _list_for(
+        self, route: str, table: str, contract_id: Contracts, account: str | None, filters: Row
+    ) -> Iterator[Row]:
+        """Lists a kind of row through the account's route, the contract's or the general one, whichever fits."""
         if account is not None or not isinstance(contract_id, str):
             filters = filters | {"contract_id": contract_id}
         if account is not None:
-            return self._listed(f"/accounts/{{address}}/{route}", account, filters=filters, table=table)
+            return self._list(f"/accounts/{{address}}/{route}", account, filters=filters, table=table)
         if isinstance(contract_id, str):
-            return self._listed(f"/contracts/{{contract_id}}/{route}", contract_id, filters=filters, table=table)
-        return self._listed(f"/{route}", filters=filters, table=table)
+            return self._list(f"/contracts/{{contract_id}}/{route}", contract_id, filters=filters, table=table)
+        return self._list(f"/{route}", filters=filters, table=table)
 
     def transfers(self, contract_id: Contracts = None, *, account: str | None = None, **filters: Any) -> Iterator[Row]:
-        return self._of("transfers", "transfers", contract_id, account, filters)
+        return self._list_for("transfers", "transfers", contract_id, account, filters)
 
     def swaps(self, contract_id: Contracts = None, *, account: str | None = None, **filters: Any) -> Iterator[Row]:
-        return self._of("swaps", "swaps", contract_id, account, filters)
+        return self._list_for("swaps", "swaps", contract_id, account, filters)
 
     def liquidity(self, contract_id: str, **filters: Any) -> Iterator[Row]:
-        return self._of("liquidity", "liquidity_events", contract_id, None, filters)
+        return self._list_for("liquidity", "liquidity_events", contract_id, None, filters)
 
     def nfts(self, contract_id: str, **filters: Any) -> Iterator[Row]:
-        return self._of("nfts", "nft_events", contract_id, None, filters)
+        return self._list_for("nfts", "nft_events", contract_id, None, filters)
 
     def balances(self, contract_id: str | None = None, *, account: str | None = None, **filters: Any) -> Iterator[Row]:
-        rows = self._of("balances", "", contract_id, account, filters)
+        rows = self._list_for("balances", "", contract_id, account, filters)
         return (row | {"amount": row["amount"] and int(row["amount"])} for row in rows)
 
     def data(self, contract_id: str, **filters: Any) -> Iterator[Row]:
-        return self._listed("/contracts/{contract_id}/data", contract_id, filters=filters, rows="keys")
+        return self._list("/contracts/{contract_id}/data", contract_id, filters=filters, rows="keys")
 
     def history(self, contract_id: str) -> Iterator[Row]:
-        return self._listed("/contracts/{contract_id}/interface/history", contract_id, filters={}, rows="versions")
+        return self._list("/contracts/{contract_id}/interface/history", contract_id, filters={}, rows="versions")
 
     def event(self, event_id: str) -> Row:
         restore_types([row := self._get("events", event_id)], self._types("events"))
         return row
 
     def transaction(self, tx_hash: str, *, successful_only: bool = False) -> Row:
-        """`data` has its first 1,000 events, in chain order."""
+        """Returns a transaction's events. `data` has the first 1,000 of them, in chain order."""
         found = self._get("transactions", tx_hash, "events", limit=_PAGE_ROWS, successful_only=successful_only)
         restore_types(found["data"], self._types("events"))
         return found

@@ -10,7 +10,7 @@ import msgspec
 from lumen_etl.client.errors import ApiError, ClientError, TransportError
 from lumen_etl.client.feed import Feed
 from lumen_etl.client.pages import Rewind, Row, Types, restore_types
-from lumen_etl.client.transport import MAX_RETRY_AFTER_SECS, decoded, network_errors, spelled
+from lumen_etl.client.transport import MAX_RETRY_AFTER_SECS, decoded, network_errors, query_values
 from lumen_etl.formats.manifests import LedgerRange
 from lumen_etl.formats.signatures import canonical_query
 
@@ -23,7 +23,7 @@ class _Progress(msgspec.Struct):
 
 
 class _HandlerError(Exception):
-    pass
+    """Wraps an exception from the user's `on_row`, to tell it from the stream's own failures."""
 
 
 @dataclass
@@ -37,9 +37,10 @@ class Subscriber:
     on_skipped: Callable[[LedgerRange], object] | None
     _failures: int = 0
     _has_begun: bool = False
-    """From then on, no cursor means the feed's start and not its tip."""
+    """Whether a frame has arrived. After that, having no cursor means the feed's start and not its tip."""
 
     def run(self) -> None:
+        """Listens until `stop` is set, and reconnects with backoff after a failure that may pass."""
         while not self.stop.is_set():
             try:
                 return self._listen()
@@ -59,8 +60,9 @@ class Subscriber:
         return None
 
     def _listen(self) -> None:
+        """Opens the stream at the cursor and handles its frames, checking the signature of each."""
         parameters = self.feed.parameters | {"cursor": self.cursor, "from_start": self._has_begun, "signed": True}
-        asked, types = canonical_query(spelled(parameters).items()), Types()
+        asked, types = canonical_query(query_values(parameters).items()), Types()
         with self.feed.transport.open("GET", "/v1/stream", parameters, wait=_HEARTBEAT_SECS) as response:
             for fields in _frames(response.iter_bytes()):
                 event, place, data = fields.get("event", ""), fields.get("id", ""), fields.get("data", "").encode()
@@ -81,6 +83,7 @@ class Subscriber:
         raise TransportError("the server ended the stream")
 
     def _handle(self, event: str, data: bytes, types: Types) -> None:
+        """Passes one frame to the user's callback for rows, rewinds or skipped ledgers."""
         if event == "row":
             restore_types([row := decoded(data, dict[str, Any])], types)
             try:
@@ -95,7 +98,10 @@ class Subscriber:
 
 
 def _frames(chunks: Iterator[bytes]) -> Iterator[dict[str, str]]:
-    """Split as bytes, because the chain's text can hold what Unicode counts as a line break."""
+    """Yields the fields of each Server-Sent Event.
+
+    The stream is split as bytes, because the chain's text can hold what Unicode counts as a line break.
+    """
     rest = b""
     while True:
         with network_errors():

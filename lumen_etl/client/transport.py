@@ -1,4 +1,4 @@
-"""Requests, their errors, and the retries of those that read the feed."""
+"""Sends the client's HTTP requests, turns failures into its errors, and retries the requests that read the feed."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -33,7 +33,10 @@ class Transport:
     def open(
         self, method: str, path: str, params: Mapping[str, Any] = {}, body: object = None, wait: float = 0
     ) -> Iterator[httpx.Response]:
-        """A successful answer, not read yet. `wait` is how long the server is meant to stay silent."""
+        """Sends a request and yields the successful response, not yet read. A failure raises a ClientError.
+
+        `wait` is how many seconds the server is meant to stay silent, which is added to the timeout.
+        """
         request = self.http.build_request(
             method,
             path,
@@ -47,7 +50,7 @@ class Transport:
         try:
             if not response.is_success:
                 with network_errors():
-                    raise _refusal(response)
+                    raise _api_error(response)
             yield response
         finally:
             response.close()
@@ -59,6 +62,8 @@ class Transport:
             return response.read(), response.headers
 
     def retried(self, fetch: Callable[[], T], on_error: Observer | None, attempts: int | None = RETRIES + 1) -> T:
+        """Calls `fetch` until it succeeds, with backoff after each retryable error. `on_error` sees every error."""
+
         def backoff(error: BaseException) -> bool | float:
             if not isinstance(error, ClientError):
                 return False
@@ -75,6 +80,7 @@ class Transport:
 
 @contextmanager
 def network_errors() -> Iterator[None]:
+    """Turns httpx's errors into TransportError."""
     try:
         yield
     except httpx.HTTPError as error:
@@ -82,6 +88,7 @@ def network_errors() -> Iterator[None]:
 
 
 def decoded(content: bytes, kind: type[T]) -> T:
+    """Parses a reply's JSON as this type, and raises ClientError if it has another shape."""
     try:
         return msgspec.json.decode(content, type=kind)
     except msgspec.MsgspecError as error:
@@ -93,20 +100,25 @@ class Repeated(list[Any]):
 
 
 def _query(params: Mapping[str, Any]) -> dict[str, Any]:
-    repeated = {name: list(map(_spelled, values)) for name, values in params.items() if isinstance(values, Repeated)}
-    return spelled(params) | repeated
+    """Returns the query string's parameters, with a list of values for each one that is Repeated."""
+    repeated = {
+        name: list(map(_query_value, values)) for name, values in params.items() if isinstance(values, Repeated)
+    }
+    return query_values(params) | repeated
 
 
-def spelled(params: Mapping[str, Any]) -> dict[str, str]:
-    return {name: _spelled(value) for name, value in params.items() if value is not None}
+def query_values(params: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the parameters that are not None as the text that is sent: a string as it is, anything else as JSON."""
+    return {name: _query_value(value) for name, value in params.items() if value is not None}
 
 
-def _spelled(value: Any) -> str:
+def _query_value(value: Any) -> str:
     plain = msgspec.to_builtins(value)
     return plain if isinstance(plain, str) else msgspec.json.encode(plain).decode()
 
 
-def _refusal(response: httpx.Response) -> ApiError:
+def _api_error(response: httpx.Response) -> ApiError:
+    """Returns the error for an unsuccessful response, whose body may come from a proxy and not be JSON."""
     try:
         body = msgspec.json.decode(response.read(), type=dict[str, Any])
     except msgspec.MsgspecError:

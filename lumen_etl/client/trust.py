@@ -10,6 +10,8 @@ _LOOPBACK = re.compile(r"localhost|::1|127(\.[0-9]+){3}")
 
 
 class Trust:
+    """Checks signatures against a pinned public key, or else against the keys that the server lists."""
+
     def __init__(self, transport: Transport, public_key: str | None, *, strict: bool) -> None:
         self._transport, self._strict, self._is_pinned = transport, strict, public_key is not None
         url = transport.http.base_url
@@ -23,6 +25,10 @@ class Trust:
     def check(
         self, signature: str | None, purpose: signatures.Purpose, context: str, body: bytes, *, required: bool = False
     ) -> None:
+        """Raises IntegrityError unless the signature is right for this body, purpose and context.
+
+        A missing signature is accepted, unless it is `required` or the client is strict.
+        """
         if signature is None:
             if required or self._strict:
                 raise IntegrityError(f"the {purpose} is not signed")

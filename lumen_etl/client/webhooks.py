@@ -1,4 +1,4 @@
-"""For receivers of webhooks."""
+"""Lets a program that receives webhooks check their signatures."""
 
 import hmac
 from collections.abc import Mapping
@@ -11,7 +11,10 @@ from lumen_etl.formats.signatures import WEBHOOK_HEADER, WEBHOOK_NEXT_HEADER, we
 
 
 def verify_webhook(secret: str, body: bytes, headers: Mapping[str, str]) -> Any:
-    """The parsed body, if the secret signed those exact bytes. During a rotation, either secret works."""
+    """Returns the parsed body if the secret signed those exact bytes, and raises IntegrityError if not.
+
+    During a rotation, either secret works.
+    """
     if not secret:
         raise UsageError("the secret is empty")
     names, expected = {WEBHOOK_HEADER.lower(), WEBHOOK_NEXT_HEADER.lower()}, webhook_signature(secret, body).encode()

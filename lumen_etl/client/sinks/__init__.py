@@ -1,1 +1,1 @@
-"""Databases that commit a batch and its checkpoint together."""
+"""Sinks: the user's databases, in which a consumer commits each batch together with its checkpoint."""

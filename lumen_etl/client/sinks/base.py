@@ -1,4 +1,8 @@
-"""What a sink does, and the part that is the same in any SQL database."""
+"""The interface of a sink, and the part of its implementation that is the same for any SQL database.
+
+A sink commits rows together with a *checkpoint*, the feed cursor to resume from. A *fold* is a table of running
+totals, such as balances, whose rows belong to no single ledger.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -10,7 +14,7 @@ from lumen_etl.client.errors import SinkError
 from lumen_etl.client.pages import Row
 
 Undo = Callable[[Any, int], object]
-"""Given the sink's connection and the first void ledger, while that ledger's rows can still be read."""
+"""Undoes folds. It gets the sink's connection and the first rewound ledger, before that ledger's rows are deleted."""
 
 CHECKPOINTS = "lumen_checkpoints"
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,62}")
@@ -20,21 +24,22 @@ class Sink(Protocol):
     append_only: bool
 
     def open(self) -> str | None:
-        """Takes the checkpoint for this writer alone, or raises SinkError at once. Returns its cursor."""
+        """Locks the checkpoint for this writer alone and returns its cursor. Raises SinkError if another has it."""
 
     def commit(self, cursor: str | None) -> AbstractContextManager[Any]:
-        """Lends a transaction, which commits with the cursor unless the block raises."""
+        """Yields a transaction, which commits together with the cursor unless the block raises."""
 
     def insert(self, table: str, rows: Sequence[Row]) -> None:
-        """Inside `commit`. A row that breaks a unique key is left out."""
+        """Inserts rows inside `commit`. A row that breaks a unique key is left out."""
 
     def roll_back(self, ledger: int, cursor: str | None) -> None:
-        """In one transaction: undoes folds, deletes the rows of that ledger and later ones, and sets the cursor."""
+        """Undoes folds, deletes the rows of this ledger and later ones, and sets the cursor, in one transaction."""
 
     def close(self) -> None: ...
 
 
 def quoted(name: str, parts: int = 1) -> str:
+    """Quotes an SQL name of up to `parts` dotted parts, and refuses any name that is not a plain identifier."""
     pieces = name.split(".", parts - 1)
     if not all(map(_NAME.fullmatch, pieces)):
         raise SinkError(f"{name!r} is not a plain SQL name")
@@ -42,6 +47,8 @@ def quoted(name: str, parts: int = 1) -> str:
 
 
 class SqlSink(ABC):
+    """A sink in an SQL database. A subclass supplies the connection, transactions and inserts."""
+
     _placeholder: str
     _errors: type[Exception]
     _connection: Any = None
@@ -67,19 +74,20 @@ class SqlSink(ABC):
 
     @abstractmethod
     def _connect(self) -> bool:
-        """Whether this is the checkpoint's only writer."""
+        """Connects, creates the table of checkpoints, and tells whether this writer got the checkpoint's lock."""
 
     @abstractmethod
     def _transaction(self) -> AbstractContextManager[Any]: ...
 
     @abstractmethod
     def _columns_of(self, table: str) -> dict[str, str]:
-        """The type of each. Empty if there is no such table."""
+        """Returns the type of each of a table's columns by name, or nothing if there is no such table."""
 
     @abstractmethod
     def _insert(self, table: str, columns: dict[str, str], rows: Sequence[Row]) -> None: ...
 
     def _run(self, statement: str, *parameters: object) -> Any:
+        """Runs a statement with `?` for each parameter, and turns the database's errors into SinkError."""
         try:
             return self._connection.execute(statement.replace("?", self._placeholder), parameters)
         except self._errors as error:
@@ -125,5 +133,5 @@ class SqlSink(ABC):
         with self.commit(cursor) as connection:
             if self._on_rollback:
                 self._on_rollback(connection, ledger)
-            for table in reversed(self._tables.values()):  # A later one may refer to an earlier.
+            for table in reversed(self._tables.values()):  # A later table may refer to an earlier one.
                 self._run(f"delete from {table} where {self._ledger} >= ?", ledger)

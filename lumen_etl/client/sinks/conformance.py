@@ -13,7 +13,7 @@ class _OnPurposeError(Exception):
 
 
 def check_sink(make_sink: Callable[[Undo], Sink], table: str, stored_ledgers: Callable[[Any], Iterable[int]]) -> None:
-    """Raises AssertionError, naming the first rule that is broken.
+    """Runs a sink through commits and rollbacks, and raises AssertionError naming the first rule that it breaks.
 
     `make_sink(on_rollback)` makes sinks of one new checkpoint. Their `table` is empty, and has a unique `ledger`.
     `stored_ledgers(transaction)` reads that column: in the transaction, or what is committed if that is None.
@@ -22,7 +22,7 @@ def check_sink(make_sink: Callable[[Undo], Sink], table: str, stored_ledgers: Ca
     is_undo_failing = False
 
     def undo(transaction: Any, ledger: int) -> None:
-        undone.append(sorted(own for own in stored_ledgers(transaction) if own >= ledger))
+        undone.append(sorted(stored for stored in stored_ledgers(transaction) if stored >= ledger))
         if is_undo_failing:
             raise _OnPurposeError
 

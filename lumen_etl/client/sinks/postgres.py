@@ -32,13 +32,14 @@ class PostgresSink(SqlSink):
         return dict(self._run(query, quoted(table, 2)).fetchall())
 
     def _insert(self, table: str, columns: dict[str, str], rows: Sequence[Row]) -> None:
+        """Inserts the rows by COPY, or one by one if some of them are duplicates."""
         values = [[row.get(name) for row in rows] for name in columns]
-        for own, kind in zip(values, columns.values(), strict=True):
+        for column, kind in zip(values, columns.values(), strict=True):
             if kind in ("json", "jsonb"):
-                own[:] = [None if value is None else msgspec.json.encode(value).decode() for value in own]
-            elif kind == "timestamp with time zone":  # Spelling one is slow, and a ledger's rows share theirs.
-                spelled = {value: value and str(value) for value in set(own)}
-                own[:] = map(spelled.__getitem__, own)
+                column[:] = [None if value is None else msgspec.json.encode(value).decode() for value in column]
+            elif kind == "timestamp with time zone":  # Formatting a time is slow, and a ledger's rows share theirs.
+                texts = {value: value and str(value) for value in set(column)}
+                column[:] = map(texts.__getitem__, column)
         target, cursor = f"{table} ({', '.join(map(quoted, columns))})", self._connection.cursor()
         try:
             with self._transaction(), cursor.copy(f"copy {target} from stdin") as copy:

@@ -50,19 +50,20 @@ class SqliteSink(SqlSink):
         return dict(self._run("select name, upper(type) from pragma_table_info(?)", table).fetchall())
 
     def _insert(self, table: str, columns: dict[str, str], rows: Sequence[Row]) -> None:
-        names, holes = ", ".join(map(quoted, columns)), ", ".join("?" * len(columns))
+        names, placeholders = ", ".join(map(quoted, columns)), ", ".join("?" * len(columns))
         self._connection.executemany(
-            f"insert into {table} ({names}) values ({holes}) on conflict do nothing",
+            f"insert into {table} ({names}) values ({placeholders}) on conflict do nothing",
             ([_stored(row.get(name), name, kind) for name, kind in columns.items()] for row in rows),
         )
 
 
 def _keep_transaction(action: int, *_: Any) -> int:
-    """A handler that committed would part its rows from their checkpoint."""
+    """Makes SQLite refuse COMMIT and ROLLBACK, since a handler's commit would store rows without their checkpoint."""
     return sqlite3.SQLITE_DENY if action == sqlite3.SQLITE_TRANSACTION else sqlite3.SQLITE_OK
 
 
 def _stored(value: Any, name: str, kind: str) -> Any:
+    """Converts a value for the SQLite column of this name and declared type, and refuses one that would be rounded."""
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         if "TEXT" not in kind and "CHAR" not in kind:
             raise SinkError(f"SQLite would round {value} in the column {name}; declare that column as TEXT")
