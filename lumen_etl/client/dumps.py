@@ -116,7 +116,7 @@ class Replayer(Consumer):
             manifest = self._manifest()
             if self.progress.cursor and (page := self._check_for_rewind(self.progress.cursor)).rewind:
                 self._roll_back(page.rewind, page.next_cursor)
-                self._note(page)
+                self._report_page(page)
             if manifest.end_cursor:
                 self._read_files(manifest, Cursor.parse(manifest.end_cursor))
             self._follow()
@@ -156,7 +156,7 @@ class Replayer(Consumer):
         `issued` is the server's cursor for the dump's end. Files that were rewound since then, or that lie beyond
         `to_ledger`, are left for the feed to supply. The next file downloads while one is handled.
         """
-        given, dumped = self.progress.cursor or self._restart, next(iter(manifest.ledgers)).first
+        given, dumped = self.progress.cursor or self._cursor_after_full_rewind, next(iter(manifest.ledgers)).first
         begins = (
             None if given else self._check_for_rewind(None).next_cursor
         )  # Retention can put the feed's start after the dump's.

@@ -1,4 +1,4 @@
-"""Tests a plugin without a database."""
+"""Lets a plugin's author test a table without a database."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -26,18 +26,20 @@ Row = dict[str, Any]
 def rows_of(
     table: Declaration | str, *given: Transaction | Action | xdr.LedgerKey | Ledgers, also: Iterable[Declaration] = ()
 ) -> list[Row]:
-    """The rows that a table gets from a chain, or from these events and transactions, each in a ledger of its own.
+    """Returns the rows that a table gets from a chain, or from events and transactions, each in a ledger of its own.
 
     A row has `contract_id` and the table's stored columns, with amounts as ints. Installed plugins are loaded too,
     and `also` adds what is not installed. Raises AssertionError if the rows differ between two runs, or depend on
     how ledgers are grouped into batches.
     """
     chain = _as_chain(given)
-    own = [*also, *([] if isinstance(table, str) else [table])]
-    own += [item.of for item in own if isinstance(item, LatestTable)]
+    uninstalled = [*also, *([] if isinstance(table, str) else [table])]
+    uninstalled += [item.of for item in uninstalled if isinstance(item, LatestTable)]
     installed = [item for plugin in load_plugins() for item in plugin.declarations]
     catalog = Catalog(
-        {(item.of if isinstance(item, Extension) else "", item.name): item for item in (*installed, *own)}.values()
+        {
+            (item.of if isinstance(item, Extension) else "", item.name): item for item in (*installed, *uninstalled)
+        }.values()
     )
     name = table if isinstance(table, str) else table.of if isinstance(table, Extension) else table.name
     (base,) = catalog.select([name])
@@ -66,6 +68,7 @@ def rows_of(
 
 
 def _as_chain(given: tuple[Any, ...]) -> Ledgers:
+    """Returns the chain that was given, or else makes one with a ledger for each item."""
     if len(given) == 1 and hasattr(given[0], "latest"):
         return given[0]  # type: ignore[no-any-return]
     chain = Chain()
@@ -76,6 +79,7 @@ def _as_chain(given: tuple[Any, ...]) -> Ledgers:
 
 
 def _require_same(expected: list[Row], found: list[Row], problem: str) -> None:
+    """Raises AssertionError with the problem and the first pair of rows that differ, if there is one."""
     if repr(expected) != repr(found):  # Unlike ==, this takes NaN for NaN.
         pairs = zip([*expected, None], [*found, None], strict=False)
         raise AssertionError("{}\n  {}\n  {}".format(problem, *next(p for p in pairs if repr(p[0]) != repr(p[1]))))

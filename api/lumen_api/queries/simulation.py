@@ -22,7 +22,7 @@ from lumen_api.reader import Reader
 from lumen_etl.chain.networks import Network
 from lumen_etl.contracts.arguments import encode_arguments
 from lumen_etl.contracts.enrichment import DecodedEvent, enrich
-from lumen_etl.contracts.naming import named
+from lumen_etl.contracts.naming import name_parts
 from lumen_etl.contracts.spec import Function, Interface
 from lumen_etl.errors import ChainError, SourceError
 from lumen_etl.pipeline.transform.detached import run_detached
@@ -90,7 +90,7 @@ class _Invocation:
         return simulation, {
             "contract_id": self.contract,
             "function": self.function.name,
-            "result": named(self.interface, self.function.result, result),
+            "result": name_parts(self.interface, self.function.result, result),
             "result_type": str(self.function.result),
             "simulated_at_ledger": simulation.ledger,
         }
