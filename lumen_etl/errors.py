@@ -1,10 +1,10 @@
-"""Errors meant for people: each message names the cause and, where there is one, the way out."""
+"""Defines the errors that are meant for people. Each message names the cause and, where there is one, the remedy."""
 
 NEEDS_A_PERSON = 3  # A command exits with this status when starting it again cannot help.
 
 
 class LumenError(Exception):
-    """Base of every expected failure. Commands print it without a traceback."""
+    """The base class of every expected failure. Commands print its message without a traceback."""
 
 
 class ConfigError(LumenError):
@@ -16,11 +16,11 @@ class SourceError(LumenError):
 
 
 class MissingLedgerError(SourceError):
-    """The source does not hold a ledger."""
+    """A source does not have a ledger that was asked of it."""
 
 
 class UnavailableError(SourceError):
-    """No source holds some ledgers. Later ones may still be read."""
+    """No source has some ledgers, of which `through` is the last. Later ledgers may still be readable."""
 
     def __init__(self, message: str, *, through: int) -> None:
         super().__init__(message)
@@ -28,15 +28,15 @@ class UnavailableError(SourceError):
 
 
 class XdrError(LumenError):
-    """Bytes are not the XDR they should be."""
+    """Some bytes are not valid XDR of the expected type."""
 
 
 class ChainError(LumenError):
-    """Ledgers do not belong to one chain, or not to this database's."""
+    """Ledgers do not form one chain, or belong to another chain than the one in the database."""
 
 
 class ProtocolError(ChainError):
-    """The network has moved to a protocol that this version cannot vouch for."""
+    """The network has moved to a protocol that this version of Lumen ETL may read wrongly."""
 
 
 class StoreError(LumenError):
@@ -48,4 +48,4 @@ class PluginError(LumenError):
 
 
 class ArgumentError(LumenError):
-    """A call's function or arguments do not fit the contract's spec."""
+    """A call's function or arguments do not fit the contract's interface."""

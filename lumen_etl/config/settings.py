@@ -1,4 +1,7 @@
-"""Settings, from options, the environment and `.env`, in that order."""
+"""Declares every setting, and loads them from a command's options, the environment and `.env`, in that order.
+
+A field's name in upper case is its environment variable. Its docstring is its description in docs/reference.md.
+"""
 
 import re
 from pathlib import Path
@@ -10,7 +13,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from lumen_etl.chain.addresses import is_contract
 from lumen_etl.chain.networks import PASSPHRASES, Network
 from lumen_etl.chain.ranges import LAST_LEDGER
-from lumen_etl.config.typos import slips_in_environment, slips_in_file
+from lumen_etl.config.typos import typos_in_environment, typos_in_file
 from lumen_etl.errors import ConfigError
 
 DEFAULT_PARTITION_LEDGERS = 10_000
@@ -22,158 +25,173 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d\d0")
 ENV_FILE = Path(".env")
 
 
-def _words(value: Any, word: str = r"[^\s,]+") -> tuple[str, ...]:
+def _split_list(value: Any, item_pattern: str = r"[^\s,]+") -> tuple[str, ...]:
+    """Returns the items of a list that is written as text. By default, commas and spaces separate them."""
     text = value if isinstance(value, str) else ",".join(value)
-    if not (words := tuple(re.findall(word, text))) and text:
+    if not (items := tuple(re.findall(item_pattern, text))) and text:
         raise ValueError("the list has separators but no items")
-    return words
+    return items
 
 
 def _require_form(items: tuple[str, ...], pattern: str, example: str) -> tuple[str, ...]:
+    """Returns the items, or raises ValueError if one does not match the pattern."""
     for number, item in enumerate(items, 1):
         if not re.fullmatch(pattern, item, re.IGNORECASE):
             raise ValueError(f"item {number} is not like {example}; separate items with commas, without quotes")
     return items
 
 
-Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_words)]
+TextList = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_list)]
 
 
 class Settings(BaseSettings):
+    """The settings of one process. They are immutable, and a field that may hold a secret has `repr=False`."""
+
     model_config = SettingsConfigDict(
         env_file=ENV_FILE, env_file_encoding="utf-8-sig", extra="ignore", frozen=True, allow_inf_nan=False
     )
 
     database_url: str | None = Field(None, repr=False)
-    """PostgreSQL 15 or later. Unset, a private server runs in `LUMEN_HOME`."""
+    """The URL of a PostgreSQL database, version 15 or later. If it is unset, a private server runs in `LUMEN_HOME`."""
     database_schema: str | None = Field(None, pattern=r"^[a-z_][a-z0-9_]{0,62}$")
-    """The schema that holds the views. The database remembers it, starting with `public`. A new value moves them."""
+    """The schema that holds the views, at first `public`. The database remembers it. A new value moves the views."""
     lumen_home: Path = Path(".lumen")
-    """The state folder: the private server's data, and logs."""
+    """The folder for local state: the private server's data, key files and logs."""
     network: str | None = None
-    """`mainnet`, `testnet`, `futurenet` or a passphrase. Unset, the lake's network, else the one used last."""
+    """`mainnet`, `testnet`, `futurenet` or a passphrase. If it is unset, the network is the source's, or else the one
+    used last."""
     lake_url: str | None = Field(None, repr=False)
-    """A SEP-54 data lake: a path, `s3://`, `gs://` or `https://`. Unset, mainnet and testnet use the public one."""
+    """A SEP-54 data lake: a path, `s3://`, `gs://` or `https://`. If it is unset, mainnet and testnet use the public
+    lake."""
     lake_credentials: bool = False
     """Sign S3 and GCS requests with the cloud's usual credentials. Otherwise they are anonymous."""
     rpc_url: Annotated[tuple[str, ...], NoDecode] = Field((), repr=False)
-    """Stellar RPC servers, separated by commas; a failing one gives way to the next. Unset, `up` and `follow` use
-    the network's public ones, and so does `backfill` when it has no lake."""
+    """Stellar RPC servers, separated by commas. When one fails, the next is used. If it is unset, `up` and `follow` use
+    the network's public servers, and so does `backfill` when it has no lake."""
     rpc_headers: Annotated[dict[str, str], NoDecode] = Field({}, repr=False)
-    """Headers for every RPC server, as `Name: value`, separated by semicolons."""
+    """Headers to send to every RPC server, as `Name: value`, separated by semicolons."""
     rpc_method: Literal["auto", "ledgers", "events"] = "auto"
-    """`ledgers` reads everything. `events` is far cheaper for a few contracts, but has no storage changes. `auto`
-    is `events` if `CONTRACT_IDS` is set and state is not asked for."""
+    """How RPC is read. `ledgers` reads everything. `events` is far cheaper for a few contracts, but has no storage
+    changes. `auto` chooses `events` if `CONTRACT_IDS` is set and `STATE_INDEXING` is not."""
     rpc_timeout_secs: float = Field(30, gt=0)
-    """How long an RPC server may stay silent."""
+    """How long an RPC server may stay silent before the request fails."""
     page_size: int = Field(1000, ge=1, le=10_000)
-    """Events in a `getEvents` page."""
+    """The number of events to ask for in each `getEvents` request."""
     state_indexing: bool = False
-    """Ask for contract state, so that `auto` reads whole ledgers. Whole ledgers always include it."""
+    """Ask for contract state, so that `RPC_METHOD=auto` reads whole ledgers, which always include it."""
     key_indexing: bool = False
-    """The same as `STATE_INDEXING`."""
+    """Another name for `STATE_INDEXING`."""
     balance_key_symbol: str = Field("Balance", pattern=r"^\w{1,32}$")
-    """The Symbol in the key `[Symbol, holder]` of a token's balances. A change makes the tables that use it stale."""
+    """The Symbol in the storage key `[Symbol, holder]` of a token's balances. Changing it makes the tables that use it
+    stale."""
     plugins_dir: Path | None = None
     """A folder whose `.py` files are loaded as plugins, unless their names start with `_`."""
     start_ledger: int = Field(0, ge=0, le=LAST_LEDGER)
-    """Where a new follower starts; 0 is the tip. Lowered later, the difference becomes a gap to fill."""
+    """The ledger at which a new follower starts; 0 means the tip. If you lower it later, the added ledgers become a
+    gap, which is filled."""
     poll_interval_secs: float | None = Field(None, gt=0)
-    """A fixed time between the follower's polls. Unset, it polls once a second on average, most of all around the
-    expected close."""
+    """A fixed time between the follower's polls. If it is unset, the follower polls once a second on average, and most
+    often when a ledger is due to close."""
     max_catchup_ledgers: int = Field(4000, ge=1)
-    """The most ledgers in one step of a follower that is behind. None is ever skipped."""
+    """The most ledgers that a follower reads in one step when it is behind. It never skips a ledger."""
     retention_ledgers: int = Field(0, ge=0)
-    """The follower keeps at least this many ledgers and drops older ones. 0 keeps all."""
+    """The follower keeps at least this many of the newest ledgers, and drops older ones. 0 keeps them all."""
     retention_grace_secs: float = Field(172_800, ge=0)
-    """How long retention waits for a webhook subscription that has not yet had the ledgers it would drop."""
+    """How long retention keeps old ledgers for a webhook subscription that has not yet received them."""
     max_protocol: int | None = Field(None, ge=1)
-    """Stop at the first ledger of a later protocol. Unset, reading stops only at a structure that is not known."""
+    """Stop at the first ledger whose protocol is later than this. If it is unset, reading stops only at an unknown XDR
+    structure."""
     contract_ids: Annotated[frozenset[str], NoDecode] = frozenset()
-    """The contracts to index, separated by commas. Empty is all of them."""
+    """The contracts to index, separated by commas. If it is empty, every contract is indexed."""
     partition_ledgers: int | None = Field(None, ge=1, le=1_000_000)
-    """Ledgers in a Dagster partition: 10,000 unless set. A database keeps its first value."""
+    """The number of ledgers in a Dagster partition, 10,000 by default. A database keeps its first value."""
     worker_runs: int = Field(0, ge=0, le=1000)
     """Send this many runs at a time to `lumen-etl worker` processes. With 0, runs stay on this machine."""
     min_free_disk_mb: int = Field(1024, ge=0)
     """Writers pause while the private server's disk has less than this free."""
     api_bind_addr: str = "127.0.0.1:8080"
-    """Where the API listens."""
+    """The host and port on which the API listens."""
     api_workers: int | None = Field(None, ge=1, le=64)
-    """API processes: one for each core, up to 4, unless set."""
-    api_allowed_hosts: Words = ()
-    """Host names that the API and the Dagster UI answer to, besides loopback's own. Needed behind a proxy that
-    passes `Host` on to a server bound to loopback. Bound wider and with none set, any name is accepted."""
+    """The number of API processes. By default there is one for each core, up to 4."""
+    api_allowed_hosts: TextList = ()
+    """The host names that the API and the Dagster UI answer to, besides `localhost` and IP addresses. Set it when a
+    proxy passes `Host` on to a server that listens on loopback. If it is unset, a server that listens beyond loopback
+    accepts any name."""
     api_max_body_bytes: int = Field(262_144, ge=1)
-    """A larger request body gets 413."""
+    """The largest request body that the API accepts. A larger one gets status 413."""
     require_api_key: bool = False
-    """Refuse callers without a key."""
+    """Refuse requests that have no API key."""
     rpc_require_api_key: bool = False
-    """Refuse them on the routes that use RPC: `/call`, `/simulate` and `/refresh`."""
+    """Refuse requests that have no API key on the routes that use RPC: `/call`, `/simulate` and `/refresh`."""
     anon_rate_limit_per_min: int | None = Field(None, ge=0)
-    """Requests for each address without a key; 0 is unlimited. Unset, 60, and unlimited for local programs."""
+    """Requests a minute for each address that sends no key; 0 is unlimited. If it is unset, the limit is 60, and
+    programs on this machine have none."""
     rpc_route_rate_limit_per_min: int | None = Field(None, ge=0)
-    """The same for the routes that use RPC. Unset, 10, and unlimited for local programs."""
+    """The same limit for the routes that use RPC. If it is unset, the limit is 10, and programs on this machine have
+    none."""
     rate_limit_trust_xff: bool = False
-    """Take a caller's address from the end of `X-Forwarded-For`. Only behind a proxy that sets it."""
-    cors_allowed_origins: Words = ()
-    """Origins whose pages may call the API, separated by commas, or `*`."""
+    """Take a caller's address from the end of `X-Forwarded-For`. Use it only behind a proxy that sets that header."""
+    cors_allowed_origins: TextList = ()
+    """The origins whose pages may call the API, separated by commas, or `*` for all."""
     call_cache_ttl_secs: float = Field(5, ge=0)
-    """The longest that an answer of `/call` is reused."""
+    """How long an answer of `/call` may be reused."""
     instance_mounts: Annotated[dict[str, str], NoDecode] = Field({}, repr=False)
-    """Other instances to serve under a prefix, as `name=http://host:port`, separated by commas."""
+    """Other Lumen ETL instances to serve under a path prefix, as `name=http://host:port`, separated by commas."""
     graphql_max_depth: int = Field(12, ge=1)
-    """The deepest nesting of a GraphQL query."""
+    """The deepest nesting that a GraphQL query may have."""
     graphql_max_complexity: int = Field(1000, ge=1)
-    """Its greatest cost: about the number of rows that it asks for."""
+    """The greatest cost that a GraphQL query may have. The cost is about the number of rows that it asks for."""
     graphql_introspection_enabled: bool = True
-    """Allow introspection, and serve GraphiQL."""
+    """Allow GraphQL introspection, and serve GraphiQL."""
     feed_signing_key: str | None = Field(None, min_length=MIN_KEY_CHARS, repr=False)
-    """Random text from which the key that signs the feed and dumps derives. Unset, `signing.key` in `LUMEN_HOME`."""
+    """Random text from which the key that signs the feed and dumps is derived. If it is unset, the file `signing.key`
+    in `LUMEN_HOME` is used."""
     dump_url: str | None = Field(None, repr=False)
-    """Where dumps go: a path, `s3://` or `gs://`. Once it is set, Dagster has the asset `dumps`."""
+    """Where dumps are written: a path, `s3://` or `gs://`. When it is set, Dagster has the asset `dumps`."""
     webhook_encryption_key: str | None = Field(None, min_length=MIN_KEY_CHARS, repr=False)
-    """Random text that encrypts subscriptions' secrets. Unset, `webhooks.key` in `LUMEN_HOME`."""
+    """Random text that encrypts the subscriptions' secrets. If it is unset, the file `webhooks.key` in `LUMEN_HOME` is
+    used."""
     webhook_allow_private_targets: bool | Literal["loopback"] = False
-    """Send to addresses that are not public: `true`, or `loopback` for those alone."""
+    """Allow webhooks to addresses that are not public: `true` for all of them, or `loopback` for this machine only."""
     webhook_max_attempts: int = Field(80, ge=1)
-    """Tries before a delivery has failed. The default lasts about a day and a half."""
+    """How many times a delivery is tried before it counts as failed. The default lasts about a day and a half."""
     webhook_failure_threshold: int = Field(10, ge=1)
-    """Failed deliveries in a row that disable a subscription."""
+    """A subscription is disabled after this many failed deliveries in a row."""
     webhook_connect_timeout_secs: float = Field(5, gt=0)
-    """For an attempt to connect."""
+    """How long a delivery attempt may take to connect."""
     webhook_total_timeout_secs: float = Field(10, gt=0, le=3600)
-    """For a whole attempt."""
+    """How long a whole delivery attempt may take."""
     webhook_max_concurrent_per_host: int = Field(5, ge=1)
-    """Attempts under way for one subscription, and prompt ones for one host."""
+    """The most attempts under way for one subscription, and also for one host. An attempt stops counting for its host
+    after a quarter of a second."""
     webhook_max_concurrent_deliveries: int = Field(100, ge=1)
-    """Prompt attempts under way in a dispatcher. One that takes over a quarter of a second no longer counts."""
+    """The most attempts under way in one dispatcher. An attempt stops counting after a quarter of a second."""
     webhook_batch_size: int = Field(100, ge=1)
-    """The most deliveries of one subscription that a dispatcher holds."""
+    """The most deliveries of one subscription that a dispatcher claims at a time."""
     webhook_tick_secs: float = Field(3, gt=0)
     """How often a dispatcher looks for new rows when no commit has woken it."""
     webhook_secret_grace_secs: int = Field(300, ge=0, le=604_800)
-    """How long a rotated secret still signs, unless the request says."""
+    """How long the old secret also signs deliveries after a rotation, unless the request to rotate gives a time."""
     webhook_delivery_retention_days: float = Field(14, gt=0, le=36_500)
     """How long delivered and failed deliveries are kept."""
     dagster_bind_addr: str = "127.0.0.1:3000"
-    """Where the Dagster UI of `up` and `demo` listens."""
+    """The host and port on which the Dagster UI of `up` and `demo` listens."""
     readyz_lag_threshold: int = Field(100, ge=0)
-    """`/readyz` fails at this many ledgers behind the tip."""
+    """`/readyz` fails when the index is this many ledgers behind the tip."""
     readyz_max_age_secs: int = Field(120, ge=0)
     """`/readyz` fails once nothing has been indexed for this long."""
 
     @model_validator(mode="before")
     @classmethod
-    def _tidy(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Blank means unset, so an empty variable can cancel a line of `.env`."""
+    def _drop_blank_values(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Treats a blank value as unset, so that an empty variable can cancel a line of `.env`."""
         stripped = {name: value.strip() if isinstance(value, str) else value for name, value in values.items()}
         return {name: value for name, value in stripped.items() if value != ""}
 
     @field_validator("*", mode="before")
     @classmethod
-    def _check_number(cls, value: Any, info: ValidationInfo) -> Any:
-        """In much of the world, 100.000 is a hundred thousand."""
+    def _refuse_ambiguous_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """Refuses a number such as 100.000, which in much of the world means a hundred thousand."""
         kind = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, str) and _THOUSANDS.fullmatch(value) and {int, float} & {kind, *get_args(kind)}:
             raise ValueError(f"{value} is ambiguous; write {value.replace('.', '')} or {float(value):g}")
@@ -191,27 +209,28 @@ class Settings(BaseSettings):
 
     @field_validator("contract_ids", mode="before")
     @classmethod
-    def _read_contracts(cls, value: Any) -> frozenset[str]:
-        contracts = _words(value, r"[^\s,;]+")
+    def _parse_contracts(cls, value: Any) -> frozenset[str]:
+        contracts = _split_list(value, r"[^\s,;]+")
         for number, contract in enumerate(contracts, 1):
             if not is_contract(contract.upper()):
-                # Something else that was pasted here can be a secret key.
+                # A long value that does not start with C may be a secret key, so the message does not quote it.
                 shown = repr(contract) if contract[0] in "Cc" or len(contract) < MIN_KEY_CHARS else f"item {number}"
                 raise ValueError(f"{shown} is not a contract address (C…, 56 characters, with its checksum)")
         return frozenset(contract.upper() for contract in contracts)
 
     @field_validator("rpc_url", mode="before")
     @classmethod
-    def _read_urls(cls, value: Any) -> tuple[str, ...]:
-        urls = _words(value)
+    def _parse_urls(cls, value: Any) -> tuple[str, ...]:
+        urls = _split_list(value)
         for number, url in enumerate(urls, 1):
             if not _URL.fullmatch(url) or re.search(r"""["';|]https?://|["']$""", url):
-                raise ValueError(f"URL {number} is not like https://host/path")  # It may hold a key, so is not shown.
+                # The URL may hold an API key, so the message does not quote it.
+                raise ValueError(f"URL {number} is not like https://host/path")
         return urls
 
     @field_validator("instance_mounts", mode="before")
     @classmethod
-    def _read_mounts(cls, value: Any) -> Any:
+    def _parse_mounts(cls, value: Any) -> Any:
         if not isinstance(value, str):
             return value
         mounts = [re.fullmatch(r"\s*([A-Za-z0-9-]+)\s*=\s*(\S+)\s*", part) for part in value.split(",") if part.strip()]
@@ -221,7 +240,7 @@ class Settings(BaseSettings):
 
     @field_validator("rpc_headers", mode="before")
     @classmethod
-    def _read_headers(cls, value: Any) -> Any:
+    def _parse_headers(cls, value: Any) -> Any:
         if not isinstance(value, str):
             return value
         headers = [
@@ -233,7 +252,7 @@ class Settings(BaseSettings):
 
     @field_validator("rpc_method", "webhook_allow_private_targets", mode="before")
     @classmethod
-    def _lower(cls, value: Any) -> Any:
+    def _to_lower_case(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
 
     @field_validator("network")
@@ -255,24 +274,25 @@ class Settings(BaseSettings):
         return value and value.expanduser().resolve()
 
     def as_environment(self) -> dict[str, str]:
-        """The variables that give these settings in any folder."""
-        spelled = {name: _as_text(value) for name, value in self}
+        """Returns each setting by field name, as the text of its variable. Paths are absolute, and unset is blank."""
+        texts = {name: _as_text(value) for name, value in self}
         for name in ("lake_url", "dump_url"):
-            if spelled[name] and "://" not in spelled[name]:
-                spelled[name] = str(Path(spelled[name]).expanduser().resolve())
-        spelled["instance_mounts"] = ",".join(f"{name}={url}" for name, url in self.instance_mounts.items())
-        spelled["rpc_headers"] = ";".join(f"{name}: {value}" for name, value in self.rpc_headers.items())
-        return spelled
+            if texts[name] and "://" not in texts[name]:
+                texts[name] = str(Path(texts[name]).expanduser().resolve())
+        texts["instance_mounts"] = ",".join(f"{name}={url}" for name, url in self.instance_mounts.items())
+        texts["rpc_headers"] = ";".join(f"{name}: {value}" for name, value in self.rpc_headers.items())
+        return texts
 
     @property
     def reads_whole_ledgers(self) -> bool:
-        """Whether RPC is read with `getLedgers`."""
+        """Whether RPC is read with `getLedgers`, rather than with `getEvents`."""
         if self.rpc_method == "auto":
             return not self.contract_ids or self.state_indexing or self.key_indexing
         return self.rpc_method == "ledgers"
 
     @property
     def chosen_network(self) -> Network | None:
+        """The network that NETWORK names, or None if it is unset."""
         return Network.named(self.network) if self.network else None
 
 
@@ -285,6 +305,7 @@ def _as_text(value: object) -> str:
 
 
 def host_and_port(address: str) -> tuple[str, int]:
+    """Splits HOST:PORT, removing the brackets of an IPv6 host. Raises ValueError for any other form."""
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or not 0 < int(port) < 65536:
         raise ValueError(f"{address!r} is not HOST:PORT, such as 127.0.0.1:8080")
@@ -299,8 +320,8 @@ def load_settings(**overrides: str) -> Settings:
     """
     names = frozenset(map(str.upper, Settings.model_fields))
     try:
-        if slips := [*slips_in_file(ENV_FILE, names), *slips_in_environment(names, overrides)]:
-            raise ConfigError("\n".join(slips))
+        if typos := [*typos_in_file(ENV_FILE, names), *typos_in_environment(names, overrides)]:
+            raise ConfigError("\n".join(typos))
         settings = Settings(**overrides)  # type: ignore[arg-type]
     except ValidationError as error:
         problems = (

@@ -1,6 +1,7 @@
-"""Finds the slips in `.env` and the environment that would otherwise leave a setting at its default, unnoticed.
+"""Finds the typos in `.env` and the environment that would otherwise leave a setting at its default, unnoticed.
 
-No message quotes a value or a line, since either can be a secret.
+Throughout, `settings` is the set of all the settings' names, in upper case. No message quotes a value or a line,
+since either can be a secret.
 """
 
 import logging
@@ -20,42 +21,48 @@ _FIRST_WORD = re.compile(r"\s*(?:export\s+|set\s+)?(\w*)", re.IGNORECASE)
 _REFERENCE = re.compile(r"\$\{([^}:]*)(:-[^}]*)?\}")
 _OUR_PREFIX = re.compile("^LUMEN(_ETL|QRAPH)?_")
 _UNIT = re.compile("_(SECS|SECONDS|MS|DAYS|PER_MIN|PER_MINUTE|BYTES|MB|ENABLED|ADDR|ADDRESS|IDS)$")
-# Letters that one name has and the other lacks. Replacing a letter, or swapping two, makes two of them.
+# A difference is a letter that one name has and the other lacks. Replacing a letter, or swapping two, counts as two.
 _MAX_DIFFERENCE = 2
-_SHORT_NAME = 9
-_GUARDS_ACCESS = re.compile("REQUIRE_API_KEY|RATE_LIMIT|ALLOWED_HOSTS|INTROSPECTION")
+_SHORT_NAME_CHARS = 9
+_ACCESS_SETTING = re.compile("REQUIRE_API_KEY|RATE_LIMIT|ALLOWED_HOSTS|INTROSPECTION")
 
 
 @cache
 def intended_setting(name: str, settings: frozenset[str]) -> str | None:
-    """Returns the setting that this name narrowly misses, if there is one. `settings` are in upper case."""
+    """Returns the setting that this name seems to misspell, or None if it is a setting or is unlike any."""
     if name.upper() in settings:
         return None
     name = re.sub("[.-]", "_", name.upper())
     if (unprefixed := _OUR_PREFIX.sub("", name)) in settings:
         return unprefixed
-    # A name such as OLD_DATABASE_URL is different on purpose.
-    others = (own for own in settings if own not in name or not re.fullmatch(f"([A-Z]+_)*{own}(_[A-Z]+)*", name))
-    difference, nearest = min((_difference(name, own), own) for own in others)
+    # A name such as OLD_DATABASE_URL is different on purpose, so the setting within it is no candidate.
+    candidates = (
+        setting
+        for setting in settings
+        if setting not in name or not re.fullmatch(f"([A-Z]+_)*{setting}(_[A-Z]+)*", name)
+    )
+    difference, nearest = min((_difference(name, setting), setting) for setting in candidates)
     return nearest if difference <= _MAX_DIFFERENCE else None
 
 
 def _difference(name: str, setting: str) -> int:
-    """Compares them as written, without their units, and with their words in any order."""
+    """Returns the least difference between the names: as written, without units, or with their words sorted."""
     pairs = (name, setting), (_UNIT.sub("", name), _UNIT.sub("", setting))
     sorted_words = "".join(sorted(name.split("_"))), "".join(sorted(setting.split("_")))
     return min(_letters_apart(one.replace("_", ""), other.replace("_", "")) for one, other in (*pairs, sorted_words))
 
 
 def _letters_apart(one: str, other: str) -> int:
+    """Returns how many letters the two names do not share. Names that are plainly unlike get their total length."""
     total = len(one) + len(other)
     # GRPC_URL is a name in its own right, so a short name must at least begin alike.
-    if len(set(one) ^ set(other)) > _MAX_DIFFERENCE or (len(other) < _SHORT_NAME and one[:1] != other[:1]):
+    if len(set(one) ^ set(other)) > _MAX_DIFFERENCE or (len(other) < _SHORT_NAME_CHARS and one[:1] != other[:1]):
         return total
     return total - 2 * sum(block.size for block in SequenceMatcher(None, one, other).get_matching_blocks())
 
 
-def slips_in_file(path: Path, settings: frozenset[str]) -> Iterator[str]:
+def typos_in_file(path: Path, settings: frozenset[str]) -> Iterator[str]:
+    """Yields a message, with its line number, for each line of the file that is malformed or misspells a setting."""
     if not path.is_file():
         return
     with path.open(encoding="utf-8-sig") as file:
@@ -69,7 +76,7 @@ def slips_in_file(path: Path, settings: frozenset[str]) -> Iterator[str]:
         elif name not in referred_to and (intended := intended_setting(name, settings)):
             problem = f"{name} is not a setting; did you mean {intended}?"
         else:
-            problem = _slip_in_value(name, binding.value, earlier, settings)
+            problem = _problem_in_value(name, binding.value, earlier, settings)
             earlier[name.upper()] = binding.value.strip()
         if problem:
             blank_lines = text[: len(text) - len(text.lstrip())].count("\n")
@@ -77,6 +84,7 @@ def slips_in_file(path: Path, settings: frozenset[str]) -> Iterator[str]:
 
 
 def _why_unreadable(binding: Binding, settings: frozenset[str]) -> str:
+    """Returns advice for a line that does not parse as NAME=value."""
     text = binding.original.string
     word = match[1].upper() if (match := _FIRST_WORD.match(text)) else ""
     name = word if word in settings else intended_setting(word, settings)
@@ -87,9 +95,10 @@ def _why_unreadable(binding: Binding, settings: frozenset[str]) -> str:
     return "expected NAME=value, or a comment that starts with #. A list goes on one line, with commas"
 
 
-def _slip_in_value(name: str, value: str, earlier: dict[str, str], settings: frozenset[str]) -> str | None:
-    if swallowed := settings.intersection(re.findall(r"\s(\w+)\s*=", value)):
-        return f"{min(swallowed)} is inside the value of {name}; close any quote, and give each setting its own line"
+def _problem_in_value(name: str, value: str, earlier: dict[str, str], settings: frozenset[str]) -> str | None:
+    """Returns what is wrong with a line's value, or None. `earlier` holds the values of the lines above it."""
+    if enclosed := settings.intersection(re.findall(r"\s(\w+)\s*=", value)):
+        return f"{min(enclosed)} is inside the value of {name}; close any quote, and give each setting its own line"
     if (name := name.upper()) not in settings:
         return None
     if earlier.get(name) and earlier[name] != value.strip():
@@ -100,14 +109,17 @@ def _slip_in_value(name: str, value: str, earlier: dict[str, str], settings: fro
     return None
 
 
-def slips_in_environment(settings: frozenset[str], overridden: Iterable[str]) -> Iterator[str]:
-    """Other programs share the environment, and a name like CONTRACT_ID may be theirs. So a near miss is only logged,
-    unless it would leave the API more open than was meant."""
+def typos_in_environment(settings: frozenset[str], overridden: Iterable[str]) -> Iterator[str]:
+    """Yields a message for each variable that misspells a setting which restricts access to the API.
+
+    Any other misspelling is only logged, because other programs share the environment and a name like CONTRACT_ID may
+    be theirs. Nothing is said if the setting is also given correctly, as a variable or among those `overridden`.
+    """
     given = {name.upper() for name in (*os.environ, *overridden)}
     for name in list(os.environ):
         if (intended := intended_setting(name, settings)) and intended not in given:
             problem = f"the environment variable {name} is not a setting; did you mean {intended}?"
-            if _GUARDS_ACCESS.search(intended):
+            if _ACCESS_SETTING.search(intended):
                 yield problem
             else:
                 _warn_once(problem)

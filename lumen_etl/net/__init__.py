@@ -1,1 +1,1 @@
-"""Helpers for HTTP and for object stores, such as S3."""
+"""Provides helpers for HTTP and for object stores, such as S3."""

@@ -1,4 +1,4 @@
-"""Objects in a folder, S3, GCS or a web server."""
+"""Reads and writes objects (files named by a key) in a local folder, S3 or GCS, and reads them from a web server."""
 
 import re
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _PUBLIC_BUCKET, _PUBLIC_REGION = "aws-public-blockchain", "us-east-2"
 _PUBLIC_ENDPOINT = f"https://{_PUBLIC_BUCKET}.s3.{_PUBLIC_REGION}.amazonaws.com"
 _AMAZON_HOST = re.compile(r"(?:(?P<bucket>.+)\.)?s3(?:\.dualstack)?(?:[.-](?P<region>[a-z0-9-]+))?\.amazonaws\.com")
 _ATTEMPTS = 6
-# Retries are around whole downloads, below, so that they also cover a body that is cut short.
+# obstore's retries are off. ObjectStore retries whole downloads, which also covers a body that is cut short.
 _CLOUD_OPTIONS: dict[str, Any] = {
     "retry_config": {"max_retries": 0},
     "client_options": {"allow_http": True, "timeout": timedelta(minutes=5), "read_timeout": timedelta(seconds=30)},
@@ -30,7 +30,13 @@ _CLOUD_OPTIONS: dict[str, Any] = {
 
 
 class ObjectStore:
+    """The objects under one path or URL. Failures are raised as SourceError, with the URL's secrets removed."""
+
     def __init__(self, url: str, *, signed: bool = False, noun: str = "lake", create: bool = False) -> None:
+        """Opens the store at `url`, which error messages call "the `noun`".
+
+        `signed` uses the cloud's usual credentials rather than none. `create` makes a missing local folder.
+        """
         self._noun = noun
         parts = urlsplit(url) if "://" in url else urlsplit("file:")
         self.is_local = parts.scheme == "file"
@@ -38,7 +44,7 @@ class ObjectStore:
         self._secrets = [secret for secret in (parts.query, parts.netloc.rpartition("@")[0]) if secret]
         self.name = redact(url, self._secrets).rstrip("/")
         self._store: NativeStore | WebFolder
-        with self._explained("open"):
+        with self._translate_errors("open"):
             if self.is_local:
                 folder = Path(unquote(parts.path) or url).expanduser()
                 if create:
@@ -56,13 +62,15 @@ class ObjectStore:
                 raise ConfigError(f"the {noun} {self.name} is not a path, or an s3://, gs:// or https:// URL")
 
     @property
-    def _full_store(self) -> NativeStore:
+    def _native_store(self) -> NativeStore:
+        """The obstore client, which writing and listing need. A plain web server has none."""
         if isinstance(self._store, WebFolder):
             raise ValueError("a web server can only be read; give a path, or an s3:// or gs:// URL")
         return self._store
 
     @contextmanager
-    def _explained(self, action: str) -> Iterator[None]:
+    def _translate_errors(self, action: str) -> Iterator[None]:
+        """Turns a failure in the block into a SourceError that says "could not `action` the lake ..."."""
         try:
             yield
         except (BaseError, OSError, ValueError) as error:
@@ -70,8 +78,8 @@ class ObjectStore:
             raise SourceError(f"could not {action} the {self._noun} {self.name}: {reason}") from None
 
     def get(self, key: str) -> memoryview | None:
-        """None if there is no such object."""
-        with self._explained(f"read {key} from"):
+        """Returns the object's bytes, or None if there is no such object."""
+        with self._translate_errors(f"read {key} from"):
             try:
                 return self._download(key)
             except FileNotFoundError:
@@ -87,23 +95,27 @@ class ObjectStore:
         return memoryview(result.bytes())
 
     def put(self, key: str, content: bytes | Path) -> None:
-        """Readers see the old object or the whole new one."""
-        with self._explained(f"write {key} to"):
-            stamina.retry(on=GenericError, attempts=_ATTEMPTS, timeout=None)(self._full_store.put)(key, content)
+        """Stores the bytes or the file atomically: readers see either the old object or the whole new one."""
+        with self._translate_errors(f"write {key} to"):
+            stamina.retry(on=GenericError, attempts=_ATTEMPTS, timeout=None)(self._native_store.put)(key, content)
 
     def delete(self, key: str) -> None:
-        with self._explained(f"delete {key} from"):
-            stamina.retry(on=GenericError, attempts=_ATTEMPTS)(self._full_store.delete)(key)
+        with self._translate_errors(f"delete {key} from"):
+            stamina.retry(on=GenericError, attempts=_ATTEMPTS)(self._native_store.delete)(key)
 
     def list(self, folder: str | None = None) -> list[str]:
-        """The keys of the objects and folders directly inside."""
-        with self._explained("list"):
-            listing = stamina.retry(on=GenericError, attempts=_ATTEMPTS)(self._full_store.list_with_delimiter)(folder)
+        """Returns the keys of the objects and folders directly inside `folder`, or at the top if it is None."""
+        with self._translate_errors("list"):
+            listing = stamina.retry(on=GenericError, attempts=_ATTEMPTS)(self._native_store.list_with_delimiter)(folder)
         return [*listing["common_prefixes"], *(item["path"] for item in listing["objects"])]
 
 
 def _s3_store(url: SplitResult, *, signed: bool) -> S3Store:
-    """The AWS variables describe the operator's own store, so they do not redirect a URL that says where it is."""
+    """Returns a client for an `s3://` URL, or for an HTTP URL on amazonaws.com.
+
+    The AWS environment variables describe the operator's own store. So they are overridden for a URL that names its
+    endpoint, and for the public lake's bucket.
+    """
     bucket, prefix, endpoint, region = url.netloc, unquote(url.path).strip("/"), None, None
     if url.scheme != "s3" and (host := _AMAZON_HOST.fullmatch(url.netloc)):
         bucket, endpoint, region = host["bucket"], f"{url.scheme}://{url.netloc}", host["region"]
@@ -114,6 +126,6 @@ def _s3_store(url: SplitResult, *, signed: bool) -> S3Store:
         endpoint, region, signed = _PUBLIC_ENDPOINT, _PUBLIC_REGION, False
     options: dict[str, Any] = _CLOUD_OPTIONS | ({"region": region} if region else {})
     if endpoint:
-        # Both are given, since AWS_ENDPOINT_URL_S3 would otherwise take precedence over `endpoint`.
+        # The endpoint is given under both names, or AWS_ENDPOINT_URL_S3 would take precedence.
         options |= {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint, "virtual_hosted_style_request": True}
     return S3Store(bucket, prefix=prefix or None, skip_signature=not signed, **options)

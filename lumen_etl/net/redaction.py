@@ -1,4 +1,4 @@
-"""Keeps the keys in URLs and headers out of messages."""
+"""Removes secrets, such as the API keys in URLs and headers, from error messages."""
 
 import re
 from collections.abc import Collection
@@ -8,7 +8,10 @@ _SHORTEST_SECRET = 6
 
 
 def redact(text: str, sensitive: Collection[str]) -> str:
-    """Blanks each sensitive string, and each longer word of it, since a server may quote just the key."""
+    """Returns the text with each sensitive string replaced by `***`, whether or not it is percent-encoded.
+
+    The longer words within a sensitive string are replaced too, since a server may quote just the key from a URL.
+    """
     pieces = {
         piece
         for item in sensitive

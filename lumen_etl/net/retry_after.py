@@ -1,4 +1,4 @@
-"""The HTTP header with which a server asks for a pause."""
+"""Parses Retry-After, the HTTP header with which a server asks for a pause."""
 
 import time
 from collections.abc import Mapping
@@ -9,7 +9,10 @@ _MAX_SECS = 300
 
 
 def retry_after_secs(headers: Mapping[str, str]) -> float | None:
-    """Retry-After is a number of seconds or a date. None if it is absent or malformed."""
+    """Returns the seconds to wait, up to five minutes, or None if the header is absent or malformed.
+
+    The header holds either a number of seconds or a date.
+    """
     text = headers.get("retry-after", "")
     with suppress(ValueError):
         seconds = int(text) if text.isdigit() else parsedate_to_datetime(text).timestamp() - time.time()

@@ -1,4 +1,4 @@
-"""Objects on a plain web server. obstore could fetch them, but it does not reveal a refusal's Retry-After."""
+"""Downloads objects from a plain web server. obstore could fetch them, but it hides a refusal's Retry-After."""
 
 import time
 import weakref
@@ -15,37 +15,42 @@ _HEADERS = {"user-agent": f"lumen-etl/{__version__}", "accept-encoding": "identi
 
 
 class TransientError(OSError):
-    """A failure that another try may get past."""
+    """A download failed in a way that may not happen again, so it is worth retrying."""
 
 
 class WebFolder:
+    """The files under one HTTP URL. Several threads can download at once."""
+
     def __init__(self, url: str) -> None:
         self._url = urlsplit(url)
         self._tls = httpx.create_ssl_context()
-        self._idle: list[httpx.Client] = []
-        self._resting_until = 0.0
+        self._idle_clients: list[httpx.Client] = []
+        self._paused_until = 0.0
 
     @contextmanager
     def _client(self) -> Iterator[httpx.Client]:
-        """Each download has a client to itself, since one pool shared by many threads takes twice the CPU."""
+        """Lends a download an HTTP client of its own. One client shared by many threads takes twice the CPU."""
         try:
-            client = self._idle.pop()
+            client = self._idle_clients.pop()
         except IndexError:
             client = httpx.Client(headers=_HEADERS, timeout=30, follow_redirects=True, verify=self._tls)
             weakref.finalize(self, client.close)
         try:
             yield client
         finally:
-            self._idle.append(client)
+            self._idle_clients.append(client)
 
     def get(self, key: str, max_bytes: int) -> memoryview:
-        """One attempt. A pause that the server asked of any thread holds back all of them."""
-        while (rest := self._resting_until - time.monotonic()) > 0:
-            time.sleep(rest)
+        """Downloads an object, without retrying. Raises FileNotFoundError if the server has no such object.
+
+        If the server has asked any thread for a pause, this first waits for the pause to end.
+        """
+        while (remaining := self._paused_until - time.monotonic()) > 0:
+            time.sleep(remaining)
         url = self._url._replace(path=f"{self._url.path.rstrip('/')}/{quote(key)}").geturl()
         try:
             with self._client() as client, client.stream("GET", url) as response:
-                self._check(response)
+                self._raise_for_status(response)
                 body = bytearray()
                 for piece in response.iter_bytes():
                     body += piece
@@ -57,13 +62,13 @@ class WebFolder:
         except httpx.HTTPError as error:
             raise TransientError(f"{type(error).__name__}: {error}") from None
 
-    def _check(self, response: httpx.Response) -> None:
+    def _raise_for_status(self, response: httpx.Response) -> None:
         status = response.status_code
         if status == 404:
             raise FileNotFoundError
         if status in (408, 429) or status >= 500:
             pause = retry_after_secs(response.headers) or 0
-            self._resting_until = max(self._resting_until, time.monotonic() + pause)
+            self._paused_until = max(self._paused_until, time.monotonic() + pause)
             raise TransientError(f"HTTP {status}")
         if status != 200:
             raise OSError(f"HTTP {status}")

@@ -1,1 +1,1 @@
-"""Helpers for threads and for deferred imports."""
+"""Provides helpers for threads and for deferred imports."""

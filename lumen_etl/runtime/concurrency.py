@@ -1,4 +1,7 @@
-"""Ordered, bounded fan-out over threads. The kernels, zstd, Polars and libpq all release the GIL."""
+"""Maps a function over items on several threads, in order and with bounded memory.
+
+Threads are enough to use every core, because the Numba kernels, zstd, Polars and libpq all release the GIL.
+"""
 
 import os
 from collections import deque
@@ -16,9 +19,10 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 def ordered_map(
     function: Callable[[T], R], items: Iterable[T], *, threads: int, ahead: int, wait: bool = False
 ) -> Generator[R]:
-    """`map`, with at most `ahead` results waiting. An error, from `items` too, surfaces in its place in the order.
+    """Yields `function(item)` for each item in order, computing at most `ahead` results before they are needed.
 
-    With `wait`, closing it waits for the calls that have started.
+    An error from the function or from `items` is raised after the results that precede it. With `wait`, closing the
+    generator waits for the calls that have started.
     """
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[R]] = deque()
@@ -45,9 +49,12 @@ def ordered_map(
 def ordered_flat_map(
     function: Callable[[T], Iterable[R]], items: Iterable[T], *, threads: int, ahead: int
 ) -> Generator[R]:
-    """`ordered_map` for a function that yields. What it yielded before an error is passed on first."""
+    """Yields all that `function(item)` yields, for each item in order, with the options of `ordered_map`.
 
-    def settle(item: T) -> tuple[list[R], Exception | None]:
+    If the function fails, the results that it had already yielded are passed on before its error is raised.
+    """
+
+    def collect(item: T) -> tuple[list[R], Exception | None]:
         results: list[R] = []
         try:
             results.extend(function(item))
@@ -55,7 +62,7 @@ def ordered_flat_map(
             return results, error
         return results, None
 
-    with closing(ordered_map(settle, items, threads=threads, ahead=ahead)) as outcomes:
+    with closing(ordered_map(collect, items, threads=threads, ahead=ahead)) as outcomes:
         for results, error in outcomes:
             yield from results
             if error:

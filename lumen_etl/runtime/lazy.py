@@ -1,11 +1,11 @@
-"""Modules that are imported when first used, for those that cost a second and are often not needed."""
+"""Defers the import of a module until its first use, for modules that are slow to import and often not needed."""
 
 import importlib
 from typing import Any
 
 
 class _LazyModule:
-    """Unlike `importlib.util.LazyLoader` before Python 3.12, it is safe to use from several threads."""
+    """Stands in for a module. It is thread-safe, which `importlib.util.LazyLoader` is not before Python 3.12."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -15,4 +15,5 @@ class _LazyModule:
 
 
 def lazy_module(name: str) -> Any:
+    """Returns an object that imports the named module when one of its attributes is first read."""
     return _LazyModule(name)
