@@ -1,4 +1,7 @@
-"""Column types. Each is called with a name and, if you like, a description: `Amount("fee", "In stroops.")`."""
+"""Defines the column types that a plugin's table can have.
+
+Each is called with a name and an optional description: `Amount("fee", "In stroops.")`.
+"""
 
 from dataclasses import dataclass
 
@@ -8,6 +11,8 @@ from lumen_etl.store.schema.kinds import ColumnKind
 
 @dataclass(frozen=True)
 class ColumnType:
+    """Makes columns of one kind when it is called."""
+
     kind: ColumnKind
 
     def __call__(self, name: str, description: str = "") -> Column:

@@ -1,4 +1,8 @@
-"""Table declarations."""
+"""Defines the functions with which a plugin declares its tables, and the declarations that they return.
+
+An *append table* has rows for events or storage changes, made by a plugin's function. An *extension* is another
+function that adds rows to such a table. A *latest table* has the newest row of an append table for each key.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +13,7 @@ import polars as pl
 from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.key_lifecycle import KeyLifecycle, Pattern
 from lumen_etl.store.schema.kinds import ColumnKind
-from lumen_etl.store.schema.tables import Exists
+from lumen_etl.store.schema.tables import LookupColumn
 
 Transform = Callable[..., pl.DataFrame | pl.LazyFrame | None]
 Names = str | Sequence[str]
@@ -22,26 +26,31 @@ def _names(names: Names) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Rule:
-    """A function that makes rows, and what it is given."""
+    """A function that makes rows, with the filters on its input. Append tables and extensions are both rules."""
 
     name: str
     version: int
     event_names: tuple[str, ...]
+    """The function is given only events with these names. Empty means all events."""
     contracts: tuple[str, ...]
+    """The function is given only the rows of these contracts. Empty means all contracts."""
     transform: Transform
     fingerprint: str | None
-    """That of the code which its author says gives the rows of `version`."""
+    """The digest of the code that, by its author's word, gives the rows of `version`. None if not given."""
 
     @property
     def inputs(self) -> tuple[str, ...]:
+        """The names of the function's parameters, each of which names an input such as `events`."""
         return tuple(inspect.signature(self.transform).parameters)
 
 
 @dataclass(frozen=True)
 class AppendTable(Rule):
+    """An append table as a plugin declared it. `table` makes one, and explains its fields."""
+
     description: str
     columns: tuple[Column, ...]
-    lookups: tuple[Exists, ...]
+    lookups: tuple[LookupColumn, ...]
     key: tuple[str, ...]
     indexes: tuple[tuple[str, ...], ...]
     needs_state: bool
@@ -50,22 +59,28 @@ class AppendTable(Rule):
 
 @dataclass(frozen=True)
 class Extension(Rule):
+    """A function that adds rows to an append table that is declared elsewhere. `extends` makes one."""
+
     of: str
+    """The name of the append table that gets the rows."""
 
 
 @dataclass(frozen=True)
 class LatestTable:
+    """A latest table as a plugin declared it. `latest` makes one, and explains its fields."""
+
     name: str
     description: str
     of: AppendTable
     key: tuple[str, ...]
     indexes: tuple[tuple[str, ...], ...]
     lifetime: KeyLifecycle | None = None
+    """Which rows create and delete a key. None if retention is to keep every key."""
 
 
 def table(
     *,
-    columns: Sequence[Column | Exists],
+    columns: Sequence[Column | LookupColumn],
     version: int = 1,
     fingerprint: str | None = None,
     name: str | None = None,
@@ -76,14 +91,15 @@ def table(
     needs_state: bool = True,
     newest_per: Names = (),
 ) -> Callable[[Transform], AppendTable]:
-    """Declares an append table, made by the function below it, which also gives its name and description.
+    """Declares an append table whose rows the decorated function makes. Its name and docstring are the table's.
 
-    The function's parameters name its inputs, and it returns `event_id` (or `change_id`) and the `columns`. One
-    without parameters leaves the rows to extensions. `events` and `contracts` narrow the input by event name and
-    contract. `key` tells apart several rows of one event.
+    The function's parameters name its inputs, and it returns a frame with `event_id` (or `change_id`) and the
+    `columns`. A function without parameters leaves the rows to extensions. `events` and `contracts` narrow the input by
+    event name and contract. `key` names the columns that tell apart several rows of one event.
 
-    An installed package raises `version` whenever the same ledgers would give other rows. Elsewhere any edit makes
-    the table stale, unless `fingerprint` is the one that `lumen-etl plugins list` shows for the edited code.
+    An installed package must raise `version` whenever the same ledgers would give other rows. For code that is not in
+    such a package, any edit makes the table stale, unless `fingerprint` is the one that `lumen-etl plugins list` shows
+    for the edited code.
 
     With `needs_state=False`, a table that takes an `operation_` input is also built where only events were read.
     With `newest_per`, the table is hidden and keeps only what a latest table with that key needs.
@@ -94,8 +110,8 @@ def table(
             name=name or transform.__name__,
             description=inspect.getdoc(transform) or "",
             version=version,
-            columns=tuple(column for column in columns if not isinstance(column, Exists)),
-            lookups=tuple(column for column in columns if isinstance(column, Exists)),
+            columns=tuple(column for column in columns if not isinstance(column, LookupColumn)),
+            lookups=tuple(column for column in columns if isinstance(column, LookupColumn)),
             key=_names(key),
             indexes=_indexes(indexes),
             event_names=_names(events),
@@ -139,8 +155,9 @@ def latest(
 ) -> LatestTable:
     """Declares a table with the newest row of `of` for each `key`. Rows with a null in the key are left out.
 
-    `created_when` and `deleted_when` tell the rows that create and delete a key, by the values of Text columns: a dict,
-    or a list of dicts of which any may match. Retention then drops deleted keys, where it would keep every key.
+    `created_when` and `deleted_when` identify the rows that create and delete a key, by the values of Text columns.
+    Each is a dict, or a list of dicts of which any may match. With them, retention drops deleted keys; without, it
+    keeps every key.
     """
     lifetime = None
     if created_when or deleted_when:
@@ -152,18 +169,23 @@ def latest(
 
 
 def _patterns(of: AppendTable, patterns: Patterns) -> tuple[Pattern, ...]:
-    listed = [patterns] if isinstance(patterns, Mapping) else patterns
-    texts = {column.name for column in of.columns if column.kind == ColumnKind.TEXT}
-    for pattern in listed:
-        if not pattern or not all(name in texts and isinstance(text, str) for name, text in pattern.items()):
+    """Returns one dict or several as a tuple of patterns. Raises ValueError unless they give texts for Text columns."""
+    alternatives = [patterns] if isinstance(patterns, Mapping) else patterns
+    text_columns = {column.name for column in of.columns if column.kind == ColumnKind.TEXT}
+    for pattern in alternatives:
+        if not pattern or not all(name in text_columns and isinstance(text, str) for name, text in pattern.items()):
             raise ValueError(f"{pattern!r} must give a string for one or more Text columns of {of.name}")
-    return tuple(tuple(pattern.items()) for pattern in listed)
+    return tuple(tuple(pattern.items()) for pattern in alternatives)
 
 
-def listed_in(within: LatestTable, name: str, description: str = "", *, by: str = "contract_id") -> Exists:
-    """A boolean column, worked out when read: whether `within`, keyed by one column, has this row's `by`."""
-    return Exists(name, description, within.name, within.key[0], by)
+def listed_in(within: LatestTable, name: str, description: str = "", *, by: str = "contract_id") -> LookupColumn:
+    """Declares a boolean column that is true if the latest table `within` has this row's column `by` as a key.
+
+    The key of `within` must be one column. The value is computed when the row is read.
+    """
+    return LookupColumn(name, description, within.name, within.key[0], by)
 
 
 def _indexes(indexes: Sequence[Names] | str) -> tuple[tuple[str, ...], ...]:
+    """Returns the columns of each index, where a bare name stands for an index on that one column."""
     return tuple(map(_names, [indexes] if isinstance(indexes, str) else indexes))

@@ -1,4 +1,4 @@
-"""Alembic's entry point. `migrate` supplies the connection, already in a transaction."""
+"""Runs the migrations when Alembic loads this file. `migrate` supplies the connection, already in a transaction."""
 
 from alembic import context
 

@@ -1,4 +1,7 @@
-"""The private PostgreSQL server. It starts with the first process that needs it and stops with the last."""
+"""Runs the private PostgreSQL server, which is used when DATABASE_URL is not set.
+
+The server starts with the first process that needs it, and stops with the last.
+"""
 
 import asyncio
 import fcntl
@@ -34,18 +37,22 @@ _SERVER_SETTINGS: dict[str, object] = {
     "max_wal_size": "2GB",
     "backend_flush_after": "2MB",
     "default_toast_compression": "lz4",
-    # Room for SQL that reads every segment of a table.
+    # A query that reads every segment of a table needs a lock for each.
     "max_locks_per_transaction": 512,
     "client_connection_check_interval": "1s",
     "timezone": "UTC",
-    # The user has the name of the bookkeeping schema, which would otherwise receive what people create.
+    # The role and the bookkeeping schema are both named `lumen`, so by default people's tables would go in that schema.
     "search_path": 'public, "$user"',
 }
 
 
 class Cluster:
-    """Three file locks, which the kernel frees however a process dies, carry all the state: `control` orders
-    starts and stops, `users` is shared by the processes using the server, and the server itself holds `server`."""
+    """The private server of one home folder, shared by all the processes that use that folder.
+
+    The processes coordinate through three file locks, which the kernel frees however a process dies. `control` is held
+    while the server is started or stopped, `users` is shared by the processes that use it, and the server holds
+    `server`.
+    """
 
     def __init__(self, home: Path, **server_settings: object) -> None:
         self._settings = _SERVER_SETTINGS | server_settings
@@ -59,6 +66,7 @@ class Cluster:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Keeps the server running during a `with` block, and stops it afterwards if no other process uses it."""
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             users = (self.folder / "users.lock").open("a")
@@ -77,19 +85,20 @@ class Cluster:
                         fcntl.flock(users, fcntl.LOCK_UN)
 
     def ensure_running(self) -> None:
-        """For a process inside `running`. Starts the server again if it has died."""
+        """Starts the server if it is not running, or has died. Call it inside `running`."""
         with _locked(self.folder / "control.lock"):
             self._start()
 
-    def _server_is_up(self) -> bool:
+    def _is_server_alive(self) -> bool:
         with (self.folder / "server.lock").open("a") as server:
             return not _try_lock(server)
 
     def _start(self) -> None:
+        """Launches the server unless it is alive, and waits until it accepts a connection."""
         deadline = time.monotonic() + _START_TIMEOUT_SECS
         launched = False
         while time.monotonic() < deadline:
-            if not self._server_is_up():
+            if not self._is_server_alive():
                 if launched:
                     break
                 self._launch()
@@ -102,10 +111,12 @@ class Cluster:
         raise StoreError(f"the private PostgreSQL did not start. The end of {self._log}:\n{last_lines}")
 
     def _launch(self) -> None:
+        """Starts the server's process, which inherits the `server` lock, without waiting for it to be ready."""
         programs = install_postgres()
         if not self._data.exists():
             self._create(programs)
-        (self._data / "postmaster.pid").unlink(missing_ok=True)  # Stale: no server holds the lock.
+        # No server holds the lock, so any process id file was left by one that crashed.
+        (self._data / "postmaster.pid").unlink(missing_ok=True)
         options = [f"--{name}={value}" for name, value in {**self._settings, "port": self._choose_port()}.items()]
         with _locked(self.folder / "server.lock") as server, self._log.open("a") as log:
             subprocess.Popen(
@@ -120,6 +131,7 @@ class Cluster:
             )
 
     def _create(self, programs: Path) -> None:
+        """Runs `initdb` in a draft folder and renames that, so that a crash leaves no half-made data folder."""
         for abandoned in self.folder.glob("data.new-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
         draft, password = self.folder / f"data.new-{os.getpid()}", self.folder / "password"
@@ -136,7 +148,7 @@ class Cluster:
         draft.rename(self._data)
 
     def _choose_port(self) -> int:
-        """The last one if it is free, so that saved connections keep working."""
+        """Records and returns a free port. It prefers the last one, so that saved connections keep working."""
         record = self.folder / "port"
         with socket.socket() as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -149,7 +161,8 @@ class Cluster:
         return port
 
     def stop(self) -> None:
-        while self.folder.exists() and self._server_is_up():
+        """Asks the server for a fast shutdown, and waits until it has exited."""
+        while self.folder.exists() and self._is_server_alive():
             with suppress(FileNotFoundError, ProcessLookupError, IndexError):
                 os.kill(int((self._data / "postmaster.pid").read_text().split()[0]), signal.SIGINT)
             time.sleep(0.02)
@@ -165,7 +178,10 @@ _SERVER_ENVIRONMENT = {
 
 
 def install_postgres() -> Path:
-    """The folder of the PostgreSQL programs, fetched from conda-forge on first use and shared by a user's homes."""
+    """Returns the folder of the PostgreSQL programs, which all of a user's homes share.
+
+    The programs are fetched from conda-forge on first use.
+    """
     prefix = platformdirs.user_cache_path("lumen-etl", ensure_exists=True) / f"postgresql-{MAJOR_VERSION}"
     with _locked(prefix.with_suffix(".lock")):
         if not (prefix / "installed").exists():
@@ -188,8 +204,11 @@ async def _install(prefix: Path) -> None:
 
 
 def without_root() -> list[str]:
-    """PostgreSQL refuses to run as root. It runs as `nobody`, keeping only root's way through closed folders,
-    so no permission has to be loosened and other processes of `nobody` stay locked out."""
+    """Returns the words to put before a PostgreSQL command so that it does not run as root, which it refuses to.
+
+    The list is empty for any other user. The command runs as `nobody`, but keeps root's right to open any file. So no
+    permission has to be loosened, and other processes of `nobody` stay locked out.
+    """
     if os.geteuid():
         return []
     if not shutil.which("setpriv"):
@@ -202,12 +221,14 @@ def without_root() -> list[str]:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[IO[str]]:
+    """Holds an exclusive lock on a file during a `with` block, waiting for it if need be."""
     with path.open("a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield file
 
 
 def _try_lock(file: IO[str]) -> bool:
+    """Takes an exclusive lock on a file without waiting, and returns whether it got it."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,4 +1,4 @@
-"""`hashing.hash_bytes` for whole columns."""
+"""Computes `hashing.hash_bytes` for a whole column at once, in compiled code."""
 
 import numpy as np
 
@@ -11,6 +11,7 @@ _mix = helper(hashing.mix)
 
 
 def hash_slices(values: Slices, seeds: Ints | int = 0) -> Ints:
+    """Returns the hash of each value. `seeds` is one seed for all the values, or a seed for each."""
     states = np.full(len(values), seeds, np.int64)
     _hash_rows(values.addresses, values.sizes, states)
     return states
@@ -18,6 +19,7 @@ def hash_slices(values: Slices, seeds: Ints | int = 0) -> Ints:
 
 @kernel
 def _hash_rows(addresses: Ints, sizes: Ints, states: Ints) -> None:
+    """Replaces each row's seed in `states` with the hash of the row's bytes."""
     for row in range(len(sizes)):
         at, end, state, tail = addresses[row], addresses[row] + sizes[row], states[row], 0
         while at + 8 <= end:

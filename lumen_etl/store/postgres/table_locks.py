@@ -1,4 +1,4 @@
-"""Takes exclusive locks on tables without holding anyone up.
+"""Takes exclusive locks on tables without making their readers wait.
 
 PostgreSQL queues every new query behind a statement that waits for an exclusive lock. So such a statement gives up
 quickly, and is not tried again until the transactions that were in its way have ended.
@@ -23,7 +23,7 @@ _POLL_SECS = 0.25
 
 
 class LockHolder(NamedTuple):
-    """A transaction. Every role may see these fields, whoever owns the session."""
+    """A transaction that holds a lock. Every role may see these fields, whoever owns the session."""
 
     pid: int | None
     transaction: str
@@ -43,11 +43,14 @@ class TableBusyError(PluginError):
         self.table, self._relations, self._holders = table, relations, holders
 
     def persists(self, connection: Connection) -> bool:
-        """Whether one of the transactions that were in the way is still open."""
+        """Returns whether one of the transactions that were in the way still holds its lock."""
         return bool(self._holders & lock_holders_of(connection, self._relations))
 
     def wait(self, connection: Connection, deadline: float = float("inf")) -> bool:
-        """Waits, with no lock, until it is worth trying again. Returns False if the deadline comes first."""
+        """Waits, holding no lock, until the transactions that were in the way have ended.
+
+        Returns False if `deadline`, a `time.monotonic` value, comes first.
+        """
         is_announced = False
         while time.monotonic() < deadline:
             time.sleep(_POLL_SECS)
@@ -60,7 +63,7 @@ class TableBusyError(PluginError):
 
 
 def lock_holders_of(connection: Connection, relations: Collection[str]) -> frozenset[LockHolder]:
-    """The other transactions that have a lock on one of these tables, segments or views."""
+    """Returns the other transactions that have a lock on one of these tables, segments or views."""
     rows = connection.execute(
         """select pid, virtualtransaction, application_name from pg_locks left join pg_stat_activity using (pid)
            where granted and pid is distinct from pg_backend_pid()
@@ -74,7 +77,7 @@ def lock_holders_of(connection: Connection, relations: Collection[str]) -> froze
 
 
 def lasting_lock_holders(connection: Connection, relations: Collection[str]) -> frozenset[LockHolder]:
-    """Those that still have their lock after a short pause, which leaves out ordinary quick queries."""
+    """Returns the transactions that still hold their lock after a short pause, which quick queries do not."""
     before = lock_holders_of(connection, relations)
     time.sleep(_PAUSE_SECS)
     return before & lock_holders_of(connection, relations)

@@ -1,4 +1,8 @@
-"""Polars columns to and from PostgreSQL's binary format."""
+"""Converts Polars columns to and from PostgreSQL's binary format, without a Python object for each value.
+
+A row's *digest* is a hash of its encoded fields, and is stored as its last field. `Slices` is a column of byte strings,
+each given by an address and a size. In the kernels, `out` is the address at which to write next.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,8 +27,8 @@ INT4_OID, BYTEA_OID = 23, 17
 _SIGNATURE = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 _TRAILER = b"\xff\xff"
 _EPOCH_MICROSECONDS = 946_684_800_000_000  # PostgreSQL counts from 2000.
-_ARRAY_HEADER = 20
-_DIGEST_FIELD = 12
+_ARRAY_HEADER = 20  # The bytes before the first item of a one-dimensional array.
+_DIGEST_FIELD = 12  # The bytes of a row's last field: a 4-byte size and the 8-byte digest.
 _ROWS_PER_CHECK = 10_000
 _POLARS_TYPES: dict[PolarsType, pl.DataType] = {
     "String": pl.String(),
@@ -45,7 +49,7 @@ def polars_type(kind: ColumnKind) -> pl.DataType:
 
 
 def encode_rows(frame: pl.DataFrame, columns: Sequence[Column]) -> tuple[Buffer, Ints]:
-    """COPY rows of the columns, each followed by its digest, and the digests."""
+    """Returns the frame's columns as binary COPY rows that each end with their digest, and an array of the digests."""
     fields = [_encode(frame[column.name], column.kind) for column in columns]
     rows, data = join_fields([*fields, Slices.of_fixed(scratch(len(frame)))])
     digests = _digests(rows)
@@ -54,22 +58,26 @@ def encode_rows(frame: pl.DataFrame, columns: Sequence[Column]) -> tuple[Buffer,
 
 
 def _digests(rows: Slices) -> Ints:
+    """Returns the hash of each encoded row, leaving out the field that holds the digest."""
     return hash_slices(Slices(rows.addresses, rows.sizes - _DIGEST_FIELD, rows.owner))
 
 
 def altered_rows(connection: Connection, query: sql.Composed) -> Iterator[bytes]:
-    """The rows that no longer hash to their last column. For types that PostgreSQL gives back as they were sent."""
+    """Yields, in binary COPY form, the query's rows that no longer hash to the digest in their last column.
+
+    It is reliable only for columns whose kind has the trait `keeps_bytes`.
+    """
     with connection.cursor().copy(sql.SQL("copy ({}) to stdout (format binary)").format(query)) as copy:
         messages = (bytes(message).removeprefix(_SIGNATURE) for message in copy)
         rows = (message for message in messages if len(message) > len(_TRAILER))
-        while some := list(islice(rows, _ROWS_PER_CHECK)):
-            series = pl.Series(some)
-            held = series.bin.tail(8).bin.reinterpret(dtype=pl.Int64, endianness="big")
-            yield from series.filter(held != pl.Series(_digests(Slices.of(series))))
+        while chunk := list(islice(rows, _ROWS_PER_CHECK)):
+            series = pl.Series(chunk)
+            stored_digests = series.bin.tail(8).bin.reinterpret(dtype=pl.Int64, endianness="big")
+            yield from series.filter(stored_digests != pl.Series(_digests(Slices.of(series))))
 
 
 def join_fields(fields: Sequence[Slices]) -> tuple[Slices, Buffer]:
-    """COPY rows of already encoded fields: each row, and all of them together."""
+    """Joins columns of encoded fields into binary COPY rows. Returns each row, and the buffer that holds them all."""
     addresses, sizes = np.stack([f.addresses for f in fields]), np.stack([f.sizes for f in fields])
     row_sizes = np.maximum(sizes, 0).sum(axis=0) + 2 + 4 * len(fields)
     data = new_buffer(int(row_sizes.sum()))
@@ -78,7 +86,7 @@ def join_fields(fields: Sequence[Slices]) -> tuple[Slices, Buffer]:
 
 
 def encode_arrays(items: Slices, counts: Ints, item_oid: int) -> Slices:
-    """Row i is an array of the next `counts[i]` items."""
+    """Returns a PostgreSQL array for each count. Array `i` holds the next `counts[i]` of the items."""
     out, target = Slices.allocate(len(counts), _ARRAY_HEADER * len(counts) + 4 * len(items) + items.total_size)
     _put_arrays(items.addresses, items.sizes, counts, item_oid, target, out.addresses, out.sizes)
     return out
@@ -88,7 +96,10 @@ def encode_arrays(items: Slices, counts: Ints, item_oid: int) -> Slices:
 def copying(
     connection: Connection, table: sql.Identifier, columns: Iterable[str], *, freeze: bool = False
 ) -> Iterator[Copy]:
-    """Takes encoded rows. `freeze` needs a table made in this transaction, and saves a later vacuum."""
+    """Runs a binary COPY into the table, to which the `with` block writes encoded rows.
+
+    `freeze` saves a later vacuum, and needs a table that was created in this transaction.
+    """
     statement = sql.SQL("copy {} ({}) from stdin (format binary, freeze {})").format(table, names(columns), freeze)
     with connection.cursor().copy(statement) as copy:
         copy.write(_SIGNATURE)
@@ -97,7 +108,10 @@ def copying(
 
 
 def read_frame(connection: Connection, columns: Sequence[Column], rows: sql.Composable) -> pl.DataFrame:
-    """The query `rows` as a frame. The server packs each column into one value, so no row passes through Python."""
+    """Returns these columns of the query `rows` as a frame, with amounts and JSON as text.
+
+    The server packs each column into one array, so that no row passes through Python.
+    """
     packed = []
     for column in columns:
         template = "array_send(array_agg({0}))"
@@ -122,6 +136,7 @@ def read_frame(connection: Connection, columns: Sequence[Column], rows: sql.Comp
 
 
 def _split(packed: bytes | None, offset: int, count: int) -> Slices:
+    """Returns the `count` values that start at `offset` in `packed`, where each follows its 4-byte size."""
     data = np.frombuffer(packed or b"", np.uint8)
     return Slices(np.array([address_of(data) + offset]), np.array([len(data)]), data).fields(np.array([count]))
 
@@ -160,6 +175,7 @@ def _encode(series: pl.Series, kind: ColumnKind) -> Slices:
 
 @kernel
 def _join(addresses: Ints, sizes: Ints, out: int) -> None:
+    """Writes each COPY row: the number of fields, then each field's size and bytes. A null has the size -1."""
     fields, rows = sizes.shape
     for row in range(rows):
         out = put16(out, fields)
@@ -171,18 +187,21 @@ def _join(addresses: Ints, sizes: Ints, out: int) -> None:
 
 @kernel
 def _put_last_words(ends: Ints, words: Ints) -> None:
+    """Overwrites the 8 bytes before each address in `ends` with that row's word."""
     for row in range(len(ends)):
         put64(ends[row] - 8, words[row])
 
 
 @kernel
 def _put_arrays(items: Ints, item_sizes: Ints, counts: Ints, oid: int, out: int, addresses: Ints, sizes: Ints) -> None:
+    """Writes one array for each count, and records where each is in `addresses` and `sizes`."""
     item = 0
     for row in range(len(counts)):
         addresses[row] = out
-        out = put32(put32(put32(out, 1 if counts[row] else 0), 0), oid)  # Dimensions, no nulls, the item type.
+        # The header is the number of dimensions, a flag for nulls, and the items' type.
+        out = put32(put32(put32(out, 1 if counts[row] else 0), 0), oid)
         if counts[row]:
-            out = put32(put32(out, counts[row]), 1)
+            out = put32(put32(out, counts[row]), 1)  # The dimension's length, and its lower bound.
         for _ in range(counts[row]):
             out = move(put32(out, item_sizes[item]), items[item], item_sizes[item])
             item += 1
@@ -191,7 +210,10 @@ def _put_arrays(items: Ints, item_sizes: Ints, counts: Ints, oid: int, out: int,
 
 @kernel
 def _put_numerics(texts: Ints, text_sizes: Ints, out: int, addresses: Ints, sizes: Ints) -> None:
-    """Decimal integers as numeric: digit count, weight, sign and scale, then digits in base 10,000."""
+    """Writes each decimal integer in `texts` as a `numeric`, and records where it is in `addresses` and `sizes`.
+
+    A `numeric` is a digit count, a weight, a sign and a scale, followed by digits in base 10,000.
+    """
     for row in range(len(sizes)):
         addresses[row], sizes[row] = out, NULL
         if text_sizes[row] <= 0:

@@ -1,4 +1,7 @@
-"""The DDL that takes one table and its view from one declaration to the next. None of it reads the table's rows."""
+"""Runs the DDL that creates a table and its view, or takes them from one table spec to the next.
+
+Throughout, `spec` is the new table spec and `old` is the one in the database. Nothing here reads the table's rows.
+"""
 
 from psycopg import sql
 
@@ -6,7 +9,7 @@ from lumen_etl.errors import PluginError
 from lumen_etl.store.interfaces.instance_rows import takes_instances
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.schema import segments
-from lumen_etl.store.schema.ddl import column_definition, definitions, index_statements, own_indexes, physical
+from lumen_etl.store.schema.ddl import column_definition, definitions, index_statements, managed_indexes, physical
 from lumen_etl.store.schema.replication import set_replica_identity
 from lumen_etl.store.schema.tables import TableSpec
 from lumen_etl.store.schema.user_objects import dependents
@@ -14,25 +17,28 @@ from lumen_etl.store.schema.view_definitions import changing_view, create_view, 
 
 
 def latest_index_columns(spec: TableSpec) -> list[tuple[str, ...]]:
-    """The first index is the unique key."""
+    """Returns the columns of each index of a latest table, without repeats. The first is the unique key."""
     indexes = (spec.key, ("ledger",), *spec.indexes)
     return list(dict.fromkeys(tuple(dict.fromkeys(columns)) for columns in indexes))
 
 
 def changes_key(spec: TableSpec, old: TableSpec) -> bool:
-    """Whether a latest table's rows have lost their keys. It is then emptied, and filled again."""
+    """Returns whether a latest table's key is changed, or loses a column. It is then emptied and filled again."""
     return bool(spec.latest_of) and (spec.key != old.key or not _removed_columns(spec, old).isdisjoint(spec.key))
 
 
 def locks_out_readers(spec: TableSpec, old: TableSpec) -> bool:
-    """Whether the change needs an exclusive lock on the view or the table. A change of indexes alone does not."""
-    before, after = ((own.shape, own.lookups, own.id_column, own.public) for own in (old, spec))
-    # Replacing such a view gives the instances fetched over RPC to one that was made without them.
+    """Returns whether the change needs an exclusive lock on the view or the table.
+
+    A change of indexes alone does not.
+    """
+    before, after = ((each.shape, each.lookups, each.id_column, each.public) for each in (old, spec))
+    # A view that adds the instances fetched over RPC is always replaced, since 0.3.0 created it without them.
     return before != after or changes_key(spec, old) or takes_instances(spec)
 
 
 def check_dependents(connection: Connection, spec: TableSpec, old: TableSpec) -> None:
-    """Raises PluginError rather than break or drop something that a user has built on a column."""
+    """Raises PluginError if the change would break or drop something that a user has built on a column."""
     if not (removed := _removed_columns(spec, old)):
         return
     relations = segments.with_segments(connection, [spec.name])
@@ -46,12 +52,14 @@ def check_dependents(connection: Connection, spec: TableSpec, old: TableSpec) ->
 
 
 def _removed_columns(spec: TableSpec, old: TableSpec) -> set[str]:
-    """Those of the table or its view that go, or come back with another type."""
-    shown_before, shown_after = ({(column.name, column.kind) for column in own.view_columns} for own in (old, spec))
-    return {name for name, _ in (old.shape - spec.shape) | (shown_before - shown_after)}
+    """Returns the names of the columns that the table or its view loses, or gets back with another type."""
+    in_old_view = {(column.name, column.kind) for column in old.view_columns}
+    in_new_view = {(column.name, column.kind) for column in spec.view_columns}
+    return {name for name, _ in (old.shape - spec.shape) | (in_old_view - in_new_view)}
 
 
-def reshape(connection: Connection, spec: TableSpec, old: TableSpec | None) -> None:
+def create_or_alter(connection: Connection, spec: TableSpec, old: TableSpec | None) -> None:
+    """Makes the table and its view match `spec`. `old` is None if the table does not exist yet."""
     if old is None:
         _create(connection, spec)
     elif locks_out_readers(spec, old):
@@ -72,17 +80,20 @@ def _create(connection: Connection, spec: TableSpec) -> None:
 
 
 def _alter(connection: Connection, spec: TableSpec, old: TableSpec) -> None:
-    """Old rows stay readable, with nulls in the new columns, until their ledgers are rebuilt. In a latest table they
-    may be all that retention has left of a key."""
+    """Drops and adds the table's columns, and empties a latest table whose key has changed.
+
+    Otherwise old rows stay readable, with nulls in the new columns, until their ledgers are rebuilt. In a latest table
+    they may be all that retention has left of a key.
+    """
     table, kept = physical(spec.name), old.shape & spec.shape
     changes = [sql.SQL("drop {}").format(sql.Identifier(c.name)) for c in old.columns if (c.name, c.kind) not in kept]
     changes += [sql.SQL("add {}").format(column_definition(c)) for c in spec.columns if (c.name, c.kind) not in kept]
     if changes:
         connection.execute(sql.SQL("alter table {} {}").format(table, sql.SQL(", ").join(changes)))
     if changes_key(spec, old):
-        # Dropping the table would take users' indexes and grants with it.
+        # The table is emptied, because dropping it would take users' indexes and grants with it.
         connection.execute(sql.SQL("truncate {}").format(table))
-        for index in own_indexes(connection, spec.name):
+        for index in managed_indexes(connection, spec.name):
             connection.execute(sql.SQL("drop index {}").format(physical(index.name)))
         _index_empty_table(connection, spec)
 

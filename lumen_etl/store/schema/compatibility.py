@@ -1,4 +1,8 @@
-"""Decides whether one declaration of a table may replace another, and what that means for the rows that it holds."""
+"""Decides whether one table spec may replace another, and whether the table's rows become stale if it does.
+
+Throughout, `spec` is the new table spec and `old` is the one in the database. Rows are *stale* when they were built by
+another version of the table's code or settings. A *fingerprint* is a digest of a plugin function's code.
+"""
 
 from dataclasses import replace
 
@@ -8,10 +12,11 @@ from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.schema.tables import TableSpec
 
 
-def check_succession(spec: TableSpec, old: TableSpec, *, is_claimed: bool) -> None:
-    """Versions only rise, so that a process still running old code cannot undo the work of a new one.
+def check_replacement(spec: TableSpec, old: TableSpec, *, may_override: bool) -> None:
+    """Raises PluginError if `spec` may not replace `old`.
 
-    Settings and edits have no such order. So they replace the database's only where the process claims the table.
+    Versions only rise, so that a process still running old code cannot undo the work of a new one. Settings and edited
+    code have no such order, so they replace the database's only if `may_override` is set.
     """
     if old.is_dropped:
         raise PluginError(f"{spec.name} is being dropped; if that was interrupted, run `lumen-etl plugins drop` again")
@@ -32,37 +37,41 @@ def check_succession(spec: TableSpec, old: TableSpec, *, is_claimed: bool) -> No
     if spec.layout != old.layout and spec.version == old.version:
         raise PluginError(f"the columns, key or indexes of {spec.name} differ from the database's; {remedy}")
     is_newer = (spec.versions, spec.extensions) != (old.versions, old.extensions)
-    # A table from before fingerprints were kept takes the first that it is shown.
+    # Release 0.3.0 stored no fingerprints, so a table without any accepts whatever code is declared first.
     is_same = spec.settings == old.settings and (spec.unreleased == old.unreleased or not old.fingerprints)
-    if not (is_claimed or is_newer or is_same):
-        found = [f"{name} is {new} here and {was} in the database" for name, was, new in _other_settings(spec, old)]
-        found += [f"the code of {name} is not the database's" for name in _other_code(spec, old)]
+    if not (may_override or is_newer or is_same):
+        found = [f"{name} is {new} here and {was} in the database" for name, was, new in _differing_settings(spec, old)]
+        found += [f"the code of {name} is not the database's" for name in _differing_functions(spec, old)]
         raise PluginError(
             f"{spec.name} is left alone, so that its rows are not mixed: {'; '.join(found)}. Restart this process "
             f"with the database's settings and code, or run `lumen-etl rebuild {spec.name}` with the ones that you want"
         )
 
 
-def _other_settings(spec: TableSpec, old: TableSpec) -> list[tuple[str, str, str]]:
-    """Each name, with its old value and its new one."""
+def _differing_settings(spec: TableSpec, old: TableSpec) -> list[tuple[str, str, str]]:
+    """Returns the name, the old value and the new value of each setting that differs."""
     before, after = dict(old.settings), dict(spec.settings)
     names = sorted({name for name, _ in set(old.settings) ^ set(spec.settings)})
     return [(name, before.get(name, "the default"), after.get(name, "the default")) for name in names]
 
 
-def _other_code(spec: TableSpec, old: TableSpec) -> list[str]:
+def _differing_functions(spec: TableSpec, old: TableSpec) -> list[str]:
+    """Returns the names of the functions whose fingerprint as unreleased code is new, gone or different."""
     return sorted({name for name, _ in set(old.unreleased) ^ set(spec.unreleased)})
 
 
-def _edited(spec: TableSpec, old: TableSpec) -> list[str]:
-    """Leaves out code that is the same as before, and has only been released or installed in another way."""
+def _edited_functions(spec: TableSpec, old: TableSpec) -> list[str]:
+    """Returns the names of the unreleased functions whose code has really changed.
+
+    It leaves out code that is the same as before, and has only been released or installed in another way.
+    """
     before, after = dict(old.fingerprints), dict(spec.fingerprints)
-    return [name for name in _other_code(spec, old) if name in before and before[name] != after.get(name)]
+    return [name for name in _differing_functions(spec, old) if name in before and before[name] != after.get(name)]
 
 
-def what_changed(spec: TableSpec, old: TableSpec) -> str:
-    """Why rows built under `old` are stale. Empty if they are not."""
-    reasons = [f"{name} changed from {was} to {new}" for name, was, new in _other_settings(spec, old)]
+def stale_reason(spec: TableSpec, old: TableSpec) -> str:
+    """Returns why the rows built under `old` are stale under `spec`, or an empty string if they are not."""
+    reasons = [f"{name} changed from {was} to {new}" for name, was, new in _differing_settings(spec, old)]
     if spec.version != old.version:
         reasons.append(f"its version rose from {old.version} to {spec.version}")
     elif spec.upstream_versions != old.upstream_versions:
@@ -70,32 +79,41 @@ def what_changed(spec: TableSpec, old: TableSpec) -> str:
     elif spec.extensions != old.extensions:
         reasons.append("its extensions changed")
     else:
-        reasons += [f"the code of {name} was edited" for name in _edited(spec, old)]
+        reasons += [f"the code of {name} was edited" for name in _edited_functions(spec, old)]
     return "; ".join(reasons)
 
 
 def stale_notice(spec: TableSpec, coverage: Coverage) -> str | None:
-    """What is stale, why, and what to run. `spec` is the stored declaration."""
-    if not (others := {entry.version for entry in coverage.entries} - {spec.code_version}):
+    """Returns a message that says why a table is stale and what to run, or None if none of its rows are stale.
+
+    `spec` is the table spec in the database.
+    """
+    if not (stale_versions := {entry.version for entry in coverage.entries} - {spec.code_version}):
         return None
-    why = "the events that it was built from were rewritten" if others == {OUTDATED} else spec.last_change
+    why = "the events that it was built from were rewritten" if stale_versions == {OUTDATED} else spec.last_change
     reason = f": {why}" if why else ""
     return f"{spec.name} is stale{reason}. Its rows stay readable until `lumen-etl rebuild`, or `up`, replaces them."
 
 
-def carry_coverage(connection: Connection, spec: TableSpec, old: TableSpec) -> None:
-    """Keeps rows current if only the name of their version changes. Call it under the publish lock."""
+def keep_coverage_current(connection: Connection, spec: TableSpec, old: TableSpec) -> None:
+    """Keeps a table's rows from becoming stale when its code has only been released or reinstalled.
+
+    That changes `code_version` but not the rows, so their coverage moves to the new name. Call it under the publish
+    lock.
+    """
     renamed = replace(old, unreleased=spec.unreleased).code_version
-    if renamed != old.code_version and not _edited(spec, old):
-        _rename_version(connection, spec.name, renamed, OUTDATED)  # Any rows under that name are of other code.
+    if renamed != old.code_version and not _edited_functions(spec, old):
+        # Any rows that already have the new name were built by other code.
+        _rename_version(connection, spec.name, renamed, OUTDATED)
         _rename_version(connection, spec.name, old.code_version, renamed)
 
 
 def _rename_version(connection: Connection, table: str, old: str, new: str) -> None:
+    """Moves a table's coverage from the version `old` to the version `new`, adding to any that `new` has."""
     connection.execute(
         """with moved as (delete from lumen.coverage where table_name = %s and version = %s returning *)
-           insert into lumen.coverage as held select table_name, contract_id, %s, source, ledgers from moved
+           insert into lumen.coverage as stored select table_name, contract_id, %s, source, ledgers from moved
            on conflict (table_name, contract_id, version, source)
-           do update set ledgers = held.ledgers + excluded.ledgers""",
+           do update set ledgers = stored.ledgers + excluded.ledgers""",
         [table, old, new],
     )

@@ -1,4 +1,4 @@
-"""Pieces of SQL shared by tables and their segments."""
+"""Builds the pieces of SQL that tables and their segments (PostgreSQL partitions) share: names, columns and indexes."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -13,28 +13,35 @@ CREATED_AT = sql.SQL("created_at timestamptz not null default now()")
 
 
 def physical(name: str) -> sql.Identifier:
+    """Returns the qualified name of a stored table, segment or index, as opposed to the view that users query."""
     return sql.Identifier("lumen_rows", name)
 
 
 def names(columns: Iterable[str]) -> sql.Composed:
+    """Returns the column names, quoted and separated by commas."""
     return sql.SQL(", ").join(map(sql.Identifier, columns))
 
 
 def sent_columns(spec: TableSpec) -> list[str]:
-    """The fields of an encoded row."""
+    """Returns the names of the columns that a writer sends with COPY, in the order of an encoded row."""
     return [column.name for column in (*spec.stored_columns, DIGEST)]
 
 
 def column_names(spec: TableSpec) -> list[str]:
+    """Returns the names of all the stored columns: those that are sent, and the one that PostgreSQL fills in."""
     return [*sent_columns(spec), "created_at"]
 
 
 def all_columns(spec: TableSpec) -> sql.Composed:
+    """Returns the names of all the stored columns, quoted and separated by commas."""
     return names(column_names(spec))
 
 
 def column_value(spec: TableSpec, name: str) -> sql.Composable:
-    """A stored or looked-up column, in a query of the table under its own name."""
+    """Returns the SQL expression for a column: its name, or a subquery if it is a lookup column.
+
+    The query must refer to the table by the table's name, since the subquery does.
+    """
     for lookup in spec.lookups:
         if lookup.name == name:
             return sql.SQL("exists (select from {} as listed where {} = {})").format(
@@ -44,6 +51,7 @@ def column_value(spec: TableSpec, name: str) -> sql.Composable:
 
 
 def column_definition(column: Column) -> sql.Composed:
+    """Returns a column's part of CREATE TABLE. Text is collated by its bytes, whatever the server's locale."""
     sql_type = column.traits.sql_type
     collation = ' collate "C"' if sql_type == "text" else ""
     required = " not null" if column in REQUIRED else ""
@@ -51,10 +59,12 @@ def column_definition(column: Column) -> sql.Composed:
 
 
 def sent_definitions(spec: TableSpec) -> sql.Composed:
+    """Returns the definitions of the columns that a writer sends, for CREATE TABLE."""
     return sql.SQL(", ").join([sql.SQL("digest int8 not null"), *map(column_definition, spec.stored_columns)])
 
 
 def definitions(spec: TableSpec) -> sql.Composed:
+    """Returns the definitions of all the stored columns, for CREATE TABLE."""
     return sql.SQL("{}, {}").format(sent_definitions(spec), CREATED_AT)
 
 
@@ -63,7 +73,10 @@ def index_name(table: str, number: int) -> str:
 
 
 def index_statements(table: str, indexes: Sequence[Sequence[str]], *, packed: bool = False) -> list[sql.Composed]:
-    """The first index is the table's unique key."""
+    """Returns a CREATE INDEX statement for each list of columns. The first is the table's unique key.
+
+    `packed` leaves no free space in the indexes' pages, for a table that is not expected to gain rows.
+    """
     return [
         sql.SQL(
             ("create index {} on {} ({})" if number else "create unique index {} on {} ({}) nulls not distinct")
@@ -74,14 +87,19 @@ def index_statements(table: str, indexes: Sequence[Sequence[str]], *, packed: bo
 
 
 class Index(NamedTuple):
+    """An index as PostgreSQL's catalog describes it. An interrupted concurrent build leaves one that is not valid."""
+
     name: str
     columns: tuple[str, ...]
     is_unique: bool
     is_valid: bool
 
 
-def own_indexes(connection: Connection, table: str) -> list[Index]:
-    """The indexes that we have made on a segment or a latest table. Their names start with the table's and a `$`."""
+def managed_indexes(connection: Connection, table: str) -> list[Index]:
+    """Returns the indexes that Lumen ETL, and not a user, has made on a segment or a latest table.
+
+    Their names start with the table's name and a `$`.
+    """
     rows = connection.execute(
         """select relname::text, array(select attname::text from unnest(indkey) with ordinality as key (attnum, place)
                                        join pg_attribute using (attnum) where attrelid = indrelid order by place),

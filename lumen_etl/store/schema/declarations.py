@@ -1,7 +1,8 @@
-"""Makes the database's tables and views match their declarations, while other tables are read and written.
+"""Makes the database's tables and views match their table specs, while other tables are read and written.
 
-A change touches only PostgreSQL's catalog. What takes longer is done afterwards by `store.merging` and
-`store.latest_indexes`.
+To *declare* a table is to create or alter it and store its table spec in `lumen.tables`. A *family* is an append table
+followed by its latest tables. A change touches only PostgreSQL's catalog. What takes longer is done afterwards, by
+`store.write.merging` and `store.schema.latest_indexes`.
 """
 
 import logging
@@ -22,7 +23,7 @@ from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transac
 from lumen_etl.store.postgres.table_locks import SHORT_LOCK_TIMEOUT, try_change
 from lumen_etl.store.schema import alterations, segments
 from lumen_etl.store.schema.columns import Column
-from lumen_etl.store.schema.compatibility import carry_coverage, check_succession, stale_notice, what_changed
+from lumen_etl.store.schema.compatibility import check_replacement, keep_coverage_current, stale_notice, stale_reason
 from lumen_etl.store.schema.tables import RAW_TABLES, TableSpec
 from lumen_etl.store.write import latest
 
@@ -34,6 +35,7 @@ def shown_columns(spec: TableSpec) -> Sequence[Column]:
 
 
 def declared_tables(connection: Connection) -> dict[str, TableSpec]:
+    """Returns the table specs that the database has, by name."""
     rows = connection.execute("select name, declaration from lumen.tables order by name")
     return {name: msgspec.convert(declaration, TableSpec) for name, declaration in rows}
 
@@ -41,98 +43,117 @@ def declared_tables(connection: Connection) -> dict[str, TableSpec]:
 def declare_tables(
     connection: Connection, specs: Sequence[TableSpec], claimed: Collection[str] = ()
 ) -> dict[str, PluginError]:
-    """Returns the append tables that cannot be declared now, and why. Tables that are not named are left alone.
+    """Declares the tables, and returns an error for each append table that cannot be declared now.
 
-    An append table and its latest tables change together or not at all. For the append tables in `claimed`, this
-    process's settings and code replace the database's.
+    Tables that are not in `specs` are left alone. An append table and its latest tables change together or not at all.
+    For the append tables named in `claimed`, this process's settings and edited code replace the database's. For the
+    others, such a difference is an error.
     """
     declared = declared_tables(connection)
     refused: dict[str, PluginError] = {}
     for append in (spec for spec in specs if not spec.latest_of):
         family = [append, *(spec for spec in specs if spec.latest_of == append.name)]
-        is_claimed = append.name in claimed
+        may_override = append.name in claimed
         try:
-            if _changed(connection, family, declared, is_claimed=is_claimed):  # A refusal need not wait for a lock.
+            # This check is repeated under the locks. It comes first so that a refusal need not wait for them.
+            if _changed_specs(connection, family, declared, may_override=may_override):
                 relations = segments.with_segments(connection, [spec.name for spec in family])
-                try_change(connection, append.name, relations, partial(_declare, connection, family, is_claimed))
+                try_change(connection, append.name, relations, partial(_declare, connection, family, may_override))
                 declared = declared_tables(connection)
         except PluginError as error:
             refused[append.name] = error
         except (psycopg.ProgrammingError, psycopg.NotSupportedError, errors.DependentObjectsStillExist) as error:
             if append in RAW_TABLES:
-                raise StoreError(_explain(append, error)) from error
-            refused[append.name] = PluginError(_explain(append, error))
+                raise StoreError(_error_message(append, error)) from error
+            refused[append.name] = PluginError(_error_message(append, error))
     return refused
 
 
-def _explain(spec: TableSpec, error: psycopg.Error) -> str:
+def _error_message(spec: TableSpec, error: psycopg.Error) -> str:
     reason = ": ".join(filter(None, (error.diag.message_primary, error.diag.message_detail)))
     is_about_schema = isinstance(error, errors.DuplicateTable | errors.InsufficientPrivilege)
     advice = ". Set DATABASE_SCHEMA to put the views in a schema of their own." if is_about_schema else ""
     return f"cannot set up the table {spec.name}: {reason}{advice}"
 
 
-def _changed(
-    connection: Connection, family: Sequence[TableSpec], declared: Mapping[str, TableSpec], *, is_claimed: bool
+def _changed_specs(
+    connection: Connection, family: Sequence[TableSpec], declared: Mapping[str, TableSpec], *, may_override: bool
 ) -> list[TableSpec]:
-    """The tables whose declarations differ from the database's. Raises PluginError if one may not replace it."""
+    """Returns the family's table specs that differ from those in `declared`, which are the database's.
+
+    Raises PluginError if one of them may not replace the database's.
+    """
     changed = []
     for spec in family:
         old = declared.get(spec.name)
-        # Released code is no part of the version, but a later edit is recognized by comparing with it.
-        learns_code = old and is_claimed and not spec.latest_of and spec.fingerprints != old.fingerprints
-        if old == spec and not learns_code:
+        # Equality ignores the fingerprints of released code. They are stored so that a later edit is recognized.
+        has_new_fingerprints = old and may_override and not spec.latest_of and spec.fingerprints != old.fingerprints
+        if old == spec and not has_new_fingerprints:
             continue
         if absent := [lookup.within for lookup in spec.lookups if lookup.within not in declared]:
             raise PluginError(f"{spec.name} needs the table {absent[0]}")
         if old:
-            check_succession(spec, old, is_claimed=is_claimed)
+            check_replacement(spec, old, may_override=may_override)
             alterations.check_dependents(connection, spec, old)
         changed.append(spec)
     return changed
 
 
-def _declare(connection: Connection, family: Sequence[TableSpec], is_claimed: bool) -> None:
-    """The publish lock comes last, so that no writer of another table waits while this waits for a reader."""
-    _wait_for(connection, Lock.SCHEMA)
+def _declare(connection: Connection, family: Sequence[TableSpec], may_override: bool) -> None:
+    """Alters a family's tables and stores their table specs, in the caller's transaction.
+
+    The publish lock is taken last, so that no writer of another table waits while this waits for a reader.
+    """
+    _lock_without_timeout(connection, Lock.SCHEMA)
     declared = declared_tables(connection)
-    changed = _changed(connection, family, declared, is_claimed=is_claimed)
+    changed = _changed_specs(connection, family, declared, may_override=may_override)
     for spec in changed:
-        alterations.reshape(connection, spec, declared.get(spec.name))
+        alterations.create_or_alter(connection, spec, declared.get(spec.name))
     if any(alterations.locks_out_readers(spec, declared[spec.name]) for spec in changed if spec.name in declared):
         lock_for_transaction(connection, Lock.PUBLISH)
     else:
-        _wait_for(connection, Lock.PUBLISH)
+        _lock_without_timeout(connection, Lock.PUBLISH)
     for spec in changed:
         old = declared.get(spec.name)
-        store_declaration(connection, _succeed(connection, spec, old) if old else spec)
+        store_declaration(connection, _supersede(connection, spec, old) if old else spec)
         if spec.latest_of and _needs_history(spec, old, declared.get(spec.latest_of)):
             latest.enqueue_history(connection, spec)
 
 
-def _wait_for(connection: Connection, lock: Lock) -> None:
-    """Waits without the short timeout, which is safe for as long as nobody is locked out of a table."""
+def _lock_without_timeout(connection: Connection, lock: Lock) -> None:
+    """Takes an advisory lock however long that takes, then restores the short lock timeout.
+
+    The wait is safe only while this transaction has locked nobody out of a table.
+    """
     connection.execute("set local lock_timeout = 0")
     lock_for_transaction(connection, lock)
     connection.execute(SHORT_LOCK_TIMEOUT)
 
 
 def _needs_history(spec: TableSpec, old: TableSpec | None, old_append: TableSpec | None) -> bool:
-    """Whether a latest table is new or emptied, or missed writes while its append table changed without it."""
+    """Returns whether a latest table must merge all of its append table's rows again.
+
+    It must if it is new or was emptied, or if it missed writes while its append table changed without it. `old` and
+    `old_append` are the database's table specs of the two tables.
+    """
     if old is None or old_append is None or alterations.changes_key(spec, old):
         return True
     return (old.versions, old.shape) != (old_append.versions, old_append.shape)
 
 
-def _succeed(connection: Connection, spec: TableSpec, old: TableSpec) -> TableSpec:
-    """Returns the declaration to store, which says why older rows are stale."""
+def _supersede(connection: Connection, spec: TableSpec, old: TableSpec) -> TableSpec:
+    """Updates what depends on a table's old version, and returns the table spec to store in place of `old`.
+
+    The result's `last_change` says why older rows are stale.
+    """
     if spec.latest_of:
         base = declared_tables(connection)[spec.latest_of]
-        if takes_instances(spec) and what_changed(spec, old):
-            reread_instances(connection)  # Those fetched over RPC stand in for this table's rows.
+        if takes_instances(spec) and stale_reason(spec, old):
+            # Instances that were fetched over RPC appear as rows of this table, so they are stale too.
+            reread_instances(connection)
         return replace(spec, last_change=base.last_change)
-    carry_coverage(connection, spec, old)
-    reason = what_changed(spec, old)
+    keep_coverage_current(connection, spec, old)
+    reason = stale_reason(spec, old)
     spec = replace(spec, last_change=reason or old.last_change)
     if reason and (notice := stale_notice(spec, read_coverage(connection, spec.name))):
         _log.warning("%s", notice)
@@ -140,7 +161,7 @@ def _succeed(connection: Connection, spec: TableSpec, old: TableSpec) -> TableSp
 
 
 def forget_extensions(connection: Connection, tables: Iterable[str]) -> None:
-    """Lets these tables be declared again with fewer extensions."""
+    """Removes the extensions from these tables' stored specs, so that they can be declared with fewer."""
     with connection.transaction():
         lock_for_transaction(connection, Lock.PUBLISH)
         declared = declared_tables(connection)
@@ -149,7 +170,7 @@ def forget_extensions(connection: Connection, tables: Iterable[str]) -> None:
 
 
 def store_declaration(connection: Connection, spec: TableSpec) -> None:
-    """Call it under the publish lock."""
+    """Saves a table spec in the database. Call it under the publish lock."""
     progress.record_change(connection)
     connection.execute(
         "insert into lumen.tables values (%s, %s) on conflict (name) do update set declaration = excluded.declaration",

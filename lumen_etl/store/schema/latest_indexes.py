@@ -1,7 +1,7 @@
-"""Makes the indexes of latest tables match their declarations, while the tables are read and written.
+"""Makes the indexes of latest tables match their table specs, while the tables are read and written.
 
 CREATE INDEX CONCURRENTLY waits for every older snapshot in the database, which a `pg_dump` keeps for hours. So this
-must never run on the follower's own thread.
+must never run on the follower's main thread.
 """
 
 import logging
@@ -13,7 +13,7 @@ from psycopg import errors, sql
 from lumen_etl.errors import PluginError
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
 from lumen_etl.store.schema.alterations import latest_index_columns
-from lumen_etl.store.schema.ddl import names, own_indexes, physical
+from lumen_etl.store.schema.ddl import managed_indexes, names, physical
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import TableSpec
 
@@ -21,14 +21,15 @@ _log = logging.getLogger(__name__)
 
 
 def has_work(connection: Connection) -> bool:
-    return any(_statements(connection))
+    """Returns whether any latest table has an index to create or drop."""
+    return any(_pending_statements(connection))
 
 
 def build(connection: Connection) -> dict[str, PluginError]:
     """Creates the missing indexes, and drops those that are no longer declared or that a crash left invalid.
 
-    It leaves the work to another session that is at it already. Returns an error for each append table that has a
-    value too large for an index of its latest table.
+    It does nothing if another session is doing this already. It returns an error for each append table that has a value
+    too large for an index of its latest table.
     """
     take_lock = "select pg_try_advisory_lock(%s, 0)"
     if not (has_work(connection) and scalar(connection, take_lock, [Lock.INDEX_BUILD.value])):
@@ -36,8 +37,11 @@ def build(connection: Connection) -> dict[str, PluginError]:
     failures: dict[str, PluginError] = {}
     try:
         connection.execute("set statement_timeout = 0; set lock_timeout = 0")
-        while work := [(s, statement) for s, statement in _statements(connection) if s.latest_of not in failures]:
-            spec, statement = work[0]
+        while True:
+            pending = (step for step in _pending_statements(connection) if step[0].latest_of not in failures)
+            if (step := next(pending, None)) is None:
+                break
+            spec, statement = step
             _log.info("Updating the indexes of %s. This waits for transactions that are already open", spec.name)
             try:
                 connection.execute(statement)
@@ -50,12 +54,15 @@ def build(connection: Connection) -> dict[str, PluginError]:
     return failures
 
 
-def _statements(connection: Connection) -> Iterator[tuple[TableSpec, sql.Composed]]:
-    """A valid index is dropped last, since it may serve queries until its replacement is there."""
+def _pending_statements(connection: Connection) -> Iterator[tuple[TableSpec, sql.Composed]]:
+    """Yields each statement that is still needed, in order, with the latest table that it is for.
+
+    A valid index is dropped last, since it may serve queries until its replacement exists.
+    """
     for spec in declared_tables(connection).values():
         if not spec.latest_of or spec.is_dropped:
             continue
-        wanted, present = latest_index_columns(spec), own_indexes(connection, spec.name)
+        wanted, present = latest_index_columns(spec), managed_indexes(connection, spec.name)
         valid = [index.columns for index in present if index.is_valid]
         drop = sql.SQL("drop index concurrently if exists {}")
         yield from ((spec, drop.format(physical(index.name))) for index in present if not index.is_valid)

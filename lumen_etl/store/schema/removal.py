@@ -27,19 +27,22 @@ def drop_tables(connection: Connection, specs: Sequence[TableSpec]) -> None:
     if in_the_way := dependents(connection, relations):
         raise ConfigError(f"{names[-1]} is still used by {', '.join(in_the_way)}; drop that first")
     try:
-        change_when_free(connection, names[-1], relations, partial(_retire, connection, specs))
+        change_when_free(connection, names[-1], relations, partial(_mark_dropped, connection, specs))
         for spec in specs:
-            # One at a time, to stay within the lock table.
+            # Segments are dropped one at a time, because PostgreSQL limits how many locks a transaction holds.
             for name in segments.attached(connection, spec.name):
                 statement = sql.SQL("drop table if exists {}").format(physical(name))
                 change_when_free(connection, spec.name, [spec.name, name], partial(connection.execute, statement))
-            change_when_free(connection, spec.name, [spec.name], partial(_forget, connection, spec))
+            change_when_free(connection, spec.name, [spec.name], partial(_drop_table, connection, spec))
     except errors.DependentObjectsStillExist as error:
         raise ConfigError(f"{names[-1]} is still in use: {error.diag.message_detail}") from None
 
 
-def _retire(connection: Connection, specs: Sequence[TableSpec]) -> None:
-    """After this commits, no writer adds to the tables and no reader is told of them."""
+def _mark_dropped(connection: Connection, specs: Sequence[TableSpec]) -> None:
+    """Drops the tables' views and coverage, and marks their table specs as dropped.
+
+    After this commits, no writer adds to the tables and no reader is told of them.
+    """
     for spec in specs:
         if spec.public:
             connection.execute(sql.SQL("drop view if exists {}").format(view_name(connection, spec.name)))
@@ -52,8 +55,9 @@ def _retire(connection: Connection, specs: Sequence[TableSpec]) -> None:
             store_declaration(connection, replace(spec, public=False, is_dropped=True))
 
 
-def _forget(connection: Connection, spec: TableSpec) -> None:
-    # These can be many, so they go before the table is locked.
+def _drop_table(connection: Connection, spec: TableSpec) -> None:
+    """Drops a table whose segments are gone, with its summaries, locators and table spec."""
+    # Summaries and locators can be many, so they are deleted before the table is locked.
     connection.execute("delete from lumen.summaries where table_name = %s", [spec.name])
     connection.execute("delete from lumen.locators where lookup = any(%s)", [search.lookups_of(spec)])
     connection.execute(sql.SQL("drop table if exists {}").format(physical(spec.name)))

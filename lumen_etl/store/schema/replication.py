@@ -1,7 +1,8 @@
-"""Replica identities. Once a publication includes a table without one, PostgreSQL refuses its updates and deletes.
+"""Gives tables a replica identity, which tells logical replication how to identify a changed row.
 
-A table without a primary key gets the identity FULL. That needs no index and adds nothing to an insert, and it adds to
-an update or a delete only on a server with `wal_level = logical`.
+Once a publication includes a table without one, PostgreSQL refuses the table's updates and deletes. So a table without
+a primary key gets the identity FULL. That needs no index and adds nothing to an insert, and it adds to an update or a
+delete only on a server with `wal_level = logical`.
 """
 
 from contextlib import suppress
@@ -22,9 +23,10 @@ def set_replica_identity(connection: psycopg.Connection[Any], table: sql.Identif
 
 
 def add_missing_replica_identities(connection: psycopg.Connection[Any]) -> None:
-    """For the segments that an earlier release made, which are too many for a migration's one transaction to lock.
+    """Gives a replica identity to each of our tables that lacks one.
 
-    It waits for nobody: a table that is being read is left for the next start.
+    The segments that 0.3.0 made lack one, and are too many for a migration's one transaction to lock. This waits for
+    nobody: a table that is being read is left for the next start.
     """
     for schema, name in connection.execute(_WITHOUT_IDENTITY).fetchall():
         table = sql.Identifier(schema, name)

@@ -1,4 +1,8 @@
-"""Segments: the physical partitions of a table, named `table$first ledger$layout`, and a random ending."""
+"""Names, lists and inspects segments, which are the PostgreSQL partitions of an append table.
+
+A segment is identified by its first ledger. Its name is `table$first ledger$layout` and a random ending, where the
+*layout* is a digest of the columns, key and indexes that the table had when the segment was made.
+"""
 
 import secrets
 from collections.abc import Collection
@@ -6,7 +10,7 @@ from collections.abc import Collection
 from psycopg import sql
 
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
-from lumen_etl.store.schema.ddl import own_indexes, physical
+from lumen_etl.store.schema.ddl import managed_indexes, physical
 from lumen_etl.store.schema.tables import TableSpec
 
 # Dropping a segment locks its whole table, and readers queue behind a drop that waits, so it gives up soon.
@@ -14,24 +18,29 @@ BRIEF_LOCK_WAIT = "set local lock_timeout = '200ms'"
 
 
 def new_name(spec: TableSpec, segment: int) -> str:
+    """Returns an unused name for the table's segment that starts at the ledger `segment`."""
     return f"{spec.name}${segment:010d}${spec.layout}{secrets.token_hex(3)}"
 
 
 def has_layout(name: str, spec: TableSpec) -> bool:
-    """Whether a segment was made with the table's present key and indexes."""
+    """Returns whether the named segment was made with the table's present columns, key and indexes."""
     return name.split("$")[2].startswith(spec.layout)
 
 
 def indexes(spec: TableSpec) -> list[tuple[str, ...]]:
-    """A locator names the ledgers of a located value, so its index does without them: PostgreSQL then stores an
-    address once for the segment and not once for each ledger, in a quarter of the space."""
+    """Returns the columns of each index that a segment needs. The first is the unique key.
+
+    A plugin's index ends with the ledger, unless it is on one column that has locators, which already name a value's
+    ledgers. PostgreSQL then stores an address once for the segment and not once for each ledger, in a quarter of the
+    space.
+    """
     located = {(name,) for name in spec.located_columns}
-    own = [index if index in located else (*index, "ledger") for index in spec.indexes]
-    return [("ledger", "position", *spec.key), ("contract_id", "ledger"), *own]
+    declared = [index if index in located else (*index, "ledger") for index in spec.indexes]
+    return [("ledger", "position", *spec.key), ("contract_id", "ledger"), *declared]
 
 
 def attached(connection: Connection, table: str, segment: int | None = None) -> list[str]:
-    """The names of a table's segments, or of one of them, newest first."""
+    """Returns the names of a table's segments, newest first, or only of the one that starts at `segment`."""
     prefix = f"{table}$" if segment is None else f"{table}${segment:010d}$"
     rows = connection.execute(
         """select relname::text from pg_class
@@ -44,14 +53,16 @@ def attached(connection: Connection, table: str, segment: int | None = None) -> 
 
 
 def with_segments(connection: Connection, tables: Collection[str]) -> list[str]:
+    """Returns the names of the tables, each followed by the names of its segments."""
     return [name for table in tables for name in (table, *attached(connection, table))]
 
 
 def compare_indexes(connection: Connection, name: str, spec: TableSpec) -> tuple[bool, bool]:
-    """Whether a segment has the table's present unique key, and whether it has exactly its present indexes."""
+    """Returns whether a segment has the table's present unique key, and whether it has just its present indexes."""
     if has_layout(name, spec):
         return True, True
-    wanted, present = [tuple(dict.fromkeys(columns)) for columns in indexes(spec)], own_indexes(connection, name)
+    wanted = [tuple(dict.fromkeys(columns)) for columns in indexes(spec)]
+    present = managed_indexes(connection, name)
     has_key = [index.columns for index in present if index.is_unique] == wanted[:1]
     return has_key, has_key and {index.columns for index in present} == set(wanted)
 
@@ -59,7 +70,11 @@ def compare_indexes(connection: Connection, name: str, spec: TableSpec) -> tuple
 def without_indexes(
     connection: Connection, spec: TableSpec, columns: Collection[str], segment: int | None = None
 ) -> list[str]:
-    """The segments that were made before each of the columns led one of the table's indexes."""
+    """Returns the names of the segments in which one of the columns leads no index.
+
+    Such a segment was made before the plugin indexed that column. `segment` limits the search to the one that starts
+    there.
+    """
     older = [name for name in attached(connection, spec.name, segment) if not has_layout(name, spec)]
     rows = connection.execute(
         """select name from unnest(%s::text[]) as name where not %s::name[] <@ array(
@@ -72,17 +87,21 @@ def without_indexes(
 
 
 def first_ledger(name: str) -> int:
+    """Returns the first ledger of the segment with this name."""
     return int(name.split("$")[1])
 
 
 def drop_abandoned(connection: Connection) -> None:
-    """Drops what killed writers staged. A live writer's table is either uncommitted or under its segment's lock."""
+    """Drops the tables that killed writers filled and never attached as segments.
+
+    A live writer's table is safe, because it is either uncommitted or under its segment's lock.
+    """
     query = """select relname::text from pg_class where relnamespace = 'lumen_rows'::regnamespace
                and relkind = 'r' and not relispartition and relname like '%$%'"""
     for (name,) in connection.execute(query).fetchall():
         with connection.transaction():
             lock = [Lock.SEGMENT.value, first_ledger(name)]
-            if scalar(connection, "select pg_try_advisory_xact_lock(%s, %s)", lock) and (name,) in list(
-                connection.execute(query)
-            ):
+            is_unlocked = scalar(connection, "select pg_try_advisory_xact_lock(%s, %s)", lock)
+            # Its writer may have attached or dropped the table before the lock was taken, so look again.
+            if is_unlocked and (name,) in connection.execute(query).fetchall():
                 connection.execute(sql.SQL("drop table {}").format(physical(name)))

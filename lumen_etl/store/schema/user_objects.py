@@ -27,9 +27,10 @@ order by 1"""
 
 
 def dependents(connection: Connection, relations: Collection[str], columns: Collection[str] | None = None) -> list[str]:
-    """Names what would be lost with these columns of some tables, segments and views.
+    """Returns the type and name of each user's object that depends on these tables, segments and views.
 
-    Without `columns`, it names what keeps the relations themselves from being dropped.
+    With `columns`, those are the objects that would be lost with the columns. Without, they are the objects that keep
+    the relations themselves from being dropped.
     """
     parameters = {"relations": list(relations), "views": view_schema(connection)}
     rows = connection.execute(_DEPENDENTS, parameters | {"columns": None if columns is None else list(columns)})
@@ -37,21 +38,24 @@ def dependents(connection: Connection, relations: Collection[str], columns: Coll
 
 
 class UserIndex(NamedTuple):
+    """An index that a user made. It is partitioned if it is on the whole table and not on one segment."""
+
     name: str
     is_partitioned: bool
     is_unique: bool
     definition: str
-    """Its CREATE INDEX statement, from USING onwards."""
+    """The index's CREATE INDEX statement, from USING onwards."""
 
 
 def user_indexes(connection: Connection, table: str, segment: str | None) -> list[UserIndex]:
-    """The indexes that users have put on a partitioned table, or directly on one of its segments."""
+    """Returns the indexes that users have put on a partitioned table, or directly on the segment named."""
     rows = connection.execute(
         r"""select index.relname::text, index.relkind = 'I', indisunique,
                    substring(pg_get_indexdef(indexrelid) from ' ON (?:ONLY )?\S+ (USING .*)$')
-            from pg_index join pg_class as index on index.oid = indexrelid join pg_class as own on own.oid = indrelid
-            where own.relname in (%s::name, %s::name) and own.relnamespace = 'lumen_rows'::regnamespace
-              and not index.relispartition and not starts_with(index.relname, own.relname || '$')
+            from pg_index join pg_class as index on index.oid = indexrelid
+            join pg_class as indexed on indexed.oid = indrelid
+            where indexed.relname in (%s::name, %s::name) and indexed.relnamespace = 'lumen_rows'::regnamespace
+              and not index.relispartition and not starts_with(index.relname, indexed.relname || '$')
               and (indisvalid or index.relkind = 'I')
               and not exists (select from pg_constraint where conindid = indexrelid)""",
         [table, segment],

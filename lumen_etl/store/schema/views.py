@@ -1,4 +1,4 @@
-"""Where the tables' views are. The database remembers their schema, so that every process agrees on it."""
+"""Finds and moves the schema that holds the tables' views. The database records it, so that every process agrees."""
 
 import logging
 from typing import Any
@@ -19,8 +19,10 @@ def view_schema(connection: psycopg.Connection[Any]) -> str:
 
 
 def view_name(connection: psycopg.Connection[Any], table: str, *column: str) -> sql.Identifier:
-    """The name of a table's view, or of one of its columns, for DDL. The views stay in their schema until the
-    caller's transaction ends."""
+    """Returns the qualified name of a table's view, or of one of its columns, for use in DDL.
+
+    It takes a lock that keeps the views in their schema until the caller's transaction ends.
+    """
     schema = connection.execute("select name from lumen.view_schema for share").fetchall()[0][0]
     return sql.Identifier(schema, table, *column)
 
@@ -34,7 +36,7 @@ def search_views_first(connection: psycopg.Connection[Any]) -> None:
 
 
 def move_views(connection: psycopg.Connection[Any], schema: str) -> None:
-    """Makes `schema` the home of the views. Grants on them, and users' views that select from them, are kept."""
+    """Moves the views to `schema`. Grants on them, and users' views that select from them, are kept."""
     if schema == view_schema(connection):
         return
     if schema in _RESERVED or schema.startswith(_RESERVED_PREFIXES):

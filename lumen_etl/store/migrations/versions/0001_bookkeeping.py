@@ -1,4 +1,4 @@
-"""The bookkeeping tables. Tables of rows are made from their declarations, by `store.schema`."""
+"""Creates the bookkeeping tables. `store.schema` creates the tables of rows, from their table specs."""
 
 from alembic import op
 

@@ -1,4 +1,8 @@
-"""What is known of contracts' code, with the sightings that the ledgers already stored can give."""
+"""Creates the tables of contracts' code and interfaces.
+
+`lumen.sightings` holds observations, which are the places where a contract's code was seen. This fills it from the
+events and storage changes that are already stored.
+"""
 
 from itertools import groupby
 from typing import Any
@@ -72,7 +76,8 @@ create table lumen.counters (
 );
 """
 
-# Each gives the contract, the operation, an event's index, and the code before and after. A reference is unknown.
+# Each query selects the contract, the operation, an event's index, and the code before and after. Code that is given
+# by a reference is selected as an empty string, which means unknown.
 _MOMENT = "contract_id, (ledger::int8 << 32) | (position >> 31)"
 _IN_TOPIC = """case decoded_topics::jsonb -> {0} ->> 0 when 'StellarAsset' then 'asset'
                when 'Wasm' then substr(decoded_topics::jsonb -> {0} ->> 1, 3) else '' end"""
@@ -95,8 +100,9 @@ def upgrade() -> None:
         [list(_QUERIES)],
     ).fetchall()
     upgrades = set()
-    for (name,) in segments:  # Events come first, and their word stands for an operation with an upgrade.
-        with connection.transaction(force_rollback=True):  # Frees the segment's lock.
+    # Segments of events sort first. Where an operation has an upgrade event, its storage changes are then ignored.
+    for (name,) in segments:
+        with connection.transaction(force_rollback=True):  # Rolling back frees the segment's lock.
             rows = connection.execute(_QUERIES[name.split("$")[0]].format(f'lumen_rows."{name}"')).fetchall()
         sightings = []
         for (contract, moment), group in groupby(rows, lambda row: row[:2]):

@@ -1,4 +1,4 @@
-"""API keys and rate limits."""
+"""Creates the tables of API keys and rate limits."""
 
 from alembic import op
 

@@ -1,4 +1,4 @@
-"""The reach of rewinds, signing keys and webhooks."""
+"""Records the last ledger and the contracts of each rewind, and creates the tables of signing keys and webhooks."""
 
 from alembic import op
 

@@ -1,4 +1,4 @@
-"""What retention needs in order to wait for subscriptions and to keep gaps, and one record for each skip."""
+"""Adds what retention needs in order to wait for subscriptions and to keep gaps, and records each skip once."""
 
 from alembic import op
 

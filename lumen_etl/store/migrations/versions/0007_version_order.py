@@ -5,7 +5,7 @@ from alembic import op
 revision = "0007"
 down_revision = "0006"
 
-# By way of negative numbers, because the primary key is checked row by row.
+# The new numbers are first stored as negatives, because the primary key is checked row by row.
 SCHEMA = """
 update lumen.versions as held set version = -ordered.place
 from (select contract_id, version, row_number() over (partition by contract_id order by seen, version) as place

@@ -1,11 +1,11 @@
-"""Remembers the schema of the views, and gives a replica identity to the tables that have no primary key."""
+"""Records the schema of the views, and gives a replica identity to the tables that have no primary key."""
 
 from alembic import op
 
 revision = "0008"
 down_revision = "0007"
 
-# Segments are left to `store.replication`, because one transaction cannot lock them all.
+# Segments are left to `store.schema.replication`, because one transaction cannot lock them all.
 SCHEMA = """
 create table lumen.view_schema (name text primary key);
 create unique index on lumen.view_schema ((true));

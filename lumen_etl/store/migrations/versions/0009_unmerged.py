@@ -1,4 +1,4 @@
-"""The queue of ledgers that latest tables have yet to merge."""
+"""Creates the queue of ledgers that latest tables have yet to merge."""
 
 from alembic import op
 

@@ -1,4 +1,4 @@
-"""What retention needs in order to drop deleted keys from latest tables."""
+"""Creates the tables that retention needs in order to drop deleted keys from latest tables."""
 
 from alembic import op
 
