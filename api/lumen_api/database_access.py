@@ -62,7 +62,7 @@ class DatabaseAccess:
             reader = Reader.open(connection, database, self.cache, self._count_enriched, optimistic=True)
             pager, assumed_revision = reader.pager, reader.revision
             result = query(reader, *args, **kwargs)
-            if pager.is_assumption_proved:
+            if pager.is_revision_confirmed:
                 return result
             reader.refresh()
             return result if reader.revision == assumed_revision else query(reader, *args, **kwargs)

@@ -14,7 +14,7 @@ from lumen_etl.pipeline.plugins.discovery import load_plugins
 from lumen_etl.pipeline.transform.detached import json_rows
 from lumen_etl.pipeline.transform.runner import Constants, newest_rows, run_plugins
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
-from lumen_etl.store.schema.tables import ColumnKind
+from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.testing.actions import Action, Transaction
 from lumen_etl.testing.chain import Chain, Ledgers
 from lumen_etl.xdr.scan import Scanner

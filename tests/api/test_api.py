@@ -290,7 +290,7 @@ def test_health_from_an_empty_database_to_a_stale_one(site, lake):
 @pytest.mark.parametrize("params", [{"successful_only": True}, {"param": '{"event": "transfer"}'}])
 def test_a_slow_filter_ends_its_page_early_and_loses_nothing(loaded, events, monkeypatch, params):
     monkeypatch.setattr(paging, "SCAN_SECS", 0)
-    monkeypatch.setattr(paging, "_ROWS_PER_SIFT", 9)
+    monkeypatch.setattr(paging, "_ROWS_PER_FILTER_STEP", 9)
     with loaded.api() as api:
         first = api.get(f"/contracts/{XLM}/events", params={"limit": 1000, **params}).json()
         found = walk(api, f"/contracts/{XLM}/events", limit=1000, **params)

@@ -42,7 +42,7 @@ def tokens_in(backend: Backend, rows: Iterable[Row]) -> dict[str, Row]:
 
 
 def _activity(reader: Reader, contract: str) -> charts.Chart | None:
-    newest = list(islice(reader.pager.occupied(EVENTS.name, contract, ALL_LEDGERS), _CHART_SEGMENTS + 1))
+    newest = list(islice(reader.pager.spans_with_rows(EVENTS.name, contract, ALL_LEDGERS), _CHART_SEGMENTS + 1))
     if not (shown := newest[:_CHART_SEGMENTS]):
         return None
     span = Span(shown[-1].first, shown[0].last)

@@ -23,7 +23,7 @@ def field_names(spec: TableSpec) -> list[str]:
     if spec == EVENTS:
         return ["cursor", "row_id", *events.EventRow.__struct_fields__]
     shared = [*ALWAYS_SHOWN, "row_id", spec.id_column, *(c.name for c in SHOWN_ORIGIN if c.name not in ALWAYS_SHOWN)]
-    return [*shared, *(feed_name(spec, column.name) for column in spec.own_columns)]
+    return [*shared, *(feed_name(spec, column.name) for column in spec.declared_columns)]
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ def _spelled(reader: Reader, spec: TableSpec, found: Sequence[tuple[Any, ...]]) 
         rows = list(map(msgspec.structs.asdict, events.serialize(reader, found)))
     else:
         rows = layout_of(reader, spec).rows(found)
-    for column in (column.name for column in spec.own_columns if feed_name(spec, column.name) != column.name):
+    for column in (column.name for column in spec.declared_columns if feed_name(spec, column.name) != column.name):
         for row in rows:
             row[feed_name(spec, column)] = row.pop(column)
     ids, *key = ([row[column] for row in rows] for column in (id_column, *(feed_name(spec, c) for c in spec.key)))

@@ -52,7 +52,7 @@ def _derived(spec: TableSpec, columns: Mapping[str, Column]) -> Iterator[tuple[s
     for name, column in columns.items():
         if short := _short_name(spec, name):
             yield short, FilterField(Operator.EQUALS, column)
-        if name in RESERVED and (column in spec.own_columns) and spec.name != EVENTS.name:
+        if name in RESERVED and (column in spec.declared_columns) and spec.name != EVENTS.name:
             yield f"{name}_", FilterField(Operator.EQUALS, column)
         if column.traits.has_range_filters:
             yield f"min_{name}", FilterField(Operator.AT_LEAST, column)

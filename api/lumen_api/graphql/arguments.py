@@ -7,10 +7,8 @@ from typing import NamedTuple
 from lumen_api.filters import fields_of
 from lumen_api.http.errors import BadRequestError
 from lumen_api.http.replies import Row
-from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.store.schema.tables import TableSpec
 
-TYPES = {kind: kind.traits.graphql_type for kind in ColumnKind}
 _PAGING = ("first", "after", "order", "sort", "limit", "offset")
 _BOUND_TYPES = {"from_ledger": "Int", "to_ledger": "Int", "since": "DateTime", "until": "DateTime"}
 

@@ -13,7 +13,7 @@ from graphql import DocumentNode, GraphQLError, GraphQLSchema, parse
 from pydantic import Field
 
 from lumen_api.backend import backend
-from lumen_api.graphql.arguments import TYPES, FilterArguments, camel
+from lumen_api.graphql.arguments import FilterArguments, camel
 from lumen_api.graphql.cost import MAX_FIRST, cost_rule, page_size
 from lumen_api.graphql.size import ReplyMeter, with_plain_scalars
 from lumen_api.http import shapes
@@ -23,6 +23,7 @@ from lumen_api.http.replies import Listing, Row, reply
 from lumen_api.queries import events, storage, tables
 from lumen_api.reader import Reader
 from lumen_etl.store.interfaces.instance_rows import takes_instances
+from lumen_etl.store.schema.columns import LEDGER_CLOSED_AT, REQUIRED, SHOWN_ORIGIN
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
 routes = APIBlueprint("graphql", __name__, tag="GraphQL")
@@ -129,11 +130,13 @@ def _rows_of(table: str, filters: FilterArguments) -> Callable[..., Row]:
 
 
 def _row_type(name: str, spec: TableSpec) -> str:
-    own = " ".join(f"{camel(column.name)}: {TYPES.get(column.kind, 'String')}" for column in spec.own_columns)
     # An instance that was fetched over RPC can be from a ledger whose time is not known.
-    closed_at = "DateTime" if takes_instances(spec) else "DateTime!"
-    return f"""type {name} {{ {camel(spec.id_column)}: String! contractId: String! ledger: Int!
-                              ledgerClosedAt: {closed_at} txHash: String {own} }}"""
+    required = REQUIRED - {LEDGER_CLOSED_AT} if takes_instances(spec) else REQUIRED
+    fields = " ".join(
+        f"{camel(column.name)}: {column.traits.graphql_type}{'!' if column in required else ''}"
+        for column in (*SHOWN_ORIGIN, *spec.declared_columns)
+    )
+    return f"type {name} {{ {camel(spec.id_column)}: String! {fields} }}"
 
 
 @lru_cache(maxsize=4)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, create_model
 
 from lumen_etl.formats import feed
 from lumen_etl.store.coverage.status import LedgerState
-from lumen_etl.store.schema.tables import ColumnKind
+from lumen_etl.store.schema.kinds import ColumnKind
 
 _models: dict[type, type[BaseModel]] = {}
 

@@ -57,7 +57,9 @@ def _described(column: Column) -> Any:
 
 @cache
 def row_of(spec: TableSpec) -> type[BaseModel]:
-    own: dict[str, Any] = {f"column_{c.name}": (c.traits.python_type | None, _described(c)) for c in spec.own_columns}
+    own: dict[str, Any] = {
+        f"column_{c.name}": (c.traits.python_type | None, _described(c)) for c in spec.declared_columns
+    }
     fields = {spec.id_column: str, **own}
     if takes_instances(spec):  # One that was fetched over RPC can be from a ledger whose time is not known.
         fields["ledger_closed_at"] = datetime | None

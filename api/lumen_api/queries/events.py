@@ -129,7 +129,7 @@ def _interfaces(reader: Reader, executables: list[str]) -> list[Interface]:
 def sift_by_params(reader: Reader, selection: Selection, own: Filter) -> None:
     """Makes a selection of COLUMNS keep only the events whose parameters match."""
     tests = [clause.test for clause in own.clauses if "enriched" in clause.columns]
-    selection.sift = lambda found: [
+    selection.row_filter = lambda found: [
         row
         for row, enriched in zip(found, _enriched(reader, found), strict=True)
         if all(test({"enriched": enriched}) for test in tests)

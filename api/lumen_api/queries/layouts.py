@@ -9,30 +9,23 @@ import msgspec
 from lumen_api.http.replies import Row
 from lumen_api.reader import Reader
 from lumen_etl.chain.positions import format_id
+from lumen_etl.store.schema.columns import LEDGER, SHOWN_ORIGIN
 from lumen_etl.store.schema.ddl import column_value
-from lumen_etl.store.schema.tables import ColumnKind, TableSpec
+from lumen_etl.store.schema.tables import TableSpec
 
-_AS_TEXT = (ColumnKind.AMOUNT, ColumnKind.JSON, ColumnKind.DECODED)
+_ORIGIN = [column for column in SHOWN_ORIGIN if column != LEDGER]  # Every page selects the ledger first.
 
 
 class Layout:
     def __init__(self, spec: TableSpec, *extra: str) -> None:
-        columns = spec.own_columns
+        columns = spec.declared_columns
         self.sql = ", ".join(
-            ["contract_id, ledger_closed_at, encode(tx_hash, 'hex')", *extra]
-            + [column_value(spec, c.name).as_string() + "::text" * (c.kind in _AS_TEXT) for c in columns]
+            [*(column.traits.view_sql.format(column.name) for column in _ORIGIN), *extra]
+            + [column_value(spec, c.name).as_string() + "::text" * c.traits.is_read_as_text for c in columns]
         )
         self._id = spec.id_column
-        self._names = (
-            "ledger",
-            self._id,
-            "contract_id",
-            "ledger_closed_at",
-            "tx_hash",
-            *extra,
-            *(c.name for c in columns),
-        )
-        self._json = [column.name for column in columns if column.kind in (ColumnKind.JSON, ColumnKind.DECODED)]
+        self._names = ("ledger", self._id, *(c.name for c in _ORIGIN), *extra, *(c.name for c in columns))
+        self._json = [column.name for column in columns if column.traits.is_json]
 
     def rows(self, found: Sequence[tuple[Any, ...]]) -> list[Row]:
         rows: list[Row] = list(map(dict, map(zip, repeat(self._names), found)))

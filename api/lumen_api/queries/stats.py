@@ -13,7 +13,7 @@ from lumen_api.reader import Reader
 from lumen_etl.chain.ranges import Span
 from lumen_etl.store.coverage import headers
 from lumen_etl.store.read.fetching import fetch_whole
-from lumen_etl.store.read.paging import Selection
+from lumen_etl.store.read.selection import Selection
 from lumen_etl.store.schema.tables import EVENTS
 
 MAX_SECS, MAX_BUCKETS = 3, 10_000
@@ -58,7 +58,7 @@ def stats(reader: Reader, contract: str, filters: StatsFilters) -> Listing:
     buckets: dict[Any, Counter[str]] = defaultdict(Counter)
     deadline, span, next_to_ledger = time.monotonic() + MAX_SECS, selection.span, None
     counts = 0
-    for held in reader.pager.occupied(EVENTS.name, contract, span) if span.size > 0 else ():
+    for held in reader.pager.spans_with_rows(EVENTS.name, contract, span) if span.size > 0 else ():
         if buckets and (time.monotonic() > deadline or len(buckets) >= MAX_BUCKETS or counts >= _MAX_COUNTS):
             span, next_to_ledger = Span(held.last + 1, span.last), held.last
             break

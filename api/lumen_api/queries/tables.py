@@ -18,7 +18,6 @@ from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.read.paging import RowPage, RowPosition
 from lumen_etl.store.read.scanning import Scan, oldest_first
 from lumen_etl.store.read.selection import Selection
-from lumen_etl.store.schema.declarations import shown_columns
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
 NOTHING = Listing([], None, ListCoverage(None, is_complete=False))
@@ -80,7 +79,7 @@ def rows(
 
 
 def selection_of(reader: Reader, own: Filter) -> Selection:
-    """Its `sift` takes rows with `columns_of` the table."""
+    """Its `row_filter` takes rows with `columns_of` the table."""
     selection = own.selection(reader.connection)
     if own.params:
         events.sift_by_params(reader, selection, own)
@@ -137,7 +136,7 @@ def _described(reader: Reader, spec: TableSpec) -> Row:
         "key": spec.key,
         "columns": [
             {"name": column.name, "type": column.kind, "description": column.description}
-            for column in shown_columns(spec)
+            for column in spec.view_columns
             if column.name not in ("position", "created_at")
         ],
         "coverage": [

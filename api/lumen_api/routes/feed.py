@@ -24,13 +24,13 @@ from lumen_etl.formats import signatures
 from lumen_etl.formats.cursors import Cursor
 from lumen_etl.formats.feed import Types, encode_frame, encode_page, encode_progress, frame_context
 from lumen_etl.store.access import server_keys
-from lumen_etl.store.schema.tables import EVENTS, ColumnKind, feed_name
+from lumen_etl.store.schema.columns import CREATED_AT, SHOWN_ORIGIN
+from lumen_etl.store.schema.tables import EVENTS, feed_name
 
 routes = APIBlueprint("feed", __name__)
 
 MAX_WAIT_SECS = 60
 _STREAM = "text/event-stream"
-_SPELLED_AS_TEXT = (ColumnKind.AMOUNT, ColumnKind.TIMESTAMP, ColumnKind.BYTES, ColumnKind.BYTES_LIST)
 _Ledger = Annotated[int, Field(ge=0, le=LAST_LEDGER)]
 _ANY_NAME = ("event_name", [""])  # In a contract's stream, an empty name is no filter.
 _encode = msgspec.json.encode
@@ -103,10 +103,8 @@ def _types(query: FeedQuery) -> Types:
     """By `event_type`, the columns that JSON has no type for."""
     types: Types = {}
     for spec in (filters[0].spec for filters in query.by_table.values()):
-        own: dict[str, str] = {feed_name(spec, c.name): c.kind for c in spec.columns if c.kind in _SPELLED_AS_TEXT}
-        own |= {"ledger_closed_at": ColumnKind.TIMESTAMP} | (
-            {"created_at": ColumnKind.TIMESTAMP} if spec == EVENTS else {}
-        )
+        columns = *spec.columns, *SHOWN_ORIGIN, *([CREATED_AT] if spec == EVENTS else [])
+        own: dict[str, str] = {feed_name(spec, c.name): c.kind for c in columns if c.traits.is_parsed_by_client}
         own = {name: kind for name, kind in own.items() if name in query.fields or not query.fields}
         types |= dict.fromkeys(["contract", "system"] if spec == EVENTS else [spec.name], own)
     return types

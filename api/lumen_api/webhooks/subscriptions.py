@@ -101,7 +101,7 @@ def _start_of_last_rows(reader: Reader, own: Filter, count: int) -> RowPosition:
     if own.spec.name not in reader.tables():
         return RowPosition(0, 0)
     selection = tables.selection_of(reader, own)
-    columns = tables.columns_of(reader, own.spec) if selection.sift else "true"
+    columns = tables.columns_of(reader, own.spec) if selection.row_filter else "true"
     try:
         start = reader.pager.page(selection, columns, limit=count, may_stop_early=False).resume_at
     except SearchTimeoutError:

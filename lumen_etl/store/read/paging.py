@@ -12,8 +12,7 @@ from lumen_etl.errors import LumenError
 from lumen_etl.store.locators import search
 from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.read.fetching import RowBuffer
-from lumen_etl.store.read.selection import Row, all_of
-from lumen_etl.store.read.selection import Selection as Selection
+from lumen_etl.store.read.selection import Row, Selection, all_of
 from lumen_etl.store.schema import segments
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
@@ -21,7 +20,7 @@ SCAN_SECS = 0.8  # With the step that is under way by then, about a second.
 _LONGEST_SECS = 10  # For a page that has no way to say where it stopped.
 _LEDGERS_PER_SCAN = 200
 _SERVED_ON_TRUST = 1_000
-_ROWS_PER_SIFT = 250
+_ROWS_PER_FILTER_STEP = 250
 # So few rows cannot fill memory, and are quicker to fetch whole. An event is far smaller than a storage entry can be.
 _ROWS_AT_ONCE, _EVENTS_AT_ONCE = 64, 256
 _MAX_KEYS = 500  # Each is a query of its own.
@@ -85,7 +84,7 @@ class Pager:
     """Where each table has rows. It holds until the next write."""
     assumed_revision: int | None = None
     """If set, a read finds nothing unless the database is at this revision, which saves asking it first."""
-    is_assumption_proved: bool = False
+    is_revision_confirmed: bool = False
 
     def page(
         self,
@@ -107,12 +106,14 @@ class Pager:
         for window in self._windows(selection, span):
             reached: RowPosition | None = before
             while True:
-                count, found = (_ROWS_PER_SIFT, RowBuffer()) if selection.sift else (wanted - len(rows), page)
+                count, found = (
+                    (_ROWS_PER_FILTER_STEP, RowBuffer()) if selection.row_filter else (wanted - len(rows), page)
+                )
                 earlier = len(found.rows)
                 self._read(found, selection, columns, window, reached, count)
-                self.is_assumption_proved = len(found.rows) > earlier
-                if selection.sift:
-                    page.add(selection.sift(found.rows))
+                self.is_revision_confirmed = len(found.rows) > earlier
+                if selection.row_filter:
+                    page.add(selection.row_filter(found.rows))
                 reached = (
                     RowPosition(*found.rows[-1][:2]) if len(found.rows) - earlier == count or found.is_full else None
                 )
@@ -201,7 +202,7 @@ class Pager:
     def _scanned_windows(self, selection: Selection, span: Span) -> Iterator["_Window"]:
         contract, several = selection.contract, selection.several_contracts
         is_filtered = bool(selection.conditions or several)
-        for held in self.occupied(selection.spec.name, contract or several or None, span):
+        for held in self.spans_with_rows(selection.spec.name, contract or several or None, span):
             for first, last in reversed(list(held.split(_LEDGERS_PER_SCAN))) if is_filtered else [held]:
                 if contract is None:
                     own, values = _of_contracts(selection)
@@ -218,7 +219,7 @@ class Pager:
             self.memory[key] = next(iter(segments.attached(self.connection, table, segment)), None)
         return self.memory[key]  # type: ignore[no-any-return]
 
-    def occupied(self, table: str, contract: str | frozenset[str] | None, span: Span) -> Iterator[Span]:
+    def spans_with_rows(self, table: str, contract: str | frozenset[str] | None, span: Span) -> Iterator[Span]:
         """The part of each segment where a contract, any of several or any at all can have rows, newest first."""
         size = self.segment_ledgers
         highest = span.last - span.last % size

@@ -16,7 +16,7 @@ from lumen_etl.store.schema.tables import TableSpec
 
 _LEDGERS_PER_STEP = 200
 _ROWS_PER_STEP = 100_000
-_ROWS_PER_SIFT = 250
+_ROWS_PER_FILTER_STEP = 250
 _LEDGERS_WORTH_LOCATING = 20
 _MAX_KEYS, _MAX_KEYS_TO_SKIP = 5_000, 100
 
@@ -31,7 +31,7 @@ class ScanResult(NamedTuple):
 
 @dataclass(frozen=True)
 class Scan:
-    """Of the rows that any of the searches finds, before their `sift`. With several, it finds some others too."""
+    """Of the rows that any of the searches finds, before their `row_filter`. With several, it finds some others too."""
 
     connection: Connection
     segment_ledgers: int
@@ -164,8 +164,8 @@ def oldest_first(
     span, wanted, started = Span(first, selection.span.last), served + offset + limit + 1, time.monotonic()
     page = RowBuffer(skipped=offset, served=served, can_stop=may_stop_early)
     rows = page.rows
-    for step in scan.steps(span, position, _ROWS_PER_SIFT if selection.sift else wanted):
-        page.add(selection.sift(step.rows) if selection.sift else step.rows)
+    for step in scan.steps(span, position, _ROWS_PER_FILTER_STEP if selection.row_filter else wanted):
+        page.add(selection.row_filter(step.rows) if selection.row_filter else step.rows)
         if len(rows) >= wanted or page.is_full:
             break
         finished = [row for row in rows if row[0] <= step.through]

@@ -36,7 +36,7 @@ def _joined(operator: str, conditions: list[Condition], if_empty: str) -> Condit
 
 @dataclass
 class Selection:
-    """The contracts, `span`, `conditions` and `sift` decide which rows match. `only_ledgers`, `terms` and
+    """The contracts, `span`, `conditions` and `row_filter` decide which rows match. `only_ledgers`, `terms` and
     `alternatives` only narrow the search, and must follow from them."""
 
     spec: TableSpec
@@ -45,7 +45,7 @@ class Selection:
     """Two or more, in place of `contract`."""
     span: Span = ALL_LEDGERS
     conditions: list[Condition] = field(default_factory=list)
-    sift: Callable[[list[Row]], list[Row]] | None = None
+    row_filter: Callable[[list[Row]], list[Row]] | None = None
     """For what SQL cannot test, in a table with one row for each event."""
     only_ledgers: Ranges | None = None
     terms: list[search.Term] = field(default_factory=list)

@@ -22,16 +22,11 @@ from lumen_etl.store.interfaces.specs import reread_instances
 from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transaction
 from lumen_etl.store.postgres.table_locks import SHORT_LOCK_TIMEOUT, try_change
 from lumen_etl.store.schema import alterations, segments
-from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.compatibility import check_replacement, keep_coverage_current, stale_notice, stale_reason
 from lumen_etl.store.schema.tables import RAW_TABLES, TableSpec
 from lumen_etl.store.write import latest
 
 _log = logging.getLogger(__name__)
-
-
-def shown_columns(spec: TableSpec) -> Sequence[Column]:
-    return spec.view_columns
 
 
 def declared_tables(connection: Connection) -> dict[str, TableSpec]:

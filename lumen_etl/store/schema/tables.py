@@ -10,7 +10,7 @@ import json
 from dataclasses import dataclass, field
 
 from lumen_etl.store.schema.columns import CREATED_AT, DIGEST, ORIGIN, POSITION, SHOWN_ORIGIN, Column, row_id_column
-from lumen_etl.store.schema.kinds import ColumnKind as ColumnKind
+from lumen_etl.store.schema.kinds import ColumnKind
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class TableSpec:
         return (*ORIGIN, *self.columns)
 
     @property
-    def own_columns(self) -> tuple[Column, ...]:
+    def declared_columns(self) -> tuple[Column, ...]:
         """The columns that are particular to this table: `columns`, then the lookup columns."""
         return (
             *self.columns,
@@ -109,7 +109,7 @@ class TableSpec:
     @property
     def view_columns(self) -> tuple[Column, ...]:
         """The columns of the table's view. In a view that was created before some of them, those come last."""
-        return row_id_column(self.id_column), *SHOWN_ORIGIN, *self.own_columns, POSITION, CREATED_AT
+        return row_id_column(self.id_column), *SHOWN_ORIGIN, *self.declared_columns, POSITION, CREATED_AT
 
     @property
     def located_columns(self) -> tuple[str, ...]:
