@@ -63,7 +63,7 @@ def fill(url: str, lake: Path, span: Span) -> None:
     settings = Settings(_env_file=None, database_url=url, lake_url=str(lake), partition_ledgers=SIZE)
     sources, catalog = Sources(settings), load_catalog()
     with open_database(settings, sources.network) as db, closing(Pipeline(settings, db, catalog, sources)) as pipeline:
-        record_wanted(pipeline.connection, Scope(span), with_state=True)
+        record_wanted(pipeline.prepare_database(), Scope(span), with_state=True)
         assert not pipeline.run(Job(Scope(span), catalog.everything)).problems
 
 

@@ -46,7 +46,7 @@ class Writer:
         """As the follower does. Returns the seconds taken."""
         scope, connection, started = (
             Scope(Span(self.next, self.next + count - 1)),
-            self._pipeline.connection,
+            self._pipeline.prepare_database(),
             time.time(),
         )
         self._pipeline.run(Job(scope, self._pipeline.catalog.everything))

@@ -83,12 +83,14 @@ def build_assets(catalog: Catalog, held_back: HeldBack | None = None) -> dg.Asse
         report, fatal = Report(), None
         working = [spec for spec in selected if spec not in unloaded]
         try:
+            pipeline.prepare_database()
             for job in _jobs(pipeline, config, partition, catalog.select([spec.name for spec in working])):
                 report.add(pipeline.run(job))
         except StoreError as error:
             raise dg.Failure(str(error)) from error
         except LumenError as error:
             fatal = error
+            pipeline.prepare_database()  # A job that fails closes the connection.
         for spec in working:
             yield _outcome(context, pipeline, spec, partition, report)
         for spec in tables:

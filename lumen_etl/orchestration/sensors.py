@@ -27,14 +27,14 @@ ALL_TABLES = dg.define_asset_job(
 @dg.sensor(job=ALL_TABLES, minimum_interval_seconds=10, default_status=dg.DefaultSensorStatus.RUNNING)
 def fill_gaps(context: dg.SensorEvaluationContext, pipeline: dg.ResourceParam[Pipeline]) -> dg.SensorResult:
     """Launches a run for each partition with ledgers that were asked for and are missing, newest first."""
-    instance, connection, now = context.instance, pipeline.connection, time.time()
+    instance, connection, now = context.instance, pipeline.prepare_database(), time.time()
     memory = json.loads(context.cursor or '{"listed": 0, "tries": {}}')
     if now - memory["listed"] > _LISTING_SECS:
         memory["listed"] = now
         _offer_partitions(context, pipeline)
     fail_abandoned_runs(instance, connection)
-    if pipeline.settings.rpc_url and not lock_holders(connection, Lock.FOLLOWER) and pipeline.learner:
-        pipeline.learner.catch_up(rounds=5)
+    if pipeline.settings.rpc_url and not lock_holders(connection, Lock.FOLLOWER) and pipeline.interface_fetcher:
+        pipeline.interface_fetcher.catch_up(rounds=5)
     if lock_holders(connection, Lock.BACKFILL):
         return dg.SensorResult(skip_reason="`lumen-etl backfill` is running.", cursor=json.dumps(memory))
 

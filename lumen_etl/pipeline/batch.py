@@ -1,4 +1,9 @@
-"""A batch: the events and storage changes of some whole ledgers, as Polars frames."""
+"""Turns scanned ledgers into batches: the events and storage changes of consecutive ledgers, as Polars frames.
+
+A row's `position` orders it within its ledger. It packs three numbers: the transaction, the operation, and the row's
+index in the operation. A slot is a position without that index. Under a contract filter, the context tables store what
+other contracts did in the same operations as the wanted contracts, so that plugins can later be rebuilt.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,7 +30,7 @@ _MAX_BATCH_LEDGERS = 1_000
 _SLOT = pl.col("position") // (1 << INDEX_BITS)
 TX_INDEX = _SLOT // (1 << OPERATION_BITS)
 OP_INDEX = _SLOT % (1 << OPERATION_BITS)
-# Null outside an operation: for fees, refunds, upgrades and evictions.
+# The id is null for a row that belongs to no operation: a fee, a refund, an upgrade or an eviction.
 OPERATION_ID = pl.when(TX_INDEX.is_between(1, LAST_TRANSACTION - 1) & (OP_INDEX != LAST_OPERATION)).then(
     pl.col("ledger").cast(pl.Int64) * (1 << 32) + _SLOT
 )
@@ -33,31 +38,38 @@ OPERATION_ID = pl.when(TX_INDEX.is_between(1, LAST_TRANSACTION - 1) & (OP_INDEX 
 
 @dataclass(frozen=True)
 class Batch:
-    """Each frame is in chain order, with the raw table's undecoded columns. `wanted` is false for what other
-    contracts did in the operations of the wanted ones."""
+    """The events and storage changes of a span of whole ledgers.
+
+    Each frame is in chain order, and has its raw table's undecoded columns. It also has the column `wanted`, which is
+    false for a row that is only context: what another contract did in an operation of a wanted contract.
+    """
 
     span: Span
     events: pl.DataFrame
     changes: pl.DataFrame
     headers: Sequence[Header] = ()
+    """The ledgers' headers, or nothing if the batch was read back from the database."""
 
     @classmethod
     def of(cls, ledgers: Sequence[ScannedLedger]) -> "Batch":
+        """Builds a batch from consecutive scanned ledgers, of which there must be at least one."""
         headers = [ledger.header for ledger in ledgers]
         payloads = [ledger.payload for ledger in ledgers]
         payload = np.concatenate(payloads, out=new_buffer(sum(map(len, payloads))))
         table = np.concatenate([ledger.records for ledger in ledgers])
-        owner = np.repeat(np.arange(len(ledgers)), [len(ledger.records) for ledger in ledgers])
-        table[:, records.PAYLOAD] += np.cumsum([0, *map(len, payloads)])[owner]
-        order = np.lexsort((table[:, records.POSITION], owner))
+        ledger_indexes = np.repeat(np.arange(len(ledgers)), [len(ledger.records) for ledger in ledgers])
+        # Each record's offset was into its own ledger's payload, and must now be into the joined one.
+        table[:, records.PAYLOAD] += np.cumsum([0, *map(len, payloads)])[ledger_indexes]
+        order = np.lexsort((table[:, records.POSITION], ledger_indexes))
         is_event = table[order, records.IS_EVENT] == 1
         events, changes = (
-            _Records(table[rows], owner[rows], headers, payload) for rows in (order[is_event], order[~is_event])
+            _Records(table[rows], ledger_indexes[rows], headers, payload)
+            for rows in (order[is_event], order[~is_event])
         )
         return cls(Span(headers[0].sequence, headers[-1].sequence), events.as_events(), changes.as_changes(), headers)
 
     def raw_rows(self) -> dict[str, pl.DataFrame]:
-        """The rows of each raw table."""
+        """Returns the rows to store in each raw table, by name, with the decoded columns added."""
         events, changes = self.events.filter("wanted"), self.changes.filter("wanted")
         topics, counts = flattened(events["topics"])
         texts = grouped(render.json_of(topics), counts)
@@ -73,16 +85,22 @@ class Batch:
         }
         for spec, frame in ((EVENT_CONTEXT, self.events), (CHANGE_CONTEXT, self.changes)):
             if not frame["wanted"].all():
-                owners = pl.concat(own.select("contract_id", operation=OPERATION_ID) for own in (events, changes))
+                # A context row is stored once under each wanted contract that took part in its operation.
+                owners = pl.concat(part.select("contract_id", operation=OPERATION_ID) for part in (events, changes))
                 others = frame.filter(~pl.col("wanted")).rename({"contract_id": "actual_contract_id"})
                 rows[spec.name] = others.with_columns(operation=OPERATION_ID).join(owners.unique(), on="operation")
         return rows
 
 
 class _Records:
-    """Scanned records of one kind, on their way to a frame."""
+    """Turns the scanner's records of one kind, either events or storage changes, into a frame.
 
-    def __init__(self, table: Ints, owner: Ints, headers: Sequence[Header], payload: Buffer) -> None:
+    A record is a row of integers whose columns `xdr.records` names. It points into a payload, which has the record's
+    transaction hash, its contract, and its parts: the XDR of an event's topics and value, or a change's key and value.
+    """
+
+    def __init__(self, table: Ints, ledger_indexes: Ints, headers: Sequence[Header], payload: Buffer) -> None:
+        """`table` has one record in each row, and `ledger_indexes` has each record's index in `headers`."""
         self._columns = columns = np.ascontiguousarray(table.T)
         starts = columns[records.PAYLOAD] + address_of(payload)
         self._parts = Slices(starts + records.PARTS_OFFSET, starts, payload).fields(columns[records.PARTS])
@@ -90,10 +108,10 @@ class _Records:
         tx_hashes = Slices(starts, np.where(columns[records.TX_HASH], 32, NULL), payload)
         contracts = Slices(starts + 32, np.where(columns[records.HAS_CONTRACT], 32, NULL), payload)
         microseconds = np.array([(header.close_time or 0) * 1_000_000 for header in headers])
-        self._shared = {
+        self._common_columns = {
             "position": columns[records.POSITION],
-            "ledger_closed_at": pl.Series(microseconds[owner]).cast(TIMESTAMP),
-            "ledger": np.array([header.sequence for header in headers], np.int32)[owner],
+            "ledger_closed_at": pl.Series(microseconds[ledger_indexes]).cast(TIMESTAMP),
+            "ledger": np.array([header.sequence for header in headers], np.int32)[ledger_indexes],
             "contract_id": contract_addresses(contracts),
             "tx_hash": tx_hashes.binary(),
             "value": self._parts.take(self._last_parts).binary(),
@@ -101,12 +119,13 @@ class _Records:
         }
 
     def as_events(self) -> pl.DataFrame:
+        """Returns the records as events. A record's last part is its value, and those before are its topics."""
         counts = self._columns[records.PARTS] - 1
         first_topics = self._parts.take(self._last_parts - counts)
         first_topics.sizes[counts == 0] = NULL
         is_topic = np.ones(len(self._parts), np.bool_)
         is_topic[self._last_parts] = False
-        return pl.DataFrame(self._shared).with_columns(
+        return pl.DataFrame(self._common_columns).with_columns(
             event_type=pl.Series(records.EVENT_TYPES).gather(self._columns[records.TYPE]),
             in_successful_call=pl.Series(SUCCESS_FLAGS).gather(self._columns[records.FLAG]),
             event_name=render.to_text(first_topics, tags.SYMBOL, tags.STRING),
@@ -114,7 +133,8 @@ class _Records:
         )
 
     def as_changes(self) -> pl.DataFrame:
-        return pl.DataFrame(self._shared).with_columns(
+        """Returns the records as storage changes. A record's last two parts are its key and its value."""
+        return pl.DataFrame(self._common_columns).with_columns(
             change_type=pl.Series(records.CHANGE_TYPES).gather(self._columns[records.TYPE]),
             durability=pl.Series(records.DURABILITIES).gather(self._columns[records.FLAG]),
             key=self._parts.take(self._last_parts - 1).binary(),
@@ -122,7 +142,10 @@ class _Records:
 
 
 def in_batches(ledgers: Iterable[ScannedLedger]) -> Iterator[list[ScannedLedger]]:
-    """Groups of bounded size. The ledgers that came before an error are passed on before it is raised."""
+    """Yields the ledgers in groups, and ends each group once it has enough rows, bytes or ledgers for a batch.
+
+    If reading fails, the ledgers that were read are yielded before the error is raised, so that they can be stored.
+    """
     group: list[ScannedLedger] = []
     rows = size = 0
     try:

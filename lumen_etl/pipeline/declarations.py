@@ -1,4 +1,8 @@
-"""Which of a process's tables the database lets it write, and when to ask again."""
+"""Declares a process's tables to the database, and tracks the ones that the process may not write for now.
+
+To declare a table is to create or alter it so that it matches its table spec. To claim a table is to declare it with
+this process's settings and plugin code, even if the database has recorded others.
+"""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -13,45 +17,57 @@ _log = logging.getLogger(__name__)
 
 
 class Declarations:
+    """The outcome of one process's attempts to declare its tables. It is empty until `update` is called."""
+
     def __init__(self, specs: Sequence[TableSpec]) -> None:
         self.refused: dict[str, PluginError] = {}
-        """The append tables that are held back, and why."""
+        """The error for each append table that could not be declared, by name."""
         self.dropped: set[str] = set()
         """The tables that `plugins drop` has removed since this process first saw them. It does not make them again."""
         self.stored: dict[str, TableSpec] = {}
-        """The database's declarations, as last read."""
+        """The table specs that the database had after the last update, by name."""
         self._specs = specs
         self._unmet_claims: set[str] = set()
+        """The tables that were claimed and refused. Each update claims them again."""
 
     def update(self, connection: Connection, claimed: Collection[str] = ()) -> None:
-        """Declares the tables that differ from the database's. See `declare_tables` for `claimed`."""
-        live = {name for name, spec in declared_tables(connection).items() if not spec.is_dropped}
-        seen = {spec.name for spec in self._specs if spec.name in self.stored and not self.stored[spec.name].is_dropped}
-        for name in sorted(seen - live - self.dropped):
+        """Declares the tables whose table specs differ from the database's, and claims those named in `claimed`.
+
+        A plugin table that cannot be declared is put in `refused`. For a raw table, this waits or raises instead.
+        """
+        existing = {name for name, spec in declared_tables(connection).items() if not spec.is_dropped}
+        existed_before = {
+            spec.name for spec in self._specs if spec.name in self.stored and not self.stored[spec.name].is_dropped
+        }
+        for name in sorted(existed_before - existing - self.dropped):
             _log.info("%s was dropped, so this process no longer writes it", name)
-        self.dropped = (self.dropped | seen) - live
-        # Trying again behind the same transaction would only make readers queue again.
-        waiting = {
+        self.dropped = (self.dropped | existed_before) - existing
+        # A table is skipped while the transaction that blocked it is open, because other readers queue behind each
+        # attempt to lock it.
+        still_blocked = {
             name: error
             for name, error in self.refused.items()
             if isinstance(error, TableBusyError) and error.persists(connection)
         }
-        left_out = self.dropped | waiting.keys()
+        left_out = self.dropped | still_blocked.keys()
         specs = [spec for spec in self._specs if spec.name not in left_out and spec.latest_of not in left_out]
         claims = self._unmet_claims.union(claimed)
-        self.refused = waiting | declare_tables(connection, specs, claims)
+        self.refused = still_blocked | declare_tables(connection, specs, claims)
         self._unmet_claims = claims & self.refused.keys()
         self.stored = declared_tables(connection)
         for spec in RAW_TABLES:  # Nothing can be written without them.
             if isinstance(error := self.refused.get(spec.name), TableBusyError):
                 error.wait(connection)
-                return self.update(connection)
+                self.update(connection)
+                return
             if error:
                 raise error
-        return None
 
-    def wait_for(self, connection: Connection, tables: Collection[str], deadline: float) -> None:
-        """Waits, at most until the deadline, for the readers that keep these tables from being changed."""
+    def wait_for_readers(self, connection: Connection, tables: Collection[str], deadline: float) -> None:
+        """Waits for the readers that block altering these tables, and declares the tables as they become free.
+
+        It gives up at `deadline`, which is a time of the monotonic clock.
+        """
         while busy := [e for name, e in self.refused.items() if name in tables and isinstance(e, TableBusyError)]:
             if not busy[0].wait(connection, deadline):
                 return

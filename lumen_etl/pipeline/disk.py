@@ -1,4 +1,7 @@
-"""Keeps the private server's disk from filling."""
+"""Estimates the disk space that a load needs, and pauses writing when too little is free.
+
+Free space is known only for the private server, which is the PostgreSQL that lumen-etl runs itself on this machine.
+"""
 
 import logging
 import shutil
@@ -15,33 +18,35 @@ from lumen_etl.store.coverage.scope import Scope
 _log = logging.getLogger(__name__)
 
 _SAMPLES = 5
-# Measured on mainnet ledgers, with every table and index.
+# These two were measured on mainnet ledgers, with every table and index.
 _STORED_PER_SCANNED_BYTE = 3.55
 _BYTES_PER_LEDGER = 200
 
 
 def estimate_bytes(sources: Sources, scopes: Sequence[Scope]) -> int:
-    """What storing these ledgers would take, judged by a few of them."""
+    """Returns roughly how many bytes these scopes would take once stored, from a few ledgers of the longest one."""
     if not scopes:
         return 0
     ledgers = sum(scope.span.size for scope in scopes)
     longest = max(scopes, key=lambda scope: scope.span.size)
     sizes: list[int] = []
     for ledger in {longest.span.first + longest.span.size * n // _SAMPLES for n in range(_SAMPLES)}:
-        with suppress(SourceError):  # The load reports it, after storing all that comes before.
+        with suppress(SourceError):  # The load itself reports the error, after storing the earlier ledgers.
             source, span = sources.pick(Span(ledger, ledger), with_state=False)
             sizes += [len(scanned.payload) for scanned in source.read(Scope(span, longest.contracts))]
-    return int(ledgers * (_BYTES_PER_LEDGER + _STORED_PER_SCANNED_BYTE * sum(sizes) / max(len(sizes), 1)))
+    mean_size = sum(sizes) / max(len(sizes), 1)
+    return int(ledgers * (_BYTES_PER_LEDGER + _STORED_PER_SCANNED_BYTE * mean_size))
 
 
 def free_bytes(folder: Path) -> int:
     return shutil.disk_usage(folder).free
 
 
-def wait_for_room(folder: Path | None, floor_mb: int) -> None:
-    if folder and free_bytes(folder) < floor_mb << 20:
+def wait_for_room(folder: Path | None, min_free_mb: int) -> None:
+    """Blocks until the folder's disk has at least `min_free_mb` megabytes free. With no folder, it returns at once."""
+    if folder and free_bytes(folder) < min_free_mb << 20:
         advice = "Free some space, restart with a lower RETENTION_LEDGERS, or lower MIN_FREE_DISK_MB."
-        _log.warning("Paused: under %d MB is free in %s. %s", floor_mb, folder, advice)
-        while free_bytes(folder) < floor_mb << 20:
+        _log.warning("Paused: under %d MB is free in %s. %s", min_free_mb, folder, advice)
+        while free_bytes(folder) < min_free_mb << 20:
             time.sleep(1)
         _log.warning("Resumed: there is room again.")

@@ -1,4 +1,7 @@
-"""Turns ledgers into rows that are ready to send, on every core."""
+"""Runs the plugins on batches of ledgers and encodes the rows for PostgreSQL's binary COPY, on several threads.
+
+An observation is a place where a contract's code was seen.
+"""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +10,7 @@ from lumen_etl.chain.headers import Header
 from lumen_etl.chain.ranges import Span
 from lumen_etl.contracts.spec import Code
 from lumen_etl.errors import PluginError
-from lumen_etl.pipeline import stored
+from lumen_etl.pipeline import stored_batches
 from lumen_etl.pipeline.batch import Batch, in_batches
 from lumen_etl.pipeline.interfaces.observations import observations_in
 from lumen_etl.pipeline.plugins.catalog import PluginTable
@@ -26,26 +29,35 @@ _THREADS = min(CORES, 8)
 
 @dataclass(frozen=True)
 class EncodedBatch:
+    """Everything that the writer stores for one batch of ledgers."""
+
     span: Span
     headers: Sequence[Header]
     rows: dict[str, EncodedRows]
+    """The rows of each table that has any, by name."""
     failures: dict[str, PluginError]
+    """The error of each table whose plugin failed, by name."""
     observations: Observations = field(default_factory=dict)
     codes: Sequence[Code] = ()
+    """The contract code that was uploaded in these ledgers."""
 
 
 @dataclass(frozen=True)
 class Encoder:
+    """Produces encoded batches for a set of tables, in ledger order, from a source or from stored raw rows."""
+
     database: Database
     constants: Constants
     specs: Sequence[TableSpec]
     """The tables to encode."""
     plugins: Sequence[PluginTable]
-    """The plugins to run, which include what those tables are built from."""
+    """The plugin tables to compute: those in `specs`, and the ones that they are built from."""
 
     def from_source(
         self, ledgers: Iterable[ScannedLedger], reconcile: Callable[[Batch], Batch] | None = None
     ) -> Generator[EncodedBatch]:
+        """Yields the encoded batches of these ledgers. `reconcile` may alter each batch before the plugins see it."""
+
         def encode(group: list[ScannedLedger]) -> EncodedBatch:
             batch = reconcile(Batch.of(group)) if reconcile else Batch.of(group)
             codes = [_read_code(wasm) for ledger in group for wasm in ledger.wasms]
@@ -54,9 +66,17 @@ class Encoder:
         return ordered_map(encode, in_batches(ledgers), threads=_THREADS, ahead=_THREADS + 1)
 
     def from_database(self, scope: Scope, *, use_locators: bool = True) -> Generator[EncodedBatch]:
-        return stored.map_batches(self._encode, self.database, scope, self.plugins, _THREADS, use_locators=use_locators)
+        """Yields the plugin tables' encoded batches, built from the stored raw rows of a scope within one segment.
+
+        Locators are an index that finds the ledgers with the events that the plugins want. With `use_locators` off,
+        every ledger is searched instead.
+        """
+        return stored_batches.map_batches(
+            self._encode, self.database, scope, self.plugins, _THREADS, use_locators=use_locators
+        )
 
     def _encode(self, batch: Batch) -> EncodedBatch:
+        """Runs the plugins and encodes the rows. Only a batch from a source has headers, and gives raw rows too."""
         results = {
             **(batch.raw_rows() if batch.headers else {}),
             **run_plugins(self.plugins, batch, self.constants),
@@ -73,6 +93,7 @@ class Encoder:
 
 
 def _read_code(wasm: bytes) -> Code:
-    from lumen_etl.contracts.wasm import read_code  # It brings stellar-sdk, which takes a second; uploads are rare.
+    # The import is late because it loads stellar-sdk, which takes a second, and few ledgers upload code.
+    from lumen_etl.contracts.wasm import read_code
 
     return read_code(wasm)

@@ -243,7 +243,7 @@ def test_an_extension_makes_its_table_stale_and_its_rows_outlast_it(site, lake):
     assert "`lumen-etl rebuild base --force`" in str(site.load(lake, 2, 40).tables["base"].error)
     assert len(site.rows("base")) == after
     with site.pipeline() as pipeline:
-        forget_extensions(pipeline.connection, ["base", "child"])
+        forget_extensions(pipeline.prepare_database(), ["base", "child"])
     assert not site.load(None, 2, 30, tables=["base", "child"]).problems
     assert len(site.rows("child")) == before
 

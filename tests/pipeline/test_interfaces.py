@@ -85,7 +85,7 @@ def test_every_partition_order_gives_the_same_enrichment_and_history(site, upgra
     site.load(lake, 5, 5)
     with site.api() as api, site.pipeline(lake_url=str(lake)) as pipeline:
         for order in itertools.permutations([5, 10, 15, 20]):
-            pruning.erase(pipeline.connection)
+            pruning.erase(pipeline.prepare_database())
             site.query("truncate lumen.specs")
             for first in order:
                 site.run(pipeline, first, first + 4)
@@ -289,7 +289,7 @@ def test_a_failed_fetch_is_tried_again_and_holds_nothing_up(site, upgrades, monk
     with DevRpc(chain) as rpc, site.pipeline(rpc_url=rpc.url) as pipeline, site.api(rpc_url=rpc.url) as api:
         site.run(pipeline, 23, 23)
         rpc.fail_next("bad_gateway", times=8, method="getLedgerEntries")
-        assert not pipeline.learner.catch_up()
+        assert not pipeline.interface_fetcher.catch_up()
         assert failure(api.get(f"/contracts/{SHOP}/interface")) == (404, "spec_unavailable")
         assert failure(api.post(f"/contracts/{SHOP}/call", json={"function": "b"})) == (404, "spec_unavailable")
         assert failure(api.post(f"/contracts/{SHOP}/refresh")) == (502, "bad_gateway")
@@ -297,7 +297,7 @@ def test_a_failed_fetch_is_tried_again_and_holds_nothing_up(site, upgrades, monk
 
         answer = rpc.answer
         monkeypatch.setattr(rpc, "answer", lambda m, p: (m != "getLedgerEntries" or release.wait(30)) and answer(m, p))
-        with pipeline.learning():
+        with pipeline.fetching_interfaces():
             wait_until(lambda: rpc.calls["getLedgerEntries"] == 9)
             site.run(pipeline, 24, 24)
             assert enriched(api) == [(23, None), (24, None)]

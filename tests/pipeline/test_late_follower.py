@@ -81,7 +81,7 @@ def test_a_gap_outlives_retention_and_its_rows_still_reach_a_subscription(site, 
     assert as_moves(drain(hooks.api)[0]) == moves(60)
 
     with site.pipeline(lake_url=str(moves_lake)) as pipeline:
-        for job in gap_jobs(pipeline.connection, Span(20, 39), site.catalog.everything):
+        for job in gap_jobs(pipeline.prepare_database(), Span(20, 39), site.catalog.everything):
             pipeline.run(job)
     enforce(site, LAST)
     with dispatching(site):
@@ -122,7 +122,7 @@ def test_ledgers_that_a_plugin_missed_are_read_again_for_its_latest_table(site, 
         assert enforce(site, LAST) == 60
         assert site.standing("events").gaps == Ranges([(20, 39)] if is_loaded else [])
         with site.pipeline(lake_url=str(moves_lake)) as pipeline:
-            for job in gap_jobs(pipeline.connection, Span(2, 59), site.catalog.everything):
+            for job in gap_jobs(pipeline.prepare_database(), Span(2, 59), site.catalog.everything):
                 pipeline.run(job)
         assert page(api, cursor, "/v1/tables/events/rows")["rewind"] is None
     expected = moves() if is_loaded else moves(2, 19) + moves(40)

@@ -27,6 +27,7 @@ def loaded(new_site):
 
 def findings(site, lake=None, *, repair=False, **options):
     with site.pipeline(lake_url=lake and str(lake), **options) as pipeline:
+        pipeline.prepare_database()
         verifier, bad = Verifier(pipeline, against_chain=bool(lake or options)), {}
         for segment in verifier.segments(ALL_LEDGERS):
             found = verifier.check(segment)
@@ -79,6 +80,7 @@ def test_partial_coverage_is_not_damage(site, chain, lake):
     site.load(lake, 22, 30, tables=["events"])
     assert findings(site, lake) == {}
     with DevRpc(chain, retention=75) as rpc, site.pipeline(rpc_url=rpc.url) as pipeline:
+        pipeline.connect()
         found = Verifier(pipeline, against_chain=True).check(Span(20, 39))
     assert (found.by_table, found.unsourced) == ([], Ranges([(20, 24)]))
 

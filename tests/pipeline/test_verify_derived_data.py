@@ -6,7 +6,7 @@ import pytest
 
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.errors import SourceError
-from lumen_etl.pipeline import stored
+from lumen_etl.pipeline import stored_batches
 from lumen_etl.pipeline.verify.verifier import Verifier
 from lumen_etl.plugin import Amount, table, value
 from lumen_etl.store.locators import search as lookup
@@ -169,8 +169,8 @@ def test_a_rebuild_uses_the_locators_only_while_they_are_sound(site, quiet_lake,
     site.load(quiet_lake, 2, 10)
     site.query(damage)
     site.load(quiet_lake, 11, 19)  # What is written afterwards must not cover the damage up.
-    probed, probes = [], stored._probes
-    monkeypatch.setattr(stored, "_probes", lambda *given: probed.append(given) or probes(*given))
+    probed, probes = [], stored_batches._probes
+    monkeypatch.setattr(stored_batches, "_probes", lambda *given: probed.append(given) or probes(*given))
     site.install(amounts)
     site.load(None, 2, 19, tables=["amounts"])
     assert [row["amount"] for row in site.rows("amounts")] == list(range(2, 20))
@@ -213,6 +213,7 @@ def test_retention_during_a_check_is_not_damage(site, quiet_lake, monkeypatch):
     site.load(quiet_lake, 2, 19)
     with site.pipeline(lake_url=str(quiet_lake)) as pipeline, connect(site.url) as connection:
         monkeypatch.setattr("lumen_etl.store.coverage.headers.check", lambda *_: prune(connection, 10, 20))
+        pipeline.connect()
         assert not Verifier(pipeline, against_chain=True).check(Span(0, 19)).by_table
     assert site.value("select min(ledger) from events") == 10
 

@@ -36,7 +36,7 @@ def play(seed, cluster, folder, *, small_disk=None, sabotage=None):
         clean.load(clean_lake, *span)
     sink.query(fold_consumer.SCHEMA)
     with site.pipeline(lake_url=str(lake)) as pipeline:
-        assert pipeline.connection  # Declares the tables, so that they can be subscribed to.
+        pipeline.prepare_database()  # Declares the tables, so that they can be subscribed to.
     live = LakeReplay(lake, closed=scenario.followed_from - chain.first + 1)
     received = {name: set() for name in WEBHOOKS}
     site.options |= _QUICK | {"api_bind_addr": unused_address(), "webhook_allow_private_targets": "loopback"}

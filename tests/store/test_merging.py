@@ -105,7 +105,7 @@ def test_a_merge_that_fails_halfway_is_a_gap_that_the_next_run_fills(site, lakes
     assert stored(site) not in (before, after)
     assert (site.standing("transfers").gaps, site.standing("newest").gaps) == (Ranges(), Ranges([(20, 39)]))
     with site.pipeline() as pipeline:
-        (job,) = gap_jobs(pipeline.connection, Span(20, 39), frozenset({"events", "transfers"}))
+        (job,) = gap_jobs(pipeline.prepare_database(), Span(20, 39), frozenset({"events", "transfers"}))
         pipeline.run(job)
     assert (stored(site), site.standing("newest").gaps) == (after, Ranges())
 

@@ -207,7 +207,7 @@ STEPS = st.tuples(
 def test_each_ledger_is_in_the_state_that_its_history_gives_it(site, moves_lake):
     """The model keeps a set of (contract, ledger) for each fact, with "other" for any unnamed contract."""
     with lean(site).pipeline(lake_url=str(moves_lake)) as pipeline:
-        connection, spec = pipeline.connection, site.catalog.appends["transfers"].spec
+        connection, spec = pipeline.prepare_database(), site.catalog.appends["transfers"].spec
 
         @settings(max_examples=60)
         @given(st.lists(STEPS, min_size=1, max_size=6))

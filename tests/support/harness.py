@@ -123,7 +123,7 @@ class Site:
         tables = frozenset(tables or ["events", *self.catalog.appends])
         if "events" in tables:
             with_state = pipeline.sources.gives_state
-            record_wanted(pipeline.connection, scope, with_state=with_state)
+            record_wanted(pipeline.prepare_database(), scope, with_state=with_state)
         return pipeline.run(Job(scope, tables, with_state, force))
 
     def query(self, statement, *parameters):
@@ -184,7 +184,7 @@ class Site:
 
     def learn(self, rpc):
         with self.pipeline(rpc_url=rpc.url) as pipeline:
-            return pipeline.learner.catch_up()
+            return pipeline.interface_fetcher.catch_up()
 
     def environment(self, **variables):
         own = {name.upper(): str(value) for name, value in (self.options | variables).items()}

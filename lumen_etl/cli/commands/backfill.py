@@ -39,6 +39,7 @@ def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> No
     sources = find_sources(settings)
     scope = Scope(resolve_span(sources, *bounds), settings.contract_ids)
     with open_pipeline(settings, sources) as pipeline:
+        pipeline.prepare_database()
         floor = read_progress(pipeline.connection).retention_floor
         if settings.retention_ledgers and scope.span.first < floor:
             console.print(f"Ledgers below {floor} will reach latest tables and webhooks; then retention drops them.")
@@ -53,10 +54,10 @@ def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> No
         config = IngestConfig(
             from_ledger=scope.span.first, to_ledger=scope.span.last, contract_ids=sorted(scope.contracts), force=force
         )
-        with pipeline.learning():
+        with pipeline.fetching_interfaces():
             _run(pipeline, job, steps, config, f"Ledgers {scope.span} are covered already; --force redoes them.")
-        if pipeline.learner:
-            pipeline.learner.catch_up()
+        if pipeline.interface_fetcher:
+            pipeline.interface_fetcher.catch_up()
         for advice in hole_advice([TableStatus.read(pipeline.connection, EVENTS)]):
             print(advice)
 

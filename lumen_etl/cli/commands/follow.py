@@ -21,7 +21,7 @@ def run_follower(settings: Settings) -> None:
             instance = open_instance(pipeline.settings)
             housekeeper = Housekeeper(pipeline, installation, lambda: mirror(instance, pipeline))
             housekeeper.start()
-            with pipeline.learning():
+            with pipeline.fetching_interfaces():
                 Follower(pipeline, threading.Event(), housekeeper.advanced_to).run()
     except KeyboardInterrupt:
         return

@@ -20,7 +20,10 @@ def run_verify(settings: Settings, span: Span, *, stored_only: bool, repair: boo
     os.nice(10)  # The follower and the API come first.
     against_chain = bool(settings.lake_url or settings.rpc_url) and not stored_only
     with open_indexed(settings) as pipeline:
-        pipeline.is_read_only = not repair
+        if repair:
+            pipeline.prepare_database()
+        else:
+            pipeline.connect()  # A check alone must not create or alter a table.
         verifier = Verifier(pipeline, against_chain=against_chain)
         damaged, unsourced, other_source = 0, Ranges(), Ranges()
         if not (segments := verifier.segments(span)):

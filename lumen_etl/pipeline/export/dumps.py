@@ -24,7 +24,7 @@ from lumen_etl.formats.manifests import (
     manifest_path,
     spans,
 )
-from lumen_etl.formats.signatures import is_signed_by
+from lumen_etl.formats.signatures import Signer, is_signed_by
 from lumen_etl.net.object_store import ObjectStore
 from lumen_etl.pipeline.export import parquet
 from lumen_etl.store.access import server_keys
@@ -81,7 +81,10 @@ def dump_table(database: Database, settings: Settings, table: str, through: int 
         objects = ObjectStore(settings.dump_url, signed=True, noun="dump folder", create=True)
         written = 0
         while True:
-            dump = _Dump(connection, database, settings, objects, declared_tables(connection)[table])
+            spec = declared_tables(connection)[table]
+            signer = server_keys.signer(connection, settings)
+            frontier, pruned = Frontier.read(connection, [spec]), read_pruned(connection, table)
+            dump = _Dump(connection, database, objects, spec, signer, frontier, pruned)
             is_finished = dump.update(through)
             written += dump.rows_written
             if is_finished:
@@ -92,13 +95,18 @@ class _Dump:
     """One attempt, on one frontier."""
 
     def __init__(
-        self, connection: Connection, database: Database, settings: Settings, objects: ObjectStore, spec: TableSpec
+        self,
+        connection: Connection,
+        database: Database,
+        objects: ObjectStore,
+        spec: TableSpec,
+        signer: Signer,
+        frontier: Frontier,
+        pruned: Coverage,
     ) -> None:
         self._connection, self._database, self._objects, self._spec = connection, database, objects, spec
-        self._signer = server_keys.signer(connection, settings)
-        self._frontier = Frontier.read(connection, [spec])
+        self._signer, self._frontier, self._pruned = signer, frontier, pruned
         self._standing = self._frontier.standings[spec.name]
-        self._pruned = read_pruned(connection, spec.name)
         self.states = self._frontier.readable([(spec.name, frozenset())]).states
         self.ledgers = Ranges()
         """Those that the manifest vouches for."""

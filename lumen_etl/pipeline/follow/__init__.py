@@ -1,1 +1,1 @@
-"""Follows a live network, and does the upkeep that goes with it."""
+"""Holds the follower, which stores each new ledger of a live network, and the maintenance that runs beside it."""

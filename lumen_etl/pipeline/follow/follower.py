@@ -1,4 +1,8 @@
-"""Follows a live network, a ledger at a time at the tip and in large steps when behind."""
+"""Follows a live network: stores each ledger as it closes, and catches up in large steps when it is behind.
+
+The tip is the newest ledger that the RPC server has. The follower records each ledger that it passes as wanted, which
+means that the database should hold it. A wanted ledger that could not be stored is a gap, which is filled later.
+"""
 
 import logging
 import threading
@@ -10,7 +14,7 @@ import psycopg
 
 from lumen_etl.chain.ranges import FIRST_LEDGER, Span
 from lumen_etl.errors import ConfigError, SourceError, StoreError
-from lumen_etl.pipeline.follow.chores import BackgroundTask
+from lumen_etl.pipeline.follow.background import BackgroundTask
 from lumen_etl.pipeline.follow.pacing import Pacer
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job
@@ -27,47 +31,57 @@ _log = logging.getLogger(__name__)
 
 _RETRY_SECS = (0.2, 1, 2, 5, 10)
 _STALLED_SECS = 15
-_REPORT_SECS = 30
+_LOG_EVERY_SECS = 30
 
 
 class Follower:
-    """Outlasts failures of RPC and PostgreSQL. A ChainError needs a person, and ends it."""
+    """Stores new ledgers until it is stopped. Only one follower writes to a database, and any others stand by.
+
+    It retries after failures of RPC and PostgreSQL. A ChainError ends it, because an operator has to act on that.
+    """
 
     def __init__(self, pipeline: Pipeline, stop: threading.Event, on_advance: Callable[[int], None]) -> None:
+        """`on_advance` is called with the last ledger passed: once when following starts, and after each step."""
         self._pipeline, self._sources, self._settings = pipeline, pipeline.sources, pipeline.settings
         self._rpc = pipeline.sources.rpc_to_follow()
         self._stop, self._on_advance = stop, on_advance
         pipeline.is_following = True
-        self._chores = [
+        self._background_tasks = [
             BackgroundTask(pipeline.database, merging.has_work, partial(merging.merge, wait=False)),
             BackgroundTask(pipeline.database, latest_indexes.has_work, latest_indexes.build),
         ]
         self._failures = 0
-        self._reported_at, self._unreported_events = -float("inf"), 0
+        self._logged_at, self._unlogged_events = -float("inf"), 0
 
     def run(self) -> None:
         try:
-            self._outlast_failures()
+            self._follow_with_retries()
         finally:
-            for chore in self._chores:
-                chore.stop()
+            for task in self._background_tasks:
+                task.stop()
 
-    def _outlast_failures(self) -> None:
+    def _follow_with_retries(self) -> None:
+        """Takes the follower's lock and follows. After a failure it starts again, with pauses that grow longer."""
         while not self._stop.is_set():
             try:
                 with self._pipeline.database.connect() as connection:
-                    if self._take_over(connection):
+                    if self._acquire_lock(connection):
                         self._follow(connection)
             except (SourceError, StoreError, psycopg.OperationalError) as error:
                 delay = _RETRY_SECS[min(self._failures, len(_RETRY_SECS) - 1)]
                 _log.warning("%s; going on in %g s", " ".join(str(error).split()), delay)
                 self._failures += 1
                 self._pipeline.close()
-                self._pipeline.guard.distrust()
+                self._pipeline.guard.expire()
                 self._stop.wait(delay)
 
-    def _take_over(self, connection: Connection) -> bool:
-        """The lock lasts as long as this connection, which also moves the cursor, so a deposed follower cannot."""
+    def _acquire_lock(self, connection: Connection) -> bool:
+        """Waits for the lock that only one follower can hold. Returns False if the follower is stopped first.
+
+        The lock lasts as long as the connection. The follower's position is saved over that same connection, so a
+        follower that has lost the lock cannot move it.
+        """
+        # With keepalives, PostgreSQL soon frees the lock of a follower whose machine has gone away.
         connection.execute(
             "set tcp_keepalives_idle = 10; set tcp_keepalives_interval = 5; set tcp_keepalives_count = 3"
         )
@@ -81,51 +95,62 @@ class Follower:
         return True
 
     def _follow(self, connection: Connection) -> None:
-        self._pipeline.guard.verify()
+        """Stores ledgers up to the tip and polls for new ones, until it is stopped. The connection holds the lock."""
+        self._pipeline.guard.check()
         self._pipeline.claim_tables(self._pipeline.catalog.everything, insist=True)
         tip = self._sources.poll().latest_ledger
-        following = self._start(connection, tip)
-        self._on_advance(following - 1)  # Retention may have to free the disk before anything can be written.
+        next_ledger = self._choose_start(connection, tip)
+        self._on_advance(next_ledger - 1)  # Retention may have to free the disk before anything can be written.
         method = "getLedgers" if self._sources.gives_state else "getEvents"
-        _log.info("Following %s from ledger %d, with %s", self._sources.network, following, method)
+        _log.info("Following %s from ledger %d, with %s", self._sources.network, next_ledger, method)
         pacer, next_poll, advanced_at = Pacer(time.monotonic()), 0.0, time.monotonic()
         while not self._stop.is_set():
-            for chore in self._chores:
-                chore.start_if_needed(connection)
-            if following <= tip:
+            for task in self._background_tasks:
+                task.start_if_needed(connection)
+            if next_ledger <= tip:
                 progress.record_tip(connection, tip)
-                last = min(tip, following + self._settings.max_catchup_ledgers - 1)
-                following = self._step(connection, Span(following, last), tip) + 1
+                last = min(tip, next_ledger + self._settings.max_catchup_ledgers - 1)
+                next_ledger = self._advance(connection, Span(next_ledger, last), tip) + 1
                 self._failures, advanced_at = 0, time.monotonic()
                 continue
             if self._stop.wait(next_poll - time.monotonic()):
                 return
-            now, known, tip = time.monotonic(), tip, self._sources.poll().latest_ledger
-            if tip >= following:
-                pacer.ledger_arrived(now, tip - following + 1)
-            elif tip < known - 10 or now - advanced_at > _STALLED_SECS:
-                # Nodes behind a balancer differ by a few ledgers. More than that, or a standstill, needs a look.
-                self._pipeline.guard.verify()
+            now, previous_tip = time.monotonic(), tip
+            tip = self._sources.poll().latest_ledger
+            if tip >= next_ledger:
+                pacer.ledger_arrived(now, tip - next_ledger + 1)
+            elif tip < previous_tip - 10 or now - advanced_at > _STALLED_SECS:
+                # Nodes behind a load balancer differ by a few ledgers. A larger step back, or a tip that stands still,
+                # may mean that the network was reset or that this server is stuck.
+                self._pipeline.guard.check()
                 self._rpc.move_on()
                 advanced_at = now
             interval = self._settings.poll_interval_secs
             next_poll = now + interval if interval else pacer.next_poll(now)
 
-    def _start(self, connection: Connection, tip: int) -> int:
+    def _choose_start(self, connection: Connection, tip: int) -> int:
+        """Records and returns the first ledger to follow: the saved position, else START_LEDGER, else the tip.
+
+        If START_LEDGER lies before the saved position, the ledgers between are recorded as wanted, except for those
+        that retention has dropped.
+        """
         state = progress.read_progress(connection)
         start = max(self._settings.start_ledger, FIRST_LEDGER) if self._settings.start_ledger else None
-        following = state.follower_next or start or tip
-        if not state.follower_next and following > tip + TIP_SKEW:
+        next_ledger = state.follower_next or start or tip
+        if not state.follower_next and next_ledger > tip + TIP_SKEW:
             raise ConfigError(f"START_LEDGER {start} has not closed yet; the RPC server is at {tip}")
         floor = state.retention_floor if self._settings.retention_ledgers else 0
-        if start and (first := max(start, floor)) < following:
-            self._record(connection, Span(first, following - 1))
-        progress.record_follower(connection, following)
-        progress.record_following(connection, max(following, tip))
-        return following
+        if start and (first := max(start, floor)) < next_ledger:
+            self._record_wanted(connection, Span(first, next_ledger - 1))
+        progress.record_follower(connection, next_ledger)
+        progress.record_following(connection, max(next_ledger, tip))
+        return next_ledger
 
-    def _step(self, connection: Connection, span: Span, tip: int) -> int:
-        """Returns the last ledger dealt with. What cannot be had stays wanted, so it shows as a gap."""
+    def _advance(self, connection: Connection, span: Span, tip: int) -> int:
+        """Stores the span in every table, saves the follower's position, and returns the last ledger passed.
+
+        Ledgers that no source can give are passed too. They stay wanted, so they show as a gap.
+        """
         tables = self._pipeline.catalog.everything
         try:
             report = self._pipeline.run(
@@ -134,24 +159,26 @@ class Follower:
         except SourceError as error:
             if isinstance(error, RpcError) or span.first >= (oldest := self._sources.poll().oldest_ledger):
                 raise
-            # Waiting for the lake would let more ledgers leave the RPC server's retention.
+            # The lake failed on ledgers that are too old for the RPC server. They are passed over, because the server
+            # would drop more ledgers while the follower waited for the lake.
             span = Span(span.first, min(span.last, oldest - 1))
             _log.error("%s. Going on after ledger %d, which leaves a gap", error, span.last)
         else:
             for problem in report.problems:
                 _log.error("%s", problem)
-            self._report(span, tip, report.tables[EVENTS.name].rows)
-        self._record(connection, span)
+            self._log_progress(span, tip, report.tables[EVENTS.name].rows)
+        self._record_wanted(connection, span)
         progress.record_follower(connection, span.last + 1)
         self._on_advance(span.last)
         return span.last
 
-    def _record(self, connection: Connection, span: Span) -> None:
+    def _record_wanted(self, connection: Connection, span: Span) -> None:
         record_wanted(connection, Scope(span, self._settings.contract_ids), with_state=self._sources.gives_state)
 
-    def _report(self, span: Span, tip: int, events: int) -> None:
-        self._unreported_events += events
-        if span.last < tip or time.monotonic() - self._reported_at > _REPORT_SECS:
+    def _log_progress(self, span: Span, tip: int, events: int) -> None:
+        """Logs every step while the follower is behind, and only now and then while it is at the tip."""
+        self._unlogged_events += events
+        if span.last < tip or time.monotonic() - self._logged_at > _LOG_EVERY_SECS:
             place = f"{tip - span.last:,} behind the tip" if span.last < tip else "at the tip"
-            _log.info("Ledger %d, %s; %s new events", span.last, place, f"{self._unreported_events:,}")
-            self._reported_at, self._unreported_events = time.monotonic(), 0
+            _log.info("Ledger %d, %s; %s new events", span.last, place, f"{self._unlogged_events:,}")
+            self._logged_at, self._unlogged_events = time.monotonic(), 0

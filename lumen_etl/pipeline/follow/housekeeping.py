@@ -1,4 +1,8 @@
-"""The follower's slow chores, on a thread of their own so that they never hold up a ledger."""
+"""Does the follower's periodic maintenance on a separate thread, so that it never delays a ledger.
+
+A segment is a PostgreSQL partition of a table, and a partition is Dagster's range of ledgers. Locators are the index
+entries that map a hashed value to the ledgers that contain it. The retention floor is the oldest ledger that is kept.
+"""
 
 import logging
 import threading
@@ -19,12 +23,15 @@ from lumen_etl.store.schema.declarations import declared_tables
 
 _log = logging.getLogger(__name__)
 
-# Retention also runs between writes, since a follower that has no room makes none.
+# A round also runs this often without a new ledger, because a follower that is paused by a full disk needs retention.
 _ROUND_SECS = 5
 
 
 class Housekeeper(threading.Thread):
+    """A thread that enforces retention, reports finished partitions and compacts the locators of finished segments."""
+
     def __init__(self, pipeline: Pipeline, installation: Installation, mirror: Callable[[], None]) -> None:
+        """`mirror` tells Dagster which partitions the database holds."""
         super().__init__(daemon=True)
         self._database, self._settings = pipeline.database, pipeline.settings
         self._installation, self._mirror = installation, mirror
@@ -34,9 +41,13 @@ class Housekeeper(threading.Thread):
         self._segment: int | None = None
         self._shrunk_at_floor = 0
         self._blockers: frozenset[LockHolder] = frozenset()
+        """The transactions that blocked the last attempt to enforce retention."""
 
     def advanced_to(self, ledger: int) -> None:
-        """Until the first call it does nothing, because its follower may only be standing by."""
+        """Notes the follower's last ledger and starts a round.
+
+        The thread does nothing before the first call, because its follower may only be standing by for another.
+        """
         self._ledger = ledger
         self._wake.set()
 
@@ -46,11 +57,12 @@ class Housekeeper(threading.Thread):
             self._wake.clear()
             try:
                 if self._ledger is not None:
-                    self._tidy(self._ledger)
-            except Exception as error:  # Each chore is tried again in the next round.
+                    self._run_round(self._ledger)
+            except Exception as error:  # The next round tries again.
                 _log.warning("Housekeeping failed: %s", " ".join(str(error).split()))
 
-    def _retention(self, connection: Connection) -> Retention:
+    def _retention_policy(self, connection: Connection) -> Retention:
+        """Returns the retention policy that the settings and the installed plugins give."""
         installation, settings = self._installation, self._settings
         # Nothing says which tables belong to a plugin that did not load, so every table's gaps then stay wanted.
         tables = declared_tables(connection).keys() if installation.problems else installation.catalog.everything
@@ -63,8 +75,11 @@ class Housekeeper(threading.Thread):
             installation.lifetimes,
         )
 
-    def _make_room(self, connection: Connection) -> None:
-        """Where retention has deleted rows and not dropped a segment, a full disk has gained nothing yet."""
+    def _reclaim_disk_space(self, connection: Connection) -> None:
+        """Shrinks the segment that the retention floor lies in, if the private server's disk is nearly full.
+
+        Retention only deletes rows from that segment, and deleting rows gives no space back to the file system.
+        """
         if not (cluster := self._database.cluster):
             return
         free, floor = disk.free_bytes(cluster.folder), read_progress(connection).retention_floor
@@ -73,35 +88,41 @@ class Housekeeper(threading.Thread):
                 shrink_segment(connection, segment, free)
             self._shrunk_at_floor = floor
 
-    def _prune(self, connection: Connection, ledger: int) -> None:
-        """Readers and writers queue behind each attempt to drop a segment, so none is made while the transactions
-        that were in the way of the last one are still open."""
-        appends = [name for name, spec in declared_tables(connection).items() if not spec.latest_of]
-        if self._blockers and self._blockers & lock_holders_of(connection, appends):
+    def _enforce_retention(self, connection: Connection, ledger: int) -> None:
+        """Drops the ledgers that are too old to keep, given that `ledger` is the newest.
+
+        Readers and writers queue behind each attempt to drop a segment, so no attempt is made while a transaction
+        that blocked the last one is still open.
+        """
+        append_tables = [name for name, spec in declared_tables(connection).items() if not spec.latest_of]
+        if self._blockers and self._blockers & lock_holders_of(connection, append_tables):
             return
         try:
-            self._retention(connection).enforce(connection, ledger)
-            self._make_room(connection)
+            self._retention_policy(connection).enforce(connection, ledger)
+            self._reclaim_disk_space(connection)
         except errors.LockNotAvailable:
-            self._blockers = lasting_lock_holders(connection, appends)
+            self._blockers = lasting_lock_holders(connection, append_tables)
             _log.info("Retention is waiting for %s", ", ".join(sorted(map(str, self._blockers))) or "a long query")
 
-    def _tidy(self, ledger: int) -> None:
+    def _run_round(self, ledger: int) -> None:
+        """Enforces retention, and does the work that is due when the follower enters a new partition or segment."""
         database = self._database
         if self._settings.retention_ledgers:
             with database.connect() as connection:
-                self._prune(connection, ledger)
+                self._enforce_retention(connection, ledger)
         if (partition := (ledger + 1) // database.partition_ledgers) != self._partition:
             self._mirror()
             self._partition = partition
         segment = database.segment_of(ledger + 1).first
         if self._segment is not None and self._segment != segment:
             with database.connect() as connection:
-                _compact(connection, self._segment)
+                _compact_locators(connection, self._segment)
         self._segment = segment
 
 
-def _compact(connection: Connection, segment: int) -> None:
+def _compact_locators(connection: Connection, segment: int) -> None:
+    """Packs the locators of every append table in the segment that starts at ledger `segment`."""
     for spec in declared_tables(connection).values():
-        for lookup in () if spec.latest_of else locators.lookups_of(spec):
-            locators.compact(connection, lookup, segment)
+        if not spec.latest_of:
+            for lookup in locators.lookups_of(spec):
+                locators.compact(connection, lookup, segment)

@@ -9,7 +9,7 @@ from psycopg import sql
 from lumen_etl.chain.positions import format_id
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.errors import ConfigError, PluginError
-from lumen_etl.pipeline import stored
+from lumen_etl.pipeline import stored_batches
 from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.transform.detached import Row, json_rows
@@ -53,7 +53,7 @@ def preview(
             )
         old_spec, found = declared_tables(connection).get(table), Preview(Ranges(scope.span for scope in scopes))
         for scope in (Scope(piece, s.contracts) for s in scopes for piece in s.span.split(database.segment_ledgers)):
-            for part, rows in stored.map_batches(build, database, scope, plugins, CORES):
+            for part, rows in stored_batches.map_batches(build, database, scope, plugins, CORES):
                 old = _stored_rows(connection, old_spec, Scope(part, scope.contracts)) if old_spec else iter(())
                 before = {_identity(spec, row_id, row): row for row_id, row in old}
                 after = {_identity(spec, row.pop(spec.id_column), row): row for row in rows}

@@ -1,1 +1,1 @@
-"""Verifies stored data and repairs it."""
+"""Checks stored rows and the data that is derived from them, and repairs what is damaged."""

@@ -1,4 +1,10 @@
-"""Checks stored rows a segment at a time, and redoes the ledgers that fail."""
+"""Checks stored rows one segment (a PostgreSQL partition) at a time, and rewrites the ledgers that are damaged.
+
+Rows of the raw tables, which store events and storage changes, are checked against their digests (a hash kept in each
+row) and optionally against the chain. A plugin's rows are checked against a rebuild from the raw rows. Coverage is the
+record of which ledgers a table holds, summaries are its stored row counts, and a scope is a span of ledgers and a set
+of contracts.
+"""
 
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
@@ -23,101 +29,137 @@ from lumen_etl.store.write import comparison, latest, summaries
 
 _MAX_SEPARATE_REPAIRS = 20
 _MAX_CHECKS = 3
-# Only some sources have added classic and fee events to the ledgers of earlier protocols.
+# From this protocol on, all sources give the same events. Only some have added classic and fee events before it.
 UNIFORM_SINCE_PROTOCOL = 23
 
 
 @dataclass
 class Findings:
+    """The result of checking one segment."""
+
     segment: Span
     bad: dict[str, Ranges] = field(default_factory=lambda: defaultdict(Ranges))
-    """By table, or by what is kept about one."""
+    """The damaged ledgers, by the name of a table or of some derived data, such as "summaries of events"."""
     unsourced: Ranges = field(default_factory=Ranges)
-    """Ledgers that the source does not have."""
+    """The ledgers that could not be compared with the chain, because no source has them."""
     other_source: Ranges = field(default_factory=Ranges)
-    """Ledgers of early protocols whose rows are sound, and which this source tells differently."""
+    """The ledgers of early protocols whose rows are undamaged, and for which this source gives other events."""
     uncovered: dict[str, dict[str, Ranges]] = field(default_factory=dict)
-    """By table and contract, the ledgers that have rows and have lost their coverage."""
+    """The ledgers that have rows but have lost their coverage, by table and then by contract."""
 
     @property
     def bad_raw(self) -> Ranges:
+        """The ledgers that are damaged in any raw table."""
         return Ranges.union(self.bad[spec.name] for spec in RAW_TABLES)
 
     @property
     def by_table(self) -> list[tuple[str, Ranges]]:
+        """The name and damaged ledgers of each thing that has some. An empty list means that the segment is sound."""
         return [(name, ledgers) for name, ledgers in self.bad.items() if ledgers]
 
 
 class Verifier:
+    """Checks and repairs the segments of a pipeline's database."""
+
     def __init__(self, pipeline: Pipeline, *, against_chain: bool) -> None:
+        """The pipeline must be connected. With `against_chain`, raw rows are compared with a source as well."""
         self._pipeline, self._against_chain = pipeline, against_chain
 
     def segments(self, span: Span) -> list[Span]:
-        """Whole ones, since summaries are of whole segments."""
+        """Returns the segments that have coverage or summaries within the span.
+
+        Each is returned in whole, even if the span covers only a part, because a summary counts a whole segment.
+        """
         database, connection = self._pipeline.database, self._pipeline.connection
-        held = read_coverage(connection, EVENTS.name, span).held_for_any
-        firsts = [piece.first for part in held for piece in part.split(database.segment_ledgers)]
+        stored = read_coverage(connection, EVENTS.name, span).held_for_any
+        firsts = [piece.first for part in stored for piece in part.split(database.segment_ledgers)]
         return sorted(set(map(database.segment_of, [*firsts, *summaries.segments_in(connection, span)])))
 
     def check(self, segment: Span) -> Findings:
-        """A check takes many queries, so it is made again if retention or a rewrite came between them."""
+        """Checks one segment, and changes nothing.
+
+        A check takes many queries, and retention or a rewrite between them would look like damage. If one of those
+        happened and damage was found, the check is repeated.
+        """
         for _ in range(_MAX_CHECKS):
-            generation, before = rewinds.generation(self._pipeline.connection), self._holdings(segment)
-            found = self._check(segment)
+            generation, scopes_before = rewinds.generation(self._pipeline.connection), self._raw_scopes(segment)
+            found = self._check_once(segment)
             # Ledgers that the follower has added since do not count.
-            earlier = Span(segment.first, max((scope.span.last for scope in before), default=segment.last))
+            earlier = Span(segment.first, max((scope.span.last for scope in scopes_before), default=segment.last))
             if not found.by_table or (
-                self._holdings(earlier) == before and rewinds.generation(self._pipeline.connection) == generation
+                self._raw_scopes(earlier) == scopes_before
+                and rewinds.generation(self._pipeline.connection) == generation
             ):
                 break
         return found
 
-    def _holdings(self, span: Span) -> list[Scope]:
-        return [*self._held(EVENTS, span), *self._held(CHANGES, span)]
+    def _raw_scopes(self, span: Span) -> list[Scope]:
+        """Returns the scopes of the span that are stored in `events`, followed by those in `storage_changes`."""
+        return [*self._stored_scopes(EVENTS, span), *self._stored_scopes(CHANGES, span)]
 
-    def _check(self, segment: Span) -> Findings:
+    def _check_once(self, segment: Span) -> Findings:
+        """Checks the raw tables, then the plugins' tables, then the derived data of each table that is sound."""
         connection, found = self._pipeline.connection, Findings(segment)
-        declared = declared_tables(connection).values()
-        appends = [spec for spec in declared if not spec.latest_of]
+        declared = list(declared_tables(connection).values())
+        self._check_raw_tables(found)
+        self._check_plugin_tables(declared, found)
+        for spec in declared:
+            if not spec.latest_of and not found.bad[spec.name]:
+                found.bad |= derived_data.check(connection, spec, segment)
+        return found
+
+    def _check_raw_tables(self, found: Findings) -> None:
+        """Records the ledgers whose raw rows disagree with their digests, the chain, the summaries or the coverage."""
+        connection, segment = self._pipeline.connection, found.segment
         for spec in RAW_TABLES:
             found.bad[spec.name] = row_audit.altered(connection, spec, segment)
         if self._against_chain:
             self._compare_with_chain(found)
         is_compared = self._against_chain and not found.unsourced and not found.other_source
         for spec in RAW_TABLES:
-            self._count(spec, found, is_compared=is_compared and spec.public)
+            self._check_counts(spec, found, is_compared=is_compared and spec.public)
         found.other_source -= found.bad_raw
 
+    def _check_plugin_tables(self, declared: list[TableSpec], found: Findings) -> None:
+        """Records the ledgers where a plugin's table differs from a rebuild, or a latest table from its append table.
+
+        `declared` is every table in the database. Ledgers whose raw rows are damaged are not rebuilt.
+        """
+        connection, segment = self._pipeline.connection, found.segment
         installed = [table.spec for table in self._pipeline.catalog.appends.values() if table.spec in declared]
         # What a hidden table keeps depends on where its batches happened to end, so only its digests are checked.
         rebuilt = [spec for spec in installed if spec.public]
         for span in Ranges([segment]) - found.bad_raw if rebuilt else ():
-            for scope in self._held(EVENTS, span):
+            for scope in self._stored_scopes(EVENTS, span):
                 self._compare(self._encoder(rebuilt).from_database(scope, use_locators=False), rebuilt, scope, found)
-        for spec in (spec for spec in appends if spec not in RAW_TABLES):
+        for spec in (spec for spec in declared if not spec.latest_of and spec not in RAW_TABLES):
             if not spec.public and row_audit.has_checkable_digests(spec):
-                found.bad[spec.name] |= row_audit.altered(connection, spec, segment) - self._stale(spec, segment)
-            self._count(spec, found, is_compared=spec in rebuilt)
-            for follower in latest.followers(declared, spec):
-                for scope in coverage_of(connection, follower, segment).scopes(Scope(segment)):
-                    found.bad[follower.name] |= row_audit.not_newest(connection, follower, scope)
-        for spec in appends:
-            if not found.bad[spec.name]:
-                found.bad |= derived_data.check(connection, spec, segment)
-        return found
+                found.bad[spec.name] |= row_audit.altered(connection, spec, segment) - self._stale_ledgers(
+                    spec, segment
+                )
+            self._check_counts(spec, found, is_compared=spec in rebuilt)
+            for latest_spec in latest.followers(declared, spec):
+                for scope in coverage_of(connection, latest_spec, segment).scopes(Scope(segment)):
+                    found.bad[latest_spec.name] |= row_audit.not_newest(connection, latest_spec, scope)
 
-    def _count(self, spec: TableSpec, found: Findings, *, is_compared: bool) -> None:
-        """A comparison names the very ledgers, so it is preferred."""
+    def _check_counts(self, spec: TableSpec, found: Findings, *, is_compared: bool) -> None:
+        """Records the ledgers where the table's rows disagree with its summaries, or have no coverage.
+
+        `is_compared` says that the rows were already compared with the chain or a rebuild. If that found damage, the
+        summaries are skipped, since they can only blame all of a contract's ledgers and a comparison is exact.
+        """
         connection = self._pipeline.connection
         if not (is_compared and found.bad[spec.name]):
             found.bad[spec.name] |= row_audit.miscounted(connection, spec, found.segment).changed
         found.uncovered[spec.name] = row_audit.uncovered(connection, spec, found.segment)
         found.bad[spec.name] |= Ranges.union(found.uncovered[spec.name].values())
 
-    def _held(self, spec: TableSpec, span: Span) -> list[Scope]:
+    def _stored_scopes(self, spec: TableSpec, span: Span) -> list[Scope]:
+        """Returns the parts of the span that the table stores, at any version, as scopes that do not overlap."""
         return list(read_coverage(self._pipeline.connection, spec.name, span).scopes(Scope(span)))
 
-    def _stale(self, spec: TableSpec, span: Span) -> Ranges:
+    def _stale_ledgers(self, spec: TableSpec, span: Span) -> Ranges:
+        """Returns the ledgers of the span that were written by another version of the table than this one."""
         entries = read_coverage(self._pipeline.connection, spec.name, span).entries
         return Ranges.union(entry.ledgers for entry in entries if entry.version != spec.code_version)
 
@@ -127,17 +169,22 @@ class Verifier:
         return Encoder(pipeline.database, pipeline.constants, specs, plugins)
 
     def _compare_with_chain(self, found: Findings) -> None:
-        """Context is what a scope leaves out, so it is compared by its own scopes, which are usually the events'."""
+        """Reads the segment's stored ledgers from a source again, and records where the raw tables differ.
+
+        The context tables store what contracts outside a scope did in its operations, so their rows depend on the
+        scope. They are compared by the scopes of `storage_changes`, which are usually those of `events` too.
+        """
         tables: dict[Scope, list[TableSpec]] = defaultdict(list)
-        for scope in self._held(EVENTS, found.segment):
+        for scope in self._stored_scopes(EVENTS, found.segment):
             tables[scope] += EVENTS, CHANGES
-        for scope in self._held(CHANGES, found.segment):
+        for scope in self._stored_scopes(CHANGES, found.segment):
             if scope.contracts:
                 tables[scope] += EVENT_CONTEXT, CHANGE_CONTEXT
         for scope, specs in tables.items():
-            self._compare(self._from_chain(scope, specs, found), specs, scope, found)
+            self._compare(self._read_from_chain(scope, specs, found), specs, scope, found)
 
-    def _from_chain(self, scope: Scope, specs: Sequence[TableSpec], found: Findings) -> Generator[EncodedBatch]:
+    def _read_from_chain(self, scope: Scope, specs: Sequence[TableSpec], found: Findings) -> Generator[EncodedBatch]:
+        """Yields the rows that the sources give for these tables. Ledgers that they lack go in `found.unsourced`."""
         pipeline, (first, last) = self._pipeline, scope.span
         while first <= last:
             try:
@@ -147,15 +194,16 @@ class Verifier:
                 first = error.through + 1
                 continue
             part = Scope(span, scope.contracts)
-            reconciler = Reconciler.of(pipeline.database, pipeline.connection, part, has_state=True)
+            reconciler = Reconciler.read(pipeline.database, pipeline.connection, part, has_state=True)
             with closing(source.read(part)) as ledgers:
-                known = check_ledgers(ledgers, pipeline.settings.max_protocol)
-                yield from self._encoder(specs).from_source(known, reconciler.for_comparing)
+                checked_ledgers = check_ledgers(ledgers, pipeline.settings.max_protocol)
+                yield from self._encoder(specs).from_source(checked_ledgers, reconciler.for_comparing)
             first = span.last + 1
 
     def _compare(
         self, batches: Generator[EncodedBatch], specs: Sequence[TableSpec], scope: Scope, found: Findings
     ) -> None:
+        """Records the ledgers whose stored rows differ from the expected ones in `batches`. Stale ones are skipped."""
         connection = self._pipeline.connection
         coverages = {spec: read_coverage(connection, spec.name, scope.span) for spec in specs}
         with closing(batches):
@@ -165,53 +213,62 @@ class Verifier:
                 early = Ranges.of(h.sequence for h in batch.headers if (h.protocol or 0) < UNIFORM_SINCE_PROTOCOL)
                 for spec, coverage in coverages.items():
                     rows = batch.rows.get(spec.name)
-                    for held in coverage.scopes(Scope(batch.span, scope.contracts)):
-                        if current := coverage.current(spec.code_version, held.contracts) & Ranges([held.span]):
+                    for stored in coverage.scopes(Scope(batch.span, scope.contracts)):
+                        if current := coverage.current(spec.code_version, stored.contracts) & Ranges([stored.span]):
                             if spec.name in batch.failures:
                                 raise batch.failures[spec.name]
-                            differing = comparison.unlike(connection, spec, held, rows.data if rows else None) & current
+                            differing = (
+                                comparison.unlike(connection, spec, stored, rows.data if rows else None) & current
+                            )
                             found.bad[spec.name] |= differing - early
                             found.other_source |= differing & early
 
     def repair(self, found: Findings) -> None:
-        """Raw rows come from the source, and all else from those. Readers are told, as of any rewrite."""
-        segment, catalog, reread = found.segment, self._pipeline.catalog, _few(found.bad_raw)
-        for job in self._rereads(reread, found):
-            self._check_source(job.scope, found)
-            self._run(job)
-        for spec in RAW_TABLES:  # Before the rebuilds, which use the locators of events.
+        """Rewrites what a check found damaged: raw rows from a source, and everything else from the raw rows.
+
+        Readers of the feed get a rewind for the rows that change, as they do after any rewrite.
+        """
+        segment, catalog, reread = found.segment, self._pipeline.catalog, _coalesce_if_many(found.bad_raw)
+        for job in self._reread_jobs(reread, found):
+            self._require_complete_source(job.scope, found)
+            self._run_job(job)
+        for spec in RAW_TABLES:  # This comes before the rebuilds, because they use the locators of events.
             derived_data.restore(self._pipeline.connection, spec, segment)
         for name, ledgers in found.by_table:
             if name in catalog.appends or name in catalog.latests:
-                for span in _few(ledgers - reread):
-                    self._run(Job(Scope(span), catalog.select([name]), force=True, distrust=True))
+                for span in _coalesce_if_many(ledgers - reread):
+                    self._run_job(Job(Scope(span), catalog.select([name]), force=True, is_repair=True))
         for name, spec in declared_tables(self._pipeline.connection).items():
-            if spec not in RAW_TABLES and not spec.latest_of and (name in catalog.appends or not found.bad.get(name)):
+            # The rows of a plugin that is not installed could not be repaired.
+            has_sound_rows = name in catalog.appends or not found.bad.get(name)
+            if spec not in RAW_TABLES and not spec.latest_of and has_sound_rows:
                 derived_data.restore(self._pipeline.connection, spec, segment)
 
-    def _run(self, job: Job) -> None:
+    def _run_job(self, job: Job) -> None:
+        """Runs the job, and raises if it left anything out."""
         if problems := self._pipeline.run(job).problems:
             raise problems[0]
 
-    def _rereads(self, ledgers: Ranges, found: Findings) -> Iterator[Job]:
+    def _reread_jobs(self, ledgers: Ranges, found: Findings) -> Iterator[Job]:
+        """Yields jobs that read these ledgers again, each for the contracts that were stored or lost their coverage."""
         tables = self._pipeline.catalog.everything
         for span in ledgers:
-            with_state = bool(self._held(CHANGES, span) or found.uncovered[CHANGES.name])
-            for scope in self._held(EVENTS, span):
-                yield Job(scope, tables, with_state, force=True, distrust=True)
+            with_state = bool(self._stored_scopes(CHANGES, span) or found.uncovered[CHANGES.name])
+            for scope in self._stored_scopes(EVENTS, span):
+                yield Job(scope, tables, with_state, force=True, is_repair=True)
         if lost := found.uncovered[EVENTS.name]:
-            for span in _few(Ranges.union(lost.values())):
+            for span in _coalesce_if_many(Ranges.union(lost.values())):
                 # An event without a contract is only kept when every contract is.
                 scope = Scope(span, frozenset() if "" in lost else frozenset(lost))
-                with_state = bool(self._held(CHANGES, span) or found.uncovered[CHANGES.name])
-                yield Job(scope, tables, with_state, force=True, distrust=True)
+                with_state = bool(self._stored_scopes(CHANGES, span) or found.uncovered[CHANGES.name])
+                yield Job(scope, tables, with_state, force=True, is_repair=True)
 
-    def _check_source(self, scope: Scope, found: Findings) -> None:
-        """Refuses to replace sound events of an early protocol from a source that lacks them."""
+    def _require_complete_source(self, scope: Scope, found: Findings) -> None:
+        """Raises if a repair of the scope would lose stored events of an early protocol, as the source lacks them."""
         connection = self._pipeline.connection
         if (early := row_audit.before_protocol(connection, scope.span, UNIFORM_SINCE_PROTOCOL)) is None:
             return
-        with closing(self._from_chain(Scope(early, scope.contracts), [EVENTS], found)) as batches:
+        with closing(self._read_from_chain(Scope(early, scope.contracts), [EVENTS], found)) as batches:
             for batch in batches:
                 rows, part = batch.rows.get(EVENTS.name), Scope(batch.span, scope.contracts)
                 if lacking := comparison.not_among(connection, EVENTS, part, rows.data if rows else None):
@@ -221,5 +278,6 @@ class Verifier:
                     )
 
 
-def _few(ledgers: Ranges) -> Ranges:
+def _coalesce_if_many(ledgers: Ranges) -> Ranges:
+    """Returns the ranges as they are if they are few, and otherwise one range from the first ledger to the last."""
     return ledgers if len(list(ledgers)) <= _MAX_SEPARATE_REPAIRS else ledgers.hull

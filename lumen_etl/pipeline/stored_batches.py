@@ -1,4 +1,10 @@
-"""Reads batches back from the raw tables, so that a plugin's table can be built without the chain."""
+"""Reads batches back from the raw tables, so that a plugin's table can be built without reading the chain.
+
+A rule is one function of a plugin table, with the inputs, contracts and event names that it asks for. A segment is a
+PostgreSQL partition, and locators are an index that maps a hashed topic to the segment's ledgers that have it. A probe
+is one index lookup, for a single ledger. The context tables store what contracts outside the contract filter did in
+the same operations as those inside it.
+"""
 
 import json
 import threading
@@ -35,11 +41,16 @@ from lumen_etl.store.schema.tables import (
 
 R = TypeVar("R")
 
+# Probes replace a scan only if there are few of them, both in all and for the number of rows in the segment.
 _MAX_PROBES = 200_000
 _ROWS_WORTH_A_PROBE = 10
 _SMALLEST_SHARE_TO_LOCATE = 1 / 20  # Checking a segment's locators costs about as much as reading this part of it.
-_RAW = (("events", EVENTS, EVENT_CONTEXT, RAW_EVENT_COLUMNS), ("changes", CHANGES, CHANGE_CONTEXT, RAW_CHANGE_COLUMNS))
-_SESSION = "set jit = off; set max_parallel_workers_per_gather = 0; set work_mem = '64MB'"
+# Each tuple has the name of a rule's input, its raw table, that table's context table, and the columns to read.
+_RAW_INPUTS = (
+    ("events", EVENTS, EVENT_CONTEXT, RAW_EVENT_COLUMNS),
+    ("changes", CHANGES, CHANGE_CONTEXT, RAW_CHANGE_COLUMNS),
+)
+_SESSION_SETTINGS = "set jit = off; set max_parallel_workers_per_gather = 0; set work_mem = '64MB'"
 
 
 def map_batches(
@@ -51,52 +62,60 @@ def map_batches(
     *,
     use_locators: bool = True,
 ) -> Generator[R]:
-    """Over part of one segment, in order. Only what `tables` can use is read."""
+    """Reads a scope within one segment as batches, and yields the function's result for each, in ledger order.
+
+    Only the rows that the plugin `tables` can use are read. Each thread has its own connection.
+    """
     with database.connect() as connection:
         segment = database.segment_of(scope.span.first)
-        reader = _Reader(scope, tables, _locate(connection, segment, scope, tables) if use_locators else None)
-        spans = list(reader.spans(connection))
+        located = _locate(connection, segment, scope, tables) if use_locators else None
+        reader = _Reader(scope, tables, located)
+        spans = list(reader.batch_spans(connection))
     local, opened = threading.local(), ExitStack()
 
-    def work(span: Span) -> R:
+    def read_and_apply(span: Span) -> R:
         if not hasattr(local, "connection"):
             local.connection = opened.enter_context(closing(database.connect()))
-            local.connection.execute(_SESSION)
-        return function(reader.batch(local.connection, span))
+            local.connection.execute(_SESSION_SETTINGS)
+        return function(reader.read_batch(local.connection, span))
 
-    with opened, closing(ordered_map(work, spans, threads=threads, ahead=threads + 1, wait=True)) as results:
+    with opened, closing(ordered_map(read_and_apply, spans, threads=threads, ahead=threads + 1, wait=True)) as results:
         yield from results
 
 
 def _locate(
     connection: Connection, segment: Span, scope: Scope, tables: Sequence[PluginTable]
 ) -> list[tuple[int, str]] | None:
-    """Each ledger and contract that may have one of the wanted events, if those are few and the locators are sound."""
+    """Returns each ledger and contract that may have an event that the tables ask for, according to the locators.
+
+    Returns None if the events must be scanned instead: a rule takes events of any name, a scan would be cheaper, or
+    the locators do not match their checksum.
+    """
     rules = [rule for table in tables for rule in table.rules if "events" in rule.inputs]
     if not rules or not all(rule.event_names for rule in rules):
         return None
-    # The summaries only weigh the cost, so that damage to them cannot lose a row.
+    # The summaries (stored row counts) are used only to estimate the cost, so that damage to them cannot lose a row.
     query = """select coalesce(sum(row_count), 0)::int8, coalesce(max(last_ledger) - min(first_ledger)::int8, 0)
                from lumen.summaries where table_name = %s and segment = %s"""
-    ((count, ledgers),) = connection.execute(query, [EVENTS.name, segment.first])
-    if scope.span.size < ledgers * _SMALLEST_SHARE_TO_LOCATE:
+    ((row_count, ledger_count),) = connection.execute(query, [EVENTS.name, segment.first])
+    if scope.span.size < ledger_count * _SMALLEST_SHARE_TO_LOCATE:
         return None
-    emitters = scope.contracts or _emitters(connection, segment)
+    contracts = scope.contracts or _contracts_with_events(connection, segment)
     keys = {
         search.topic_key(contract, 0, json.dumps(name, ensure_ascii=False)): contract
         for rule in rules
-        for contract in emitters.intersection(rule.contracts or emitters)
+        for contract in contracts.intersection(rule.contracts or contracts)
         for name in rule.event_names
     }
     if (entries := locator_audit.checked_topic_entries(connection, segment.first, search.prefixes_of(keys))) is None:
         return None
     found = search.ledgers_by_key(entries, keys, segment.first)
     places = {(ledger, keys[key]) for key, ledgers in found.items() for ledger in ledgers}
-    return sorted(places) if len(places) <= min(count // _ROWS_WORTH_A_PROBE, _MAX_PROBES) else None
+    return sorted(places) if len(places) <= min(row_count // _ROWS_WORTH_A_PROBE, _MAX_PROBES) else None
 
 
-def _emitters(connection: Connection, segment: Span) -> frozenset[str]:
-    """The contracts with events in the segment, found by stepping through its index from each to the next."""
+def _contracts_with_events(connection: Connection, segment: Span) -> frozenset[str]:
+    """Returns the contracts that have events in the segment, by skipping through its index from one to the next."""
     query = sql.SQL(
         """with recursive found (contract) as (
                select min(contract_id) from {0} where {1}
@@ -109,16 +128,24 @@ def _emitters(connection: Connection, segment: Span) -> frozenset[str]:
 
 
 class _Reader:
+    """Reads the stored events and storage changes that some plugin tables take as input."""
+
     def __init__(self, scope: Scope, tables: Sequence[PluginTable], located: list[tuple[int, str]] | None) -> None:
+        """`located` lists the only ledgers and contracts to look for events in. None means all of the scope."""
         self._scope, self._located = scope, located
         self._rules = [rule for table in tables for rule in table.rules]
-        self._with_operations = [table for table in tables if any(map(_takes_operations, table.rules))]
+        self._tables_taking_operations = [table for table in tables if any(map(_takes_operations, table.rules))]
 
-    def _matching(self, given: str, spec: TableSpec, span: Span) -> sql.Composed:
+    def _select_matching(self, input_name: str, spec: TableSpec, span: Span) -> sql.Composed:
+        """Returns a query for the raw table's rows in the span that any rule wants as its input `input_name`."""
         conditions: list[sql.Composable] = [sql.Literal(False)]
-        for rule in (rule for rule in self._rules if given in rule.inputs):
-            narrowing = {"contract_id": rule.contracts, "event_name": rule.event_names if given == "events" else ()}
-            parts = [sql.SQL("{} = any({})").format(sql.Identifier(c), list(v)) for c, v in narrowing.items() if v]
+        for rule in (rule for rule in self._rules if input_name in rule.inputs):
+            filters = {"contract_id": rule.contracts, "event_name": rule.event_names if input_name == "events" else ()}
+            parts = [
+                sql.SQL("{} = any({})").format(sql.Identifier(column), list(values))
+                for column, values in filters.items()
+                if values
+            ]
             conditions.append(sql.SQL(" and ").join([sql.Literal(True), *parts]))
         rows = sql.SQL("select * from {} where {} and ({})").format(
             physical(spec.name), Scope(span, self._scope.contracts).condition, sql.SQL(" or ").join(conditions)
@@ -128,16 +155,16 @@ class _Reader:
         places = [place for place in self._located if span.first <= place[0] <= span.last]
         return _probes(rows, "ledger = a and contract_id = b", places, "text")
 
-    def spans(self, connection: Connection) -> Iterator[Span]:
-        """Of about a batch's worth of rows each."""
+    def batch_spans(self, connection: Connection) -> Iterator[Span]:
+        """Splits the scope's ledgers into spans that each have about one batch of rows."""
         span = self._scope.span
-        tables = [self._matching("changes", CHANGES, span)]
+        queries = [self._select_matching("changes", CHANGES, span)]
         if self._located is not None:
-            tables.append(self._matching("events", EVENTS, span))
+            queries.append(self._select_matching("events", EVENTS, span))
         elif any("events" in rule.inputs for rule in self._rules):  # Counting them all needs only the index.
-            tables.append(sql.SQL("select * from {} where {}").format(physical(EVENTS.name), Scope(span).condition))
+            queries.append(sql.SQL("select * from {} where {}").format(physical(EVENTS.name), Scope(span).condition))
         counts: Counter[int] = Counter()
-        for rows in tables:
+        for rows in queries:
             query = sql.SQL("select ledger, count(*) from ({}) as matching group by 1").format(rows)
             counts.update(dict(connection.execute(query).fetchall()))
         first, size = span.first, 0
@@ -148,34 +175,37 @@ class _Reader:
                 first, size = ledger + 1, 0
         yield Span(first, span.last)
 
-    def batch(self, connection: Connection, span: Span) -> Batch:
+    def read_batch(self, connection: Connection, span: Span) -> Batch:
+        """Reads the span's matching rows and, if a rule takes whole operations, the other rows of their operations."""
         frames = [
-            wire.read_frame(connection, (*ORIGIN, *columns), self._matching(given, spec, span))
-            for given, spec, _, columns in _RAW
+            wire.read_frame(connection, (*ORIGIN, *columns), self._select_matching(input_name, spec, span))
+            for input_name, spec, _, columns in _RAW_INPUTS
         ]
-        if self._with_operations:
-            operations = self._operations(*frames)
+        if self._tables_taking_operations:
+            operations = self._needed_operations(*frames)
             frames = [
-                pl.concat([frame, *self._in_operations(connection, span, operations, *raw[1:])]).unique(
-                    ["ledger", "position"]
-                )
-                for frame, raw in zip(frames, _RAW, strict=True)
+                pl.concat([frame, *self._read_operations(connection, span, operations, spec, context, columns)])
+                for frame, (_, spec, context, columns) in zip(frames, _RAW_INPUTS, strict=True)
             ]
+            frames = [frame.unique(["ledger", "position"]) for frame in frames]
         wanted = pl.col("contract_id").is_in(list(self._scope.contracts)) if self._scope.contracts else pl.lit(True)
         events, changes = (frame.sort("ledger", "position").with_columns(wanted=wanted) for frame in frames)
         return Batch(span, events, changes)
 
-    def _operations(self, events: pl.DataFrame, changes: pl.DataFrame) -> list[tuple[int, int]]:
-        """The ledger and first position of each operation that a function will ask about."""
-        rules = [rule for table in self._with_operations for rule in table.rules if _takes_operations(rule)]
-        if all(rule.event_names for rule in rules) and not any(table.upstream for table in self._with_operations):
+    def _needed_operations(self, events: pl.DataFrame, changes: pl.DataFrame) -> list[tuple[int, int]]:
+        """Returns the ledger and first position of each operation that a rule will need in whole."""
+        rules = [rule for table in self._tables_taking_operations for rule in table.rules if _takes_operations(rule)]
+        # If every such rule names its events and no other table feeds it, the other events' operations are not needed.
+        if all(rule.event_names for rule in rules) and not any(
+            table.upstream for table in self._tables_taking_operations
+        ):
             events = events.filter(pl.col("event_name").is_in([name for rule in rules for name in rule.event_names]))
             changes = changes if any("changes" in rule.inputs for rule in rules) else changes.clear()
         first = pl.col("position") // (LAST_INDEX + 1) * (LAST_INDEX + 1)
         places = (frame.filter(OPERATION_ID.is_not_null()).select("ledger", first) for frame in (events, changes))
         return pl.concat(places).unique().sort("ledger", "position").rows()
 
-    def _in_operations(
+    def _read_operations(
         self,
         connection: Connection,
         span: Span,
@@ -184,24 +214,33 @@ class _Reader:
         context: TableSpec,
         columns: tuple[Column, ...],
     ) -> list[pl.DataFrame]:
-        """Another indexed contract's rows are in the table, and an unindexed one's in the context."""
+        """Returns every stored row of these operations, in two frames with the same columns.
+
+        The first is from the raw table, which has the indexed contracts' rows. The second is from its context table,
+        which has those of other contracts.
+        """
 
         def read(table: TableSpec, scope: Scope, columns: Sequence[Column]) -> pl.DataFrame:
             rows = sql.SQL("select * from {} where {}").format(physical(table.name), scope.condition)
             inside = f"ledger = a and position between b and b + {LAST_INDEX}"
             return wire.read_frame(connection, columns, _probes(rows, inside, operations, "int8"))
 
-        own = read(spec, Scope(span), (*ORIGIN, *columns))
+        indexed = read(spec, Scope(span), (*ORIGIN, *columns))
         others = read(context, Scope(span, self._scope.contracts), context.stored_columns)
-        return [own, others.with_columns(contract_id="actual_contract_id").select(own.columns)]
+        return [indexed, others.with_columns(contract_id="actual_contract_id").select(indexed.columns)]
 
 
 def _takes_operations(rule: Rule) -> bool:
+    """Returns whether the rule has the input `operation_events` or `operation_changes`."""
     return any(name.startswith("operation_") for name in rule.inputs)
 
 
-def _probes(rows: sql.Composed, condition: str, pairs: Sequence[tuple[int, object]], kind: str) -> sql.Composed:
-    """Runs `rows` for each ledger `a` and value `b`. The offset keeps the planner from scanning instead."""
-    template = f"""select found.* from unnest({{}}::int4[], {{}}::{kind}[]) as probe (a, b),
+def _probes(rows: sql.Composed, condition: str, pairs: Sequence[tuple[int, object]], sql_type: str) -> sql.Composed:
+    """Returns a query that runs the query `rows` once for each pair, with `condition` added to its WHERE clause.
+
+    The condition names the pair's ledger as `a`, and its value, whose SQL type is `sql_type`, as `b`. The `offset 0`
+    keeps the planner from turning the lookups into a scan.
+    """
+    template = f"""select found.* from unnest({{}}::int4[], {{}}::{sql_type}[]) as probe (a, b),
                    lateral ({{}} and {condition} offset 0) as found"""
     return sql.SQL(template).format([a for a, _ in pairs], [b for _, b in pairs], rows)
