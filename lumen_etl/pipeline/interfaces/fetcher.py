@@ -134,6 +134,6 @@ def _publishing(
     connection: Connection, observations: contract_versions.Observations, codes: Collection[Code]
 ) -> Iterator[None]:
     with publishing(connection):
-        watch = EnrichmentWatch(connection, observations, codes)
+        watch = EnrichmentWatch.start(connection, observations, codes)
         yield
         watch.record_rewinds()

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.contracts import timeline
 from lumen_etl.contracts.timeline import CodePeriod, Observation, is_reference, is_wasm
-from lumen_etl.store.coverage import progress
 from lumen_etl.store.coverage.records import watched_ledgers
-from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transaction, scalar
+from lumen_etl.store.postgres.database import Connection, scalar
+from lumen_etl.store.publishing import publishing
 from lumen_etl.store.schema.tables import CHANGES, EVENTS
 
 Observations = Mapping[str, Iterable[Observation]]  # By contract, or by reference.
@@ -48,10 +48,8 @@ def timelines(connection: Connection, contracts: Collection[str]) -> dict[str, l
 def settle(connection: Connection) -> None:
     """Gives versions to the observations that a migration found."""
     if scalar(connection, "select exists (select from lumen.sightings where is_new)"):
-        with connection.transaction():
-            lock_for_transaction(connection, Lock.PUBLISH)
+        with publishing(connection):
             record(connection, {})
-            progress.record_change(connection)
 
 
 def record(connection: Connection, observations: Observations) -> None:

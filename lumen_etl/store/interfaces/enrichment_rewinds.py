@@ -1,10 +1,14 @@
-"""Tells the readers that filter on events' parameters when stored events gain an interface.
+"""Rewinds the readers that filter on events' parameters, when stored events gain an interface.
 
-Enrichment is worked out when an event is read, so such a reader has passed over the events that had none yet.
+To *enrich* an event is to name its parameters from its contract's interface. That is done when the event is read, so
+a reader that filters on parameters has passed over the events whose interface was not known yet. A *moment* is the
+start of an operation, and has its ledger in the bits above the lowest 32.
 """
 
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Self
 
 from lumen_etl.chain.ranges import LAST_LEDGER, Ranges
 from lumen_etl.contracts.spec import Code
@@ -17,44 +21,51 @@ from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.schema.tables import EVENTS
 
 _MAX_SEPARATE_REWINDS = 20
-# The stored JSON escapes the quotes in a contract's own text, so only the list of events can match.
+# The stored JSON escapes the quotes in a contract's executables text, so only the list of events can match.
 _HAS_EVENTS = """strpos(interface, '"events":[{') > 0"""
 
 
+@dataclass(frozen=True)
 class EnrichmentWatch:
-    """Make one under the publish lock before a change, and call `record_rewinds` after it, in the same transaction.
+    """Compares which stored events can be enriched before and after a change to what is known of contracts' code.
 
-    The change is these observations and codes, and the coverage of `scope`. Only the contracts that it can affect are
-    looked at, and in most ledgers there are none.
+    Under the publish lock and in one transaction, call `start`, make the change, and call `record_rewinds`.
     """
 
-    def __init__(
-        self,
+    _connection: Connection
+    _contracts: set[str]
+    _watched_ledgers: dict[str, Ranges]
+    """By contract, the ledgers whose events had been stored before the change."""
+    _periods_before: dict[str, list[CodePeriod]]
+
+    @classmethod
+    def start(
+        cls,
         connection: Connection,
         observations: contract_versions.Observations,
         codes: Collection[Code],
         scope: Scope | None = None,
-    ) -> None:
-        self._connection = connection
-        self._contracts = _with_new_code(connection, observations, codes)
-        if scope and _joins_ranges(connection, scope):
-            self._contracts |= _with_event_specs(connection, scope.contracts)
-        self._stored = watched_ledgers(connection, EVENTS, self._contracts)
-        self._before = self._described()
+    ) -> Self:
+        """Reads the state before a change that will store these observations and codes, and the coverage of `scope`.
 
-    def _described(self) -> dict[str, list[CodePeriod]]:
-        """The stretches in which each contract had code whose interface is known and has events."""
-        if not self._contracts:
-            return {}
-        timelines = contract_versions.timelines(self._connection, self._contracts)
-        known = _having_events(self._connection, {stretch.executable for own in timelines.values() for stretch in own})
-        return {contract: [s for s in own if s.executable in known] for contract, own in timelines.items()}
+        It reads only the contracts that the change can affect, and in most ledgers there are none.
+        """
+        contracts = _affected_contracts(connection, observations, codes)
+        if scope and _joins_ranges(connection, scope):
+            contracts |= _contracts_declaring_events(connection, scope.contracts)
+        watched = watched_ledgers(connection, EVENTS, contracts)
+        return cls(connection, contracts, watched, _enrichable_periods(connection, contracts))
 
     def record_rewinds(self) -> None:
+        """Records rewinds for the ledgers whose stored events can be enriched now and could not be before."""
         gained = {}
-        for contract, stretches in self._described().items():
-            moments = Ranges.union(_not_in(stretch, self._before.get(contract, [])) for stretch in stretches)
-            if ledgers := Ranges((first >> 32, last >> 32) for first, last in moments) & self._stored[contract]:
+        for contract, periods in _enrichable_periods(self._connection, self._contracts).items():
+            before = self._periods_before.get(contract, [])
+            moments = Ranges.union(_new_moments(period, before) for period in periods)
+            if (
+                ledgers := Ranges((first >> 32, last >> 32) for first, last in moments)
+                & self._watched_ledgers[contract]
+            ):
                 gained[contract] = ledgers
         missed = {
             contract: spans
@@ -67,24 +78,44 @@ class EnrichmentWatch:
             rewinds.record(self._connection, rewinds.Rewind(rewinds.ENRICHMENT, first, last, sorted(group)))
 
 
-def _not_in(stretch: CodePeriod, others: list[CodePeriod]) -> Ranges:
-    same_code = Ranges((other.first, other.last) for other in others if other.executable == stretch.executable)
-    return Ranges([(stretch.first, stretch.last)]) - same_code
+def _enrichable_periods(connection: Connection, contracts: Collection[str]) -> dict[str, list[CodePeriod]]:
+    """Returns the periods in which each contract ran code whose interface is known and declares events."""
+    if not contracts:
+        return {}
+    timelines = contract_versions.timelines(connection, contracts)
+    executables = {period.executable for periods in timelines.values() for period in periods}
+    known = _hashes_declaring_events(connection, executables)
+    return {contract: [p for p in periods if p.executable in known] for contract, periods in timelines.items()}
 
 
-def _having_events(connection: Connection, hashes: Collection[str]) -> set[str]:
+def _new_moments(period: CodePeriod, before: list[CodePeriod]) -> Ranges:
+    """Returns the moments of a period that no period of the same code in `before` includes."""
+    same_code = Ranges((other.first, other.last) for other in before if other.executable == period.executable)
+    return Ranges([(period.first, period.last)]) - same_code
+
+
+def _hashes_declaring_events(connection: Connection, hashes: Collection[str]) -> set[str]:
+    """Returns the WASM hashes among these whose stored interface declares events."""
     query = f"select wasm_hash from lumen.specs where wasm_hash = any(%s) and {_HAS_EVENTS}"
     return {wasm_hash for (wasm_hash,) in connection.execute(query, [list(hashes)])} if hashes else set()
 
 
-def _with_new_code(
+def _affected_contracts(
     connection: Connection, observations: contract_versions.Observations, codes: Collection[Code]
 ) -> set[str]:
-    """The contracts that are sighted with code that has events, or that have had one of these codes."""
-    sighted = {subject: {observation.executable for observation in own} for subject, own in observations.items()}
+    """Returns the contracts whose enrichment these observations and codes can change.
+
+    They are those observed with code that declares events or with a reference to another contract's choice of code,
+    those that use a reference which is observed so, and those that have ever run one of `codes` that declares events.
+    """
+    observed = {subject: {observation.executable for observation in seen} for subject, seen in observations.items()}
     arriving = {code.wasm_hash for code in codes if code.interface and code.interface.events}
-    described = arriving | _having_events(connection, set().union(*sighted.values()))
-    subjects = {subject for subject, own in sighted.items() if own & described or any(map(is_reference, own))}
+    with_events = arriving | _hashes_declaring_events(connection, set().union(*observed.values()))
+    subjects = {
+        subject
+        for subject, executables in observed.items()
+        if executables & with_events or any(map(is_reference, executables))
+    }
     contracts = {subject for subject in subjects if not is_reference(subject)}
     if references := list(subjects - contracts):
         query = "select subject from lumen.sightings where starts_with(executable, 'ref:') and executable = any(%s)"
@@ -96,15 +127,21 @@ def _with_new_code(
 
 
 def _joins_ranges(connection: Connection, scope: Scope) -> bool:
-    """Whether the scope may close a hole. Code that is known on one side of it is then known on the other too."""
+    """Returns whether the scope may close a break between stored ranges of events.
+
+    Code that is known on one side of the break is then known on the other side too.
+    """
     query = """select bool_or(ledgers @> %s::int4) and bool_or(ledgers @> %s::int4)
                from (select table_name, ledgers from lumen.coverage union all
                      select table_name, ledgers from lumen.pruned) as watched where table_name = %s"""
     return bool(scalar(connection, query, [scope.span.first - 1, min(scope.span.last + 1, LAST_LEDGER), EVENTS.name]))
 
 
-def _with_event_specs(connection: Connection, among: Collection[str]) -> set[str]:
-    """Those of `among`, or of all contracts if it is empty. Code that another contract chooses is included too."""
+def _contracts_declaring_events(connection: Connection, among: Collection[str]) -> set[str]:
+    """Returns the contracts of `among` that have ever run code that declares events. Empty means every contract.
+
+    It adds every contract whose code is chosen by another contract, since such code may declare events too.
+    """
     query = f"""select contract_id from lumen.versions
                 where wasm_hash in (select wasm_hash from lumen.specs where {_HAS_EVENTS})
                   and (%(all)s or contract_id = any(%(among)s))
@@ -113,10 +150,10 @@ def _with_event_specs(connection: Connection, among: Collection[str]) -> set[str
 
 
 def _event_ledgers(connection: Connection, contracts: Collection[str]) -> dict[str, Ranges]:
-    """From each contract's first event to its last, in each segment."""
+    """Returns, by contract, the ledgers from its first event to its last in each segment."""
     spans = defaultdict(list)
     query = """select contract_id, first_ledger, last_ledger from lumen.summaries
                where table_name = %s and contract_id = any(%s)"""
     for contract, first, last in connection.execute(query, [EVENTS.name, list(contracts)]) if contracts else ():
         spans[contract].append((first, last))
-    return {contract: Ranges(own) for contract, own in spans.items()}
+    return {contract: Ranges(bounds) for contract, bounds in spans.items()}

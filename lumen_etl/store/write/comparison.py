@@ -1,4 +1,8 @@
-"""How new rows differ from the stored ones, and what readers must be told of it."""
+"""Compares new rows with stored ones, and works out which readers must go back.
+
+A row's *digest* is a 64-bit hash of its content, stored with the row. A *rewind* tells readers that rows have changed
+in ledgers that they may have passed.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,20 +23,24 @@ from lumen_etl.store.schema.tables import CHANGE_CONTEXT, EVENT_CONTEXT, TableSp
 
 @dataclass(frozen=True)
 class WriteOutcome:
+    """What a write did to one table."""
+
     rows: int
     redone: bool
-    """Some of these ledgers were covered already."""
+    """Whether some of the scope was stored already."""
     changed_at: int | None
-    """The first of those ledgers whose rows are now different."""
+    """The first ledger that was stored already and now has different rows, or None."""
     rewind: Rewind | None = None
-    """That, and new contracts' rows in ledgers that a reader of every contract may have passed."""
+    """The rewind to record, if any. It spans the changed ledgers, and also those in which a new contract gained rows,
+    since a reader of every contract may have passed them."""
     is_partly_new: bool = False
-    """Some of these ledgers were not covered for all of the scope's contracts."""
+    """Whether some of the ledgers were not yet stored for all of the scope's contracts."""
 
     @classmethod
     def of(
         cls, table: str, rows: int, scope: Scope, coverage: Coverage, differing: Mapping[str, Ranges]
     ) -> "WriteOutcome":
+        """Works out the outcome from the coverage before the write, and each contract's `differing` ledgers."""
         changed = Ranges.union(ledgers & coverage.held(contract) for contract, ledgers in differing.items())
         passed = list(Ranges.union(differing.values()) & coverage.held_for_any)
         rewind = Rewind(table, passed[0].first, passed[-1].last, sorted(differing)) if passed else None
@@ -42,8 +50,8 @@ class WriteOutcome:
 
 
 @contextmanager
-def _loaded(connection: Connection, spec: TableSpec, rows: Buffer | None) -> Iterator[sql.Identifier]:
-    """A temporary table of encoded rows."""
+def _temporary_table(connection: Connection, spec: TableSpec, rows: Buffer | None) -> Iterator[sql.Identifier]:
+    """Loads encoded rows into a table that lasts for the block, and yields its name. None loads no rows."""
     table = sql.Identifier("expected")
     with connection.transaction(force_rollback=True):
         connection.execute(sql.SQL("create temporary table {} ({})").format(table, sent_definitions(spec)))
@@ -54,28 +62,31 @@ def _loaded(connection: Connection, spec: TableSpec, rows: Buffer | None) -> Ite
 
 
 def unlike(connection: Connection, spec: TableSpec, scope: Scope, expected: Buffer | None) -> Ranges:
-    """The ledgers whose stored rows are not these encoded ones."""
+    """Returns the ledgers of the scope whose stored rows differ from the `expected` ones, encoded for COPY."""
     condition = scope.condition
     if spec in (EVENT_CONTEXT, CHANGE_CONTEXT):
         # Whether one indexed contract is in another's context depends on whether they were read together.
         condition += sql.SQL(" and actual_contract_id <> all({}::text[])").format(sorted(scope.contracts))
-    with _loaded(connection, spec, expected) as table:
+    with _temporary_table(connection, spec, expected) as table:
         return Ranges.union(
             differences(connection, spec, condition, physical(spec.name), table, by_content=True).values()
         )
 
 
-def not_among(connection: Connection, spec: TableSpec, scope: Scope, offered: Buffer | None) -> Ranges:
-    """The ledgers with a stored row that is none of these encoded ones, either by its digest or by its content."""
+def not_among(connection: Connection, spec: TableSpec, scope: Scope, expected: Buffer | None) -> Ranges:
+    """Returns the ledgers of the scope with a stored row that matches no `expected` row, by digest or by content.
+
+    An expected row that is not stored does not count. `expected` is encoded for COPY.
+    """
     query = sql.SQL(
         """select distinct ledger from
            ((select {columns} from {stored} as stored where {scope}
-             and not exists (select from {offered} as offered where offered.digest = stored.digest))
-            except select {columns} from {offered}) as strangers"""
+             and not exists (select from {expected} as expected where expected.digest = stored.digest))
+            except select {columns} from {expected}) as unexpected"""
     )
-    with _loaded(connection, spec, offered) as table:
+    with _temporary_table(connection, spec, expected) as table:
         columns = names(column.name for column in spec.stored_columns)
-        statement = query.format(columns=columns, stored=physical(spec.name), scope=scope.condition, offered=table)
+        statement = query.format(columns=columns, stored=physical(spec.name), scope=scope.condition, expected=table)
         return Ranges.of(ledger for (ledger,) in connection.execute(statement))
 
 
@@ -88,7 +99,10 @@ def differences(
     *,
     by_content: bool,
 ) -> dict[str, Ranges]:
-    """For each contract, the ledgers in which the two tables differ. Unless `by_content`, digests are believed."""
+    """Returns, by contract, the ledgers in which two tables differ among the rows that meet the condition.
+
+    It compares the stored digests, unless `by_content` asks it to hash the rows again.
+    """
     content = sql.SQL("hash_record_extended(row({}), 0)").format(names(sent_columns(spec)))
     totals = sql.SQL("select ledger, contract_id, count(*), bit_xor({}) from {} where {} group by 1, 2")
     sides = (totals.format(content if by_content else sql.SQL("digest"), side, condition) for side in (old, new))

@@ -1,4 +1,8 @@
-"""One table's new rows on their way into PostgreSQL."""
+"""Loads one table's new rows into PostgreSQL with binary COPY.
+
+To *stage* rows is to copy them into a new, unindexed table that no reader sees. `store.write.staging` later makes that
+table a segment, or merges it into one.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -33,8 +37,11 @@ class RejectedRowsError(PluginError):
 
 
 @contextmanager
-def blaming(spec: TableSpec) -> Iterator[None]:
-    """Lays errors that come of the rows themselves at their plugin's door."""
+def rejecting_bad_rows(spec: TableSpec) -> Iterator[None]:
+    """Raises RejectedRowsError if PostgreSQL refuses a plugin's rows in the block, so that only that table fails.
+
+    An error in a raw table's rows is no plugin's fault, and passes through unchanged.
+    """
     try:
         yield
     except (psycopg.DataError, psycopg.IntegrityError, psycopg.errors.ProgramLimitExceeded) as error:
@@ -46,46 +53,54 @@ def blaming(spec: TableSpec) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class EncodedRows:
-    """Rows ready to be sent. Making them needs no connection, so any thread can."""
+    """A batch of rows that is ready for COPY. Encoding needs no connection, so any thread can do it."""
 
     count: int
     data: Buffer
+    """The rows in COPY's binary format."""
     summary: pl.DataFrame
+    """Each contract's ledger bounds, row count and digest."""
     entries: dict[str, Ints]
+    """The rows' locator entries, by the name of the lookup."""
 
     @classmethod
     def of(cls, spec: TableSpec, frame: pl.DataFrame, segment: int) -> "EncodedRows":
+        """Encodes a frame of rows for the segment that starts at ledger `segment`."""
         data, digests = wire.encode_rows(frame, spec.stored_columns)
         return cls(len(frame), data, summaries.summarize(frame, digests), entries_of(spec, frame, segment))
 
 
 class NewRows:
-    """Held in memory while they are few. Many are staged in an unindexed table, through a connection of their own
-    that stays in one COPY: each COPY would leave up to half a megabyte of empty pages behind it."""
+    """Collects the rows that one write adds to one table.
+
+    The rows are buffered in memory while they are few. Once they are many, they are staged through a separate
+    connection. That connection stays in a single COPY, because each COPY leaves up to half a megabyte of empty pages.
+    """
 
     def __init__(
         self, connection: Connection, connect: Callable[[], Connection], spec: TableSpec, segment: Span
     ) -> None:
         self.count = 0
         self.table = segments.new_name(spec, segment.first)
+        """The name of the staged table, which exists only once `is_staged` is true."""
         self.is_staged = False
         self.entries = PendingEntries(segment.first)
         self.connection = self._shared = connection
-        """The one that sees the staged table until it is committed."""
+        """The connection that sees the staged table until it is committed."""
         self._connect, self._spec, self._segment = connect, spec, segment
-        self._held: list[Buffer] = []
+        self._buffered: list[Buffer] = []
         self._summaries: list[pl.DataFrame] = []
         self._copy: psycopg.Copy | None = None
         self._copying = ExitStack()
 
     def add(self, rows: EncodedRows) -> None:
         self.count += rows.count
-        self._held.append(rows.data)
-        if not self.is_staged and sum(map(len, self._held)) >= _BYTES_WORTH_A_CONNECTION:
+        self._buffered.append(rows.data)
+        if not self.is_staged and sum(map(len, self._buffered)) >= _BYTES_WORTH_A_CONNECTION:
             self.connection = self._connect()
             self.connection.execute("begin")
-            self._create()
-        self._pass_on()
+            self._start_staging()
+        self._flush()
         self._summaries.append(rows.summary)
         if len(self._summaries) > _SUMMARIES_KEPT:
             self._summaries = [self.summary]
@@ -93,21 +108,24 @@ class NewRows:
 
     @property
     def summary(self) -> pl.DataFrame:
+        """Each contract's ledger bounds, row count and digest, over all the rows added so far."""
         return summaries.combine(self._summaries) if len(self._summaries) > 1 else self._summaries[0]
 
     def end_copy(self) -> None:
-        """After the last rows. Until then `connection` is busy."""
-        with blaming(self._spec), self._copying:
-            self._pass_on()
+        """Finishes the COPY, if one is open. Call it after the last rows, since `connection` is busy until then."""
+        with rejecting_bad_rows(self._spec), self._copying:
+            self._flush()
 
     def stage_all(self) -> None:
+        """Stages the rows, however few they are, and gives the staged table its `created_at` column."""
         if not self.is_staged:
-            self._create()
+            self._start_staging()
             self.end_copy()
-        # Added after the rows, its value is kept once in the catalog and not in each of them.
+        # The column is added after the rows, so that PostgreSQL keeps its value once and not in each row.
         self.connection.execute(sql.SQL("alter table {} add {}").format(physical(self.table), CREATED_AT))
 
-    def _create(self) -> None:
+    def _start_staging(self) -> None:
+        """Creates the staged table, and opens a COPY into it."""
         table, (first, last) = physical(self.table), self._segment
         # The check spares ATTACH a scan of the rows.
         statement = sql.SQL("create table {} ({}, check (ledger >= {} and ledger < {}))")
@@ -118,19 +136,23 @@ class NewRows:
             wire.copying(self.connection, table, sent_columns(self._spec), freeze=True)
         )
 
-    def _pass_on(self) -> None:
-        while self._copy and self._held:
-            self._copy.write(self._held.pop(0).data)
+    def _flush(self) -> None:
+        """Sends the buffered rows to the staged table, if a COPY is open."""
+        while self._copy and self._buffered:
+            self._copy.write(self._buffered.pop(0).data)
 
-    def send_held(self, table: str) -> None:
-        """Rows that were never staged."""
-        if self._held:
-            with blaming(self._spec), wire.copying(self._shared, physical(table), sent_columns(self._spec)) as copy:
-                for data in self._held:
+    def copy_buffered_to(self, table: str) -> None:
+        """Copies the rows that were never staged straight into a segment's table."""
+        if self._buffered:
+            with (
+                rejecting_bad_rows(self._spec),
+                wire.copying(self._shared, physical(table), sent_columns(self._spec)) as copy,
+            ):
+                for data in self._buffered:
                     copy.write(data.data)
 
     def close(self) -> None:
-        """Rolls back what a connection of its own has not committed."""
+        """Frees the locator entries and any separate connection, which rolls back what that has not committed."""
         self.entries.close()
         with suppress(psycopg.Error):
             self._copying.close()

@@ -1,12 +1,14 @@
 """Brings latest tables up to date with their queued ledgers, in short transactions that hold up no writer.
 
-History is read into temporary tables under no lock that a writer needs, and then applied a few thousand keys at a
-time. Merging an entry of the queue twice does no harm, so a crash loses only time.
+A latest table holds the newest row for each key of an append table, and `lumen.unmerged` queues the ledgers that it has
+yet to take. Those ledgers' rows are read into temporary tables under no lock that a writer needs, and then applied a
+few thousand keys at a time. Merging an entry of the queue twice does no harm, so a crash loses only time.
 
 One session at a time merges a table. If rows are rewritten after it has read them, that write queues its own entry,
 and merging that one corrects the table.
 """
 
+import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -27,7 +29,7 @@ from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import TableSpec
 from lumen_etl.store.write import latest
 from lumen_etl.store.write.latest import RANK, qualified
-from lumen_etl.store.write.loading import RejectedRowsError, blaming
+from lumen_etl.store.write.loading import RejectedRowsError, rejecting_bad_rows
 from lumen_etl.store.write.writer import SESSION_SETTINGS
 
 _KEYS_PER_STEP = 2_500
@@ -35,10 +37,13 @@ _MAX_RESTARTS = 5
 
 
 class _Entry(NamedTuple):
+    """A row of the queue: a scope that the latest table `table` has yet to merge."""
+
     id: int
     table: str
     scope: Scope
     rewinds_lookups: bool
+    """Whether to rewind the readers that filter on whether a contract is listed in the table."""
 
 
 class _RedeclaredError(Exception):
@@ -46,6 +51,7 @@ class _RedeclaredError(Exception):
 
 
 def has_work(connection: Connection) -> bool:
+    """Returns whether any latest table has queued ledgers."""
     if not scalar(connection, "select exists (select from lumen.unmerged)"):
         return False
     return latest.is_queued(connection, latest.all_followers(declared_tables(connection).values()))
@@ -72,16 +78,16 @@ def merge(
             for spec in latest.all_followers(declared_tables(connection).values())
             if spec.name not in passed_over and (appends is None or spec.latest_of in appends)
         }
-        # A caller that waits is not kept by what other writers go on queueing.
+        # A caller that waits merges only what was queued before the call, or other writers could keep it forever.
         if not (entry := _next_entry(connection, specs, span, failed, newest if wait else None)):
             return failures
         spec = specs[entry.table]
-        with _merging(connection, spec, wait=wait) as is_ours:
+        with _merge_lock(connection, spec, wait=wait) as is_locked:
             try:
-                if not is_ours:
+                if not is_locked:
                     passed_over.add(spec.name)
                 elif scalar(connection, "select true from lumen.unmerged where id = %s", [entry.id]):
-                    with blaming(spec):
+                    with rejecting_bad_rows(spec):
                         _Merge(connection, spec, entry).run()
                 restarts = 0
             except RejectedRowsError as error:
@@ -98,6 +104,8 @@ def merge(
 def _next_entry(
     connection: Connection, tables: Collection[str], span: Span, excluded: list[int], highest_id: int | None
 ) -> _Entry | None:
+    """Returns the entry of these tables with the newest ledgers in the span, leaving out the `excluded` ids and any
+    above `highest_id`."""
     row = connection.execute(
         """select id, table_name, first_ledger, last_ledger, contract_ids, rewinds_lookups from lumen.unmerged
            where table_name = any(%s) and last_ledger >= %s and first_ledger <= %s
@@ -109,83 +117,98 @@ def _next_entry(
 
 
 @contextmanager
-def _merging(connection: Connection, spec: TableSpec, *, wait: bool) -> Iterator[bool]:
-    """Yields whether this session has the right to merge the table."""
+def _merge_lock(connection: Connection, spec: TableSpec, *, wait: bool) -> Iterator[bool]:
+    """Holds the lock for merging a table during the block, and then drops the merge's temporary tables.
+
+    It yields False, with no lock, if another session has the lock and `wait` is false.
+    """
     key = [Lock.MERGE.value, spec.name]
     take = (
         "select true from pg_advisory_lock(%s, hashtext(%s))"
         if wait
         else "select pg_try_advisory_lock(%s, hashtext(%s))"
     )
-    is_ours = bool(scalar(connection, take, key))
+    is_locked = bool(scalar(connection, take, key))
     try:
-        yield is_ours
+        yield is_locked
     finally:
-        if is_ours and not connection.closed:
-            connection.execute("drop table if exists pg_temp.offered, pg_temp.orphans, pg_temp.fallbacks")
+        if is_locked and not connection.closed:
+            connection.execute("drop table if exists pg_temp.candidates, pg_temp.orphans, pg_temp.fallbacks")
             connection.execute("select pg_advisory_unlock(%s, hashtext(%s))", key)
 
 
 class _Merge:
-    """Of one entry. Its temporary tables have a column `$step`, a name that no plugin's column can have."""
+    """Merges one entry of the queue into its latest table.
+
+    Rows are copied to temporary tables and applied in *steps* of one transaction each. The column `$step` numbers
+    them, because no plugin's column can have that name.
+    """
 
     def __init__(self, connection: Connection, spec: TableSpec, entry: _Entry) -> None:
-        assert spec.latest_of
         self._connection, self._spec, self._entry = connection, spec, entry
-        attached = segments.attached(connection, spec.latest_of)
-        self._segments = [name for name in attached if segments.first_ledger(name) <= entry.scope.span.last]
 
     def run(self) -> None:
+        """Applies each key's newest row in the entry's scope, and then takes the entry off the queue."""
         connection, spec, scope = self._connection, self._spec, self._entry.scope
+        history = self._read_history_segments()
         is_rewrite = latest.has_rows(connection, spec, scope)
-        steps = self._stage("offered", self._newest_rows(0, scope.condition))
+        if history:
+            candidates = latest.newest_rows(spec, history[0], scope.condition)
+        else:
+            candidates = self._sql("select {columns} from {table} where false")
+        steps = self._stage("candidates", candidates)
         for step in steps:
             with self._step():
-                latest.offer(connection, spec, self._sql('select {columns} from offered where "$step" = {0}', step))
+                latest.upsert_newest(
+                    connection, spec, self._sql('select {columns} from candidates where "$step" = {0}', step)
+                )
         if is_rewrite:
-            self._replace_orphans()
+            self._replace_orphans(history)
         with publishing(connection):
             declared = self._check_declaration()
             connection.execute("delete from lumen.unmerged where id = %s", [self._entry.id])
             if self._entry.rewinds_lookups:
                 rewinds.record_listing(connection, spec, scope, declared)
 
-    def _replace_orphans(self) -> None:
-        """An orphan is a row that the append table no longer has. Its key falls back to the newest row that is left,
-        in the same transaction, so that readers never miss a key that still exists."""
+    def _read_history_segments(self) -> list[str]:
+        """Returns the names of the append table's segments, from the entry's own back to the oldest."""
+        assert self._spec.latest_of
+        attached = segments.attached(self._connection, self._spec.latest_of)
+        return [name for name in attached if segments.first_ledger(name) <= self._entry.scope.span.last]
+
+    def _replace_orphans(self, history: list[str]) -> None:
+        """Deletes the *orphans*, the latest table's rows in the scope that the append table no longer has.
+
+        Each orphan's key falls back to its newest row in the segments of `history`. That happens in the transaction
+        that deletes the orphan, so that readers never miss a key that still exists.
+        """
         connection = self._connection
         orphans = self._sql(
-            """select {columns} from {table} as held where {0}
-               and not exists (select from offered where ({1}) = ({held}))""",
+            """select {columns} from {table} as stored where {0}
+               and not exists (select from candidates where ({1}) = ({stored}))""",
             self._entry.scope.condition,
-            qualified("offered", (*self._spec.key, *RANK)),
+            qualified("candidates", (*self._spec.key, *RANK)),
         )
         if not (steps := self._stage("orphans", orphans)):
             return
         connection.execute("create temporary table fallbacks (like orphans including indexes)")
         unresolved = self._sql("select {key} from orphans except select {key} from fallbacks")
-        for number in range(len(self._segments)):
+        for segment in history:
             found = connection.execute(
                 self._sql(
                     """insert into fallbacks ("$step", {columns})
                        select orphans."$step", found.* from ({0}) as found join orphans using ({key})""",
-                    self._newest_rows(number, self._sql("({key}) in ({0})", unresolved)),
+                    latest.newest_rows(self._spec, segment, self._sql("({key}) in ({0})", unresolved)),
                 )
             )
             if found.rowcount and not scalar(connection, self._sql("select exists ({0})", unresolved)):
                 break
-        delete = 'delete from {table} as held using orphans where "$step" = {0} and ({1}) = ({held})'
+        delete = 'delete from {table} as stored using orphans where "$step" = {0} and ({1}) = ({stored})'
         for step in steps:
             with self._step():
                 connection.execute(self._sql(delete, step, qualified("orphans", (*self._spec.key, *RANK))))
                 rows = self._sql('select {columns} from fallbacks where "$step" = {0}', step)
-                latest.offer(connection, self._spec, rows, are_fallbacks=True)
-
-    def _newest_rows(self, number: int, condition: sql.Composable) -> sql.Composed:
-        """From the segment of that number, counting back from the entry's own."""
-        if not self._segments:
-            return self._sql("select {columns} from {table} where false")
-        return latest.newest_rows(self._spec, self._segments[number], condition)
+                latest.upsert_newest(connection, self._spec, rows, are_fallbacks=True)
 
     def _stage(self, name: str, rows: sql.Composable) -> range:
         """Copies the rows of a query to a temporary table, and returns the numbers of its steps."""
@@ -196,10 +219,11 @@ class _Merge:
         if count > _KEYS_PER_STEP:
             self._connection.execute(self._sql('create index on {0} ("$step")', sql.Identifier(name)))
         self._connection.execute(self._sql('analyze {0} ("$step", {key})', sql.Identifier(name)))
-        return range(-(-count // _KEYS_PER_STEP))
+        return range(math.ceil(count / _KEYS_PER_STEP))
 
     @contextmanager
     def _step(self) -> Iterator[None]:
+        """Runs the block in a transaction that locks the table's rows, and fails if the table is redeclared."""
         with self._connection.transaction():
             # A step that a crash loses is done again, because the entry leaves the queue in a later commit.
             self._connection.execute("set local synchronous_commit = off")
@@ -208,6 +232,7 @@ class _Merge:
             self._check_declaration()
 
     def _check_declaration(self) -> Collection[TableSpec]:
+        """Returns every declared table. Raises _RedeclaredError if this one was dropped or changed its shape."""
         declared, spec = declared_tables(self._connection), self._spec
         now = declared.get(spec.name)
         if now is None or now.is_dropped or (now.shape, now.key) != (spec.shape, spec.key):
@@ -215,8 +240,10 @@ class _Merge:
         return declared.values()
 
     def _sql(self, template: str, *values: object) -> sql.Composed:
+        """Fills in a template. `{table}`, `{columns}` and `{key}` are the latest table's, and `{stored}` lists the key
+        and rank columns of the alias `stored`."""
         spec = self._spec
-        held = qualified("held", (*spec.key, *RANK))
+        stored = qualified("stored", (*spec.key, *RANK))
         return sql.SQL(template).format(
-            *values, table=physical(spec.name), columns=all_columns(spec), key=names(spec.key), held=held
+            *values, table=physical(spec.name), columns=all_columns(spec), key=names(spec.key), stored=stored
         )

@@ -1,6 +1,12 @@
-"""How one table's new rows take the place of the old ones: as the segment itself, or merged into it."""
+"""Puts one table's new rows in the place of the old rows of the same scope, within one segment.
+
+There are two ways to do that. A *swap* copies the segment's *survivors*, its rows outside the scope, into the staged
+table of new rows, indexes that table and attaches it in the segment's place. A *merge* deletes the old rows from the
+segment and inserts the new ones. A swap is faster for many rows, but locks readers out for a moment.
+"""
 
 import secrets
+from dataclasses import dataclass
 from typing import Any
 
 import psycopg
@@ -8,162 +14,275 @@ from psycopg import sql
 
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.store.audit import locator_audit
-from lumen_etl.store.coverage.records import read_coverage
+from lumen_etl.store.coverage.records import Coverage, read_coverage
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.schema import segments
 from lumen_etl.store.schema.ddl import all_columns, index_statements, physical
 from lumen_etl.store.schema.tables import TableSpec
-from lumen_etl.store.schema.user_objects import user_indexes
+from lumen_etl.store.schema.user_objects import UserIndex, user_indexes
 from lumen_etl.store.write import summaries
 from lumen_etl.store.write.comparison import WriteOutcome, differences
-from lumen_etl.store.write.loading import NewRows, blaming
+from lumen_etl.store.write.loading import NewRows, rejecting_bad_rows
+from lumen_etl.store.write.summaries import ContractSummary
 
 # Changing a row of an indexed table costs about as much as copying and indexing this many in bulk.
 _BULK_ADVANTAGE = 4
 _MIN_ROWS_TO_SWAP = 20_000
 
 
-class Replacement:
-    """Making one compares the rows and chooses between a swap and a merge, which needs the segment's lock.
+@dataclass(frozen=True)
+class _Target:
+    """Names the tables and the scope of one replacement, and fills them into SQL."""
 
-    With `distrust`, the old rows may be damaged, so neither their digests nor their summaries are believed.
-    """
+    spec: TableSpec
+    segment: Span
+    scope: Scope
+    new: NewRows
+    old_table: str | None
+    """The attached table that holds the segment's rows now, or None if the segment does not exist yet."""
 
-    def __init__(
-        self, connection: Connection, spec: TableSpec, segment: Span, scope: Scope, new: NewRows, *, distrust: bool
-    ) -> None:
-        self.spec, self._distrust = spec, distrust
-        self._connection, self._segment, self._scope, self._new = new.connection, segment, scope, new
-        self._place = connection, spec.name, segment.first
-        self._old = next(iter(segments.attached(*self._place)), None)
-        has_key, self._is_indexed = (
-            segments.compare_indexes(connection, self._old, spec) if self._old else (False, False)
-        )
-
-        coverage = read_coverage(connection, spec.name, scope.span)
-        overlaps = bool(self._old and (coverage.entries or distrust))  # Sound rows are only where there is coverage.
-        self.overlaps = overlaps
-        # A segment from before an index gains it when its rows are rebuilt. Copying it for the sake of a few new
-        # ledgers would hold up the follower.
-        self.can_merge = has_key and (self._is_indexed or not overlaps)
-        old_summary = summaries.enclosed(*self._place, scope) if overlaps and not distrust else None
-        self._replaced = sum(row[3] for row in old_summary) if old_summary else self._count() if overlaps else 0
-        changes = new.count + self._replaced
-        self._survivors = 0
-        if self._old and (self._replaced or changes >= _MIN_ROWS_TO_SWAP or not self.can_merge):
-            total = self._count("true") if distrust else summaries.row_count(*self._place)
-            self._survivors = total - self._replaced
-        worth_swapping = changes >= _MIN_ROWS_TO_SWAP and changes * _BULK_ADVANTAGE >= self._survivors
-        self.swap = worth_swapping if self.can_merge else changes > 0
-        # Other rows go straight into their segment: staging them would double the follower's work.
-        if self.swap or new.is_staged or ((coverage.entries or distrust) and changes):
-            new.stage_all()
-
-        # A context table holds what the scope leaves out, so it differs between scopes when nothing has changed.
-        comparable = bool(coverage.entries and changes and spec.public)
-        self._sums_agree = comparable and bool(new.count) and set(new.summary.rows()) == set(old_summary or ())
-        differing = self._differences(distrust) if comparable and not self._sums_agree else {}
-        self.outcome = WriteOutcome.of(spec.name, new.count, scope, coverage, differing)
-        is_current = all(entry.version == spec.code_version for entry in coverage.entries)
-        self._identical = comparable and self.outcome.redone and is_current and not differing
-
-        if self.replaces_segment:
-            self._run("insert into {new} ({columns}) select {columns} from {old} where not {scope}")
-            if not self._is_indexed:
-                # The rows that stay may be from before an index, and a segment of this layout must have its locators.
-                staying = sql.SQL("not {}").format(scope.condition)
-                for entries in locator_audit.entries_of_rows(self._connection, spec, new.table, staying, segment.first):
-                    new.entries.add(entries)
-        # A damaged summary must not cost the surviving rows their locators, so the table has the last word.
-        self._replaces_all = bool(self._replaced) and self._survivors <= 0 and not self._has_survivors()
-        if self.swap:
-            self._run("analyze {new}")
-        found = user_indexes(connection, spec.name, self._old) if self.swap else []
-        self._user_indexes = {f"{spec.name}$copy${secrets.token_hex(8)}": index for index in found}
-        self._connection = connection  # What follows is published together.
-
-    def _run(self, statement: str) -> psycopg.Cursor[tuple[Any, ...]]:
-        return self._connection.execute(
-            sql.SQL(statement).format(
+    def execute(self, connection: Connection, template: str) -> psycopg.Cursor[tuple[Any, ...]]:
+        return connection.execute(
+            sql.SQL(template).format(
                 parent=physical(self.spec.name),
-                new=physical(self._new.table),
-                old=physical(self._old or self.spec.name),
+                new=physical(self.new.table),
+                old=physical(self.old_table or self.spec.name),
                 columns=all_columns(self.spec),
-                scope=self._scope.condition,
-                first=self._segment.first,
-                end=self._segment.last + 1,
+                scope=self.scope.condition,
+                first=self.segment.first,
+                end=self.segment.last + 1,
             )
         )
 
-    def _count(self, condition: str = "{scope}") -> int:
-        return int(self._run("select count(*) from {old} where " + condition).fetchall()[0][0])
+    def count_old_rows(self, condition: str) -> int:
+        return int(self.execute(self.new.connection, "select count(*) from {old} where " + condition).fetchall()[0][0])
 
-    def _has_survivors(self) -> bool:
-        return bool(self._run("select from {old} where not {scope} limit 1").rowcount)
+    def has_survivors(self) -> bool:
+        return bool(self.execute(self.new.connection, "select from {old} where not {scope} limit 1").rowcount)
 
-    def _differences(self, by_content: bool) -> dict[str, Ranges]:
-        old, new = physical(self._old or self.spec.name), physical(self._new.table)
-        return differences(self._connection, self.spec, self._scope.condition, old, new, by_content=by_content)
+
+@dataclass(frozen=True)
+class _Plan:
+    """What the segment holds now, and whether a swap or a merge is the better way to change it."""
+
+    distrust: bool
+    """Whether the old rows may be damaged, so that neither their digests nor their summaries can be believed."""
+    overlaps: bool
+    """Whether the segment may already have rows in the scope's ledgers."""
+    has_current_indexes: bool
+    can_merge: bool
+    should_swap: bool
+    old_summaries: list[ContractSummary] | None
+    """The summaries of the rows to be replaced, if there are trusted ones that describe exactly those rows."""
+    replaced_rows: int
+    surviving_rows: int
+    """Left at 0 when the write replaces nothing and is too small for a swap to be considered."""
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    """How the new rows compare with those that they replace."""
+
+    outcome: WriteOutcome
+    summaries_agree: bool
+    """Whether the stored summaries already describe the new rows."""
+    is_identical: bool
+    """Whether the same rows were already stored, at the table's current version."""
+
+
+@dataclass(eq=False)
+class Replacement:
+    """One table's part in a write. `prepare_replacement` makes it.
+
+    The writer runs `index_statements`, and then calls `apply` and `attach` in the transaction that publishes the rows.
+    If that transaction fails, the writer may turn `swap` off and try again.
+    """
+
+    spec: TableSpec
+    outcome: WriteOutcome
+    swap: bool
+    """True for a swap, and False for a merge."""
+    _connection: Connection
+    _target: _Target
+    _plan: _Plan
+    _comparison: _Comparison
+    _replaces_all_rows: bool
+    _user_indexes: dict[str, UserIndex]
+    """The indexes that users made on the table, by the temporary names of their copies on the staged table."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the segment may already have rows in the scope's ledgers."""
+        return self._plan.overlaps
+
+    @property
+    def can_merge(self) -> bool:
+        """False if the segment is missing, or must be swapped to gain the table's current key or indexes."""
+        return self._plan.can_merge
 
     @property
     def rows_to_index(self) -> int:
-        return self._new.count + max(self._survivors, 0) if self.swap else 0
+        return self._target.new.count + max(self._plan.surviving_rows, 0) if self.swap else 0
+
+    @property
+    def current_table(self) -> str | None:
+        """The table that holds the segment's rows once `apply` has run, or None if there is none."""
+        return self._target.new.table if self.swap else self._target.old_table
+
+    @property
+    def replaces_segment(self) -> bool:
+        """Whether `attach` will drop an existing segment."""
+        return self.swap and self._target.old_table is not None
+
+    @property
+    def locked_by_swap(self) -> list[str]:
+        """The parent table and the old segment, which `attach` locks exclusively. Empty if no segment is dropped."""
+        return [self.spec.name, self._target.old_table] if self.swap and self._target.old_table else []
 
     def index_statements(self) -> list[sql.Composed]:
+        """Returns the statements that index the staged table for a swap."""
+        staged = self._target.new.table
         indexes = segments.indexes(self.spec) if self.swap else []
         # A large write mostly completes its segment, so room for later rows would be wasted.
-        ours = index_statements(self._new.table, indexes, packed=self.rows_to_index >= _MIN_ROWS_TO_SWAP)
+        declared = index_statements(staged, indexes, packed=self.rows_to_index >= _MIN_ROWS_TO_SWAP)
         # ATTACH would otherwise build users' indexes itself, under the publish lock.
-        return ours + [
+        return declared + [
             sql.SQL("create {} {} on {} {}").format(
                 sql.SQL("unique index" if index.is_unique else "index"),
                 sql.Identifier(name),
-                physical(self._new.table),
+                physical(staged),
                 sql.SQL(index.definition),
             )
             for name, index in self._user_indexes.items()
         ]
 
-    @property
-    def current_rows(self) -> str | None:
-        """The table that holds the segment's rows once `apply` has run."""
-        return self._new.table if self.swap else self._old
-
-    @property
-    def replaces_segment(self) -> bool:
-        return self.swap and self._old is not None
-
-    @property
-    def locked_by_swap(self) -> list[str]:
-        """The tables that replacing the segment locks exclusively."""
-        return [self.spec.name, self._old] if self.swap and self._old else []
-
     def apply(self) -> dict[str, int]:
-        """The part of publishing that blocks nobody. Returns each contract's gain in rows."""
-        new = self._new
-        if self._old:
-            new.send_held(self._old)
+        """Merges the rows, unless this is a swap, and stores their locators and summaries. None of that blocks readers.
+
+        Returns the number of rows that each contract has gained, which is negative for a loss.
+        """
+        connection, target, new = self._connection, self._target, self._target.new
+        if target.old_table:
+            new.copy_buffered_to(target.old_table)
         if new.is_staged and not self.swap:
-            if self._replaced:
-                self._run("delete from {old} where {scope}")
-            with blaming(self.spec):
-                self._run("insert into {old} ({columns}) select {columns} from {new} where {scope}")
-            self._run("drop table {new}")
-        if not self._identical or not self._is_indexed:
-            new.entries.store(self._connection, replace=self._replaces_all)
-        if self._sums_agree:
+            if self._plan.replaced_rows:
+                target.execute(connection, "delete from {old} where {scope}")
+            with rejecting_bad_rows(self.spec):
+                target.execute(connection, "insert into {old} ({columns}) select {columns} from {new} where {scope}")
+            target.execute(connection, "drop table {new}")
+        if not self._comparison.is_identical or not self._plan.has_current_indexes:
+            new.entries.store(connection, replace=self._replaces_all_rows)
+        if self._comparison.summaries_agree:
             return dict.fromkeys(new.summary["contract_id"], 0)
-        if self.outcome.redone or self._distrust:
-            return summaries.recount(*self._place, self._scope, self.current_rows)
-        return summaries.add(*self._place, new.summary) if new.count else {}
+        if self.outcome.redone or self._plan.distrust:
+            return summaries.recount(connection, self.spec.name, target.segment.first, target.scope, self.current_table)
+        return summaries.add(connection, self.spec.name, target.segment.first, new.summary) if new.count else {}
 
     def attach(self) -> None:
+        """Completes a swap by attaching the staged table as the segment. It does nothing for a merge."""
+        connection, target = self._connection, self._target
         if self.replaces_segment:
-            self._run("drop table {old}")
+            target.execute(connection, "drop table {old}")
         if self.swap:
-            self._run("alter table {parent} attach partition {new} for values from ({first}) to ({end})")
+            target.execute(
+                connection, "alter table {parent} attach partition {new} for values from ({first}) to ({end})"
+            )
             for name, index in self._user_indexes.items():
                 if not index.is_partitioned:
                     rename = sql.SQL("alter index {} rename to {}").format(physical(name), sql.Identifier(index.name))
-                    self._connection.execute(rename)
+                    connection.execute(rename)
+
+
+def prepare_replacement(
+    connection: Connection, spec: TableSpec, segment: Span, scope: Scope, new: NewRows, *, distrust: bool
+) -> Replacement:
+    """Chooses between a swap and a merge, compares the new rows with the old ones, and stages what a swap needs.
+
+    Call it under the segment's lock. With `distrust`, the old rows may be damaged, so neither their digests nor their
+    summaries are believed. Until it is committed, the staged table is visible only to `new.connection`.
+    """
+    old_table = next(iter(segments.attached(connection, spec.name, segment.first)), None)
+    target = _Target(spec, segment, scope, new, old_table)
+    coverage = read_coverage(connection, spec.name, scope.span)
+    plan = _make_plan(connection, target, coverage, distrust=distrust)
+
+    # A few rows of new ledgers go straight into their segment, since staging them would double the follower's work.
+    is_rewrite = (coverage.entries or distrust) and (new.count or plan.replaced_rows)
+    if plan.should_swap or new.is_staged or is_rewrite:
+        new.stage_all()
+    comparison = _compare(target, plan, coverage)
+
+    if plan.should_swap and old_table:
+        _copy_survivors(target, plan)
+    # A damaged summary must not cost the survivors their locators, so the table itself is checked for survivors too.
+    replaces_all_rows = bool(plan.replaced_rows) and plan.surviving_rows <= 0 and not target.has_survivors()
+    index_copies = {}
+    if plan.should_swap:
+        target.execute(new.connection, "analyze {new}")
+        for index in user_indexes(connection, spec.name, old_table):
+            index_copies[f"{spec.name}$copy${secrets.token_hex(8)}"] = index
+    return Replacement(
+        spec,
+        comparison.outcome,
+        plan.should_swap,
+        connection,
+        target,
+        plan,
+        comparison,
+        replaces_all_rows,
+        index_copies,
+    )
+
+
+def _make_plan(connection: Connection, target: _Target, coverage: Coverage, *, distrust: bool) -> _Plan:
+    """Counts the rows that would be replaced and those that would survive, and chooses the cheaper way."""
+    spec, old_table, segment = target.spec, target.old_table, target.segment.first
+    has_key, has_indexes = segments.compare_indexes(connection, old_table, spec) if old_table else (False, False)
+    # Unless the table is damaged, it has rows only where it has coverage.
+    overlaps = bool(old_table and (coverage.entries or distrust))
+    # A segment from before an index gains it when its rows are rebuilt. Copying it for the sake of a few new
+    # ledgers would hold up the follower.
+    can_merge = has_key and (has_indexes or not overlaps)
+
+    old_summaries, replaced = None, 0
+    if overlaps:
+        old_summaries = None if distrust else summaries.of_scope(connection, spec.name, segment, target.scope)
+        replaced = sum(summary.rows for summary in old_summaries) if old_summaries else target.count_old_rows("{scope}")
+    changes = target.new.count + replaced
+    surviving = 0
+    if old_table and (replaced or changes >= _MIN_ROWS_TO_SWAP or not can_merge):
+        total = target.count_old_rows("true") if distrust else summaries.row_count(connection, spec.name, segment)
+        surviving = total - replaced
+
+    is_worth_swapping = changes >= _MIN_ROWS_TO_SWAP and changes * _BULK_ADVANTAGE >= surviving
+    should_swap = is_worth_swapping if can_merge else changes > 0
+    return _Plan(distrust, overlaps, has_indexes, can_merge, should_swap, old_summaries, replaced, surviving)
+
+
+def _compare(target: _Target, plan: _Plan, coverage: Coverage) -> _Comparison:
+    """Compares the staged rows with the old ones: by their summaries first, and by ledger if those disagree."""
+    spec, new = target.spec, target.new
+    # A context table, which is not public, holds the rows that a scope leaves out. So it differs between scopes even
+    # when nothing has changed.
+    is_comparable = bool(coverage.entries and (new.count or plan.replaced_rows) and spec.public)
+    summaries_agree = is_comparable and bool(new.count) and set(new.summary.rows()) == set(plan.old_summaries or ())
+    differing: dict[str, Ranges] = {}
+    if is_comparable and not summaries_agree:
+        old, staged = physical(target.old_table or spec.name), physical(new.table)
+        differing = differences(new.connection, spec, target.scope.condition, old, staged, by_content=plan.distrust)
+    outcome = WriteOutcome.of(spec.name, new.count, target.scope, coverage, differing)
+    is_current = all(entry.version == spec.code_version for entry in coverage.entries)
+    return _Comparison(outcome, summaries_agree, is_comparable and outcome.redone and is_current and not differing)
+
+
+def _copy_survivors(target: _Target, plan: _Plan) -> None:
+    """Copies the old segment's rows outside the scope into the staged table."""
+    new = target.new
+    target.execute(new.connection, "insert into {new} ({columns}) select {columns} from {old} where not {scope}")
+    if not plan.has_current_indexes:
+        # The survivors may be older than an index, and readers expect a segment with that index to have its locators.
+        survivors = sql.SQL("not {}").format(target.scope.condition)
+        first = target.segment.first
+        for entries in locator_audit.entries_of_rows(new.connection, target.spec, new.table, survivors, first):
+            new.entries.add(entries)

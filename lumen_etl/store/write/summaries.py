@@ -1,6 +1,10 @@
-"""Row counts, ledger bounds and digests for each contract in each segment, and the totals behind `/contracts`."""
+"""Maintains `lumen.summaries`, and the totals in `lumen.contracts` that are built from it.
 
-from typing import Any
+A *summary* describes one contract's rows in one segment of one table: their first and last ledger, their number, and
+the XOR of their digests. A segment is a PostgreSQL partition, and is identified here by its first ledger.
+"""
+
+from typing import NamedTuple
 
 import polars as pl
 from psycopg import sql
@@ -11,47 +15,61 @@ from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection, Database, scalar
 from lumen_etl.store.schema.ddl import physical
 
-_MERGE = """
+_ADD_TO_EXISTING = """
 on conflict (table_name, contract_id, segment) do update set
-    first_ledger = least(held.first_ledger, excluded.first_ledger),
-    last_ledger = greatest(held.last_ledger, excluded.last_ledger),
-    row_count = held.row_count + excluded.row_count,
-    digest = held.digest # excluded.digest"""
+    first_ledger = least(stored.first_ledger, excluded.first_ledger),
+    last_ledger = greatest(stored.last_ledger, excluded.last_ledger),
+    row_count = stored.row_count + excluded.row_count,
+    digest = stored.digest # excluded.digest"""
+
+
+class ContractSummary(NamedTuple):
+    """The summary of one contract's rows. A frame of summaries has the same columns."""
+
+    contract_id: str
+    first: int
+    last: int
+    rows: int
+    digest: int
 
 
 def summarize(frame: pl.DataFrame, digests: Ints) -> pl.DataFrame:
+    """Returns a frame with a summary for each contract, given some rows and each row's digest."""
     ledger = pl.col("ledger")
     return combine([frame.select("contract_id", first=ledger, last=ledger, rows=pl.lit(1, pl.Int64), digest=digests)])
 
 
 def combine(summaries: list[pl.DataFrame]) -> pl.DataFrame:
+    """Adds frames of summaries together, into one summary for each contract."""
     totals = pl.min("first"), pl.max("last"), pl.sum("rows"), pl.col("digest").bitwise_xor()
     return pl.concat(summaries).group_by("contract_id").agg(totals)
 
 
 def row_count(connection: Connection, table: str, segment: int) -> int:
+    """Returns the number of rows in a segment, according to its summaries."""
     query = "select coalesce(sum(row_count), 0) from lumen.summaries where table_name = %s and segment = %s"
     return int(scalar(connection, query, [table, segment]))
 
 
 def segments_in(connection: Connection, span: Span) -> list[int]:
-    """Those that have rows of any table in the span."""
+    """Returns the segments that have rows of any table in the span."""
     query = "select distinct segment from lumen.summaries where last_ledger >= %s and first_ledger <= %s"
     return [segment for (segment,) in connection.execute(query, span)]
 
 
-def enclosed(connection: Connection, table: str, segment: int, scope: Scope) -> list[tuple[Any, ...]] | None:
-    """The summaries of the scope's contracts, as `summarize` has them, unless one has rows beyond its ledgers."""
+def of_scope(connection: Connection, table: str, segment: int, scope: Scope) -> list[ContractSummary] | None:
+    """Returns the summaries of the scope's contracts, or None if one of them includes rows outside its ledgers."""
     query = sql.SQL(
         """select contract_id, first_ledger, last_ledger, row_count, digest from lumen.summaries
            where table_name = {} and segment = {} and {}"""
     ).format(table, segment, scope.contract_condition)
-    rows = connection.execute(query).fetchall()
-    return rows if all(scope.span.first <= row[1] and row[2] <= scope.span.last for row in rows) else None
+    found = [ContractSummary(*row) for row in connection.execute(query)]
+    is_within_scope = all(scope.span.first <= summary.first and summary.last <= scope.span.last for summary in found)
+    return found if is_within_scope else None
 
 
 def rows_in(connection: Connection, table: str, span: Span, database: Database) -> int:
-    """Counts only in the segments that the span cuts through."""
+    """Returns the number of a table's rows in the span. It scans only the segments that lie partly outside it."""
     total = 0
     for piece in span.split(database.segment_ledgers):
         segment = database.segment_of(piece.first)
@@ -65,21 +83,29 @@ def rows_in(connection: Connection, table: str, span: Span, database: Database) 
 
 
 def add(connection: Connection, table: str, segment: int, summary: pl.DataFrame) -> dict[str, int]:
-    """Accounts for rows that replaced none. Returns each contract's gain."""
+    """Adds the summary of rows that replaced no others. Returns the number of rows that each contract gained."""
     connection.execute(
-        """insert into lumen.summaries as held
+        """insert into lumen.summaries as stored
            select %s, contract, %s, first, last, rows, digest
            from unnest(%b::text[], %b::int4[], %b::int4[], %b::int8[], %b::int8[])
                 as new (contract, first, last, rows, digest)"""
-        + _MERGE,
+        + _ADD_TO_EXISTING,
         [table, segment, *(column.to_list() for column in summary)],
     )
     return dict(zip(summary["contract_id"], summary["rows"], strict=True))
 
 
-def recount(connection: Connection, table: str, segment: int, scope: Scope, rows: str | None) -> dict[str, int]:
-    """Recounts the scope's contracts from the table `rows`, if one is left. Returns each one's gain or loss."""
-    parts = {"table": table, "segment": segment, "contracts": scope.contract_condition, "rows": physical(rows or table)}
+def recount(connection: Connection, table: str, segment: int, scope: Scope, source: str | None) -> dict[str, int]:
+    """Rebuilds the summaries of the scope's contracts, and returns each contract's gain in rows (negative for a loss).
+
+    `source` names the physical table that holds the segment's rows, and is None if the segment has none left.
+    """
+    parts = {
+        "table": table,
+        "segment": segment,
+        "contracts": scope.contract_condition,
+        "rows": physical(source or table),
+    }
     lost = sql.SQL(
         """delete from lumen.summaries where table_name = {table} and segment = {segment} and {contracts}
            returning contract_id, -row_count"""
@@ -90,16 +116,19 @@ def recount(connection: Connection, table: str, segment: int, scope: Scope, rows
            from {rows} where {contracts} group by contract_id returning contract_id, row_count"""
     )
     gains: dict[str, int] = {}
-    for statement in (lost, gained) if rows else (lost,):
+    for statement in (lost, gained) if source else (lost,):
         for contract, count in connection.execute(statement.format(**parts)):
             gains[contract] = gains.get(contract, 0) + count
     return gains
 
 
 def update_contracts(connection: Connection, gains: dict[str, int]) -> None:
-    """Applies a write's changes in event counts. Call it under the publish lock, after the summaries are in."""
+    """Updates `lumen.contracts` by the number of events that each contract gained or lost.
+
+    Call it under the publish lock, after updating the summaries, which give each contract's first and last ledger.
+    """
     connection.execute(
-        """insert into lumen.contracts as held
+        """insert into lumen.contracts as stored
            select contract, gain, coalesce(oldest.first_ledger, 0), coalesce(newest.last_ledger, 0)
            from unnest(%b::text[], %b::int8[]) as change (contract, gain)
            left join lateral (select first_ledger from lumen.summaries where table_name = 'events'
@@ -107,9 +136,9 @@ def update_contracts(connection: Connection, gains: dict[str, int]) -> None:
            left join lateral (select last_ledger from lumen.summaries where table_name = 'events'
                               and contract_id = contract order by segment desc limit 1) as newest on true
            where contract <> ''
-           on conflict (contract_id) do update set event_count = held.event_count + excluded.event_count,
+           on conflict (contract_id) do update set event_count = stored.event_count + excluded.event_count,
                first_seen_ledger = excluded.first_seen_ledger, last_seen_ledger = excluded.last_seen_ledger""",
         [list(gains), list(gains.values())],
     )
-    if losers := [contract for contract, gain in gains.items() if gain < 0]:
-        connection.execute("delete from lumen.contracts where contract_id = any(%s) and event_count = 0", [losers])
+    if shrunk := [contract for contract, gain in gains.items() if gain < 0]:
+        connection.execute("delete from lumen.contracts where contract_id = any(%s) and event_count = 0", [shrunk])

@@ -1,8 +1,9 @@
-"""Writes a scope of one segment to several tables, all or nothing.
+"""Writes the rows of one scope to several tables, so that all of them change or none does.
 
-Rows load into new, unindexed tables, with no lock held. A second transaction then publishes them together with
-their coverage: as the segment itself if they are many, or merged into it if they are few. Latest tables take a
-few new rows in that transaction too, and have all others queued.
+A scope is a span of ledgers and a set of contracts, and here it lies within one segment (a PostgreSQL partition).
+Rows first load into new, unindexed tables, with no lock held. A second transaction then publishes them together with
+their coverage, the record of which ledgers each table holds. Many rows are swapped in as the segment itself, and few
+are merged into it. That transaction also gives a few new rows to the latest tables, and queues any others for them.
 """
 
 import itertools
@@ -21,8 +22,7 @@ from lumen_etl.contracts.spec import Code
 from lumen_etl.contracts.timeline import Observation
 from lumen_etl.errors import StoreError
 from lumen_etl.runtime.concurrency import CORES, ordered_map
-from lumen_etl.store.coverage import headers as chain
-from lumen_etl.store.coverage import progress, rewinds
+from lumen_etl.store.coverage import headers, progress, rewinds
 from lumen_etl.store.coverage.gaps import end_skips
 from lumen_etl.store.coverage.records import OUTDATED, read_coverage, record_coverage, watched_ledgers
 from lumen_etl.store.coverage.scope import Scope
@@ -36,15 +36,15 @@ from lumen_etl.store.schema.tables import EVENTS, RAW_TABLES, TableSpec
 from lumen_etl.store.schema.user_objects import dependents
 from lumen_etl.store.write import latest, summaries
 from lumen_etl.store.write.comparison import WriteOutcome
-from lumen_etl.store.write.loading import EncodedRows, NewRows, RejectedRowsError, blaming
-from lumen_etl.store.write.staging import Replacement
+from lumen_etl.store.write.loading import EncodedRows, NewRows, RejectedRowsError, rejecting_bad_rows
+from lumen_etl.store.write.staging import Replacement, prepare_replacement
 
-PLUGIN_SOURCE = "plugin"
+PLUGIN_SOURCE = "plugin"  # Coverage names this as the source of rows that were built from other rows.
 _ROWS_WORTH_A_CONNECTION = 50_000
 _MAX_INDEX_BUILDERS = 6
 _SWAP_ATTEMPTS = 5
 _MAX_ROWS_MERGED_AT_ONCE = 5_000
-# A sort that stays in the processor's cache, and then merges, beats one that fills memory.
+# Sorts get little memory, since one that stays in the processor's cache and then merges is faster than a large one.
 SESSION_SETTINGS = """
 set maintenance_work_mem = '16MB'; set work_mem = '64MB'; set default_statistics_target = 10; set jit = off;
 set statement_timeout = 0; set lock_timeout = 0; set idle_in_transaction_session_timeout = 0;
@@ -57,7 +57,11 @@ class InputsChangedError(StoreError):
 
 
 class SegmentWriter:
-    """Borrows a connection, and closes it if the write fails."""
+    """Makes one write to the segment that contains `first_ledger`.
+
+    Enter it with `with`, which begins a transaction. Then call `add` for each batch of ledgers, and `publish` once.
+    It borrows the caller's connection, and closes it if the block ends without publishing.
+    """
 
     def __init__(
         self, database: Database, connection: Connection, tables: Sequence[TableSpec], first_ledger: int
@@ -67,7 +71,7 @@ class SegmentWriter:
         self._connection = connection
         self._specs = {spec.name: spec for spec in tables}
         self._rows = {spec.name: NewRows(connection, self._connect, spec, self.segment) for spec in tables}
-        self._tables: dict[str, Replacement] = {}
+        self._replacements: dict[str, Replacement] = {}
         self._headers: list[Header] = []
         self._observations: dict[str, list[Observation]] = defaultdict(list)
         self._codes: dict[str, Code] = {}
@@ -75,7 +79,7 @@ class SegmentWriter:
 
     def __enter__(self) -> Self:
         self._connection.execute(SESSION_SETTINGS)
-        self._last_rewind = rewinds.generation(self._connection)
+        self._starting_generation = rewinds.generation(self._connection)
         self._connection.execute("begin")
         return self
 
@@ -85,7 +89,7 @@ class SegmentWriter:
         if self._published:
             self._connection.execute("select pg_advisory_unlock(%s, %s)", [Lock.SEGMENT.value, self.segment.first])
         else:
-            self._connection.close()  # Rolls back what is unfinished, and frees the segment's lock.
+            self._connection.close()  # Closing rolls back what is unfinished, and frees the segment's lock.
 
     def _connect(self) -> Connection:
         connection = self._database.connect()
@@ -93,52 +97,61 @@ class SegmentWriter:
         return connection
 
     def add_code(self, observations: contract_versions.Observations, codes: Iterable[Code]) -> None:
-        """What the next ledgers show of contracts' code."""
-        for subject, own in observations.items():
-            self._observations[subject] += own
+        """Adds what the next ledgers show of contracts' code: where it was seen, and the WASM that was uploaded."""
+        for subject, seen in observations.items():
+            self._observations[subject] += seen
         self._codes |= {code.wasm_hash: code for code in codes}
 
-    def add(self, headers: Sequence[Header], rows: Mapping[str, EncodedRows]) -> None:
-        """The next ledgers. `headers` is empty for rows built from the database."""
-        if len(headers) > 1 and not self._headers:
-            chain.check(self._connection, headers)  # Refuses a stranger before loading a whole segment of it.
-        self._headers += headers
+    def add(self, new_headers: Sequence[Header], rows: Mapping[str, EncodedRows]) -> None:
+        """Adds the next ledgers' rows, by table. `new_headers` is empty for rows that were built from the database."""
+        if len(new_headers) > 1 and not self._headers:
+            # Fail early if these ledgers are from another chain, rather than after loading a whole segment.
+            headers.check(self._connection, new_headers)
+        self._headers += new_headers
         for name, encoded in rows.items():
             if name in self._rows:
                 self._rows[name].add(encoded)
 
     def withdraw(self, table: str) -> None:
-        """Leaves a table as it was."""
+        """Takes a table out of this write, so that it stays as it was."""
         if rows := self._rows.pop(table, None):
             rows.close()
 
     def publish(self, scope: Scope, source: str | None, *, distrust: bool = False) -> dict[str, WriteOutcome]:
+        """Replaces the scope's rows with those that were added, commits, and returns the outcome for each table.
+
+        `source` is the kind of source that the ledgers were read from, or None for a rebuild from the database. With
+        `distrust`, the stored rows may be damaged, so they are compared by content and not by their digests.
+        """
         for rows in self._rows.values():
             rows.end_copy()
         self._connection.execute("select pg_advisory_lock(%s, %s)", [Lock.SEGMENT.value, self.segment.first])
         if not self._headers and self._inputs_changed(scope):
             raise InputsChangedError(f"ledgers {scope.span} were rewritten during a rebuild; run it again")
-        self._tables = {
-            name: Replacement(self._connection, self._specs[name], self.segment, scope, rows, distrust=distrust)
+        self._replacements = {
+            name: prepare_replacement(self._connection, self._specs[name], self.segment, scope, rows, distrust=distrust)
             for name, rows in self._rows.items()
         }
-        outcomes = {name: table.outcome for name, table in self._tables.items()}
+        outcomes = {name: table.outcome for name, table in self._replacements.items()}
         with self._indexing() as builds:
             for attempt in itertools.count(1):
                 try:
                     self._commit(scope, source, outcomes, builds)
                     break
                 except errors.LockNotAvailable:
-                    self._yield_to_readers(is_last_attempt=attempt >= _SWAP_ATTEMPTS)
+                    self._merge_busy_tables(is_last_attempt=attempt >= _SWAP_ATTEMPTS)
                 except errors.DependentObjectsStillExist as error:
-                    self._keep_segments_in_use(error)
+                    self._merge_segments_with_dependents(error)
         self._published = True
         return outcomes
 
-    def _yield_to_readers(self, *, is_last_attempt: bool) -> None:
-        """Merging is slower than a swap, but waits for nobody. A table that cannot be merged fails the write, which
-        frees the segment for the writers of other tables."""
-        for table in self._tables.values():
+    def _merge_busy_tables(self, *, is_last_attempt: bool) -> None:
+        """Changes a swap to a merge if a long query is reading its table, or if this was the last attempt.
+
+        A merge is slower, but waits for nobody. A table that cannot be merged fails the write with TableBusyError,
+        which frees the segment for the writers of other tables.
+        """
+        for table in self._replacements.values():
             if not (relations := table.locked_by_swap):
                 continue
             if (holders := lasting_lock_holders(self._connection, relations)) or is_last_attempt:
@@ -146,9 +159,9 @@ class SegmentWriter:
                     raise TableBusyError(table.spec.name, relations, holders)
                 table.swap = False
 
-    def _keep_segments_in_use(self, error: errors.DependentObjectsStillExist) -> None:
-        """A segment cannot be dropped while a user's view selects from it directly."""
-        found = {table: dependents(self._connection, table.locked_by_swap[1:]) for table in self._tables.values()}
+    def _merge_segments_with_dependents(self, error: errors.DependentObjectsStillExist) -> None:
+        """Changes a swap to a merge if a user's view selects from the segment itself, which then cannot be dropped."""
+        found = {table: dependents(self._connection, table.locked_by_swap[1:]) for table in self._replacements.values()}
         if not any(found.values()):
             raise error
         for table, users in found.items():
@@ -158,20 +171,23 @@ class SegmentWriter:
 
     @contextmanager
     def _indexing(self) -> Iterator[list[Future[None]]]:
-        """Commits the staged tables. Large ones get a connection for each index, which fills the cores better than
-        parallel workers do, and those builds go on during the block."""
-        tables = sorted(self._tables.values(), key=lambda table: -table.rows_to_index)
+        """Commits and indexes the staged tables, and yields the index builds that are still running.
+
+        Small tables are indexed before the block. Each index of a large table is built during the block, on its own
+        connection, which uses the cores better than PostgreSQL's parallel workers do.
+        """
+        tables = sorted(self._replacements.values(), key=lambda table: -table.rows_to_index)
         builds = [(table, statement) for table in tables for statement in reversed(table.index_statements())]
         large = [(table, statement) for table, statement in builds if table.rows_to_index >= _ROWS_WORTH_A_CONNECTION]
         for table, statement in builds[len(large) :]:
-            with blaming(table.spec):
+            with rejecting_bad_rows(table.spec):
                 self._rows[table.spec.name].connection.execute(statement)
         loaders = {self._connection, *(rows.connection for rows in self._rows.values())}
         list(ordered_map(Connection.commit, loaders, threads=len(loaders), ahead=len(loaders), wait=True))
         builders = max(min(CORES, len(large), _MAX_INDEX_BUILDERS), 1)
 
         def build(table: Replacement, statement: sql.Composed) -> None:
-            with blaming(table.spec), self._connect() as connection:
+            with rejecting_bad_rows(table.spec), self._connect() as connection:
                 connection.execute(f"set max_parallel_maintenance_workers = {CORES // builders - 1}")
                 connection.execute(statement)
 
@@ -182,9 +198,9 @@ class SegmentWriter:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _inputs_changed(self, scope: Scope) -> bool:
-        """Whether the raw rows that a rebuild read have since been rewritten, or dropped by retention."""
+        """Returns whether the raw rows that a rebuild read have since been rewritten, or dropped by retention."""
         raw, now = [spec.name for spec in RAW_TABLES], rewinds.generation(self._connection)
-        since = rewinds.between(self._connection, self._last_rewind, now, raw)
+        since = rewinds.between(self._connection, self._starting_generation, now, raw)
         if any(rewind.first <= scope.span.last and scope.span.first <= rewind.last for rewind in since):
             return True
         held = read_coverage(self._connection, EVENTS.name, scope.span).current(EVENTS.code_version, scope.contracts)
@@ -193,45 +209,48 @@ class SegmentWriter:
     def _commit(
         self, scope: Scope, source: str | None, outcomes: Mapping[str, WriteOutcome], builds: Iterable[Future[None]]
     ) -> None:
+        """Publishes every table's rows and coverage in one transaction, once the index `builds` have finished."""
         connection = self._connection
         with connection.transaction():
-            gains = {name: table.apply() for name, table in self._tables.items()}
+            gains = {name: table.apply() for name, table in self._replacements.items()}
             for build in builds:
                 build.result()
             updated = self._update_latest_tables(scope)
             with publishing(connection):
                 declared = {name: spec for name, spec in declared_tables(connection).items() if not spec.is_dropped}
                 if self._headers:
-                    chain.check(connection, self._headers)
-                    chain.record(connection, self._headers)
-                    summaries.update_contracts(connection, gains[EVENTS.name])
-                    written, gained = outcomes[EVENTS.name].rows, sum(gains[EVENTS.name].values())
-                    progress.record_write(connection, scope.span.last, written, gained)
-                    enrichment = EnrichmentWatch(connection, self._observations, self._codes.values(), scope)
-                for name, table in self._tables.items():
-                    if name not in declared:
-                        raise RejectedRowsError(name, "it has been dropped")
-                    if declared[name].code_version != table.spec.code_version:
-                        raise RejectedRowsError(
-                            name, f"another process moved it to version {declared[name].code_version}"
-                        )
-                    origin = source if source and table.spec in RAW_TABLES else PLUGIN_SOURCE
-                    self._record_table(table, scope, origin)
+                    self._record_ledgers(scope, outcomes[EVENTS.name].rows, gains[EVENTS.name])
+                    enrichment = EnrichmentWatch.start(connection, self._observations, self._codes.values(), scope)
+                for table in self._replacements.values():
+                    _check_declaration(table.spec, declared)
+                    self._record_table(table, scope, source if source and table.spec in RAW_TABLES else PLUGIN_SOURCE)
                     self._record_latest_tables(table, scope, declared.values(), updated)
                 if any(outcomes[spec.name].changed_at for spec in RAW_TABLES if spec.name in outcomes):
-                    for name in declared.keys() - outcomes.keys() - {spec.name for spec in RAW_TABLES}:
-                        for held in list(read_coverage(connection, name, scope.span).scopes(scope)):
-                            record_coverage(connection, name, held, OUTDATED, PLUGIN_SOURCE)
+                    self._mark_outdated(declared.keys() - outcomes.keys() - {spec.name for spec in RAW_TABLES}, scope)
                 if self._headers:
                     self._record_code(scope, gains[EVENTS.name])
                     enrichment.record_rewinds()
-            if any(table.replaces_segment for table in self._tables.values()):
+            # Dropping a segment locks readers out, so it comes last and gives up quickly.
+            if any(table.replaces_segment for table in self._replacements.values()):
                 connection.execute(SHORT_LOCK_TIMEOUT)
-            for table in self._tables.values():
+            for table in self._replacements.values():
                 table.attach()
 
+    def _record_ledgers(self, scope: Scope, events_written: int, event_gains: dict[str, int]) -> None:
+        """Stores the ledgers' headers, and updates the totals by the number of events that each contract gained."""
+        headers.check(self._connection, self._headers)
+        headers.record(self._connection, self._headers)
+        summaries.update_contracts(self._connection, event_gains)
+        progress.record_write(self._connection, scope.span.last, events_written, sum(event_gains.values()))
+
+    def _mark_outdated(self, tables: Iterable[str], scope: Scope) -> None:
+        """Marks what these tables store of the scope as stale, because the raw rows behind it have changed."""
+        for name in tables:
+            for stored in list(read_coverage(self._connection, name, scope.span).scopes(scope)):
+                record_coverage(self._connection, name, stored, OUTDATED, PLUGIN_SOURCE)
+
     def _record_table(self, table: Replacement, scope: Scope, origin: str) -> None:
-        """Records one table's coverage, and tells its readers what changed behind them."""
+        """Records one table's coverage, and rewinds the readers that have passed ledgers whose rows changed."""
         connection, spec, outcome = self._connection, table.spec, table.outcome
         if outcome.rewind:
             rewinds.record(connection, outcome.rewind)
@@ -242,36 +261,53 @@ class SegmentWriter:
         end_skips(connection, spec, scope.span)
 
     def _update_latest_tables(self, scope: Scope) -> set[TableSpec]:
-        """Returns those that now have the write's rows: a few, of ledgers that are new to them."""
+        """Applies the new rows to each latest table for which they are few and of new ledgers. Returns those tables."""
         connection, updated = self._connection, set()
         for spec in latest.all_followers(declared_tables(connection).values()):
-            table = self._tables.get(spec.latest_of or spec.name)
+            table = self._replacements.get(spec.latest_of or spec.name)
             if not table or table.spec.shape != spec.shape or table.outcome.rows > _MAX_ROWS_MERGED_AT_ONCE:
                 continue
             if not table.overlaps and not latest.has_rows(connection, spec, scope):
-                if table.outcome.rows and table.current_rows:
+                if table.outcome.rows and table.current_table:
                     latest.lock_rows(connection, spec)
-                    with blaming(table.spec):
-                        latest.offer(connection, spec, latest.newest_rows(spec, table.current_rows, scope.condition))
+                    with rejecting_bad_rows(table.spec):
+                        latest.upsert_newest(
+                            connection, spec, latest.newest_rows(spec, table.current_table, scope.condition)
+                        )
                 updated.add(spec)
         return updated
 
     def _record_latest_tables(
         self, table: Replacement, scope: Scope, declared: Collection[TableSpec], updated: Collection[TableSpec]
     ) -> None:
+        """Queues the scope for each of the table's latest tables that still has to merge it.
+
+        For the others, it rewinds the readers that filter on whether a contract is listed in that latest table.
+        """
         connection, outcome = self._connection, table.outcome
-        has_news = bool(outcome.rewind or (outcome.rows and not outcome.redone))
+        has_new_rows = bool(outcome.rewind or (outcome.rows and not outcome.redone))
         for spec in latest.followers(declared, table.spec):
-            # While later ledgers are queued, a row of theirs that is about to go may have outranked one of ours.
+            # If later ledgers are queued, their merge may delete a row that has just kept one of this write's rows out.
+            # The scope is then queued too, so that its rows are applied again.
             onwards = Span(scope.span.first, LAST_LEDGER)
             if spec not in updated or (outcome.rows and latest.is_queued(connection, [spec], onwards)):
-                latest.enqueue(connection, spec, [scope], rewinds_lookups=has_news)
-            elif has_news:
+                latest.enqueue(connection, spec, [scope], rewinds_lookups=has_new_rows)
+            elif has_new_rows:
                 rewinds.record_listing(connection, spec, scope, declared)
 
     def _record_code(self, scope: Scope, emitters: Iterable[str]) -> None:
+        """Stores what the ledgers showed of contracts' code, and queues a fetch of the instances of `emitters`, the
+        contracts that have events in the scope."""
         specs.record_specs(self._connection, self._codes.values())
         contract_versions.record(self._connection, self._observations)
         watched = watched_ledgers(self._connection, EVENTS, scope.coverage_keys).values()
-        since = max(island.first for ledgers in watched if (island := ledgers.span_of(scope.span.first)))
+        since = max(unbroken.first for ledgers in watched if (unbroken := ledgers.span_of(scope.span.first)))
         specs.want_instances(self._connection, list(emitters), unbroken_since=since)
+
+
+def _check_declaration(spec: TableSpec, declared: Mapping[str, TableSpec]) -> None:
+    """Raises RejectedRowsError if another process has dropped the table or changed its version during the write."""
+    if spec.name not in declared:
+        raise RejectedRowsError(spec.name, "it has been dropped")
+    if (version := declared[spec.name].code_version) != spec.code_version:
+        raise RejectedRowsError(spec.name, f"another process moved it to version {version}")
