@@ -47,10 +47,6 @@ def record_write(connection: Connection, last_ledger: int, events_written: int, 
     )
 
 
-def record_change(connection: Connection) -> None:
-    connection.execute(f"update lumen.progress set revision = revision + 1; notify {CHANGES_CHANNEL}")
-
-
 def record_tip(connection: Connection, tip: int) -> None:
     connection.execute("update lumen.progress set chain_tip = greatest(chain_tip, %s)", [tip])
 

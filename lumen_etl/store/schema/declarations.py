@@ -15,12 +15,12 @@ import psycopg
 from psycopg import errors
 
 from lumen_etl.errors import PluginError, StoreError
-from lumen_etl.store.coverage import progress
 from lumen_etl.store.coverage.records import read_coverage
 from lumen_etl.store.interfaces.instance_rows import takes_instances
 from lumen_etl.store.interfaces.specs import reread_instances
 from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transaction
 from lumen_etl.store.postgres.table_locks import SHORT_LOCK_TIMEOUT, try_change
+from lumen_etl.store.publishing import publishing
 from lumen_etl.store.schema import alterations, segments
 from lumen_etl.store.schema.compatibility import check_replacement, keep_coverage_current, stale_notice, stale_reason
 from lumen_etl.store.schema.tables import RAW_TABLES, TableSpec
@@ -104,15 +104,16 @@ def _declare(connection: Connection, family: Sequence[TableSpec], may_override: 
     changed = _changed_specs(connection, family, declared, may_override=may_override)
     for spec in changed:
         alterations.create_or_alter(connection, spec, declared.get(spec.name))
-    if any(alterations.locks_out_readers(spec, declared[spec.name]) for spec in changed if spec.name in declared):
-        lock_for_transaction(connection, Lock.PUBLISH)
-    else:
-        _lock_without_timeout(connection, Lock.PUBLISH)
-    for spec in changed:
-        old = declared.get(spec.name)
-        store_declaration(connection, _supersede(connection, spec, old) if old else spec)
-        if spec.latest_of and _needs_history(spec, old, declared.get(spec.latest_of)):
-            latest.enqueue_history(connection, spec)
+    if not any(alterations.locks_out_readers(spec, declared[spec.name]) for spec in changed if spec.name in declared):
+        connection.execute("set local lock_timeout = 0")  # No reader is locked out, so a long wait does no harm.
+    with publishing(connection) as publication:
+        connection.execute(SHORT_LOCK_TIMEOUT)
+        publication.has_changes = bool(changed)
+        for spec in changed:
+            old = declared.get(spec.name)
+            store_declaration(connection, _supersede(connection, spec, old) if old else spec)
+            if spec.latest_of and _needs_history(spec, old, declared.get(spec.latest_of)):
+                latest.enqueue_history(connection, spec)
 
 
 def _lock_without_timeout(connection: Connection, lock: Lock) -> None:
@@ -157,16 +158,16 @@ def _supersede(connection: Connection, spec: TableSpec, old: TableSpec) -> Table
 
 def forget_extensions(connection: Connection, tables: Iterable[str]) -> None:
     """Removes the extensions from these tables' stored specs, so that they can be declared with fewer."""
-    with connection.transaction():
-        lock_for_transaction(connection, Lock.PUBLISH)
+    with publishing(connection) as publication:
         declared = declared_tables(connection)
-        for name in declared.keys() & set(tables):
+        names = declared.keys() & set(tables)
+        publication.has_changes = bool(names)
+        for name in names:
             store_declaration(connection, replace(declared[name], extensions=()))
 
 
 def store_declaration(connection: Connection, spec: TableSpec) -> None:
-    """Saves a table spec in the database. Call it under the publish lock."""
-    progress.record_change(connection)
+    """Saves a table spec in the database. Call it inside `publishing`."""
     connection.execute(
         "insert into lumen.tables values (%s, %s) on conflict (name) do update set declaration = excluded.declaration",
         [spec.name, msgspec.json.encode(spec).decode()],
