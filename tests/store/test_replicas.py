@@ -1,4 +1,4 @@
-"""What docs/postgresql.md says of read replicas and logical replication, tried on real ones."""
+"""What docs/replication.md says of read replicas and logical replication, tried on real ones."""
 
 import shutil
 import subprocess
