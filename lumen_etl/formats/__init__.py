@@ -1,1 +1,1 @@
-"""The formats that the server and the client share: feed cursors, dump manifests and signatures."""
+"""Defines the formats that the server and the client share: the feed's pages and cursors, manifests and signatures."""

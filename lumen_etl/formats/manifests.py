@@ -1,4 +1,4 @@
-"""The manifest of a table's dump, for the writer and the client alike."""
+"""Defines the manifest of a *dump*, which is one table's rows as Parquet files. The writer and the client share it."""
 
 from collections.abc import Iterable
 
@@ -11,6 +11,8 @@ FORMAT = 1
 
 
 class DumpedFile(msgspec.Struct, frozen=True):
+    """One Parquet file of a dump, with the ledgers that it spans and the feed's cursors before and after it."""
+
     path: str
     from_ledger: int
     to_ledger: int
@@ -22,47 +24,53 @@ class DumpedFile(msgspec.Struct, frozen=True):
 
 
 class DumpedRange(msgspec.Struct, frozen=True):
+    """Consecutive ledgers that a dump holds for the same contracts, at the same version of the table."""
+
     from_ledger: int
     to_ledger: int
     contracts: list[str] | None
-    """Those whose rows it has. None means every contract."""
+    """The contracts whose rows it has. None means every contract."""
     schema_version: str
 
 
 def spans(parts: Iterable[LedgerRange | DumpedRange | DumpedFile]) -> Ranges:
+    """Returns the ledgers that any of the parts spans."""
     return Ranges((part.from_ledger, part.to_ledger) for part in parts)
 
 
 class Manifest(msgspec.Struct, frozen=True):
+    """Lists a dump's columns, its files and the ledgers that it holds."""
+
     format: int
     network: str
     table: str
     schema_version: str
     columns: dict[str, str]
-    """Each one's kind."""
+    """Each column's kind, by name."""
     key: list[str]
     coverage: LedgerRange | None
-    """The first unbroken stretch of ledgers, which `end_cursor` follows."""
+    """The first unbroken range of ledgers in the dump. `end_cursor` is the feed's cursor just after it."""
     skipped: list[LedgerRange]
+    """The ledgers that the operator gave up on indexing."""
     end_cursor: str | None
     files: list[DumpedFile]
-    """Ledgers without rows need none."""
+    """The Parquet files. Ledgers without rows have none."""
     ranges: list[DumpedRange] = []
-    """All that it holds. A dump made by 0.3.0 has only `coverage`."""
+    """Every range that the dump holds. This is empty in a dump made by 0.3.0, which has only `coverage`."""
 
     @property
     def ledgers(self) -> Ranges:
-        """Those that it holds, or that the operator gave up on."""
+        """The ledgers that the dump holds, together with those that the operator gave up on."""
         return spans([*self.ranges, *self.skipped, *filter(None, [self.coverage])])
 
 
 class SignedManifest(msgspec.Struct):
-    """One object, so that a reader never gets one manifest with another's signature."""
+    """A manifest's JSON and its signature. They are one file, so that a reader never gets a mismatched pair."""
 
     manifest: msgspec.Raw
     signature: str | None = None
 
 
 def manifest_path(table: str) -> str:
-    """Beside the table's folder, which so holds nothing but Parquet."""
+    """Returns the path of a table's manifest. It lies beside the table's folder, so that holds only Parquet."""
     return f"{table}.manifest.json"

@@ -1,4 +1,4 @@
-"""One contract's events as a feed, resumed by event id as Lumenqraph's stream is."""
+"""Builds the query and the cursor for one contract's event stream, which resumes by event id as Lumenqraph's does."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -13,7 +13,7 @@ from lumen_etl.store.schema.tables import EVENTS
 
 
 def after_event(event_id: str) -> Cursor:
-    """Takes `LEDGER:EVENT_ID` too."""
+    """Returns the cursor just after an event, given as `EVENT_ID` or as `LEDGER:EVENT_ID`."""
     place = parse_id(event_id.rpartition(":")[2])
     if place is None or place[0] > LAST_LEDGER:
         raise BadRequestError("not an event id to resume after")
@@ -21,4 +21,8 @@ def after_event(event_id: str) -> Cursor:
 
 
 def events_of(contract: str, wanted: Mapping[str, Any], other_names: Collection[str] = ()) -> FeedQuery:
+    """Returns the query for a contract's events that match the filters in `wanted`.
+
+    `other_names` are the route's other parameters, which an error suggests if a filter's name is unknown.
+    """
     return FeedQuery([Filter(EVENTS, [("contract_id", contract), *wanted.items()], other_names=other_names)])

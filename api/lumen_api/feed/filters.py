@@ -1,4 +1,8 @@
-"""What a reader of the feed asks for: filters of several tables, perhaps labelled, and the fields to show."""
+"""Describes what a reader of the feed asks for: filters on one or more tables, and the fields to show.
+
+A reader can give several filters under *labels*. It then gets the rows that match any of them, each with the labels
+that it matched.
+"""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -20,6 +24,7 @@ _LABEL = re.compile(r"[\w.:-]{1,64}")
 
 
 def field_names(spec: TableSpec) -> list[str]:
+    """Returns the names of the fields that the table's rows have in the feed."""
     if spec == EVENTS:
         return ["cursor", "row_id", *events.EventRow.__struct_fields__]
     shared = [*ALWAYS_SHOWN, "row_id", spec.id_column, *(c.name for c in SHOWN_ORIGIN if c.name not in ALWAYS_SHOWN)]
@@ -28,20 +33,23 @@ def field_names(spec: TableSpec) -> list[str]:
 
 @dataclass(frozen=True)
 class FeedQuery:
+    """The filters and fields of one reader of the feed. There is one filter for each pair of a label and a table."""
+
     filters: Sequence[Filter]
     fields: frozenset[str] = frozenset()
-    """None means all."""
+    """The fields to keep in each row. An empty set keeps all of them."""
 
     @cached_property
     def by_table(self) -> dict[str, list[Filter]]:
-        """In the order that the tables' rows take within one event."""
-        names = sorted({own.spec.name for own in self.filters})
-        return {name: [own for own in self.filters if own.spec.name == name] for name in names}
+        """The filters by table name, sorted as the tables' rows are within one event."""
+        names = sorted({one.spec.name for one in self.filters})
+        return {name: [one for one in self.filters if one.spec.name == name] for name in names}
 
     @cached_property
-    def by_rewound_name(self) -> dict[str, list[Filter]]:
-        names = sorted({name for own in self.filters for name in own.rewound_names})
-        return {name: [own for own in self.filters if name in own.rewound_names] for name in names}
+    def by_rewind_name(self) -> dict[str, list[Filter]]:
+        """The filters by each name under which a change to their rows would be recorded in `lumen.rewinds`."""
+        names = sorted({name for one in self.filters for name in one.rewind_names})
+        return {name: [one for one in self.filters if name in one.rewind_names] for name in names}
 
     @classmethod
     def of(
@@ -53,27 +61,37 @@ class FeedQuery:
         fields: Sequence[str] = (),
         other_names: Collection[str] = (),
     ) -> "FeedQuery":
-        """`where` binds every label too. A label is for its own `table`, or else for all of `tables`."""
+        """Builds a query from a request's parameters, and raises an `ApiError` for any that are not valid.
+
+        `where` applies to every row, under every label. A label applies to the `table` that it names, or else to all of
+        `tables`. `other_names` are the route's other parameters, which an error suggests for an unknown name.
+        """
         if labelled is not None and not (0 < len(labelled) <= MAX_LABELS and all(map(_LABEL.fullmatch, labelled))):
             raise BadRequestError(f"filters: expected 1 to {MAX_LABELS} labels, of up to 64 letters, digits and _.:-")
         filters = []
-        for label, own in labelled.items() if labelled else [(None, dict[str, Any]())]:
-            if twice := own.keys() & where.keys():
-                raise BadRequestError(f"{min(twice)[:40]} is given both for the label {label} and for every row")
-            names = dict.fromkeys(map(str, listed("table", own["table"])) if "table" in own else tables)
+        for label, label_filters in labelled.items() if labelled else [(None, dict[str, Any]())]:
+            if repeated := label_filters.keys() & where.keys():
+                raise BadRequestError(f"{min(repeated)[:40]} is given both for the label {label} and for every row")
+            names = dict.fromkeys(
+                map(str, listed("table", label_filters["table"])) if "table" in label_filters else tables
+            )
             if not 0 < len(names) <= MAX_TABLES:
                 raise BadRequestError(f"name 1 to {MAX_TABLES} tables, with `table`")
-            wanted = {**where, **{key: value for key, value in own.items() if key != "table"}}
+            wanted = {**where, **{key: value for key, value in label_filters.items() if key != "table"}}
             filters += [
-                Filter(fed_table(declared, name), wanted, label=label, other_names=other_names) for name in names
+                Filter(feed_table(declared, name), wanted, label=label, other_names=other_names) for name in names
             ]
-        known = {name for own in filters for name in field_names(own.spec)}
+        known = {name for one in filters for name in field_names(one.spec)}
         if unknown := [name for name in fields if name not in known]:
             raise BadRequestError(f"fields: there is no column {unknown[0][:40]}")
         return cls(filters, frozenset([*fields, *ALWAYS_SHOWN, "labels"] if fields else ()))
 
 
-def fed_table(declared: Tables, name: str) -> TableSpec:
+def feed_table(declared: Tables, name: str) -> TableSpec:
+    """Returns the table spec for `name`, or raises if there is no such table or it has no feed.
+
+    `events` is always accepted, so that a reader can wait for it on an empty database.
+    """
     if name == EVENTS.name:
         return EVENTS
     if name not in declared:

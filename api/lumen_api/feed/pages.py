@@ -1,11 +1,16 @@
-"""A page of the feed: the rows after a cursor, up to the first ledger that is not indexed, or else a rewind."""
+"""Reads one page of the feed: the rows after a cursor, up to the first ledger that is not indexed.
+
+A *rewind* is a record that rows of some ledgers have changed. If one concerns rows that the cursor has passed, the page
+reports it and has no rows. The *frontier* is one snapshot of which ledgers are stored and which rewinds have happened.
+A `GapPolicy` says which missing ledgers a reader may pass.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 
 from lumen_api.feed.filters import FeedQuery
-from lumen_api.feed.rows import OvertakenError, Placed, matching
+from lumen_api.feed.rows import PositionedRow, StaleSnapshotError, matching_rows
 from lumen_api.http.errors import BadRequestError, CursorExpiredError
 from lumen_api.http.replies import Row
 from lumen_api.reader import Reader
@@ -20,25 +25,31 @@ MAX_ROWS = 1000
 
 @dataclass(frozen=True)
 class RewindNotice:
-    """What rewinds have done to the rows behind a cursor."""
+    """Says which of the rows that a cursor has passed were changed by rewinds."""
 
     ledgers: Ranges
-    """Those that changed."""
+    """The ledgers whose rows changed."""
     is_reset: bool
+    """Whether every row is void, because the table was dropped or the chain began again."""
     depth: int
-    kept: Cursor
-    """The same place, for a reader that takes the news and goes on."""
+    """How many ledgers the reader has to go back."""
+    cursor_in_place: Cursor
+    """The reader's cursor, marked as having seen these rewinds, for a reader that does not go back."""
 
     @property
     def first(self) -> int:
+        """The first ledger that changed."""
         return next(iter(self.ledgers)).first
 
 
 @dataclass(frozen=True)
 class FeedResult:
+    """What one read of the feed found. `to_page` gives the form in which it is sent."""
+
     cursor: Cursor | None
-    """None is the feed's start."""
+    """Where the next read starts. None is the start of the feed."""
     tip: int
+    """The newest ledger known to be on the chain, or 0."""
     rows: list[Row] = field(default_factory=list)
     has_more: bool = False
     hole: MissingLedgers | None = None
@@ -64,22 +75,27 @@ class FeedResult:
 
 
 def frontier_of(reader: Reader, query: FeedQuery) -> Frontier:
+    """Returns the snapshot of coverage and rewinds for the query's tables. It is cached until the next write."""
     specs = [filters[0].spec for filters in query.by_table.values()]
     key = "frontier", *((spec.name, spec.code_version) for spec in specs)
     return reader.cached(key, lambda: Frontier.read(reader.connection, specs))
 
 
 def readable(frontier: Frontier, query: FeedQuery, policy: GapPolicy = GapPolicy.STRICT) -> ReadableLedgers:
-    return frontier.readable(((own.spec.name, own.search.contracts) for own in query.filters), policy)
+    """Returns the ledgers that this query can read without waiting, given its tables and contracts."""
+    return frontier.readable(
+        ((table_filter.spec.name, table_filter.search.contracts) for table_filter in query.filters), policy
+    )
 
 
 def cursor_at_tip(reader: Reader, query: FeedQuery) -> Cursor | None:
+    """Returns the cursor after the newest ledger, or None if no ledger is wanted or stored yet."""
     frontier = frontier_of(reader, query)
     return frontier.issue(Cursor.before(frontier.newest + 1)) if frontier.newest else None
 
 
 def as_rest_event(row: Row) -> Row:
-    """An event as REST has it."""
+    """Returns an event of the feed without the two fields that the REST routes do not have."""
     return {name: value for name, value in row.items() if name not in ("cursor", "row_id")}
 
 
@@ -91,15 +107,19 @@ def read(
     limit: int = MAX_ROWS,
     policy: GapPolicy = GapPolicy.STRICT,
 ) -> FeedResult:
+    """Returns up to `limit` rows after `cursor`, from ledgers up to `last`. A cursor of None is the feed's start.
+
+    It starts again if a rewind or retention changes the rows while it is reading them.
+    """
     while True:
         try:
             frontier = frontier_of(reader, query)
-            return _read(reader, frontier, readable(frontier, query, policy), query, cursor, last, limit)
-        except OvertakenError:
+            return _read_from_snapshot(reader, frontier, readable(frontier, query, policy), query, cursor, last, limit)
+        except StaleSnapshotError:
             reader.clear_cache()
 
 
-def _read(
+def _read_from_snapshot(
     reader: Reader,
     frontier: Frontier,
     ledgers: ReadableLedgers,
@@ -108,6 +128,7 @@ def _read(
     last: int,
     limit: int,
 ) -> FeedResult:
+    """Reads one page as of `frontier`. Raises `StaleSnapshotError` if the rows have changed since that snapshot."""
     if cursor is None:
         if ledgers.start is None:
             return FeedResult(None, frontier.tip)
@@ -115,35 +136,41 @@ def _read(
     elif cursor.database != ANY_DATABASE:
         if cursor.database != frontier.database or cursor.generation > frontier.generation:
             raise BadRequestError("cursor: it is from another network or database")
-        if cursor.generation < frontier.generation and (page := _rewound(reader, frontier, query, ledgers, cursor)):
+        if cursor.generation < frontier.generation and (
+            page := _rewind_result(reader, frontier, query, ledgers, cursor)
+        ):
             return page
     cursor = frontier.issue(cursor)
     if cursor.ledger > last:
         return FeedResult(cursor, frontier.tip)
-    if (island := ledgers.readable.span_of(cursor.ledger)) is None:
+    if (readable_span := ledgers.readable.span_of(cursor.ledger)) is None:
         return _at_missing_ledger(frontier, ledgers, cursor, last)
 
-    end = min(island.last, last)
-    found, through = _merged(reader, frontier, query, cursor, end, cursor.served + limit)
-    rows, after = _numbered(found, cursor, limit)
-    following = after if len(rows) == limit else cursor.moved_to(through + 1)
+    end = min(readable_span.last, last)
+    found, through = _merge_tables(reader, frontier, query, cursor, end, cursor.served + limit)
+    rows, after = _assign_cursors(found, cursor, limit)
+    next_cursor = after if len(rows) == limit else cursor.moved_to(through + 1)
     if query.fields:
         rows = [{name: value for name, value in row.items() if name in query.fields} for row in rows]
-    hole = ledgers.missing_at(end + 1) if following.ledger > end < last else None
+    has_run_out = next_cursor.ledger > end and end < last  # The readable ledgers ended before the reader's did.
+    hole = ledgers.missing_at(end + 1) if has_run_out else None
     can_pass = bool(hole and ledgers.passable_at(end + 1))
-    skipped = ledgers.states.skipped and ledgers.states.skipped & Ranges([(cursor.ledger, following.last_entered)])
+    skipped = ledgers.states.skipped and ledgers.states.skipped & Ranges([(cursor.ledger, next_cursor.last_entered)])
     return FeedResult(
-        following,
+        next_cursor,
         frontier.tip,
         rows,
-        has_more=following.ledger <= end or can_pass,
+        has_more=next_cursor.ledger <= end or can_pass,
         hole=None if can_pass else hole,
         skipped=[MissingLedgers(span, "skipped") for span in skipped],
     )
 
 
 def _at_missing_ledger(frontier: Frontier, ledgers: ReadableLedgers, cursor: Cursor, last: int) -> FeedResult:
-    """Passing missing ledgers is a page of its own, so that no row's cursor gets beyond them unannounced."""
+    """Returns the page for a cursor whose ledger is missing: it either passes the missing ledgers or waits there.
+
+    Passing them takes a page with no rows, so that no row's cursor gets beyond them without the reader being told.
+    """
     if passed := ledgers.passable_at(cursor.ledger):
         span = Span(cursor.ledger, min(passed.ledgers.last, last))
         skipped = [MissingLedgers(span, passed.reason)]
@@ -153,45 +180,53 @@ def _at_missing_ledger(frontier: Frontier, ledgers: ReadableLedgers, cursor: Cur
     return FeedResult(cursor, frontier.tip, hole=ledgers.missing_at(cursor.ledger))
 
 
-def _merged(
+def _merge_tables(
     reader: Reader, frontier: Frontier, query: FeedQuery, cursor: Cursor, last: int, count: int
-) -> tuple[list[Placed], int]:
-    """No row is missing before the `count`th. If there are fewer, they are all that the ledgers finished hold."""
-    found: list[Placed] = []
+) -> tuple[list[PositionedRow], int]:
+    """Returns the matching rows of all the query's tables in chain order, and the last ledger that they reach.
+
+    The first `count` rows have none missing between them. If there are fewer, they are all the rows up to that ledger.
+    """
+    found: list[PositionedRow] = []
     for filters in query.by_table.values():
-        rows, through = matching(reader, frontier, filters, cursor, last, count)
-        # Past where one table ran out of rows or of time, the others' rows are of no use.
+        rows, through = matching_rows(reader, frontier, filters, cursor, last, count)
+        # The page must end where this table's rows stop being complete, so later tables are read no further.
         last = rows[count - 1][0] if len(rows) >= count else through
         found += rows
     if len(query.by_table) > 1:
         found.sort(key=itemgetter(0, 1))
-    return [placed for placed in found if placed[0] <= last], last
+    return [entry for entry in found if entry[0] <= last], last
 
 
-def _numbered(found: list[Placed], cursor: Cursor, limit: int) -> tuple[list[Row], Cursor]:
-    """The first rows that the cursor has not passed, each with its own cursor, and the last of those."""
+def _assign_cursors(found: list[PositionedRow], cursor: Cursor, limit: int) -> tuple[list[Row], Cursor]:
+    """Returns the first `limit` rows that `cursor` has not passed, and the cursor after the last of them.
+
+    Each row gets its own cursor as a field. One event can give several rows, so a cursor counts those it has passed.
+    """
     ledger, position, served = cursor[:3]
-    behind = sum(placed[:2] == (ledger, position) for placed in found[:served])
-    given, template = found[behind : behind + limit], cursor.template
-    for own_ledger, own_position, row in given:
-        served = served + 1 if own_position == position and own_ledger == ledger else 1
-        ledger, position = own_ledger, own_position
+    already_served = sum(entry[:2] == (ledger, position) for entry in found[:served])
+    page, template = found[already_served : already_served + limit], cursor.template
+    for row_ledger, row_position, row in page:
+        served = served + 1 if row_position == position and row_ledger == ledger else 1
+        ledger, position = row_ledger, row_position
         row["cursor"] = template % (ledger, position, served)
-    return list(map(itemgetter(2), given)), cursor.moved_to(ledger, position, served)
+    return list(map(itemgetter(2), page)), cursor.moved_to(ledger, position, served)
 
 
-def _rewound(
+def _rewind_result(
     reader: Reader, frontier: Frontier, query: FeedQuery, ledgers: ReadableLedgers, cursor: Cursor
 ) -> FeedResult | None:
-    def concerns(rewind: rewinds.Rewind) -> bool:
-        is_ours = any(rewind.concerns(own.search.contracts) for own in query.by_rewound_name[rewind.table])
+    """Returns a page that reports the rewinds which the cursor has not seen, or None if none changed its rows."""
+
+    def affects_reader(rewind: rewinds.Rewind) -> bool:
+        is_for_our_contracts = any(rewind.concerns(one.search.contracts) for one in query.by_rewind_name[rewind.table])
         return rewind.is_reset or (
-            is_ours and max(rewind.first, cursor.origin) <= min(rewind.last, cursor.last_entered)
+            is_for_our_contracts and max(rewind.first, cursor.origin) <= min(rewind.last, cursor.last_entered)
         )
 
-    asked = cursor.generation, frontier.generation, tuple(query.by_rewound_name)
-    since = reader.cached(("rewinds", asked), lambda: rewinds.between(reader.connection, *asked))
-    if not (pending := list(filter(concerns, since))):
+    search = cursor.generation, frontier.generation, tuple(query.by_rewind_name)
+    newer = reader.cached(("rewinds", search), lambda: rewinds.between(reader.connection, *search))
+    if not (pending := list(filter(affects_reader, newer))):
         return None
     if is_reset := any(rewind.is_reset for rewind in pending):
         changed = Ranges([(FIRST_LEDGER, max(cursor.last_entered, FIRST_LEDGER))])
@@ -203,7 +238,8 @@ def _rewound(
         problem = f"rows of ledger {first} have changed, and retention has dropped the ledgers below {floor}"
         raise CursorExpiredError(problem, oldest_ledger=floor)
     depth = cursor.last_entered - max(first, cursor.origin) + 1
-    resumed = None if is_reset or first == ledgers.start == cursor.origin else frontier.issue(cursor.moved_to(first))
+    starts_over = is_reset or first == ledgers.start == cursor.origin
+    resumed = None if starts_over else frontier.issue(cursor.moved_to(first))
     return FeedResult(
         resumed, frontier.tip, has_more=True, rewind=RewindNotice(changed, is_reset, depth, frontier.issue(cursor))
     )

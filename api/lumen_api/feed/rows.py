@@ -1,4 +1,8 @@
-"""One table's matching rows, in chain order."""
+"""Reads the rows of one table that match a feed's filters, in chain order.
+
+The *frontier* is the snapshot of coverage and rewinds that a page is read against. A *rewind* is a record that rows of
+some ledgers have changed.
+"""
 
 import time
 from collections import defaultdict
@@ -21,51 +25,63 @@ from lumen_etl.store.read.scanning import Scan
 from lumen_etl.store.read.selection import Selection
 from lumen_etl.store.schema.tables import EVENTS, TableSpec, feed_name
 
-Placed = tuple[int, int, Row]  # With its ledger and position.
+PositionedRow = tuple[int, int, Row]
+"""A row's ledger, its position in that ledger, and the row."""
 
-SHARED_LEDGERS = 8
+SHARED_LEDGERS = 8  # Readers that are this close to the newest ledger share one read of its rows.
 _MAX_SHARED_ROWS = 20_000
-_MEMORY_PER_BYTE = 3  # A row takes this much more room as Python objects than as it was fetched.
+_MEMORY_PER_BYTE = 3  # A row takes this many times more memory as Python objects than as it was fetched.
 _LEAST_ROWS_PER_STEP, _MOST_ROWS_PER_STEP = 100, 2_000
 
 
-class OvertakenError(Exception):
-    """A rewind or retention came between reading the frontier and the rows."""
+class StaleSnapshotError(Exception):
+    """A rewind or retention changed the rows after the frontier was read, so the page must be read again."""
 
 
-def matching(
+def matching_rows(
     reader: Reader, frontier: Frontier, filters: Sequence[Filter], cursor: Cursor, last: int, count: int
-) -> tuple[list[Placed], int]:
-    """The rows from the cursor's position, until there are `count` or time or room is up, and the last ledger
-    finished. The caller may change them."""
-    spec, span, searches = filters[0].spec, Span(cursor.ledger, last), [own.search for own in filters]
-    if last == frontier.newest and span.size <= SHARED_LEDGERS and (shared := _shared(reader, frontier, spec, span)):
+) -> tuple[list[PositionedRow], int]:
+    """Returns the matching rows from the cursor's position on, and the last ledger that was read to its end.
+
+    It stops at ledger `last`, once it has `count` rows, or when its time or bytes run out. All the filters are for one
+    table. The caller may modify the rows.
+    """
+    spec, span, searches = filters[0].spec, Span(cursor.ledger, last), [one.search for one in filters]
+    if (
+        last == frontier.newest
+        and span.size <= SHARED_LEDGERS
+        and (shared := _newest_rows_by_contract(reader, frontier, spec, span))
+    ):
         contracts = (
             frozenset().union(*(s.contracts for s in searches)) if all(s.contracts for s in searches) else [None]
         )
-        near = sorted(entry for contract in contracts for entry in shared.get(contract, ()))
+        candidates = sorted(entry for contract in contracts for entry in shared.get(contract, ()))
         start = cursor.ledger, cursor.position
-        return _sifted(filters, [placed for _, placed in near if placed[:2] >= start], copy=True), last
-    found: list[Placed] = []
+        return _apply_filters(filters, [entry for _, entry in candidates if entry[:2] >= start], copy=True), last
+    found: list[PositionedRow] = []
     deadline, through = time.monotonic() + min(SCAN_SECS, reader.max_scan_secs), span.first - 1
-    size, room = min(max(count, _LEAST_ROWS_PER_STEP), _MOST_ROWS_PER_STEP), MAX_PAGE_BYTES
-    for step in _scan(reader, spec, [own.selection(reader.connection) for own in filters]).steps(
-        span, cursor.position, size
-    ):
-        kept = _sifted(filters, _spelled(reader, spec, step.rows), copy=False)
+    size, bytes_left = min(max(count, _LEAST_ROWS_PER_STEP), _MOST_ROWS_PER_STEP), MAX_PAGE_BYTES
+    scan = _scan(reader, spec, [one.selection(reader.connection) for one in filters])
+    for step in scan.steps(span, cursor.position, size):
+        kept = _apply_filters(filters, _serialize(reader, spec, step.rows), copy=False)
         through = step.through
-        room -= step.size * len(kept) // (len(step.rows) or 1)
+        bytes_left -= step.size * len(kept) // (len(step.rows) or 1)
         found += kept
-        if len(found) >= count or (through >= span.first and (room < 0 or time.monotonic() > deadline)):
+        if len(found) >= count or (through >= span.first and (bytes_left < 0 or time.monotonic() > deadline)):
             break
     if not frontier.still_holds(reader.connection, spec.name, span):
-        raise OvertakenError
+        raise StaleSnapshotError
     return found, through
 
 
-def _shared(reader: Reader, frontier: Frontier, spec: TableSpec, span: Span) -> dict[str | None, list[Any]]:
-    """The newest ledgers' rows, numbered, by contract and under None. Every stream and subscription wants them at
-    the same moment, so they are read once. Empty if there are too many."""
+def _newest_rows_by_contract(
+    reader: Reader, frontier: Frontier, spec: TableSpec, span: Span
+) -> dict[str | None, list[Any]]:
+    """Returns every row in `span` as (sequence number, row), listed under its contract and also under None.
+
+    Every stream and subscription wants the newest ledgers at the same moment, so they are read once and cached. The
+    result is empty if there are too many rows to cache.
+    """
 
     def read() -> dict[str | None, list[Any]]:
         found: list[Any] = []
@@ -75,8 +91,10 @@ def _shared(reader: Reader, frontier: Frontier, spec: TableSpec, span: Span) -> 
             if len(found := found + step.rows) >= _MAX_SHARED_ROWS or size > MAX_LIST_BYTES:
                 return {}
         if not frontier.still_holds(reader.connection, spec.name, span):
-            raise OvertakenError
-        shared: dict[str | None, list[Any]] = defaultdict(list, {None: list(enumerate(_spelled(reader, spec, found)))})
+            raise StaleSnapshotError
+        shared: dict[str | None, list[Any]] = defaultdict(
+            list, {None: list(enumerate(_serialize(reader, spec, found)))}
+        )
         for entry in shared[None]:
             shared[entry[1][2]["contract_id"]].append(entry)
         reader.add_cached_bytes(_MEMORY_PER_BYTE * size)
@@ -90,8 +108,8 @@ def _scan(reader: Reader, spec: TableSpec, searches: Sequence[Selection]) -> Sca
     return Scan(reader.connection, reader.database.segment_ledgers, spec, tables.columns_of(reader, spec), searches)
 
 
-def _spelled(reader: Reader, spec: TableSpec, found: Sequence[tuple[Any, ...]]) -> list[Placed]:
-    """As REST has them, with `row_id` and `event_type`."""
+def _serialize(reader: Reader, spec: TableSpec, found: Sequence[tuple[Any, ...]]) -> list[PositionedRow]:
+    """Turns stored rows into the feed's rows. Those are as REST has them, with `row_id` and `event_type` added."""
     name, id_column = spec.name, spec.id_column
     if spec == EVENTS:
         rows = list(map(msgspec.structs.asdict, events.serialize(reader, found)))
@@ -107,11 +125,15 @@ def _spelled(reader: Reader, spec: TableSpec, found: Sequence[tuple[Any, ...]]) 
     return [(stored[0], stored[1], row) for stored, row in zip(found, rows, strict=True)]
 
 
-def _sifted(filters: Sequence[Filter], rows: list[Placed], *, copy: bool) -> list[Placed]:
+def _apply_filters(filters: Sequence[Filter], rows: list[PositionedRow], *, copy: bool) -> list[PositionedRow]:
+    """Returns the rows that match. Under labelled filters, each row gains `labels`, which lists those it matched.
+
+    `copy` is for rows from the cache, which other readers share.
+    """
     if filters[0].label is None:
         kept = rows
         for clause in filters[0].clauses:
-            kept = [placed for placed in kept if clause.test(placed[2])]
+            kept = [entry for entry in kept if clause.test(entry[2])]
         return [(ledger, position, row.copy()) for ledger, position, row in kept] if copy else kept
-    labelled = ((placed, [own.label for own in filters if own.matches(placed[2])]) for placed in rows)
+    labelled = ((entry, [one.label for one in filters if one.matches(entry[2])]) for entry in rows)
     return [(ledger, position, row | {"labels": labels}) for (ledger, position, row), labels in labelled if labels]

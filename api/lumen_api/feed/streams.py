@@ -1,4 +1,4 @@
-"""Waits for commits on a caller's behalf: long polls, and Server-Sent Events."""
+"""Keeps a request open while it waits for new rows of the feed, as a long poll or as Server-Sent Events."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -21,17 +21,18 @@ HEARTBEAT_SECS = 5
 KEEP_ALIVE = b": keep-alive\n\n"
 
 
-def polled(query: FeedQuery, cursor: Cursor | None, last: int, limit: int, seconds: float) -> FeedResult:
-    """If the cursor cannot move yet, waits until it can."""
-    server, deadline = backend(), time.monotonic() + seconds
+def long_poll(query: FeedQuery, cursor: Cursor | None, last: int, limit: int, seconds: float) -> FeedResult:
+    """Returns the page after `cursor`. If the cursor cannot move yet, it waits up to `seconds` for a commit."""
+    services, deadline = backend(), time.monotonic() + seconds
     while True:
-        seen = server.commits.listen().count if seconds else 0
-        page = server.db.read(pages.read, query, cursor, last, limit)
+        commits_seen = services.commits.listen().count if seconds else 0
+        page = services.db.read(pages.read, query, cursor, last, limit)
+        # A cursor's first three parts are its place: the ledger, the position and the rows served there.
         is_stuck = (page.cursor or ())[:3] == (cursor or ())[:3] and not page.rewind
         if not is_stuck or (cursor and cursor.ledger > last) or time.monotonic() >= deadline:
             return page
         gate().become_stream()
-        server.commits.listen().wait(seen, deadline - time.monotonic())
+        services.commits.listen().wait(commits_seen, deadline - time.monotonic())
         gate().confirm()
 
 
@@ -43,38 +44,43 @@ def stream(
     heartbeat_secs: float = HEARTBEAT_SECS,
     opening: bytes = KEEP_ALIVE,
 ) -> Response:
-    """It takes no row back: after a rewind it goes on from where it is. It passes ledgers that nobody asked for."""
-    server, keeper = backend(), gate()
-    server.db.read(
+    """Returns a response that sends `opening`, and then `frames(page)` for each page of the feed after `start`.
+
+    It sends `heartbeat(page)` after `heartbeat_secs` with nothing else to send. A stream never goes back: after a
+    rewind it continues from where it is, unless the rewind voids every row. It passes over ledgers that nobody asked to
+    index.
+    """
+    services, request_gate = backend(), gate()
+    services.db.read(
         pages.read, query, start, limit=1, policy=GapPolicy.PASS_HOLES
-    )  # A bad cursor gets an ordinary error.
+    )  # This makes a bad cursor an HTTP error.
 
     def chunks() -> Iterator[bytes]:
-        cursor, due = start, time.monotonic() + heartbeat_secs
+        cursor, heartbeat_at = start, time.monotonic() + heartbeat_secs
         yield opening
         try:
-            while not server.commits.is_closed:
-                seen = server.commits.listen().count
-                keeper.confirm()
-                page = server.db.read(pages.read, query, cursor, policy=GapPolicy.PASS_HOLES)
-                cursor = page.rewind.kept if page.rewind and not page.rewind.is_reset else page.cursor
-                # Writing a heartbeat is also how a caller is found to have gone.
-                chunk = b"".join(frames(page)) or (heartbeat(page) if time.monotonic() >= due else b"")
+            while not services.commits.is_closed:
+                commits_seen = services.commits.listen().count
+                request_gate.confirm()
+                page = services.db.read(pages.read, query, cursor, policy=GapPolicy.PASS_HOLES)
+                cursor = page.rewind.cursor_in_place if page.rewind and not page.rewind.is_reset else page.cursor
+                # A heartbeat also reveals that a client has gone, because writing it fails.
+                chunk = b"".join(frames(page)) or (heartbeat(page) if time.monotonic() >= heartbeat_at else b"")
                 has_more = page.has_more
                 del page  # A client that stops reading must not keep the rows in memory as well.
                 if chunk:
-                    due = time.monotonic() + heartbeat_secs
+                    heartbeat_at = time.monotonic() + heartbeat_secs
                     yield chunk
                 del chunk
                 shares.end_turn()
                 if not has_more:
-                    server.commits.listen().wait(seen, due - time.monotonic())
+                    services.commits.listen().wait(commits_seen, heartbeat_at - time.monotonic())
         except Exception as cause:
             error = explained(cause)
             body = {"code": error.code, "error": str(error), "status": error.status}
             yield encode_frame(msgspec.json.encode(body), event="error")
 
-    keeper.become_stream()
+    request_gate.become_stream()
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return Response(
         stream_with_context(chunks()), mimetype="text/event-stream", headers=headers, direct_passthrough=True

@@ -48,7 +48,7 @@ class Filter:
         self.clauses: list[Clause] = []
         self.params: list[list[dict[str, Any]]] = []
         """The objects of each filter on parameters, of which one must match."""
-        self.rewound_names = {spec.name}
+        self.rewind_names = {spec.name}
         """The names under which rewinds that can change its rows are logged."""
         self.bounds: dict[tuple[str, Operator], Any] = {}
         self._times: list[Sequence[datetime]] = []
@@ -86,7 +86,7 @@ class Filter:
         )
 
     def require_any_param(self, alternatives: Sequence[dict[str, Any]]) -> None:
-        self.rewound_names.add(rewinds.ENRICHMENT)
+        self.rewind_names.add(rewinds.ENRICHMENT)
         self.params.append(list(alternatives))
         self._add(clauses.either([clauses.param(self.search, wanted) for wanted in alternatives]))
 
@@ -158,7 +158,7 @@ class Filter:
         elif column.name == "ledger_closed_at":
             self._times.append(wanted)
         elif any(lookup.name == column.name for lookup in self.spec.lookups):
-            self.rewound_names.add(rewinds.of_column(self.spec.name, column.name))
+            self.rewind_names.add(rewinds.of_column(self.spec.name, column.name))
         return self._add(
             (clauses.address if column.kind == ColumnKind.ADDRESS else clauses.equal)(self.search, column, wanted)
         )

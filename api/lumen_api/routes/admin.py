@@ -1,4 +1,4 @@
-"""API keys."""
+"""Serves the routes that issue, list, revoke and rotate API keys."""
 
 from typing import Annotated
 
@@ -33,12 +33,13 @@ class Grace(Parameters):
     """How long the old one keeps working."""
 
 
-def given_grace() -> int | None:
-    """The body may be left out."""
+def requested_grace_seconds() -> int | None:
+    """Returns `grace_seconds` from the request's body, or None if the field or the whole body is left out."""
     return Grace.model_validate(request.get_json(force=True) if request.get_data() else {}).grace_seconds
 
 
-def _found(prefix: str) -> api_keys.ApiKey:
+def _find_key(prefix: str) -> api_keys.ApiKey:
+    """Returns the key whose hash starts with `prefix`, or raises `NotFoundError`."""
     if (key := backend().db.write(api_keys.find, prefix)) is None:
         raise NotFoundError("no key has that key_hash_prefix")
     return key
@@ -67,7 +68,7 @@ def list_keys() -> Response:
 @routes.output(shapes.ApiKey)
 def revoke_key(prefix: str) -> Response:
     """Ends a key within two seconds."""
-    return reply(backend().db.write(api_keys.revoke, _found(prefix)).shown())
+    return reply(backend().db.write(api_keys.revoke, _find_key(prefix)).shown())
 
 
 @routes.post("/admin/keys/<prefix>/rotate")
@@ -75,8 +76,8 @@ def revoke_key(prefix: str) -> Response:
 @routes.output(shapes.IssuedKey, 201)
 def rotate_key(prefix: str) -> Response:
     """Issues a key in the place of another, which works for `grace_seconds` (0) more."""
-    grace = given_grace() or 0
-    if (old := _found(prefix)).revoked:
+    grace = requested_grace_seconds() or 0
+    if (old := _find_key(prefix)).revoked:
         raise BadRequestError("that key is revoked")
     text, key = backend().db.write(api_keys.rotate, old, grace)
     return reply(key.shown() | {"key": text}, 201)

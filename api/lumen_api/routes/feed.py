@@ -1,4 +1,4 @@
-"""The feed: pages and streams of any table, in chain order."""
+"""Serves the feed, which is the rows of any tables in chain order, as signed pages and as Server-Sent Events."""
 
 from collections.abc import Iterator
 from typing import Annotated, Self
@@ -52,21 +52,22 @@ class Reading(Filtered):
     """Columns to keep, separated by commas."""
 
     @model_validator(mode="after")
-    def _settle(self) -> Self:
+    def _check_start_and_labels(self) -> Self:
         if self.from_ledger is not None:
             if self.cursor:
                 raise ValueError("give cursor or from_ledger, not both")
             self.cursor = Cursor.before(self.from_ledger)
-        if not all(isinstance(own, dict) for own in (self.filters or {}).values()):
+        if not all(isinstance(one, dict) for one in (self.filters or {}).values()):
             raise ValueError("filters: each label needs a JSON object")
         return self
 
     def query(self, name: str | None) -> FeedQuery:
+        """Returns the feed query that the parameters describe. `name` is the table in the route's path, if any."""
         where, repeated = self.where or {}, with_every_value(self).wanted
         if twice := where.keys() & repeated.keys():
             raise BadRequestError(f"{min(twice)[:40]} is given twice")
         where = where | repeated
-        if name and (self.table or any(own.get("table", name) != name for own in (self.filters or {}).values())):
+        if name and (self.table or any(one.get("table", name) != name for one in (self.filters or {}).values())):
             raise BadRequestError("table: for several tables, use /v1/rows or /v1/stream")
         tables = [name] if name else _split(self.table)
         fields, known = _split(self.fields), type(self).model_fields
@@ -76,6 +77,7 @@ class Reading(Filtered):
 
 
 def _split(names: str | None) -> list[str]:
+    """Returns the names in a comma-separated list."""
     return [name.strip() for name in (names or "").split(",") if name.strip()]
 
 
@@ -99,66 +101,71 @@ class Streaming(Reading):
     """Give each frame a `signature` field."""
 
 
-def _types(query: FeedQuery) -> Types:
-    """By `event_type`, the columns that JSON has no type for."""
+def _text_field_kinds(query: FeedQuery) -> Types:
+    """Returns, for each `event_type`, the column kind of each field that is sent as text and must be parsed."""
     types: Types = {}
     for spec in (filters[0].spec for filters in query.by_table.values()):
         columns = *spec.columns, *SHOWN_ORIGIN, *([CREATED_AT] if spec == EVENTS else [])
-        own: dict[str, str] = {feed_name(spec, c.name): c.kind for c in columns if c.traits.is_parsed_by_client}
-        own = {name: kind for name, kind in own.items() if name in query.fields or not query.fields}
-        types |= dict.fromkeys(["contract", "system"] if spec == EVENTS else [spec.name], own)
+        kinds: dict[str, str] = {feed_name(spec, c.name): c.kind for c in columns if c.traits.is_parsed_by_client}
+        kinds = {name: kind for name, kind in kinds.items() if name in query.fields or not query.fields}
+        types |= dict.fromkeys(["contract", "system"] if spec == EVENTS else [spec.name], kinds)
     return types
 
 
-def _question(name: str | None) -> str:
+def _canonical_query(name: str | None) -> str:
+    """Returns the request's query string as signatures cover it. A table in the path counts as `table=name`."""
     return signatures.canonical_query([*request.args.items(multi=True), *([("table", name)] if name else [])])
 
 
 @routes.get("/v1/tables/<name>/rows")
 @routes.get("/v1/rows")
-@routes.input(Paging, "query", "asked")
+@routes.input(Paging, "query", "parameters")
 @routes.output(feed_shapes.FeedPage)
-def rows(asked: Paging, name: str | None = None) -> Response:
+def rows(parameters: Paging, name: str | None = None) -> Response:
     """The rows after a cursor, in chain order. It never passes a ledger that is not indexed."""
-    query = asked.query(name)
-    page = streams.polled(query, asked.cursor, asked.to_ledger, asked.limit, asked.wait)
-    body = encode_page(page.to_page(_types(query)))
+    query = parameters.query(name)
+    page = streams.long_poll(query, parameters.cursor, parameters.to_ledger, parameters.limit, parameters.wait)
+    body = encode_page(page.to_page(_text_field_kinds(query)))
     response = Response(body, content_type="application/json", headers={"Vary": "Accept-Encoding"})
-    if "zstd" in request.accept_encodings.values():  # A tenth of the bytes, which is quicker even over loopback.
+    if "zstd" in request.accept_encodings.values():  # This cuts the bytes to a tenth, and pays even on loopback.
         response.data, response.content_encoding = zstandard.compress(body, level=-3), "zstd"
     response.direct_passthrough = True
-    response.headers[signatures.FEED_HEADER] = backend().keys.load_signer().sign("page", _question(name), body)
+    response.headers[signatures.FEED_HEADER] = backend().keys.load_signer().sign("page", _canonical_query(name), body)
     return response
 
 
 @routes.get("/v1/tables/<name>/stream")
 @routes.get("/v1/stream")
-@routes.input(Streaming, "query", "asked")
+@routes.input(Streaming, "query", "parameters")
 @routes.output(shapes.Text, content_type=_STREAM)
-def stream(asked: Streaming, name: str | None = None) -> Response:
+def stream(parameters: Streaming, name: str | None = None) -> Response:
     """The same rows as Server-Sent Events, from the tip unless a cursor or `Last-Event-ID` says otherwise."""
-    query, signer = asked.query(name), backend().keys.load_signer() if asked.signed else None
+    query, signer = parameters.query(name), backend().keys.load_signer() if parameters.signed else None
     if resumed := request.headers.get("last-event-id"):
-        asked = Streaming.model_validate({"cursor": resumed})
-    question = _question(name)
-    start = asked.cursor or (None if asked.from_start else backend().db.read(pages.cursor_at_tip, query))
+        parameters = Streaming.model_validate({"cursor": resumed})
+    query_string = _canonical_query(name)
+    start = parameters.cursor or (None if parameters.from_start else backend().db.read(pages.cursor_at_tip, query))
 
-    def framed(event: str, cursor: object, data: bytes) -> bytes:
-        place = "" if cursor is None else str(cursor)
-        signature = signer and signer.sign("frame", frame_context(event, place, question), data)
-        return encode_frame(data, event=event, id=place, signature=signature)
+    def frame(event: str, cursor: object, data: bytes) -> bytes:
+        frame_id = "" if cursor is None else str(cursor)
+        signature = signer and signer.sign("frame", frame_context(event, frame_id, query_string), data)
+        return encode_frame(data, event=event, id=frame_id, signature=signature)
 
     def progress(page: FeedResult) -> bytes:
-        return framed("progress", page.cursor, encode_progress(page.to_page()))
+        return frame("progress", page.cursor, encode_progress(page.to_page()))
 
     def frames(page: FeedResult) -> Iterator[bytes]:
-        yield from (framed("row", row["cursor"], _encode(row)) for row in page.rows)
+        yield from (frame("row", row["cursor"], _encode(row)) for row in page.rows)
         if page.rewind:
-            yield framed("rewind", None if page.rewind.is_reset else page.rewind.kept, _encode(page.to_page().rewind))
+            yield frame(
+                "rewind", None if page.rewind.is_reset else page.rewind.cursor_in_place, _encode(page.to_page().rewind)
+            )
         elif page.skipped:
             yield progress(page)
 
-    return streams.stream(query, start, frames, progress, opening=framed("types", start, _encode(_types(query))))
+    return streams.stream(
+        query, start, frames, progress, opening=frame("types", start, _encode(_text_field_kinds(query)))
+    )
 
 
 @routes.get("/v1/keys")
@@ -179,13 +186,13 @@ class EventStreaming(Filtered):
 
 
 @routes.get("/contracts/<contract_id>/events/stream")
-@routes.input(EventStreaming, "query", "asked")
+@routes.input(EventStreaming, "query", "parameters")
 @routes.output(shapes.Text, content_type=_STREAM)
 @routes.doc(extensions={FILTERED_TABLE: EVENTS.name})
-def contract_stream(contract_id: str, asked: EventStreaming) -> Response:
+def contract_stream(contract_id: str, parameters: EventStreaming) -> Response:
     """A contract's events as Server-Sent Events, in Lumenqraph's form."""
-    cursor = None if asked.cursor is None else Cursor.before(asked.cursor + 1)
-    if resumed := request.headers.get("last-event-id") or asked.cursor_event_id:
+    cursor = None if parameters.cursor is None else Cursor.before(parameters.cursor + 1)
+    if resumed := request.headers.get("last-event-id") or parameters.cursor_event_id:
         cursor = after_event(resumed)
 
     def frames(page: FeedResult) -> Iterator[bytes]:
@@ -193,8 +200,10 @@ def contract_stream(contract_id: str, asked: EventStreaming) -> Response:
             data = _encode({"ledger": row["ledger"], "event_id": row["event_id"], "data": row})
             yield encode_frame(data, id=f"{row['ledger']}:{row['event_id']}")
 
-    wanted = {name: values for name, values in with_every_value(asked).wanted.items() if (name, values) != _ANY_NAME}
+    wanted = {
+        name: values for name, values in with_every_value(parameters).wanted.items() if (name, values) != _ANY_NAME
+    }
     query = events_of(contract_id, wanted, EventStreaming.model_fields)
     return streams.stream(
-        query, cursor or backend().db.read(pages.cursor_at_tip, query), frames, heartbeat_secs=asked.poll_interval
+        query, cursor or backend().db.read(pages.cursor_at_tip, query), frames, heartbeat_secs=parameters.poll_interval
     )

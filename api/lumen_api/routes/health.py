@@ -1,4 +1,4 @@
-"""Health and readiness."""
+"""Serves the health report, and the liveness and readiness probes."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Webhook subscriptions, each visible only to the key that made it."""
+"""Serves the routes for webhook subscriptions. Each subscription is visible only to the API key that made it."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ from lumen_api.http.errors import BadRequestError, NotFoundError, NotIndexedErro
 from lumen_api.http.parameters import Parameters, Time, clamped
 from lumen_api.http.replies import Row, reply
 from lumen_api.reader import Reader
-from lumen_api.routes.admin import given_grace
+from lumen_api.routes.admin import requested_grace_seconds
 from lumen_api.webhooks import deliveries, subscriptions, targets
 from lumen_api.webhooks.subscriptions import Subscription
 from lumen_api.webhooks.terms import Terms
@@ -38,6 +38,7 @@ routes = APIBlueprint("webhooks", __name__)
 
 
 def _as_text(since: object) -> object:
+    """Turns a ledger number that was given as a JSON integer into text."""
     return str(since) if type(since) is int else since
 
 
@@ -77,28 +78,32 @@ class Replay(Parameters):
         return self
 
 
-def _own(webhook_id: str, work: Callable[[Subscription], T]) -> T:
-    """Runs it in one transaction, on a subscription of the caller's."""
+def _with_subscription(webhook_id: str, work: Callable[[Subscription], T]) -> T:
+    """Returns `work(subscription)`, run in one transaction. Raises `NotFoundError` unless the caller owns it."""
 
     def run(connection: Connection) -> T:
         with connection.transaction():
-            subscription = Subscription(connection, g.key.owner, found)
-            subscription.shown()
+            subscription = Subscription(connection, g.key.owner, subscription_id)
+            subscription.describe()
             return work(subscription)
 
     try:
-        found = UUID(webhook_id)
+        subscription_id = UUID(webhook_id)
     except ValueError:
         raise NotFoundError("no such webhook") from None
     return backend().db.write(run)
 
 
-def _shown(subscription: Row) -> Response:
-    return reply(backend().db.read(subscriptions.with_indexing, subscription))
+def _subscription_reply(subscription: Row) -> Response:
+    return reply(backend().db.read(subscriptions.with_indexing_status, subscription))
 
 
-def _checked(terms: Terms, old: Terms | None = None) -> FeedQuery:
-    """Names are checked at each send. An address can be refused now."""
+def _checked_query(terms: Terms, old: Terms | None = None) -> FeedQuery:
+    """Returns the feed query for `terms`, or raises `BadRequestError` if they are not valid.
+
+    A URL with a forbidden IP address is refused here. A host name can only be checked each time a delivery is sent.
+    `old` are the terms that these replace.
+    """
     with suppress(ValueError):
         if not targets.is_allowed(urlsplit(terms.url).hostname or "", backend().settings.webhook_allow_private_targets):
             raise BadRequestError(f"url: {targets.REFUSAL}")
@@ -116,9 +121,11 @@ def _checked(terms: Terms, old: Terms | None = None) -> FeedQuery:
 @routes.output(shapes.IssuedWebhook)
 def create(body: NewWebhook) -> Response:
     """Subscribes. The secret is shown only now."""
-    terms, server = Terms.model_validate(body.model_dump(exclude={"since"})), backend()
-    start = server.db.read(subscriptions.starting_point, _checked(terms), body.since)
-    return _shown(server.db.write(subscriptions.create, g.key.owner, terms, start, server.keys.load_webhook_box()))
+    terms, services = Terms.model_validate(body.model_dump(exclude={"since"})), backend()
+    start = services.db.read(subscriptions.starting_cursor, _checked_query(terms), body.since)
+    return _subscription_reply(
+        services.db.write(subscriptions.create, g.key.owner, terms, start, services.keys.load_webhook_box())
+    )
 
 
 @routes.get("/webhooks")
@@ -126,8 +133,8 @@ def create(body: NewWebhook) -> Response:
 @routes.output(shapes.Webhooks)
 def listed() -> Response:
     """This key's subscriptions, newest first."""
-    found = backend().db.write(subscriptions.listed, g.key.owner)
-    return reply(backend().db.read(lambda reader: [subscriptions.with_indexing(reader, own) for own in found]))
+    found = backend().db.write(subscriptions.list_for_owner, g.key.owner)
+    return reply(backend().db.read(lambda reader: [subscriptions.with_indexing_status(reader, one) for one in found]))
 
 
 @routes.get("/webhooks/<webhook_id>")
@@ -135,7 +142,7 @@ def listed() -> Response:
 @routes.output(shapes.Webhook)
 def show(webhook_id: str) -> Response:
     """One subscription."""
-    return _shown(_own(webhook_id, Subscription.shown))
+    return _subscription_reply(_with_subscription(webhook_id, Subscription.describe))
 
 
 @routes.patch("/webhooks/<webhook_id>")
@@ -151,10 +158,10 @@ def change(webhook_id: str, body: Changes) -> Response:
         if (terms.kind, terms.table) != (old.kind, old.table):
             raise BadRequestError("kind and table cannot be changed; make another subscription")
         if terms != old:
-            _checked(terms, old)
+            _checked_query(terms, old)
         return subscription.change(terms, body.active)
 
-    return _shown(_own(webhook_id, apply))
+    return _subscription_reply(_with_subscription(webhook_id, apply))
 
 
 @routes.delete("/webhooks/<webhook_id>")
@@ -162,7 +169,7 @@ def change(webhook_id: str, body: Changes) -> Response:
 @routes.output(shapes.AnyObject)
 def delete(webhook_id: str) -> Response:
     """Deletes a subscription and its deliveries."""
-    _own(webhook_id, Subscription.delete)
+    _with_subscription(webhook_id, Subscription.delete)
     return reply({"deleted": webhook_id})
 
 
@@ -171,8 +178,13 @@ def delete(webhook_id: str) -> Response:
 @routes.input(DeliveryPaging, "query", "paging")
 @routes.output(shapes.Deliveries)
 def list_deliveries(webhook_id: str, paging: DeliveryPaging) -> Response:
-    """Newest first."""
-    return reply(_own(webhook_id, lambda own: deliveries.listed(own.connection, own.id, **paging.model_dump())))
+    """A subscription's deliveries, newest first."""
+    return reply(
+        _with_subscription(
+            webhook_id,
+            lambda subscription: deliveries.list_page(subscription.connection, subscription.id, **paging.model_dump()),
+        )
+    )
 
 
 @routes.post("/webhooks/<webhook_id>/rotate-secret")
@@ -180,9 +192,11 @@ def list_deliveries(webhook_id: str, paging: DeliveryPaging) -> Response:
 @routes.output(shapes.RotatedSecret)
 def rotate_secret(webhook_id: str) -> Response:
     """Issues a new secret. For `grace_seconds`, deliveries are signed with both."""
-    server, given = backend(), given_grace()
-    grace = server.settings.webhook_secret_grace_secs if given is None else given
-    secret, until = _own(webhook_id, lambda own: own.rotate(server.keys.load_webhook_box(), grace))
+    services, given = backend(), requested_grace_seconds()
+    grace = services.settings.webhook_secret_grace_secs if given is None else given
+    secret, until = _with_subscription(
+        webhook_id, lambda subscription: subscription.rotate(services.keys.load_webhook_box(), grace)
+    )
     message = "Store this secret now. Until the previous one ends, it signs in X-Lumenqraph-Signature-Next."
     return reply({"id": webhook_id, "secret": secret, "previous_secret_valid_until": until, "message": message})
 
@@ -193,7 +207,14 @@ def rotate_secret(webhook_id: str) -> Response:
 @routes.output(shapes.AnyObject)
 def redrive(webhook_id: str, choice: Redrive) -> Response:
     """Makes failed deliveries pending again."""
-    return reply({"redriven": _own(webhook_id, lambda own: deliveries.redrive(own.connection, own.id, choice.since))})
+    return reply(
+        {
+            "redriven": _with_subscription(
+                webhook_id,
+                lambda subscription: deliveries.redrive(subscription.connection, subscription.id, choice.since),
+            )
+        }
+    )
 
 
 @routes.post("/webhooks/<webhook_id>/replay")
@@ -211,7 +232,9 @@ def replay(webhook_id: str, body: Replay) -> Response:
             raise NotIndexedError(f"ledgers {missing} are not indexed")
         return frontier.issue(Cursor.before(span.first))
 
-    _own(webhook_id, lambda own: own.replay(backend().db.read(start, own.terms()), span))
+    _with_subscription(
+        webhook_id, lambda subscription: subscription.replay(backend().db.read(start, subscription.terms()), span)
+    )
     return reply(body.model_dump())
 
 
@@ -221,10 +244,12 @@ def replay(webhook_id: str, body: Replay) -> Response:
 def reenable(webhook_id: str) -> Response:
     """Resumes a subscription that failures disabled."""
 
-    def apply(own: Subscription) -> bool:
-        return bool(own.shown()["auto_disabled_at"] and own.change(own.terms(), active=True))
+    def apply(subscription: Subscription) -> bool:
+        return bool(
+            subscription.describe()["auto_disabled_at"] and subscription.change(subscription.terms(), active=True)
+        )
 
-    return reply({"reenabled": _own(webhook_id, apply)})
+    return reply({"reenabled": _with_subscription(webhook_id, apply)})
 
 
 @routes.post("/webhooks/<webhook_id>/test")
@@ -234,14 +259,19 @@ def ping(webhook_id: str) -> Response:
     """Sends a signed ping now."""
     from lumen_api.webhooks.sending import Result, Sender
 
-    server, endpoint = backend(), _own(webhook_id, lambda own: deliveries.endpoint_of(own.connection, own.id))
+    services, endpoint = (
+        backend(),
+        _with_subscription(
+            webhook_id, lambda subscription: deliveries.endpoint_of(subscription.connection, subscription.id)
+        ),
+    )
     body = msgspec.json.encode({"type": "ping", "subscription_id": endpoint.subscription, "sent_at": datetime.now(UTC)})
 
     async def send() -> Result:
-        async with Sender(server.settings, server.keys.load_webhook_box()) as sender:
+        async with Sender(services.settings, services.keys.load_webhook_box()) as sender:
             return await sender.send(deliveries.Delivery(0, 1, "ping", body, endpoint))
 
-    with server.outbound.slot():
+    with services.outbound.slot():
         started = time.monotonic()
         status, error = asyncio.run(send())
     outcome = {"status": status, "latency_ms": round((time.monotonic() - started) * 1000), "success": not error}

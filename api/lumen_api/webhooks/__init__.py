@@ -1,1 +1,1 @@
-"""Subscriptions to the feed, and the dispatcher that delivers to them."""
+"""Stores webhook subscriptions, turns the feed into their deliveries, and sends those."""

@@ -1,4 +1,8 @@
-"""The stored deliveries. A dispatcher claims one by putting off its due time, so a killed one loses nothing."""
+"""Reads and writes `lumen.deliveries`, the queue of webhook messages.
+
+A dispatcher *claims* a delivery by moving its due time into the future. If the dispatcher is killed, the delivery
+simply falls due again, so none is lost.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,19 +19,26 @@ from lumen_etl.store.coverage import progress
 from lumen_etl.store.postgres.database import Connection
 
 DELIVERIES_CHANNEL = "lumen_deliveries"
-DELIVERED, FAILED = "webhook_delivered", "webhook_failed"  # Counters.
-_ENDPOINT = "own.id, terms ->> 'url', secret, case when previous_secret_valid_until > now() then previous_secret end"
+DELIVERED, FAILED = "webhook_delivered", "webhook_failed"  # These name counters in the database.
+_ENDPOINT = (
+    "subscription.id, terms ->> 'url', secret, case when previous_secret_valid_until > now() then previous_secret end"
+)
 _MAX_DELAY_SECS = 3600
 
 
 class Endpoint(NamedTuple):
+    """Where a subscription's deliveries go, and its secrets, which are still encrypted."""
+
     subscription: UUID
     url: str
     secret: bytes
     previous_secret: bytes | None
+    """The secret from before a rotation, or None once its grace period is over."""
 
 
 class Delivery(NamedTuple):
+    """A message that a dispatcher has claimed. `attempt` counts from 1."""
+
     id: int
     attempt: int
     event: str
@@ -36,17 +47,20 @@ class Delivery(NamedTuple):
 
 
 class Attempt(NamedTuple):
+    """What became of a claimed delivery. If it was not sent, the claim is released and no attempt is counted."""
+
     delivery: Delivery
     was_sent: bool
     error: str | None = None
 
 
 def endpoint_of(connection: Connection, subscription: UUID) -> Endpoint:
-    query = f"select {_ENDPOINT} from lumen.subscriptions as own where id = %s"
+    query = f"select {_ENDPOINT} from lumen.subscriptions as subscription where id = %s"
     return Endpoint(*connection.execute(query, [subscription]).fetchall()[0])
 
 
 def add(connection: Connection, new: Sequence[tuple[UUID, str, bytes]]) -> None:
+    """Queues deliveries, each given as (subscription id, event header, body), and wakes the dispatchers."""
     if new:
         with connection.cursor().copy(
             "copy lumen.deliveries (subscription_id, event, body) from stdin (format binary)"
@@ -58,36 +72,43 @@ def add(connection: Connection, new: Sequence[tuple[UUID, str, bytes]]) -> None:
 
 
 def backlogged(connection: Connection, size: int) -> set[UUID]:
-    query = """select id from lumen.subscriptions as own, lateral
-               (select from lumen.deliveries where subscription_id = own.id and status = 'pending'
+    """Returns the subscriptions that have more than `size` pending deliveries."""
+    query = """select id from lumen.subscriptions as subscription, lateral
+               (select from lumen.deliveries where subscription_id = subscription.id and status = 'pending'
                 order by due_at offset %s limit 1) as beyond"""
     return {subscription for (subscription,) in connection.execute(query, [size])}
 
 
-def claim(connection: Connection, quotas: Mapping[UUID, int], usual: int, seconds: float) -> list[Delivery]:
-    """The due deliveries of each active subscription, up to its quota."""
+def claim(connection: Connection, quotas: Mapping[UUID, int], default_quota: int, lease_secs: float) -> list[Delivery]:
+    """Claims the due deliveries of each active subscription for `lease_secs`, and returns them.
+
+    Each subscription gets at most its entry in `quotas`, or `default_quota` if it has none.
+    """
     rows = connection.execute(
         f"""with due as materialized (
-                select next.id as delivery, {_ENDPOINT} from lumen.subscriptions as own
+                select next.id as delivery, {_ENDPOINT} from lumen.subscriptions as subscription
                 left join unnest(%b::uuid[], %b::int4[]) as quota (id, size) using (id),
                 lateral (select id from lumen.deliveries
-                         where subscription_id = own.id and status = 'pending' and due_at <= now()
+                         where subscription_id = subscription.id and status = 'pending' and due_at <= now()
                          order by due_at, id limit coalesce(size, %s) for no key update skip locked) as next
                 where active and {api_keys.HAS_A_KEY}),
             claimed as (update lumen.deliveries set attempts = attempts + 1, due_at = now() + %s * interval '1s'
                         where id = any(array(select delivery from due)) returning id, attempts, event, body)
             select attempts, event, body, due.* from claimed join due on claimed.id = delivery order by delivery""",
-        [list(quotas), list(quotas.values()), usual, seconds],
+        [list(quotas), list(quotas.values()), default_quota, lease_secs],
         binary=True,
     )
     return [Delivery(row[3], *row[:3], Endpoint(*row[4:])) for row in rows]  # type: ignore[call-arg]
 
 
-def settle(connection: Connection, attempts: Sequence[Attempt], settings: Settings) -> None:
-    """A failure counts only if nobody has claimed the delivery since."""
+def record_attempts(connection: Connection, attempts: Sequence[Attempt], settings: Settings) -> None:
+    """Marks each delivery as delivered, failed or due again after a random backoff, and updates the counters.
+
+    A failure is recorded only if no other dispatcher has claimed the delivery since.
+    """
     with connection.transaction():
-        ended = connection.execute(
-            f"""update lumen.deliveries as held set
+        updated = connection.execute(
+            f"""update lumen.deliveries as stored set
                     status = case when not was_sent then 'pending' when error is null then 'delivered'
                                   when attempt >= %s then 'failed' else 'pending' end,
                     attempts = attempts - (not was_sent)::int4,
@@ -97,15 +118,15 @@ def settle(connection: Connection, attempts: Sequence[Attempt], settings: Settin
                              else now() + random() * least(2 ^ least(attempt, 12), {_MAX_DELAY_SECS}) * interval '1s'
                              end
                 from unnest(%b::int8[], %b::int4[], %b::bool[], %b::text[]) as made (id, attempt, was_sent, error)
-                where held.id = made.id and status = 'pending' and (attempts = attempt or was_sent and error is null)
+                where stored.id = made.id and status = 'pending' and (attempts = attempt or was_sent and error is null)
                 returning subscription_id, status""",
             [
                 settings.webhook_max_attempts,
                 *map(list, zip(*((d.id, d.attempt, *r) for d, *r in attempts), strict=True)),
             ],
         ).fetchall()
-        failed = Counter(subscription for subscription, status in ended if status == "failed")
-        delivered = Counter(subscription for subscription, status in ended if status == "delivered")
+        failed = Counter(subscription for subscription, status in updated if status == "failed")
+        delivered = Counter(subscription for subscription, status in updated if status == "delivered")
         connection.execute(
             "update lumen.subscriptions set failures = 0 where failures > 0 and id = any(%b::uuid[])", [list(delivered)]
         )
@@ -115,6 +136,7 @@ def settle(connection: Connection, attempts: Sequence[Attempt], settings: Settin
 
 
 def _count_failures(connection: Connection, subscription: UUID, count: int, threshold: int) -> None:
+    """Adds to a subscription's run of failed deliveries, and disables it once the run reaches `threshold`."""
     connection.execute("update lumen.subscriptions set failures = failures + %s where id = %s", [count, subscription])
     connection.execute(
         """update lumen.subscriptions set active = false, auto_disabled_at = now(),
@@ -125,7 +147,7 @@ def _count_failures(connection: Connection, subscription: UUID, count: int, thre
 
 
 def prune(connection: Connection, days: float) -> bool:
-    """Some of the finished ones. Whether there may be more."""
+    """Deletes one batch of the deliveries that finished over `days` ago. Returns whether there may be more."""
     deleted = connection.execute(
         """delete from lumen.deliveries where id = any(array(select id from lumen.deliveries
            where status <> 'pending' and due_at < now() - %s * interval '1 day' limit 10000 for update skip locked))""",
@@ -135,6 +157,10 @@ def prune(connection: Connection, days: float) -> bool:
 
 
 def redrive(connection: Connection, subscription: UUID, since: datetime | None) -> int:
+    """Makes a subscription's failed deliveries pending again, and returns how many there were.
+
+    With `since`, it takes only those that were created at or after that time.
+    """
     changed = connection.execute(
         """update lumen.deliveries set status = 'pending', attempts = 0, due_at = now()
            where subscription_id = %s and status = 'failed' and created_at >= coalesce(%s::timestamptz, '-infinity')""",
@@ -144,7 +170,8 @@ def redrive(connection: Connection, subscription: UUID, since: datetime | None) 
     return changed.rowcount
 
 
-def listed(connection: Connection, subscription: UUID, status: str | None, limit: int, offset: int) -> Row:
+def list_page(connection: Connection, subscription: UUID, status: str | None, limit: int, offset: int) -> Row:
+    """Returns a page of a subscription's deliveries, newest first, with the number that have each status."""
     query = "select status, count(*) from lumen.deliveries where subscription_id = %s group by 1"
     summary = {"delivered": 0, "failed": 0, "pending": 0} | dict(connection.execute(query, [subscription]).fetchall())
     rows = connection.cursor(row_factory=dict_row).execute(
@@ -158,7 +185,7 @@ def listed(connection: Connection, subscription: UUID, status: str | None, limit
 
 
 def backlog(connection: Connection) -> tuple[int, float]:
-    """How many are pending, and the age of the oldest in seconds."""
+    """Returns the number of pending deliveries, and the age of the oldest in seconds."""
     query = """select count(*), coalesce(extract(epoch from now() - min(created_at)), 0)::float8
                from lumen.deliveries where status = 'pending'"""
     return connection.execute(query).fetchall()[0]

@@ -1,4 +1,7 @@
-"""Queues and sends deliveries. Any number of dispatchers can share a database."""
+"""Runs the dispatcher, the process that queues and sends webhook deliveries. Several can share one database.
+
+One thread turns the feed into stored deliveries, while an event loop claims those that are due and sends them.
+"""
 
 import asyncio
 import logging
@@ -30,122 +33,149 @@ from lumen_etl.store.postgres.notifications import NotificationListener
 
 _log = logging.getLogger(__name__)
 
-_PROMPT_SECS = 0.25  # An attempt that takes longer gives up its place in the limits that others share.
-_WAIT_SECS = 1  # A claimed delivery that has not had its turn by then is given back.
+_FAST_SECS = 0.25  # An attempt that takes longer releases its slots in the limits that subscriptions share.
+_WAIT_SECS = 1  # A claimed delivery that has not got its slots by then is released.
 _LEASE_MARGIN_SECS = 3
-_GATHER_SECS, _IDLE_SECS = 0.02, 0.5
-_FAILURES_BEFORE_A_REST, _MAX_REST_SECS = 10, 5
+_BATCH_SECS, _IDLE_SECS = 0.02, 0.5
+_FAILURES_BEFORE_PAUSE, _MAX_PAUSE_SECS = 10, 5
 _MAX_LOOKUPS = 256
 _PRUNE_SECS = 60
 _DATABASE_ERRORS = StoreError, psycopg.OperationalError
 
 
-class _Lane:
-    """One subscription's share. It grows while the endpoint is prompt, and rests while it keeps failing."""
+class _SubscriptionLimiter:
+    """Limits one subscription's deliveries: how many are being sent, and how many are claimed (its *window*).
 
-    def __init__(self, width: int, most: int) -> None:
-        self.turns = asyncio.Semaphore(width)
-        self._least, self._most = min(width, most), most
-        self.held, self._window, self._failures, self._rests_until = 0, self._least, 0, 0.0
-        self.used_at, self.is_prompt = time.monotonic(), True
+    The window grows while the endpoint answers quickly. Claims pause while it keeps failing.
+    """
+
+    def __init__(self, concurrency: int, max_window: int) -> None:
+        self.slots = asyncio.Semaphore(concurrency)
+        self._min_window, self._max_window = min(concurrency, max_window), max_window
+        self.claimed, self._window, self._failures, self._paused_until = 0, self._min_window, 0, 0.0
+        self.used_at, self.is_fast = time.monotonic(), True
 
     @property
     def quota(self) -> int:
-        return max(self._window - self.held, 0) if time.monotonic() >= self._rests_until else 0
+        """How many more deliveries may be claimed now."""
+        return max(self._window - self.claimed, 0) if time.monotonic() >= self._paused_until else 0
 
-    def note(self, seconds: float, *, failed: bool) -> None:
+    def record(self, seconds: float, *, failed: bool) -> None:
+        """Adjusts the window and the pause after an attempt that took `seconds`."""
         self.used_at, self._failures = time.monotonic(), self._failures + 1 if failed else 0
-        self.is_prompt = seconds < _PROMPT_SECS
-        fits = int(_WAIT_SECS / 2 / max(seconds, 0.001) * self._least)
-        self._window = self._least if failed else max(min(self._window + 1, fits, self._most), self._least)
-        if (excess := self._failures - _FAILURES_BEFORE_A_REST) > 0:
-            self._rests_until = self.used_at + min(excess / 20, _MAX_REST_SECS)
+        self.is_fast = seconds < _FAST_SECS
+        # The window may hold only what this endpoint can take well before the claims are released.
+        sendable_in_time = int(_WAIT_SECS / 2 / max(seconds, 0.001) * self._min_window)
+        self._window = (
+            self._min_window
+            if failed
+            else max(min(self._window + 1, sendable_in_time, self._max_window), self._min_window)
+        )
+        if (excess := self._failures - _FAILURES_BEFORE_PAUSE) > 0:
+            self._paused_until = self.used_at + min(excess / 20, _MAX_PAUSE_SECS)
 
 
-class _Courier:
+class _DeliveryLoop:
+    """Claims due deliveries and sends them, within limits for each subscription, for each host and overall."""
+
     def __init__(self, settings: Settings, db: DatabaseAccess, sender: Sender) -> None:
         self._settings, self._db, self._sender = settings, db, sender
-        self._width = width = self._settings.webhook_max_concurrent_per_host
-        self._lanes: dict[UUID, _Lane] = defaultdict(lambda: _Lane(width, self._settings.webhook_batch_size))
-        self._hosts: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(width))
-        self._places = asyncio.Semaphore(self._settings.webhook_max_concurrent_deliveries)
+        self._concurrency = concurrency = self._settings.webhook_max_concurrent_per_host
+        self._limiters: dict[UUID, _SubscriptionLimiter] = defaultdict(
+            lambda: _SubscriptionLimiter(concurrency, self._settings.webhook_batch_size)
+        )
+        self._hosts: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(concurrency))
+        self._all_slots = asyncio.Semaphore(self._settings.webhook_max_concurrent_deliveries)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._made: list[Attempt] = []
-        self._database_thread = ThreadPoolExecutor(1)  # Its own, since slow name lookups can fill the usual ones.
+        self._attempts: list[Attempt] = []
+        self._database_thread = ThreadPoolExecutor(1)  # Slow DNS lookups can fill the default executor.
         self.wake = asyncio.Event()
 
     async def run(self, stop: threading.Event) -> None:
+        """Sends deliveries until `stop` is set.
+
+        It then waits briefly for those under way, and records their outcomes.
+        """
         lease = _WAIT_SECS + self._settings.webhook_total_timeout_secs + _LEASE_MARGIN_SECS
-        usual = min(self._width, self._settings.webhook_batch_size)
+        default_quota = min(self._concurrency, self._settings.webhook_batch_size)
         while not stop.is_set():
             self.wake.clear()
             try:
-                await self._settle()
-                quotas = {subscription: lane.quota for subscription, lane in self._lanes.items()}
-                claimed = await self._write(deliveries.claim, quotas, usual, lease)
+                await self._record_attempts()
+                quotas = {subscription: limiter.quota for subscription, limiter in self._limiters.items()}
+                claimed = await self._write(deliveries.claim, quotas, default_quota, lease)
             except _DATABASE_ERRORS as error:
                 _log.warning("Deliveries wait for the database: %s", " ".join(str(error).split()))
                 claimed = []
             for delivery in claimed:
-                self._lanes[delivery.endpoint.subscription].held += 1
+                self._limiters[delivery.endpoint.subscription].claimed += 1
                 self._tasks.add(task := asyncio.create_task(self._deliver(delivery)))
                 task.add_done_callback(self._tasks.discard)
-            self._tidy()
-            await asyncio.sleep(_GATHER_SECS if self._tasks else 0)
+            self._drop_idle_limiters()
+            await asyncio.sleep(_BATCH_SECS if self._tasks else 0)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.wake.wait(), _IDLE_SECS)
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=_WAIT_SECS)
         with suppress(*_DATABASE_ERRORS):
-            await self._settle()
+            await self._record_attempts()
 
     async def _write(self, change: Callable[..., Any], *arguments: Any) -> Any:
+        """Returns `change(connection, *arguments)`, which runs on another thread so that the event loop goes on."""
         return await asyncio.wrap_future(self._database_thread.submit(self._db.write, change, *arguments))
 
-    async def _settle(self) -> None:
-        if count := len(self._made):
-            await self._write(deliveries.settle, self._made[:count], self._settings)
-            del self._made[:count]
+    async def _record_attempts(self) -> None:
+        """Stores the outcomes collected so far. If that fails, they are kept for the next call."""
+        if count := len(self._attempts):
+            await self._write(deliveries.record_attempts, self._attempts[:count], self._settings)
+            del self._attempts[:count]
 
-    def _tidy(self) -> None:
-        since = time.monotonic() - 2 * _MAX_REST_SECS
-        for subscription in [key for key, lane in self._lanes.items() if not lane.held and lane.used_at < since]:
-            del self._lanes[subscription]
+    def _drop_idle_limiters(self) -> None:
+        since = time.monotonic() - 2 * _MAX_PAUSE_SECS
+        for subscription in [
+            key for key, limiter in self._limiters.items() if not limiter.claimed and limiter.used_at < since
+        ]:
+            del self._limiters[subscription]
         if not self._tasks:
             self._hosts.clear()
 
     async def _deliver(self, delivery: Delivery) -> None:
-        lane, host = self._lanes[delivery.endpoint.subscription], self._hosts[urlsplit(delivery.endpoint.url).netloc]
+        """Sends one delivery once it has its slots, and adds the outcome to those that are waiting to be stored."""
+        limiter, host = (
+            self._limiters[delivery.endpoint.subscription],
+            self._hosts[urlsplit(delivery.endpoint.url).netloc],
+        )
         loop, taken = asyncio.get_running_loop(), list[asyncio.Semaphore]()
 
-        def keep_only(count: int) -> None:
+        def release_all_but(count: int) -> None:
             while len(taken) > count:
                 taken.pop().release()
 
         try:
             async with asyncio.timeout(_WAIT_SECS):
-                # An endpoint that is slow has no claim on the shared limits, nor a wait for them.
-                for limit in (lane.turns, host, self._places) if lane.is_prompt else (lane.turns,):
+                # A slow endpoint takes no shared slots, so it neither waits for them nor keeps them from others.
+                for limit in (limiter.slots, host, self._all_slots) if limiter.is_fast else (limiter.slots,):
                     await limit.acquire()
                     taken.append(limit)
         except TimeoutError:
-            self._made.append(Attempt(delivery, was_sent=False))
+            self._attempts.append(Attempt(delivery, was_sent=False))
         else:
-            started, timer = time.monotonic(), loop.call_later(_PROMPT_SECS, keep_only, 1)
+            started, timer = time.monotonic(), loop.call_later(_FAST_SECS, release_all_but, 1)
             result = await self._sender.send(delivery)
             timer.cancel()
-            lane.note(time.monotonic() - started, failed=bool(result.error))
-            self._made.append(Attempt(delivery, True, result.error))
+            limiter.record(time.monotonic() - started, failed=bool(result.error))
+            self._attempts.append(Attempt(delivery, True, result.error))
         finally:
-            keep_only(0)
-            lane.held -= 1
+            release_all_but(0)
+            limiter.claimed -= 1
             self.wake.set()
 
 
-def _queue(settings: Settings, db: DatabaseAccess, notices: NotificationListener, stop: threading.Event) -> None:
+def _run_queuer(settings: Settings, db: DatabaseAccess, listener: NotificationListener, stop: threading.Event) -> None:
+    """Queues deliveries after each notification until `stop` is set, and deletes old ones now and then."""
     queuer, prune_at = Queuer(db), 0.0
     while not stop.is_set():
-        seen, has_more = notices.count, False
+        seen, has_more = listener.count, False
         try:
             has_more = queuer.advance()
             if time.monotonic() > prune_at and not db.write(deliveries.prune, settings.webhook_delivery_retention_days):
@@ -155,39 +185,40 @@ def _queue(settings: Settings, db: DatabaseAccess, notices: NotificationListener
         except (StoreError, psycopg.Error) as error:
             _log.warning("Queueing waits for the database: %s", " ".join(str(error).split()))
         if not has_more:
-            notices.wait(seen, settings.webhook_tick_secs)
+            listener.wait(seen, settings.webhook_tick_secs)
 
 
 async def dispatch(settings: Settings, db: DatabaseAccess, stop: threading.Event) -> None:
-    """Until `stop` is set."""
+    """Queues and sends deliveries until `stop` is set."""
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(_MAX_LOOKUPS))
     async with Sender(settings, server_keys.webhook_box(settings)) as sender:
-        courier = _Courier(settings, db, sender)
+        delivery_loop = _DeliveryLoop(settings, db, sender)
 
-        def relay(notices: NotificationListener) -> None:
+        def wake_on_new_deliveries(listener: NotificationListener) -> None:
             while not stop.is_set():
-                seen = notices.count
-                loop.call_soon_threadsafe(courier.wake.set)
-                notices.wait(seen, _IDLE_SECS)
+                seen = listener.count
+                loop.call_soon_threadsafe(delivery_loop.wake.set)
+                listener.wait(seen, _IDLE_SECS)
 
         with (
             closing(NotificationListener(db.database, CHANGES_CHANNEL, SUBSCRIPTIONS_CHANNEL)) as rows,
             closing(NotificationListener(db.database, deliveries.DELIVERIES_CHANNEL)) as queued,
         ):
             threads = asyncio.gather(
-                asyncio.to_thread(_queue, settings, db, rows, stop), asyncio.to_thread(relay, queued)
+                asyncio.to_thread(_run_queuer, settings, db, rows, stop),
+                asyncio.to_thread(wake_on_new_deliveries, queued),
             )
             threads.add_done_callback(lambda _: stop.set())
             try:
-                await courier.run(stop)
+                await delivery_loop.run(stop)
             finally:
                 stop.set()
         await threads
 
 
 def run(settings: Settings, db: DatabaseAccess) -> None:
-    """Until SIGINT or SIGTERM."""
+    """Runs the dispatcher until SIGINT or SIGTERM."""
     with suppress(ValueError, OSError):  # Each endpoint that hangs holds a few sockets.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     stop = threading.Event()

@@ -1,4 +1,9 @@
-"""Turns the feed into deliveries. They commit with the cursor that passed them, so none is lost or queued twice."""
+"""Reads the feed for each webhook subscription and queues what it finds as deliveries.
+
+Deliveries commit together with the cursor that passed their rows, so none is lost or queued twice. A subscription has
+one live cursor, and one more for each *replay*, which sends a range of ledgers again. A *rewind* is a record that rows
+of some ledgers have changed. It gives the subscriber a notice and starts a replay.
+"""
 
 import logging
 import random
@@ -36,36 +41,51 @@ from lumen_etl.store.schema.tables import EVENTS
 
 _log = logging.getLogger(__name__)
 
-MAX_PENDING = 20_000  # Beyond it a subscription keeps its place and waits, so a dead endpoint fills no disk.
+MAX_PENDING = 20_000  # A subscription with more pending deliveries waits, so a dead endpoint cannot fill the disk.
 _CATCH_UP_SECS = 0.05
 _ROWS_PER_INSERT = 5_000
-_SPEC_WAIT_SECS = _REST_SECS = 30
-_PLACES = f"""select place.id, own.id, terms::text, cursor, to_ledger, created_at, overtaken_at is not null
-              from lumen.subscriptions as own join lumen.subscription_cursors as place on subscription_id = own.id
+_INTERFACE_WAIT_SECS = 30  # An upgrade's message waits this long for the new interface, so as to carry the diff.
+_REST_SECS = 30  # A cursor that could not be read is left alone for this long.
+_SELECT_CURSORS = f"""select place.id, subscription.id, terms::text, cursor, to_ledger, created_at,
+                     overtaken_at is not null
+              from lumen.subscriptions as subscription
+              join lumen.subscription_cursors as place on subscription_id = subscription.id
               where (active or auto_disabled_at is not null) and {api_keys.HAS_A_KEY}"""
+# This finds the first ledger that is new to a subscription which was made before any follower ran.
 _FIRST_LIVE = """select least(followed_from, (select sequence from lumen.ledgers
                                               where closed_at between %s and now() order by closed_at limit 1))
                  from lumen.progress"""
 
-Message = tuple[str, Row | Notice]  # Its event header, and its body.
+Message = tuple[str, Row | Notice]
+"""A delivery's event header and its body."""
 
 
-class _Place(NamedTuple):
+class _StoredCursor(NamedTuple):
+    """One of a subscription's cursors, with the subscription's terms as JSON."""
+
     id: int
     subscription: UUID
     terms: str
     cursor: Cursor | None
+    """None until a follower has run, if the subscription was made before one had."""
     last: int | None
+    """The last ledger of a replay, or None for the live cursor."""
     created_at: datetime
     is_overtaken: bool
-    """Retention is waiting for it."""
+    """Whether retention is waiting for this cursor before it drops older ledgers."""
+
+    def is_live_after(self, ledger: int) -> bool:
+        """Returns whether this is a live cursor, not a replay, that is past `ledger` or has not started yet."""
+        return not self.last and (not self.cursor or self.cursor.ledger > ledger)
 
 
-class _TooSoonError(Exception):
-    """What a message needs is about to be fetched."""
+class _InterfacePendingError(Exception):
+    """An upgrade's message needs a contract interface that is about to be fetched."""
 
 
 class Queuer:
+    """Advances every subscription's cursors. An advisory lock lets only one dispatcher do so at a time."""
+
     def __init__(self, db: DatabaseAccess) -> None:
         self._db = db
         self._queries: dict[str, tuple[Terms, FeedQuery]] = {}
@@ -73,58 +93,68 @@ class Queuer:
         self._resting: TTLCache[int, bool] = TTLCache(100_000, _REST_SECS)
 
     def advance(self) -> bool:
-        """Whether there is more to do at once. Subscriptions that are behind never hold up those at the tip."""
-        return any([self._db.write(self._round, at_tip=True), self._db.write(self._round, at_tip=False)])
+        """Queues the next deliveries, and returns whether there is more to do at once.
 
-    def _round(self, connection: Connection, *, at_tip: bool) -> bool:
+        Cursors at the tip get a round of their own, so that those which are catching up never delay them.
+        """
+        return any([self._db.write(self._run_round, at_tip=True), self._db.write(self._run_round, at_tip=False)])
+
+    def _run_round(self, connection: Connection, *, at_tip: bool) -> bool:
+        """Advances either the cursors at the tip or all the others, in one transaction.
+
+        Returns whether more remains.
+        """
         with connection.transaction():
             if not scalar(connection, "select pg_try_advisory_xact_lock(%s, 0)", [Lock.WEBHOOK_QUEUE.value]):
                 return False
-            near = (progress.read_progress(connection).last_ledger or 0) - SHARED_LEDGERS
-            places = [
-                _Place(row[0], row[1], row[2], row[3] and Cursor.parse(row[3]), *row[4:])
-                for row in connection.execute(_PLACES, binary=True)
+            near_tip = (progress.read_progress(connection).last_ledger or 0) - SHARED_LEDGERS
+            cursors = [
+                _StoredCursor(row[0], row[1], row[2], row[3] and Cursor.parse(row[3]), *row[4:])
+                for row in connection.execute(_SELECT_CURSORS, binary=True)
             ]
-            if len(self._queries) > 2 * len(places):
+            if len(self._queries) > 2 * len(cursors):
                 self._queries = {}
-            places = [p for p in places if (not p.last and (not p.cursor or p.cursor.ledger > near)) == at_tip]
-            full = deliveries.backlogged(connection, MAX_PENDING) if places else set()
-            random.shuffle(
-                places := [
-                    place for place in places if place.subscription not in full and place.id not in self._resting
-                ]
-            )
+            cursors = [stored for stored in cursors if stored.is_live_after(near_tip) == at_tip]
+            backlogged = deliveries.backlogged(connection, MAX_PENDING) if cursors else set()
+            cursors = [
+                stored for stored in cursors if stored.subscription not in backlogged and stored.id not in self._resting
+            ]
+            random.shuffle(cursors)  # The deadline can cut a round short, so no cursor may always come last.
             deadline = float("inf") if at_tip else time.monotonic() + _CATCH_UP_SECS
             with self._db.blocking_reader() as reader:
                 reader.max_scan_secs = _CATCH_UP_SECS
-                return self._move(connection, reader, places, deadline)
+                return self._advance_cursors(connection, reader, cursors, deadline)
 
-    def _move(self, connection: Connection, reader: Reader, places: list[_Place], deadline: float) -> bool:
+    def _advance_cursors(
+        self, connection: Connection, reader: Reader, cursors: list[_StoredCursor], deadline: float
+    ) -> bool:
+        """Queues one page for each cursor until `deadline`, and stores the cursors. Returns whether more remains."""
         if self._declared != reader.tables():
             self._declared, self._queries = reader.tables(), {}
         has_more, new = False, []
         moved: dict[int, str | None] = {}
         finished: list[int] = []
-        for place in places:
+        for stored in cursors:
             if time.monotonic() > deadline:
                 has_more |= bool(moved or finished)
                 break
             try:
-                messages, cursor, goes_on = self._read(connection, reader, place)
-            except _TooSoonError:
+                messages, cursor, cursor_has_more = self._read(connection, reader, stored)
+            except _InterfacePendingError:
                 continue
-            except Exception as error:  # Its table may have gone, say. It keeps its place, and holds up no other.
+            except Exception as error:
+                # Its table may have been dropped, for example. The cursor stays where it is and delays no other.
                 if connection.closed or reader.connection.closed or isinstance(error, psycopg.IntegrityError):
                     raise
-                self._resting[place.id] = True
-                _log.warning("The webhook %s is waiting: %s", place.subscription, explained(error))
+                self._resting[stored.id] = True
+                _log.warning("The webhook %s is waiting: %s", stored.subscription, explained(error))
                 continue
-            has_more |= goes_on
-            new += [(place.subscription, event, msgspec.json.encode(body)) for event, body in messages]
-            if place.last and (cursor is None or cursor.ledger > place.last):
-                finished.append(place.id)
-            elif cursor != place.cursor:
-                moved[place.id] = cursor and str(cursor)
+            has_more |= cursor_has_more
+            new += [(stored.subscription, event, msgspec.json.encode(body)) for event, body in messages]
+            if stored.last and (cursor is None or cursor.ledger > stored.last):
+                finished.append(stored.id)
+            elif cursor != stored.cursor:
+                moved[stored.id] = cursor and str(cursor)
             if len(new) >= _ROWS_PER_INSERT:
                 deliveries.add(connection, new)
                 new = []
@@ -139,90 +169,105 @@ class Queuer:
             connection.execute("delete from lumen.subscription_cursors where id = any(%s)", [finished])
         return has_more
 
-    def _read(self, connection: Connection, reader: Reader, place: _Place) -> tuple[list[Message], Cursor | None, bool]:
-        """The messages, the cursor after them, and whether more follow."""
-        if place.terms not in self._queries:
-            terms = Terms.model_validate_json(place.terms)
-            self._queries[place.terms] = terms, terms.query(reader.tables())
-        _, query = self._queries[place.terms]
-        cursor = place.cursor
+    def _read(
+        self, connection: Connection, reader: Reader, stored: _StoredCursor
+    ) -> tuple[list[Message], Cursor | None, bool]:
+        """Returns a cursor's next messages, the cursor after them, and whether more follow."""
+        if stored.terms not in self._queries:
+            terms = Terms.model_validate_json(stored.terms)
+            self._queries[stored.terms] = terms, terms.query(reader.tables())
+        _, query = self._queries[stored.terms]
+        cursor = stored.cursor
         if cursor is None:
-            if (first := scalar(connection, _FIRST_LIVE, [place.created_at])) is None:
+            if (first := scalar(connection, _FIRST_LIVE, [stored.created_at])) is None:
                 return [], None, False
             cursor = Cursor.before(first)
-        messages, after, has_more = self._read_page(connection, reader, place, cursor)
+        messages, after, has_more = self._read_page(connection, reader, stored, cursor)
         if after and cursor.database == after.database and after.generation > cursor.generation:
-            _replay_added_contracts(connection, reader, place, cursor, after, query)
+            _replay_added_contracts(connection, reader, stored, cursor, after, query)
         return messages, after, has_more
 
     def _read_page(
-        self, connection: Connection, reader: Reader, place: _Place, cursor: Cursor
+        self, connection: Connection, reader: Reader, stored: _StoredCursor, cursor: Cursor
     ) -> tuple[list[Message], Cursor | None, bool]:
-        terms, query = self._queries[place.terms]
+        """Turns the page after `cursor` into messages, and starts replays for any rewind.
+
+        Returns the same as `_read`.
+        """
+        terms, query = self._queries[stored.terms]
         table, floor = query.filters[0].spec.name, pages.frontier_of(reader, query).retention_floor
-        # Waiting at a gap under retention would lose the rows after it. If it is filled, a rewind brings its own.
-        policy = GapPolicy.PASS_GAPS if place.is_overtaken or cursor.ledger < floor else GapPolicy.PASS_HOLES
+        # Retention would drop the rows after a gap while the cursor waited at it, so such a cursor passes gaps.
+        # If the gap is filled later, that is a rewind, and its rows are replayed.
+        policy = GapPolicy.PASS_GAPS if stored.is_overtaken or cursor.ledger < floor else GapPolicy.PASS_HOLES
         try:
-            page = pages.read(reader, query, cursor, place.last or LAST_LEDGER, policy=policy)
+            page = pages.read(reader, query, cursor, stored.last or LAST_LEDGER, policy=policy)
         except CursorExpiredError:
             floor = pages.frontier_of(reader, query).retention_floor
             return (
-                [_skipped(table, MissingLedgers(Span(cursor.ledger, floor - 1), "pruned"))],
+                [_skipped_notice(table, MissingLedgers(Span(cursor.ledger, floor - 1), "pruned"))],
                 cursor.moved_to(floor),
                 True,
             )
         if (rewind := page.rewind) is None:
-            skipped = [_skipped(table, passed) for passed in page.skipped]
+            skipped = [_skipped_notice(table, passed) for passed in page.skipped]
             return [*skipped, *self._messages(reader, terms, page)], page.cursor, page.has_more
         if rewind.is_reset:
-            if place.last:
+            if stored.last:
                 return [], None, False
             # If only the table was dropped, the chain goes on, and what a rebuild brings back is history.
-            since = rewinds.between(connection, cursor.generation, rewind.kept.generation, [EVENTS.name])
-            is_new_chain = any(one.is_reset for one in since)
+            newer = rewinds.between(connection, cursor.generation, rewind.cursor_in_place.generation, [EVENTS.name])
+            is_new_chain = any(one.is_reset for one in newer)
             notices = [_notice("reset", table, span) for span in rewind.ledgers]
-            return notices, None if is_new_chain else rewind.kept, True
-        _replay(connection, place, rewind.kept, rewind.ledgers)
-        return [_notice("rewind", table, span) for span in rewind.ledgers], rewind.kept, True
+            return notices, None if is_new_chain else rewind.cursor_in_place, True
+        _start_replays(connection, stored, rewind.cursor_in_place, rewind.ledgers)
+        return [_notice("rewind", table, span) for span in rewind.ledgers], rewind.cursor_in_place, True
 
     def _messages(self, reader: Reader, terms: Terms, page: FeedResult) -> Iterator[Message]:
+        """Yields the messages for a page's rows, in the form that the subscription's kind calls for."""
         for row in page.rows:
             if terms.kind == "event":
                 yield "contract.event", pages.as_rest_event(row)
             elif terms.kind == "table":
                 yield "table.row", row
             else:
-                yield from self._upgrades(reader, row)
+                yield from self._upgrade_messages(reader, row)
 
-    def _upgrades(self, reader: Reader, event: Row) -> Iterator[Message]:
-        contract, code = event["contract_id"], str(msgspec.json.decode(event["decoded_topics"])[-1])
-        known = contract_versions.versions(reader.connection, contract)
-        for place, version in enumerate(known):
-            if place and version.ledger == event["ledger"] and version.wasm_hash in code:
-                entry = history_entry(reader, known, place)
+    def _upgrade_messages(self, reader: Reader, event: Row) -> Iterator[Message]:
+        """Yields a `contract.upgraded` message for the version that this `executable_update` event began."""
+        contract, new_executable = event["contract_id"], str(msgspec.json.decode(event["decoded_topics"])[-1])
+        versions = contract_versions.versions(reader.connection, contract)
+        for index, version in enumerate(versions):
+            if index and version.ledger == event["ledger"] and version.wasm_hash in new_executable:
+                entry = history_entry(reader, versions, index)
                 if (
                     entry["diff"] is None
-                    and (datetime.now(UTC) - event["created_at"]).total_seconds() < _SPEC_WAIT_SECS
+                    and (datetime.now(UTC) - event["created_at"]).total_seconds() < _INTERFACE_WAIT_SECS
                 ):
-                    raise _TooSoonError
+                    raise _InterfacePendingError
                 yield "contract.upgraded", {"type": "contract.upgraded", "contract_id": contract, **entry}
 
 
-def _replay(connection: Connection, place: _Place, cursor: Cursor, ledgers: Ranges) -> None:
-    """Each replay starts its own reading, so that rewinds of earlier ledgers reach only the live cursor."""
+def _start_replays(connection: Connection, stored: _StoredCursor, cursor: Cursor, ledgers: Ranges) -> None:
+    """Adds a replay for each range in `ledgers`.
+
+    A replay's origin is its own first ledger, so that a rewind of earlier ledgers reaches only the live cursor.
+    """
     for first, last in ledgers:
-        add_cursor(connection, place.subscription, cursor.moved_to(first)._replace(origin=first), last)
+        add_cursor(connection, stored.subscription, cursor.moved_to(first)._replace(origin=first), last)
 
 
 def _replay_added_contracts(
-    connection: Connection, reader: Reader, place: _Place, before: Cursor, after: Cursor, query: FeedQuery
+    connection: Connection, reader: Reader, stored: _StoredCursor, before: Cursor, after: Cursor, query: FeedQuery
 ) -> None:
-    """Sends the rows of contracts that were backfilled into ledgers after retention had dropped the others'."""
-    (own,) = query.filters
-    asked = before.generation, after.generation, (rewinds.of_pruned(own.spec.name),)
-    since = reader.cached(("rewinds", asked), lambda: rewinds.between(reader.connection, *asked))
-    added = Ranges((one.first, one.last) for one in since if one.concerns(own.search.contracts))
-    _replay(connection, place, after, added & Ranges([(before.origin, before.last_entered)]))
+    """Replays the rows of contracts that were backfilled into ledgers after retention had dropped the other rows.
+
+    `before` and `after` are the cursor before and after one read. Only the rewinds between them are considered.
+    """
+    (row_filter,) = query.filters
+    search = before.generation, after.generation, (rewinds.of_pruned(row_filter.spec.name),)
+    newer = reader.cached(("rewinds", search), lambda: rewinds.between(reader.connection, *search))
+    added = Ranges((one.first, one.last) for one in newer if one.concerns(row_filter.search.contracts))
+    _start_replays(connection, stored, after, added & Ranges([(before.origin, before.last_entered)]))
 
 
 def _notice(kind: str, table: str, span: Span, reason: str | None = None) -> Message:
@@ -230,5 +275,5 @@ def _notice(kind: str, table: str, span: Span, reason: str | None = None) -> Mes
     return notice.type, notice
 
 
-def _skipped(table: str, passed: MissingLedgers) -> Message:
+def _skipped_notice(table: str, passed: MissingLedgers) -> Message:
     return _notice("skipped", table, passed.ledgers, reason=passed.reason)

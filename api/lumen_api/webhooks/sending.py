@@ -1,4 +1,4 @@
-"""One signed POST. Importing this brings aiohttp, which the API needs only for a test ping."""
+"""Sends a webhook delivery as a signed POST. It imports aiohttp, so the API imports it only to send a test ping."""
 
 import socket
 from datetime import UTC, datetime
@@ -20,15 +20,19 @@ _WRONG_KEY = "the secret was encrypted with another WEBHOOK_ENCRYPTION_KEY; rest
 
 
 class Result(NamedTuple):
+    """The HTTP status, or None if no reply came, and the error, or None if the delivery succeeded."""
+
     status: int | None
     error: str | None
 
 
 class _RefusedError(OSError):
-    pass
+    """The target's address is not one that webhooks may be sent to."""
 
 
 class Sender:
+    """An HTTP client for deliveries, used with `async with`. `box` decrypts the subscriptions' secrets."""
+
     def __init__(self, settings: Settings, box: SecretBox) -> None:
         self._settings, self._box = settings, box
 
@@ -53,7 +57,10 @@ class Sender:
         await self._session.close()
 
     def _guarded_socket(self, info: Any) -> socket.socket:
-        """Called with the very address that is about to be connected to, so no name can change its answer after."""
+        """Returns a socket for the resolved address, or raises if webhooks may not be sent to that address.
+
+        The check is on the very address that is connected to, so a DNS name cannot change its answer afterwards.
+        """
         family, kind, protocol, _, address = info
         try:
             is_allowed = targets.is_allowed(address[0], self._settings.webhook_allow_private_targets)
@@ -64,13 +71,16 @@ class Sender:
         return socket.socket(family, kind, protocol)
 
     async def send(self, delivery: Delivery) -> Result:
-        """An error never quotes the receiver, whose answer may not be the subscriber's to see."""
+        """Posts the delivery once, and returns the outcome.
+
+        An error never quotes the receiver's reply, because the subscriber may have no right to see it.
+        """
         try:
             async with self._session.post(
                 delivery.endpoint.url, data=delivery.body, headers=self._headers(delivery), allow_redirects=False
             ) as response:
                 if (response.content_length or _MAX_REPLY_BYTES) < _MAX_REPLY_BYTES:
-                    await response.read()  # So that the connection can be used again.
+                    await response.read()  # Reading a short reply lets the connection be used again.
                 return Result(response.status, None if 200 <= response.status < 300 else f"HTTP {response.status}")
         except CryptoError:
             return Result(None, _WRONG_KEY)
@@ -86,10 +96,13 @@ class Sender:
             return Result(None, f"the request failed ({type(error).__name__})")
 
     def _headers(self, delivery: Delivery) -> dict[str, str]:
-        sealed = filter(None, (delivery.endpoint.previous_secret, delivery.endpoint.secret))
-        signed = [signatures.webhook_signature(self._box.decrypt(secret).decode(), delivery.body) for secret in sealed]
+        """Returns the delivery's headers. During a rotation, the old secret signs the first and the new one `-Next`."""
+        encrypted = filter(None, (delivery.endpoint.previous_secret, delivery.endpoint.secret))
+        signature_values = [
+            signatures.webhook_signature(self._box.decrypt(secret).decode(), delivery.body) for secret in encrypted
+        ]
         return {
-            **dict(zip((signatures.WEBHOOK_HEADER, signatures.WEBHOOK_NEXT_HEADER), signed, strict=False)),
+            **dict(zip((signatures.WEBHOOK_HEADER, signatures.WEBHOOK_NEXT_HEADER), signature_values, strict=False)),
             "X-Lumenqraph-Delivery-Id": str(delivery.id),
             "X-Lumenqraph-Timestamp": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
             "X-Lumenqraph-Attempt": str(delivery.attempt),

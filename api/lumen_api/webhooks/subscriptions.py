@@ -1,4 +1,8 @@
-"""Stored subscriptions. Each belongs to the key that made it, and no other key can find it."""
+"""Reads and writes webhook subscriptions. Each belongs to the API key that made it, and no other key can find it.
+
+A subscription's *terms* say what it receives. It has one live cursor in the feed, and one more for each *replay*, which
+sends a range of ledgers again and ends at that range's last ledger.
+"""
 
 import re
 import secrets
@@ -32,24 +36,31 @@ from lumen_etl.store.read.paging import RowPosition, SearchTimeoutError
 
 SUBSCRIPTIONS_CHANNEL = "lumen_subscriptions"
 MAX_SUBSCRIPTIONS, MAX_REPLAYS, MAX_LAST_ROWS = 5_000, 20, 10_000
-_SHOWN = """select id, terms, active, created_at, auto_disabled_at, auto_disabled_reason,
-            (select cursor from lumen.subscription_cursors where subscription_id = own.id and to_ledger is null)
-            from lumen.subscriptions as own where owner = %s"""
+_SELECT = """select id, terms, active, created_at, auto_disabled_at, auto_disabled_reason,
+            (select cursor from lumen.subscription_cursors
+             where subscription_id = subscription.id and to_ledger is null)
+            from lumen.subscriptions as subscription where owner = %s"""
 _NOTIFY = f"notify {SUBSCRIPTIONS_CHANNEL}; notify {DELIVERIES_CHANNEL}"
 
 
-def _shown(row: Row) -> Row:
+def _to_reply(row: Row) -> Row:
+    """Turns a row of `_SELECT` into a subscription as the API shows it."""
     cursor = row.pop("cursor")
     return {"id": row["id"], **row.pop("terms"), **row, "next_ledger": cursor and Cursor.parse(cursor).ledger}
 
 
-def listed(connection: Connection, owner: UUID) -> list[Row]:
-    rows = connection.cursor(row_factory=dict_row).execute(f"{_SHOWN} order by created_at desc", [owner])
-    return list(map(_shown, rows))
+def list_for_owner(connection: Connection, owner: UUID) -> list[Row]:
+    """Returns the subscriptions of one API key, newest first."""
+    rows = connection.cursor(row_factory=dict_row).execute(f"{_SELECT} order by created_at desc", [owner])
+    return list(map(_to_reply, rows))
 
 
-def starting_point(reader: Reader, query: FeedQuery, since: str | None) -> Cursor | None:
-    """None until a follower has run, since what backfills load before then is history."""
+def starting_cursor(reader: Reader, query: FeedQuery, since: str | None) -> Cursor | None:
+    """Returns the cursor at which a new subscription starts. `since` is a ledger, a time, `last N` or None.
+
+    Without `since` it starts at the tip. The result is None if no follower has run yet, because what backfills load
+    before then is history. The dispatcher then sets the cursor once a follower starts.
+    """
     frontier = pages.frontier_of(reader, query)
     if since is None:
         tip = scalar(
@@ -58,35 +69,38 @@ def starting_point(reader: Reader, query: FeedQuery, since: str | None) -> Curso
         )
         return frontier.issue(Cursor.before(max(tip, frontier.newest) + 1)) if tip else None
     if re.fullmatch("[0-9]{1,10}", since := since.strip().lower()):
-        # Ledgers from there on that are indexed only later are sent then.
+        # The cursor may be at a ledger that is not indexed yet. Its rows are sent once it is.
         return frontier.issue(Cursor.before(max(int(since), frontier.retention_floor)))
     start = max(pages.readable(frontier, query).start or 0, frontier.retention_floor)
-    ledger, position, served = max(_first_place(reader, query, since), RowPosition(start, 0))
+    ledger, position, served = max(_position_since(reader, query, since), RowPosition(start, 0))
     return frontier.issue(Cursor.before(ledger)._replace(position=position, served=served)) if ledger else None
 
 
-def with_indexing(reader: Reader, shown: Row) -> Row:
-    """Adds what keeps rows from a subscription: contracts that are not indexed, and the ledgers that it waits at."""
+def with_indexing_status(reader: Reader, subscription: Row) -> Row:
+    """Adds the fields that explain why rows may not arrive: `not_indexed` contracts and `waiting_for` ledgers."""
     try:
-        query = _terms_of(shown).query(reader.tables())
+        query = _terms_of(subscription).query(reader.tables())
     except ApiError:  # Its table or column has been dropped.
-        return shown | {"not_indexed": [], "waiting_for": None}
-    frontier, (own,) = pages.frontier_of(reader, query), query.filters
-    standing, ledgers = frontier.standings[own.spec.name], pages.readable(frontier, query, GapPolicy.PASS_HOLES)
-    states = {contract: standing.states_of(contract).state_of(frontier.newest) for contract in own.search.contracts}
-    next_ledger = shown["next_ledger"]
+        return subscription | {"not_indexed": [], "waiting_for": None}
+    frontier, (row_filter,) = pages.frontier_of(reader, query), query.filters
+    status, ledgers = frontier.standings[row_filter.spec.name], pages.readable(frontier, query, GapPolicy.PASS_HOLES)
+    states = {
+        contract: status.states_of(contract).state_of(frontier.newest) for contract in row_filter.search.contracts
+    }
+    next_ledger = subscription["next_ledger"]
     missing = next_ledger and not ledgers.passable_at(next_ledger) and ledgers.missing_at(next_ledger)
-    return shown | {
+    return subscription | {
         "not_indexed": sorted(contract for contract, state in states.items() if state in (None, "unrequested")),
         "waiting_for": LedgerRange(*missing.ledgers) if missing else None,
     }
 
 
-def _terms_of(shown: Row) -> Terms:
-    return Terms.model_validate({name: value for name, value in shown.items() if name in Terms.model_fields})
+def _terms_of(subscription: Row) -> Terms:
+    return Terms.model_validate({name: value for name, value in subscription.items() if name in Terms.model_fields})
 
 
-def _first_place(reader: Reader, query: FeedQuery, since: str) -> RowPosition:
+def _position_since(reader: Reader, query: FeedQuery, since: str) -> RowPosition:
+    """Returns the position in the chain that `since` names, when it is a time or `last N`."""
     if (match := re.fullmatch("last +([0-9]{1,5})", since)) and 0 < (count := int(match[1])) <= MAX_LAST_ROWS:
         return _start_of_last_rows(reader, query.filters[0], count)
     with suppress(ValidationError):
@@ -96,12 +110,15 @@ def _first_place(reader: Reader, query: FeedQuery, since: str) -> RowPosition:
     raise BadRequestError(f'since: expected a ledger, an RFC 3339 time, or "last N" with N up to {MAX_LAST_ROWS}')
 
 
-def _start_of_last_rows(reader: Reader, own: Filter, count: int) -> RowPosition:
-    """Where the newest `count` matching rows start. Its `served` counts the rows of that event which are older."""
-    if own.spec.name not in reader.tables():
+def _start_of_last_rows(reader: Reader, row_filter: Filter, count: int) -> RowPosition:
+    """Returns the position at which the newest `count` matching rows start.
+
+    One event can give several rows, so the position's `served` counts those of its event that are older.
+    """
+    if row_filter.spec.name not in reader.tables():
         return RowPosition(0, 0)
-    selection = tables.selection_of(reader, own)
-    columns = tables.columns_of(reader, own.spec) if selection.row_filter else "true"
+    selection = tables.selection_of(reader, row_filter)
+    columns = tables.columns_of(reader, row_filter.spec) if selection.row_filter else "true"
     try:
         start = reader.pager.page(selection, columns, limit=count, may_stop_early=False).resume_at
     except SearchTimeoutError:
@@ -114,6 +131,7 @@ def _start_of_last_rows(reader: Reader, own: Filter, count: int) -> RowPosition:
 
 
 def create(connection: Connection, owner: UUID, terms: Terms, start: Cursor | None, box: SecretBox) -> Row:
+    """Stores a subscription and returns it with its new secret. `box` encrypts the stored copy of the secret."""
     secret = secrets.token_hex(32)
     with connection.transaction():
         if (
@@ -121,16 +139,17 @@ def create(connection: Connection, owner: UUID, terms: Terms, start: Cursor | No
             >= MAX_SUBSCRIPTIONS
         ):
             raise BadRequestError(f"a key can have at most {MAX_SUBSCRIPTIONS} subscriptions")
-        made = scalar(
+        subscription_id = scalar(
             connection,
             "insert into lumen.subscriptions (owner, terms, secret) values (%s, %s, %s) returning id",
             [owner, terms.model_dump_json(), bytes(box.encrypt(secret.encode()))],
         )
-        add_cursor(connection, made, start, None)
-    return Subscription(connection, owner, made).shown() | {"secret": secret}
+        add_cursor(connection, subscription_id, start, None)
+    return Subscription(connection, owner, subscription_id).describe() | {"secret": secret}
 
 
 def add_cursor(connection: Connection, subscription: UUID, cursor: Cursor | None, last: int | None) -> None:
+    """Adds a cursor for the dispatcher to advance: a replay up to ledger `last`, or the live one if that is None."""
     connection.execute(
         "insert into lumen.subscription_cursors (subscription_id, cursor, to_ledger) values (%s, %s, %s)",
         [subscription, cursor and str(cursor), last],
@@ -140,33 +159,45 @@ def add_cursor(connection: Connection, subscription: UUID, cursor: Cursor | None
 
 @dataclass(frozen=True)
 class Subscription:
+    """A handle on one stored subscription. Call `describe` first, because only that checks the owner."""
+
     connection: Connection
     owner: UUID
     id: UUID
 
-    def shown(self) -> Row:
-        query = f"{_SHOWN} and id = %s for no key update"
+    def describe(self) -> Row:
+        """Locks the subscription and returns it as the API shows it.
+
+        Raises `NotFoundError` if the owner has none such.
+        """
+        query = f"{_SELECT} and id = %s for no key update"
         if row := self.connection.cursor(row_factory=dict_row).execute(query, [self.owner, self.id]).fetchone():
-            return _shown(row)
+            return _to_reply(row)
         raise NotFoundError("no such webhook")
 
     def terms(self) -> Terms:
-        return _terms_of(self.shown())
+        return _terms_of(self.describe())
 
     def _set(self, assignments: str, *values: Any) -> None:
+        """Updates columns with these SQL assignments, and wakes the dispatchers."""
         self.connection.execute(f"update lumen.subscriptions set {assignments} where id = %s", [*values, self.id])
         self.connection.execute(_NOTIFY)
 
     def change(self, terms: Terms, active: bool | None) -> Row:
+        """Stores new terms and returns the subscription.
+
+        Unless `active` is None, it is set and failures are cleared.
+        """
         self._set("terms = %s", terms.model_dump_json())
         if active is not None:
             self._set("active = %s, failures = 0, auto_disabled_at = null, auto_disabled_reason = null", active)
-        return self.shown()
+        return self.describe()
 
     def delete(self) -> None:
         self.connection.execute("delete from lumen.subscriptions where id = %s", [self.id])
 
     def rotate(self, box: SecretBox, grace_seconds: int) -> tuple[str, datetime]:
+        """Replaces the secret. Returns the new one, and the time until which the old one also signs deliveries."""
         secret = secrets.token_hex(32)
         self._set(
             "previous_secret = secret, secret = %s, previous_secret_valid_until = now() + %s * interval '1s'",
@@ -177,6 +208,7 @@ class Subscription:
         return secret, scalar(self.connection, query, [self.id])
 
     def replay(self, start: Cursor, span: Span) -> None:
+        """Starts a replay from the cursor `start` to the end of `span`."""
         query = "select count(to_ledger) from lumen.subscription_cursors where subscription_id = %s"
         if scalar(self.connection, query, [self.id]) >= MAX_REPLAYS:
             raise BadRequestError(f"a subscription can have at most {MAX_REPLAYS} replays under way")
