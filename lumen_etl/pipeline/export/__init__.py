@@ -1,1 +1,1 @@
-"""Writes tables out as Parquet dumps."""
+"""Writes tables out as dumps: Parquet files, with a signed manifest that lists them."""

@@ -22,32 +22,44 @@ from lumen_etl.xdr.identifiers import row_ids
 _ROWS_PER_GROUP, _GROUPS_PER_FILE = 50_000, 10
 
 
-class Written(NamedTuple):
+class WrittenFile(NamedTuple):
+    """The ledgers that one Parquet file covers, and its number of rows."""
+
     ledgers: Span
     rows: int
 
 
 def columns_of(spec: TableSpec) -> dict[str, str]:
-    """What is looked up when read is left out, since it can change without a rewind."""
+    """Returns the name and kind of each column in the table's files, in order.
+
+    Lookup columns, which are joined in when a row is read, are left out. They can change without a rewind (the record
+    that rows have changed), so a dump could not tell when they were out of date.
+    """
     shown = row_id_column(spec.id_column), *SHOWN_ORIGIN, *spec.columns, POSITION
     return {feed_name(spec, column.name): column.kind.value for column in shown}
 
 
-def write_files(connection: Connection, spec: TableSpec, span: Span, path: Path) -> Iterator[Written]:
-    """Of part of one segment, in chain order. Each takes the place of the one before at `path`."""
-    groups = _groups(connection, spec, span)
+def write_files(connection: Connection, spec: TableSpec, span: Span, path: Path) -> Iterator[WrittenFile]:
+    """Writes the rows of a span within one segment as Parquet files, in chain order, and yields after each file.
+
+    Every file is written to `path`, so the caller must copy it away before asking for the next.
+    """
+    groups = _row_groups(connection, spec, span)
     for start in range(0, len(groups), _GROUPS_PER_FILE):
-        own = groups[start : start + _GROUPS_PER_FILE]
-        tables = (_read(connection, spec, group).to_arrow(compat_level=pl.CompatLevel.oldest()) for group in own)
+        file_groups = groups[start : start + _GROUPS_PER_FILE]
+        tables = (
+            _read(connection, spec, group).to_arrow(compat_level=pl.CompatLevel.oldest()) for group in file_groups
+        )
         first = next(tables)
         with pq.ParquetWriter(path, first.schema, compression="zstd") as writer:
             writer.write_table(first)
             for table in tables:
                 writer.write_table(table)
-        yield Written(Span(own[0].first, own[-1].last), pq.read_metadata(path).num_rows)
+        yield WrittenFile(Span(file_groups[0].first, file_groups[-1].last), pq.read_metadata(path).num_rows)
 
 
-def _groups(connection: Connection, spec: TableSpec, span: Span) -> list[Span]:
+def _row_groups(connection: Connection, spec: TableSpec, span: Span) -> list[Span]:
+    """Splits the span into runs of whole ledgers, one for each Parquet row group. A span with no rows gives none."""
     query = sql.SQL("select ledger, count(*) from {} where {} group by 1 order by 1")
     starts, size = list[int](), _ROWS_PER_GROUP
     for ledger, count in connection.execute(query.format(physical(spec.name), Scope(span).condition)):
@@ -59,6 +71,7 @@ def _groups(connection: Connection, spec: TableSpec, span: Span) -> list[Span]:
 
 
 def _read(connection: Connection, spec: TableSpec, span: Span) -> pl.DataFrame:
+    """Returns the span's rows in chain order, with the columns that `columns_of` lists."""
     stored = spec.stored_columns
     rows = sql.SQL("select {}, row_number() over (order by {}) as _order from {} where {}").format(
         names(column.name for column in stored),

@@ -1,1 +1,1 @@
-"""Learns which code each contract runs, from ledgers and from RPC."""
+"""Finds out which code each contract runs, and that code's interface (its contract spec), from ledgers and RPC."""

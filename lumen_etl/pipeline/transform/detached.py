@@ -1,4 +1,7 @@
-"""Runs the plugins on events and changes that belong to no stored ledger. Nothing is written."""
+"""Runs the plugins on events and storage changes that belong to no stored ledger, and writes nothing.
+
+The input is, for example, the result of a simulated transaction, or a contract instance that was fetched from RPC.
+"""
 
 import time
 from collections.abc import Iterable
@@ -23,12 +26,15 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class DetachedResult:
+    """The input as a batch, with each public table's rows or its plugin's error, by table name."""
+
     batch: Batch
     tables: dict[str, list[Row]]
     failures: dict[str, PluginError]
 
 
 def run_detached(catalog: Catalog, constants: Constants, ledger: int, items: Iterable[Loose]) -> DetachedResult:
+    """Runs every plugin on the items, as if they were all that is in a ledger of this number that closed just now."""
     batch = Batch.of([compose(Header(ledger, int(time.time())), items)])
     results = run_plugins(list(catalog.appends.values()), batch, constants)
     tables, failures = {}, {}
@@ -42,15 +48,16 @@ def run_detached(catalog: Catalog, constants: Constants, ledger: int, items: Ite
 
 
 def json_rows(spec: TableSpec, frame: pl.DataFrame, *leading: str) -> list[Row]:
-    """The contract and the table's own columns, spelled as the API spells them."""
-    rows = frame.select(*leading, "contract_id", *map(_spelled, spec.columns)).to_dicts()
+    """Returns the frame's rows in the API's JSON form: the `leading` columns, the contract and the table's columns."""
+    rows = frame.select(*leading, "contract_id", *map(_in_json_form, spec.columns)).to_dicts()
     for name in (column.name for column in spec.columns if column.traits.is_json):
         for row in rows:
             row[name] = row[name] and msgspec.json.decode(row[name])
     return rows
 
 
-def _spelled(column: Column) -> pl.Expr:
+def _in_json_form(column: Column) -> pl.Expr:
+    """Returns an expression for the column with amounts as decimal text and bytes as base64."""
     values = pl.col(column.name)
     forms = {JsonForm.DECIMAL: values.cast(pl.String), JsonForm.BASE64: values.bin.encode("base64")}
     return forms.get(column.traits.json_form, values)

@@ -1,4 +1,4 @@
-"""Compares the rows that a plugin would make with those stored. Nothing is written."""
+"""Compares the rows that a plugin's current code would make with those that are stored, and writes nothing."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -23,20 +23,41 @@ from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.kinds import JsonForm
 from lumen_etl.store.schema.tables import TableSpec
 
-_SPELLINGS = {JsonForm.DECIMAL: "{}::text", JsonForm.BASE64: "translate(encode({}, 'base64'), chr(10), '')"}
+# These SQL expressions give a stored value the form that `json_rows` gives a new one.
+_JSON_FORM_SQL = {JsonForm.DECIMAL: "{}::text", JsonForm.BASE64: "translate(encode({}, 'base64'), chr(10), '')"}
 
 
 @dataclass
 class Preview:
+    """How a rebuild would change a table."""
+
     ledgers: Ranges
+    """The ledgers that were compared."""
     counts: Counter[str] = field(default_factory=Counter)
+    """The number of rows with each outcome: "added", "removed", "changed" or "unchanged"."""
     examples: dict[str, list[tuple[str, Row, Row]]] = field(default_factory=lambda: defaultdict(list))
-    """For each kind of difference, the first few: an id, the old row and the new."""
+    """The first few rows with each outcome, as an id, the old row and the new row. An absent row is empty."""
+
+    def add(self, row_id: str, old: Row, new: Row, max_examples: int) -> None:
+        """Counts one row's outcome, and keeps the row as an example if that outcome has too few."""
+        if old == new:
+            outcome = "unchanged"
+        elif old and new:
+            outcome = "changed"
+        else:
+            outcome = "added" if new else "removed"
+        self.counts[outcome] += 1
+        if self.counts[outcome] <= max_examples:
+            self.examples[outcome].append((row_id, old, new))
 
 
 def preview(
     database: Database, constants: Constants, catalog: Catalog, table: str, span: Span, examples: int
 ) -> Preview:
+    """Builds an append table's rows from the span's stored raw rows, and compares them with the table's stored rows.
+
+    Up to `examples` rows are kept for each outcome. Raises if the plugin fails, or if none of the span is stored.
+    """
     spec, plugins = catalog.appends[table].spec, catalog.needed_for([table])
 
     def build(batch: Batch) -> tuple[Span, list[Row]]:
@@ -45,8 +66,8 @@ def preview(
         return batch.span, json_rows(spec, result, spec.id_column)
 
     with database.connect() as connection:
-        held = read_coverage(connection, spec.raw_table)
-        scopes = [scope for part in Ranges([span]) & Ranges([ALL_LEDGERS]) for scope in held.scopes(Scope(part))]
+        coverage = read_coverage(connection, spec.raw_table)
+        scopes = [scope for part in Ranges([span]) & Ranges([ALL_LEDGERS]) for scope in coverage.scopes(Scope(part))]
         if not scopes:
             raise ConfigError(
                 f"{spec.raw_table} holds none of the ledgers {span}; `lumen-etl status` shows what it holds"
@@ -58,21 +79,19 @@ def preview(
                 before = {_identity(spec, row_id, row): row for row_id, row in old}
                 after = {_identity(spec, row.pop(spec.id_column), row): row for row in rows}
                 for identity in {**after, **before}:
-                    was, now = before.get(identity, {}), after.get(identity, {})
-                    kind = "unchanged" if was == now else "changed" if was and now else "added" if now else "removed"
-                    found.counts[kind] += 1
-                    if found.counts[kind] <= examples:
-                        found.examples[kind].append((identity[0], was, now))
+                    found.add(identity[0], before.get(identity, {}), after.get(identity, {}), examples)
     return found
 
 
 def _identity(spec: TableSpec, row_id: str, row: Row) -> tuple[str, str]:
+    """Returns what pairs an old row with a new one: the id of the event or change behind it, and its key as text."""
     return row_id, repr([row.get(name) for name in spec.key])
 
 
 def _stored_rows(connection: Connection, spec: TableSpec, scope: Scope) -> Iterator[tuple[str, Row]]:
+    """Yields the id and the JSON form of each of the table's stored rows in the scope, in chain order."""
     columns = [
-        sql.SQL(_SPELLINGS.get(column.traits.json_form, "{}")).format(sql.Identifier(column.name))
+        sql.SQL(_JSON_FORM_SQL.get(column.traits.json_form, "{}")).format(sql.Identifier(column.name))
         for column in spec.columns
     ]
     query = sql.SQL("select {} from {} where {} order by 1, 2").format(

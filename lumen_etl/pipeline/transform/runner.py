@@ -1,4 +1,9 @@
-"""Runs plugins on a batch, and checks what they return."""
+"""Runs the plugins' functions on a batch of ledgers, and checks the rows that they return.
+
+A rule is one such function with the filters on its input. A table's rules are its own function and its extensions,
+which other plugins add. Every row that a rule returns carries the id of an input row, and takes that row's origin: its
+ledger, position, close time, contract and transaction.
+"""
 
 import traceback
 from collections.abc import Mapping, Sequence
@@ -15,7 +20,7 @@ from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.plugins.catalog import PluginTable
 from lumen_etl.pipeline.plugins.fingerprints import settings_for
-from lumen_etl.pipeline.transform.inputs import Anchor, Inputs
+from lumen_etl.pipeline.transform.inputs import InputRows, Inputs
 from lumen_etl.plugin.tables import Extension, Rule
 from lumen_etl.store.postgres.wire import polars_type
 from lumen_etl.store.schema.columns import ORIGIN, Column
@@ -27,7 +32,7 @@ _ORIGIN = [column.name for column in ORIGIN]
 
 @dataclass(frozen=True)
 class Constants:
-    """The inputs that are not frames."""
+    """The arguments that a plugin's function can take beside its frames. They are the same for every batch."""
 
     network: Network
     settings: Settings
@@ -36,7 +41,10 @@ class Constants:
 def run_plugins(
     tables: Sequence[PluginTable], batch: Batch, constants: Constants
 ) -> dict[str, pl.DataFrame | PluginError]:
-    """Each table's rows, or why it has none. `tables` is in building order."""
+    """Returns each table's rows for the batch, or the error that stopped it, by table name.
+
+    Each of `tables` must come after those that it is built from. A table fails if one of those has failed.
+    """
     results: dict[str, pl.DataFrame | PluginError] = {}
     inputs = Inputs(batch)
     for table in tables:
@@ -46,19 +54,20 @@ def run_plugins(
             results[name] = PluginError(f"{name} is held back by the failure of {', '.join(failed)}")
             continue
         try:
-            runs = (_Run(table.spec, rule, inputs, upstream, constants) for rule in table.rules)
-            results[name] = _combined(table, [run.rows() for run in runs if run.has_input])
+            runs = (_RuleRun(table.spec, rule, inputs, upstream, constants) for rule in table.rules)
+            results[name] = _combine(table, [run.run() for run in runs if run.has_input])
         except PluginError as error:
             results[name] = error
     return results
 
 
 def newest_rows(rows: pl.DataFrame, key: Sequence[str]) -> pl.DataFrame:
-    """Of rows in chain order."""
+    """Returns the last row of each key, from rows that are in chain order. A row with a null in its key is dropped."""
     return rows.drop_nulls(key).unique(key, keep="last", maintain_order=True)
 
 
-def _combined(table: PluginTable, parts: list[pl.DataFrame]) -> pl.DataFrame:
+def _combine(table: PluginTable, parts: list[pl.DataFrame]) -> pl.DataFrame:
+    """Joins the rules' results in chain order. If several rules make rows of one event, the first rule's are kept."""
     spec = table.spec
     if not parts:
         return _no_rows(spec)
@@ -72,53 +81,65 @@ def _combined(table: PluginTable, parts: list[pl.DataFrame]) -> pl.DataFrame:
 
 @lru_cache(maxsize=1024)
 def _no_rows(spec: TableSpec) -> pl.DataFrame:
+    """Returns an empty frame with the table's columns."""
     return pl.DataFrame(
         schema={spec.id_column: pl.String()} | {c.name: polars_type(c.kind) for c in spec.stored_columns}
     )
 
 
-class _Run:
-    """One function on one batch."""
+class _RuleRun:
+    """One run of one rule on one batch."""
 
     def __init__(
         self, spec: TableSpec, rule: Rule, inputs: Inputs, upstream: Mapping[str, pl.DataFrame], constants: Constants
     ) -> None:
+        """`upstream` has this batch's rows of the tables that this table is built from, by name."""
         self._spec, self._rule, self._inputs, self._constants = spec, rule, inputs, constants
-        self._names = rule.inputs
-        self._anchors = {name: Anchor(rows) for name, rows in upstream.items() if name in self._names}
-        self._anchors |= {name: inputs.anchor(name, rule) for name in ("events", "changes") if name in self._names}
-        self.has_input = any(len(anchor.rows) for anchor in self._anchors.values())
+        self._input_names = rule.inputs
+        self._input_rows = {name: InputRows(rows) for name, rows in upstream.items() if name in self._input_names}
+        self._input_rows |= {
+            name: inputs.select(name, rule) for name in ("events", "changes") if name in self._input_names
+        }
+        self.has_input = any(len(part.rows) for part in self._input_rows.values())
 
-    def rows(self) -> pl.DataFrame:
-        outcome = self._attempt(self._anchors)
+    def run(self) -> pl.DataFrame:
+        """Returns the function's checked rows, or raises a PluginError that names the input that it fails on."""
+        outcome = self._call(self._input_rows)
         if isinstance(outcome, BaseException):
             raise self._diagnose(outcome)
         return outcome
 
-    def _attempt(self, anchors: Mapping[str, Anchor]) -> pl.DataFrame | BaseException:
-        def given(name: str) -> object:
-            if name in anchors:
-                return anchors[name].for_authors.clone()  # A function may change its frame in place.
+    def _call(self, input_rows: Mapping[str, InputRows]) -> pl.DataFrame | BaseException:
+        """Calls the function on these rows. Returns its checked result, or whatever it or the checks raised."""
+
+        def argument(name: str) -> object:
+            if name in input_rows:
+                return input_rows[name].plugin_frame.clone()  # A function may change its frame in place.
             if name.startswith("operation_"):
-                return self._inputs.in_operations(name, anchors.values())
+                return self._inputs.in_operations(name, input_rows.values())
             return settings_for(self._rule, self._constants.settings) if name == "settings" else self._constants.network
 
         try:
-            return self._checked(self._rule.transform(**{name: given(name) for name in self._names}), anchors)
+            return self._check_result(
+                self._rule.transform(**{name: argument(name) for name in self._input_names}), input_rows
+            )
         except (Exception, SystemExit, pl.exceptions.PanicException) as error:
             return error
 
     def _diagnose(self, error: BaseException) -> PluginError:
-        """Halves the input for as long as one half fails."""
-        places = pl.concat(anchor.rows.select("ledger", "position") for anchor in self._anchors.values()).unique()
+        """Returns an error for the plugin's author, which names the failing input and the line in the function's file.
+
+        The input is narrowed down by halving it, for as long as the function still fails on one half.
+        """
+        places = pl.concat(part.rows.select("ledger", "position") for part in self._input_rows.values()).unique()
         places = places.sort("ledger", "position")
         while len(places) > 1:
             for half in (places[: len(places) // 2], places[len(places) // 2 :]):
                 rows = {
-                    name: Anchor(anchor.rows.join(half, on=half.columns, how="semi", maintain_order="left"))
-                    for name, anchor in self._anchors.items()
+                    name: InputRows(part.rows.join(half, on=half.columns, how="semi", maintain_order="left"))
+                    for name, part in self._input_rows.items()
                 }
-                if isinstance(outcome := self._attempt(rows), BaseException):
+                if isinstance(outcome := self._call(rows), BaseException):
                     places, error = half, outcome
                     break
             else:
@@ -126,14 +147,15 @@ class _Run:
         first, last = places.row(0), places.row(-1)
         ids = " to ".join(dict.fromkeys(format_id(*place) for place in (first, last)))
         reason = str(error) if isinstance(error, PluginError) else f"{type(error).__name__}: {str(error)[:1000]}"
-        own_file = self._rule.transform.__code__.co_filename
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == own_file]
-        source = f" ({own_file}, line {lines[-1]})" if lines else ""
-        who = self._spec.name + (f" (extension {self._rule.name})" if isinstance(self._rule, Extension) else "")
-        row = self._spec.id_column.removesuffix("_id")
-        return PluginError(f"{who} failed at ledger {Span(first[0], last[0])}, {row} {ids}{source}: {reason}")
+        plugin_file = self._rule.transform.__code__.co_filename
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == plugin_file]
+        source = f" ({plugin_file}, line {lines[-1]})" if lines else ""
+        label = self._spec.name + (f" (extension {self._rule.name})" if isinstance(self._rule, Extension) else "")
+        row_kind = self._spec.id_column.removesuffix("_id")
+        return PluginError(f"{label} failed at ledger {Span(first[0], last[0])}, {row_kind} {ids}{source}: {reason}")
 
-    def _checked(self, result: object, anchors: Mapping[str, Anchor]) -> pl.DataFrame:
+    def _check_result(self, result: object, input_rows: Mapping[str, InputRows]) -> pl.DataFrame:
+        """Returns the function's result as the table's rows. Raises if a column, an id or the key is wrong."""
         spec = self._spec
         frame = result.collect() if isinstance(result, pl.LazyFrame) else result
         if not isinstance(frame, pl.DataFrame):
@@ -143,36 +165,40 @@ class _Run:
         if missing := [name for name in (spec.id_column, *(c.name for c in spec.columns)) if name not in frame.columns]:
             raise PluginError(f"its result has no column {', '.join(missing)}; it has {', '.join(frame.columns)}")
 
+        # A function that takes both events and changes can tie a row to the other kind of input, by that kind's id.
         other_id = EVENTS.id_column if spec.id_column == CHANGES.id_column else CHANGES.id_column
         if other_id in frame.columns and frame[spec.id_column].null_count():
             by_other = frame[spec.id_column].is_null()
             parts = [(frame.filter(~by_other), spec.id_column), (frame.filter(by_other), other_id)]
-            rows = pl.concat(self._placed(part, id_column, anchors) for part, id_column in parts)
+            rows = pl.concat(self._with_origins(part, id_column, input_rows) for part, id_column in parts)
         else:
-            rows = self._placed(frame, spec.id_column, anchors)
+            rows = self._with_origins(frame, spec.id_column, input_rows)
         key = rows.select("ledger", "position", *(name for name in spec.key if name not in ("ledger", "position")))
         if spec.public and key.n_unique() < len(rows):
             repeated = rows.filter(key.is_duplicated()).select(spec.id_column, *spec.key).row(0, named=True)
             raise PluginError(f"it returned several rows for {repeated}; declare a `key` that tells them apart")
         return rows
 
-    def _placed(self, frame: pl.DataFrame, id_column: str, anchors: Mapping[str, Anchor]) -> pl.DataFrame:
-        """The table's columns, and where each row came from."""
-        origins = [a.rows.select(id_column, *_ORIGIN) for a in anchors.values() if id_column in a.rows.columns]
+    def _with_origins(self, frame: pl.DataFrame, id_column: str, input_rows: Mapping[str, InputRows]) -> pl.DataFrame:
+        """Returns the table's columns at their types, joined with the origin of the input row that each id names."""
+        origins = [
+            part.rows.select(id_column, *_ORIGIN) for part in input_rows.values() if id_column in part.rows.columns
+        ]
         if not origins:
             raise PluginError(f"it returned a null {self._spec.id_column}")
-        is_raw = len(anchors) == 1 and anchors.keys() <= {"events", "changes"}
-        own = [frame[id_column].cast(pl.String), *(_conform(frame[c.name], c) for c in self._spec.columns)]
+        is_raw = len(input_rows) == 1 and input_rows.keys() <= {"events", "changes"}
+        columns = [frame[id_column].cast(pl.String), *(_cast_to_column(frame[c.name], c) for c in self._spec.columns)]
+        # Ids are unique in one raw input, but can repeat in an upstream table or across several inputs.
         known = origins[0] if is_raw else pl.concat(origins).unique(id_column)
-        rows = pl.DataFrame(own).join(known, on=id_column, how="left", maintain_order="left")
+        rows = pl.DataFrame(columns).join(known, on=id_column, how="left", maintain_order="left")
         if rows["ledger"].null_count():
-            stray = rows.filter(pl.col("ledger").is_null())[id_column][0]
-            raise PluginError(f"it returned the {id_column} {stray}, which is not in its input")
+            unknown_id = rows.filter(pl.col("ledger").is_null())[id_column][0]
+            raise PluginError(f"it returned the {id_column} {unknown_id}, which is not in its input")
         return rows.rename({id_column: self._spec.id_column})
 
 
-def _conform(series: pl.Series, column: Column) -> pl.Series:
-    """Casts only where nothing can be lost."""
+def _cast_to_column(series: pl.Series, column: Column) -> pl.Series:
+    """Returns the series at the column's type. Raises if that cast could lose information."""
     dtype, target = series.dtype, polars_type(column.kind)
     if column.kind == ColumnKind.AMOUNT:
         if dtype.is_integer():

@@ -1,7 +1,8 @@
-"""Checks and restores the bookkeeping that follows from the rows, and that decides which rows a query finds.
+"""Checks and restores the data that is derived from a table's rows, and that decides which rows a query finds.
 
-That is locators, summaries, close times, contracts' versions and totals. Restoring them needs no source, and changes
-no table's history.
+For each segment (a PostgreSQL partition), that is the locators (an index from hashed values to ledgers), the summaries
+(each contract's row count and ledger range), the ledgers' close times and the contracts' versions. For the whole
+database, it is the totals. Restoring these needs no source, and changes no table's history.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,11 +22,14 @@ from lumen_etl.store.write import latest, merging, summaries
 
 
 def check(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, Ranges]:
-    """The bad ledgers of each thing that is kept about a table, whose rows must be sound."""
+    """Returns the ledgers where each kind of derived data is wrong for the table, by a label to show the user.
+
+    The table's own rows must be undamaged, because they are taken as the truth.
+    """
     found = {
         f"summaries of {spec.name}": Ranges.union(row_audit.miscounted(connection, spec, segment).misstated.values())
     }
-    damaged = locator_audit.damaged(connection, _as_located(connection, spec, segment), segment)
+    damaged = locator_audit.damaged(connection, _without_newer_indexes(connection, spec, segment), segment)
     found |= {f"locators of {lookup}": ledgers for lookup, ledgers in damaged.items()}
     if spec == EVENTS:
         found["close times"] = row_audit.mistimed(connection, segment)
@@ -34,12 +38,12 @@ def check(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, R
 
 
 def restore(connection: Connection, spec: TableSpec, segment: Span) -> None:
-    """For a table whose rows are sound."""
-    locator_audit.restore(connection, _as_located(connection, spec, segment), segment)
+    """Recomputes the table's derived data in the segment wherever it is wrong. The table's rows must be undamaged."""
+    locator_audit.restore(connection, _without_newer_indexes(connection, spec, segment), segment)
     if misstated := row_audit.miscounted(connection, spec, segment).misstated:
         with _publishing_afterwards(connection, segment):
-            rows = next(iter(segments.attached(connection, spec.name, segment.first)), None)
-            summaries.recount(connection, spec.name, segment.first, Scope(segment, frozenset(misstated)), rows)
+            segment_table = next(iter(segments.attached(connection, spec.name, segment.first)), None)
+            summaries.recount(connection, spec.name, segment.first, Scope(segment, frozenset(misstated)), segment_table)
     if spec == EVENTS:
         renew_checksum(connection, segment)
         if mistimed := row_audit.mistimed(connection, segment):
@@ -51,40 +55,50 @@ def restore(connection: Connection, spec: TableSpec, segment: Span) -> None:
 
 
 def renew_checksum(connection: Connection, segment: Span) -> None:
-    """Lets rebuilds go by the segment's locators, which must be sound."""
+    """Records the checksum of the segment's locators, so that rebuilds trust them. They must be undamaged."""
     with _segment_transaction(connection, segment):
         locator_audit.renew_checksum(connection, segment.first)
 
 
 def check_totals(connection: Connection) -> dict[str, str]:
-    """What is wrong with each thing that belongs to no one segment."""
+    """Checks the data that spans all segments: the list of contracts, the count of events and the latest tables.
+
+    Returns a phrase that says where each damaged table is wrong, by its name.
+    """
     found = {}
     if wrong := totals.wrong_contracts(connection):
         found["lumen.contracts"] = f"for {wrong[0]}" + (f" and {len(wrong) - 1:,} more" if wrong[1:] else "")
     if totals.is_event_count_wrong(connection):
         found["lumen.progress"] = "in its count of events"
-    return found | {spec.name: f"in ledgers {ledgers}" for spec, ledgers in _unread(connection)}
+    return found | {spec.name: f"in ledgers {ledgers}" for spec, ledgers in _rows_beyond_last_ledger(connection)}
 
 
 def restore_totals(connection: Connection) -> None:
+    """Recomputes what `check_totals` checks. Raises if a latest table cannot be brought up to date."""
     with publishing(connection):
         totals.restore(connection)
-        for spec, ledgers in _unread(connection):
-            # These rows give way to the newest that their keys have in any segment.
-            unread = Scope(Span(min(next(iter(ledgers)).first, LAST_LEDGER), LAST_LEDGER))
-            latest.enqueue(connection, spec, [unread], rewinds_lookups=False)
+        for spec, ledgers in _rows_beyond_last_ledger(connection):
+            # Merging these ledgers replaces each such row with the newest that its key has in any segment.
+            beyond = Scope(Span(min(next(iter(ledgers)).first, LAST_LEDGER), LAST_LEDGER))
+            latest.enqueue(connection, spec, [beyond], rewinds_lookups=False)
     for failure in merging.merge(connection, wait=True).values():
         raise failure
 
 
-def _unread(connection: Connection) -> Iterable[tuple[TableSpec, Ranges]]:
-    """A latest table's row from a ledger that was never read would outrank every true row of its key."""
-    followers = latest.all_followers(declared_tables(connection).values())
-    return [(spec, ledgers) for spec in followers if (ledgers := row_audit.beyond_last_ledger(connection, spec))]
+def _rows_beyond_last_ledger(connection: Connection) -> Iterable[tuple[TableSpec, Ranges]]:
+    """Returns each latest table that has rows from beyond the last ledger ever read, with those rows' ledgers.
+
+    Such a row would count as newer than every true row of its key, and so would never be replaced.
+    """
+    latest_specs = latest.all_followers(declared_tables(connection).values())
+    return [(spec, ledgers) for spec in latest_specs if (ledgers := row_audit.beyond_last_ledger(connection, spec))]
 
 
-def _as_located(connection: Connection, spec: TableSpec, segment: Span) -> TableSpec:
-    """The table without the indexes that are newer than the segment. Readers expect no locators for those."""
+def _without_newer_indexes(connection: Connection, spec: TableSpec, segment: Span) -> TableSpec:
+    """Returns the table spec without the indexes that were added after the segment was built.
+
+    Readers expect the segment to have no locators for those, so their absence is not damage.
+    """
     newer = {name for name in spec.located_columns if segments.without_indexes(connection, spec, [name], segment.first)}
     return replace(spec, indexes=tuple(index for index in spec.indexes if index[0] not in newer))
 
@@ -99,7 +113,10 @@ def _segment_transaction(connection: Connection, segment: Span) -> Iterator[None
 
 @contextmanager
 def _publishing_afterwards(connection: Connection, segment: Span) -> Iterator[None]:
-    """The publish lock comes last, so that only the writers of this segment wait for the work."""
+    """Runs the block under the segment's lock, and then tells readers of the change in the same transaction.
+
+    The publish lock, which every writer needs, is taken last, so that only this segment's writers wait for the block.
+    """
     with _segment_transaction(connection, segment):
         yield
         with publishing(connection):
