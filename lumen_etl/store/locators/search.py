@@ -1,8 +1,12 @@
-"""Finds the ledgers that hold a value, without visiting every segment.
+"""Searches and maintains the locators, which find the ledgers that hold a value without visiting every segment.
 
-An entry packs a value's hash (bucket and fingerprint), a tag of the contract and the ledger's offset in its
-segment. A row of `lumen.locators` holds one bucket of one write, so a search reads one small row for each segment
-and a bulk write adds thousands of rows, not millions. Entries are hints: a few are false, and none is missing.
+A *lookup* names what is indexed, such as `events.tx_hash`. An *entry* is one 63-bit number. From the top, it packs the
+*bucket* and the *fingerprint*, which are the leading bits of the value's hash, then a *tag* that is the leading bits of
+the contract's hash, then the ledger's offset in its segment. A segment is identified by its first ledger.
+
+A row of `lumen.locators` holds the entries of one bucket from one write. So a search reads one small row for each
+segment, and a bulk write adds thousands of rows, not millions. Hashes can collide, so a search may name a few ledgers
+that do not hold the value, but it never misses one that does.
 """
 
 import heapq
@@ -29,27 +33,33 @@ HASH_BITS = 63
 
 BUCKETS = Span(0, (1 << BUCKET_BITS) - 1)
 CHECKSUM_MODULUS = 1 << 64
-# Naming each bucket lets the index be used, though the segment is its last column.
+# This condition matches one segment's rows. Naming each bucket lets it use the index, which ends with the segment.
 WHOLE_SEGMENT = "lookup = %s and segment = %s and bucket = any(array(select generate_series(%s::int4, %s::int4)))"
 _HOLDS_KEY = "lookup = %s and bucket = %s and segment between %s and %s and %s::int4 = any(fingerprints)"
 
 TRANSACTIONS = "events.tx_hash"
 TOPICS = "events.topics"
-LOCATED_TOPICS = 4
-OTHER_ADDRESSES = LOCATED_TOPICS  # The place of an address in the value, inside a topic, or in a later topic.
+LOCATED_TOPICS = 4  # Only an event's first topics are located by their place.
+# An address in an event's value, nested in a topic, or in a later topic is located as if it were a topic at this place.
+OTHER_ADDRESSES = LOCATED_TOPICS
 
 
 @dataclass(frozen=True)
 class LocatorKey:
+    """A value to search for, given by its lookup and its hash."""
+
     lookup: str
     hash: int
     contract: str | None = None
+    """If set, `locate` keeps only the entries that have this contract's tag."""
 
 
-Term = Sequence[LocatorKey]  # Satisfied by any one of its keys.
+Term = Sequence[LocatorKey]  # A ledger satisfies a term if it holds any one of the keys.
 
 
 class Located(NamedTuple):
+    """The ledgers of one segment that may hold a match, newest first. The list may be empty."""
+
     segment: int
     ledgers: list[int]
 
@@ -59,34 +69,42 @@ def transaction_key(tx_hash: bytes) -> LocatorKey:
 
 
 def topic_key(contract: str, place: int, json_text: str) -> LocatorKey:
-    """The contract is part of the hash, since a topic such as `transfer` is in every ledger of many contracts."""
+    """Returns the key for a contract's events whose topic number `place` has this JSON.
+
+    The contract is part of the hash, since a topic such as `transfer` is in every ledger of many contracts.
+    """
     return LocatorKey(TOPICS, hash_bytes(json_text.encode(), hash_bytes(contract.encode()) ^ place))
 
 
 def column_key(table: str, column: str, value: str, contract: str | None) -> LocatorKey:
+    """Returns the key for a value of a plugin's indexed column, in one contract's rows or, given None, in any."""
     return LocatorKey(f"{table}.{column}", hash_bytes(value.encode()), contract)
 
 
 def locate(connection: Connection, terms: Sequence[Term], span: Span, segment_ledgers: int) -> Iterator[Located]:
-    """The ledgers of `span` that may satisfy all the terms, newest first, for each segment that was looked at."""
+    """Yields the ledgers of `span` that may satisfy all the terms, a segment at a time, newest first.
+
+    A segment that turns out to have none is yielded with an empty list, so that the caller can stop a long search.
+    """
     lowest, segment = span.first - span.first % segment_ledgers, span.last
+    # For each key, this has its newest segment at or before `segment`, and its ledgers there.
     found: dict[LocatorKey, tuple[int, set[int]]] = {}
 
     def newest(key: LocatorKey) -> int:
         if key not in found or found[key][0] > segment:
-            found[key] = _newest(connection, key, lowest, segment) or (-1, set())
+            found[key] = _newest_match(connection, key, lowest, segment) or (-1, set())
         return found[key][0]
 
     while segment >= lowest:
-        # Each term moves the search back to its own newest segment, until all stand on the same one.
-        agreed = []
+        # Each term moves the search back to its own newest segment, until all the terms agree on one.
+        segment_by_term = []
         for term in terms:
             segment = max(map(newest, term))
             if segment < lowest:
                 return
-            agreed.append(segment)
-        if agreed[0] != segment:
-            yield Located(agreed[0], [])
+            segment_by_term.append(segment)
+        if segment_by_term[0] != segment:
+            yield Located(segment_by_term[0], [])
             continue
         matches = (set().union(*(found[key][1] for key in term if found[key][0] == segment)) for term in terms)
         inside = (ledger for ledger in set.intersection(*matches) if span.first <= ledger <= span.last)
@@ -97,18 +115,18 @@ def locate(connection: Connection, terms: Sequence[Term], span: Span, segment_le
 def locate_any(
     connection: Connection, alternatives: Sequence[Sequence[Term]], span: Span, segment_ledgers: int
 ) -> Iterator[Located]:
-    """`locate`, for the ledgers that may satisfy all the terms of any one alternative."""
+    """Yields, as `locate` does, the ledgers that may satisfy all the terms of at least one alternative."""
     searches = (locate(connection, terms, span, segment_ledgers) for terms in alternatives)
     if len(alternatives) == 1:  # Merging would read a segment ahead.
         yield from next(searches)
     for segment, found in groupby(heapq.merge(*searches, reverse=True), attrgetter("segment")):
-        yield Located(segment, sorted(set().union(*(own.ledgers for own in found)), reverse=True))
+        yield Located(segment, sorted(set().union(*(located.ledgers for located in found)), reverse=True))
 
 
 def ledgers_in_segment(
     connection: Connection, keys: Collection[LocatorKey], segment: int
 ) -> dict[LocatorKey, set[int]]:
-    """For many keys of one lookup at once."""
+    """Returns the ledgers of one segment that may hold each key, in one query. The keys share one lookup."""
     if not keys:
         return {}
     prefixes = prefixes_of(keys)
@@ -124,18 +142,19 @@ def ledgers_in_segment(
         ],
         binary=True,
     )
-    entries = np.frombuffer(b"".join(held for (held,) in rows), "<i8")
+    entries = np.frombuffer(b"".join(packed for (packed,) in rows), "<i8")
     return ledgers_by_key(entries[np.isin(entries >> KEY_SHIFT, prefixes)], keys, segment)
 
 
 def prefixes_of(keys: Collection[LocatorKey]) -> npt.NDArray[np.int64]:
-    """The bits that each key's entries start with."""
+    """Returns each key's bucket and fingerprint as one number, which is what the key's entries start with."""
     return np.array([key.hash >> HASH_BITS - KEY_BITS for key in keys], np.int64)
 
 
 def ledgers_by_key(
     entries: npt.NDArray[np.int64], keys: Collection[LocatorKey], segment: int
 ) -> dict[LocatorKey, set[int]]:
+    """Returns, for each key, the ledgers that these entries of one segment name. Contracts' tags are ignored."""
     found = defaultdict(set)
     for entry in entries.tolist():
         found[entry >> KEY_SHIFT].add(segment + (entry & (1 << OFFSET_BITS) - 1))
@@ -143,35 +162,43 @@ def ledgers_by_key(
 
 
 def oldest_segment(connection: Connection, key: LocatorKey, lowest: int, highest: int) -> int | None:
+    """Returns the first segment from `lowest` to `highest` that may hold the key, or None if none does."""
     query = f"select segment from lumen.locators where {_HOLDS_KEY} order by segment limit 1"
-    return scalar(connection, query, _parameters(key, lowest, highest))  # type: ignore[no-any-return]
+    return scalar(connection, query, _key_parameters(key, lowest, highest))  # type: ignore[no-any-return]
 
 
-def _parameters(key: LocatorKey, lowest: int, highest: int) -> list[object]:
+def _key_parameters(key: LocatorKey, lowest: int, highest: int) -> list[object]:
+    """Returns the parameters of `_HOLDS_KEY`, for the segments from `lowest` to `highest`."""
     prefix = key.hash >> HASH_BITS - KEY_BITS
     return [key.lookup, prefix >> FINGERPRINT_BITS, lowest, highest, prefix & (1 << FINGERPRINT_BITS) - 1]
 
 
 def delete(connection: Connection, lookup: str, segment: int) -> None:
+    """Deletes one lookup's entries for a segment, and their checksum if they have one."""
     connection.execute(f"delete from lumen.locators where {WHOLE_SEGMENT}", [lookup, segment, *BUCKETS])
     if lookup == TOPICS:
         delete_checksum(connection, segment)
 
 
 def checksum_of(entries: npt.NDArray[np.int64]) -> int:
-    """A rebuild reads only the events that the locators of topics name, so it must be able to tell damaged ones."""
+    """Returns the sum of the entries, modulo 2**64.
+
+    A rebuild reads only the events that the locators of topics name, so it must be able to tell when those are damaged.
+    """
     return int(entries.view(np.uint64).sum())
 
 
 def read_checksum(connection: Connection, segment: int) -> int | None:
+    """Returns the checksum of the topic entries that were written for a segment, or None if it is not known."""
     total = scalar(connection, "select total from lumen.locator_checksums where segment = %s", [segment])
     return None if total is None else int(total) % CHECKSUM_MODULUS
 
 
 def add_to_checksum(connection: Connection, segment: int, amount: int) -> None:
+    """Adds the checksum of newly written topic entries to the segment's. An unknown checksum stays unknown."""
     connection.execute(
-        """insert into lumen.locator_checksums as held values (%s, %s::numeric)
-           on conflict (segment) do update set total = held.total + excluded.total""",
+        """insert into lumen.locator_checksums as stored values (%s, %s::numeric)
+           on conflict (segment) do update set total = stored.total + excluded.total""",
         [segment, amount],
     )
 
@@ -194,11 +221,17 @@ def compact(connection: Connection, lookup: str, segment: int) -> None:
 
 
 def lookups_of(spec: TableSpec) -> list[str]:
+    """Returns the names of the lookups that a table has locators for."""
     return [TOPICS, TRANSACTIONS] if spec == EVENTS else [f"{spec.name}.{name}" for name in spec.located_columns]
 
 
-def unlocated(connection: Connection, spec: TableSpec, terms: Iterable[Term], segment_ledgers: int) -> Ranges:
-    """The ledgers whose rows are from before a plugin indexed one of the terms' columns, and so have no entries."""
+def ledgers_without_locators(
+    connection: Connection, spec: TableSpec, terms: Iterable[Term], segment_ledgers: int
+) -> Ranges:
+    """Returns the ledgers that were stored before a plugin indexed one of the terms' columns.
+
+    They have no entries for that column, so a reader must scan them.
+    """
     query = "select exists (select from lumen.coverage where table_name = %s and version <> %s)"
     if spec == EVENTS or not scalar(connection, query, [spec.name, spec.code_version]):
         return Ranges()
@@ -207,12 +240,16 @@ def unlocated(connection: Connection, spec: TableSpec, terms: Iterable[Term], se
     return Ranges((first, first + segment_ledgers - 1) for first in firsts)
 
 
-def _newest(connection: Connection, key: LocatorKey, lowest: int, highest: int) -> tuple[int, set[int]] | None:
+def _newest_match(connection: Connection, key: LocatorKey, lowest: int, highest: int) -> tuple[int, set[int]] | None:
+    """Returns the newest segment from `lowest` to `highest` with the key's hash, and the key's ledgers in it.
+
+    Returns None if there is no such segment. The set is empty if the entries there are all of other contracts.
+    """
     prefix = key.hash >> HASH_BITS - KEY_BITS
     row = connection.execute(
         f"""select segment, string_agg(entries, '') from lumen.locators where {_HOLDS_KEY}
             group by segment order by segment desc limit 1""",
-        _parameters(key, lowest, highest),
+        _key_parameters(key, lowest, highest),
         binary=True,
     ).fetchone()
     if row is None:

@@ -1,4 +1,7 @@
-"""Which rows of a table a read is for."""
+"""Describes which rows of a table a read is for.
+
+A *locator* maps a value to the ledgers that hold it. A *term* is a list of locator keys, of which a row must have one.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,16 +12,18 @@ from lumen_etl.store.coverage.records import ALL_LEDGERS
 from lumen_etl.store.locators import search
 from lumen_etl.store.schema.tables import TableSpec
 
-Row = tuple[Any, ...]  # It starts with its ledger and position.
+Row = tuple[Any, ...]  # A row starts with its ledger and position.
 
 
 class Condition(NamedTuple):
+    """A part of a WHERE clause, with the parameters for its `%s` placeholders."""
+
     sql: str
     parameters: Sequence[Any] = ()
     column: str | None = None
-    """Set if this only compares that column with given values, which an index can do."""
+    """The column, if the condition only tests it for equality with given values, which an index can do."""
     bounded_column: str | None = None
-    """Set if this is only a bound on that column."""
+    """The column, if the condition is only an upper or a lower bound on it."""
 
 
 def all_of(conditions: Iterable[Condition]) -> Condition:
@@ -36,61 +41,80 @@ def _joined(operator: str, conditions: list[Condition], if_empty: str) -> Condit
 
 @dataclass
 class Selection:
-    """The contracts, `span`, `conditions` and `row_filter` decide which rows match. `only_ledgers`, `terms` and
-    `alternatives` only narrow the search, and must follow from them."""
+    """The rows of one table that a reader wants. Its methods narrow it in place.
+
+    The contracts, `span`, `conditions` and `row_filter` decide which rows match. `only_ledgers`, `terms` and
+    `alternatives` only tell the reader where to look, so they must never rule out a matching row.
+    """
 
     spec: TableSpec
     contract: str | None = None
+    """The one contract whose rows match, if there is exactly one."""
     several_contracts: frozenset[str] = frozenset()
-    """Two or more, in place of `contract`."""
+    """The contracts whose rows match, if there are two or more. `contract` is then None."""
     span: Span = ALL_LEDGERS
     conditions: list[Condition] = field(default_factory=list)
     row_filter: Callable[[list[Row]], list[Row]] | None = None
-    """For what SQL cannot test, in a table with one row for each event."""
+    """Returns the rows that pass a test which SQL cannot make. The table must have one row for each event."""
     only_ledgers: Ranges | None = None
+    """The only ledgers that can hold a match, or None if any in `span` can."""
     terms: list[search.Term] = field(default_factory=list)
+    """Every matching row satisfies all of these terms."""
     alternatives: Sequence[Sequence[search.Term]] = ((),)
+    """Every matching row satisfies all the terms of at least one of these. The default rules nothing out."""
 
     @property
     def contracts(self) -> frozenset[str]:
-        """None means every contract."""
+        """The contracts whose rows match. An empty set means every contract."""
         return frozenset([self.contract]) if self.contract else self.several_contracts
 
     def require(self, condition: str, *parameters: Any) -> None:
+        """Adds a SQL condition that every matching row must meet."""
         self.conditions.append(Condition(condition, parameters))
 
     def require_equal(self, column: str, value: Any) -> None:
+        """Requires a stored column to equal the value, and uses the column's locators if it has any."""
         condition, term = self.equality(column, [value])
         self.conditions.append(condition)
         if term:
             self.terms.append(term)
 
     def equality(self, column: str, values: Sequence[Any]) -> tuple[Condition, search.Term]:
-        """The condition that a stored column holds one of the values, and their locators' keys if it has any."""
+        """Returns the condition that a stored column holds one of the values, and the term that locates them.
+
+        The term is empty if the column has no locators. The selection itself is not changed.
+        """
         is_located = not self.spec.latest_of and column in self.spec.located_columns
         term = [search.column_key(self.spec.name, column, value, self.contract) for value in values if is_located]
-        # The contract's rows in the located ledgers are few. The value's own index holds its rows of every ledger.
+        # Appending '' keeps PostgreSQL off the column's index, which holds the value's rows of every ledger. The
+        # contract's index is better, since the contract has few rows in the ledgers that the locators name.
         compared = f'"{column}"' + (" || ''" if is_located and self.contract else "")
         if len(values) == 1:
             return Condition(f"{compared} = %s", values, column), term
         return Condition(f"{compared} = any(%s)", [list(values)], column), term
 
     def require_any(self, alternatives: Sequence[Sequence[search.Term]]) -> None:
-        """Narrows the search to where all the terms of one alternative hold."""
+        """Narrows the search to the ledgers where all the terms of at least one alternative hold.
+
+        It does nothing if an alternative has no terms, since that one can hold anywhere.
+        """
         if all(alternatives):
             self.alternatives = alternatives
 
     def narrow(self, first: int | None, last: int | None) -> None:
+        """Narrows `span` to the ledgers from `first` to `last`. None leaves that end as it is."""
         self.span = Span(
             max(self.span.first, first or 0), self.span.last if last is None else min(self.span.last, last)
         )
 
     def narrow_to(self, ledgers: Ranges) -> None:
+        """Narrows the selection to these ledgers."""
         self.only_ledgers = ledgers if self.only_ledgers is None else ledgers & self.only_ledgers
-        self.narrow(*next(iter(self.only_ledgers.hull), (1, 0)))
+        empty_span = (1, 0)
+        self.narrow(*next(iter(self.only_ledgers.hull), empty_span))
 
     def parts_of(self, span: Span) -> list[Span]:
-        """The parts of a span that can hold a match, oldest first."""
+        """Returns the parts of a span that can hold a match, oldest first."""
         span = Span(max(span.first, self.span.first), min(span.last, self.span.last))
         if self.only_ledgers is None:
             return [span] if span.size > 0 else []
