@@ -24,7 +24,7 @@ from lumen_etl.plugin.tables import Rule
 from lumen_etl.runtime.concurrency import ordered_map
 from lumen_etl.store.audit import locator_audit
 from lumen_etl.store.coverage.scope import Scope
-from lumen_etl.store.locators import search
+from lumen_etl.store.locators import locator_index
 from lumen_etl.store.postgres import wire
 from lumen_etl.store.postgres.database import Connection, Database
 from lumen_etl.store.schema.columns import ORIGIN, Column
@@ -102,14 +102,16 @@ def _locate(
         return None
     contracts = scope.contracts or _contracts_with_events(connection, segment)
     keys = {
-        search.topic_key(contract, 0, json.dumps(name, ensure_ascii=False)): contract
+        locator_index.topic_key(contract, 0, json.dumps(name, ensure_ascii=False)): contract
         for rule in rules
         for contract in contracts.intersection(rule.contracts or contracts)
         for name in rule.event_names
     }
-    if (entries := locator_audit.checked_topic_entries(connection, segment.first, search.prefixes_of(keys))) is None:
+    if (
+        entries := locator_audit.checked_topic_entries(connection, segment.first, locator_index.prefixes_of(keys))
+    ) is None:
         return None
-    found = search.ledgers_by_key(entries, keys, segment.first)
+    found = locator_index.ledgers_by_key(entries, keys, segment.first)
     places = {(ledger, keys[key]) for key, ledgers in found.items() for ledger in ledgers}
     return sorted(places) if len(places) <= min(row_count // _ROWS_WORTH_A_PROBE, _MAX_PROBES) else None
 

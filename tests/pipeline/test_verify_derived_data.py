@@ -9,7 +9,7 @@ from lumen_etl.errors import SourceError
 from lumen_etl.pipeline import stored_batches
 from lumen_etl.pipeline.verify.verifier import Verifier
 from lumen_etl.plugin import Amount, table, value
-from lumen_etl.store.locators import search as lookup
+from lumen_etl.store.locators import locator_index
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.store.read.scanning import Scan
 from lumen_etl.store.read.selection import Selection
@@ -188,7 +188,10 @@ def test_an_index_added_by_a_plugin_hides_no_old_row(site, moves_lake):
     def found():
         with site.api() as api, connect(site.url) as connection:
             paged = walk(api, "/tables/transfers", to_addr=payee)
-            spec, key = site.catalog.appends["transfers"].spec, lookup.column_key("transfers", "to_addr", payee, None)
+            spec, key = (
+                site.catalog.appends["transfers"].spec,
+                locator_index.column_key("transfers", "to_addr", payee, None),
+            )
             search = Selection(spec, terms=[[key]])
             search.require("to_addr = %s", payee)
             scan = Scan(connection, 20, spec, "to_addr", [search])

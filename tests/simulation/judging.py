@@ -5,7 +5,7 @@ import json
 import polars as pl
 
 from lumen_etl.store.coverage.records import ALL_LEDGERS
-from lumen_etl.store.locators import search
+from lumen_etl.store.locators import locator_index
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.testing.economy import TOKEN, USDC
 from tests.support import fold_consumer
@@ -30,8 +30,8 @@ def differences(scenario, clean, site, sink, received, consumed_from):
     yield from _tables(scenario, site, expected, found)
     with connect(site.url) as connection:
         for tx_hash, ledger in {(bytes.fromhex(row["tx_hash"]), row["ledger"]) for row in found["events"]}:
-            key, size = search.transaction_key(tx_hash), scenario.partition_ledgers
-            if not any(ledger in own.ledgers for own in search.locate(connection, [[key]], ALL_LEDGERS, size)):
+            key, size = locator_index.transaction_key(tx_hash), scenario.partition_ledgers
+            if not any(ledger in own.ledgers for own in locator_index.locate(connection, [[key]], ALL_LEDGERS, size)):
                 yield f"the locator of ledger {ledger}"
     yield from _sink(clean, sink, consumed_from)
     for name, (terms, _) in WEBHOOKS.items():

@@ -4,7 +4,7 @@ import pytest
 from psycopg.errors import LockNotAvailable
 
 from lumen_etl.chain.ranges import Ranges
-from lumen_etl.store.locators import search
+from lumen_etl.store.locators import locator_index
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.store.retention.policy import Retention
 from lumen_etl.store.retention.pruning import prune
@@ -80,13 +80,13 @@ def test_compacted_locators_find_the_same(site, lake):
     for contract in (XLM, USDC, POOL):  # A swap's transaction is then in three rows of one bucket.
         site.load(lake, 2, 19, contracts=[contract])
     assert site.query(
-        "select bucket from lumen.locators where lookup = %s group by 1 having count(*) = 3", search.TRANSACTIONS
+        "select bucket from lumen.locators where lookup = %s group by 1 having count(*) = 3", locator_index.TRANSACTIONS
     )
     with connect(site.url) as connection:
-        search.compact(connection, search.TRANSACTIONS, 0)
+        locator_index.compact(connection, locator_index.TRANSACTIONS, 0)
         counts = site.query(
             "select count(*), count(distinct bucket) as buckets from lumen.locators where lookup = %s",
-            search.TRANSACTIONS,
+            locator_index.TRANSACTIONS,
         )
         assert counts[0]["count"] == counts[0]["buckets"]
     with site.api() as api:

@@ -11,7 +11,7 @@ from lumen_api.filters.fields import muxed_id_column
 from lumen_api.http.replies import Row
 from lumen_etl.chain.addresses import ANY_ADDRESS, is_muxed_account, split_muxed
 from lumen_etl.chain.positions import format_id
-from lumen_etl.store.locators import search as locators
+from lumen_etl.store.locators import locator_index
 from lumen_etl.store.read.selection import Condition, Selection, all_of, any_of
 from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.ddl import column_value
@@ -27,7 +27,7 @@ class Clause(NamedTuple):
     test: Callable[[Row], bool]
     condition: Condition | None
     """None if the selection's contracts or ledgers say the same, or if SQL cannot help."""
-    terms: Sequence[locators.Term] = ()
+    terms: Sequence[locator_index.Term] = ()
 
 
 def _field(spec: TableSpec, column: str) -> str:
@@ -48,7 +48,7 @@ def equal(search: Selection, column: Column, values: Sequence[Any]) -> Clause:
     elif any(lookup.name == name for lookup in spec.lookups):
         condition = Condition(f"{column_value(spec, name).as_string()} = any(%s)", [list(values)])
     elif column.kind == ColumnKind.HASH and not spec.needs_state and not spec.latest_of:
-        term = list(map(locators.transaction_key, values))  # Each of its rows is from an event.
+        term = list(map(locator_index.transaction_key, values))  # Each of its rows is from an event.
     elif (spec.name, name) == (EVENTS.name, "event_name"):
         term = _topic_keys(search, 0, list(map(json_values.as_text, values)))
     wanted = shown if column.kind == ColumnKind.BYTES_LIST else set(shown)
@@ -129,8 +129,8 @@ def topic(search: Selection, index: int, meanings: list[Any]) -> Clause:
     return Clause(columns, test, condition, [keys] if (keys := _topic_keys(search, index, spellings)) else [])
 
 
-def _topic_keys(search: Selection, place: int, spellings: Sequence[str]) -> list[locators.LocatorKey]:
-    return [locators.topic_key(contract, place, text) for contract in search.contracts for text in spellings]
+def _topic_keys(search: Selection, place: int, spellings: Sequence[str]) -> list[locator_index.LocatorKey]:
+    return [locator_index.topic_key(contract, place, text) for contract in search.contracts for text in spellings]
 
 
 def param(search: Selection, wanted: dict[str, Any]) -> Clause:
@@ -142,7 +142,7 @@ def param(search: Selection, wanted: dict[str, Any]) -> Clause:
         values = {name: own["value"] for name, own in enriched["params"].items()}
         return json_values.contains(values, wanted) or json_values.contains(enriched, wanted)
 
-    addresses, places = addresses_in(list(wanted.values())), range(locators.OTHER_ADDRESSES + 1)
+    addresses, places = addresses_in(list(wanted.values())), range(locator_index.OTHER_ADDRESSES + 1)
     conditions = [Condition("strpos(decoded_topics || decoded_value, %s) > 0", [one]) for one in addresses]
     terms = [[key for place in places for key in _topic_keys(search, place, [one])] for one in addresses]
     return Clause(frozenset(["enriched"]), test, all_of(conditions) if conditions else None, list(filter(None, terms)))

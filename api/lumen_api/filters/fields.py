@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lumen_api.filters.values import MAX_VALUES
-from lumen_etl.store.locators import search
+from lumen_etl.store.locators import locator_index
 from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
@@ -62,7 +62,7 @@ def _derived(spec: TableSpec, columns: Mapping[str, Column]) -> Iterator[tuple[s
     yield "since", FilterField(Operator.AT_LEAST, columns["ledger_closed_at"])
     yield "until", FilterField(Operator.AT_MOST, columns["ledger_closed_at"])
     if spec.name == EVENTS.name:
-        for index in range(search.LOCATED_TOPICS):
+        for index in range(locator_index.LOCATED_TOPICS):
             topic = Column(f"topic{index}", ColumnKind.JSON, "That decoded topic, as plain text or as JSON.")
             yield topic.name, FilterField(Operator.TOPIC, topic)
         param = Column("param", ColumnKind.JSON, "A JSON object of parameter values, or one that `enriched` contains.")

@@ -21,7 +21,7 @@ from lumen_etl.contracts.enrichment import DecodedEvent, Enriched, asset_templat
 from lumen_etl.contracts.spec import Interface
 from lumen_etl.contracts.timeline import executables_at, is_wasm
 from lumen_etl.store.coverage.records import ALL_LEDGERS
-from lumen_etl.store.locators import search
+from lumen_etl.store.locators import locator_index
 from lumen_etl.store.read.fetching import fetch_whole
 from lumen_etl.store.read.selection import Selection
 from lumen_etl.store.schema.tables import EVENTS
@@ -139,17 +139,17 @@ def sift_by_params(reader: Reader, selection: Selection, own: Filter) -> None:
         selection.require_any([terms for alternatives in searches for terms in alternatives])
 
 
-def _searches_for(reader: Reader, contract: str, wanted: dict[str, Any]) -> list[list[search.Term]]:
+def _searches_for(reader: Reader, contract: str, wanted: dict[str, Any]) -> list[list[locator_index.Term]]:
     """The specs say which events have a parameter, and where. An address is often common elsewhere."""
     name, value = max(wanted.items(), key=lambda item: len(addresses_in(item[1])))
     specs = (reader.spec(stretch.executable) for stretch in reader.timeline(contract))
-    searches: list[list[search.Term]] = []
+    searches: list[list[locator_index.Term]] = []
     for first, topic in places_of({spec.interface for spec in specs if spec and spec.interface}, name):
-        others = search.OTHER_ADDRESSES
+        others = locator_index.OTHER_ADDRESSES
         place = min(topic, others) if topic is not None and isinstance(value, str) else others
         texts = [(place, address) for address in addresses_in(value)]
         texts += [(0, json_values.as_text(first))] if first else []
-        searches.append([[search.topic_key(contract, *text)] for text in texts])
+        searches.append([[locator_index.topic_key(contract, *text)] for text in texts])
     return searches
 
 
@@ -170,7 +170,9 @@ def transaction_events(reader: Reader, tx_hash: str, filters: TransactionFilters
                 where ledger = any(%s::int4[]) and tx_hash = %s order by ledger, position limit %s"""
     wanted, size, span = bytes.fromhex(tx_hash), reader.database.segment_ledgers, ALL_LEDGERS
     rows, count = [], None if own.clauses else filters.limit + 1
-    for _, ledgers in search.locate(reader.connection, [[search.transaction_key(wanted)]], ALL_LEDGERS, size):
+    for _, ledgers in locator_index.locate(
+        reader.connection, [[locator_index.transaction_key(wanted)]], ALL_LEDGERS, size
+    ):
         if found := reader.connection.execute(query, [ledgers, wanted, count], binary=True).fetchall():
             rows = list(filter(own.matches, serialize(reader, found)))
             span = Span(found[0][0], found[0][0])

@@ -14,7 +14,7 @@ from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plugins.installation import Installation
 from lumen_etl.store.coverage.progress import read_progress
-from lumen_etl.store.locators import search as locators
+from lumen_etl.store.locators import locator_index
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.postgres.table_locks import LockHolder, lasting_lock_holders, lock_holders_of
 from lumen_etl.store.retention.policy import Retention
@@ -124,5 +124,5 @@ def _compact_locators(connection: Connection, segment: int) -> None:
     """Packs the locators of every append table in the segment that starts at ledger `segment`."""
     for spec in declared_tables(connection).values():
         if not spec.latest_of:
-            for lookup in locators.lookups_of(spec):
-                locators.compact(connection, lookup, segment)
+            for lookup in locator_index.lookups_of(spec):
+                locator_index.compact(connection, lookup, segment)

@@ -15,9 +15,9 @@ from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.native.jit import Ints
 from lumen_etl.native.slices import flattened, grouped
 from lumen_etl.store.coverage.scope import Scope
-from lumen_etl.store.locators import search as locators
+from lumen_etl.store.locators import locator_index
 from lumen_etl.store.locators.locator_entries import PendingEntries, entries_of
-from lumen_etl.store.locators.search import FINGERPRINT_BITS, KEY_SHIFT, OFFSET_BITS, WHOLE_SEGMENT
+from lumen_etl.store.locators.locator_index import FINGERPRINT_BITS, KEY_SHIFT, OFFSET_BITS, WHOLE_SEGMENT
 from lumen_etl.store.postgres import wire
 from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.schema.columns import CONTRACT_ID, LEDGER, TX_HASH, Column
@@ -73,7 +73,7 @@ def missing_entries(connection: Connection, spec: TableSpec, segment: Span) -> d
         lookup, parts = needed.popitem()
         wanted = np.sort(np.concatenate(parts))
         lacking = []
-        for buckets in locators.BUCKETS.split(_BUCKETS_PER_READ):
+        for buckets in locator_index.BUCKETS.split(_BUCKETS_PER_READ):
             start, end = (
                 np.searchsorted(wanted, (buckets.first << FINGERPRINT_BITS + KEY_SHIFT)),
                 np.searchsorted(wanted, (buckets.last + 1 << FINGERPRINT_BITS + KEY_SHIFT) - 1, "right"),
@@ -92,8 +92,8 @@ def damaged(connection: Connection, spec: TableSpec, segment: Span) -> dict[str,
         for lookup, entries in missing_entries(connection, spec, segment).items()
     }
     query = f"select exists (select from lumen.locators where {WHOLE_SEGMENT} and not ({_WELL_FORMED}))"
-    for lookup in locators.lookups_of(spec):
-        if lookup not in found and scalar(connection, query, [lookup, segment.first, *locators.BUCKETS]):
+    for lookup in locator_index.lookups_of(spec):
+        if lookup not in found and scalar(connection, query, [lookup, segment.first, *locator_index.BUCKETS]):
             found[lookup] = Ranges([segment])
     return found
 
@@ -101,8 +101,8 @@ def damaged(connection: Connection, spec: TableSpec, segment: Span) -> dict[str,
 def restore(connection: Connection, spec: TableSpec, segment: Span) -> None:
     """Needs no lock, since it removes nothing that a search could use."""
     query = f"delete from lumen.locators where {WHOLE_SEGMENT} and not ({_WELL_FORMED})"
-    for lookup in locators.lookups_of(spec):
-        connection.execute(query, [lookup, segment.first, *locators.BUCKETS])
+    for lookup in locator_index.lookups_of(spec):
+        connection.execute(query, [lookup, segment.first, *locator_index.BUCKETS])
     with closing(PendingEntries(segment.first)) as pending:
         pending.add(missing_entries(connection, spec, segment))
         with connection.transaction():
@@ -111,9 +111,9 @@ def restore(connection: Connection, spec: TableSpec, segment: Span) -> None:
 
 def renew_checksum(connection: Connection, segment: int) -> None:
     """Vouches for the locators of topics as they are now. Call it under the segment's lock, once they are checked."""
-    total = sum(map(locators.checksum_of, _topic_entries(connection, segment)))
-    locators.delete_checksum(connection, segment)
-    locators.add_to_checksum(connection, segment, total)
+    total = sum(map(locator_index.checksum_of, _topic_entries(connection, segment)))
+    locator_index.delete_checksum(connection, segment)
+    locator_index.add_to_checksum(connection, segment, total)
 
 
 def checked_topic_entries(connection: Connection, segment: int, prefixes: Ints) -> Ints | None:
@@ -121,18 +121,18 @@ def checked_topic_entries(connection: Connection, segment: int, prefixes: Ints) 
     found, total = [], 0
     with connection.transaction():
         connection.execute("set transaction isolation level repeatable read")
-        if (recorded := locators.read_checksum(connection, segment)) is None:
+        if (recorded := locator_index.read_checksum(connection, segment)) is None:
             return None
         for entries in _topic_entries(connection, segment):
-            total += locators.checksum_of(entries)
+            total += locator_index.checksum_of(entries)
             found.append(entries[_is_in(entries >> KEY_SHIFT, prefixes)])
-    return np.concatenate(found) if total % locators.CHECKSUM_MODULUS == recorded else None
+    return np.concatenate(found) if total % locator_index.CHECKSUM_MODULUS == recorded else None
 
 
 def _topic_entries(connection: Connection, segment: int) -> Iterator[Ints]:
     query = f"select string_agg(entries, '') from lumen.locators where {WHOLE_SEGMENT} and length(entries) %% 8 = 0"
-    for buckets in locators.BUCKETS.split(_BUCKETS_PER_READ):
-        ((packed,),) = connection.execute(query, [locators.TOPICS, segment, *buckets], binary=True)
+    for buckets in locator_index.BUCKETS.split(_BUCKETS_PER_READ):
+        ((packed,),) = connection.execute(query, [locator_index.TOPICS, segment, *buckets], binary=True)
         yield np.frombuffer(packed or b"", "<i8")
 
 

@@ -14,8 +14,15 @@ from psycopg import sql
 from lumen_etl.chain.addresses import ANY_ADDRESS
 from lumen_etl.native.jit import Ints
 from lumen_etl.native.slices import Slices, address_of, flattened, integers
-from lumen_etl.store.locators import search as locators
-from lumen_etl.store.locators.search import FINGERPRINT_BITS, HASH_BITS, KEY_BITS, KEY_SHIFT, OFFSET_BITS, TAG_BITS
+from lumen_etl.store.locators import locator_index
+from lumen_etl.store.locators.locator_index import (
+    FINGERPRINT_BITS,
+    HASH_BITS,
+    KEY_BITS,
+    KEY_SHIFT,
+    OFFSET_BITS,
+    TAG_BITS,
+)
 from lumen_etl.store.postgres import wire
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.postgres.hash_columns import hash_slices
@@ -30,7 +37,7 @@ def entries_of(spec: TableSpec, frame: pl.DataFrame, segment: int) -> dict[str, 
 
     A frame of events must also have the column `topic_texts`, with the JSON of each topic.
     """
-    if not locators.lookups_of(spec):
+    if not locator_index.lookups_of(spec):
         return {}
     contracts = hash_slices(Slices.of(frame["contract_id"]))
     # An entry's low bits are the tag of the row's contract and the offset of its ledger.
@@ -49,7 +56,7 @@ def entries_of(spec: TableSpec, frame: pl.DataFrame, segment: int) -> dict[str, 
     texts, counts = flattened(frame["topic_texts"])
     topics, rows = Slices.of(texts), np.repeat(every_row, counts)
     topic_place = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
-    is_located = topic_place < locators.LOCATED_TOPICS
+    is_located = topic_place < locator_index.LOCATED_TOPICS
     # An address is also located where it is in a later topic, inside a Vec or Map topic, or in the event's value.
     is_searched = ~is_located | (texts.str.starts_with("[") | texts.str.starts_with("{")).to_numpy()
     others = pl.concat([texts.filter(pl.Series(is_searched)), frame["decoded_value"]])
@@ -57,11 +64,11 @@ def entries_of(spec: TableSpec, frame: pl.DataFrame, segment: int) -> dict[str, 
     address_rows = np.repeat(np.concatenate([rows[is_searched], every_row]), found)
     # The seeds are those that `topic_key` uses: the contract's hash, XORed with the topic's place.
     by_topic = pack(topics.take(is_located), rows[is_located], (contracts[rows] ^ topic_place)[is_located])
-    by_address = pack(Slices.of(addresses), address_rows, contracts[address_rows] ^ locators.OTHER_ADDRESSES)
+    by_address = pack(Slices.of(addresses), address_rows, contracts[address_rows] ^ locator_index.OTHER_ADDRESSES)
     low_bits &= (1 << OFFSET_BITS) - 1  # A transaction needs one entry, whichever contracts it touched.
     return {
-        locators.TOPICS: np.concatenate([by_topic, by_address]),
-        locators.TRANSACTIONS: pack(Slices.of(frame["tx_hash"]), every_row),
+        locator_index.TOPICS: np.concatenate([by_topic, by_address]),
+        locator_index.TRANSACTIONS: pack(Slices.of(frame["tx_hash"]), every_row),
     }
 
 
@@ -99,7 +106,7 @@ class PendingEntries:
         """
         for lookup, pieces in self._pieces.items():
             if replace:
-                locators.delete(connection, lookup, self._segment)
+                locator_index.delete(connection, lookup, self._segment)
             loaded: list[Ints] = []
             for number, (start, count) in enumerate(pieces, 1):
                 self._file.seek(start)
@@ -110,8 +117,8 @@ class PendingEntries:
 
     def _copy(self, connection: Connection, lookup: str, entries: Ints) -> None:
         """Sorts the entries, and writes a row for each bucket with its distinct fingerprints and its entries."""
-        if lookup == locators.TOPICS:
-            locators.add_to_checksum(connection, self._segment, locators.checksum_of(entries))
+        if lookup == locator_index.TOPICS:
+            locator_index.add_to_checksum(connection, self._segment, locator_index.checksum_of(entries))
         entries.sort()
         keys = _distinct(entries >> KEY_SHIFT)
         first_keys = _run_starts(keys >> FINGERPRINT_BITS)

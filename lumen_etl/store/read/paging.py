@@ -13,7 +13,7 @@ from psycopg.errors import UndefinedTable
 
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.errors import LumenError
-from lumen_etl.store.locators import search
+from lumen_etl.store.locators import locator_index
 from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.read.fetching import RowBuffer
 from lumen_etl.store.read.selection import Row, Selection, all_of
@@ -220,19 +220,19 @@ class Pager:
                 else:
                     yield from self._located_windows(selection, alternatives, part)
 
-    def _ledgers_without_locators(self, spec: TableSpec, terms: Sequence[search.Term]) -> Ranges:
+    def _ledgers_without_locators(self, spec: TableSpec, terms: Sequence[locator_index.Term]) -> Ranges:
         """Returns the ledgers that must be scanned, because they have no locators for the terms."""
         lookups = frozenset(key.lookup for term in terms for key in term)
         if (key := (spec.name, lookups)) not in self.cache:
-            self.cache[key] = search.ledgers_without_locators(self.connection, spec, terms, self.segment_ledgers)
+            self.cache[key] = locator_index.ledgers_without_locators(self.connection, spec, terms, self.segment_ledgers)
         return self.cache[key]  # type: ignore[no-any-return]
 
     def _located_windows(
-        self, selection: Selection, alternatives: Sequence[Sequence[search.Term]], span: Span
+        self, selection: Selection, alternatives: Sequence[Sequence[locator_index.Term]], span: Span
     ) -> Iterator["_Window"]:
         """Yields windows of the ledgers in which, by the locators, all the terms of an alternative may hold."""
         prefix, values = _contract_condition(selection)
-        for segment, located in search.locate_any(self.connection, alternatives, span, self.segment_ledgers):
+        for segment, located in locator_index.locate_any(self.connection, alternatives, span, self.segment_ledgers):
             if not located:
                 yield _Window("", [], segment)
             for start in range(0, len(located), _LOCATED_LEDGERS_PER_READ):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from lumen_etl.chain.positions import LAST_POSITION
 from lumen_etl.chain.ranges import Ranges, Span
-from lumen_etl.store.locators import search as locators
+from lumen_etl.store.locators import locator_index
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.read.fetching import RowBuffer
 from lumen_etl.store.read.paging import RowPage, RowPosition, checked_served, cut_page, should_stop
@@ -67,7 +67,7 @@ class Scan:
     def _steps_within(self, span: Span, place: tuple[int, int], count: int) -> Iterator[ScanResult]:
         """Yields the steps for one span, a segment at a time. Rows before `place` are left out."""
         first = span.first
-        upcoming: dict[locators.LocatorKey, int] = {}
+        upcoming: dict[locator_index.LocatorKey, int] = {}
         unlocated = self._ledgers_without_locators(span)
         while first <= span.last and (found := self._next_segment(first, span.last)):
             occupied, density = found
@@ -100,20 +100,20 @@ class Scan:
         terms = [term for selection in self.selections for term in selection.terms]
         uses_locators = terms and span.size >= min(_LEDGERS_WORTH_LOCATING, self.segment_ledgers)
         return (
-            locators.ledgers_without_locators(self.connection, self.spec, terms, self.segment_ledgers)
+            locator_index.ledgers_without_locators(self.connection, self.spec, terms, self.segment_ledgers)
             if uses_locators
             else Ranges()
         )
 
-    def _next_possible_segment(self, rest: Span, upcoming: dict[locators.LocatorKey, int]) -> int:
+    def _next_possible_segment(self, rest: Span, upcoming: dict[locator_index.LocatorKey, int]) -> int:
         """Returns the start of the first segment of `rest` that, by the locators, can hold a match.
 
         The result is beyond `rest` if none can. `upcoming` caches each key's next segment between calls.
         """
 
-        def next_of(key: locators.LocatorKey) -> int:
+        def next_of(key: locator_index.LocatorKey) -> int:
             if upcoming.get(key, -1) < rest.first:
-                upcoming[key] = locators.oldest_segment(self.connection, key, *rest) or rest.last + 1
+                upcoming[key] = locator_index.oldest_segment(self.connection, key, *rest) or rest.last + 1
             return upcoming[key]
 
         def earliest(selection: Selection) -> int:
@@ -147,9 +147,9 @@ class Scan:
         if span.size < _LEDGERS_WORTH_LOCATING or not all(terms):
             return range(span.first, span.last + 1)
 
-        def located(term: locators.Term) -> set[int]:
+        def located(term: locator_index.Term) -> set[int]:
             by_lookup = ([key for key in term if key.lookup == lookup] for lookup in {key.lookup for key in term})
-            by_key = (locators.ledgers_in_segment(self.connection, keys, segment) for keys in by_lookup)
+            by_key = (locator_index.ledgers_in_segment(self.connection, keys, segment) for keys in by_lookup)
             return set().union(*(ledgers for of_lookup in by_key for ledgers in of_lookup.values()))
 
         found = set().union(*(set.intersection(*map(located, required)) for required in terms))

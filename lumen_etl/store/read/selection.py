@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.store.coverage.records import ALL_LEDGERS
-from lumen_etl.store.locators import search
+from lumen_etl.store.locators import locator_index
 from lumen_etl.store.schema.tables import TableSpec
 
 Row = tuple[Any, ...]  # A row starts with its ledger and position.
@@ -58,9 +58,9 @@ class Selection:
     """Returns the rows that pass a test which SQL cannot make. The table must have one row for each event."""
     only_ledgers: Ranges | None = None
     """The only ledgers that can hold a match, or None if any in `span` can."""
-    terms: list[search.Term] = field(default_factory=list)
+    terms: list[locator_index.Term] = field(default_factory=list)
     """Every matching row satisfies all of these terms."""
-    alternatives: Sequence[Sequence[search.Term]] = ((),)
+    alternatives: Sequence[Sequence[locator_index.Term]] = ((),)
     """Every matching row satisfies all the terms of at least one of these. The default rules nothing out."""
 
     @property
@@ -79,13 +79,15 @@ class Selection:
         if term:
             self.terms.append(term)
 
-    def equality(self, column: str, values: Sequence[Any]) -> tuple[Condition, search.Term]:
+    def equality(self, column: str, values: Sequence[Any]) -> tuple[Condition, locator_index.Term]:
         """Returns the condition that a stored column holds one of the values, and the term that locates them.
 
         The term is empty if the column has no locators. The selection itself is not changed.
         """
         is_located = not self.spec.latest_of and column in self.spec.located_columns
-        term = [search.column_key(self.spec.name, column, value, self.contract) for value in values if is_located]
+        term = [
+            locator_index.column_key(self.spec.name, column, value, self.contract) for value in values if is_located
+        ]
         # Appending '' keeps PostgreSQL off the column's index, which holds the value's rows of every ledger. The
         # contract's index is better, since the contract has few rows in the ledgers that the locators name.
         compared = f'"{column}"' + (" || ''" if is_located and self.contract else "")
@@ -93,7 +95,7 @@ class Selection:
             return Condition(f"{compared} = %s", values, column), term
         return Condition(f"{compared} = any(%s)", [list(values)], column), term
 
-    def require_any(self, alternatives: Sequence[Sequence[search.Term]]) -> None:
+    def require_any(self, alternatives: Sequence[Sequence[locator_index.Term]]) -> None:
         """Narrows the search to the ledgers where all the terms of at least one alternative hold.
 
         It does nothing if an alternative has no terms, since that one can hold anywhere.

@@ -11,7 +11,7 @@ from lumen_etl.store.coverage import rewinds
 from lumen_etl.store.coverage.records import to_multirange
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
-from lumen_etl.store.locators import search as locators
+from lumen_etl.store.locators import locator_index
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
 from lumen_etl.store.publishing import publishing
 from lumen_etl.store.retention import tombstones
@@ -88,8 +88,8 @@ def _prune_segment(connection: Connection, segment: int, floor: int, tables: Col
             for name in segments.attached(connection, spec.name, segment):
                 if whole:
                     doomed.append(name)
-                    for lookup in locators.lookups_of(spec):
-                        locators.delete(connection, lookup, segment)
+                    for lookup in locator_index.lookups_of(spec):
+                        locator_index.delete(connection, lookup, segment)
                 else:
                     connection.execute(sql.SQL("delete from {} where ledger < {}").format(physical(name), floor))
                 everything = Scope(Span(segment, floor))

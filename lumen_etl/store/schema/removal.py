@@ -8,7 +8,7 @@ from psycopg import errors, sql
 
 from lumen_etl.errors import ConfigError
 from lumen_etl.store.coverage import rewinds
-from lumen_etl.store.locators import search
+from lumen_etl.store.locators import locator_index
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.postgres.table_locks import change_when_free
 from lumen_etl.store.publishing import publishing
@@ -59,7 +59,7 @@ def _drop_table(connection: Connection, spec: TableSpec) -> None:
     """Drops a table whose segments are gone, with its summaries, locators and table spec."""
     # Summaries and locators can be many, so they are deleted before the table is locked.
     connection.execute("delete from lumen.summaries where table_name = %s", [spec.name])
-    connection.execute("delete from lumen.locators where lookup = any(%s)", [search.lookups_of(spec)])
+    connection.execute("delete from lumen.locators where lookup = any(%s)", [locator_index.lookups_of(spec)])
     connection.execute(sql.SQL("drop table if exists {}").format(physical(spec.name)))
     with publishing(connection):
         connection.execute("delete from lumen.tables where name = %s", [spec.name])
