@@ -13,6 +13,7 @@ from typing import Any
 from lumen_api.filters import Filter, listed
 from lumen_api.http.errors import BadRequestError, NotFoundError
 from lumen_api.queries import events
+from lumen_etl.store.coverage.rewinds import RewindTarget
 from lumen_etl.store.schema.columns import SHOWN_ORIGIN
 from lumen_etl.store.schema.tables import EVENTS, TableSpec, feed_name
 
@@ -46,10 +47,10 @@ class FeedQuery:
         return {name: [one for one in self.filters if one.spec.name == name] for name in names}
 
     @cached_property
-    def by_rewind_name(self) -> dict[str, list[Filter]]:
-        """The filters by each name under which a change to their rows would be recorded in `lumen.rewinds`."""
-        names = sorted({name for one in self.filters for name in one.rewind_names})
-        return {name: [one for one in self.filters if name in one.rewind_names] for name in names}
+    def by_rewind_target(self) -> dict[RewindTarget, list[Filter]]:
+        """The filters by each target under which a change to their rows would be recorded in `lumen.rewinds`."""
+        targets = sorted({target for one in self.filters for target in one.rewind_targets})
+        return {target: [one for one in self.filters if target in one.rewind_targets] for target in targets}
 
     @classmethod
     def of(

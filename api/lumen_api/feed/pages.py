@@ -219,12 +219,13 @@ def _rewind_result(
     """Returns a page that reports the rewinds which the cursor has not seen, or None if none changed its rows."""
 
     def affects_reader(rewind: rewinds.Rewind) -> bool:
-        is_for_our_contracts = any(rewind.concerns(one.search.contracts) for one in query.by_rewind_name[rewind.table])
+        filters = query.by_rewind_target[rewind.target]
+        is_for_our_contracts = any(rewind.concerns(one.search.contracts) for one in filters)
         return rewind.is_reset or (
             is_for_our_contracts and max(rewind.first, cursor.origin) <= min(rewind.last, cursor.last_entered)
         )
 
-    search = cursor.generation, frontier.generation, tuple(query.by_rewind_name)
+    search = cursor.generation, frontier.generation, tuple(query.by_rewind_target)
     newer = reader.cached(("rewinds", search), lambda: rewinds.between(reader.connection, *search))
     if not (pending := list(filter(affects_reader, newer))):
         return None

@@ -16,6 +16,7 @@ from lumen_api.http.replies import Row
 from lumen_etl.chain.addresses import is_muxed_account, split_muxed
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.store.coverage import headers, rewinds
+from lumen_etl.store.coverage.rewinds import RewindKind, RewindTarget
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.read.selection import Selection
 from lumen_etl.store.schema.columns import Column
@@ -48,8 +49,8 @@ class Filter:
         self.clauses: list[Clause] = []
         self.params: list[list[dict[str, Any]]] = []
         """The objects of each filter on parameters, of which one must match."""
-        self.rewind_names = {spec.name}
-        """The names under which rewinds that can change its rows are logged."""
+        self.rewind_targets = {RewindTarget(spec.name)}
+        """The targets under which rewinds that can change its rows are logged."""
         self.bounds: dict[tuple[str, Operator], Any] = {}
         self._times: list[Sequence[datetime]] = []
         if pairs := list(wanted.items() if isinstance(wanted, Mapping) else wanted):
@@ -86,7 +87,7 @@ class Filter:
         )
 
     def require_any_param(self, alternatives: Sequence[dict[str, Any]]) -> None:
-        self.rewind_names.add(rewinds.ENRICHMENT)
+        self.rewind_targets.add(rewinds.ENRICHMENT)
         self.params.append(list(alternatives))
         self._add(clauses.either([clauses.param(self.search, wanted) for wanted in alternatives]))
 
@@ -158,7 +159,7 @@ class Filter:
         elif column.name == "ledger_closed_at":
             self._times.append(wanted)
         elif any(lookup.name == column.name for lookup in self.spec.lookups):
-            self.rewind_names.add(rewinds.of_column(self.spec.name, column.name))
+            self.rewind_targets.add(RewindTarget(self.spec.name, RewindKind.COLUMN, column.name))
         return self._add(
             (clauses.address if column.kind == ColumnKind.ADDRESS else clauses.equal)(self.search, column, wanted)
         )

@@ -35,6 +35,7 @@ from lumen_etl.formats.feed import Notice
 from lumen_etl.store.access import api_keys
 from lumen_etl.store.coverage import progress, rewinds
 from lumen_etl.store.coverage.frontier import GapPolicy, MissingLedgers
+from lumen_etl.store.coverage.rewinds import RewindKind, RewindTarget
 from lumen_etl.store.interfaces import contract_versions
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
 from lumen_etl.store.schema.tables import EVENTS
@@ -215,7 +216,9 @@ class Queuer:
             if stored.last:
                 return [], None, False
             # If only the table was dropped, the chain goes on, and what a rebuild brings back is history.
-            newer = rewinds.between(connection, cursor.generation, rewind.cursor_in_place.generation, [EVENTS.name])
+            newer = rewinds.between(
+                connection, cursor.generation, rewind.cursor_in_place.generation, [RewindTarget(EVENTS.name)]
+            )
             is_new_chain = any(one.is_reset for one in newer)
             notices = [_notice("reset", table, span) for span in rewind.ledgers]
             return notices, None if is_new_chain else rewind.cursor_in_place, True
@@ -264,7 +267,7 @@ def _replay_added_contracts(
     `before` and `after` are the cursor before and after one read. Only the rewinds between them are considered.
     """
     (row_filter,) = query.filters
-    search = before.generation, after.generation, (rewinds.of_pruned(row_filter.spec.name),)
+    search = before.generation, after.generation, (RewindTarget(row_filter.spec.name, RewindKind.PRUNED),)
     newer = reader.cached(("rewinds", search), lambda: rewinds.between(reader.connection, *search))
     added = Ranges((one.first, one.last) for one in newer if one.concerns(row_filter.search.contracts))
     _start_replays(connection, stored, after, added & Ranges([(before.origin, before.last_entered)]))

@@ -36,6 +36,7 @@ from lumen_etl.store.access import server_keys
 from lumen_etl.store.coverage import rewinds
 from lumen_etl.store.coverage.frontier import Frontier
 from lumen_etl.store.coverage.records import ALL_LEDGERS, Coverage, read_pruned
+from lumen_etl.store.coverage.rewinds import RewindTarget
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import LedgerStates
 from lumen_etl.store.postgres.database import Connection, Database, Lock
@@ -190,12 +191,13 @@ class _DumpUpdate:
         end, frontier, table = Cursor.parse(old.end_cursor), self._frontier, old.table
         if end.database != frontier.database or end.generation > frontier.generation:
             raise ConfigError(f"{self._objects.name} holds another database's {table}; choose another folder")
-        newer_rewinds = rewinds.between(self._connection, end.generation, frontier.generation, {table, EVENTS.name})
-        if any(rewind.is_reset and rewind.table == EVENTS.name for rewind in newer_rewinds):
+        targets = {RewindTarget(table), RewindTarget(EVENTS.name)}
+        newer_rewinds = rewinds.between(self._connection, end.generation, frontier.generation, targets)
+        if any(rewind.is_reset and rewind.target.table == EVENTS.name for rewind in newer_rewinds):
             self._is_new_chain = True
             return
         # A new version alone changes no file, since its rebuild logs a rewind wherever rows differ.
-        changed = Ranges((rewind.first, rewind.last) for rewind in newer_rewinds if rewind.table == table)
+        changed = Ranges((rewind.first, rewind.last) for rewind in newer_rewinds if rewind.target.table == table)
         if (old.columns, old.key) != (parquet.columns_of(self._spec), self._key):
             changed = Ranges([ALL_LEDGERS])
         self._files = [file for file in old.files if not changed & spans([file])]

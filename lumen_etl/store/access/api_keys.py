@@ -1,4 +1,4 @@
-"""API keys, which are stored only as hashes."""
+"""Creates, finds and revokes API keys. The database holds only a hash of each key's text."""
 
 import hashlib
 import secrets
@@ -15,13 +15,18 @@ DEFAULT_RATE_LIMIT = 60
 PREFIX_DIGITS = 12
 _COLUMNS = """key_hash, owner, name, tier, rate_limit_per_min, scopes, expires_at, created_at, last_used_at,
               coalesce(revocation_scheduled_at <= now(), false), revocation_scheduled_at"""
+# An SQL condition on `lumen.api_keys`: the key has neither expired nor been revoked.
 USABLE = "coalesce(least(revocation_scheduled_at, expires_at) > now(), true)"
-HAS_A_KEY = f"owner in (select owner from lumen.api_keys where {USABLE})"  # A condition on subscriptions.
+# An SQL condition on `lumen.subscriptions`: the owner still has a usable key.
+HAS_A_KEY = f"owner in (select owner from lumen.api_keys where {USABLE})"
 
 
 class ApiKey(NamedTuple):
+    """The stored record of an API key."""
+
     key_hash: str
     owner: UUID
+    """It stays the same when the key is rotated, so subscriptions belong to it and not to the key."""
     name: str
     tier: str
     rate_limit_per_min: int
@@ -33,6 +38,7 @@ class ApiKey(NamedTuple):
     revocation_scheduled_at: datetime | None
 
     def shown(self) -> dict[str, Any]:
+        """Returns the fields that the API and the commands show, with no owner and only a prefix of the hash."""
         fields = self._asdict()
         del fields["owner"]
         return {"key_hash_prefix": fields.pop("key_hash")[:PREFIX_DIGITS], **fields}
@@ -42,6 +48,7 @@ class ApiKey(NamedTuple):
 
 
 def hashed(text: str) -> str:
+    """Returns the hash under which a key's text is stored."""
     return hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -55,7 +62,7 @@ def create(
     expires_at: datetime | None = None,
     owner: UUID | None = None,
 ) -> tuple[str, ApiKey]:
-    """The key itself, which cannot be had again, and its record."""
+    """Creates a key, and returns its text and its record. The text is not stored, so it cannot be shown again."""
     text = "lqk_" + secrets.token_hex(32)
     rows = connection.execute(
         f"""insert into lumen.api_keys (key_hash, owner, name, tier, rate_limit_per_min, scopes, expires_at)
@@ -66,7 +73,7 @@ def create(
 
 
 def use(connection: Connection, key_hash: str) -> ApiKey | None:
-    """The key, if it works now."""
+    """Returns the key with this hash if it is usable now, or None. It updates `last_used_at` at most once a minute."""
     query = f"select {_COLUMNS} from lumen.api_keys where key_hash = %s and {USABLE}"
     if row := connection.execute(query, [key_hash]).fetchone():
         connection.execute(
@@ -78,12 +85,13 @@ def use(connection: Connection, key_hash: str) -> ApiKey | None:
 
 
 def listed(connection: Connection, *, only_usable: bool = False) -> list[ApiKey]:
+    """Returns the keys, newest first. `only_usable` leaves out those that have expired or been revoked."""
     query = f"select {_COLUMNS} from lumen.api_keys where not %s or {USABLE} order by created_at desc, key_hash"
     return [ApiKey(*row) for row in connection.execute(query, [only_usable])]
 
 
 def find(connection: Connection, prefix: str) -> ApiKey | None:
-    """By `key_hash_prefix`, or more of the hash."""
+    """Returns the one key whose hash starts with `prefix`, or None. The prefix needs at least PREFIX_DIGITS digits."""
     found = [
         key for key in listed(connection) if len(prefix) >= PREFIX_DIGITS and key.key_hash.startswith(prefix.lower())
     ]
@@ -91,6 +99,7 @@ def find(connection: Connection, prefix: str) -> ApiKey | None:
 
 
 def revoke(connection: Connection, key: ApiKey, grace_seconds: int = 0) -> ApiKey:
+    """Makes a key stop working after `grace_seconds`, or sooner if that is already scheduled. Returns its record."""
     rows = connection.execute(
         f"""update lumen.api_keys
             set revocation_scheduled_at = least(revocation_scheduled_at, now() + %s * interval '1s')
@@ -101,6 +110,7 @@ def revoke(connection: Connection, key: ApiKey, grace_seconds: int = 0) -> ApiKe
 
 
 def rotate(connection: Connection, key: ApiKey, grace_seconds: int) -> tuple[str, ApiKey]:
+    """Revokes a key after `grace_seconds`, and returns the text and record of a new one with its owner and settings."""
     with connection.transaction():
         revoke(connection, key, grace_seconds)
         return create(

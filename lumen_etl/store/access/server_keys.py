@@ -1,4 +1,7 @@
-"""The server's own keys. They stay out of the database, so that a copy of it gives none away."""
+"""Loads the server's signing and encryption keys, from settings or from files in LUMEN_HOME.
+
+The keys stay out of the database, so that a copy of the database reveals none of them.
+"""
 
 import hashlib
 import os
@@ -16,25 +19,34 @@ from lumen_etl.store.postgres.database import Connection
 
 
 def signer(connection: Connection, settings: Settings) -> Signer:
-    """Its public key is listed in the database, so that every server can vouch for what any machine signs."""
-    made = Signer(_key(settings.feed_signing_key, settings.lumen_home / "signing.key", "FEED_SIGNING_KEY"))
+    """Returns the signer for this machine's key, and lists its public key in the database.
+
+    Every API server can then tell clients to trust what any machine signs.
+    """
+    made = Signer(_load_key(settings.feed_signing_key, settings.lumen_home / "signing.key", "FEED_SIGNING_KEY"))
     connection.execute("insert into lumen.signing_keys values (%s) on conflict do nothing", [made.public_key])
     return made
 
 
 def public_keys(connection: Connection) -> list[str]:
+    """Returns the public signing keys that clients should trust, oldest first."""
     return [key for (key,) in connection.execute("select public_key from lumen.signing_keys order by first_used_at")]
 
 
 def webhook_box(settings: Settings) -> SecretBox:
+    """Returns the cipher that encrypts webhooks' secrets in the database."""
     path = settings.lumen_home / "webhooks.key"
-    return SecretBox(_key(settings.webhook_encryption_key, path, "WEBHOOK_ENCRYPTION_KEY"))
+    return SecretBox(_load_key(settings.webhook_encryption_key, path, "WEBHOOK_ENCRYPTION_KEY"))
 
 
-def _key(given: str | None, path: Path, setting: str) -> bytes:
+def _load_key(given: str | None, path: Path, setting: str) -> bytes:
+    """Derives a 32-byte key from the text `given`, or else from the file at `path`, which is created if it is missing.
+
+    `setting` is the name that error messages give for `given`.
+    """
     try:
         if not given and not path.exists():
-            _create(path)
+            _create_key_file(path)
         text = given or path.read_text("utf-8-sig").strip()
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"cannot use {path} ({error}); set {setting}, or another LUMEN_HOME") from None
@@ -43,8 +55,11 @@ def _key(given: str | None, path: Path, setting: str) -> bytes:
     return hashlib.sha256(text.encode()).digest()
 
 
-def _create(path: Path) -> None:
-    """Of several processes that start together one wins, and none sees half a file."""
+def _create_key_file(path: Path) -> None:
+    """Writes a new random key file, unless another process does so first.
+
+    The file is linked into place when it is complete, so that no process reads half of it.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
         print(secrets.token_hex(32), file=draft, flush=True)

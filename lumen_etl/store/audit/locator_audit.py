@@ -1,6 +1,8 @@
 """Checks a segment's locators against its rows, and restores the entries that they lack.
 
-A false entry only costs a reader a look at one ledger, but a missing one hides rows.
+A *locator* maps the hash of a value to the ledgers that hold it, and a *lookup* is one kind of value, such as event
+topics. Each *entry* is a 64-bit integer that packs the hash (a bucket and a fingerprint), a tag of the contract and the
+ledger's offset in its segment. A false entry only costs a reader a look at one ledger, but a missing one hides rows.
 """
 
 from collections import defaultdict
@@ -41,11 +43,11 @@ _EVENT_COLUMNS = (
 def entries_of_rows(
     connection: Connection, spec: TableSpec, table: str, condition: sql.Composable, segment: int
 ) -> Iterator[dict[str, Ints]]:
-    """The entries that the rows of a physical table need, a part at a time."""
-    own = _EVENT_COLUMNS if spec == EVENTS else [Column(name, ColumnKind.TEXT) for name in spec.located_columns]
-    if not own:
+    """Yields the entries, by lookup, for a physical table's rows that meet the condition, a batch of rows at a time."""
+    located = _EVENT_COLUMNS if spec == EVENTS else [Column(name, ColumnKind.TEXT) for name in spec.located_columns]
+    if not located:
         return
-    columns = [LEDGER, CONTRACT_ID, *own]
+    columns = [LEDGER, CONTRACT_ID, *located]
     rows = sql.SQL("from {} where {}").format(physical(table), condition)
     parts = sql.SQL(
         """select min(ledger), max(ledger) from
@@ -63,7 +65,10 @@ def entries_of_rows(
 
 
 def missing_entries(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, Ints]:
-    """By lookup. The rows are read first, so a write in the meantime can only add to the entries that are found."""
+    """Returns, by lookup, the entries that a segment's rows need and that a search would not find.
+
+    The rows are read before the locators, so a write in the meantime cannot make an entry look missing.
+    """
     needed = defaultdict(list)
     for entries in entries_of_rows(connection, spec, spec.name, Scope(segment).condition, segment.first):
         for lookup, values in entries.items():
@@ -71,22 +76,23 @@ def missing_entries(connection: Connection, spec: TableSpec, segment: Span) -> d
     missing = {}
     while needed:
         lookup, parts = needed.popitem()
-        wanted = np.sort(np.concatenate(parts))
+        expected = np.sort(np.concatenate(parts))
         lacking = []
         for buckets in locator_index.BUCKETS.split(_BUCKETS_PER_READ):
             start, end = (
-                np.searchsorted(wanted, (buckets.first << FINGERPRINT_BITS + KEY_SHIFT)),
-                np.searchsorted(wanted, (buckets.last + 1 << FINGERPRINT_BITS + KEY_SHIFT) - 1, "right"),
+                np.searchsorted(expected, (buckets.first << FINGERPRINT_BITS + KEY_SHIFT)),
+                np.searchsorted(expected, (buckets.last + 1 << FINGERPRINT_BITS + KEY_SHIFT) - 1, "right"),
             )
-            if len(own := wanted[start:end]):
-                lacking.append(own[~_is_in(own, _reachable(connection, lookup, segment.first, buckets))])
+            if len(in_buckets := expected[start:end]):
+                reachable = _reachable(connection, lookup, segment.first, buckets)
+                lacking.append(in_buckets[~_is_in(in_buckets, reachable)])
         if any(map(len, lacking)):
             missing[lookup] = np.concatenate(lacking)
     return missing
 
 
 def damaged(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, Ranges]:
-    """By lookup, the ledgers in which a search can miss rows."""
+    """Returns, by lookup, the ledgers in which a search can miss rows. A malformed locator affects all ledgers."""
     found = {
         lookup: Ranges.of((np.unique(entries & (1 << OFFSET_BITS) - 1) + segment.first).tolist())
         for lookup, entries in missing_entries(connection, spec, segment).items()
@@ -99,7 +105,10 @@ def damaged(connection: Connection, spec: TableSpec, segment: Span) -> dict[str,
 
 
 def restore(connection: Connection, spec: TableSpec, segment: Span) -> None:
-    """Needs no lock, since it removes nothing that a search could use."""
+    """Deletes a segment's malformed locators and adds the missing entries.
+
+    It needs no lock, since it removes nothing that a search could use.
+    """
     query = f"delete from lumen.locators where {WHOLE_SEGMENT} and not ({_WELL_FORMED})"
     for lookup in locator_index.lookups_of(spec):
         connection.execute(query, [lookup, segment.first, *locator_index.BUCKETS])
@@ -110,14 +119,20 @@ def restore(connection: Connection, spec: TableSpec, segment: Span) -> None:
 
 
 def renew_checksum(connection: Connection, segment: int) -> None:
-    """Vouches for the locators of topics as they are now. Call it under the segment's lock, once they are checked."""
+    """Records the checksum of a segment's topic locators as they are now, so that rebuilds may rely on them.
+
+    Call it under the segment's lock, once the locators have been checked.
+    """
     total = sum(map(locator_index.checksum_of, _topic_entries(connection, segment)))
     locator_index.delete_checksum(connection, segment)
     locator_index.add_to_checksum(connection, segment, total)
 
 
 def checked_topic_entries(connection: Connection, segment: int, prefixes: Ints) -> Ints | None:
-    """The entries that start with these bits, or None unless the segment's entries are exactly those written."""
+    """Returns a segment's topic entries whose hashes are among `prefixes`.
+
+    It returns None if the segment has no checksum, or if its entries do not match the checksum.
+    """
     found, total = [], 0
     with connection.transaction():
         connection.execute("set transaction isolation level repeatable read")
@@ -130,6 +145,7 @@ def checked_topic_entries(connection: Connection, segment: int, prefixes: Ints) 
 
 
 def _topic_entries(connection: Connection, segment: int) -> Iterator[Ints]:
+    """Yields all of a segment's topic entries, a batch of buckets at a time."""
     query = f"select string_agg(entries, '') from lumen.locators where {WHOLE_SEGMENT} and length(entries) %% 8 = 0"
     for buckets in locator_index.BUCKETS.split(_BUCKETS_PER_READ):
         ((packed,),) = connection.execute(query, [locator_index.TOPICS, segment, *buckets], binary=True)
@@ -137,7 +153,10 @@ def _topic_entries(connection: Connection, segment: int) -> Iterator[Ints]:
 
 
 def _reachable(connection: Connection, lookup: str, segment: int, buckets: Span) -> Ints:
-    """The entries that a search finds: those in the right bucket, in a row that lists their fingerprint."""
+    """Returns the entries of these buckets that a search can find.
+
+    A search finds an entry only if it is in the row of its own bucket, and that row lists its fingerprint.
+    """
     ((sizes, packed, listed),) = connection.execute(
         f"""select string_agg(int4send(bucket) || int4send(length(entries) / 8) || int4send(cardinality(fingerprints)),
                               ''),
@@ -146,17 +165,19 @@ def _reachable(connection: Connection, lookup: str, segment: int, buckets: Span)
         [lookup, segment, *buckets],
         binary=True,
     )
-    own_buckets, entry_counts, fingerprint_counts = np.frombuffer(sizes or b"", ">i4").astype(np.int64).reshape(-1, 3).T
-    entries, rows = np.frombuffer(packed or b"", "<i8"), np.arange(len(own_buckets))
+    row_buckets, entry_counts, fingerprint_counts = np.frombuffer(sizes or b"", ">i4").astype(np.int64).reshape(-1, 3).T
+    entries, rows = np.frombuffer(packed or b"", "<i8"), np.arange(len(row_buckets))
+    # In binary form each item of an array follows its size, so every second number is a fingerprint.
     fingerprints = np.frombuffer(listed or b"", ">u4")[1::2].astype(np.int64)
-    keys, owners = entries >> KEY_SHIFT, np.repeat(rows, entry_counts)
+    keys, row_of_entry = entries >> KEY_SHIFT, np.repeat(rows, entry_counts)
+    # Each fingerprint is paired with the number of its row, so that one test covers all the rows.
     is_listed = _is_in(
-        owners << 32 | keys & _FINGERPRINT_MASK, np.repeat(rows, fingerprint_counts) << 32 | fingerprints
+        row_of_entry << 32 | keys & _FINGERPRINT_MASK, np.repeat(rows, fingerprint_counts) << 32 | fingerprints
     )
-    reachable: Ints = entries[is_listed & (keys >> FINGERPRINT_BITS == own_buckets[owners])]
+    reachable: Ints = entries[is_listed & (keys >> FINGERPRINT_BITS == row_buckets[row_of_entry])]
     return reachable
 
 
 def _is_in(values: Ints, among: Ints) -> np.typing.NDArray[np.bool_]:
-    """By hashing, which is several times quicker than `np.isin`."""
+    """Returns a mask of the values that occur in `among`. It hashes, which is several times faster than `np.isin`."""
     return pl.Series(values).is_in(pl.Series(among, dtype=pl.Int64).implode()).to_numpy()

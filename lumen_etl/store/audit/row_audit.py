@@ -1,4 +1,8 @@
-"""Finds the ledgers in which the database disagrees with itself."""
+"""Finds the ledgers whose rows disagree with their digests, summaries, coverage, headers or latest tables.
+
+A *digest* is a hash of a row's content, stored with the row. A *summary* holds one contract's row count, ledger bounds
+and combined digest in one segment. *Coverage* records which ledgers a table stores.
+"""
 
 from typing import NamedTuple
 
@@ -15,24 +19,31 @@ from lumen_etl.store.schema.columns import DIGEST
 from lumen_etl.store.schema.ddl import names, physical, sent_columns
 from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
+from lumen_etl.store.write.latest import RANK, qualified
 
-_LEDGER_FIELD = slice(30, 34)  # In a COPY row, after the count of fields, `position` and `ledger_closed_at`.
+_LEDGER_FIELD = slice(30, 34)  # In a COPY row, `ledger` follows the field count, `position` and `ledger_closed_at`.
 
 
 class Miscounts(NamedTuple):
+    """The ledgers in which a table's rows and its summaries disagree."""
+
     changed: Ranges
-    """Where rows have come or gone. A summary tells only the contract, so this is all of its ledgers."""
+    """The ledgers in which rows may have been added or removed. A summary shows only which contract is affected, so
+    this has all of that contract's ledgers in the segment."""
     misstated: dict[str, Ranges]
-    """By contract, where the summary itself is wrong: it is missing, has other bounds, or is of ledgers not held."""
+    """By contract, the ledgers whose summary is itself wrong: it is missing, has other bounds, or has no coverage."""
 
 
 def has_checkable_digests(spec: TableSpec) -> bool:
-    """PostgreSQL respells JSON and amounts, so rows that have them do not come back as they were hashed."""
+    """Returns whether a table's rows come back from PostgreSQL exactly as they were hashed.
+
+    Rows with JSON or amounts do not, because PostgreSQL normalizes those values.
+    """
     return all(column.traits.keeps_bytes for column in spec.columns)
 
 
 def altered(connection: Connection, spec: TableSpec, span: Span) -> Ranges:
-    """The ledgers with rows that no longer have their digest, in a table whose digests can be checked."""
+    """Returns the ledgers with rows that no longer match their digest. The table's digests must be checkable."""
     query = sql.SQL("select {} from {} where {}").format(
         names(sent_columns(spec)), physical(spec.name), Scope(span).condition
     )
@@ -40,7 +51,7 @@ def altered(connection: Connection, spec: TableSpec, span: Span) -> Ranges:
 
 
 def sound_rows(connection: Connection, raw: TableSpec, condition: sql.Composable) -> pl.DataFrame:
-    """The rows of a raw table that meet the condition and still have their digest."""
+    """Returns the rows of a raw table that meet the condition and still match their digest."""
     columns = raw.stored_columns
     lists = [
         sql.SQL("{} is not null").format(sql.Identifier(c.name)) for c in columns if c.kind == ColumnKind.BYTES_LIST
@@ -51,11 +62,13 @@ def sound_rows(connection: Connection, raw: TableSpec, condition: sql.Composable
 
 
 def miscounted(connection: Connection, spec: TableSpec, segment: Span) -> Miscounts:
+    """Compares a segment's rows with its summaries, and returns the ledgers in which they disagree."""
     query = sql.SQL(
         """select contract_id, least(first_ledger, min), greatest(last_ledger, max),
                   row_count is not null and (row_count, digest) is distinct from (count, bit_xor) from
            (select * from lumen.summaries where table_name = {} and segment = {}) as recorded full join
-           (select contract_id, min(ledger), max(ledger), count(*), bit_xor(digest) from {} where {} group by 1) as held
+           (select contract_id, min(ledger), max(ledger), count(*), bit_xor(digest) from {} where {}
+            group by 1) as counted
            using (contract_id)
            where (first_ledger, last_ledger, row_count, digest) is distinct from (min, max, count, bit_xor)"""
     ).format(spec.name, segment.first, physical(spec.name), Scope(segment).condition)
@@ -63,15 +76,15 @@ def miscounted(connection: Connection, spec: TableSpec, segment: Span) -> Miscou
     coverage, changed, misstated = read_coverage(connection, spec.name, segment), Ranges(), {}
     for contract, first, last, rows_differ in rows:
         ledgers = Ranges([(first, last)]) & Ranges([segment]) or Ranges([segment])
-        if rows_differ and (held := ledgers & coverage.held(contract)):
-            changed |= held
+        if rows_differ and (covered := ledgers & coverage.held(contract)):
+            changed |= covered
         else:
             misstated[contract] = ledgers
     return Miscounts(changed, misstated)
 
 
 def uncovered(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, Ranges]:
-    """By contract, the ledgers that have rows but no coverage. Those that retention has given up do not count."""
+    """Returns, by contract, the ledgers that have rows but no coverage. Pruned ledgers do not count."""
     rest = Ranges([segment]) - read_coverage(connection, spec.name, segment).held(EVERY_CONTRACT)
     query = sql.SQL(
         """select contract_id, range_agg(int4range(ledger, ledger + 1)) - coalesce(
@@ -91,9 +104,12 @@ def uncovered(connection: Connection, spec: TableSpec, segment: Span) -> dict[st
 
 
 def mistimed(connection: Connection, span: Span) -> Ranges:
-    """The ledgers whose header is missing, or has another close time than their events. Filters by time use it."""
+    """Returns the ledgers whose header is missing, or has another close time than their events.
+
+    That matters because filters by time go by the headers.
+    """
     query = sql.SQL(
-        """select ledger from (select distinct ledger, ledger_closed_at from {} where {}) as told
+        """select ledger from (select distinct ledger, ledger_closed_at from {} where {}) as of_events
            left join lumen.ledgers on sequence = ledger where closed_at is distinct from ledger_closed_at"""
     )
     rows = connection.execute(query.format(physical(EVENTS.name), Scope(span).condition))
@@ -101,6 +117,7 @@ def mistimed(connection: Connection, span: Span) -> Ranges:
 
 
 def restore_times(connection: Connection, ledgers: Ranges) -> None:
+    """Sets the close times in these ledgers' headers from their events, adding any header that is missing."""
     statement = sql.SQL(
         """insert into lumen.ledgers (sequence, closed_at)
            select ledger, min(ledger_closed_at) from {} where {} group by 1
@@ -111,25 +128,22 @@ def restore_times(connection: Connection, ledgers: Ranges) -> None:
 
 
 def before_protocol(connection: Connection, span: Span, protocol: int) -> Span | None:
-    """The start of the span, for as long as its stored headers are of earlier protocols."""
+    """Returns the start of the span, up to the last stored header with a protocol below `protocol`, or None."""
     query = "select max(sequence) from lumen.ledgers where sequence between %s and %s and protocol < %s"
     last = scalar(connection, query, [*span, protocol])
     return Span(span.first, last) if last else None
 
 
 def beyond_last_ledger(connection: Connection, latest: TableSpec) -> Ranges:
+    """Returns the ledgers of a latest table's rows that are newer than any ledger that was ever written."""
     query = sql.SQL("select distinct ledger from {} where ledger > (select last_ledger from lumen.progress)")
     return Ranges.of(ledger for (ledger,) in connection.execute(query.format(physical(latest.name))))
 
 
 def not_newest(connection: Connection, latest: TableSpec, scope: Scope) -> Ranges:
-    """Where a latest table has a row that its append table lacks, or lacks a newer one that is there."""
+    """Returns the ledgers where a latest table has a row that its append table lacks, or lacks a key's newest row."""
     assert latest.latest_of
 
-    def of(alias: str, columns: list[str] | tuple[str, ...]) -> sql.Composed:
-        return sql.SQL(", ").join(sql.Identifier(alias, column) for column in columns)
-
-    order = "ledger", "position", "digest"
     query = sql.SQL(
         """with history as not materialized (select * from {history} where {scope})
            (select ledger from (select {columns} from {latest} where {scope}
@@ -137,7 +151,7 @@ def not_newest(connection: Connection, latest: TableSpec, scope: Scope) -> Range
                                     (select ledger, position from {latest} where {scope})) as strays)
            union
            select max(ledger) from history where ({key}) is not null and {is_current} and not exists
-               (select from {latest} as kept where ({kept_key}) = ({history_key}) and ({kept}) >= ({offered}))
+               (select from {latest} as kept where ({kept_key}) = ({history_key}) and ({kept_rank}) >= ({history_rank}))
            group by {key}"""
     ).format(
         history=physical(latest.latest_of),
@@ -146,9 +160,9 @@ def not_newest(connection: Connection, latest: TableSpec, scope: Scope) -> Range
         columns=names(sent_columns(latest)),
         key=names(latest.key),
         is_current=tombstones.is_current(connection, latest, "history") or sql.SQL("true"),
-        kept_key=of("kept", latest.key),
-        history_key=of("history", latest.key),
-        kept=of("kept", order),
-        offered=of("history", order),
+        kept_key=qualified("kept", latest.key),
+        history_key=qualified("history", latest.key),
+        kept_rank=qualified("kept", RANK),
+        history_rank=qualified("history", RANK),
     )
     return Ranges.of(ledger for (ledger,) in connection.execute(query))

@@ -1,4 +1,4 @@
-"""Checks and restores the totals that are kept of all segments: `lumen.contracts`, and the count of events."""
+"""Checks and restores the totals over all segments: `lumen.contracts`, and the count of stored events."""
 
 from lumen_etl.store.postgres.database import Connection, scalar
 
@@ -9,7 +9,7 @@ _EVENTS = "select coalesce(sum(row_count), 0) from lumen.summaries where table_n
 
 
 def wrong_contracts(connection: Connection) -> list[str]:
-    """Those whose event count, or first or last ledger, is not what the summaries add up to."""
+    """Returns the contracts whose event count, first ledger or last ledger is not what their summaries add up to."""
     rows = connection.execute(
         f"""select contract_id from ({_CONTRACTS}) as summed full join lumen.contracts as kept using (contract_id)
             where (summed.event_count, summed.first_seen_ledger, summed.last_seen_ledger)
@@ -24,7 +24,7 @@ def is_event_count_wrong(connection: Connection) -> bool:
 
 
 def restore(connection: Connection) -> None:
-    """Call it under the publish lock."""
+    """Sets the totals to what the summaries add up to. Call it under the publish lock."""
     wrong = wrong_contracts(connection)
     connection.execute("delete from lumen.contracts where contract_id = any(%s)", [wrong])
     connection.execute(

@@ -1,4 +1,8 @@
-"""How far a reader in chain order may go without missing a row."""
+"""Works out how far a reader that goes in chain order may read without missing a row.
+
+A *rewind* records that rows changed in ledgers which a reader may have passed, and the *generation* is the id of the
+newest rewind. A ledger is *held* if it is stored at its table's current version.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,25 +15,25 @@ from lumen_etl.store.coverage.status import LedgerState, LedgerStates, TableStat
 from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
-_MAX_REMEMBERED = 10_000
+_MAX_CACHED = 10_000
 
 Part = tuple[str, frozenset[str]]
-"""A table and some contracts. No contracts means all that the operator asked for in each ledger."""
+"""A table's name and the contracts to read from it. An empty set means whichever are wanted in each ledger."""
 
 
 class GapPolicy(Enum):
     """Which missing ledgers a reader may pass. Storing rows in them later gives that reader a rewind."""
 
     STRICT = auto()
-    """Only those that the operator gave up on."""
+    """The reader passes only ledgers that the operator skipped."""
     PASS_HOLES = auto()
-    """Also those that nobody asked for."""
+    """It also passes ledgers that are not wanted."""
     PASS_GAPS = auto()
-    """Also those that are still to be stored, since retention cannot wait for them."""
+    """It also passes ledgers that are still to be stored, since retention cannot wait for them."""
 
 
 class MissingLedgers(NamedTuple):
-    """Consecutive ledgers that are not held, and the state of the first."""
+    """A run of consecutive ledgers that are not held. `reason` is the state of the first."""
 
     ledgers: Span
     reason: LedgerState
@@ -37,54 +41,68 @@ class MissingLedgers(NamedTuple):
 
 @dataclass(frozen=True)
 class ReadableLedgers:
-    """The ledgers as one reader finds them."""
+    """Says which ledgers one reader can read now, and which missing ones it may pass."""
 
     states: LedgerStates
     readable: Ranges
-    """Those that it can scan without waiting: mainly, those that are held or given up on."""
+    """The ledgers that the reader can scan without waiting, which are mainly the held and the skipped ones."""
     start: int | None
-    """The first ledger that the operator asked for and that retention has kept."""
+    """The first ledger that is wanted and that retention has kept, or None if there is none."""
     newest: int
+    """The highest ledger that is wanted or stored."""
     policy: GapPolicy
 
     def missing_at(self, ledger: int) -> MissingLedgers | None:
-        """None if the ledger can be read, or is simply yet to come."""
+        """Returns the run of unreadable ledgers that starts at this one.
+
+        It returns None if the ledger can be read, or if it is newer than any that is wanted or stored.
+        """
         if ledger > self.newest or self.readable.span_of(ledger):
             return None
         end = next((span.first - 1 for span in self.readable if span.first > ledger), self.newest)
         return MissingLedgers(Span(ledger, end), self.states.state_of(ledger) or "unrequested")
 
     def passable_at(self, ledger: int) -> MissingLedgers | None:
-        """The missing ledgers from this one on that the reader may pass. It passes none unless there is something
-        held to read beyond them, so that it is told of them once, and not at each new ledger."""
+        """Returns the run of missing ledgers from this one on that the reader's policy lets it pass, or None.
+
+        A reader passes none unless a held ledger lies beyond them. That way it is told of them once, and not again at
+        each new ledger.
+        """
         if self.policy is GapPolicy.STRICT or not (missing := self.missing_at(ledger)):
             return None
         if not any(span.first > ledger for span in self.states.held):
             return None
         if missing.reason != "unrequested" and self.policy is not GapPolicy.PASS_GAPS:
             return None
-        alike: Ranges = getattr(self.states, missing.reason)
-        span = alike.span_of(ledger)
+        in_same_state: Ranges = getattr(self.states, missing.reason)
+        span = in_same_state.span_of(ledger)
         return span and MissingLedgers(Span(ledger, span.last), missing.reason)
 
 
 @dataclass(frozen=True, eq=False)
 class Frontier:
-    """Coverage and rewinds, from one snapshot. Rows read later belong to it for as long as it `still_holds`,
-    since covered rows change only with a rewind or by retention."""
+    """A snapshot of some tables' coverage and of the rewind generation.
+
+    Rows that are read later belong to the snapshot for as long as it `still_holds`, because covered rows change only
+    with a rewind or by retention.
+    """
 
     database: str
+    """The start of the database's id, which cursors carry. It is empty until the database is bound to a network."""
     generation: int
     retention_floor: int
     prunings: int
+    """A counter that rises each time retention drops ledgers."""
     newest: int
-    """The highest ledger that is wanted or held."""
+    """The highest ledger that is wanted or stored."""
     tip: int
+    """The newest ledger that the network is known to have."""
     standings: dict[str, TableStatus]
-    _remembered: dict[tuple[Sequence[Part], GapPolicy], ReadableLedgers] = field(default_factory=dict)
+    _cache: dict[tuple[Sequence[Part], GapPolicy], ReadableLedgers] = field(default_factory=dict)
 
     @classmethod
     def read(cls, connection: Connection, specs: Iterable[TableSpec]) -> "Frontier":
+        """Takes a snapshot of these tables and of the events table."""
         with connection.transaction():
             connection.execute("set transaction isolation level repeatable read")
             database, generation, floor, prunings, tip = connection.execute(
@@ -97,37 +115,42 @@ class Frontier:
         return cls(name, generation, floor, prunings, newest, max(newest, tip or 0), standings)
 
     def still_holds(self, connection: Connection, table: str, span: Span) -> bool:
-        """Whether the table's rows in the span are still those of this snapshot."""
+        """Returns whether the table's rows in the span are still those of this snapshot."""
         query = """select prunings = %s and not exists (select from lumen.rewinds where id > %s and table_name = %s
                                                         and last_ledger >= %s and ledger <= %s)
                    from lumen.progress"""
         return bool(scalar(connection, query, [self.prunings, self.generation, table, *span]))
 
     def issue(self, cursor: Cursor) -> Cursor:
+        """Returns the cursor stamped with this database's id and this generation, ready to be given to a reader."""
         return cursor._replace(database=self.database, generation=self.generation) if self.database else cursor
 
     def readable(self, parts: Iterable[Part], policy: GapPolicy = GapPolicy.STRICT) -> ReadableLedgers:
+        """Returns the ledgers as a reader of all these parts finds them. The result is cached."""
         key = tuple(parts), policy
-        if (found := self._remembered.get(key)) is None:
-            if len(self._remembered) > _MAX_REMEMBERED:
-                self._remembered.clear()
-            found = self._remembered[key] = self._work_out(*key)
+        if (found := self._cache.get(key)) is None:
+            if len(self._cache) > _MAX_CACHED:
+                self._cache.clear()
+            found = self._cache[key] = self._compute_readable(*key)
         return found
 
-    def _work_out(self, parts: Sequence[Part], policy: GapPolicy) -> ReadableLedgers:
+    def _compute_readable(self, parts: Sequence[Part], policy: GapPolicy) -> ReadableLedgers:
         views, starts = list[LedgerStates](), list[int]()
         kept = Ranges([(self.retention_floor, self.newest)])
         for table, contracts in parts:
-            standing = self.standings[table]
-            views += map(standing.states_of, contracts) if contracts else [standing.states]
-            known = standing.wanted_for(contracts) & kept or standing.extent & kept
+            status = self.standings[table]
+            views += map(status.states_of, contracts) if contracts else [status.states]
+            known = status.wanted_for(contracts) & kept or status.extent & kept
             starts += [span.first for span in known][:1]
         states = LedgerStates.combine(views, needs_all=policy is GapPolicy.STRICT)
+        # The ledgers before the database's first have no state yet.
         earlier = Ranges([(FIRST_LEDGER, self.newest)]) - self.standings[EVENTS.name].extent
         states = states._replace(pruned=states.pruned | earlier - kept, unrequested=states.unrequested | earlier & kept)
         readable = states.held | states.skipped
         if policy is not GapPolicy.STRICT:
-            # While its contracts are not followed, a reader keeps up with those that are, ready for its own.
-            later = Ranges([(max((span.last for span in states.held), default=0), self.newest)])
-            readable |= states.unrequested & later & Ranges.union(self.standings[t].states.held for t, _ in parts)
+            # If the reader's contracts are no longer wanted, it keeps pace with the contracts that are. It is then
+            # at the tip when its own are wanted again.
+            last_held = max((span.last for span in states.held), default=0)
+            held_for_others = Ranges.union(self.standings[table].states.held for table, _ in parts)
+            readable |= states.unrequested & Ranges([(last_held, self.newest)]) & held_for_others
         return ReadableLedgers(states, readable, min(starts, default=None), self.newest, policy)

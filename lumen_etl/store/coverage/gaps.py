@@ -1,4 +1,8 @@
-"""Records what the operator asks for, and what they give up on."""
+"""Records which ledgers the operator wants, and which they have skipped.
+
+A *gap* is a ledger that is wanted and not held, and only gaps are filled automatically. To *skip* a ledger is to give
+up on it, so that readers no longer wait for it.
+"""
 
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.store.coverage.records import to_multirange
@@ -10,6 +14,10 @@ from lumen_etl.store.schema.tables import CHANGES, EVENTS, RAW_TABLES, TableSpec
 
 
 def record_wanted(connection: Connection, scope: Scope, *, with_state: bool) -> None:
+    """Records that the scope's events are wanted, and its storage changes too if `with_state` is true.
+
+    Wanting ledgers below the retention floor resets that floor.
+    """
     with publishing(connection):
         connection.execute(
             """insert into lumen.wanted as asked select name, contract, %s
@@ -27,28 +35,31 @@ def record_wanted(connection: Connection, scope: Scope, *, with_state: bool) -> 
 
 
 def skip(connection: Connection, spec: TableSpec, span: Span) -> Ranges:
-    """Gives up on every ledger of the span at which a reader of the table would wait, and returns those ledgers.
+    """Skips every ledger of the span at which a reader of the table would wait, and returns those ledgers.
 
-    Skip the raw tables first. Their skips then stand for the other tables' too, and end when the ledgers are stored.
+    Skip the raw tables first. Their skips then apply to the tables built from them too, and end when the ledgers are
+    stored.
     """
     with publishing(connection) as publication:
-        standing = TableStatus.read(connection, spec)
-        views = [standing.states, *map(standing.states_of, standing.wanted)]
-        waited_at = Ranges.union(ledgers for own in views for ledgers in (own.stale, own.filling, own.unrequested))
-        skipped = waited_at & standing.known.hull & Ranges([span])
+        status = TableStatus.read(connection, spec)
+        views = [status.states, *map(status.states_of, status.wanted)]
+        waited_at = Ranges.union(ledgers for view in views for ledgers in (view.stale, view.filling, view.unrequested))
+        skipped = waited_at & status.known.hull & Ranges([span])
         publication.has_changes = bool(skipped)
         if skipped:
             connection.execute(
-                """insert into lumen.skipped as held values (%s, %s)
-                   on conflict (table_name) do update set ledgers = held.ledgers + excluded.ledgers""",
+                """insert into lumen.skipped as stored values (%s, %s)
+                   on conflict (table_name) do update set ledgers = stored.ledgers + excluded.ledgers""",
                 [spec.latest_of or spec.name, to_multirange(*skipped)],
             )
     return skipped
 
 
 def end_skips(connection: Connection, spec: TableSpec, span: Span) -> None:
-    """Forgets that a plugin's table was given up on where it is now built, so that its next version is built there
-    too. Call it under the publish lock, after recording the coverage."""
+    """Removes a plugin table's skips from the ledgers of the span that it now holds.
+
+    The table's next version is then built there too. Call it under the publish lock, after recording the coverage.
+    """
     query = "select ledgers && %s from lumen.skipped where table_name = %s"
     if spec not in RAW_TABLES and scalar(connection, query, [to_multirange(span), spec.name]):
         connection.execute(

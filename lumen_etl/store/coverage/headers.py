@@ -1,4 +1,4 @@
-"""The stored ledger headers, which keep every write on one chain."""
+"""Stores ledger headers in `lumen.ledgers`, and uses them to keep every write on the same chain."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -8,12 +8,12 @@ from lumen_etl.chain.ranges import FIRST_LEDGER, Ranges, Span
 from lumen_etl.errors import ChainError
 from lumen_etl.store.postgres.database import Connection, scalar
 
-# `getEvents` learns the protocol of only an occasional ledger. The bound keeps health checks quick when none has one.
+# `getEvents` gives the protocol of only an occasional ledger. The bound keeps health checks quick when none has one.
 _LEDGERS_SEARCHED_FOR_PROTOCOL = 20_000
 
 
 def check(connection: Connection, headers: Sequence[Header]) -> None:
-    """Raises unless these consecutive headers belong with the stored ones."""
+    """Raises ChainError unless these consecutive headers are from the same chain as the stored ones."""
     first, last = headers[0], headers[-1]
     expected = {first.sequence - 1: first.previous_hash} | {header.sequence: header.hash for header in headers}
     stored = connection.execute(
@@ -21,11 +21,13 @@ def check(connection: Connection, headers: Sequence[Header]) -> None:
         [first.sequence - 1, last.sequence + 1],
         binary=True,
     )
-    for sequence, own_hash, previous_hash in stored:
-        disputed, held = (sequence, own_hash) if sequence <= last.sequence else (last.sequence, previous_hash)
-        if held and (offered := expected[disputed]) and held != offered:
-            raise other_chain(f"ledger {disputed} has hash {offered.hex()} there and {held.hex()} here")
-    # Another chain may have no ledger in common with this one, but then its times and numbers are out of step.
+    for sequence, stored_hash, previous_hash in stored:
+        # The stored ledger after the last header tells what that header's hash must be.
+        ledger, ours = (sequence, stored_hash) if sequence <= last.sequence else (last.sequence, previous_hash)
+        if ours and (theirs := expected[ledger]) and ours != theirs:
+            raise other_chain(f"ledger {ledger} has hash {theirs.hex()} there and {ours.hex()} here")
+    # The headers may have no stored neighbour to compare hashes with. Another chain then shows by its close times,
+    # which are out of order with those of the nearest stored ledgers.
     if timed := [header for header in headers if header.close_time is not None]:
         query = """select sequence from (select * from lumen.ledgers where sequence {0} %s
                    order by sequence {1} limit 1) as neighbour where to_timestamp(%s) {0} closed_at"""
@@ -35,6 +37,7 @@ def check(connection: Connection, headers: Sequence[Header]) -> None:
 
 
 def other_chain(evidence: str) -> ChainError:
+    """Returns the error for a source on another chain. `evidence` is a clause that says how that is known."""
     return ChainError(
         f"the source is on another chain than the database: {evidence}. The data is kept. "
         "If the network was reset, `lumen-etl reset --yes` deletes it and starts over"
@@ -42,6 +45,7 @@ def other_chain(evidence: str) -> ChainError:
 
 
 def newest_hashed(connection: Connection) -> Header | None:
+    """Returns the newest stored header that has a hash, or None. Not every source gives hashes."""
     row = connection.execute(
         """select sequence, extract(epoch from closed_at)::int8, hash from lumen.ledgers
            where hash is not null order by sequence desc limit 1"""
@@ -50,7 +54,7 @@ def newest_hashed(connection: Connection) -> Header | None:
 
 
 def protocol_notice(connection: Connection) -> str | None:
-    """A sentence for the operator, if the newest stored ledgers are of a later protocol than was tested."""
+    """Returns a warning for the operator if the newest stored ledgers have a later protocol than was tested."""
     protocol = scalar(
         connection,
         """select protocol from (select sequence, protocol from lumen.ledgers order by sequence desc limit %s) as newest
@@ -66,18 +70,19 @@ def protocol_notice(connection: Connection) -> str | None:
 
 
 def record(connection: Connection, headers: Sequence[Header]) -> None:
+    """Stores the headers that have a close time. A stored header with no previous hash is completed, if possible."""
     fields = [
         (h.close_time, h.sequence, h.protocol, h.hash, h.previous_hash) for h in headers if h.close_time is not None
     ]
     if not fields:
         return
     connection.execute(
-        """insert into lumen.ledgers as held select to_timestamp(time), sequence, protocol, hash, parent
+        """insert into lumen.ledgers as stored select to_timestamp(time), sequence, protocol, hash, parent
            from unnest(%b::int8[], %b::int4[], %b::int4[], %b::bytea[], %b::bytea[])
                 as new (time, sequence, protocol, hash, parent)
            on conflict (sequence) do update
            set protocol = excluded.protocol, hash = excluded.hash, previous_hash = excluded.previous_hash
-           where held.previous_hash is null and excluded.hash is not null""",
+           where stored.previous_hash is null and excluded.hash is not null""",
         [list(column) for column in zip(*fields, strict=True)],
     )
 
@@ -85,7 +90,10 @@ def record(connection: Connection, headers: Sequence[Header]) -> None:
 def ledgers_between(
     connection: Connection, since: datetime | None, until: datetime | None
 ) -> tuple[int | None, int | None]:
-    """The first and last ledger that can have closed in that time, ends included, going by the stored ones."""
+    """Returns the first and the last ledger that can have closed from `since` to `until`, both included.
+
+    The bounds come from the stored headers, so they may be wide where headers are missing. None means no bound.
+    """
     earlier = "select sequence from lumen.ledgers where closed_at < %s order by closed_at desc, sequence desc limit 1"
     later = "select sequence - 1 from lumen.ledgers where closed_at > %s order by closed_at, sequence limit 1"
     first = (scalar(connection, earlier, [since]) or FIRST_LEDGER - 1) + 1 if since else None
@@ -93,6 +101,7 @@ def ledgers_between(
 
 
 def broken_links(connection: Connection, span: Span) -> Ranges:
+    """Returns the ledgers of the span whose previous hash is not the stored hash of the ledger before them."""
     rows = connection.execute(
         """select sequence from (select *, lag(sequence) over w as before, lag(hash) over w as parent
                                  from lumen.ledgers where sequence between %s and %s

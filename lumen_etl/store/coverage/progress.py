@@ -1,30 +1,39 @@
-"""One row of running totals, so that health checks and metrics never count anything."""
+"""Keeps running totals in `lumen.progress` and `lumen.counters`, so that health checks and metrics never count rows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lumen_etl.store.postgres.database import Connection
 
-CHANGES_CHANNEL = "lumen_changes"  # Notified when the revision rises.
-TABLE_FAILURES = "table_failures:"  # With a table's name, a counter.
+CHANGES_CHANNEL = "lumen_changes"  # `store.publishing` notifies this channel when it raises the revision.
+TABLE_FAILURES = "table_failures:"  # A table's name is appended to this to name its counter of failures.
 
 
 @dataclass(frozen=True)
 class IndexerProgress:
+    """How far indexing has come. A field is None until there is something to put in it."""
+
     last_ledger: int | None
+    """The newest ledger that has been written."""
     chain_tip: int | None
     seconds_since_advance: int | None
+    """The time since ledgers were last written."""
     seconds_since_close: int | None
+    """The time since `last_ledger` closed on the network."""
     events_stored: int
     events_ingested: int
+    """All events ever written, including those since replaced or dropped."""
     errors: int
     follower_next: int | None
+    """The next ledger that the follower will read."""
     retention_floor: int
+    """The ledger below which retention has dropped rows, or 0."""
     revision: int
-    """Rises whenever coverage, the wanted ranges, a declaration or what is known of a contract changes."""
+    """It rises whenever coverage, the wanted ledgers, a declaration or what is known of a contract changes."""
 
     @property
     def lag(self) -> int:
+        """The number of ledgers by which the database is behind the chain's tip."""
         return max((self.chain_tip or 0) - (self.last_ledger or 0), 0)
 
 
@@ -39,6 +48,7 @@ def read_progress(connection: Connection) -> IndexerProgress:
 
 
 def record_write(connection: Connection, last_ledger: int, events_written: int, events_gained: int) -> None:
+    """Updates the totals after a write. `events_gained` is `events_written` less the events that those replaced."""
     connection.execute(
         """update lumen.progress set last_ledger = greatest(last_ledger, %(last)s),
                chain_tip = greatest(chain_tip, %(last)s), advanced_at = clock_timestamp(),
@@ -48,15 +58,17 @@ def record_write(connection: Connection, last_ledger: int, events_written: int, 
 
 
 def record_tip(connection: Connection, tip: int) -> None:
+    """Records the newest ledger that a source has, unless a newer one is recorded."""
     connection.execute("update lumen.progress set chain_tip = greatest(chain_tip, %s)", [tip])
 
 
 def record_follower(connection: Connection, next_ledger: int) -> None:
+    """Records the next ledger that the follower will read."""
     connection.execute("update lumen.progress set follower_next = %s", [next_ledger])
 
 
 def record_following(connection: Connection, tip: int) -> None:
-    """The first time, this tells where history ends and live ledgers begin."""
+    """Records the tip at which following first began, where history ends and live ledgers begin. It is set once."""
     connection.execute("update lumen.progress set followed_from = coalesce(followed_from, %s)", [tip])
 
 
@@ -65,10 +77,11 @@ def record_error(connection: Connection) -> None:
 
 
 def add_counts(connection: Connection, counts: Mapping[str, int]) -> None:
+    """Adds to the named counters, which the metrics report."""
     if names := sorted(name for name, count in counts.items() if count):
         connection.execute(
-            """insert into lumen.counters as held select * from unnest(%s::text[], %s::int8[])
-               on conflict (name) do update set value = held.value + excluded.value""",
+            """insert into lumen.counters as stored select * from unnest(%s::text[], %s::int8[])
+               on conflict (name) do update set value = stored.value + excluded.value""",
             [names, [counts[name] for name in names]],
         )
 

@@ -1,4 +1,8 @@
-"""Which ledgers each table holds, for which contracts and at which version."""
+"""Reads and writes coverage, the record of which ledgers each table stores, for which contracts and at which version.
+
+A ledger is *held* if it is stored at the table's current version. Retention moves the coverage of the ledgers that it
+drops to `lumen.pruned`.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -19,6 +23,8 @@ UNVERSIONED = ""  # The version of what retention has dropped.
 
 
 class CoverageEntry(NamedTuple):
+    """The ledgers that a table stores for one contract, or for EVERY_CONTRACT, at one version and from one source."""
+
     contract: str
     version: str
     source: str
@@ -26,7 +32,7 @@ class CoverageEntry(NamedTuple):
 
 
 class Coverage:
-    """One table's coverage. A contract's own entry overrides the one for every contract."""
+    """One table's coverage. Where a contract has an entry, that overrides the entry for every contract."""
 
     def __init__(self, entries: Iterable[CoverageEntry]) -> None:
         self.entries = list(entries)
@@ -35,22 +41,24 @@ class Coverage:
             self._by_contract[entry.contract].append(entry)
 
     def _union(self, contract: str, version: str | None = None) -> Ranges:
+        """Returns the ledgers of the entries under exactly this key, at `version` or, for None, at any version."""
         return Ranges.union(e.ledgers for e in self._by_contract.get(contract, ()) if version in (None, e.version))
 
     def held(self, contract: str) -> Ranges:
-        """At any version."""
+        """Returns the ledgers that are stored for a contract, at any version."""
         return self._union(EVERY_CONTRACT) | self._union(contract)
 
     @property
     def held_for_any(self) -> Ranges:
-        """For any contract, at any version."""
+        """The ledgers that are stored for at least one contract, at any version."""
         return Ranges.union(entry.ledgers for entry in self.entries)
 
-    def names(self, contract: str) -> bool:
+    def has_entry_for(self, contract: str) -> bool:
+        """Returns whether any entry is for this contract by name."""
         return contract in self._by_contract
 
     def current(self, version: str, contracts: Iterable[str] = ()) -> Ranges:
-        """The ledgers held at `version` for all of `contracts`, or for every contract if there are none."""
+        """Returns the ledgers stored at `version` for all of `contracts`, or for every contract if none is given."""
         general = self._union(EVERY_CONTRACT, version)
         if not contracts:
             return general - Ranges.union(e.ledgers for e in self.entries if e.version != version)
@@ -60,15 +68,21 @@ class Coverage:
         return common
 
     def scopes(self, within: Scope) -> Iterator[Scope]:
-        """What is held of `within`, as scopes that do not overlap."""
+        """Returns the parts of `within` that are stored at any version, as scopes that do not overlap."""
         bounds = Ranges([within.span])
         by_contract = {entry.contract: self._union(entry.contract) & bounds for entry in self.entries}
         return split_into_scopes(by_contract, within.contracts)
 
 
 def split_into_scopes(by_contract: Mapping[str, Ranges], only: frozenset[str] = frozenset()) -> Iterator[Scope]:
+    """Turns each contract's ledgers into scopes that do not overlap.
+
+    The ledgers under EVERY_CONTRACT come first. The rest are cut wherever their set of contracts changes. If `only` is
+    not empty, the scopes are limited to those contracts.
+    """
     general = by_contract.get(EVERY_CONTRACT, Ranges())
     yield from (Scope(span, only) for span in general)
+    # At each of these ledgers, the contracts listed for it join the current scope or leave it.
     toggles: dict[int, set[str]] = defaultdict(set)
     for contract, ledgers in by_contract.items():
         if not only or contract in only:
@@ -83,25 +97,30 @@ def split_into_scopes(by_contract: Mapping[str, Ranges], only: frozenset[str] = 
 
 
 def to_multirange(*spans: Span) -> Int4Multirange:
+    """Converts spans, which include their last ledger, to PostgreSQL's ranges, which exclude their upper bound."""
     return Int4Multirange([Range(span.first, span.last + 1) for span in spans])
 
 
 def to_ranges(ledgers: Iterable[Range[int]]) -> Ranges:
+    """Converts PostgreSQL's half-open ranges to sets of ledgers."""
     return Ranges((piece.lower, piece.upper - 1) for piece in ledgers if piece.lower and piece.upper)
 
 
 def read_coverage(connection: Connection, table: str, within: Span = ALL_LEDGERS) -> Coverage:
+    """Returns an append table's coverage within a span. Use `coverage_of` if the table may be a latest table."""
     rows = connection.execute(
         "select contract_id, version, source, ledgers * %s from lumen.coverage where table_name = %s order by 1, 2, 3",
         [to_multirange(within), table],
     )
     return Coverage(
-        CoverageEntry(contract, version, source, to_ranges(held)) for contract, version, source, held in rows if held
+        CoverageEntry(contract, version, source, to_ranges(ledgers))
+        for contract, version, source, ledgers in rows
+        if ledgers
     )
 
 
 def coverage_of(connection: Connection, spec: TableSpec, within: Span = ALL_LEDGERS) -> Coverage:
-    """Of any table. A latest table has its append table's, less the ledgers that it has yet to merge."""
+    """Returns any table's coverage. A latest table has its append table's, less the ledgers it has yet to merge."""
     coverage = read_coverage(connection, spec.latest_of or spec.name, within)
     if not (unmerged := _unmerged_ledgers(connection, spec)):
         return coverage
@@ -109,36 +128,43 @@ def coverage_of(connection: Connection, spec: TableSpec, within: Span = ALL_LEDG
 
 
 def _unmerged_ledgers(connection: Connection, spec: TableSpec) -> Ranges:
-    """Read them after the coverage: they are queued in the commit that covers them, and so cannot then be missed."""
+    """Returns the ledgers that a latest table has yet to merge. An append table has none.
+
+    Call it after reading the coverage. Ledgers are queued in the commit that covers them, so in that order none is
+    missed.
+    """
     query = "select range_agg(int4range(first_ledger, last_ledger + 1)) from lumen.unmerged where table_name = %s"
     return to_ranges(scalar(connection, query, [spec.name]) or []) if spec.latest_of else Ranges()
 
 
 def read_pruned(connection: Connection, table: str) -> Coverage:
-    """What retention has dropped."""
+    """Returns the coverage that retention has dropped from a table. All of it has the version UNVERSIONED."""
     rows = connection.execute("select contract_id, ledgers from lumen.pruned where table_name = %s", [table])
     return Coverage(CoverageEntry(contract, UNVERSIONED, "", to_ranges(ledgers)) for contract, ledgers in rows)
 
 
 def watched_ledgers(connection: Connection, spec: TableSpec, contracts: Collection[str]) -> dict[str, Ranges]:
-    """For each contract, the ledgers that have gone into a table, even if retention has since dropped them."""
+    """Returns, by contract, the ledgers that a table holds, together with those that retention has dropped from it."""
     if not contracts:
         return {}
     rows = connection.execute(
         """select contract_id, range_agg(ledgers) from
            (select table_name, contract_id, ledgers from lumen.coverage where version = %s
-            union all select * from lumen.pruned) as held
+            union all select * from lumen.pruned) as watched
            where table_name = %s and contract_id = any(%s) group by 1""",
         [spec.code_version, spec.latest_of or spec.name, [EVERY_CONTRACT, *contracts]],
     )
     unmerged = _unmerged_ledgers(connection, spec)
-    held = {contract: to_ranges(ledgers) - unmerged for contract, ledgers in rows}
-    general = held.get(EVERY_CONTRACT, Ranges())
-    return {contract: general | held[contract] if contract in held else general for contract in contracts}
+    watched = {contract: to_ranges(ledgers) - unmerged for contract, ledgers in rows}
+    general = watched.get(EVERY_CONTRACT, Ranges())
+    return {contract: general | watched[contract] if contract in watched else general for contract in contracts}
 
 
 def record_coverage(connection: Connection, table: str, scope: Scope, version: str, source: str) -> None:
-    """Call it under the publish lock, in the transaction that writes the rows."""
+    """Records that a table now stores the scope at this version, in place of what was recorded for the scope before.
+
+    Call it under the publish lock, in the transaction that writes the rows.
+    """
     parameters: dict[str, object] = {"table": table, "ledgers": to_multirange(scope.span), "keys": scope.coverage_keys}
     parameters |= {"every": not scope.contracts, "version": version, "source": source}
     displaced = connection.execute(
@@ -147,10 +173,10 @@ def record_coverage(connection: Connection, table: str, scope: Scope, version: s
         parameters,
     )
     connection.execute(
-        """insert into lumen.coverage as held
+        """insert into lumen.coverage as stored
            select %(table)s, unnest(%(keys)s::text[]), %(version)s, %(source)s, %(ledgers)s
            on conflict (table_name, contract_id, version, source)
-           do update set ledgers = held.ledgers + excluded.ledgers""",
+           do update set ledgers = stored.ledgers + excluded.ledgers""",
         parameters,
     )
     if displaced.rowcount:

@@ -1,7 +1,12 @@
-"""The log of changes to rows that a reader may have passed. Its newest id is the feed's generation."""
+"""Keeps `lumen.rewinds`, the log of changes to rows in ledgers that a reader may already have passed.
+
+Each entry is a *rewind*, and sends such readers back. The id of the newest one is the *generation*, which a cursor
+carries so that its reader is told of each rewind once.
+"""
 
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from enum import StrEnum
+from typing import NamedTuple, Self
 
 from psycopg import sql
 
@@ -15,41 +20,67 @@ from lumen_etl.store.schema.tables import TableSpec
 _MAX_CONTRACTS_NAMED = 100
 
 
-def of_column(table: str, column: str) -> str:
-    """The name under which to log that a column worked out on reading has changed. Only a reader that filters on
-    the column has missed rows, so only such a reader is rewound."""
-    return f"{table}.{column}"
+class RewindKind(StrEnum):
+    """What a rewind says has changed. The value follows the table's name in `lumen.rewinds.table_name`."""
+
+    ROWS = ""
+    """The table's rows have changed, so every reader of them goes back."""
+    COLUMN = "."
+    """A column that is computed on reading has changed. Only readers that filter on it have missed rows and go back."""
+    PRUNED = ":pruned"
+    """New contracts gained rows in ledgers that retention has dropped for other contracts. A rollback there would
+    delete rows that cannot be read again, so only webhooks are told, since they just add the rows."""
 
 
-def of_pruned(table: str) -> str:
-    """The name under which to log new contracts' rows in ledgers that retention has dropped for other contracts. A
-    rollback there would delete rows that cannot be read again, so only webhooks, which just add them, hear of it."""
-    return f"{table}:pruned"
+class RewindTarget(NamedTuple):
+    """The table that a rewind is about, and the kind of change. Each reader looks only for the targets it needs."""
+
+    table: str
+    kind: RewindKind = RewindKind.ROWS
+    column: str = ""
+    """The column's name for the kind COLUMN, and otherwise empty."""
+
+    @property
+    def stored_name(self) -> str:
+        """The text in `lumen.rewinds.table_name`, such as `events`, `events.enriched` or `events:pruned`."""
+        return f"{self.table}{self.kind}{self.column}"
+
+    @classmethod
+    def parse(cls, stored_name: str) -> Self:
+        """Reads a `stored_name`. That is unambiguous, because no table's name contains a dot or a colon."""
+        for kind in (RewindKind.COLUMN, RewindKind.PRUNED):
+            table, found, column = stored_name.partition(kind)
+            if found:
+                return cls(table, kind, column)
+        return cls(stored_name)
 
 
-ENRICHMENT = of_column("events", "enriched")
+ENRICHMENT = RewindTarget("events", RewindKind.COLUMN, "enriched")
 
 
 class Rewind(NamedTuple):
-    table: str
+    """A change to a target in the ledgers from `first` to `last`. By default it is a reset, which spans them all."""
+
+    target: RewindTarget
     first: int = FIRST_LEDGER
     last: int = LAST_LEDGER
     contracts: list[str] | None = None
-    """Those whose rows differ, if that is known."""
+    """The contracts whose rows differ, or None if any contract's may."""
 
     @property
     def is_reset(self) -> bool:
         return (self.first, self.last) == (FIRST_LEDGER, LAST_LEDGER)
 
     def concerns(self, contracts: frozenset[str]) -> bool:
-        """Whether it can affect a reader of these contracts. None means every contract."""
+        """Returns whether the rewind can affect a reader of these contracts. An empty set means every contract."""
         return self.contracts is None or not contracts or not contracts.isdisjoint(self.contracts)
 
 
 def record(connection: Connection, rewind: Rewind) -> None:
-    """Call it under the publish lock, so that ids rise in the order of commits."""
+    """Logs a rewind. Call it under the publish lock, so that ids rise in the order of commits."""
     connection.execute(
-        "insert into lumen.rewinds (table_name, ledger, last_ledger, contract_ids) values (%s, %s, %s, %s)", rewind
+        "insert into lumen.rewinds (table_name, ledger, last_ledger, contract_ids) values (%s, %s, %s, %s)",
+        [rewind.target.stored_name, rewind.first, rewind.last, rewind.contracts],
     )
 
 
@@ -58,26 +89,28 @@ def record_late_rows(
 ) -> None:
     """Rewinds the readers that passed these ledgers while the table had none of them.
 
-    A reader passes missing ledgers only if they were given up on, or if later ones are held. Call it under the
+    A reader passes missing ledgers only if they were given up on, or if later ones are stored. Call it under the
     publish lock, before recording the scope's coverage. The new rows lie in `span`, and are of `contracts`.
     """
-    query = """with held as (select coalesce(range_agg(ledgers), '{}') as ledgers
+    query = """with stored as (select coalesce(range_agg(ledgers), '{}') as ledgers
                              from lumen.coverage where table_name = %(table)s),
                passable as (select ledgers from lumen.skipped where table_name in (%(table)s, %(raw)s) union all
-                            select int4multirange(int4range(0, coalesce(upper(ledgers), 0))) from held)
-               select %(span)s * range_agg(ledgers) - (select ledgers from held) from passable"""
+                            select int4multirange(int4range(0, coalesce(upper(ledgers), 0))) from stored)
+               select %(span)s * range_agg(ledgers) - (select ledgers from stored) from passable"""
     names = {"span": to_multirange(span), "table": spec.name, "raw": spec.raw_table}
     if late := to_ranges(scalar(connection, query, names)):
         pruned = read_pruned(connection, spec.name)
         added = (late & pruned.held_for_any) - pruned.current(UNVERSIONED, scope.contracts)
-        for name, ledgers in ((spec.name, late - pruned.held_for_any), (of_pruned(spec.name), added)):
+        for kind, ledgers in ((RewindKind.ROWS, late - pruned.held_for_any), (RewindKind.PRUNED, added)):
             for first, last in ledgers:
-                record(connection, Rewind(name, first, last, _named(contracts)))
+                record(connection, Rewind(RewindTarget(spec.name, kind), first, last, _contracts_to_name(contracts)))
 
 
 def record_listing(connection: Connection, listing: TableSpec, scope: Scope, declared: Iterable[TableSpec]) -> None:
-    """Rewinds the readers that filter on whether a row's contract is in the latest table `listing`, for the
-    contracts that a write of this scope has listed there."""
+    """Rewinds the readers that filter on whether a row's contract is listed in the latest table `listing`.
+
+    It does so for the contracts that a write of this scope has listed there, over all the ledgers of their rows.
+    """
     for spec in declared:
         for lookup in spec.lookups:
             if lookup.within == listing.name and lookup.by == "contract_id" and not spec.latest_of:
@@ -87,23 +120,35 @@ def record_listing(connection: Connection, listing: TableSpec, scope: Scope, dec
                 ).format(spec.name, sql.Identifier(lookup.key), physical(listing.name), scope.condition)
                 first, last, contracts = connection.execute(query).fetchall()[0]
                 if first:
-                    record(connection, Rewind(of_column(spec.name, lookup.name), first, last, _named(contracts)))
+                    target = RewindTarget(spec.name, RewindKind.COLUMN, lookup.name)
+                    record(connection, Rewind(target, first, last, _contracts_to_name(contracts)))
 
 
-def _named(contracts: Collection[str]) -> list[str] | None:
+def _contracts_to_name(contracts: Collection[str]) -> list[str] | None:
+    """Returns the contracts for a rewind to name, or None, which stands for all, if they are too many."""
     return sorted(contracts) if len(contracts) <= _MAX_CONTRACTS_NAMED else None
 
 
 def generation(connection: Connection) -> int:
+    """Returns the id of the newest rewind, or 0."""
     return int(scalar(connection, "select coalesce(max(id), 0) from lumen.rewinds"))
 
 
 def any_below(connection: Connection, after: int, ledger: int) -> bool:
+    """Returns whether a rewind newer than generation `after` starts below `ledger`."""
     query = "select exists (select from lumen.rewinds where id > %s and ledger < %s)"
     return bool(scalar(connection, query, [after, ledger]))
 
 
-def between(connection: Connection, after: int, through: int, tables: Collection[str]) -> list[Rewind]:
+def between(connection: Connection, after: int, through: int, targets: Iterable[RewindTarget]) -> list[Rewind]:
+    """Returns the rewinds of these targets that are newer than generation `after` and no newer than `through`."""
     query = """select table_name, ledger, last_ledger, contract_ids from lumen.rewinds
                where id > %s and id <= %s and table_name = any(%s)"""
-    return [Rewind(*row) for row in connection.execute(query, [after, through, list(tables)])]
+    rows = connection.execute(query, [after, through, [target.stored_name for target in targets]])
+    return [Rewind(RewindTarget.parse(name), first, last, contracts) for name, first, last, contracts in rows]
+
+
+def targets_since(connection: Connection, after: int) -> list[RewindTarget]:
+    """Returns the distinct targets of the rewinds that are newer than generation `after`."""
+    rows = connection.execute("select distinct table_name from lumen.rewinds where id > %s", [after])
+    return [RewindTarget.parse(name) for (name,) in rows]

@@ -1,4 +1,9 @@
-"""The state of every ledger, for each table and contract. All that reports or waits for ledgers reads it from here."""
+"""Works out the state of every ledger, for each table and contract. All code that reports or waits for ledgers uses it.
+
+*Coverage* records which ledgers a table stores, and the *wanted* ledgers are those that the operator asked for. A *gap*
+is wanted and not held. A *hole* is not wanted, but lies between ledgers that are. The *raw* tables, events and storage
+changes, are those that every other table is built from.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -25,34 +30,38 @@ from lumen_etl.store.schema.tables import EVENTS, TableSpec
 LedgerState = Literal["held", "stale", "filling", "skipped", "pruned", "unrequested"]
 
 _CONTRACTS_ADVISED = 3
-_SHARED = """
+# Reads what does not depend on the contract: the known ledgers, both kinds of skips, and two fields of the progress.
+_TABLE_WIDE_QUERY = """
 select (select range_agg(ledgers) from (select ledgers from lumen.wanted where table_name = %(events)s union all
                                         select ledgers from lumen.coverage where table_name = %(events)s) as known),
-       (select ledgers * %(bounds)s from lumen.skipped where table_name = %(own)s),
+       (select ledgers * %(bounds)s from lumen.skipped where table_name = %(table)s),
        (select ledgers * %(bounds)s from lumen.skipped where table_name = %(raw)s),
        retention_floor, follower_next
 from lumen.progress"""
 
 
 class LedgerStates(NamedTuple):
-    """Each ledger from the database's first to its last is in exactly one of these."""
+    """The ledgers in each state. Each ledger from the database's first to its last is in exactly one of them."""
 
     held: Ranges
     """Stored, at the table's current version."""
     stale: Ranges
     """Stored at another version, and waiting to be rebuilt."""
     filling: Ranges
-    """Asked for, and not stored yet."""
+    """Wanted, and not stored yet."""
     skipped: Ranges
     """Given up on by the operator."""
     pruned: Ranges
     """Dropped by retention."""
     unrequested: Ranges
-    """Not asked for."""
+    """Not wanted."""
 
     @classmethod
     def partition(cls, extent: Ranges, floor: int, **claims: Ranges) -> "LedgerStates":
-        """Gives each ledger to the first state that claims it. The others are pruned or unrequested."""
+        """Gives each ledger of `extent` to the first of the `claims` that includes it. Each claim is named for a state.
+
+        A ledger that none includes is pruned if it is below the retention `floor`, and otherwise unrequested.
+        """
         states, rest = {}, extent
         for name, ledgers in (claims | {"pruned": Ranges([(FIRST_LEDGER, floor - 1)])}).items():
             states[name], rest = ledgers & rest, rest - ledgers
@@ -60,8 +69,12 @@ class LedgerStates(NamedTuple):
 
     @classmethod
     def combine(cls, parts: Sequence["LedgerStates"], *, needs_all: bool) -> "LedgerStates":
-        """For a reader of several tables or contracts, a ledger is in the worst state that it has in any part.
-        Unless the reader `needs_all` parts, one that was never asked for does not hold back one that is held."""
+        """Combines the states of several tables or contracts, giving each ledger the worst state that it has in any
+        part.
+
+        Unless the reader `needs_all` parts, a ledger that is held or skipped in one part stays so though it is pruned
+        or unrequested in another.
+        """
         if len(parts) == 1:
             return parts[0]
         absent, readable = ("pruned", "unrequested"), ("skipped", "held")
@@ -72,37 +85,42 @@ class LedgerStates(NamedTuple):
         return cls(**states)
 
     def state_of(self, ledger: int) -> LedgerState | None:
+        """Returns a ledger's state, or None if it lies outside the ledgers that these states describe."""
         names: Sequence[LedgerState] = self._fields  # type: ignore[assignment]
         return next((name for name, ledgers in zip(names, self, strict=True) if ledgers.span_of(ledger)), None)
 
 
 @dataclass(frozen=True)
 class TableStatus:
-    """One table's coverage beside what is wanted of it, within some span."""
+    """Compares one table's coverage with the ledgers that are wanted of it, within some span."""
 
     spec: TableSpec
     coverage: Coverage
     wanted: dict[str, Ranges]
+    """The wanted ledgers by contract, or under EVERY_CONTRACT."""
     extent: Ranges
-    """From the first ledger that is wanted or held in the database to the last."""
+    """The ledgers from the first that is wanted or stored in the database to the last, cut to the span."""
     retention_floor: int
     _ahead_of_follower: Ranges
-    _own_skips: Ranges
+    """Ledgers that are not wanted yet, but count as filling because a running follower is going to reach them."""
+    _table_skips: Ranges
     _raw_skips: Ranges
     _raw_coverage: Coverage
+    """The raw table's coverage. It is read only if that table has skips, and is otherwise empty."""
     _states: dict[str, LedgerStates] = field(default_factory=dict)
 
     @classmethod
     def read(cls, connection: Connection, spec: TableSpec, within: Span = ALL_LEDGERS) -> "TableStatus":
+        """Reads a table's status in several queries. Call it in a repeatable-read transaction to get one snapshot."""
         name, bounds = spec.latest_of or spec.name, to_multirange(within)
         rows = connection.execute(
             "select contract_id, ledgers * %s from lumen.wanted where table_name = %s order by 1",
             [bounds, spec.raw_table],
         )
         wanted = {contract: to_ranges(ledgers) for contract, ledgers in rows if ledgers}
-        names = {"events": EVENTS.name, "own": name, "raw": spec.raw_table, "bounds": bounds}
-        *sets, floor, follower_next = connection.execute(_SHARED, names).fetchall()[0]
-        known, own_skips, raw_skips = (to_ranges(ledgers or []) for ledgers in sets)
+        names = {"events": EVENTS.name, "table": name, "raw": spec.raw_table, "bounds": bounds}
+        *sets, floor, follower_next = connection.execute(_TABLE_WIDE_QUERY, names).fetchall()[0]
+        known, table_skips, raw_skips = (to_ranges(ledgers or []) for ledgers in sets)
         extent = known.hull & Ranges([within])
         # A follower records what it wants only as it goes, so a backfill can land beyond it while it catches up.
         ahead = (extent - known) & Ranges([(follower_next, within.last)] if follower_next else [])
@@ -110,29 +128,36 @@ class TableStatus:
             ahead = Ranges()
         raw_coverage = read_coverage(connection, spec.raw_table, within) if raw_skips else Coverage([])
         coverage = coverage_of(connection, spec, within)
-        return cls(spec, coverage, wanted, extent, floor, ahead, own_skips, raw_skips, raw_coverage)
+        return cls(spec, coverage, wanted, extent, floor, ahead, table_skips, raw_skips, raw_coverage)
 
-    def _current(self, contract: str) -> Ranges:
+    def _held(self, contract: str) -> Ranges:
+        """Returns the ledgers held for a contract, or for all contracts if it is EVERY_CONTRACT."""
         return self.coverage.current(self.spec.code_version, () if contract == EVERY_CONTRACT else [contract])
 
     def given_up(self, contract: str) -> Ranges:
-        """Giving up on raw ledgers also excuses the tables built from them, but only until they are stored."""
-        return self._own_skips | self._raw_skips - self._raw_coverage.held(contract)
+        """Returns the ledgers that are skipped for a contract.
+
+        A raw table's skips also apply to the tables built from it, but only until the raw ledgers are stored.
+        """
+        return self._table_skips | self._raw_skips - self._raw_coverage.held(contract)
 
     @cached_property
     def _missing(self) -> dict[str, Ranges]:
-        return {contract: ledgers - self._current(contract) for contract, ledgers in self.wanted.items()}
+        """By contract, the ledgers that are wanted and not held, including skipped ones."""
+        return {contract: ledgers - self._held(contract) for contract, ledgers in self.wanted.items()}
 
     @cached_property
     def gaps_by_contract(self) -> dict[str, Ranges]:
+        """By contract, the ledgers that are wanted, not held and not skipped."""
         return {contract: ledgers - self.given_up(contract) for contract, ledgers in self._missing.items() if ledgers}
 
     @cached_property
     def gaps(self) -> Ranges:
-        """The ledgers that are wanted for some contract, not held at the current version, and not given up on."""
+        """The ledgers that are a gap for at least one contract."""
         return Ranges.union(self.gaps_by_contract.values())
 
     def gap_scopes(self) -> Iterator[Scope]:
+        """Returns the gaps as scopes that do not overlap."""
         return split_into_scopes(self.gaps_by_contract)
 
     @cached_property
@@ -145,23 +170,23 @@ class TableStatus:
         """The ledgers held for every contract that is wanted anywhere in the span."""
         common = Ranges([ALL_LEDGERS] if self.wanted else [])
         for contract in self.wanted:
-            common &= self._current(contract)
+            common &= self._held(contract)
         return common
 
     @cached_property
     def states(self) -> LedgerStates:
-        """For a reader that names no contract, and so reads whichever were asked for in each ledger."""
+        """The states for a reader that names no contract, and so reads whichever ones are wanted in each ledger."""
         version, stored = self.spec.code_version, self.coverage.held_for_any
         current = Ranges.union(entry.ledgers for entry in self.coverage.entries if entry.version == version)
         missing = Ranges.union(self._missing.values())
         unstored = Ranges.union(gaps - self.coverage.held(c) for c, gaps in self.gaps_by_contract.items())
-        given_up = self._own_skips | self._raw_skips - self._raw_coverage.held_for_any
+        given_up = self._table_skips | self._raw_skips - self._raw_coverage.held_for_any
         held, skipped = current - missing, (missing | given_up) - self.gaps
         return self._partition(held=held, skipped=skipped, filling=unstored | self._ahead_of_follower, stale=stored)
 
     def states_of(self, contract: str) -> LedgerStates:
-        """EVERY_CONTRACT stands for any contract that was never asked for by name."""
-        key = contract if contract in self.wanted or self.coverage.names(contract) else EVERY_CONTRACT
+        """Returns the states for a reader of one contract. EVERY_CONTRACT stands for any that is not wanted by name."""
+        key = contract if contract in self.wanted or self.coverage.has_entry_for(contract) else EVERY_CONTRACT
         if key not in self._states:
             self._states[key] = self._partition(
                 held=self.coverage.current(self.spec.code_version, [key]),
@@ -175,27 +200,25 @@ class TableStatus:
         return LedgerStates.partition(self.extent, self.retention_floor, **claims)
 
     def wanted_for(self, contracts: Collection[str]) -> Ranges:
-        """The ledgers asked for, for any of these contracts, or for any at all if none is named."""
+        """Returns the ledgers that are wanted for any of these contracts, or for any at all if none is given."""
         return Ranges.union(self.wanted.get(key, Ranges()) for key in (EVERY_CONTRACT, *(contracts or self.wanted)))
 
     @cached_property
     def holes(self) -> Ranges:
-        """The ledgers that are not asked for, between two that are."""
+        """The ledgers that are not wanted, and lie between two that are wanted or stored."""
         return self.states.unrequested & self.known.hull
 
     @cached_property
     def holes_by_contract(self) -> dict[str, Ranges]:
-        """Further holes, in which only other contracts are asked for."""
+        """By contract, the further holes between its wanted ledgers, in which only other contracts are wanted."""
         wanted = {contract: self.wanted_for([contract]) for contract in self.wanted.keys() - {EVERY_CONTRACT}}
-        broken = {contract: ledgers.hull for contract, ledgers in sorted(wanted.items()) if ledgers != ledgers.hull}
-        holes = {
-            contract: self.states_of(contract).unrequested & hull - self.holes for contract, hull in broken.items()
-        }
+        hulls = {contract: ledgers.hull for contract, ledgers in sorted(wanted.items()) if ledgers != ledgers.hull}
+        holes = {contract: self.states_of(contract).unrequested & hull - self.holes for contract, hull in hulls.items()}
         return {contract: ledgers for contract, ledgers in holes.items() if ledgers}
 
 
 def read_table_statuses(connection: Connection) -> list[TableStatus]:
-    """Of every public table, from one snapshot."""
+    """Returns the status of every public table, all read from one snapshot."""
     with connection.transaction():
         connection.execute("set transaction isolation level repeatable read")
         return [TableStatus.read(connection, spec) for spec in declared_tables(connection).values() if spec.public]

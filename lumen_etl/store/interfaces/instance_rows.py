@@ -1,6 +1,7 @@
-"""Adds the instances that were fetched over RPC to the latest tables that have one row for each contract.
+"""Adds the contract instances that were fetched over RPC to the latest tables that have one row for each contract.
 
-They are joined when read and never stored there, so a table's own rows depend on the ledgers alone.
+The instances are joined in when a table is read and are never stored in it, so a table's own rows depend on the ledgers
+alone.
 """
 
 from psycopg import sql
@@ -26,11 +27,15 @@ _ROW = r"(replace(fetched.plugin_rows, '\u0000', '\ufffd')::jsonb -> {} -> 0)"
 
 
 def takes_instances(spec: TableSpec) -> bool:
+    """Returns whether this is a latest table that is built from storage changes and keyed by contract alone."""
     return bool(spec.latest_of) and spec.needs_state and spec.key == ("contract_id",)
 
 
 def readable_rows(spec: TableSpec) -> sql.Composable:
-    """What to select a table's rows from. Give it the table's name as its alias."""
+    """Returns the FROM item to read a table through. Give it the table's name as its alias.
+
+    If the table takes instances, each contract gets the newer of its stored row and its fetched one.
+    """
     if not takes_instances(spec):
         return physical(spec.name)
     row = sql.SQL(_ROW).format(spec.name)
@@ -43,7 +48,7 @@ def readable_rows(spec: TableSpec) -> sql.Composable:
 
 
 def _value(row: sql.Composable, column: Column) -> sql.Composable:
-    """A fetched row is JSON, as the API gives it."""
+    """Returns the SQL that reads one column from a fetched row, which is JSON in the form that the API gives."""
     sql_type = column.traits.sql_type
     template = {
         JsonForm.DOCUMENT: "nullif({} -> {}, 'null')",

@@ -1,4 +1,7 @@
-"""Removes ledgers: the old ones for retention, or all of them to start over."""
+"""Removes ledgers from the database: the old ones for retention, or all of them to start over.
+
+The *floor* is the oldest ledger to keep. A *segment* is a PostgreSQL partition, and is identified by its first ledger.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -32,15 +35,16 @@ def prune(
     as_of: int | None = None,
     lifetimes: Mapping[str, KeyLifecycle] | None = None,
 ) -> None:
-    """Drops the ledgers below `floor`, oldest first. Gaps stay wanted: those of the raw tables, and those of the
-    plugins' `tables`. Latest tables keep their rows, except for the deleted keys of those that have `lifetimes`.
-    It stops at rows that a rewind later than generation `as_of` has brought, since no subscription has had its
-    chance to take those.
+    """Drops the ledgers below `floor`, oldest first.
 
-    Raises LockNotAvailable if a long query is reading a table; what was done by then stays done.
+    Gaps stay wanted, both those of the raw tables and those of the plugins' `tables`. Latest tables keep their rows,
+    except that the tables in `lifetimes` lose their deleted keys. Pruning stops at rows that came with a rewind later
+    than generation `as_of`, since no subscription has had a chance to read those.
+
+    Raises LockNotAvailable if a long query is reading a table. What was dropped by then stays dropped.
     """
-    followers = latest.all_followers(declared_tables(connection).values())
-    swept = {spec: lifetime for spec in followers if (lifetime := (lifetimes or {}).get(spec.name))}
+    latest_tables = latest.all_followers(declared_tables(connection).values())
+    with_tombstones = {spec: lifecycle for spec in latest_tables if (lifecycle := (lifetimes or {}).get(spec.name))}
     rows = connection.execute(
         "select distinct segment from lumen.summaries where segment < %s and first_ledger < %s order by 1",
         [floor, floor],
@@ -51,15 +55,16 @@ def prune(
             if as_of is not None and rewinds.any_below(connection, as_of, min(floor, end)):
                 return
             # This commits separately, so that a drop which has to be tried again does not repeat it.
-            for spec, lifetime in swept.items():
-                tombstones.note_first_rows(connection, spec, lifetime, segment, floor)
+            for spec, lifecycle in with_tombstones.items():
+                tombstones.note_first_rows(connection, spec, lifecycle, segment, floor)
             _prune_segment(connection, segment, min(floor, end), tables, whole=end <= floor)
     with publishing(connection) as publication:
         publication.has_changes = floor > 0
-        # Rows that a backfill committed meanwhile must keep their coverage until the next round.
+        # This covers the ledgers that have no rows. Rows that a backfill has committed meanwhile must keep their
+        # coverage until the next round.
         oldest = connection.execute("select min(first_ledger) from lumen.summaries where segment < %s", [floor])
-        _forget(connection, min(floor, oldest.fetchall()[0][0] or floor), tables)
-    for spec in swept:
+        _record_pruned(connection, min(floor, oldest.fetchall()[0][0] or floor), tables)
+    for spec in with_tombstones:
         while _drop_tombstones(connection, spec):
             pass
 
@@ -75,19 +80,24 @@ def _locked_segment(connection: Connection, segment: int) -> Iterator[None]:
 
 
 def _drop_tombstones(connection: Connection, spec: TableSpec) -> bool:
+    """Drops one batch of a latest table's deleted keys. Returns False once none is left."""
     with connection.transaction():
         latest.lock_rows(connection, spec)
         return tombstones.drop_some(connection, spec)
 
 
 def _prune_segment(connection: Connection, segment: int, floor: int, tables: Collection[str], *, whole: bool) -> None:
+    """Removes a segment's ledgers below `floor` from every table, in one transaction.
+
+    If that is the `whole` segment, its tables are dropped. Otherwise the rows are deleted.
+    """
     with connection.transaction():
-        _spare_unmerged(connection, Span(segment, floor - 1))
-        doomed, losses = [], {}
+        _roll_back_if_unmerged(connection, Span(segment, floor - 1))
+        to_drop, losses = [], {}
         for spec in declared_tables(connection).values():
             for name in segments.attached(connection, spec.name, segment):
                 if whole:
-                    doomed.append(name)
+                    to_drop.append(name)
                     for lookup in locator_index.lookups_of(spec):
                         locator_index.delete(connection, lookup, segment)
                 else:
@@ -96,35 +106,43 @@ def _prune_segment(connection: Connection, segment: int, floor: int, tables: Col
                 losses[spec.name] = summaries.recount(
                     connection, spec.name, segment, everything, None if whole else name
                 )
-        # A user's view on a segment keeps it from being dropped, and must not keep its rows.
-        in_use = [name for name in doomed if dependents(connection, [name])]
+        # A segment that a user's view selects from cannot be dropped, so it is truncated.
+        in_use = [name for name in to_drop if dependents(connection, [name])]
         with publishing(connection):
-            _spare_unmerged(connection, Span(segment, floor - 1))  # A latest table may have been declared meanwhile.
+            _roll_back_if_unmerged(
+                connection, Span(segment, floor - 1)
+            )  # A latest table may have been declared meanwhile.
             lost = losses.get(EVENTS.name, {})
             summaries.update_contracts(connection, lost)
             connection.execute("update lumen.progress set events_stored = events_stored + %s", [sum(lost.values())])
-            _forget(connection, floor, tables, since=segment)
+            _record_pruned(connection, floor, tables, since=segment)
         connection.execute(segments.BRIEF_LOCK_WAIT)
-        if unused := [physical(name) for name in doomed if name not in in_use]:
+        if unused := [physical(name) for name in to_drop if name not in in_use]:
             connection.execute(sql.SQL("drop table {}").format(sql.SQL(", ").join(unused)))
         for name in in_use:
             connection.execute(sql.SQL("truncate {}").format(physical(name)))
 
 
-def _spare_unmerged(connection: Connection, span: Span) -> None:
-    """Rolls the transaction back, leaving the span for a later round, if a latest table has yet to merge any of it."""
+def _roll_back_if_unmerged(connection: Connection, span: Span) -> None:
+    """Rolls the transaction back if a latest table has yet to merge any of the span, leaving it for a later round."""
     if latest.is_queued(connection, latest.all_followers(declared_tables(connection).values()), span):
         raise Rollback
 
 
-def _forget(connection: Connection, floor: int, tables: Collection[str], since: int = 0) -> None:
+def _record_pruned(connection: Connection, floor: int, tables: Collection[str], since: int = 0) -> None:
+    """Updates the bookkeeping for dropped ledgers, from `since` to just below `floor`. Call it under the publish lock.
+
+    Their coverage moves to `lumen.pruned`, and their headers and skips are deleted. They stop being wanted, except for
+    the gaps of the raw tables and of the plugins' `tables`.
+    """
     if floor <= since:
         return
-    gone, unfilled = to_multirange(span := Span(since, floor - 1)), _unfilled(connection, span, tables)
+    span = Span(since, floor - 1)
+    gone, unfilled = to_multirange(span), _unfilled_gaps(connection, span, tables)
     connection.execute(
-        """insert into lumen.pruned as held
+        """insert into lumen.pruned as stored
            select table_name, contract_id, range_agg(ledgers * %s) from lumen.coverage where ledgers && %s group by 1, 2
-           on conflict (table_name, contract_id) do update set ledgers = held.ledgers + excluded.ledgers""",
+           on conflict (table_name, contract_id) do update set ledgers = stored.ledgers + excluded.ledgers""",
         [gone, gone],
     )
     for name in (sql.Identifier("lumen", table) for table in ("coverage", "wanted", "skipped")):
@@ -143,27 +161,28 @@ def _forget(connection: Connection, floor: int, tables: Collection[str], since: 
     )
 
 
-def _unfilled(connection: Connection, span: Span, tables: Collection[str]) -> dict[tuple[str, str], Ranges]:
-    """By raw table and contract, the wanted ledgers that some table has never had, and so must be read again.
+def _unfilled_gaps(connection: Connection, span: Span, tables: Collection[str]) -> dict[tuple[str, str], Ranges]:
+    """Returns the wanted ledgers that some table has never stored, and that must therefore be read again.
 
-    A plugin's table is not owed the ledgers from before it was first built, and stale rows have done their work.
+    The keys are a raw table's name and a contract. A plugin's table does not need the ledgers from before it was first
+    built, and ledgers that are stored but stale do not count as missing.
     """
     unfilled: dict[tuple[str, str], Ranges] = defaultdict(Ranges)
     plugins = [spec for name, spec in declared_tables(connection).items() if name in tables and spec not in RAW_TABLES]
     for spec in (EVENTS, CHANGES, *plugins):
-        standing, owed = TableStatus.read(connection, spec, span), Ranges([span])
-        if spec in plugins and standing.gaps:
+        status, needed = TableStatus.read(connection, spec, span), Ranges([span])
+        if spec in plugins and status.gaps:
             query = """select min(lower(ledgers)) from (select table_name, ledgers from lumen.coverage union all
                        select table_name, ledgers from lumen.pruned) as built where table_name = %s"""
-            owed &= Ranges([(scalar(connection, query, [spec.name]) or span.last + 1, span.last)])
-        for contract, gaps in standing.gaps_by_contract.items():
+            needed &= Ranges([(scalar(connection, query, [spec.name]) or span.last + 1, span.last)])
+        for contract, gaps in status.gaps_by_contract.items():
             for raw in {EVENTS.name, spec.raw_table}:
-                unfilled[raw, contract] |= owed & gaps - standing.coverage.held(contract)
+                unfilled[raw, contract] |= needed & gaps - status.coverage.held(contract)
     return unfilled
 
 
 def erase(connection: Connection) -> None:
-    """Empties every table, and announces a rewind of each to the start. Safe to run again after a crash."""
+    """Empties every table, and records a rewind of each to the start. It is safe to run again after a crash."""
     declared = declared_tables(connection).values()
     with publishing(connection):
         connection.execute(
@@ -172,13 +191,13 @@ def erase(connection: Connection) -> None:
                lumen.locator_checksums, lumen.unmerged, lumen.tombstone_sweeps, lumen.first_rows"""
         )
         for spec in declared:
-            rewinds.record(connection, rewinds.Rewind(spec.name))
+            rewinds.record(connection, rewinds.Rewind(rewinds.RewindTarget(spec.name)))
         connection.execute("update lumen.progress set followed_from = null, retention_floor = 0")
     for spec in declared:
         if spec.latest_of:
             connection.execute(sql.SQL("truncate {}").format(physical(spec.name)))
         _drop_segments(connection, spec)
-    # Last, because until the old hashes go, no writer can add the new chain to what is left of the old.
+    # The headers go last. While they remain, no writer can add the new chain to what is left of the old one.
     with connection.transaction():
         connection.execute("truncate lumen.ledgers")
         connection.execute(
@@ -188,5 +207,5 @@ def erase(connection: Connection) -> None:
 
 
 def _drop_segments(connection: Connection, spec: TableSpec) -> None:
-    for name in segments.attached(connection, spec.name):  # One at a time, to stay within the lock table.
+    for name in segments.attached(connection, spec.name):  # One transaction each, so that locks do not run out.
         connection.execute(sql.SQL("drop table {}").format(physical(name)))

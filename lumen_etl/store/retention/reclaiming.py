@@ -1,4 +1,4 @@
-"""Returns the space of deleted rows to the file system, which PostgreSQL would keep for later rows."""
+"""Gives the space of deleted rows back to the file system. PostgreSQL would otherwise keep it for later rows."""
 
 from psycopg import sql
 
@@ -7,7 +7,7 @@ from lumen_etl.store.schema import segments
 from lumen_etl.store.schema.ddl import physical
 from lumen_etl.store.schema.declarations import declared_tables
 
-# A rewrite holds the remaining rows twice, with their indexes and their WAL, before it frees anything.
+# Before a rewrite frees anything, the disk holds two copies of the remaining rows, with their indexes and their WAL.
 _ROOM_PER_BYTE_KEPT = 4
 
 
@@ -21,7 +21,9 @@ def shrink_segment(connection: Connection, segment: int, free_bytes: int) -> Non
         with connection.transaction():
             connection.execute("select pg_advisory_xact_lock(%s, %s)", [Lock.SEGMENT.value, segment])
             for rows in map(physical, segments.attached(connection, table, segment)):
-                measure = sql.SQL("select pg_table_size({}), coalesce(sum(pg_column_size(own.*)), 0) from {} as own")
+                measure = sql.SQL(
+                    "select pg_table_size({}), coalesce(sum(pg_column_size(stored.*)), 0) from {} as stored"
+                )
                 ((size, kept),) = connection.execute(measure.format(rows.as_string(), rows))
                 if 2 * kept < size and _ROOM_PER_BYTE_KEPT * kept < free_bytes:
                     connection.execute(segments.BRIEF_LOCK_WAIT)

@@ -51,7 +51,7 @@ def _mark_dropped(connection: Connection, specs: Sequence[TableSpec]) -> None:
             for table in ("coverage", "skipped", "pruned", "unmerged"):
                 statement = sql.SQL("delete from {} where table_name = %s").format(sql.Identifier("lumen", table))
                 connection.execute(statement, [spec.name])
-            rewinds.record(connection, rewinds.Rewind(spec.name))
+            rewinds.record(connection, rewinds.Rewind(rewinds.RewindTarget(spec.name)))
             store_declaration(connection, replace(spec, public=False, is_dropped=True))
 
 

@@ -13,7 +13,7 @@ from psycopg import sql
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.native.jit import Buffer
 from lumen_etl.store.coverage.records import Coverage
-from lumen_etl.store.coverage.rewinds import Rewind
+from lumen_etl.store.coverage.rewinds import Rewind, RewindTarget
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres import wire
 from lumen_etl.store.postgres.database import Connection
@@ -43,7 +43,7 @@ class WriteOutcome:
         """Works out the outcome from the coverage before the write, and each contract's `differing` ledgers."""
         changed = Ranges.union(ledgers & coverage.held(contract) for contract, ledgers in differing.items())
         passed = list(Ranges.union(differing.values()) & coverage.held_for_any)
-        rewind = Rewind(table, passed[0].first, passed[-1].last, sorted(differing)) if passed else None
+        rewind = Rewind(RewindTarget(table), passed[0].first, passed[-1].last, sorted(differing)) if passed else None
         is_partly_new = any(Ranges([scope.span]) - coverage.held(contract) for contract in scope.coverage_keys)
         changed_at = next((span.first for span in changed), None)
         return cls(rows, any(coverage.scopes(scope)), changed_at, rewind, is_partly_new)

@@ -199,7 +199,7 @@ class SegmentWriter:
 
     def _inputs_changed(self, scope: Scope) -> bool:
         """Returns whether the raw rows that a rebuild read have since been rewritten, or dropped by retention."""
-        raw, now = [spec.name for spec in RAW_TABLES], rewinds.generation(self._connection)
+        raw, now = [rewinds.RewindTarget(spec.name) for spec in RAW_TABLES], rewinds.generation(self._connection)
         since = rewinds.between(self._connection, self._starting_generation, now, raw)
         if any(rewind.first <= scope.span.last and scope.span.first <= rewind.last for rewind in since):
             return True
