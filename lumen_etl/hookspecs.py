@@ -1,4 +1,4 @@
-"""The hooks that a plugin can implement. A plugin is a module in the `lumen_etl` entry-point group."""
+"""Defines the hooks that a plugin can implement. A plugin is a module in the `lumen_etl` entry-point group."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -8,6 +8,7 @@ import pluggy
 if TYPE_CHECKING:
     from apiflask import APIBlueprint
 
+    from lumen_etl.plugin.api import ApiExtension
     from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
 
 PROJECT = "lumen_etl"
@@ -33,5 +34,14 @@ def extend_tables() -> "Sequence[Extension]":
 
 
 @hookspec
+def extend_api() -> "Sequence[ApiExtension]":
+    """Returns the plugin's routes, MCP tools, GraphQL fields and explorer pages. See `lumen_etl.plugin.api`.
+
+    Only processes that serve requests or send webhooks call it, so imports inside it cost the pipeline nothing.
+    """
+    raise NotImplementedError
+
+
+@hookspec
 def register_routes(routes: "APIBlueprint", query: Query) -> None:
-    """Adds routes to the API. They get its keys, limits, errors and OpenAPI document."""
+    """Adds Flask routes of any method to the API. They get its keys, limits, errors and OpenAPI document."""

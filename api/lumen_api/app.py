@@ -13,12 +13,13 @@ from lumen_api import explorer, metrics, mounts
 from lumen_api.access import guard
 from lumen_api.backend import Backend
 from lumen_api.database_access import DatabaseAccess
+from lumen_api.extensions import Extensions
 from lumen_api.graphql import schema
 from lumen_api.http import errors, openapi
 from lumen_api.http.parameters import checked_address, checked_contract
 from lumen_api.http.replies import COMPLETE_HEADER, LEDGERS_HEADER
-from lumen_api.routes import admin, events, feed, health, interfaces, storage, tables, webhooks
-from lumen_api.routes.plugins import plugin_routes
+from lumen_api.routes import admin, events, feed, graphql, health, interfaces, tables, webhooks
+from lumen_api.routes.plugins import flask_routes
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import PluginError
 from lumen_etl.formats.signatures import FEED_HEADER
@@ -50,7 +51,8 @@ def create_app(settings: Settings, database: Database, catalog: Catalog | None =
     installation.log_problems()
     errors.install(app)
     count_enriched = metrics.install(app)
-    db = DatabaseAccess.open(database, count_enriched)
+    extensions = Extensions.load(installation.plugins)
+    db = DatabaseAccess.open(database, extensions, count_enriched)
     gate = guard.Gate(settings, db.pools.admission)
     guard.install(app, settings, gate)
     app.extensions["lumen"] = Backend.build(settings, db, catalog or installation.catalog, gate.admit_to_rpc)
@@ -59,13 +61,15 @@ def create_app(settings: Settings, database: Database, catalog: Catalog | None =
         exact = "*" if "*" in origins else [re.compile(re.escape(origin) + "$", re.IGNORECASE) for origin in origins]
         CORS(app, origins=exact, send_wildcard=True, expose_headers=_EXPOSED, max_age=600)
 
-    of_plugins = list(plugin_routes(installation.plugins))
+    of_plugins = list(flask_routes(installation.plugins))
 
     def blueprints(declared: Mapping[str, TableSpec]) -> list[APIBlueprint]:
-        own = [events.routes, tables.fixed_routes(declared), storage.routes, interfaces.routes, schema.routes]
+        own = [events.routes, tables.table_routes(extensions, declared), interfaces.routes, graphql.routes]
         return [*own, feed.routes, webhooks.routes, admin.routes, health.routes, metrics.routes, *of_plugins]
 
-    for blueprint in (explorer.routes, *blueprints({})):
+    explorer.install(app, extensions)
+    schema.check_extensions(extensions)
+    for blueprint in blueprints({}):
         app.register_blueprint(blueprint)
     _check_for_clashes(app)
     openapi.install(app, blueprints)

@@ -9,6 +9,7 @@ from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from lumen_api.caches import WorkerCache
 from lumen_api.connections import Pool, Pools
+from lumen_api.extensions import Extensions
 from lumen_api.reader import EnrichmentCounter, Reader, count_nothing
 from lumen_etl.store.postgres.database import Connection, Database, identity
 
@@ -19,19 +20,25 @@ P = ParamSpec("P")
 class DatabaseAccess:
     """One worker's connection pools, and the cache of what it has read through them."""
 
-    def __init__(self, database: Database, pools: Pools, count_enriched: EnrichmentCounter) -> None:
+    def __init__(
+        self, database: Database, pools: Pools, extensions: Extensions, count_enriched: EnrichmentCounter
+    ) -> None:
         self.database = database
         """Its network is None until a writer has set one. Call `identify` where the network matters."""
         self.pools = pools
+        self.extensions = extensions
+        """What the installed plugins add to the API."""
         self.cache = WorkerCache()
         self._count_enriched = count_enriched
 
     @classmethod
-    def open(cls, database: Database, count_enriched: EnrichmentCounter = count_nothing) -> Self:
+    def open(
+        cls, database: Database, extensions: Extensions, count_enriched: EnrichmentCounter = count_nothing
+    ) -> Self:
         """Opens the pools. The caller must `close` the result."""
         pools = Pools(database)
         pools.open()
-        return cls(database, pools, count_enriched)
+        return cls(database, pools, extensions, count_enriched)
 
     def close(self) -> None:
         self.pools.close()
@@ -59,7 +66,9 @@ class DatabaseAccess:
         database = self.identify()
 
         def run(connection: Connection) -> T:
-            reader = Reader.open(connection, database, self.cache, self._count_enriched, optimistic=True)
+            reader = Reader.open(
+                connection, database, self.cache, self.extensions, self._count_enriched, optimistic=True
+            )
             pager, assumed_revision = reader.pager, reader.revision
             result = query(reader, *args, **kwargs)
             if pager.is_revision_confirmed:
@@ -86,4 +95,4 @@ class DatabaseAccess:
         return self.pools.writers.write(lambda connection: change(connection, *args, **kwargs))
 
     def _reader(self, connection: Connection, database: Database) -> Reader:
-        return Reader.open(connection, database, self.cache, self._count_enriched)
+        return Reader.open(connection, database, self.cache, self.extensions, self._count_enriched)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Self, TypeVar
 
 from lumen_api.caches import ReadCache, WorkerCache
+from lumen_api.extensions import Extensions
 from lumen_api.http.errors import NotFoundError
 from lumen_api.http.replies import ListCoverage
 from lumen_etl.chain.ranges import Ranges, Span
@@ -36,9 +37,15 @@ class Reader:
     pager: Pager
 
     def __init__(
-        self, connection: Connection, database: Database, cache: WorkerCache, count_enriched: EnrichmentCounter
+        self,
+        connection: Connection,
+        database: Database,
+        cache: WorkerCache,
+        extensions: Extensions,
+        count_enriched: EnrichmentCounter,
     ) -> None:
         self.connection, self.database, self.cache, self.count_enriched = connection, database, cache, count_enriched
+        self.extensions = extensions
         self.max_scan_secs = float("inf")
         """A scan of the feed stops after this long, if that is sooner than its usual limit."""
         self.revision, self._cached = cache.current
@@ -49,6 +56,7 @@ class Reader:
         connection: Connection,
         database: Database,
         cache: WorkerCache,
+        extensions: Extensions,
         count_enriched: EnrichmentCounter = count_nothing,
         *,
         optimistic: bool = False,
@@ -58,7 +66,7 @@ class Reader:
         An `optimistic` reader skips the query for the revision. It assumes that the cache is current, and its pager
         checks that in the statement that reads the page.
         """
-        reader = cls(connection, database, cache, count_enriched)
+        reader = cls(connection, database, cache, extensions, count_enriched)
         if optimistic and not reader._cached.is_full:
             reader.pager = Pager(connection, database.segment_ledgers, reader._cached, reader.revision)
         else:
@@ -95,7 +103,8 @@ class Reader:
         """Returns the table specs of the public tables, by name."""
 
         def read_public() -> dict[str, TableSpec]:
-            return {name: spec for name, spec in declared_tables(self.connection).items() if spec.public}
+            declared = declared_tables(self.connection).values()
+            return {spec.name: self.extensions.with_filter_rules(spec) for spec in declared if spec.public}
 
         return self.cached("tables", read_public)
 

@@ -1,6 +1,11 @@
 """Swaps, liquidity and pools. The rows come from extensions: those of `protocols`, and anyone else's."""
 
+from typing import TYPE_CHECKING
+
 from lumen_etl.plugin import Address, Amount, AppendTable, Json, LatestTable, Text, hookimpl, latest, listed_in, table
+
+if TYPE_CHECKING:
+    from lumen_etl.plugin.api import ApiExtension
 
 _PROTOCOL = Text("protocol", "Whose event shape it has. Anyone can emit any shape, so see `verified`.")
 _EVENT_NAME = Text("raw_event_name", "What the pool called the event.")
@@ -59,3 +64,10 @@ def liquidity_events() -> None:
 @hookimpl
 def register_tables() -> list[AppendTable | LatestTable]:
     return [pool_announcements, pools, swaps, liquidity_events]
+
+
+@hookimpl
+def extend_api() -> "list[ApiExtension]":
+    from lumen_plugins.serving.amms import EXTENSIONS
+
+    return EXTENSIONS

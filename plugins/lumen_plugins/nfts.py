@@ -26,6 +26,8 @@ from lumen_plugins.token_events import nft_moves
 if TYPE_CHECKING:
     from apiflask import APIBlueprint
 
+    from lumen_etl.plugin.api import ApiExtension
+
 # For all of an operation's consecutive mints together, so that more events or contracts do not multiply it.
 MAX_IDS_PER_OPERATION = 256
 _PRE_STANDARD = "CDA5FGE4LZP4S45LP6AJLWMLKWHVWMKFSIKVYEBSIYOB25NWLKCLL7RY"
@@ -136,3 +138,10 @@ def register_routes(routes: "APIBlueprint", query: Query) -> None:
             number,
         )
         return {"contract_id": contract_id, "token_id": token_id, **rows[0]} if rows else abort(404, "no such NFT")
+
+
+@hookimpl
+def extend_api() -> "list[ApiExtension]":
+    from lumen_plugins.serving.nfts import EXTENSIONS
+
+    return EXTENSIONS

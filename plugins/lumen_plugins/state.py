@@ -3,10 +3,14 @@
 import base64
 import hashlib
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import polars as pl
 
 from lumen_etl.plugin import AppendTable, Json, LatestTable, Settings, Text, hookimpl, key, latest, table, value
+
+if TYPE_CHECKING:
+    from lumen_etl.plugin.api import ApiExtension
 
 CHANGE_TYPE = Text("change_type", "`created`, `updated`, `restored`, `removed`, or `evicted` once it has expired.")
 
@@ -101,3 +105,10 @@ def register_tables() -> list[AppendTable | LatestTable]:
             deleted_when=[{"change_type": "removed"}, {"change_type": "evicted", "durability": "temporary"}],
         ),
     ]
+
+
+@hookimpl
+def extend_api() -> "list[ApiExtension]":
+    from lumen_plugins.serving.state import EXTENSIONS
+
+    return EXTENSIONS

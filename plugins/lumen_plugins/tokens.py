@@ -1,5 +1,7 @@
 """What tokens call themselves, and the balances that they keep in contract storage."""
 
+from typing import TYPE_CHECKING
+
 import polars as pl
 
 from lumen_etl.plugin import (
@@ -21,6 +23,9 @@ from lumen_etl.plugin import (
 )
 from lumen_plugins.state import holder
 from lumen_plugins.token_events import verified_asset
+
+if TYPE_CHECKING:
+    from lumen_etl.plugin.api import ApiExtension
 
 _ASSET_DECIMALS = 7
 
@@ -109,3 +114,10 @@ def register_tables() -> list[AppendTable | LatestTable]:
             "An instance fetched over RPC counts too.",
         ),
     ]
+
+
+@hookimpl
+def extend_api() -> "list[ApiExtension]":
+    from lumen_plugins.serving.tokens import EXTENSIONS
+
+    return EXTENSIONS

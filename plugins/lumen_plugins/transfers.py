@@ -1,9 +1,14 @@
 """Token movements: Stellar Asset Contracts and SEP-41 tokens, in every event style they have used."""
 
+from typing import TYPE_CHECKING
+
 import polars as pl
 
 from lumen_etl.plugin import Address, Amount, AppendTable, Network, Text, hookimpl, table, topic, value
 from lumen_plugins.token_events import NAMES, fungible_moves, verified_asset
+
+if TYPE_CHECKING:
+    from lumen_etl.plugin.api import ApiExtension
 
 
 @table(
@@ -31,3 +36,10 @@ def transfers(events: pl.DataFrame, network: Network) -> pl.DataFrame:
 @hookimpl
 def register_tables() -> list[AppendTable]:
     return [transfers]
+
+
+@hookimpl
+def extend_api() -> "list[ApiExtension]":
+    from lumen_plugins.serving.transfers import EXTENSIONS
+
+    return EXTENSIONS

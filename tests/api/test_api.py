@@ -7,6 +7,7 @@ import pytest
 from stellar_sdk import scval as sdk
 
 from lumen_api.caches import WorkerCache
+from lumen_api.extensions import Extensions
 from lumen_api.http.parameters import Paging, TransactionFilters
 from lumen_api.queries import events as queries
 from lumen_api.queries import tables
@@ -352,5 +353,5 @@ def test_a_lookup_opens_only_the_segments_that_hold_its_rows(loaded, events):
     with open_database(loaded.settings()) as database, database.connect() as connection:
         for expected, lookup in lookups:
             with connection.transaction():
-                lookup(Reader.open(connection, database, WorkerCache()))
+                lookup(Reader.open(connection, database, WorkerCache(), Extensions()))
                 assert connection.execute(opened).fetchone() == (expected,), lookup

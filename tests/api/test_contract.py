@@ -13,10 +13,12 @@ import pytest
 import yaml
 
 from lumen_api.http.parameters import ContractPaging, Paging, TransactionFilters
-from lumen_api.queries import interfaces, storage
+from lumen_api.queries import interfaces
+from lumen_etl.plugin.api import AsOfPaging
 from lumen_etl.testing import account, contract
 from lumen_etl.testing.economy import USERS, XLM
 from lumen_etl.testing.showcase import BADGES, COIN, PAIR
+from lumen_plugins.serving import storage
 from tests.pipeline.test_plugins import simple
 from tests.support import oracle
 from tests.support.harness import MARKUP, failure
@@ -138,7 +140,7 @@ def test_limits_and_that_no_route_is_left_out(api):
         TransactionFilters: (100, 1000),
         interfaces.HistoryPaging: (50, 1000),
         storage.StateFilters: (1, 200),
-        storage.ValuePaging: (100, 1000),
+        AsOfPaging: (100, 1000),
         storage.EntryFilters: (1, 500),
     }
     assert {model: (model().limit, model(limit=9999).limit) for model in models} == models

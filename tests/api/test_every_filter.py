@@ -11,7 +11,9 @@ from functools import partial
 import pytest
 
 from lumen_api.database_access import DatabaseAccess
+from lumen_api.extensions import Extensions
 from lumen_api.webhooks.queueing import Queuer
+from lumen_etl.pipeline.plugins.discovery import load_plugins
 from lumen_etl.store.postgres.database import open_database
 from lumen_etl.testing import write_lake
 from lumen_etl.testing.economy import XLM
@@ -215,7 +217,10 @@ def test_webhooks(loaded):
         assert made.is_success, (case, made.text)
         subscribed[made.json()["id"]] = table, case, expected
     # No dispatcher runs, so the deliveries stay in their queue.
-    with open_database(site.settings()) as database, closing(DatabaseAccess.open(database)) as db:
+    with (
+        open_database(site.settings()) as database,
+        closing(DatabaseAccess.open(database, Extensions.load(load_plugins()))) as db,
+    ):
         queuer = Queuer(db)
         while queuer.advance():
             pass

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 from stellar_sdk import scval
 
-from lumen_api.explorer import spelling
+from lumen_api.explorer import formatting
 from lumen_etl.testing import Chain, contract, event, write_lake
 from lumen_etl.testing.economy import USERS
 from lumen_etl.testing.showcase import COIN, PAIR
@@ -164,4 +164,4 @@ def test_the_event_list_is_live(site, tmp_path):
     ],
 )
 def test_amounts_are_exact(units, decimals, expected):
-    assert spelling.amount(units, {"decimals": decimals}) == expected
+    assert formatting.amount(units, {"decimals": decimals}) == expected

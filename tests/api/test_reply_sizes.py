@@ -11,7 +11,9 @@ from stellar_sdk import scval
 
 from lumen_api import caches
 from lumen_api.database_access import DatabaseAccess
+from lumen_api.extensions import Extensions
 from lumen_api.queries import stats
+from lumen_etl.pipeline.plugins.discovery import load_plugins
 from lumen_etl.store.postgres.database import open_database
 from lumen_etl.store.read import fetching
 from lumen_etl.testing import Chain, contract, event, instance, write, write_lake
@@ -148,7 +150,10 @@ def test_pages_give_the_same_rows_wherever_their_size_cuts_them(showcase, monkey
 def test_remembered_counts_are_dropped_by_their_size(fed, monkeypatch):
     monkeypatch.setattr(caches, "MAX_FACT_BYTES", 100_000)
     settings, sizes = fed[0].settings(), []
-    with open_database(settings) as database, closing(DatabaseAccess.open(database)) as db:
+    with (
+        open_database(settings) as database,
+        closing(DatabaseAccess.open(database, Extensions.load(load_plugins()))) as db,
+    ):
         for first in range(2, 42):
             rows = db.read(stats.stats, feeds.A, stats.StatsFilters(bucket="ledger", from_ledger=first)).rows
             sizes.append(sum(len(value) for value in db.cache.current[1].values() if isinstance(value, list)))

@@ -7,7 +7,7 @@ import pytest
 from stellar_sdk import scval as sdk
 from stellar_sdk import xdr
 
-from lumen_api.queries import storage as storage_queries
+from lumen_api.queries import history as history_queries
 from lumen_etl.chain.networks import Network
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.store.retention.pruning import prune
@@ -168,7 +168,7 @@ def test_a_reading_from_rpc_does_not_vouch_for_what_retention_dropped(site, tmp_
 
 def test_a_slow_list_as_of_a_ledger_ends_early_and_loses_nothing(site, storage_lake, monkeypatch):
     site.load(storage_lake, 20, 79)
-    monkeypatch.setattr(storage_queries, "SCAN_SECS", 0)
+    monkeypatch.setattr(history_queries, "SCAN_SECS", 0)
     with site.api() as api:
         assert api.get(f"/tokens/{COIN}/balances?ledger=50").json()["has_more"]
         assert {row["holder"]: row["amount"] for row in walk(api, f"/tokens/{COIN}/balances", ledger=50)} == {

@@ -9,7 +9,9 @@ from contextlib import closing, contextmanager
 from werkzeug.wrappers import Response
 
 from lumen_api.database_access import DatabaseAccess
+from lumen_api.extensions import Extensions
 from lumen_api.webhooks import dispatcher
+from lumen_etl.pipeline.plugins.discovery import load_plugins
 from lumen_etl.store.coverage import progress
 from lumen_etl.store.postgres.database import connect, open_database
 from tests.support.feeds import in_thread
@@ -54,7 +56,7 @@ def dispatching(site, **options):
     settings = site.settings(**options)
     with (
         open_database(settings) as database,
-        closing(DatabaseAccess.open(database)) as db,
+        closing(DatabaseAccess.open(database, Extensions.load(load_plugins()))) as db,
         in_thread(lambda stop: asyncio.run(dispatcher.dispatch(settings, db, stop))),
     ):
         yield

@@ -1,5 +1,5 @@
-"""The explorer: pages rendered on the server, from the same queries as the API."""
+"""Serves the explorer, whose pages are rendered on the server from the same queries as the API's replies."""
 
-from lumen_api.explorer.pages import routes
+from lumen_api.explorer.pages import install
 
-__all__ = ["routes"]
+__all__ = ["install"]

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from lumen_api.extensions import filter_rules_of
 from lumen_api.filters.values import MAX_VALUES
 from lumen_etl.store.locators import locator_index
 from lumen_etl.store.schema.columns import Column
@@ -74,10 +75,9 @@ def _derived(spec: TableSpec, columns: Mapping[str, Column]) -> Iterator[tuple[s
 
 
 def _short_name(spec: TableSpec, column: str) -> str | None:
-    """Lumenqraph's spelling of a column, and `token` for the contract of a balance."""
-    if column == "contract_id":
-        return "token" if spec.name in ("balances", "balance_changes") else None
-    return {"from_addr": "from", "to_addr": "to", "event_kind": "kind"}.get(column)
+    """Returns a second name for the column's filter: the one that its plugin gives it, or else Lumenqraph's."""
+    lumenqraph_names = {"from_addr": "from", "to_addr": "to", "event_kind": "kind"}
+    return filter_rules_of(spec).aliases.get(column) or lumenqraph_names.get(column)
 
 
 def muxed_id_column(spec: TableSpec, address_column: str) -> str | None:

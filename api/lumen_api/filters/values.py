@@ -10,11 +10,13 @@ from typing import Annotated, Any
 import msgspec
 from pydantic import BeforeValidator, Field, TypeAdapter
 
+from lumen_api.extensions import filter_rules_of
 from lumen_api.http.errors import BadRequestError
 from lumen_api.http.parameters import Time
 from lumen_etl.chain.addresses import is_address, is_contract
 from lumen_etl.chain.positions import parse_id
 from lumen_etl.chain.ranges import LAST_LEDGER
+from lumen_etl.plugin.api import TextFormat
 from lumen_etl.store.read.paging import is_storable
 from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.kinds import ColumnKind
@@ -22,31 +24,12 @@ from lumen_etl.store.schema.tables import TableSpec
 
 MAX_VALUES = 100
 
-_HASH = "[0-9a-f]{64}", "64 hex digits in lower case"
-_ASSET = "native|[A-Za-z0-9]{1,12}:G[A-Z2-7]{55}", "`native` or CODE:ISSUER"
-
-
-def _one_of(*choices: str) -> tuple[str, str]:
-    return "|".join(choices), f"one of {', '.join(choices)}"
-
-
-_CHANGE_TYPE = _one_of("created", "updated", "restored", "removed", "evicted")
-_DURABILITY = _one_of("persistent", "temporary")
-# What some text columns can hold, by append table: a pattern, and its description.
-_FORMS = {
-    "events": {"event_type": _one_of("contract", "system", "diagnostic")},
-    "storage_changes": {"change_type": _CHANGE_TYPE, "durability": _DURABILITY},
-    "transfers": {"kind": _one_of("transfer", "mint", "burn", "clawback"), "asset": _ASSET},
-    "nft_events": {"event_kind": _one_of("mint", "transfer", "burn")},
-    "liquidity_events": {"event_kind": _one_of("add", "remove")},
-    "balance_changes": {"change_type": _CHANGE_TYPE},
-    "token_sightings": {"asset": _ASSET},
-    "contract_state": {"change_type": _CHANGE_TYPE, "wasm_hash": _HASH},
-    "contract_data": {
-        "change_type": _CHANGE_TYPE,
-        "durability": _DURABILITY,
-        "key_hash": _HASH,
-        "ledger_key_hash": _HASH,
+# What the raw tables' text columns can hold. Plugins declare the same for their own tables.
+_RAW_FORMATS = {
+    "events": {"event_type": TextFormat.one_of("contract", "system", "diagnostic")},
+    "storage_changes": {
+        "change_type": TextFormat.one_of("created", "updated", "restored", "removed", "evicted"),
+        "durability": TextFormat.one_of("persistent", "temporary"),
     },
 }
 
@@ -76,8 +59,10 @@ def check_possible(spec: TableSpec, column: Column, value: Any) -> None:
     elif column.kind == ColumnKind.LEDGER:
         if not 0 <= value <= LAST_LEDGER:
             raise ValueError("no ledger has that number")
-    elif (form := _FORMS.get(spec.latest_of or spec.name, {}).get(column.name)) and not re.fullmatch(form[0], value):
-        raise ValueError(f"expected {form[1]}")
+    elif column.kind == ColumnKind.TEXT:
+        formats = _RAW_FORMATS.get(spec.name) or filter_rules_of(spec).formats
+        if (expected := formats.get(column.name)) and not re.fullmatch(expected.pattern, value):
+            raise ValueError(f"expected {expected.description}")
 
 
 def row_place(given: Any) -> tuple[int, int]:

@@ -40,8 +40,10 @@ class FilterArguments:
                 several = _Argument(name, f"[{self._arguments[camel(name)].type}!]", takes_several=True)
                 self._arguments.setdefault(f"{camel(name)}In", several)
 
-    def __str__(self) -> str:
-        return " ".join(f"{name}: {argument.type}" for name, argument in self._arguments.items())
+    @property
+    def types(self) -> dict[str, str]:
+        """The GraphQL type of each argument, by name."""
+        return {name: argument.type for name, argument in self._arguments.items()}
 
     def wanted(self, given: Row) -> Row:
         """The filters among a field's arguments, by their own names. A null is no filter."""

@@ -17,14 +17,13 @@ from graphql import (
 from lumen_api.backend import backend
 from lumen_api.http.parameters import MAX_LIMIT
 from lumen_api.reader import Reader
+from lumen_etl.plugin.api import GraphQLField
 from lumen_etl.store.postgres.database import scalar
 
 MAX_FIRST = 200
 _FIELDS_PER_UNIT = 40  # A row costs 1, and more if it is asked for under many aliases.
 _LEAST_COST = 10
 _CONTRACT_FIELDS = 4
-# The default and the greatest number of rows, where they are not those of a connection.
-_SIZES = {"contractState": (1, 200), "contractData": (100, 1000)}
 # In introspection only these fan out. The usual query is deeper than any other needs to be, but has few of them.
 _FANS_OUT = {"types", "fields", "inputFields", "interfaces", "possibleTypes"}
 _MAX_FAN_OUT, _INTROSPECTION_COST = 3, 200
@@ -57,6 +56,9 @@ def _contracts_cost(arguments: Mapping[str, Any], fields: int) -> int:
 
 
 def cost_rule(max_depth: int, max_cost: int, given: Mapping[str, Any]) -> type[ValidationRule]:
+    plugin_fields = backend().db.extensions.of_kind(GraphQLField)
+    row_limits = {field.name: (field.default_rows, field.max_rows) for field in plugin_fields}
+
     class Cost(ValidationRule):
         def enter_operation_definition(self, node: OperationDefinitionNode, *_: Any) -> None:
             declared = node.variable_definitions or ()
@@ -93,7 +95,8 @@ def cost_rule(max_depth: int, max_cost: int, given: Mapping[str, Any]) -> type[V
             if name == "contracts":
                 cost = _contracts_cost(arguments, inner.fields)
             else:
-                rows = page_size(arguments.get("first", arguments.get("limit")), *_SIZES.get(name, (20, MAX_FIRST)))
+                default, highest = row_limits.get(name, (20, MAX_FIRST))
+                rows = page_size(arguments.get("first", arguments.get("limit")), default, highest)
                 cost = rows * (1 + inner.fields // _FIELDS_PER_UNIT)
             cost = max(cost, _LEAST_COST) if inner.fields else 0
             return _Size(inner.depth + 1, inner.fields + 1, inner.fan_out + (name in _FANS_OUT), cost)

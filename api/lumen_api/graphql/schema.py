@@ -1,35 +1,32 @@
-"""GraphQL: Lumenqraph's schema, and a connection for each other table."""
+"""Builds the GraphQL schema: `contracts`, a connection for each table, and the fields that plugins add.
 
-import logging
-from collections.abc import Callable
+A *connection* is GraphQL's usual form of a page, with `edges` and `pageInfo`.
+"""
+
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-from apiflask import APIBlueprint
-from ariadne import QueryType, graphql_sync, make_executable_schema
-from ariadne.explorer import ExplorerGraphiQL
-from flask import Response
-from graphql import DocumentNode, GraphQLError, GraphQLSchema, parse
-from pydantic import Field
+from ariadne import QueryType, make_executable_schema
+from graphql import GraphQLError, GraphQLSchema
 
 from lumen_api.backend import backend
+from lumen_api.extensions import Extensions, by_name
 from lumen_api.graphql.arguments import FilterArguments, camel
-from lumen_api.graphql.cost import MAX_FIRST, cost_rule, page_size
-from lumen_api.graphql.size import ReplyMeter, with_plain_scalars
-from lumen_api.http import shapes
-from lumen_api.http.errors import NotFoundError, explained
-from lumen_api.http.parameters import ContractPaging, Paging, Parameters, checked_contract
-from lumen_api.http.replies import Listing, Row, reply
-from lumen_api.queries import events, storage, tables
-from lumen_api.reader import Reader
+from lumen_api.graphql.cost import MAX_FIRST, page_size
+from lumen_api.graphql.size import with_plain_scalars
+from lumen_api.http.parameters import ContractPaging, Paging
+from lumen_api.http.replies import Listing, Row
+from lumen_api.queries import events, tables
+from lumen_api.queries.plugin_reader import run_handler
+from lumen_etl.errors import PluginError
+from lumen_etl.plugin.api import GraphQLField, GraphQLRowType
 from lumen_etl.store.interfaces.instance_rows import takes_instances
-from lumen_etl.store.schema.columns import LEDGER_CLOSED_AT, REQUIRED, SHOWN_ORIGIN
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
-routes = APIBlueprint("graphql", __name__, tag="GraphQL")
-
-_MAX_TOKENS = 5000
-_FIXED = """
+_CORE_FIELDS = ("contracts", "events")
+_CORE_TYPES = """
 scalar JSON
 scalar DateTime
 "A 64-bit integer."
@@ -37,22 +34,9 @@ scalar Long
 type Query {
   "All of them, busiest first. With an argument, a page by id: `after` is the last `contractId` of the page before."
   contracts(limit: Int, after: String, sort: String): [ContractStat!]!
-  contractState(contractId: String!, limit: Int): [StateVersion!]!
 }
 enum Order { asc desc }
 type ContractStat { contractId: String! eventCount: Long! firstSeenLedger: Int lastSeenLedger: Int }
-type Event {
-  eventId: String! contractId: String! ledger: Int! ledgerClosedAt: DateTime! eventType: String! eventName: String
-  decodedTopics: JSON! decodedValue: JSON enriched: JSON txHash: String! inSuccessfulCall: Boolean
-}
-type Transfer {
-  eventId: String! contractId: String! fromAddr: String toAddr: String amount: String! ledger: Int!
-  ledgerClosedAt: DateTime! kind: String! asset: String toMuxedId: String txHash: String
-}
-type StateVersion { ledger: Int! storage: JSON! capturedAt: DateTime! }
-type DataKey {
-  keyHash: String! key: JSON durability: String! ledger: Int! value: JSON label: String capturedAt: DateTime!
-}
 type PageInfo { hasNextPage: Boolean! endCursor: String }
 """
 _CONNECTION = """
@@ -62,20 +46,33 @@ type {0}Connection {{
 }}
 type {0}Edge {{ cursor: String! node: {0}! }}
 """
-# Lumenqraph's own fields. A table with one of these names is served as `nameRows`.
-_TAKEN = ("contracts", "contractState", "contractData")
-_NODES = {"events": "Event", "transfers": "Transfer"}
-_fixed = QueryType()
-_SILENT = logging.Logger(__name__, logging.CRITICAL)  # A caller's mistake is not logged, and `explained` logs ours.
+_EVENT_TYPE = GraphQLRowType(
+    EVENTS.name,
+    "Event",
+    """eventId: String! contractId: String! ledger: Int! ledgerClosedAt: DateTime! eventType: String! eventName: String
+    decodedTopics: JSON! decodedValue: JSON enriched: JSON txHash: String! inSuccessfulCall: Boolean""",
+)
 
 
-class Request(Parameters):
-    query: str
-    variables: dict[str, Any] | None = None
-    operation_name: str | None = Field(None, alias="operationName")
+class _QueryField(NamedTuple):
+    """A field of `Query`."""
+
+    name: str
+    arguments: Mapping[str, str]
+    """The type of each argument, by name."""
+    result_type: str
+    type_definitions: str
+    """The types that only this field uses, in the schema language."""
+    resolve: Callable[..., Any]
+
+    def definition(self) -> str:
+        arguments = " ".join(f"{name}: {kind}" for name, kind in self.arguments.items())
+        signature = f"{self.name}({arguments})" if arguments else self.name
+        return f"{self.type_definitions} extend type Query {{ {signature}: {self.result_type} }}"
 
 
 def _nodes(rows: list[Row]) -> list[Row]:
+    """Returns the rows with their names in camel case."""
     return [{camel(name): value for name, value in row.items()} for row in with_plain_scalars(rows)]
 
 
@@ -85,119 +82,86 @@ def _connection(listing: Listing) -> Row:
     ]
     end = listing.next_cursor or (edges[-1]["cursor"] if edges else None)
     page = {"hasNextPage": listing.next_cursor is not None, "endCursor": end}
-    return {"edges": edges, "pageInfo": page, "complete": listing.extent.is_complete}
+    return {"edges": edges, "pageInfo": page, "complete": listing.coverage.is_complete}
 
 
 def _given(arguments: Row, *names: str) -> Row:
+    """Returns those of the named arguments that are not null."""
     return {name: arguments[name] for name in names if arguments.get(name) is not None}
 
 
-@_fixed.field("contracts")
-def _contracts(*_: Any, **arguments: Any) -> list[Row]:
+def _resolve_contracts(*_: Any, **arguments: Any) -> list[Row]:
     given = _given(arguments, "limit", "after", "sort")
     paging = ContractPaging.model_validate({"sort": "contract_id"} | given) if given else None
     return _nodes(backend().db.read(events.contracts, paging).rows)
 
 
-def _stored(query: Callable[..., Listing], contract: str, parameters: Parameters) -> list[Row]:
-    try:
-        listing = backend().db.read(query, checked_contract(contract), parameters)
-    except NotFoundError:
-        return []
-    return _nodes([row for row in listing.rows if row.get("storage", True) is not None])
+def _plugin_field(field: GraphQLField, specs: Mapping[str, TableSpec]) -> _QueryField:
+    filters = FilterArguments(specs.get(field.filtered_table or ""), field.excluded_filters)
 
-
-@_fixed.field("contractState")
-def _state(*_: Any, **arguments: Any) -> list[Row]:
-    return _stored(storage.state, arguments["contractId"], storage.StateFilters(**_given(arguments, "limit")))
-
-
-def _data(filters: FilterArguments) -> Callable[..., list[Row]]:
     def resolve(*_: Any, **arguments: Any) -> list[Row]:
-        given = filters.wanted(arguments) | _given(arguments, "limit") | {"sort": "ledger"}
-        return _stored(storage.data, arguments["contractId"], storage.ValuePaging.model_validate(given))
+        given = _given(arguments, *field.arguments)
+        return _nodes(run_handler(backend().db, field.resolve, given, filters.wanted(arguments)))
 
-    return resolve
+    row_type = f"type {field.row_type} {{ {field.row_fields} }}"
+    return _QueryField(field.name, {**field.arguments, **filters.types}, f"[{field.row_type}!]!", row_type, resolve)
 
 
-def _rows_of(table: str, filters: FilterArguments) -> Callable[..., Row]:
+def _table_field(name: str, row_type: GraphQLRowType, spec: TableSpec | None) -> _QueryField:
+    """Returns the connection of a table. `spec` is None if the table is not created yet."""
+    filters = FilterArguments(spec)
+
     def resolve(*_: Any, **arguments: Any) -> Row:
         given = filters.wanted(arguments) | _given(arguments, "after", "order", "sort")
         paging = Paging.model_validate(given | {"limit": page_size(arguments.get("first"), 20, MAX_FIRST)})
-        return _connection(backend().db.read(tables.rows, table, None, paging))
+        return _connection(backend().db.read(tables.rows, row_type.table, None, paging))
 
-    return resolve
+    arguments = {"first": "Int", "after": "String", "order": "Order"}
+    if spec and spec.latest_of:
+        arguments["sort"] = "String"
+    arguments |= filters.types or {"contractId": "String"}
+    node = row_type.row_type
+    definitions = f"{_CONNECTION.format(node)} type {node} {{ {row_type.row_fields} }}"
+    return _QueryField(name, arguments, f"{node}Connection!", definitions, resolve)
 
 
-def _row_type(name: str, spec: TableSpec) -> str:
+def _derived_row_type(spec: TableSpec) -> GraphQLRowType:
+    """Returns a type with a field for each of the table's columns."""
+    name = camel(spec.name)
+    columns = " ".join(f"{camel(column.name)}: {column.traits.graphql_type}" for column in spec.declared_columns)
     # An instance that was fetched over RPC can be from a ledger whose time is not known.
-    required = REQUIRED - {LEDGER_CLOSED_AT} if takes_instances(spec) else REQUIRED
-    fields = " ".join(
-        f"{camel(column.name)}: {column.traits.graphql_type}{'!' if column in required else ''}"
-        for column in (*SHOWN_ORIGIN, *spec.declared_columns)
-    )
-    return f"type {name} {{ {camel(spec.id_column)}: String! {fields} }}"
+    closed_at = "DateTime" if takes_instances(spec) else "DateTime!"
+    shared = f"contractId: String! ledger: Int! ledgerClosedAt: {closed_at} txHash: String"
+    fields = f"{camel(spec.id_column)}: String! {shared} {columns}"
+    return GraphQLRowType(spec.name, f"{name[0].upper()}{name[1:]}Row", fields)
 
 
 @lru_cache(maxsize=4)
-def _schema(declared: tuple[TableSpec, ...]) -> GraphQLSchema:
-    # Lumenqraph's fields are there before any table is.
-    specs: dict[str, TableSpec | None] = {"events": EVENTS, "transfers": None} | {own.name: own for own in declared}
-    of_data = FilterArguments(specs.get("contract_data_latest"), taken=("contract_id", "ledger"))
-    fields = [f"contractData(contractId: String!, limit: Int {str(of_data) or 'label: String'}): [DataKey!]!"]
-    definitions, resolvers = [_FIXED], QueryType()
-    resolvers.set_field("contractData", _data(of_data))
-    for table, spec in specs.items():
-        name, filters = camel(table), FilterArguments(spec)
-        node = _NODES.get(table, f"{name[0].upper()}{name[1:]}Row")
-        if name in _TAKEN:
+def build_schema(declared: tuple[TableSpec, ...], extensions: Extensions) -> GraphQLSchema:
+    """Returns the schema for the tables that the database has now."""
+    specs = {EVENTS.name: EVENTS} | {spec.name: spec for spec in declared}
+    plugin_fields = by_name("GraphQL field", extensions.with_plugins(GraphQLField), attrgetter("name"), _CORE_FIELDS)
+    fields = [_plugin_field(field, specs) for field in plugin_fields.values()]
+    # A table whose row type is written out has its field even before the table exists, as Lumenqraph's clients expect.
+    written = {row_type.table: row_type for row_type in (_EVENT_TYPE, *extensions.of_kind(GraphQLRowType))}
+    derived = {name: _derived_row_type(spec) for name, spec in specs.items() if name not in written}
+    for table, row_type in (written | derived).items():
+        name = camel(table)
+        if name == "contracts" or name in plugin_fields:  # The table gives way, and is served as `nameRows`.
             if f"{table}_rows" in specs:
                 continue
             name += "Rows"
-        paging = "first: Int, after: String, order: Order" + ", sort: String" * bool(spec and spec.latest_of)
-        fields.append(f"{name}({paging} {str(filters) or 'contractId: String'}): {node}Connection!")
-        definitions += [_CONNECTION.format(node), _row_type(node, spec) if spec and table not in _NODES else ""]
-        resolvers.set_field(name, _rows_of(table, filters))
-    return make_executable_schema([*definitions, f"extend type Query {{ {' '.join(fields)} }}"], _fixed, resolvers)
+        fields.append(_table_field(name, row_type, specs.get(table)))
+    query = QueryType()
+    query.set_field("contracts", _resolve_contracts)
+    for field in fields:
+        query.set_field(field.name, field.resolve)
+    return make_executable_schema([_CORE_TYPES, *(field.definition() for field in fields)], query)
 
 
-def _parse(_: Any, data: dict[str, Any]) -> DocumentNode:
+def check_extensions(extensions: Extensions) -> None:
+    """Raises PluginError if what the plugins add makes no valid schema, which would fail every query."""
     try:
-        return parse(data["query"], max_tokens=_MAX_TOKENS)
-    except RecursionError:
-        raise GraphQLError("the query is nested too deeply") from None
-
-
-def _format(error: GraphQLError, debug: bool = False) -> dict[str, Any]:
-    if error.path and error.original_error and not isinstance(error.original_error, GraphQLError):
-        cause = explained(error.original_error)
-        return {**error.formatted, "message": str(cause), "extensions": {"code": cause.code}}
-    return {**error.formatted, "message": error.message.encode(errors="replace").decode()}
-
-
-@routes.post("/graphql")
-@routes.input(Request, "json", "body")
-@routes.output(shapes.AnyObject)
-def graphql(body: Request) -> Response:
-    """A GraphQL query. Its errors come with status 200."""
-    settings, meter = backend().settings, ReplyMeter()
-    _, result = graphql_sync(
-        _schema(tuple(backend().db.read(Reader.tables).values())),
-        body.model_dump(by_alias=True),
-        query_parser=_parse,
-        validation_rules=[cost_rule(settings.graphql_max_depth, settings.graphql_max_complexity, body.variables or {})],
-        introspection=settings.graphql_introspection_enabled,
-        error_formatter=_format,
-        logger=_SILENT,
-        middleware=[meter],  # type: ignore[list-item]  # graphql-core also takes an object with `resolve`.
-    )
-    return reply(meter.checked(result))
-
-
-@routes.get("/graphql")
-@routes.output(shapes.Text, content_type="text/html")
-def graphiql() -> Response:
-    """GraphiQL, whose scripts come from a CDN."""
-    if not backend().settings.graphql_introspection_enabled:
-        raise NotFoundError("GraphiQL is turned off")
-    return Response(ExplorerGraphiQL("Lumen ETL").html(None), mimetype="text/html")
+        build_schema((), extensions)
+    except (GraphQLError, TypeError) as error:
+        raise PluginError(f"a plugin's GraphQL field or row type is not valid: {error}") from error

@@ -8,6 +8,7 @@ from flask import Response
 from lumen_etl.plugin.api.listings import ListCoverage as ListCoverage
 from lumen_etl.plugin.api.listings import Listing as Listing
 from lumen_etl.plugin.api.listings import Row as Row
+from lumen_etl.plugin.api.listings import plain as plain
 
 COMPLETE_HEADER, LEDGERS_HEADER = "X-Lumen-Complete", "X-Lumen-Ledgers"
 
@@ -23,12 +24,7 @@ def reply(body: Any, status: int = 200, *, extent: ListCoverage | None = None) -
 
 
 def page_reply(listing: Listing, *, offset: int = 0, bare: bool = False) -> Response:
-    response = reply(listing.rows if bare else listing.page(), extent=listing.extent)
+    response = reply(listing.rows if bare else listing.page(), extent=listing.coverage)
     if offset:
         response.headers["Deprecation"] = "true"
     return response
-
-
-def plain(body: Any) -> Any:
-    """As a client would have it, since rows can hold JSON that is not parsed yet."""
-    return msgspec.json.decode(msgspec.json.encode(body))

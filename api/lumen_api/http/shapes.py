@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, RootModel, create_model
 from lumen_api.http.feed_shapes import LedgerRange
 from lumen_api.queries.tables import title_of
 from lumen_api.webhooks.terms import Terms
+from lumen_etl.plugin.api import Paged
 from lumen_etl.store.interfaces.instance_rows import takes_instances
 from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.kinds import ColumnKind
@@ -21,11 +22,6 @@ class Text(RootModel[str]):
 
 class AnyObject(RootModel[dict[str, Any]]):
     pass
-
-
-class Paged(BaseModel):
-    has_more: bool
-    next_cursor: str | None
 
 
 @cache
@@ -166,77 +162,6 @@ class SigningKeys(BaseModel):
 
 class OfContract(BaseModel):
     contract_id: str
-
-
-class _Snapshot(BaseModel):
-    ledger: int
-    captured_at: datetime
-    deleted: bool = False
-    archived: bool = False
-
-
-class StateVersion(_Snapshot):
-    storage: Any
-
-
-class State(OfContract):
-    count: int
-    as_of_ledger: int
-    versions: list[StateVersion]
-
-
-class ValueVersion(_Snapshot):
-    value: Any
-
-
-class _Key(BaseModel):
-    key_hash: str
-    ledger_key_hash: str
-    key: Any
-    durability: Literal["persistent", "temporary"]
-    label: str | None
-
-
-class DataKey(_Key, ValueVersion):
-    as_of_ledger: int
-
-
-class Data(OfContract, Paged):
-    count: int
-    keys: list[DataKey]
-    not_indexed: list[dict[str, str]]
-
-
-class Entry(OfContract, _Key):
-    count: int
-    as_of_ledger: int
-    versions: list[ValueVersion]
-
-
-class _Unit(OfContract):
-    symbol: str | None
-    decimals: int | None
-    asset: str | None
-    ledger: int
-
-
-class Token(_Unit):
-    name: str
-    verified: bool
-
-
-class Balance(_Unit):
-    holder: str
-    amount: str | None
-    authorized: bool | None
-    archived: bool
-    as_of_ledger: int
-
-
-class Balances(Paged):
-    data: list[Balance]
-    not_indexed: list[dict[str, str]]
-    left_out: str | None
 
 
 class Typed(BaseModel):

@@ -1,4 +1,7 @@
-"""The reads that REST, GraphQL, MCP and the explorer share. Each gives rows in the API's shape."""
+"""Holds the reads that REST, GraphQL, MCP and the explorer share. Each returns rows in the API's shape.
+
+`calls` is the module `simulation`, loaded on first use because its imports are slow.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,83 +1,196 @@
-"""Values in storage as of a ledger, claimed only as far as coverage vouches for them."""
+"""Reads the values that a latest table's keys had at any ledger, and claims only what coverage proves.
 
-from collections.abc import Mapping
+A latest table has the newest row for each key, and its append table has the earlier ones. Coverage is the record of
+which ledgers a table holds. A value is known at a ledger only if no ledger is missing between its change and there.
+"""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
-from lumen_api.http.errors import NotIndexedError
-from lumen_api.http.replies import Row
-from lumen_api.queries.completeness import first_possible_ledger
+import msgspec
+
+from lumen_api.filters import Filter
+from lumen_api.queries import latest, tables
+from lumen_api.queries.completeness import first_possible_ledger, latest_coverage
 from lumen_api.queries.layouts import layout_of
 from lumen_api.reader import Reader
+from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.plugin.api import (
+    AsOfPaging,
+    BadRequestError,
+    KeyRules,
+    ListCoverage,
+    Listing,
+    NotFoundError,
+    NotIndexedError,
+    Party,
+    Row,
+)
+from lumen_etl.plugin.api.page_cursors import FirstPage, KeyCursor, format_cursor
+from lumen_etl.store.read.fetching import MAX_PAGE_BYTES
 from lumen_etl.store.read.key_paging import KeyPager, SortOrder
+from lumen_etl.store.read.paging import SCAN_SECS
 from lumen_etl.store.read.selection import Selection
 from lumen_etl.store.schema.tables import TableSpec
 
+_MAX_NEWEST_KEYS = 10
 
-class History:
-    """Of one kind of value: a latest table, and the append table that it is kept from."""
 
-    def __init__(self, reader: Reader, latest: TableSpec) -> None:
-        assert latest.latest_of
-        self._reader = reader
-        self.latest, self.changes = latest, reader.table(latest.latest_of)
-        self.layout = layout_of(reader, latest, "created_at")
+class KeyHistory:
+    """Implements `lumen_etl.plugin.api.History`, which documents each public method."""
 
-    def newest(self, contract: str, identity: Mapping[str, Any]) -> list[Row]:
-        """Of what the ledgers hold, newest first."""
-        selection = _identified(Selection(self.latest, contract), identity)
+    def __init__(self, reader: Reader, latest_table: TableSpec, append_table: TableSpec, rules: KeyRules) -> None:
+        self._reader, self._latest, self._append, self._rules = reader, latest_table, append_table, rules
+        self._layout = layout_of(reader, latest_table, "created_at")
+
+    def newest(self, contract: str, **equal: str) -> list[Row]:
+        # Coverage is read and cached before the rows, so that it never claims more than they hold.
+        self._reader.watched(self._latest, contract)
+        selection = _with_equal(Selection(self._latest, contract), equal)
         pager = KeyPager(self._reader.connection, selection, SortOrder(), with_instances=False)
-        rows = self.layout.rows(pager.page(self.layout.sql, limit=10, may_stop_early=False).rows)
-        return sorted(rows, key=itemgetter(self.latest.id_column), reverse=True)
+        rows = self._layout.rows(pager.page(self._layout.sql, limit=_MAX_NEWEST_KEYS, may_stop_early=False).rows)
+        return sorted(rows, key=itemgetter(self._latest.id_column), reverse=True)
 
-    def versions(self, newest: Row, identity: Mapping[str, Any], limit: int, ledger: int | None) -> list[Row]:
-        """The value at the end of each ledger that changed it, newest first. Retention keeps only `newest`."""
+    def versions(self, newest: Row, limit: int, ledger: int | None) -> list[Row]:
         rows = [newest] if ledger is None or newest["ledger"] <= ledger else []
         below = newest["ledger"] if ledger is None else min(newest["ledger"], ledger + 1)
         while len(rows) < limit:
-            selection = Selection(self.changes, newest["contract_id"])
+            selection = _with_equal(Selection(self._append, newest["contract_id"]), self._identity(newest))
             selection.narrow(None, below - 1)
-            wanted = limit - len(rows)
-            page = self._reader.pager.page(
-                _identified(selection, identity), self.layout.sql, limit=wanted, may_stop_early=False
-            )
-            found = self.layout.rows(page.rows)
-            for row in found:
-                if row["ledger"] < below:
-                    rows.append(row)
-                    below = row["ledger"]
-            if len(found) < wanted:
+            needed = limit - len(rows)
+            page = self._reader.pager.page(selection, self._layout.sql, limit=needed, may_stop_early=False)
+            changes = self._layout.rows(page.rows)
+            for change in changes:
+                if change["ledger"] < below:  # Only the last change of each ledger counts.
+                    rows.append(change)
+                    below = change["ledger"]
+            if len(changes) < needed:
                 break
         return rows
 
-    def known_until(self, contract: str, ledger: int) -> int:
-        """The end of the unbroken coverage after a ledger at which a value is known."""
-        island = self._reader.watched(self.latest, contract).span_of(ledger + 1)
-        return island.last if island else ledger
+    def valid_at(self, contract: str, seen_at: int | None, ledger: int | None, what: str) -> int:
+        if seen_at is None:
+            if ledger is None:
+                raise NotFoundError(f"no {what} is indexed")
+            if self._holds_every_change(contract, ledger):
+                raise NotFoundError(f"there was no {what} at ledger {ledger}")
+            raise _not_indexed(ledger, "no earlier change is indexed")
+        following = self._reader.watched(self._latest, contract).span_of(seen_at + 1)
+        known_until = following.last if following else seen_at
+        if ledger is not None and ledger > known_until:
+            raise _not_indexed(ledger, f"ledgers {known_until + 1} to {ledger} are not all indexed")
+        return known_until if ledger is None else ledger
 
-    def is_whole(self, contract: str, ledger: int) -> bool:
-        """Whether every change of the contract up to that ledger is held, so that no row means no value."""
-        born = first_possible_ledger(self._reader, self.latest, contract)
-        island = self._reader.covered(self.latest, contract).span_of(born)
-        return ledger < born or (island is not None and island.last >= ledger)
+    def coverage(self, contract: str, first: int, last: int) -> ListCoverage:
+        return self._reader.list_coverage(self._append.name, contract, Span(first, last), bounded_below=True)
+
+    def page(
+        self,
+        paging: AsOfPaging,
+        *,
+        contract: str | None = None,
+        party: Party | None = None,
+        recent_first: bool = False,
+        annotate: Callable[[Row], Row] | None = None,
+    ) -> Listing:
+        row_filter = tables.filter_of(self._latest, contract, paging, party)
+        if not recent_first or any((paging.sort, paging.order, paging.after, paging.offset, paging.ledger)):
+            return self._page_of_values(row_filter, paging, annotate)
+        listing = self._page_of_values(row_filter, paging.model_copy(update={"sort": "ledger"}), annotate)
+        return replace(listing, next_cursor=listing.next_cursor and self._cursor_after_first_page(listing.rows))
+
+    def _page_of_values(self, row_filter: Filter, paging: AsOfPaging, annotate: Callable[[Row], Row] | None) -> Listing:
+        """Reads a page of the latest table, and replaces each row by the key's row at the ledger asked for."""
+        ledger, keys = paging.ledger, self._page_of_keys(row_filter, paging)
+        first_page = paging.after.first_page if isinstance(paging.after, KeyCursor) else None
+        rows: list[Row] = []
+        unknown: list[tuple[Row, NotIndexedError]] = []
+        next_cursor, deadline, bytes_left = keys.next_cursor, time.monotonic() + SCAN_SECS, MAX_PAGE_BYTES
+        for index, newest in enumerate(keys.rows):
+            # Each key needs a search of its history, so the page ends early when it runs out of time or room.
+            if index and ledger is not None and (bytes_left < 0 or time.monotonic() > deadline):
+                next_cursor = keys.cursors()[index - 1]
+                break
+            if first_page and self._was_on(first_page, newest):
+                continue
+            row = next(iter(self.versions(newest, 1, ledger)), None)
+            try:
+                as_of = self.valid_at(newest["contract_id"], row["ledger"] if row else None, ledger, "value")
+            except NotIndexedError as error:
+                unknown.append(({"contract_id": newest["contract_id"], **self._identity(newest)}, error))
+                continue
+            except NotFoundError:
+                continue
+            if row and not self._rules.is_deletion(row) and row_filter.matches(row):
+                rows.append(row | {"as_of_ledger": as_of} | (annotate(row) if annotate else {}))
+                bytes_left -= sum(len(value) for value in row.values() if isinstance(value, msgspec.Raw))
+        if unknown and not rows and not next_cursor and not paging.after:
+            raise unknown[0][1]
+        coverage = replace(keys.coverage, is_complete=keys.coverage.is_complete and not unknown)
+        return Listing(rows, next_cursor, coverage, {"not_indexed": [key for key, _ in unknown]})
+
+    def _page_of_keys(self, row_filter: Filter, paging: AsOfPaging) -> Listing:
+        """Returns the newest rows of a page of the keys that may match at the ledger asked for."""
+        if paging.ledger is None:
+            selection = self._select_present_keys(row_filter)
+        elif paging.sort not in (None, "key") or paging.offset:
+            raise BadRequestError("a list as of a ledger goes by key, and takes neither `sort` nor `offset`")
+        else:
+            selection = self._select_keys_as_of(row_filter, paging.ledger)
+        since = row_filter.selection(self._reader.connection).span.first if row_filter.bounds else 0
+        coverage = latest_coverage(self._reader, self._latest, selection.contracts, since=since, as_of=paging.ledger)
+        return latest.page(self._reader, selection, paging, self._layout, coverage)
+
+    def _select_present_keys(self, row_filter: Filter) -> Selection:
+        selection = row_filter.selection(self._reader.connection)
+        for pattern in self._rules.deleted_when:
+            matches = " and ".join(f'"{column}" = %s' for column in pattern)
+            selection.require(f"({matches}) is not true", *pattern.values())
+        return selection
+
+    def _select_keys_as_of(self, row_filter: Filter, ledger: int) -> Selection:
+        """Selects by the columns that never change, since a key's newest row says nothing else of its earlier ones."""
+        if contracts := row_filter.search.contracts:
+            held = Ranges.union(self._reader.watched(self._latest, contract) for contract in contracts)
+        else:
+            held = self._reader.status(self._latest).coverage.held_for_any
+        if not held.span_of(ledger):
+            raise NotIndexedError(f"ledger {ledger} is not indexed with state; backfill it")
+        return row_filter.selection_by({*self._latest.key, *self._rules.constant})
+
+    def _cursor_after_first_page(self, rows: Sequence[Row]) -> str:
+        """Returns a cursor that starts the list by key, and leaves out these most recently changed keys."""
+        first_page = None
+        if rows:
+            stored_at = max(row["created_at"] for row in rows)
+            first_page = FirstPage(rows[-1][self._latest.id_column], rows[0]["ledger"], stored_at)
+        return format_cursor(KeyCursor(SortOrder(), (), first_page))
+
+    def _was_on(self, first_page: FirstPage, newest: Row) -> bool:
+        """Returns whether the first page had this key, going by the row that the key had when that page was read."""
+        return any(
+            row[self._latest.id_column] >= first_page.oldest_id and row["created_at"] <= first_page.stored_at
+            for row in self.versions(newest, 1, first_page.newest_ledger)
+        )
+
+    def _holds_every_change(self, contract: str, ledger: int) -> bool:
+        """Returns whether every change of the contract up to that ledger is held, so that no row means no value."""
+        first = first_possible_ledger(self._reader, self._latest, contract)
+        held = self._reader.covered(self._latest, contract).span_of(first)
+        return ledger < first or (held is not None and held.last >= ledger)
+
+    def _identity(self, row: Row) -> Row:
+        return {column: row[column] for column in self._rules.identity}
 
 
-def _identified(selection: Selection, identity: Mapping[str, Any]) -> Selection:
-    for column, value in identity.items():
+def _with_equal(selection: Selection, values: Mapping[str, Any]) -> Selection:
+    for column, value in values.items():
         selection.require_equal(column, value)
     return selection
 
 
-def not_indexed(ledger: int, known_until: int | None = None) -> NotIndexedError:
-    missing = (
-        f"ledgers {known_until + 1} to {ledger} are not all indexed" if known_until else "no earlier change is indexed"
-    )
+def _not_indexed(ledger: int, missing: str) -> NotIndexedError:
     return NotIndexedError(f"the value at ledger {ledger} is not known: {missing} with state; backfill them")
-
-
-def vanished(row: Row) -> Row:
-    """An expired persistent entry can be restored. A temporary one is gone."""
-    if row["change_type"] not in ("removed", "evicted"):
-        return {}
-    is_archived = row["change_type"] == "evicted" and row.get("durability") != "temporary"
-    return {"archived": True} if is_archived else {"deleted": True}

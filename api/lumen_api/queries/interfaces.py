@@ -19,7 +19,7 @@ from lumen_api.http.errors import (
 )
 from lumen_api.http.parameters import Limit, Parameters
 from lumen_api.http.replies import Listing, Row
-from lumen_api.queries import storage
+from lumen_api.queries.lookups import describe_tokens
 from lumen_api.reader import Reader
 from lumen_etl.contracts import diff, timeline, typescript
 from lumen_etl.contracts.spec import Interface, shown_fields
@@ -70,7 +70,7 @@ def _versions(reader: Reader, contract: str) -> list[ContractVersion] | None:
     present = next((stretch.executable for stretch in reader.timeline(contract)[::-1]), timeline.UNKNOWN)
     if timeline.is_wasm(present):
         return reader.cached(("versions", contract), lambda: contract_versions.versions(reader.connection, contract))
-    is_asset = present == timeline.ASSET or storage.tokens(reader, {contract}).get(contract, {}).get("verified")
+    is_asset = present == timeline.ASSET or describe_tokens(reader, [contract]).get(contract, {}).get("asset")
     return None if is_asset else []
 
 

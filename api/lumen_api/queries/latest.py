@@ -1,19 +1,20 @@
-"""Pages of latest tables."""
+"""Reads pages of latest tables, which have the newest row for each key and can be sorted in several ways."""
 
 from lumen_api.http.errors import BadRequestError
-from lumen_api.http.page_cursors import KeyCursor, format_cursor
 from lumen_api.http.parameters import MAX_OFFSET, Paging
 from lumen_api.http.replies import ListCoverage, Listing
 from lumen_api.queries.layouts import Layout
 from lumen_api.reader import Reader
+from lumen_etl.plugin.api.page_cursors import KeyCursor, format_cursor
 from lumen_etl.store.read.key_paging import BY_KEY, BY_LEDGER, KeyPager, SortOrder, sortable_columns
 from lumen_etl.store.read.paging import RowPosition
 from lumen_etl.store.read.selection import Selection
 
 
-def page(reader: Reader, selection: Selection, paging: Paging, layout: Layout, extent: ListCoverage) -> Listing:
-    order, after, offset = _order(selection, paging), paging.after, paging.offset
-    if isinstance(after, RowPosition):  # It names a change, so the list goes on from there by ledger.
+def page(reader: Reader, selection: Selection, paging: Paging, layout: Layout, coverage: ListCoverage) -> Listing:
+    """Returns a page of the selected rows. The caller reads `coverage` first, and it is passed on unchanged."""
+    order, after, offset = _sort_order(selection, paging), paging.after, paging.offset
+    if isinstance(after, RowPosition):  # This cursor names a change, so the list goes on from there by ledger.
         beyond = ("<" if order.is_descending else ">") + "=" * bool(after.served)
         selection.require(f"(ledger, position) {beyond} (%s, %s)", after.ledger, after.position)
         selection.narrow(*(None, after.ledger) if order.is_descending else (after.ledger, None))
@@ -25,13 +26,13 @@ def page(reader: Reader, selection: Selection, paging: Paging, layout: Layout, e
     return Listing(
         layout.rows(found.rows),
         format_cursor(KeyCursor(order, tuple(found.resume_after), first_page)) if found.resume_after else None,
-        extent,
+        coverage,
         cursors=lambda: [format_cursor(KeyCursor(order, row[-1], first_page)) for row in found.rows],
     )
 
 
-def _order(selection: Selection, paging: Paging) -> SortOrder:
-    """A cursor keeps the order that it was given in."""
+def _sort_order(selection: Selection, paging: Paging) -> SortOrder:
+    """Returns the order that the request asks for. A cursor continues the order of the page that it came from."""
     spec, after = selection.spec, paging.after
     is_descending = None if paging.order is None else paging.order == "desc"
     if isinstance(after, KeyCursor):

@@ -1,4 +1,4 @@
-"""How the rows of a table are selected and turned into the API's shape."""
+"""Says how the rows of a table are selected, and turns them into the API's shape."""
 
 from collections.abc import Sequence
 from itertools import repeat
@@ -17,6 +17,8 @@ _ORIGIN = [column for column in SHOWN_ORIGIN if column != LEDGER]  # Every page 
 
 
 class Layout:
+    """A table's select list, as `sql`, and the way from its results to rows. `extra` names further stored columns."""
+
     def __init__(self, spec: TableSpec, *extra: str) -> None:
         columns = spec.declared_columns
         self.sql = ", ".join(
@@ -28,6 +30,7 @@ class Layout:
         self._json = [column.name for column in columns if column.traits.is_json]
 
     def rows(self, found: Sequence[tuple[Any, ...]]) -> list[Row]:
+        """Turns tuples of the ledger, the position and `sql` into rows, whose JSON columns are left unparsed."""
         rows: list[Row] = list(map(dict, map(zip, repeat(self._names), found)))
         for row, values in zip(rows, found, strict=True):
             row[self._id] = format_id(values[0], values[1])
@@ -38,4 +41,5 @@ class Layout:
 
 
 def layout_of(reader: Reader, spec: TableSpec, *extra: str) -> Layout:
+    """Returns the table's layout, which is cached until the next write."""
     return reader.cached(("layout", spec.name, extra), lambda: Layout(spec, *extra))

@@ -1,35 +1,39 @@
-"""Pages of any table, from its declaration alone."""
+"""Reads pages of any table, and describes the tables. Both need only the table spec that the database holds."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 
 from lumen_api.filters import Filter, fields_of
 from lumen_api.filters.fields import FilterField, Operator
 from lumen_api.http.errors import BadRequestError
-from lumen_api.http.page_cursors import KeyCursor, format_cursor
 from lumen_api.http.parameters import Paging
 from lumen_api.http.replies import ListCoverage, Listing, Row
 from lumen_api.queries import events, latest
-from lumen_api.queries.completeness import latest_extent
+from lumen_api.queries.completeness import latest_coverage
 from lumen_api.queries.layouts import layout_of
 from lumen_api.reader import Reader
 from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.plugin.api import Party
+from lumen_etl.plugin.api.page_cursors import KeyCursor, format_cursor
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.read.paging import RowPage, RowPosition
 from lumen_etl.store.read.scanning import Scan, oldest_first
 from lumen_etl.store.read.selection import Selection
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
-NOTHING = Listing([], None, ListCoverage(None, is_complete=False))
-Party = tuple[Sequence[str], str]  # Some columns, and an address that one of them must hold.
+_NO_ROWS = Listing([], None, ListCoverage(None, is_complete=False))
 
 
 def title_of(spec: TableSpec) -> str:
+    """Returns the table's name as a class would have it, such as `StorageChanges`."""
     return spec.name.title().replace("_", "")
 
 
 def filter_of(spec: TableSpec, contract: str | None, paging: Paging, party: Party | None = None) -> Filter:
-    own = Filter(spec, paging.wanted, contract=contract, other_names=type(paging).model_fields if paging.wanted else ())
+    """Returns one filter for all that the request asks of the rows: its filters, bounds, contract and party."""
+    row_filter = Filter(
+        spec, paging.wanted, contract=contract, other_names=type(paging).model_fields if paging.wanted else ()
+    )
     for column, operator, bound in (
         ("ledger", Operator.AT_LEAST, paging.from_ledger),
         ("ledger", Operator.AT_MOST, paging.to_ledger),
@@ -37,10 +41,10 @@ def filter_of(spec: TableSpec, contract: str | None, paging: Paging, party: Part
         ("ledger_closed_at", Operator.AT_MOST, paging.until),
     ):
         if bound is not None:
-            own.require_bound(FilterField(operator, fields_of(spec)[column].column), bound)
+            row_filter.require_bound(FilterField(operator, fields_of(spec)[column].column), bound)
     if party:
-        own.require_party(*party)
-    return own
+        row_filter.require_party(*party)
+    return row_filter
 
 
 def rows(
@@ -52,48 +56,53 @@ def rows(
     party: Party | None = None,
     may_stop_early: bool = True,
 ) -> Listing:
-    if (spec := reader.tables().get(table)) is None:  # Nothing has been indexed yet.
-        return NOTHING
-    own = filter_of(spec, contract, paging, party)
-    selection = selection_of(reader, own)
+    """Returns a page of a table, for one contract or for all. A table that is not created yet has no rows.
+
+    With `may_stop_early`, a search that takes long returns a short page and a cursor to go on from.
+    """
+    if (spec := reader.tables().get(table)) is None:
+        return _NO_ROWS
+    row_filter = filter_of(spec, contract, paging, party)
+    selection = selection_of(reader, row_filter)
     # Coverage is read before the rows, so that it never claims more than they hold.
     if spec.latest_of:
-        extent = latest_extent(reader, spec, selection.contracts, since=selection.span.first)
-        return latest.page(reader, selection, paging, layout_of(reader, spec), extent)
-    reader.status(spec)
+        coverage = latest_coverage(reader, spec, selection.contracts, since=selection.span.first)
+        return latest.page(reader, selection, paging, layout_of(reader, spec), coverage)
+    reader.status(spec)  # This caches the coverage.
     if isinstance(after := paging.after, KeyCursor):
         raise BadRequestError("after: not a cursor of this list")
     if paging.sort not in (None, "ledger"):
         raise BadRequestError(f"sort: {table} is sorted by ledger; only a latest table can be sorted otherwise")
-    page, span = _page(reader, selection, paging, after, may_stop_early=may_stop_early)
-    is_bounded = any((column, Operator.AT_LEAST) in own.bounds for column in ("ledger", "ledger_closed_at"))
-    extents = [
+    page, span = _append_page(reader, selection, paging, after, may_stop_early=may_stop_early)
+    is_bounded = any((column, Operator.AT_LEAST) in row_filter.bounds for column in ("ledger", "ledger_closed_at"))
+    coverages = [
         reader.list_coverage(table, one, span, bounded_below=is_bounded) for one in selection.contracts or [None]
     ]
     return Listing(
         events.serialize(reader, page.rows) if table == EVENTS.name else layout_of(reader, spec).rows(page.rows),
         page.resume_at and format_cursor(page.resume_at),
-        next((extent for extent in extents if not extent.is_complete), extents[0]),
+        next((coverage for coverage in coverages if not coverage.is_complete), coverages[0]),
         cursors=partial(_cursors, page, after),
     )
 
 
-def selection_of(reader: Reader, own: Filter) -> Selection:
-    """Its `row_filter` takes rows with `columns_of` the table."""
-    selection = own.selection(reader.connection)
-    if own.params:
-        events.sift_by_params(reader, selection, own)
+def selection_of(reader: Reader, row_filter: Filter) -> Selection:
+    """Returns the selection of the filter's rows. It must be read with the select list that `columns_of` gives."""
+    selection = row_filter.selection(reader.connection)
+    if row_filter.params:
+        events.sift_by_params(reader, selection, row_filter)
     return selection
 
 
 def columns_of(reader: Reader, spec: TableSpec) -> str:
+    """Returns the SQL select list of the table's rows."""
     return events.COLUMNS if spec.name == EVENTS.name else layout_of(reader, spec).sql
 
 
-def _page(
+def _append_page(
     reader: Reader, selection: Selection, paging: Paging, after: RowPosition | None, *, may_stop_early: bool
 ) -> tuple[RowPage, Span]:
-    """With the ledgers that it spans."""
+    """Returns a page of an append table, and the ledgers that were searched for it."""
     columns, (first, last) = columns_of(reader, selection.spec), selection.span
     limit, offset = paging.limit, paging.offset
     if paging.order == "asc":
@@ -109,24 +118,24 @@ def _page(
 
 
 def _cursors(page: RowPage, after: RowPosition | None) -> list[str]:
-    """A cursor among the rows of one event also says how many of them have been given."""
-    places = [row[:2] for row in page.rows]
-    following = [*places[1:], page.resume_at[:2] if page.resume_at and page.resume_at.served else None]
-    cursors, served = [], after.served if after and places and places[0] == after[:2] else 0
-    for place, upcoming in zip(places, following, strict=False):
-        served = served + 1 if upcoming == place else 0
-        cursors.append(format_cursor(RowPosition(place[0], place[1], served)))
+    """Returns the cursor after each row. One among the rows of a single event also counts those already given."""
+    positions = [row[:2] for row in page.rows]
+    following = [*positions[1:], page.resume_at[:2] if page.resume_at and page.resume_at.served else None]
+    cursors, served = [], after.served if after and positions and positions[0] == after[:2] else 0
+    for position, upcoming in zip(positions, following, strict=False):
+        served = served + 1 if upcoming == position else 0
+        cursors.append(format_cursor(RowPosition(position[0], position[1], served)))
     return cursors
 
 
-def described(reader: Reader) -> list[Row]:
-    """Each table's columns, version and coverage."""
-    return [_described(reader, spec) for spec in reader.tables().values()]
+def describe_tables(reader: Reader) -> list[Row]:
+    """Returns each table's columns, version and coverage."""
+    return [_describe_table(reader, spec) for spec in reader.tables().values()]
 
 
-def _described(reader: Reader, spec: TableSpec) -> Row:
-    standing = reader.status(spec)
-    current = [entry for entry in standing.coverage.entries if entry.version == spec.code_version]
+def _describe_table(reader: Reader, spec: TableSpec) -> Row:
+    status = reader.status(spec)
+    current = [entry for entry in status.coverage.entries if entry.version == spec.code_version]
     contracts = dict.fromkeys(entry.contract for entry in current)
     return {
         "name": spec.name,
@@ -146,9 +155,9 @@ def _described(reader: Reader, spec: TableSpec) -> Row:
             }
             for contract in contracts
         ],
-        "gaps": shown_ranges(standing.gaps),
-        "skipped": shown_ranges(standing.states.skipped),
-        "holes": shown_ranges(standing.holes),
+        "gaps": shown_ranges(status.gaps),
+        "skipped": shown_ranges(status.states.skipped),
+        "holes": shown_ranges(status.holes),
     }
 
 

@@ -1,4 +1,4 @@
-"""Contracts and their events."""
+"""Defines the routes that list contracts and their events."""
 
 from apiflask import APIBlueprint
 from flask import Response, request
@@ -28,6 +28,7 @@ def contracts(paging: ContractPaging) -> Response:
 @routes.doc(extensions={FILTERED_TABLE: "events"})
 def contract_events(contract_id: str, paging: Paging) -> Response:
     """A page of a contract's events."""
+    # A page without filters is quick, so it is worth saving it a round trip.
     read = backend().db.read_page if paging.model_fields_set <= {"limit", "after"} else backend().db.read
     return page_reply(read(tables.rows, "events", contract_id, with_every_value(paging)), offset=paging.offset)
 
@@ -38,7 +39,7 @@ def contract_events(contract_id: str, paging: Paging) -> Response:
 def contract_stats(contract_id: str, filters: stats.StatsFilters) -> Response:
     """A contract's events, counted by time or by ledger."""
     listing = backend().db.read(stats.stats, contract_id, filters)
-    return reply({"data": listing.rows, **listing.extra}, extent=listing.extent)
+    return reply({"data": listing.rows, **listing.extra}, extent=listing.coverage)
 
 
 @routes.get("/events/<event_id>")
@@ -55,4 +56,4 @@ def event(event_id: str) -> Response:
 def transaction_events(tx_hash: str, filters: TransactionFilters) -> Response:
     """A transaction's events, in chain order."""
     listing = backend().db.read(events.transaction_events, tx_hash, with_every_value(filters))
-    return reply(listing.extra, extent=listing.extent)
+    return reply(listing.extra, extent=listing.coverage)

@@ -1,4 +1,4 @@
-"""Interfaces, generated clients and calls."""
+"""Defines the routes of contracts' interfaces (their specs), of the clients generated from them, and of calls."""
 
 from apiflask import APIBlueprint
 from flask import Response, request
@@ -13,7 +13,8 @@ from lumen_api.queries import calls, interfaces
 routes = APIBlueprint("interfaces", __name__)
 
 
-def _conditional(response: Response) -> Response:
+def _with_etag(response: Response) -> Response:
+    """Adds an ETag, and turns the response into a 304 if the caller has this version already."""
     response.add_etag(weak=True)
     response.make_conditional(request)
     return response
@@ -24,7 +25,7 @@ def _conditional(response: Response) -> Response:
 @routes.output(shapes.Interface)
 def interface(contract_id: str, choice: interfaces.VersionChoice) -> Response:
     """A contract's functions, events and types."""
-    return _conditional(reply(interfaces.interface(backend(), contract_id, choice)))
+    return _with_etag(reply(interfaces.interface(backend(), contract_id, choice)))
 
 
 @routes.get("/contracts/<contract_id>/interface/history")
@@ -33,7 +34,7 @@ def interface(contract_id: str, choice: interfaces.VersionChoice) -> Response:
 def history(contract_id: str, paging: interfaces.HistoryPaging) -> Response:
     """Each WASM that a contract has had, with what changed."""
     listing = interfaces.history(backend(), contract_id, paging)
-    return _conditional(reply(listing.page("versions"), extent=listing.extent))
+    return _with_etag(reply(listing.page("versions"), extent=listing.coverage))
 
 
 @routes.get("/contracts/<contract_id>/interface/diff")

@@ -1,23 +1,50 @@
-"""The routes that plugins add."""
+"""Builds the routes that plugins add, through the hooks `extend_api` and `register_routes`."""
 
 from collections.abc import Iterator, Sequence
+from functools import wraps
 from typing import Any
 
 from apiflask import APIBlueprint
-from psycopg.rows import dict_row
-from psycopg.types.string import TextLoader
+from flask import Response
 
 from lumen_api.backend import backend
-from lumen_api.http.errors import BadRequestError
-from lumen_api.http.replies import plain
-from lumen_api.reader import Reader
+from lumen_api.http import shapes
+from lumen_api.http.query_strings import FILTERED_TABLE, with_every_value
+from lumen_api.http.replies import page_reply, reply
+from lumen_api.queries.plugin_reader import run_handler
 from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.plugins.discovery import Plugin
-from lumen_etl.store.read.paging import is_storable
-from lumen_etl.store.schema.views import search_views_first
+from lumen_etl.plugin.api import Listing, Parameters, Reply, Route, Row
+from lumen_etl.plugin.api.parameters import Filtered
 
 
-def plugin_routes(plugins: Sequence[Plugin]) -> Iterator[APIBlueprint]:
+def add_route(routes: APIBlueprint, plugin: str, route: Route) -> None:
+    """Adds the view of one `@route` of the named plugin to the blueprint."""
+
+    @wraps(route.handler, assigned=("__doc__",), updated=())  # APIFlask takes the summary from the docstring.
+    def view(parameters: Parameters, **path: str) -> Response:
+        if isinstance(parameters, Filtered):
+            with_every_value(parameters)
+        result = run_handler(backend().db, route.handler, parameters, **path)
+        if isinstance(result, Listing):
+            return page_reply(result)
+        return reply(result.body, extent=result.coverage) if isinstance(result, Reply) else reply(result)
+
+    extensions = {FILTERED_TABLE: route.filtered_table} if route.filtered_table else None
+    documented = routes.doc(tags=[route.tag], extensions=extensions)(view)
+    documented = routes.output(route.response or shapes.AnyObject)(documented)
+    documented = routes.input(route.parameters, "query", "parameters")(documented)
+    for path in route.paths:
+        routes.get(path, endpoint=endpoint_name(plugin, route.paths[0]))(documented)
+
+
+def endpoint_name(plugin: str, path: str) -> str:
+    """Returns the Flask endpoint of a plugin's route. It names the plugin, since a clash of paths is reported by it."""
+    return f"{plugin}:{path}".replace(".", "_")
+
+
+def flask_routes(plugins: Sequence[Plugin]) -> Iterator[APIBlueprint]:
+    """Yields a blueprint for each plugin that has the hook `register_routes`, which fills it."""
     for plugin in (plugin for plugin in plugins if plugin.has_routes):
         routes = APIBlueprint(f"plugin_{plugin.name.replace('.', '_')}", __name__, tag=f"Plugin {plugin.name}")
         try:
@@ -27,15 +54,6 @@ def plugin_routes(plugins: Sequence[Plugin]) -> Iterator[APIBlueprint]:
         yield routes
 
 
-def _query(statement: str, *parameters: Any) -> list[dict[str, Any]]:
-    def run(reader: Reader) -> list[dict[str, Any]]:
-        with reader.connection.transaction():  # Its SQL is not written for one index, as the API's own is.
-            reader.connection.execute("set local enable_seqscan = on; set local enable_bitmapscan = on")
-            search_views_first(reader.connection)
-            cursor = reader.connection.cursor(row_factory=dict_row)
-            cursor.adapters.register_loader("numeric", TextLoader)
-            return cursor.execute(statement, parameters or None).fetchall()
-
-    if not all(is_storable(value) for value in parameters if isinstance(value, str)):
-        raise BadRequestError("a parameter holds a NUL or is not valid text")
-    return plain(backend().db.read(run))  # type: ignore[no-any-return]
+def _query(statement: str, *parameters: Any) -> list[Row]:
+    """Runs a plugin's SQL on a connection of its own. This is the `query` that `register_routes` is given."""
+    return run_handler(backend().db, lambda reader: reader.query(statement, *parameters))

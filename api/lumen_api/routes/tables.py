@@ -1,106 +1,80 @@
-"""The rows of plugins' tables. These routes follow from declarations, so a new table needs no restart."""
+"""Builds the routes that list tables.
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+`/tables/{table}` and `/contracts/{contract_id}/{table}` serve any table in the database, so a new one needs no restart.
+Plugins add shorter or narrower routes for their own tables.
+"""
+
+from collections.abc import Mapping
 
 from apiflask import APIBlueprint
 from flask import Response, request
 
 from lumen_api.backend import backend
+from lumen_api.extensions import Extensions
 from lumen_api.http import shapes
-from lumen_api.http.parameters import Paging
 from lumen_api.http.query_strings import FILTERED_TABLE, with_every_value
 from lumen_api.http.replies import page_reply, reply
 from lumen_api.queries import tables
 from lumen_api.reader import Reader
+from lumen_api.routes.plugins import add_route, endpoint_name
+from lumen_etl.plugin.api import Paging, Party, Route, TableRoute
 from lumen_etl.store.schema.tables import TableSpec
 
 
-@dataclass(frozen=True)
-class _Listing:
-    path: str
-    table: str
-    summary: str
-    parties: tuple[str, ...] = ()
-    is_bare: bool = False
-    """An array, unless `after` is given."""
-
-
-_BARE = " A page if `after` is given, even empty."
-_FIXED = [
-    _Listing("/contracts/<contract_id>/transfers", "transfers", f"A token's movements.{_BARE}", is_bare=True),
-    _Listing("/transfers", "transfers", f"Every token's movements.{_BARE}", is_bare=True),
-    _Listing(
-        "/accounts/<address>/transfers",
-        "transfers",
-        "A page of movements from or to an address.",
-        ("from_addr", "to_addr"),
-    ),
-    _Listing("/contracts/<contract_id>/swaps", "swaps", "A page of a pool's swaps."),
-    _Listing("/swaps", "swaps", "A page of every pool's swaps."),
-    _Listing("/accounts/<address>/swaps", "swaps", "A page of the swaps that an address made.", ("sender",)),
-    _Listing(
-        "/contracts/<contract_id>/nfts",
-        "nft_events",
-        "A page of a collection's mints, transfers and burns.",
-    ),
-    _Listing(
-        "/contracts/<contract_id>/liquidity",
-        "liquidity_events",
-        "A page of a pool's deposits and withdrawals.",
-    ),
-]
-
-
-def fixed_routes(declared: Mapping[str, TableSpec]) -> APIBlueprint:
-    """`declared` only fills in the OpenAPI document."""
+def table_routes(extensions: Extensions, declared: Mapping[str, TableSpec]) -> APIBlueprint:
+    """Returns the routes of any table, and the plugins' routes. `declared` only fills in the OpenAPI document."""
     routes = APIBlueprint("tables", __name__)
-    _add(routes, _FIXED, declared)
+    for plugin, table_route in extensions.with_plugins(TableRoute):
+        _add_table_route(routes, endpoint_name(plugin, table_route.path), table_route, declared)
+    for plugin, route in extensions.with_plugins(Route):
+        add_route(routes, plugin, route)
 
     @routes.get("/v1/tables")
     @routes.output(shapes.Tables)
     def list_tables() -> Response:
         """Every table, with its columns, version, coverage and gaps."""
-        return reply({"tables": backend().db.read(tables.described)})
+        return reply({"tables": backend().db.read(tables.describe_tables)})
 
     @routes.get("/tables/<table>")
     @routes.get("/contracts/<contract_id>/<table>")
     @routes.input(Paging, "query", "paging")
     @routes.doc(hide=True)
     def any_table(table: str, paging: Paging, contract_id: str | None = None) -> Response:
-        backend().db.read(Reader.table, table)
-        return _answer(_Listing("", table, ""), paging, contract_id)
+        backend().db.read(Reader.table, table)  # This raises NotFoundError for an unknown table.
+        return _list_rows(table, paging, contract_id)
 
     return routes
 
 
 def documented_routes(declared: Mapping[str, TableSpec]) -> APIBlueprint:
-    """What `any_table` does for each table, spelled out for the OpenAPI document."""
+    """Returns the two routes of `any_table` written out for each table. Only the OpenAPI document uses them."""
     routes = APIBlueprint("every_table", __name__, tag="Every table")
-    listings = [
-        _Listing(f"{prefix}/{name}", name, spec.description.partition("\n")[0])
-        for name, spec in declared.items()
-        for prefix in ("/tables", "/contracts/<contract_id>")
-    ]
-    _add(routes, listings, declared)
+    for name, spec in declared.items():
+        for path in (f"/tables/{name}", f"/contracts/<contract_id>/{name}"):
+            route = TableRoute(path, name, spec.description.partition("\n")[0], tag="Every table")
+            _add_table_route(routes, path, route, declared)
     return routes
 
 
-def _add(routes: APIBlueprint, listings: Iterable[_Listing], declared: Mapping[str, TableSpec]) -> None:
-    for listing in listings:
-        row = shapes.row_of(declared[listing.table]) if listing.table in declared else shapes.Placed
+def _add_table_route(routes: APIBlueprint, endpoint: str, route: TableRoute, declared: Mapping[str, TableSpec]) -> None:
+    row = shapes.row_of(declared[route.table]) if route.table in declared else shapes.Placed
 
-        @routes.get(listing.path, endpoint=listing.path)
-        @routes.input(Paging, "query", "paging")
-        @routes.output(shapes.array_or_page_of(row) if listing.is_bare else shapes.page_of(row))
-        @routes.doc(summary=listing.summary, extensions={FILTERED_TABLE: listing.table})
-        def view(paging: Paging, listing: _Listing = listing, **path: str) -> Response:
-            return _answer(listing, paging, **path)
+    @routes.get(route.path, endpoint=endpoint)
+    @routes.input(Paging, "query", "paging")
+    @routes.output(shapes.array_or_page_of(row) if route.is_array else shapes.page_of(row))
+    @routes.doc(summary=route.summary, tags=[route.tag], extensions={FILTERED_TABLE: route.table})
+    def view(paging: Paging, contract_id: str | None = None, address: str | None = None) -> Response:
+        party = Party(route.address_columns, address) if address else None
+        return _list_rows(
+            route.table, paging, contract_id, party, as_array=route.is_array and "after" not in request.args
+        )
 
 
-def _answer(listing: _Listing, paging: Paging, contract_id: str | None = None, address: str | None = None) -> Response:
-    bare, party = listing.is_bare and "after" not in request.args, (listing.parties, address) if address else None
-    found = backend().db.read(
-        tables.rows, listing.table, contract_id, with_every_value(paging), party=party, may_stop_early=not bare
+def _list_rows(
+    table: str, paging: Paging, contract: str | None, party: Party | None = None, *, as_array: bool = False
+) -> Response:
+    # An array has no cursor to resume from, so its search may not stop early.
+    listing = backend().db.read(
+        tables.rows, table, contract, with_every_value(paging), party=party, may_stop_early=not as_array
     )
-    return page_reply(found, offset=paging.offset, bare=bare)
+    return page_reply(listing, offset=paging.offset, bare=as_array)

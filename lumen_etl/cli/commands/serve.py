@@ -21,9 +21,12 @@ def run_server(settings: Settings) -> None:
 
 def run_dispatcher(settings: Settings) -> None:
     from lumen_api.database_access import DatabaseAccess
+    from lumen_api.extensions import Extensions
     from lumen_api.webhooks import dispatcher
+    from lumen_etl.pipeline.plugins.installation import load_installation
 
-    with open_database(settings) as database, closing(DatabaseAccess.open(database)) as db:
+    extensions = Extensions.load(load_installation(settings.plugins_dir).plugins)  # Filters can use plugins' aliases.
+    with open_database(settings) as database, closing(DatabaseAccess.open(database, extensions)) as db:
         _log.info("Sending the webhooks of %s", database.network or "an empty database")
         dispatcher.run(settings, db)
 
@@ -31,8 +34,11 @@ def run_dispatcher(settings: Settings) -> None:
 def run_mcp(settings: Settings) -> None:
     from lumen_api.backend import Backend
     from lumen_api.database_access import DatabaseAccess
+    from lumen_api.extensions import Extensions
     from lumen_api.mcp import serve_mcp
     from lumen_etl.pipeline.plugins.installation import load_installation
 
-    with open_database(settings, only_reads=True) as database, closing(DatabaseAccess.open(database)) as db:
-        serve_mcp(Backend.build(settings, db, load_installation(settings.plugins_dir).catalog))
+    installation = load_installation(settings.plugins_dir)
+    extensions = Extensions.load(installation.plugins)
+    with open_database(settings, only_reads=True) as database, closing(DatabaseAccess.open(database, extensions)) as db:
+        serve_mcp(Backend.build(settings, db, installation.catalog))

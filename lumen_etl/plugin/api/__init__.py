@@ -1,1 +1,75 @@
-"""What a plugin needs to add routes, MCP tools, GraphQL fields and explorer pages. See docs/plugin-routes.md."""
+"""What a plugin needs to add routes, MCP tools, GraphQL fields and explorer pages. See docs/plugin-routes.md.
+
+A plugin returns its extensions from the hook `extend_api`. Nothing here imports Flask.
+"""
+
+from lumen_etl.plugin.api.display import Chart, format_time, token_decimals, token_symbol
+from lumen_etl.plugin.api.errors import BadRequestError, NotFoundError, NotIndexedError
+from lumen_etl.plugin.api.extensions import (
+    AccountSection,
+    ApiExtension,
+    ContractTab,
+    Creation,
+    CreationSource,
+    FilterRules,
+    GraphQLField,
+    GraphQLRowType,
+    PanelRequest,
+    Reply,
+    Route,
+    TableRoute,
+    TableTool,
+    TextFormat,
+    TokenSource,
+    Tool,
+    route,
+    tool,
+)
+from lumen_etl.plugin.api.listings import ListCoverage, Listing, Paged, Row, plain
+from lumen_etl.plugin.api.parameters import AsOf, AsOfPaging, ContractId, Paging, Parameters, clamped
+from lumen_etl.plugin.api.reading import FetchedInstance, History, KeyRules, Party, RowFinder, TableReader
+
+__all__ = [
+    "AccountSection",
+    "ApiExtension",
+    "AsOf",
+    "AsOfPaging",
+    "BadRequestError",
+    "Chart",
+    "ContractId",
+    "ContractTab",
+    "Creation",
+    "CreationSource",
+    "FetchedInstance",
+    "FilterRules",
+    "GraphQLField",
+    "GraphQLRowType",
+    "History",
+    "KeyRules",
+    "ListCoverage",
+    "Listing",
+    "NotFoundError",
+    "NotIndexedError",
+    "Paged",
+    "Paging",
+    "PanelRequest",
+    "Parameters",
+    "Party",
+    "Reply",
+    "Route",
+    "Row",
+    "RowFinder",
+    "TableReader",
+    "TableRoute",
+    "TableTool",
+    "TextFormat",
+    "TokenSource",
+    "Tool",
+    "clamped",
+    "format_time",
+    "plain",
+    "route",
+    "token_decimals",
+    "token_symbol",
+    "tool",
+]

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+from pydantic import BaseModel
+
 from lumen_etl.chain.ranges import Span
 
 Row = dict[str, Any]
@@ -25,7 +28,7 @@ class Listing:
     rows: list[Row]
     next_cursor: str | None
     """The `after` of the next page, or None on the last page."""
-    extent: ListCoverage
+    coverage: ListCoverage
     extra: Row = field(default_factory=dict)
     """Further fields of the reply."""
     cursors: Callable[[], list[str]] = list
@@ -39,3 +42,15 @@ class Listing:
             "next_cursor": self.next_cursor,
             **self.extra,
         }
+
+
+class Paged(BaseModel):
+    """The base of a page's model in the OpenAPI document."""
+
+    has_more: bool
+    next_cursor: str | None
+
+
+def plain(body: Any) -> Any:
+    """Returns a body as a client would parse it. Rows hold their JSON columns as unparsed text, which is faster."""
+    return msgspec.json.decode(msgspec.json.encode(body))

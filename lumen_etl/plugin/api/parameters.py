@@ -121,3 +121,10 @@ class Paging(Filtered, LedgerBounds):
         if self.since and self.until and self.since > self.until:
             raise ValueError("since is after until")
         return self
+
+
+class AsOfPaging(Paging):
+    """The parameters of a page of keys, with their values as of a ledger or as last known."""
+
+    limit: Limit = 100
+    ledger: AsOf = None

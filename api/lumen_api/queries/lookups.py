@@ -1,0 +1,106 @@
+"""Looks rows up for plugins, and asks plugins what they know of tokens and of contracts' creation."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from psycopg import Cursor, sql
+from psycopg.rows import dict_row
+from psycopg.types.string import TextLoader
+
+from lumen_api.reader import Reader
+from lumen_etl.plugin.api import BadRequestError, Creation, CreationSource, FetchedInstance, Row, TokenSource, plain
+from lumen_etl.store.interfaces import specs
+from lumen_etl.store.postgres.database import scalar
+from lumen_etl.store.read.paging import is_storable
+from lumen_etl.store.schema.views import search_views_first
+
+_UNKNOWN_TOKEN: Row = dict.fromkeys(("name", "symbol", "decimals", "asset"))
+
+
+class Lookups:
+    """Implements `lumen_etl.plugin.api.RowFinder`, which documents each method, on one request's reader."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    def has_table(self, table: str) -> bool:
+        return table in self._reader.tables()
+
+    def find(self, table: str, columns: Sequence[str], **equal: Any) -> list[Row]:
+        if not self.has_table(table):
+            return []
+        _check_parameters(equal.values())
+        conditions = [
+            sql.SQL("{} = any(%s)" if isinstance(value, list) else "{} = %s").format(sql.Identifier(column))
+            for column, value in equal.items()
+        ]
+        statement = sql.SQL("select {} from {} where {}").format(
+            sql.SQL(", ").join(map(sql.Identifier, columns)),
+            sql.Identifier("lumen_rows", table),
+            sql.SQL(" and ").join(conditions),
+        )
+        return self._cursor().execute(statement, list(equal.values())).fetchall()
+
+    def query(self, statement: str, *parameters: Any) -> list[Row]:
+        _check_parameters(parameters)
+        connection = self._reader.connection
+        with connection.transaction():
+            # The API's own statements are each written for one index, so its connections have these plans turned off.
+            connection.execute("set local enable_seqscan = on; set local enable_bitmapscan = on")
+            search_views_first(connection)
+            rows: list[Row] = plain(self._cursor().execute(statement, parameters or None).fetchall())
+        return rows
+
+    def first_ledger(self, table: str, contract: str) -> int | None:
+        statement = """select first_ledger from lumen.summaries where table_name = %s and contract_id = %s
+                       order by segment limit 1"""
+        ledger: int | None = scalar(self._reader.connection, statement, [table, contract])
+        return ledger
+
+    def holds(self, table: str, contract: str, ledger: int) -> bool:
+        spec = self._reader.tables().get(table)
+        return spec is not None and self._reader.covered(spec, contract).span_of(ledger) is not None
+
+    def table_settings(self, table: str) -> Mapping[str, str]:
+        spec = self._reader.tables().get(table)
+        return dict(spec.settings) if spec else {}
+
+    def fetched_instances(self, contracts: Collection[str]) -> Mapping[str, FetchedInstance]:
+        return specs.read_instances(self._reader.connection, contracts)
+
+    def _cursor(self) -> Cursor[Row]:
+        """Returns a cursor that gives rows as dicts, and amounts as decimal text."""
+        cursor = self._reader.connection.cursor(row_factory=dict_row)
+        cursor.adapters.register_loader("numeric", TextLoader)
+        return cursor
+
+
+def _check_parameters(parameters: Iterable[Any]) -> None:
+    """Raises BadRequestError for text that PostgreSQL would refuse, since it may be the caller's."""
+    for parameter in parameters:
+        values = parameter if isinstance(parameter, list) else [parameter]
+        if not all(is_storable(value) for value in values if isinstance(value, str)):
+            raise BadRequestError("a parameter holds a NUL or is not valid text")
+
+
+def describe_tokens(reader: Reader, contracts: Iterable[str | None]) -> dict[str, Row]:
+    """Returns the name, symbol, decimals and asset of each contract that a plugin knows as a token.
+
+    If several plugins know a contract, the first one's answer counts.
+    """
+    asked = {contract for contract in contracts if contract}
+    found: dict[str, Row] = {}
+    for source in reader.extensions.of_kind(TokenSource):
+        if unknown := asked - found.keys():
+            found |= {contract: _UNKNOWN_TOKEN | row for contract, row in source.find(Lookups(reader), unknown).items()}
+    return found
+
+
+def find_creation(reader: Reader, contract: str) -> Creation | None:
+    """Returns when the contract was created, or None if no plugin knows."""
+
+    def ask_plugins() -> Creation | None:
+        answers = (source.find(Lookups(reader), contract) for source in reader.extensions.of_kind(CreationSource))
+        return next(filter(None, answers), None)
+
+    return reader.cached(("creation", contract), ask_plugins)

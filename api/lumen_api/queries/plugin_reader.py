@@ -1,0 +1,35 @@
+"""Gives plugins' handlers their view of the database."""
+
+from collections.abc import Callable, Iterable
+from typing import Concatenate, ParamSpec, TypeVar
+
+from lumen_api.database_access import DatabaseAccess
+from lumen_api.queries import tables
+from lumen_api.queries.history import KeyHistory
+from lumen_api.queries.lookups import Lookups, describe_tokens
+from lumen_etl.plugin.api import BadRequestError, History, KeyRules, Listing, Paging, Party, Row, TableReader
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+class PluginReader(Lookups):
+    """Implements `lumen_etl.plugin.api.TableReader`, which documents each method."""
+
+    def page(self, table: str, paging: Paging, *, contract: str | None = None, party: Party | None = None) -> Listing:
+        return tables.rows(self._reader, table, contract, paging, party=party)
+
+    def history(self, table: str, rules: KeyRules) -> History:
+        if not (spec := self._reader.table(table)).latest_of:
+            raise BadRequestError(f"{table} is not a latest table, so it has no values as of a ledger")
+        return KeyHistory(self._reader, spec, self._reader.table(spec.latest_of), rules)
+
+    def tokens(self, contracts: Iterable[str | None]) -> dict[str, Row]:
+        return describe_tokens(self._reader, contracts)
+
+
+def run_handler(
+    db: DatabaseAccess, handler: Callable[Concatenate[TableReader, P], T], /, *args: P.args, **kwargs: P.kwargs
+) -> T:
+    """Returns `handler(reader, ...)`. As with any read, the handler is run again if it meets a lock."""
+    return db.read(lambda reader: handler(PluginReader(reader), *args, **kwargs))

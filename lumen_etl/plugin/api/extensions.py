@@ -1,0 +1,241 @@
+"""Defines what a plugin can return from the hook `extend_api`. Each class describes one addition to the API."""
+
+import inspect
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self, TypeVar
+
+from pydantic import BaseModel
+
+from lumen_etl.chain.addresses import is_muxed_account, split_muxed
+from lumen_etl.plugin.api.listings import ListCoverage, Listing, Row
+from lumen_etl.plugin.api.parameters import Parameters
+from lumen_etl.plugin.api.reading import RowFinder, TableReader
+
+P = TypeVar("P", bound=Parameters)
+
+_PANEL_ROWS = 25
+
+
+@dataclass(frozen=True)
+class TableRoute:
+    """A GET route that lists a table, with the paging, filters and coverage headers that every table has.
+
+    `<contract_id>` in the path selects that contract's rows. `<address>` selects the rows that have the address in
+    any one of `address_columns`.
+    """
+
+    path: str
+    table: str
+    summary: str
+    address_columns: Sequence[str] = ()
+    is_array: bool = False
+    """The reply is a bare array unless `after` is given, as some of Lumenqraph's routes are."""
+    tag: str = "Tables"
+    """The heading that the OpenAPI document puts the route under."""
+
+    def __post_init__(self) -> None:
+        variables = set(re.findall("<([^>]*)>", self.path))
+        if not variables <= {"contract_id", "address"}:
+            raise ValueError(f"{self.path}: a TableRoute's path can hold only <contract_id> and <address>")
+        if ("address" in variables) != bool(self.address_columns):
+            raise ValueError(f"{self.path}: <address> in the path and address_columns go together")
+
+
+class Reply(NamedTuple):
+    """A JSON body, with the coverage to report in the reply's headers."""
+
+    body: Any
+    coverage: ListCoverage
+
+
+RouteHandler = Callable[..., Row | Listing | Reply]
+
+
+@dataclass(frozen=True)
+class Route:
+    """A GET route with a handler of its own. `@route` makes one."""
+
+    paths: Sequence[str]
+    handler: RouteHandler
+    parameters: type[Parameters]
+    response: type[BaseModel] | None
+    filtered_table: str | None
+    tag: str
+
+
+def route(
+    *paths: str,
+    parameters: type[Parameters] = Parameters,
+    response: type[BaseModel] | None = None,
+    filtered_table: str | None = None,
+    tag: str = "Plugins",
+) -> Callable[[RouteHandler], Route]:
+    """Declares a GET route, whose summary is the docstring of the function below it.
+
+    The function takes a `TableReader`, the query as a `parameters` model, and the path's variables by name. The other
+    arguments only fill in the OpenAPI document: `response` is the model of the body, `filtered_table` is the table
+    whose filters the route takes, and `tag` is the route's heading.
+    """
+    return lambda handler: Route(paths, handler, parameters, response, filtered_table, tag)
+
+
+@dataclass(frozen=True)
+class TableTool:
+    """The MCP tool `query_TABLE`, which gives a page of one contract's rows and takes the table's filters."""
+
+    table: str
+    description: str
+
+
+@dataclass(frozen=True)
+class Tool:
+    """An MCP tool with a handler of its own. `@tool` makes one."""
+
+    name: str
+    description: str
+    handler: Callable[[TableReader, Any], Row]
+    arguments: type[Parameters]
+    filtered_table: str | None
+
+
+def tool(
+    arguments: type[Parameters] = Parameters, *, filtered_table: str | None = None
+) -> Callable[[Callable[[TableReader, Any], Row]], Tool]:
+    """Declares a read-only MCP tool, which gets its name and description from the function below it.
+
+    The function takes a `TableReader` and an `arguments` model. The tool's schema also lists the filters of
+    `filtered_table`, which reach the function if the model is a `Paging`.
+    """
+    return lambda handler: Tool(handler.__name__, inspect.getdoc(handler) or "", handler, arguments, filtered_table)
+
+
+@dataclass(frozen=True)
+class GraphQLField:
+    """A field of GraphQL's `Query` that returns a list of rows. Their keys are turned into camel case."""
+
+    name: str
+    row_type: str
+    """The name of the rows' type."""
+    row_fields: str
+    """That type's fields in GraphQL's schema language, such as `ledger: Int! amount: String`."""
+    resolve: Callable[[TableReader, Row, Row], list[Row]]
+    """Takes a reader, the field's own arguments that are not null, and the filters by their names in REST."""
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    """The type of each of the field's own arguments, by name."""
+    filtered_table: str | None = None
+    """The table whose filters become further arguments."""
+    excluded_filters: Collection[str] = ()
+    default_rows: int = 20
+    """How many rows the field returns without an argument `limit` or `first`. A query's cost is counted from it."""
+    max_rows: int = 200
+
+
+@dataclass(frozen=True)
+class GraphQLRowType:
+    """Replaces the type that GraphQL derives for a table's rows. The table's field then exists before the table."""
+
+    table: str
+    row_type: str
+    row_fields: str
+
+
+@dataclass(frozen=True)
+class PanelRequest:
+    """The request for an explorer page that a tab or a section is part of."""
+
+    address: str
+    """The contract or account that the page is about."""
+    query: Mapping[str, str]
+
+    @property
+    def account(self) -> str:
+        """The address without its muxed id, if it has one. Only a payment records that id."""
+        return split_muxed(self.address)[0] if is_muxed_account(self.address) else self.address
+
+    def parameters(self, model: type[P], *names: str) -> P:
+        """Returns the model with a screen's worth of rows as its `limit`, and `after` and `names` from the query."""
+        given = {name: self.query[name] for name in ("after", *names) if self.query.get(name)}
+        return model.model_validate({"limit": _PANEL_ROWS, **given})
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A part of an explorer page."""
+
+    name: str
+    load: Callable[[TableReader, PanelRequest], Row]
+    """Returns the template's variables. What it has under `tokens` is added to the tokens that the page knows."""
+    template: str
+    """Jinja source, whose output is escaped. It also gets `address`, `tokens`, `request` and the macros `parts`."""
+    order: int = 100
+    """Panels with lower numbers come first."""
+
+
+class ContractTab(Panel):
+    """A tab of each contract's page. `name` is its label and the last part of its URL."""
+
+
+class AccountSection(Panel):
+    """A section of each address's page."""
+
+
+@dataclass(frozen=True)
+class TokenSource:
+    """Tells the API what tokens call themselves, so that pages can show amounts in whole tokens."""
+
+    find: Callable[[RowFinder, Collection[str]], Mapping[str, Row]]
+    """Returns `name`, `symbol`, `decimals` and `asset` for each of the contracts that it knows. `asset` must be None
+    unless the contract provably is that Stellar asset's."""
+
+
+class Creation(NamedTuple):
+    ledger: int
+    has_wasm: bool
+    """False for a Stellar Asset Contract, whose asset can have events from before the contract was created."""
+
+
+@dataclass(frozen=True)
+class CreationSource:
+    """Tells the API when a contract was created, so that a list can be complete without the ledgers before that."""
+
+    find: Callable[[RowFinder, str], Creation | None]
+    """Returns None if the creation is not indexed."""
+
+
+class TextFormat(NamedTuple):
+    """What a text column can hold: a regular expression for a whole value, and its description for an error."""
+
+    pattern: str
+    description: str
+
+    @classmethod
+    def one_of(cls, *choices: str) -> Self:
+        return cls("|".join(map(re.escape, choices)), f"one of {', '.join(choices)}")
+
+
+@dataclass(frozen=True, eq=False)
+class FilterRules:
+    """Refines the filters of an append table and its latest tables, wherever the API takes filters."""
+
+    table: str
+    formats: Mapping[str, TextFormat] = field(default_factory=dict)
+    """A filter on one of these columns is refused if no row could have its value."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """A second name for the filter on each of these columns."""
+
+
+ApiExtension = (
+    TableRoute
+    | Route
+    | TableTool
+    | Tool
+    | GraphQLField
+    | GraphQLRowType
+    | ContractTab
+    | AccountSection
+    | TokenSource
+    | CreationSource
+    | FilterRules
+)

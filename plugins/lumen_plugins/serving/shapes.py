@@ -1,0 +1,83 @@
+"""Defines the bodies of the storage and token routes for the OpenAPI document. The routes build them as dicts."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from lumen_etl.plugin.api import Paged
+
+
+class _OfContract(BaseModel):
+    contract_id: str
+
+
+class _Version(BaseModel):
+    ledger: int
+    captured_at: datetime
+    deleted: bool = False
+    archived: bool = False
+
+
+class StateVersion(_Version):
+    storage: Any
+
+
+class State(_OfContract):
+    count: int
+    as_of_ledger: int
+    versions: list[StateVersion]
+
+
+class ValueVersion(_Version):
+    value: Any
+
+
+class _Key(BaseModel):
+    key_hash: str
+    ledger_key_hash: str
+    key: Any
+    durability: Literal["persistent", "temporary"]
+    label: str | None
+
+
+class DataKey(_Key, ValueVersion):
+    as_of_ledger: int
+
+
+class Data(_OfContract, Paged):
+    count: int
+    keys: list[DataKey]
+    not_indexed: list[dict[str, str]]
+
+
+class Entry(_OfContract, _Key):
+    count: int
+    as_of_ledger: int
+    versions: list[ValueVersion]
+
+
+class _TokenFields(_OfContract):
+    symbol: str | None
+    decimals: int | None
+    asset: str | None
+    ledger: int
+
+
+class Token(_TokenFields):
+    name: str
+    verified: bool
+
+
+class Balance(_TokenFields):
+    holder: str
+    amount: str | None
+    authorized: bool | None
+    archived: bool
+    as_of_ledger: int
+
+
+class Balances(Paged):
+    data: list[Balance]
+    not_indexed: list[dict[str, str]]
+    left_out: str | None

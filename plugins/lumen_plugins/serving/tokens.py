@@ -1,0 +1,100 @@
+"""Serves the tables `tokens` and `balances`, and gives the rest of the API its tokens' names and decimals."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from lumen_etl.plugin.api import (
+    AccountSection,
+    ApiExtension,
+    AsOfPaging,
+    FilterRules,
+    KeyRules,
+    ListCoverage,
+    Listing,
+    NotFoundError,
+    PanelRequest,
+    Parameters,
+    Party,
+    Row,
+    RowFinder,
+    TableReader,
+    TokenSource,
+    route,
+)
+from lumen_plugins.serving import formats, read_template, shapes
+from lumen_plugins.serving.archival import is_archived
+
+_LEFT_OUT = "A G account's XLM and classic assets are not in contract storage, so they are not listed."
+_BALANCE_FIELDS = ("contract_id", "holder", "amount", "authorized", "ledger", "as_of_ledger", "archived")
+_UNIT_FIELDS = ("symbol", "decimals", "asset")
+_BALANCE_RULES = KeyRules(identity=["holder"], deleted_when=[{"change_type": "removed"}])
+
+
+def _find_tokens(reader: RowFinder, contracts: Collection[str]) -> dict[str, Row]:
+    """Returns each token's row from `tokens` or from an instance that was fetched over RPC, whichever is newer."""
+    stored = reader.find("tokens", ["contract_id", "ledger", "name", *_UNIT_FIELDS], contract_id=list(contracts))
+    found = {row["contract_id"]: row for row in stored}
+    for contract, fetched in reader.fetched_instances(contracts).items():
+        if fetched.modified_ledger > found.get(contract, {}).get("ledger", 0):
+            for row in fetched.plugin_rows.get("tokens", ()):
+                found[contract] = row | {"ledger": fetched.modified_ledger}
+    return found
+
+
+@route("/tokens/<contract_id>", response=shapes.Token, tag="Storage")
+def _token_route(reader: TableReader, parameters: Parameters, contract_id: str) -> Row:
+    """A token's name, symbol, decimals and verified asset."""
+    if (token := _find_tokens(reader, [contract_id]).get(contract_id)) is None:
+        raise NotFoundError("no token is known at this address")
+    return token | {"verified": token["asset"] is not None}
+
+
+@route(
+    "/tokens/<contract_id>/balances",
+    "/contracts/<contract_id>/balances",
+    "/accounts/<address>/balances",
+    parameters=AsOfPaging,
+    response=shapes.Balances,
+    filtered_table="balances",
+    tag="Storage",
+)
+def _balances_route(
+    reader: TableReader, paging: AsOfPaging, contract_id: str | None = None, address: str | None = None
+) -> Listing:
+    """A page of the balances that contract storage holds, of one token or of one holder."""
+    return _balances(reader, paging, contract_id, address)
+
+
+def _balances(reader: TableReader, paging: AsOfPaging, contract: str | None, holder: str | None) -> Listing:
+    """Returns a page of balances, each with its token's symbol, decimals and asset."""
+    left_out = {"left_out": None if holder and not holder.startswith("G") else _LEFT_OUT}
+    if not reader.has_table("balances"):
+        return Listing([], None, ListCoverage(None, is_complete=False), {"not_indexed": [], **left_out})
+    listing = reader.history("balances", _BALANCE_RULES).page(
+        paging,
+        contract=contract,
+        party=Party(["holder"], holder) if holder else None,
+        annotate=lambda balance: {"archived": is_archived(reader, balance, paging.ledger)},
+    )
+    tokens = reader.tokens(row["contract_id"] for row in listing.rows)
+    rows = [
+        {name: row[name] for name in _BALANCE_FIELDS}
+        | {name: tokens.get(row["contract_id"], {}).get(name) for name in _UNIT_FIELDS}
+        for row in listing.rows
+    ]
+    return replace(listing, rows=rows, extra=listing.extra | left_out)
+
+
+def _load_account_balances(reader: TableReader, request: PanelRequest) -> Row:
+    balances = _balances(reader, AsOfPaging(limit=25, sort="ledger"), None, request.account)
+    return {"balances": balances, "tokens": reader.tokens(row["contract_id"] for row in balances.rows)}
+
+
+EXTENSIONS: list[ApiExtension] = [
+    _token_route,
+    _balances_route,
+    TokenSource(_find_tokens),
+    AccountSection("balances", _load_account_balances, read_template("balances.html"), order=10),
+    FilterRules("balance_changes", {"change_type": formats.CHANGE_TYPE}, aliases={"contract_id": "token"}),
+    FilterRules("token_sightings", {"asset": formats.ASSET}),
+]
