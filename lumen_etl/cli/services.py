@@ -1,6 +1,5 @@
 """`up`: every service, supervised."""
 
-import json
 import sys
 from functools import partial
 
@@ -9,8 +8,9 @@ import httpx
 from lumen_etl.cli.admin_key import first_admin_key
 from lumen_etl.cli.ports import local_url, require_free
 from lumen_etl.cli.supervisor import Service, Supervisor, log
-from lumen_etl.config.settings import Settings, host_and_port
+from lumen_etl.config.settings import Settings
 from lumen_etl.orchestration.home import dagster_home
+from lumen_etl.orchestration.servers import prepare_servers
 
 
 def own_command(*arguments: str) -> list[str]:
@@ -37,28 +37,11 @@ def start_services(settings: Settings, supervisor: Supervisor) -> None:
     supervisor.start(Service("webhooks", own_command("dispatch")))
     # Dagster lets a .env in its working folder override the environment, so it runs in its home folder.
     in_dagster_home = partial(Service, folder=home, variables={"DAGSTER_HOME": str(home)})
-    socket, workspace = supervisor.folder / "code", supervisor.folder / "workspace.yaml"
-    workspace.write_text(
-        json.dumps({"load_from": [{"grpc_server": {"socket": str(socket), "location_name": "lumen_etl"}}]})
-    )
-    dagster, quiet = [sys.executable, "-m"], ["--log-level", "warning"]
-    code = ["dagster", "api", "grpc", "--socket", str(socket), "-m", "lumen_etl.orchestration.definitions"]
-    supervisor.start(in_dagster_home("code", [*dagster, *code, "--location-name", "lumen_etl", *quiet]))
-    supervisor.run_until(socket.exists)
-    host, port = host_and_port(settings.dagster_bind_addr)
-    web = [
-        "lumen_etl.orchestration.webserver",
-        "-w",
-        str(workspace),
-        "-h",
-        host,
-        "-p",
-        str(port),
-        "--dagster-log-level",
-        "warning",
-    ]
-    supervisor.start(in_dagster_home("dagster", [*dagster, *web, *quiet]))
-    supervisor.start(in_dagster_home("daemon", [*dagster, "dagster._daemon", "run", "-w", str(workspace), *quiet]))
+    dagster = prepare_servers(supervisor.folder)
+    supervisor.start(in_dagster_home("code", dagster.code_server))
+    supervisor.run_until(dagster.code_socket.exists)
+    supervisor.start(in_dagster_home("dagster", dagster.web_server))
+    supervisor.start(in_dagster_home("daemon", dagster.daemon))
     supervisor.run_until(lambda: answers(f"{api}/livez") and answers(f"{ui}/server_info"))
     log("lumen", f"Explorer    {api}/")
     log("lumen", f"Dagster UI  {ui}/asset-groups")

@@ -1,1 +1,1 @@
-"""Dagster assets, partitions and checks over the pipeline."""
+"""Runs the pipeline under Dagster, and shows in Dagster's UI what the database holds."""

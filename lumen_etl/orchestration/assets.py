@@ -11,7 +11,9 @@ from lumen_etl.chain.addresses import is_contract
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.errors import ConfigError, LumenError, PluginError, SourceError, StoreError
 from lumen_etl.orchestration.checks import checks_of
-from lumen_etl.orchestration.partitions import LEDGER_RANGES, is_key, key_of, span_of
+from lumen_etl.orchestration.names import Names
+from lumen_etl.orchestration.partitions import is_key, key_of, span_of
+from lumen_etl.orchestration.resources import pipeline_of
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job, gap_jobs
 from lumen_etl.pipeline.plugins.catalog import Catalog
@@ -21,8 +23,6 @@ from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
 from lumen_etl.store.write import summaries
-
-STEP, GROUP = "ingest", "stellar"
 
 warnings.filterwarnings("ignore", category=dg.PreviewWarning)  # Partitioned checks.
 
@@ -37,7 +37,7 @@ class IngestConfig(dg.Config):
     )
 
 
-class HeldBack(NamedTuple):
+class UnloadedTables(NamedTuple):
     """Tables that the database has and no working plugin declares. They stay assets, which fail with the reason."""
 
     tables: list[TableSpec]
@@ -58,24 +58,29 @@ def upstream_of(catalog: Catalog, spec: TableSpec) -> list[str]:
     return [spec.latest_of] if spec.latest_of and base.spec.public else [EVENTS.name, *base.upstream]
 
 
-def build_assets(catalog: Catalog, held_back: HeldBack | None = None) -> dg.AssetsDefinition:
-    unloaded, reason = held_back or HeldBack([], "")
+def build_assets(names: Names, catalog: Catalog, held_back: UnloadedTables | None = None) -> dg.AssetsDefinition:
+    unloaded, reason = held_back or UnloadedTables([], "")
     tables = [*asset_tables(catalog), *unloaded]
 
     @dg.multi_asset(
-        name=STEP,
-        specs=[_asset_spec(catalog, spec) for spec in tables],
+        name=names.ingest_op,
+        specs=[_asset_spec(names, catalog, spec) for spec in tables],
         check_specs=[
-            dg.AssetCheckSpec(check.name, asset=spec.name, description=check.description, partitions_def=LEDGER_RANGES)
+            dg.AssetCheckSpec(
+                check.name,
+                asset=names.asset_key(spec.name),
+                description=check.description,
+                partitions_def=names.partitions_def,
+            )
             for spec in tables
             for check in checks_of(spec)
         ],
         can_subset=True,
+        required_resource_keys={names.pipeline_resource},
         # No backfill policy, so a run for each partition: a run for a range would lose the checks' partitions.
     )
-    def ingest(
-        context: dg.AssetExecutionContext, config: IngestConfig, pipeline: dg.ResourceParam[Pipeline]
-    ) -> Iterator[Any]:
+    def ingest(context: dg.AssetExecutionContext, config: IngestConfig) -> Iterator[Any]:
+        pipeline = pipeline_of(context, names)
         if not is_key(context.partition_key, size := pipeline.database.partition_ledgers):
             raise dg.Failure(f"A partition is {size} ledgers from a multiple of {size}, such as {key_of(size, size)}.")
         partition = span_of(context.partition_key)
@@ -105,17 +110,17 @@ def build_assets(catalog: Catalog, held_back: HeldBack | None = None) -> dg.Asse
     return ingest
 
 
-def _asset_spec(catalog: Catalog, spec: TableSpec) -> dg.AssetSpec:
+def _asset_spec(names: Names, catalog: Catalog, spec: TableSpec) -> dg.AssetSpec:
     columns = [dg.TableColumn(column.name, column.traits.view_type, column.description) for column in spec.view_columns]
     also = " The same ledgers' `storage_changes` are stored with them." if spec == EVENTS else ""
     return dg.AssetSpec(
         spec.name,
         description=spec.description + also,
         deps=upstream_of(catalog, spec),
-        group_name=GROUP,
+        group_name=names.tables_group,
         kinds={"postgres", "python" if spec == EVENTS else "polars"},
         code_version=spec.code_version,
-        partitions_def=LEDGER_RANGES,
+        partitions_def=names.partitions_def,
         skippable=True,
         metadata={"dagster/column_schema": dg.TableSchema(columns), "dagster/table_name": spec.name},
     )

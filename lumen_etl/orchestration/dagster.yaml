@@ -11,7 +11,7 @@ concurrency:
 
 # Runs log through Dagster's event log. Capturing their output as well would break the progress bar.
 compute_logs:
-  module: dagster._core.storage.noop_compute_log_manager
+  module: lumen_etl.orchestration.internals
   class: NoOpComputeLogManager
 
 run_monitoring:

@@ -8,9 +8,10 @@ from pydantic import Field
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.errors import LumenError
 from lumen_etl.orchestration.assets import asset_tables
-from lumen_etl.orchestration.partitions import LEDGER_RANGES, span_of
+from lumen_etl.orchestration.names import Names
+from lumen_etl.orchestration.partitions import span_of
+from lumen_etl.orchestration.resources import pipeline_of
 from lumen_etl.pipeline.export.dumps import dump_table, dumpable
-from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plugins.catalog import Catalog
 
 
@@ -18,17 +19,18 @@ class DumpConfig(dg.Config):
     tables: list[str] | None = Field(default=None, description="Unset, every table of history.")
 
 
-def build_dumps(catalog: Catalog) -> dg.AssetsDefinition:
+def build_dumps(names: Names, catalog: Catalog) -> dg.AssetsDefinition:
     @dg.asset(
+        key=names.asset_key("dumps"),
         description="Parquet files and manifests in DUMP_URL. A partition brings all earlier ones up to date too.",
-        deps=dumpable(asset_tables(catalog)),
-        group_name="exports",
+        deps=[names.asset_key(table) for table in dumpable(asset_tables(catalog))],
+        group_name=names.exports_group,
         kinds={"parquet"},
-        partitions_def=LEDGER_RANGES,
+        partitions_def=names.partitions_def,
+        required_resource_keys={names.pipeline_resource},
     )
-    def dumps(
-        context: dg.AssetExecutionContext, config: DumpConfig, pipeline: dg.ResourceParam[Pipeline]
-    ) -> dg.MaterializeResult[None]:
+    def dumps(context: dg.AssetExecutionContext, config: DumpConfig) -> dg.MaterializeResult[None]:
+        pipeline = pipeline_of(context, names)
         partition, problems = span_of(context.partition_key), []
         metadata: dict[str, Any] = {}
         for table in config.tables or dumpable(catalog.specs):

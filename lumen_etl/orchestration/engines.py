@@ -1,6 +1,7 @@
-"""How Dagster and Celery, which make their own SQLAlchemy engines, connect to their schema of the database."""
+"""Configures the SQLAlchemy engines that Dagster and Celery create, through a plugin that their URL names."""
 
 from typing import Any
+from weakref import WeakSet
 
 import sqlalchemy
 from psycopg.conninfo import conninfo_to_dict
@@ -8,27 +9,42 @@ from sqlalchemy.dialects import plugins
 
 from lumen_etl.store.postgres.database import Database
 
-DRIVER = "postgresql+psycopg2"  # dagster-postgres needs it.
+DRIVER = "postgresql+psycopg2"  # dagster-postgres does not work with psycopg 3.
 SCHEMA = "lumen_dagster"
 _PLUGIN, _SCHEMA_PARAMETER = "lumen_session", "lumen_schema"
 
+_pooled_engines: WeakSet[sqlalchemy.Engine] = WeakSet()
+
 
 class SessionPlugin(sqlalchemy.engine.CreateEnginePlugin):
-    """Sets up each session after it connects, because PgBouncer refuses the `options` start-up parameter."""
+    """Gives an engine a connection pool, and points each of its sessions at Dagster's schema.
+
+    The schema is set after connecting, because PgBouncer refuses the `options` start-up parameter.
+    """
 
     def __init__(self, url: sqlalchemy.URL, kwargs: dict[str, Any]) -> None:
         super().__init__(url, kwargs)
         self._schema = url.query.get(_SCHEMA_PARAMETER, SCHEMA)
+        # Dagster asks for no pool and has no setting for one, so it would connect anew for each event of a run.
+        self._adds_pool = kwargs.get("poolclass") is sqlalchemy.NullPool
+        if self._adds_pool:
+            kwargs.update(poolclass=sqlalchemy.QueuePool, pool_size=2, max_overflow=-1, pool_pre_ping=True)
 
     def update_url(self, url: sqlalchemy.URL) -> sqlalchemy.URL:
         return url.difference_update_query([_SCHEMA_PARAMETER])
 
     def engine_created(self, engine: sqlalchemy.Engine) -> None:
-        # It must come before SQLAlchemy's own listener, which reads the default schema.
-        sqlalchemy.event.listen(engine, "connect", self._set_up, insert=True)
+        # This listener must run before SQLAlchemy's own, which reads the default schema.
+        sqlalchemy.event.listen(engine, "connect", self._set_up_session, insert=True)
+        if self._adds_pool:
+            # Dagster creates engines for each run and each sensor tick, and never closes them. So the idle
+            # connections of the earlier engines are closed here. An engine that is still in use connects again.
+            for earlier in list(_pooled_engines):
+                earlier.dispose()
+            _pooled_engines.add(engine)
 
-    def _set_up(self, connection: Any, _: object) -> None:
-        # Commits need not wait for the disk, since the mirror restores what a crash loses of Dagster's records.
+    def _set_up_session(self, connection: Any, _: object) -> None:
+        # Commits need not wait for the disk, because `mirror` restores the partition states that a crash loses.
         with connection.cursor() as cursor:
             cursor.execute("set search_path = %s; set synchronous_commit = off", [self._schema])
         connection.commit()
@@ -43,7 +59,7 @@ def engine_url(database: Database, schema: str = SCHEMA) -> str:
 
 
 def engine_options(database: Database) -> dict[str, Any]:
-    """The arguments of `create_engine` that go with a bare URL, for a library that would log the password in one."""
+    """Returns arguments for `create_engine` that replace the URL's, since Celery would log a password in a URL."""
     return {"connect_args": _connect_args(database), "plugins": [_PLUGIN], "pool_pre_ping": True}
 
 

@@ -9,14 +9,15 @@ from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.assets import asset_tables, row_counts, upstream_of
 from lumen_etl.orchestration.checks import checks_of
+from lumen_etl.orchestration.names import Names
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.store.coverage.progress import read_progress
 from lumen_etl.store.coverage.status import TableStatus
-from lumen_etl.store.postgres.database import Lock, lock_holders
+from lumen_etl.store.postgres.database import Lock
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
 
-def mirror(instance: dg.DagsterInstance, pipeline: Pipeline) -> None:
+def mirror(instance: dg.DagsterInstance, names: Names, pipeline: Pipeline) -> None:
     database = pipeline.database
     with database.connect() as connection:
         # Dagster refuses a second result of one check, so two processes must not report the same partition.
@@ -27,18 +28,19 @@ def mirror(instance: dg.DagsterInstance, pipeline: Pipeline) -> None:
         # The unfinished partition is not offered, since a backfill that included it could only end as failed.
         newest = (progress.follower_next or progress.last_ledger + 1) - database.partition_ledgers
         if newest >= progress.retention_floor:
-            partitions.register(instance, database, [Span(newest, newest)])
-        if not lock_holders(connection, Lock.BACKFILL):
-            partitions.retire(instance, progress.retention_floor, keeping=TableStatus.read(connection, EVENTS).gaps)
+            partitions.register(instance, names, database, [Span(newest, newest)])
+        partitions.remove_pruned(instance, names, database, TableStatus.read(connection, EVENTS).gaps)
         for spec in asset_tables(pipeline.catalog):
             standing = TableStatus.read(connection, spec)
             held = standing.coverage.held_for_any
             large = [span for span in held if span.size + 2 >= database.partition_ledgers]
-            known = instance.get_materialized_partitions(dg.AssetKey(spec.name))
+            listed = instance.get_dynamic_partitions(names.partitions)
+            states = instance.get_status_by_partition(names.asset_key(spec.name), listed, names.partitions_def) or {}
+            known = {key for key, state in states.items() if state}
             for key in sorted(set(partitions.keys_of(large, database.partition_ledgers)) - known):
                 span = partitions.span_of(key)
                 if TableStatus.read(connection, spec, span).complete == Ranges([span]):
-                    partitions.register(instance, database, [span])
+                    partitions.register(instance, names, database, [span])
                     _report(instance, pipeline, spec, key)
                     for check in checks_of(spec):
                         passed = not check.find_bad_ledgers(connection, spec, span)

@@ -1,21 +1,24 @@
-"""Dagster's partitions: ranges of ledgers, keyed like `0050450000-0050459999`."""
+"""Converts between ledgers and Dagster's partitions, and keeps Dagster's list of partitions.
 
-import re
+A partition is PARTITION_LEDGERS ledgers that start at a multiple of that size. Its key names the first and the last,
+like `0050450000-0050459999`, so keys sort in the order of their ledgers.
+"""
+
 from collections.abc import Iterable, Sequence
 
 import dagster as dg
 
 from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
 from lumen_etl.errors import ConfigError
+from lumen_etl.orchestration import internals
+from lumen_etl.orchestration.locks import DagsterLock, locked_connection
+from lumen_etl.orchestration.names import Names
 from lumen_etl.store.coverage.progress import read_progress
-from lumen_etl.store.postgres.database import Database, Lock
-
-NAME = "ledgers"
-LEDGER_RANGES = dg.DynamicPartitionsDefinition(name=NAME)
+from lumen_etl.store.postgres.database import Database, Lock, lock_holders
 
 MAX_PARTITIONS = 100_000
-_MAX_UNASKED = 20_000
-_KEY = re.compile("[0-9]{10}-[0-9]{10}")
+# The most partitions that are listed without anyone having asked for their ledgers. More would slow the UI.
+MAX_OFFERED = 20_000
 
 
 def key_of(ledger: int, size: int) -> str:
@@ -24,7 +27,7 @@ def key_of(ledger: int, size: int) -> str:
 
 
 def is_key(text: str, size: int) -> bool:
-    """The UI lets anyone add a partition of any name."""
+    """Returns whether the text is the key of a partition of this size. The UI lets anyone add a key of any form."""
     return text[:10].isdecimal() and text == key_of(int(text[:10]), size)
 
 
@@ -34,6 +37,7 @@ def span_of(key: str) -> Span:
 
 
 def keys_of(spans: Iterable[Span], size: int) -> list[str]:
+    """Returns the keys of the partitions that the spans touch, in order."""
     spans = list(spans)
     if sum(span.size for span in spans) > MAX_PARTITIONS * size:
         raise ConfigError(
@@ -42,28 +46,39 @@ def keys_of(spans: Iterable[Span], size: int) -> list[str]:
     return sorted({key_of(piece.first, size) for span in spans for piece in span.split(size)})
 
 
-def register(instance: dg.DagsterInstance, database: Database, spans: Sequence[Span]) -> None:
-    """Adds the partitions of the spans, and all earlier ones unless they are too many for the UI.
-
-    Dagster orders partitions as they were added, so any that should come after a new one are added again.
-    """
+def register(instance: dg.DagsterInstance, names: Names, database: Database, spans: Sequence[Span]) -> None:
+    """Lists the partitions of the spans. All earlier ones that retention keeps are listed too, unless too many."""
     size = database.partition_ledgers
-    with database.connect() as connection:
-        connection.execute("select pg_advisory_lock(%s, 2)", [Lock.SCHEMA.value])
-        floor = min(-(-read_progress(connection).retention_floor // size) * size, min(spans).first)
-        last = max(span.last for span in spans)
-        offered = [Span(floor, last)] if last - floor < _MAX_UNASKED * size else spans
-        held = instance.get_dynamic_partitions(NAME)
-        if new := sorted(set(keys_of(offered, size)).difference(held)):
-            later = [key for key in held if key > new[0]]
-            for key in later:
-                instance.delete_dynamic_partition(NAME, key)
-            instance.add_dynamic_partitions(NAME, sorted(new + later))
+    with locked_connection(database, DagsterLock.PARTITIONS) as connection:
+        retention_floor = read_progress(connection).retention_floor
+        first_whole_partition = -(-retention_floor // size) * size
+        from_start = Span(min(first_whole_partition, min(spans).first), max(span.last for span in spans))
+        to_list = [from_start] if from_start.size <= MAX_OFFERED * size else spans
+        listed = instance.get_dynamic_partitions(names.partitions)
+        if new := set(keys_of(to_list, size)).difference(listed):
+            # Dagster orders partitions as they were added, so those that belong after a new one must move.
+            first_new = min(new)
+            later = {key for key in listed if key > first_new}
+            internals.append_partitions(instance, names.partitions, sorted(new | later))
 
 
-def retire(instance: dg.DagsterInstance, floor: int, keeping: Ranges) -> None:
-    """Removes the partitions that retention has cut into, since Dagster cannot mark one as no longer materialized.
-    Those with ledgers in `keeping` stay, because runs are still needed for them."""
-    for key in instance.get_dynamic_partitions(NAME):
-        if floor and key < f"{floor:010d}" and not (_KEY.fullmatch(key) and keeping & Ranges([span_of(key)])):
-            instance.delete_dynamic_partition(NAME, key)
+def remove_pruned(instance: dg.DagsterInstance, names: Names, database: Database, gaps: Ranges) -> None:
+    """Unlists the partitions that retention has cut into, except those with gaps, which still need a run.
+
+    It does nothing while a backfill command is running, because that may be loading ledgers which retention will drop.
+    """
+    with locked_connection(database, DagsterLock.PARTITIONS) as connection:
+        retention_floor = read_progress(connection).retention_floor
+        if not retention_floor or lock_holders(connection, Lock.BACKFILL):
+            return
+        for key in instance.get_dynamic_partitions(names.partitions):
+            has_gaps = is_key(key, database.partition_ledgers) and gaps & Ranges([span_of(key)])
+            if key < f"{retention_floor:010d}" and not has_gaps:
+                instance.delete_dynamic_partition(names.partitions, key)
+
+
+def forget_everything(instance: dg.DagsterInstance, names: Names, tables: Iterable[str]) -> None:
+    """Wipes the tables' assets and unlists every partition, for a database that is about to be emptied."""
+    instance.wipe_assets([names.asset_key(table) for table in tables])
+    for key in instance.get_dynamic_partitions(names.partitions):
+        instance.delete_dynamic_partition(names.partitions, key)

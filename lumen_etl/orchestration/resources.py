@@ -1,4 +1,4 @@
-"""What runs and sensors work with, found from the same settings as every command."""
+"""The Dagster resource that gives runs and sensors their `Pipeline`."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -6,33 +6,45 @@ from functools import partial
 
 import dagster as dg
 
-from lumen_etl.config.settings import load_settings
+from lumen_etl.config.settings import Settings
+from lumen_etl.orchestration import internals
 from lumen_etl.orchestration.liveness import liveness_tag
-from lumen_etl.orchestration.storage import process_database
+from lumen_etl.orchestration.names import Names
+from lumen_etl.orchestration.process import process_database
 from lumen_etl.pipeline.ingest import Pipeline
-from lumen_etl.pipeline.plugins.installation import load_installation
+from lumen_etl.pipeline.plugins.installation import Installation
 from lumen_etl.sources.choice import Sources
 
 
-@dg.resource(description="The database, the sources and the plugins, as the settings name them.")
-def pipeline_resource(context: dg.InitResourceContext) -> Iterator[Pipeline]:
-    if context.instance and context.run:
-        context.instance.add_run_tags(context.run.run_id, liveness_tag(context.run.run_id))
-    settings, database = load_settings(), process_database()
-    installation = load_installation(settings.plugins_dir)
-    if context.run and context.log:
-        for problem in installation.problems:
-            context.log.warning(f"{problem}. Only the tables that need it are held back.")
-    catalog = installation.catalog
-    with closing(Pipeline(settings, database, catalog, Sources(settings, database.network))) as pipeline:
-        # A run has the settings that Dagster was started with, which may be older than the database's.
-        pipeline.may_claim_tables = False
-        if context.instance and context.run:
-            pipeline.on_progress = partial(_stop_if_canceled, context.instance, context.run.run_id)
-        yield pipeline
+def build_pipeline_resource(settings: Settings, installation: Installation) -> dg.ResourceDefinition:
+    """Returns the resource. It uses the plugins that the assets were made from, so it builds no other table."""
+
+    @dg.resource(description="The database, the sources and the plugins, as Lumen ETL's settings name them.")
+    def pipeline_resource(context: dg.InitResourceContext) -> Iterator[Pipeline]:
+        instance, run = context.instance, context.run  # A sensor has no run.
+        if instance and run:
+            internals.add_run_tags(instance, run.run_id, liveness_tag(run.run_id))
+        if run and context.log:
+            for problem in installation.problems:
+                context.log.warning(f"{problem}. Only the tables that need it are held back.")
+        database = process_database()
+        sources = Sources(settings, database.network)
+        with closing(Pipeline(settings, database, installation.catalog, sources)) as pipeline:
+            # A run has the settings that Dagster was started with, which may be older than the database's.
+            pipeline.may_claim_tables = False
+            if instance and run:
+                pipeline.on_progress = partial(_stop_if_canceled, instance, run.run_id)
+            yield pipeline
+
+    return pipeline_resource
 
 
-def _stop_if_canceled(instance: dg.DagsterInstance, run_id: str, *_: int) -> None:
-    """No signal reaches a run on a worker."""
+def pipeline_of(context: dg.AssetExecutionContext | dg.SensorEvaluationContext, names: Names) -> Pipeline:
+    pipeline: Pipeline = getattr(context.resources, names.pipeline_resource)
+    return pipeline
+
+
+def _stop_if_canceled(instance: dg.DagsterInstance, run_id: str, *_progress: int) -> None:
+    """Interrupts a run that has been canceled. Dagster does that with a signal, which cannot reach a worker."""
     if (run := instance.get_run_by_id(run_id)) and run.status == dg.DagsterRunStatus.CANCELING:
         raise dg.DagsterExecutionInterruptedError

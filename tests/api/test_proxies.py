@@ -77,10 +77,9 @@ def test_a_mounted_instance_tells_strangers_from_local_programs(site):
         ({"sec-fetch-site": "cross-site"}, 400),
     ],
 )
-def test_the_api_and_dagster_refuse_the_same_origins(site, monkeypatch, headers, status):
-    monkeypatch.chdir(site.folder)
-    monkeypatch.setenv("API_ALLOWED_HOSTS", "listed.example")
-    dagster = TestClient(webserver._guard(PlainTextResponse("")))
+def test_the_api_and_dagster_refuse_the_same_origins(site, headers, status):
+    settings = site.settings(api_allowed_hosts="listed.example")
+    dagster = TestClient(webserver.refuse_other_sites(PlainTextResponse(""), settings))
     asked = {"json": {"query": "{ __typename }"}, "headers": headers | {"host": "localhost:1"}}
     with site.api(api_allowed_hosts="listed.example") as api:
         assert [server.post("/graphql", **asked).status_code for server in (api, dagster)] == [status] * 2

@@ -13,11 +13,7 @@ from lumen_etl.testing.economy import POOL, TOKEN
 ROOT = Path(__file__).parents[2]
 ENTRY_POINTS = {
     "lumen_etl/cli/main.py",
-    # Dagster starts the processes that run these.
-    "lumen_etl/orchestration/definitions.py",
-    "lumen_etl/orchestration/resources.py",
-    "lumen_etl/orchestration/storage.py",
-    "lumen_etl/orchestration/webserver.py",
+    "lumen_etl/orchestration/process.py",  # It serves the processes that Dagster starts.
 }
 
 

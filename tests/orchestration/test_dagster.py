@@ -14,6 +14,7 @@ from lumen_etl.chain.ranges import Ranges
 from lumen_etl.cli.ports import unused_address
 from lumen_etl.orchestration.assets import build_assets
 from lumen_etl.orchestration.home import dagster_home
+from lumen_etl.orchestration.names import NO_PREFIX
 from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.testing import DevRpc
@@ -27,7 +28,7 @@ from tests.support.installs import PROJECT, built_wheel, installed
 
 
 def test_the_asset_graph():
-    assets = build_assets(Catalog(ALL_TABLES))
+    assets = build_assets(NO_PREFIX, Catalog(ALL_TABLES))
     graph = {spec.key.path[0]: sorted(dep.asset_key.path[0] for dep in spec.deps) for spec in assets.specs}
     assert graph == {
         "events": [],

@@ -13,7 +13,8 @@ from werkzeug.wrappers import Response
 from lumen_etl.client import HoleError, IntegrityError, SqliteSink, UsageError
 from lumen_etl.errors import ConfigError
 from lumen_etl.orchestration.dumps import build_dumps
-from lumen_etl.orchestration.partitions import NAME, key_of
+from lumen_etl.orchestration.names import NO_PREFIX
+from lumen_etl.orchestration.partitions import key_of
 from lumen_etl.pipeline.export import parquet
 from lumen_etl.pipeline.export.dumps import dump_table
 from lumen_etl.plugin import Amount, Boolean, Bytes, Float, Integer, Json, Text, Timestamp, table
@@ -338,8 +339,9 @@ def test_an_object_store(fed, monkeypatch):
 def test_the_asset(site, moves_lake):
     lean(site).load(moves_lake, 2, 50)
     with site.pipeline(dump_url=str(site.folder / "dumps")) as pipeline, dg.DagsterInstance.ephemeral() as instance:
-        instance.add_dynamic_partitions(NAME, keys := [key_of(20, 20), key_of(40, 20)])
-        run = partial(dg.materialize, [build_dumps(site.catalog)], instance=instance, resources={"pipeline": pipeline})
+        instance.add_dynamic_partitions(NO_PREFIX.partitions, keys := [key_of(20, 20), key_of(40, 20)])
+        resources = {NO_PREFIX.pipeline_resource: pipeline}
+        run = partial(dg.materialize, [build_dumps(NO_PREFIX, site.catalog)], instance=instance, resources=resources)
         assert run(partition_key=keys[0]).success
         assert on_disk(site) == moves(2, 39)
         with pytest.raises(dg.Failure, match="not every ledger up to 59"):

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections.abc import Generator
 from contextlib import closing
 
 import typer
@@ -15,9 +16,10 @@ from lumen_etl.errors import ConfigError, LumenError, MissingLedgerError
 from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.assets import IngestConfig, asset_tables
 from lumen_etl.orchestration.mirror import mirror
+from lumen_etl.orchestration.names import NO_PREFIX
 from lumen_etl.orchestration.runs import backfilling, run_partitions
-from lumen_etl.orchestration.spreading import Spreader
 from lumen_etl.orchestration.storage import open_instance
+from lumen_etl.orchestration.worker_runs import RunOutcome, run_on_workers
 from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job, WriteStep, plan
@@ -29,7 +31,6 @@ from lumen_etl.store.coverage.progress import read_progress
 from lumen_etl.store.coverage.records import ALL_LEDGERS, read_pruned
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus, hole_advice
-from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.schema.declarations import forget_extensions
 from lumen_etl.store.schema.tables import EVENTS
 
@@ -131,19 +132,20 @@ def _run(pipeline: Pipeline, job: Job, steps: list[WriteStep], config: IngestCon
     with open_instance(pipeline.settings) as instance, backfilling(instance, database) as connection:
         try:
             if keys:
-                partitions.register(instance, database, [step.scope.span for step in steps])
-                if pipeline.settings.worker_runs:
-                    _spread(Spreader(instance, assets, config), connection, keys, pipeline.settings.worker_runs)
+                partitions.register(instance, NO_PREFIX, database, [step.scope.span for step in steps])
+                if at_once := pipeline.settings.worker_runs:
+                    outcomes = run_on_workers(instance, connection, keys, assets, config, at_once)
+                    _wait_for_workers(outcomes, len(keys), at_once)
                 else:
                     with showing_progress(pipeline, sum(step.scope.span.size for step in steps)):
-                        run_partitions(instance, pipeline, keys, assets, config)
+                        run_partitions(instance, NO_PREFIX, pipeline, keys, assets, config)
             else:
                 pipeline.run(job)  # Writes nothing, but reports a table that the database refuses.
             pipeline.finish_latest_tables(job.tables, pipeline.totals)
         finally:
             _summarize(pipeline, started)
         if not (keys and pipeline.settings.worker_runs):
-            mirror(instance, pipeline)
+            mirror(instance, NO_PREFIX, pipeline)
     if not keys and not pipeline.totals.problems:
         print(nothing_to_do)
     for problem in pipeline.totals.problems:
@@ -152,15 +154,18 @@ def _run(pipeline: Pipeline, job: Job, steps: list[WriteStep], config: IngestCon
         raise typer.Exit(1)
 
 
-def _spread(spreader: Spreader, connection: Connection, keys: list[str], at_once: int) -> None:
+def _wait_for_workers(outcomes: Generator[RunOutcome], total: int, at_once: int) -> None:
+    """Prints a line as each run ends, and exits with status 1 unless all `total` partitions succeed."""
     done = 0
-    console.print(f"Sending {len(keys):,} runs to `lumen-etl worker` processes, {at_once} at a time.")
-    with closing(spreader.run(connection, keys, at_once)) as endings:
-        for partition, problem, is_retried in endings:
-            done += not problem
-            outcome = f"{problem}; sending it again" if is_retried else f"error: {problem}" if problem else "done"
-            console.print(f"{done:,}/{len(keys):,} {partition}: {outcome}")
-    if done < len(keys):
+    console.print(f"Sending {total:,} runs to `lumen-etl worker` processes, {at_once} at a time.")
+    with closing(outcomes):
+        for outcome in outcomes:
+            if outcome.problem is None:
+                done, text = done + 1, "done"
+            else:
+                text = f"{outcome.problem}; sending it again" if outcome.is_retried else f"error: {outcome.problem}"
+            console.print(f"{done:,}/{total:,} {outcome.partition}: {text}")
+    if done < total:
         raise typer.Exit(1)
 
 

@@ -6,6 +6,7 @@ import threading
 from lumen_etl.cli.pipelines import find_sources, open_with_plugins
 from lumen_etl.config.settings import Settings
 from lumen_etl.orchestration.mirror import mirror
+from lumen_etl.orchestration.names import NO_PREFIX
 from lumen_etl.orchestration.storage import open_instance
 from lumen_etl.pipeline.follow.follower import Follower
 from lumen_etl.pipeline.follow.housekeeping import Housekeeper
@@ -19,7 +20,7 @@ def run_follower(settings: Settings) -> None:
         installation = load_installation(settings.plugins_dir)
         with open_with_plugins(settings, find_sources(settings, live=True), installation) as pipeline:
             instance = open_instance(pipeline.settings)
-            housekeeper = Housekeeper(pipeline, installation, lambda: mirror(instance, pipeline))
+            housekeeper = Housekeeper(pipeline, installation, lambda: mirror(instance, NO_PREFIX, pipeline))
             housekeeper.start()
             with pipeline.fetching_interfaces():
                 Follower(pipeline, threading.Event(), housekeeper.advanced_to).run()

@@ -40,9 +40,8 @@ def skip_gaps(settings: Settings, first: int, last: int, table: str | None) -> N
 
 
 def reset_database(settings: Settings, *, confirmed: bool) -> None:
-    import dagster as dg
-
     from lumen_etl.orchestration import partitions
+    from lumen_etl.orchestration.names import NO_PREFIX
     from lumen_etl.orchestration.storage import open_instance
     from lumen_etl.store.retention.pruning import erase
 
@@ -55,9 +54,7 @@ def reset_database(settings: Settings, *, confirmed: bool) -> None:
         if not confirmed:
             typer.confirm(f"Delete everything indexed from {database.network}?", abort=True)
         with open_instance(settings.model_copy(update={"network": database.network.passphrase})) as instance:
-            instance.wipe_assets([dg.AssetKey(name) for name in declared_tables(connection)])
-            for key in instance.get_dynamic_partitions(partitions.NAME):
-                instance.delete_dynamic_partition(partitions.NAME, key)
+            partitions.forget_everything(instance, NO_PREFIX, declared_tables(connection))
         erase(connection)
     print(f"Deleted everything indexed from {database.network}. `lumen-etl up` starts over.")
 

@@ -7,7 +7,8 @@ import socket
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.orchestration.home import dagster_home, require_celery
-from lumen_etl.orchestration.storage import open_instance, process_database
+from lumen_etl.orchestration.process import process_database, use_settings
+from lumen_etl.orchestration.storage import open_instance
 from lumen_etl.pipeline.plugins.installation import load_installation
 
 _log = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ def run_worker(settings: Settings) -> None:
 
     name = f"{os.getpid()}@{socket.gethostname()}"
     load_installation(settings.plugins_dir).log_problems()
+    use_settings(settings)
     if process_database().network is None:
         raise ConfigError("the database has no network yet: give --network, --rpc or --lake")
     os.environ["DAGSTER_HOME"] = str(dagster_home(settings))

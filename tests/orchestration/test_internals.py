@@ -1,0 +1,116 @@
+"""Dagster's private parts are used in one module, and are still what that module takes them for."""
+
+import ast
+import inspect
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+import dagster as dg
+import pytest
+import sqlalchemy
+from dagster._annotations import is_public
+
+from lumen_etl.orchestration import internals
+from lumen_etl.orchestration.engines import engine_url
+from lumen_etl.store.postgres.database import open_database
+from tests.support.installs import PROJECT
+
+INTERNALS = Path(internals.__file__).resolve()
+SOURCES = [
+    path
+    for package in ("lumen_etl", "api", "plugins")
+    for path in (PROJECT / package).rglob("*.py")
+    if path.resolve() != INTERNALS
+]
+PUBLIC_MODULES = {"dagster", "dagster_postgres", "dagster_celery.launcher", "dagster_celery.tasks"}
+# The parameters that `internals` passes to methods that Dagster does not mark as public.
+INSTANCE_METHODS = {
+    "from_config": ["config_dir"],
+    "add_run_tags": ["run_id", "new_tags"],
+    "all_logs": ["run_id", "of_type"],
+    "report_run_failed": ["dagster_run", "message"],
+    "report_run_canceling": ["run"],
+    "report_run_canceled": ["dagster_run"],
+    "create_run_for_job": ["job_def", "run_config", "tags", "job_code_origin", "parent_run_id", "root_run_id"],
+    "launch_run": ["run_id", "workspace"],
+}
+
+
+def is_public_method(name):
+    return any(is_public(vars(base)[name]) for base in dg.DagsterInstance.__mro__ if name in vars(base))
+
+
+def private_uses(node, in_orchestration):
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+        for module in (module for module in modules if module.startswith("dagster")):
+            if module not in PUBLIC_MODULES or any(alias.name.startswith("_") for alias in node.names):
+                yield module
+    elif isinstance(node, ast.Constant) and "dagster._" in str(node.value):
+        yield node.value
+    elif isinstance(node, ast.Attribute) and in_orchestration:
+        owner = ast.unparse(node.value)
+        is_private = node.attr.startswith("_") and not node.attr.startswith("__") and owner != "self"
+        if is_private or (owner.endswith("instance") and not is_public_method(node.attr)):
+            yield ast.unparse(node)
+
+
+def test_no_other_module_uses_a_private_part_of_dagster():
+    def uses_in(path):
+        text = path.read_text()
+        return [use for node in ast.walk(ast.parse(text)) for use in private_uses(node, "import dagster" in text)]
+
+    assert {"dagster._serdes", "launcher._instance", "instance.launch_run"} <= set(uses_in(INTERNALS))
+    assert {str(path): uses for path in SOURCES if (uses := uses_in(path))} == {}
+
+
+def test_this_is_the_dagster_that_the_internals_were_written_for():
+    message = "Check each function of lumen_etl/orchestration/internals.py against this Dagster, then update this test."
+    assert version("dagster").startswith("1.13."), message
+    assert find_spec(f"{internals.DAEMON_MODULE}.__main__"), message
+
+
+@pytest.mark.parametrize(("method", "parameters"), INSTANCE_METHODS.items())
+def test_the_unpublished_methods_keep_their_parameters(method, parameters):
+    assert set(parameters) <= set(inspect.signature(getattr(dg.DagsterInstance, method)).parameters)
+
+
+@pytest.fixture
+def instance(tmp_path):
+    with dg.DagsterInstance.local_temp(str(tmp_path), overrides={"run_retries": {"enabled": True}}) as instance:
+        yield instance
+
+
+def test_partitions_are_listed_in_the_order_of_appending(instance):
+    instance.add_dynamic_partitions("ledgers", ["a", "c", "d"])
+    internals.append_partitions(instance, "ledgers", ["b", "c", "d"])
+    assert instance.get_dynamic_partitions("ledgers") == ["a", "b", "c", "d"]
+
+
+def test_a_runs_errors_and_its_retry_are_read(instance):
+    @dg.asset
+    def broken():
+        raise dg.Failure("outer") from ValueError("inner: with a colon")
+
+    def failed_run(retries):
+        result = dg.materialize(
+            [broken], instance=instance, raise_on_error=False, tags={"dagster/max_retries": retries}
+        )
+        return instance.get_run_by_id(result.run_id)
+
+    assert internals.run_errors(instance, failed_run("0")) == [internals.RunError("inner: with a colon", True, False)]
+    assert [internals.will_retry(failed_run(retries)) for retries in "01"] == [False, True]
+
+
+def test_an_engine_without_a_pool_gets_one_and_earlier_ones_let_go_of_their_connections(site):
+    sessions = set()
+    with open_database(site.settings()) as database:
+        engines = []
+        for _ in range(3):
+            engines.append(sqlalchemy.create_engine(engine_url(database), poolclass=sqlalchemy.NullPool))
+            for _ in range(4):
+                with engines[-1].connect() as connection:
+                    sessions.add(connection.exec_driver_sql("select pg_backend_pid()").scalar())
+        assert (len(sessions), [engine.pool.checkedin() for engine in engines]) == (3, [0, 0, 1])
+        engines[-1].dispose()
