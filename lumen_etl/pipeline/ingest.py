@@ -93,7 +93,7 @@ class Pipeline:
         if not self._is_prepared:
             self._declarations.update(connection)
             segments.drop_abandoned(connection)
-            contract_versions.settle(connection)
+            contract_versions.version_migrated_observations(connection)
             self._is_prepared = True
         return connection
 

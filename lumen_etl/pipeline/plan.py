@@ -60,7 +60,7 @@ def gap_jobs(connection: Connection, span: Span, tables: frozenset[str]) -> list
             ]
     tables_by_scope: dict[Scope, set[str]] = defaultdict(set)
     # A latest table also has a gap where ledgers wait to be merged into it. A job for its append table merges them.
-    unmerged = [spec for spec in latest.all_followers(specs.values()) if latest.is_queued(connection, [spec], span)]
+    unmerged = [spec for spec in latest.all_latest_tables(specs.values()) if latest.is_queued(connection, [spec], span)]
     append_specs = [spec for spec in specs.values() if not spec.latest_of]
     for spec in (*append_specs, *unmerged):
         if (name := spec.latest_of or spec.name) in tables - {EVENTS.name}:

@@ -77,7 +77,7 @@ class Reconciler:
         """Returns the batch with success flags copied from the stored events that meet the condition."""
         within = sql.SQL("{} and {}").format(Scope(batch.span, self.scope.contracts).condition, condition)
         with self.database.connect() as connection:
-            stored = row_audit.sound_rows(connection, EVENTS, within).select(*_EVENT_KEY, _SUCCESS_FLAG)
+            stored = row_audit.intact_rows(connection, EVENTS, within).select(*_EVENT_KEY, _SUCCESS_FLAG)
         return replace(batch, events=batch.events.update(stored, on=_EVENT_KEY, include_nulls=True))
 
     def _with_stored_positions(self, connection: Connection, changes: pl.DataFrame) -> pl.DataFrame:
@@ -86,9 +86,9 @@ class Reconciler:
         in_these_ledgers = sql.SQL("ledger between {} and {} and ledger = any({}::int4[])").format(
             ledgers[0], ledgers[-1], ledgers
         )
-        context = row_audit.sound_rows(connection, CHANGE_CONTEXT, in_these_ledgers)
+        context = row_audit.intact_rows(connection, CHANGE_CONTEXT, in_these_ledgers)
         copies = [
-            row_audit.sound_rows(connection, CHANGES, in_these_ledgers).with_columns(copy=pl.lit("")),
+            row_audit.intact_rows(connection, CHANGES, in_these_ledgers).with_columns(copy=pl.lit("")),
             context.with_columns(copy="contract_id", contract_id="actual_contract_id"),
         ]
         columns = [*_POSITION_KEY, "contract_id", "durability", "key", "change_type", "copy"]

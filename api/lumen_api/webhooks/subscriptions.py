@@ -83,7 +83,7 @@ def with_indexing_status(reader: Reader, subscription: Row) -> Row:
     except ApiError:  # Its table or column has been dropped.
         return subscription | {"not_indexed": [], "waiting_for": None}
     frontier, (row_filter,) = pages.frontier_of(reader, query), query.filters
-    status, ledgers = frontier.standings[row_filter.spec.name], pages.readable(frontier, query, GapPolicy.PASS_HOLES)
+    status, ledgers = frontier.statuses[row_filter.spec.name], pages.readable(frontier, query, GapPolicy.PASS_HOLES)
     states = {
         contract: status.states_of(contract).state_of(frontier.newest) for contract in row_filter.search.contracts
     }

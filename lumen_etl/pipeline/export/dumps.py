@@ -123,7 +123,7 @@ class _DumpUpdate:
         """`pruned` is the coverage that retention has dropped from the table."""
         self._connection, self._database, self._objects, self._spec = connection, database, objects, spec
         self._signer, self._frontier, self._pruned = signer, frontier, pruned
-        self._status = self._frontier.standings[spec.name]
+        self._status = self._frontier.statuses[spec.name]
         self.states = self._frontier.readable([(spec.name, frozenset())]).states
         self.ledgers = Ranges()
         """The ledgers that the next manifest will list."""

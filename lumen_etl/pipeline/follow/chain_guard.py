@@ -71,7 +71,9 @@ class ChainGuard:
             seconds = (self._sources.rpc_ledgers.header(latest).close_time or 0) - (stored.close_time or 0)
             if seconds > (latest - stored.sequence) * _SLOWEST_INTERVAL_SECS + _LONGEST_HALT_SECS:
                 days = seconds // 86_400
-                raise headers.other_chain(f"its ledger {latest} closed {days} days after ledger {stored.sequence} here")
+                raise headers.other_chain_error(
+                    f"its ledger {latest} closed {days} days after ledger {stored.sequence} here"
+                )
 
     def check_if_due(self, ledger: int, *, has_hashes: bool) -> None:
         """Checks the chain before ledgers up to `ledger` are committed, unless a recent check still counts.

@@ -88,7 +88,7 @@ def _read_from_rows(connection: Connection, segment: Span) -> Observations:
     in_rows: Observations = defaultdict(list)
     for span in segment.split(_LEDGERS_PER_READ):
         events, changes = (
-            row_audit.sound_rows(connection, spec, sql.SQL("{} and {}").format(Scope(span).condition, condition))
+            row_audit.intact_rows(connection, spec, sql.SQL("{} and {}").format(Scope(span).condition, condition))
             .sort("ledger", "position")
             .with_columns(wanted=pl.lit(True))
             for spec, condition in ((EVENTS, _UPGRADES), (CHANGES, _CODE_ENTRIES))

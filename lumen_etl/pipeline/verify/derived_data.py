@@ -27,12 +27,14 @@ def check(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, R
     The table's own rows must be undamaged, because they are taken as the truth.
     """
     found = {
-        f"summaries of {spec.name}": Ranges.union(row_audit.miscounted(connection, spec, segment).misstated.values())
+        f"summaries of {spec.name}": Ranges.union(
+            row_audit.find_miscounts(connection, spec, segment).misstated.values()
+        )
     }
-    damaged = locator_audit.damaged(connection, _without_newer_indexes(connection, spec, segment), segment)
+    damaged = locator_audit.damaged_ledgers(connection, _without_newer_indexes(connection, spec, segment), segment)
     found |= {f"locators of {lookup}": ledgers for lookup, ledgers in damaged.items()}
     if spec == EVENTS:
-        found["close times"] = row_audit.mistimed(connection, segment)
+        found["close times"] = row_audit.mistimed_ledgers(connection, segment)
         found["contract versions"] = observation_audit.ledgers_of(observation_audit.unrecorded(connection, segment))
     return found
 
@@ -40,13 +42,13 @@ def check(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, R
 def restore(connection: Connection, spec: TableSpec, segment: Span) -> None:
     """Recomputes the table's derived data in the segment wherever it is wrong. The table's rows must be undamaged."""
     locator_audit.restore(connection, _without_newer_indexes(connection, spec, segment), segment)
-    if misstated := row_audit.miscounted(connection, spec, segment).misstated:
+    if misstated := row_audit.find_miscounts(connection, spec, segment).misstated:
         with _publishing_afterwards(connection, segment):
             segment_table = next(iter(segments.attached(connection, spec.name, segment.first)), None)
             summaries.recount(connection, spec.name, segment.first, Scope(segment, frozenset(misstated)), segment_table)
     if spec == EVENTS:
         renew_checksum(connection, segment)
-        if mistimed := row_audit.mistimed(connection, segment):
+        if mistimed := row_audit.mistimed_ledgers(connection, segment):
             with _publishing_afterwards(connection, segment):
                 row_audit.restore_times(connection, mistimed)
         if unrecorded := observation_audit.unrecorded(connection, segment):
@@ -90,7 +92,7 @@ def _rows_beyond_last_ledger(connection: Connection) -> Iterable[tuple[TableSpec
 
     Such a row would count as newer than every true row of its key, and so would never be replaced.
     """
-    latest_specs = latest.all_followers(declared_tables(connection).values())
+    latest_specs = latest.all_latest_tables(declared_tables(connection).values())
     return [(spec, ledgers) for spec in latest_specs if (ledgers := row_audit.beyond_last_ledger(connection, spec))]
 
 

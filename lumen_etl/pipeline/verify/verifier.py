@@ -112,7 +112,7 @@ class Verifier:
         """Records the ledgers whose raw rows disagree with their digests, the chain, the summaries or the coverage."""
         connection, segment = self._pipeline.connection, found.segment
         for spec in RAW_TABLES:
-            found.bad[spec.name] = row_audit.altered(connection, spec, segment)
+            found.bad[spec.name] = row_audit.altered_ledgers(connection, spec, segment)
         if self._against_chain:
             self._compare_with_chain(found)
         is_compared = self._against_chain and not found.unsourced and not found.other_source
@@ -134,13 +134,13 @@ class Verifier:
                 self._compare(self._encoder(rebuilt).from_database(scope, use_locators=False), rebuilt, scope, found)
         for spec in (spec for spec in declared if not spec.latest_of and spec not in RAW_TABLES):
             if not spec.public and row_audit.has_checkable_digests(spec):
-                found.bad[spec.name] |= row_audit.altered(connection, spec, segment) - self._stale_ledgers(
+                found.bad[spec.name] |= row_audit.altered_ledgers(connection, spec, segment) - self._stale_ledgers(
                     spec, segment
                 )
             self._check_counts(spec, found, is_compared=spec in rebuilt)
-            for latest_spec in latest.followers(declared, spec):
+            for latest_spec in latest.latest_tables_of(declared, spec):
                 for scope in coverage_of(connection, latest_spec, segment).scopes(Scope(segment)):
-                    found.bad[latest_spec.name] |= row_audit.not_newest(connection, latest_spec, scope)
+                    found.bad[latest_spec.name] |= row_audit.wrong_latest_ledgers(connection, latest_spec, scope)
 
     def _check_counts(self, spec: TableSpec, found: Findings, *, is_compared: bool) -> None:
         """Records the ledgers where the table's rows disagree with its summaries, or have no coverage.
@@ -150,8 +150,8 @@ class Verifier:
         """
         connection = self._pipeline.connection
         if not (is_compared and found.bad[spec.name]):
-            found.bad[spec.name] |= row_audit.miscounted(connection, spec, found.segment).changed
-        found.uncovered[spec.name] = row_audit.uncovered(connection, spec, found.segment)
+            found.bad[spec.name] |= row_audit.find_miscounts(connection, spec, found.segment).changed
+        found.uncovered[spec.name] = row_audit.uncovered_ledgers(connection, spec, found.segment)
         found.bad[spec.name] |= Ranges.union(found.uncovered[spec.name].values())
 
     def _stored_scopes(self, spec: TableSpec, span: Span) -> list[Scope]:
@@ -218,7 +218,8 @@ class Verifier:
                             if spec.name in batch.failures:
                                 raise batch.failures[spec.name]
                             differing = (
-                                comparison.unlike(connection, spec, stored, rows.data if rows else None) & current
+                                comparison.differing_ledgers(connection, spec, stored, rows.data if rows else None)
+                                & current
                             )
                             found.bad[spec.name] |= differing - early
                             found.other_source |= differing & early
@@ -271,7 +272,9 @@ class Verifier:
         with closing(self._read_from_chain(Scope(early, scope.contracts), [EVENTS], found)) as batches:
             for batch in batches:
                 rows, part = batch.rows.get(EVENTS.name), Scope(batch.span, scope.contracts)
-                if lacking := comparison.not_among(connection, EVENTS, part, rows.data if rows else None):
+                if lacking := comparison.ledgers_with_unexpected_rows(
+                    connection, EVENTS, part, rows.data if rows else None
+                ):
                     raise SourceError(
                         f"this source lacks events that are stored for ledgers {lacking}, because sources differ "
                         f"before protocol {UNIFORM_SINCE_PROTOCOL}; repair them from the source that they came from"

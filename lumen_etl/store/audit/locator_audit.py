@@ -91,7 +91,7 @@ def missing_entries(connection: Connection, spec: TableSpec, segment: Span) -> d
     return missing
 
 
-def damaged(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, Ranges]:
+def damaged_ledgers(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, Ranges]:
     """Returns, by lookup, the ledgers in which a search can miss rows. A malformed locator affects all ledgers."""
     found = {
         lookup: Ranges.of((np.unique(entries & (1 << OFFSET_BITS) - 1) + segment.first).tolist())

@@ -42,7 +42,7 @@ def has_checkable_digests(spec: TableSpec) -> bool:
     return all(column.traits.keeps_bytes for column in spec.columns)
 
 
-def altered(connection: Connection, spec: TableSpec, span: Span) -> Ranges:
+def altered_ledgers(connection: Connection, spec: TableSpec, span: Span) -> Ranges:
     """Returns the ledgers with rows that no longer match their digest. The table's digests must be checkable."""
     query = sql.SQL("select {} from {} where {}").format(
         names(sent_columns(spec)), physical(spec.name), Scope(span).condition
@@ -50,7 +50,7 @@ def altered(connection: Connection, spec: TableSpec, span: Span) -> Ranges:
     return Ranges.of({int.from_bytes(row[_LEDGER_FIELD]) for row in wire.altered_rows(connection, query)})
 
 
-def sound_rows(connection: Connection, raw: TableSpec, condition: sql.Composable) -> pl.DataFrame:
+def intact_rows(connection: Connection, raw: TableSpec, condition: sql.Composable) -> pl.DataFrame:
     """Returns the rows of a raw table that meet the condition and still match their digest."""
     columns = raw.stored_columns
     lists = [
@@ -61,7 +61,7 @@ def sound_rows(connection: Connection, raw: TableSpec, condition: sql.Composable
     return frame.filter(frame["digest"] == pl.Series(wire.encode_rows(frame, columns)[1])) if len(frame) else frame
 
 
-def miscounted(connection: Connection, spec: TableSpec, segment: Span) -> Miscounts:
+def find_miscounts(connection: Connection, spec: TableSpec, segment: Span) -> Miscounts:
     """Compares a segment's rows with its summaries, and returns the ledgers in which they disagree."""
     query = sql.SQL(
         """select contract_id, least(first_ledger, min), greatest(last_ledger, max),
@@ -76,16 +76,16 @@ def miscounted(connection: Connection, spec: TableSpec, segment: Span) -> Miscou
     coverage, changed, misstated = read_coverage(connection, spec.name, segment), Ranges(), {}
     for contract, first, last, rows_differ in rows:
         ledgers = Ranges([(first, last)]) & Ranges([segment]) or Ranges([segment])
-        if rows_differ and (covered := ledgers & coverage.held(contract)):
+        if rows_differ and (covered := ledgers & coverage.stored_for(contract)):
             changed |= covered
         else:
             misstated[contract] = ledgers
     return Miscounts(changed, misstated)
 
 
-def uncovered(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, Ranges]:
+def uncovered_ledgers(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, Ranges]:
     """Returns, by contract, the ledgers that have rows but no coverage. Pruned ledgers do not count."""
-    rest = Ranges([segment]) - read_coverage(connection, spec.name, segment).held(EVERY_CONTRACT)
+    rest = Ranges([segment]) - read_coverage(connection, spec.name, segment).stored_for(EVERY_CONTRACT)
     query = sql.SQL(
         """select contract_id, range_agg(int4range(ledger, ledger + 1)) - coalesce(
                (select range_agg(ledgers) from
@@ -103,7 +103,7 @@ def uncovered(connection: Connection, spec: TableSpec, segment: Span) -> dict[st
     return found
 
 
-def mistimed(connection: Connection, span: Span) -> Ranges:
+def mistimed_ledgers(connection: Connection, span: Span) -> Ranges:
     """Returns the ledgers whose header is missing, or has another close time than their events.
 
     That matters because filters by time go by the headers.
@@ -140,7 +140,7 @@ def beyond_last_ledger(connection: Connection, latest: TableSpec) -> Ranges:
     return Ranges.of(ledger for (ledger,) in connection.execute(query.format(physical(latest.name))))
 
 
-def not_newest(connection: Connection, latest: TableSpec, scope: Scope) -> Ranges:
+def wrong_latest_ledgers(connection: Connection, latest: TableSpec, scope: Scope) -> Ranges:
     """Returns the ledgers where a latest table has a row that its append table lacks, or lacks a key's newest row."""
     assert latest.latest_of
 
@@ -159,7 +159,7 @@ def not_newest(connection: Connection, latest: TableSpec, scope: Scope) -> Range
         scope=scope.condition,
         columns=names(sent_columns(latest)),
         key=names(latest.key),
-        is_current=tombstones.is_current(connection, latest, "history") or sql.SQL("true"),
+        is_current=tombstones.not_dropped_condition(connection, latest, "history") or sql.SQL("true"),
         kept_key=qualified("kept", latest.key),
         history_key=qualified("history", latest.key),
         kept_rank=qualified("kept", RANK),

@@ -97,7 +97,7 @@ class Frontier:
     """The highest ledger that is wanted or stored."""
     tip: int
     """The newest ledger that the network is known to have."""
-    standings: dict[str, TableStatus]
+    statuses: dict[str, TableStatus]
     _cache: dict[tuple[Sequence[Part], GapPolicy], ReadableLedgers] = field(default_factory=dict)
 
     @classmethod
@@ -109,10 +109,10 @@ class Frontier:
                 """select (select id from lumen.identity), (select coalesce(max(id), 0) from lumen.rewinds),
                           retention_floor, prunings, chain_tip from lumen.progress"""
             ).fetchall()[0]
-            standings = {spec.name: TableStatus.read(connection, spec) for spec in {EVENTS, *specs}}
-        newest = max((span.last for span in standings[EVENTS.name].extent), default=0)
+            statuses = {spec.name: TableStatus.read(connection, spec) for spec in {EVENTS, *specs}}
+        newest = max((span.last for span in statuses[EVENTS.name].extent), default=0)
         name = database.hex[:12] if database else ""
-        return cls(name, generation, floor, prunings, newest, max(newest, tip or 0), standings)
+        return cls(name, generation, floor, prunings, newest, max(newest, tip or 0), statuses)
 
     def still_holds(self, connection: Connection, table: str, span: Span) -> bool:
         """Returns whether the table's rows in the span are still those of this snapshot."""
@@ -138,19 +138,19 @@ class Frontier:
         views, starts = list[LedgerStates](), list[int]()
         kept = Ranges([(self.retention_floor, self.newest)])
         for table, contracts in parts:
-            status = self.standings[table]
+            status = self.statuses[table]
             views += map(status.states_of, contracts) if contracts else [status.states]
             known = status.wanted_for(contracts) & kept or status.extent & kept
             starts += [span.first for span in known][:1]
         states = LedgerStates.combine(views, needs_all=policy is GapPolicy.STRICT)
         # The ledgers before the database's first have no state yet.
-        earlier = Ranges([(FIRST_LEDGER, self.newest)]) - self.standings[EVENTS.name].extent
+        earlier = Ranges([(FIRST_LEDGER, self.newest)]) - self.statuses[EVENTS.name].extent
         states = states._replace(pruned=states.pruned | earlier - kept, unrequested=states.unrequested | earlier & kept)
         readable = states.held | states.skipped
         if policy is not GapPolicy.STRICT:
             # If the reader's contracts are no longer wanted, it keeps pace with the contracts that are. It is then
             # at the tip when its own are wanted again.
             last_held = max((span.last for span in states.held), default=0)
-            held_for_others = Ranges.union(self.standings[table].states.held for table, _ in parts)
+            held_for_others = Ranges.union(self.statuses[table].states.held for table, _ in parts)
             readable |= states.unrequested & Ranges([(last_held, self.newest)]) & held_for_others
         return ReadableLedgers(states, readable, min(starts, default=None), self.newest, policy)

@@ -25,7 +25,7 @@ def check(connection: Connection, headers: Sequence[Header]) -> None:
         # The stored ledger after the last header tells what that header's hash must be.
         ledger, ours = (sequence, stored_hash) if sequence <= last.sequence else (last.sequence, previous_hash)
         if ours and (theirs := expected[ledger]) and ours != theirs:
-            raise other_chain(f"ledger {ledger} has hash {theirs.hex()} there and {ours.hex()} here")
+            raise other_chain_error(f"ledger {ledger} has hash {theirs.hex()} there and {ours.hex()} here")
     # The headers may have no stored neighbour to compare hashes with. Another chain then shows by its close times,
     # which are out of order with those of the nearest stored ledgers.
     if timed := [header for header in headers if header.close_time is not None]:
@@ -33,10 +33,10 @@ def check(connection: Connection, headers: Sequence[Header]) -> None:
                    order by sequence {1} limit 1) as neighbour where to_timestamp(%s) {0} closed_at"""
         for header, side, order, word in ((timed[-1], ">", "asc", "after"), (timed[0], "<", "desc", "before")):
             if other := scalar(connection, query.format(side, order), [header.sequence, header.close_time]):
-                raise other_chain(f"its ledger {header.sequence} closed {word} ledger {other} here")
+                raise other_chain_error(f"its ledger {header.sequence} closed {word} ledger {other} here")
 
 
-def other_chain(evidence: str) -> ChainError:
+def other_chain_error(evidence: str) -> ChainError:
     """Returns the error for a source on another chain. `evidence` is a clause that says how that is known."""
     return ChainError(
         f"the source is on another chain than the database: {evidence}. The data is kept. "

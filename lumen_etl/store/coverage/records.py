@@ -44,7 +44,7 @@ class Coverage:
         """Returns the ledgers of the entries under exactly this key, at `version` or, for None, at any version."""
         return Ranges.union(e.ledgers for e in self._by_contract.get(contract, ()) if version in (None, e.version))
 
-    def held(self, contract: str) -> Ranges:
+    def stored_for(self, contract: str) -> Ranges:
         """Returns the ledgers that are stored for a contract, at any version."""
         return self._union(EVERY_CONTRACT) | self._union(contract)
 

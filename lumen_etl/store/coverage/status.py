@@ -134,12 +134,12 @@ class TableStatus:
         """Returns the ledgers held for a contract, or for all contracts if it is EVERY_CONTRACT."""
         return self.coverage.current(self.spec.code_version, () if contract == EVERY_CONTRACT else [contract])
 
-    def given_up(self, contract: str) -> Ranges:
+    def skipped_for(self, contract: str) -> Ranges:
         """Returns the ledgers that are skipped for a contract.
 
         A raw table's skips also apply to the tables built from it, but only until the raw ledgers are stored.
         """
-        return self._table_skips | self._raw_skips - self._raw_coverage.held(contract)
+        return self._table_skips | self._raw_skips - self._raw_coverage.stored_for(contract)
 
     @cached_property
     def _missing(self) -> dict[str, Ranges]:
@@ -149,7 +149,9 @@ class TableStatus:
     @cached_property
     def gaps_by_contract(self) -> dict[str, Ranges]:
         """By contract, the ledgers that are wanted, not held and not skipped."""
-        return {contract: ledgers - self.given_up(contract) for contract, ledgers in self._missing.items() if ledgers}
+        return {
+            contract: ledgers - self.skipped_for(contract) for contract, ledgers in self._missing.items() if ledgers
+        }
 
     @cached_property
     def gaps(self) -> Ranges:
@@ -179,7 +181,7 @@ class TableStatus:
         version, stored = self.spec.code_version, self.coverage.held_for_any
         current = Ranges.union(entry.ledgers for entry in self.coverage.entries if entry.version == version)
         missing = Ranges.union(self._missing.values())
-        unstored = Ranges.union(gaps - self.coverage.held(c) for c, gaps in self.gaps_by_contract.items())
+        unstored = Ranges.union(gaps - self.coverage.stored_for(c) for c, gaps in self.gaps_by_contract.items())
         given_up = self._table_skips | self._raw_skips - self._raw_coverage.held_for_any
         held, skipped = current - missing, (missing | given_up) - self.gaps
         return self._partition(held=held, skipped=skipped, filling=unstored | self._ahead_of_follower, stale=stored)
@@ -190,8 +192,8 @@ class TableStatus:
         if key not in self._states:
             self._states[key] = self._partition(
                 held=self.coverage.current(self.spec.code_version, [key]),
-                skipped=self.given_up(key),
-                stale=self.coverage.held(key),
+                skipped=self.skipped_for(key),
+                stale=self.coverage.stored_for(key),
                 filling=self.wanted_for([key]) | self._ahead_of_follower,
             )
         return self._states[key]

@@ -56,7 +56,7 @@ def timelines(connection: Connection, contracts: Collection[str]) -> dict[str, l
     return _to_timelines(connection, _read_observations(connection, contracts))
 
 
-def settle(connection: Connection) -> None:
+def version_migrated_observations(connection: Connection) -> None:
     """Gives versions to the observations that a migration stored, if there are any."""
     if scalar(connection, "select exists (select from lumen.sightings where is_new)"):
         with publishing(connection):

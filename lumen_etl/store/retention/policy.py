@@ -58,7 +58,7 @@ class Retention:
         return max(newest + 1 - self.ledgers, 0) // self._step * self._step
 
     def enforce(self, connection: Connection, newest: int) -> None:
-        """Drops the ledgers that are too old and that no subscription is waited for, and then the unused instances.
+        """Drops the old ledgers, except those that a subscription still needs, and then the unused instances.
 
         Raises LockNotAvailable if a long query is reading a table.
         """

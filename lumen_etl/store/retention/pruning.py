@@ -43,7 +43,7 @@ def prune(
 
     Raises LockNotAvailable if a long query is reading a table. What was dropped by then stays dropped.
     """
-    latest_tables = latest.all_followers(declared_tables(connection).values())
+    latest_tables = latest.all_latest_tables(declared_tables(connection).values())
     with_tombstones = {spec: lifecycle for spec in latest_tables if (lifecycle := (lifetimes or {}).get(spec.name))}
     rows = connection.execute(
         "select distinct segment from lumen.summaries where segment < %s and first_ledger < %s order by 1",
@@ -83,7 +83,7 @@ def _drop_tombstones(connection: Connection, spec: TableSpec) -> bool:
     """Drops one batch of a latest table's deleted keys. Returns False once none is left."""
     with connection.transaction():
         latest.lock_rows(connection, spec)
-        return tombstones.drop_some(connection, spec)
+        return tombstones.drop_batch(connection, spec)
 
 
 def _prune_segment(connection: Connection, segment: int, floor: int, tables: Collection[str], *, whole: bool) -> None:
@@ -125,7 +125,7 @@ def _prune_segment(connection: Connection, segment: int, floor: int, tables: Col
 
 def _roll_back_if_unmerged(connection: Connection, span: Span) -> None:
     """Rolls the transaction back if a latest table has yet to merge any of the span, leaving it for a later round."""
-    if latest.is_queued(connection, latest.all_followers(declared_tables(connection).values()), span):
+    if latest.is_queued(connection, latest.all_latest_tables(declared_tables(connection).values()), span):
         raise Rollback
 
 
@@ -177,7 +177,7 @@ def _unfilled_gaps(connection: Connection, span: Span, tables: Collection[str]) 
             needed &= Ranges([(scalar(connection, query, [spec.name]) or span.last + 1, span.last)])
         for contract, gaps in status.gaps_by_contract.items():
             for raw in {EVENTS.name, spec.raw_table}:
-                unfilled[raw, contract] |= needed & gaps - status.coverage.held(contract)
+                unfilled[raw, contract] |= needed & gaps - status.coverage.stored_for(contract)
     return unfilled
 
 

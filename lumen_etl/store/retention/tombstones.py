@@ -93,7 +93,7 @@ def note_first_rows(connection: Connection, spec: TableSpec, lifecycle: KeyLifec
             )
 
 
-def drop_some(connection: Connection, spec: TableSpec) -> bool:
+def drop_batch(connection: Connection, spec: TableSpec) -> bool:
     """Drops the tombstones that can go from the next few thousand rows. Returns False once nothing is left to do.
 
     Call it in a transaction that has called `latest.lock_rows`.
@@ -116,7 +116,7 @@ def drop_some(connection: Connection, spec: TableSpec) -> bool:
     return True
 
 
-def is_current(connection: Connection, spec: TableSpec, alias: str) -> sql.Composable | None:
+def not_dropped_condition(connection: Connection, spec: TableSpec, alias: str) -> sql.Composable | None:
     """Returns an SQL condition that is false for the append table's rows that would bring a dropped key back.
 
     It returns None if no key has been dropped. The row's table must have the name `alias`, and be the innermost table

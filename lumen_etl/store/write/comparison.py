@@ -41,10 +41,10 @@ class WriteOutcome:
         cls, table: str, rows: int, scope: Scope, coverage: Coverage, differing: Mapping[str, Ranges]
     ) -> "WriteOutcome":
         """Works out the outcome from the coverage before the write, and each contract's `differing` ledgers."""
-        changed = Ranges.union(ledgers & coverage.held(contract) for contract, ledgers in differing.items())
+        changed = Ranges.union(ledgers & coverage.stored_for(contract) for contract, ledgers in differing.items())
         passed = list(Ranges.union(differing.values()) & coverage.held_for_any)
         rewind = Rewind(RewindTarget(table), passed[0].first, passed[-1].last, sorted(differing)) if passed else None
-        is_partly_new = any(Ranges([scope.span]) - coverage.held(contract) for contract in scope.coverage_keys)
+        is_partly_new = any(Ranges([scope.span]) - coverage.stored_for(contract) for contract in scope.coverage_keys)
         changed_at = next((span.first for span in changed), None)
         return cls(rows, any(coverage.scopes(scope)), changed_at, rewind, is_partly_new)
 
@@ -61,7 +61,7 @@ def _temporary_table(connection: Connection, spec: TableSpec, rows: Buffer | Non
         yield table
 
 
-def unlike(connection: Connection, spec: TableSpec, scope: Scope, expected: Buffer | None) -> Ranges:
+def differing_ledgers(connection: Connection, spec: TableSpec, scope: Scope, expected: Buffer | None) -> Ranges:
     """Returns the ledgers of the scope whose stored rows differ from the `expected` ones, encoded for COPY."""
     condition = scope.condition
     if spec in (EVENT_CONTEXT, CHANGE_CONTEXT):
@@ -73,7 +73,9 @@ def unlike(connection: Connection, spec: TableSpec, scope: Scope, expected: Buff
         )
 
 
-def not_among(connection: Connection, spec: TableSpec, scope: Scope, expected: Buffer | None) -> Ranges:
+def ledgers_with_unexpected_rows(
+    connection: Connection, spec: TableSpec, scope: Scope, expected: Buffer | None
+) -> Ranges:
     """Returns the ledgers of the scope with a stored row that matches no `expected` row, by digest or by content.
 
     An expected row that is not stored does not count. `expected` is encoded for COPY.

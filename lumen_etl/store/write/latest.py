@@ -21,7 +21,7 @@ RANK = ("ledger", "position", "digest")
 """Orders the rows of one key. The digest settles a tie between rows of one event, the same way in every load order."""
 
 
-def followers(declared: Iterable[TableSpec], append: TableSpec) -> list[TableSpec]:
+def latest_tables_of(declared: Iterable[TableSpec], append: TableSpec) -> list[TableSpec]:
     """Returns the latest tables that are built from an append table.
 
     It leaves out any whose columns are out of date. Such a table catches up when its plugin next loads.
@@ -29,10 +29,10 @@ def followers(declared: Iterable[TableSpec], append: TableSpec) -> list[TableSpe
     return [s for s in declared if s.latest_of == append.name and s.shape == append.shape and not s.is_dropped]
 
 
-def all_followers(declared: Iterable[TableSpec]) -> list[TableSpec]:
+def all_latest_tables(declared: Iterable[TableSpec]) -> list[TableSpec]:
     """Returns the latest tables of every append table, except those that are dropped or out of date."""
     declared = list(declared)
-    return [latest for spec in declared for latest in followers(declared, spec)]
+    return [latest for spec in declared for latest in latest_tables_of(declared, spec)]
 
 
 def qualified(alias: str, columns: Iterable[str]) -> sql.Composed:
@@ -64,7 +64,7 @@ def upsert_newest(
     A key that retention has dropped stays dropped, unless the rows `are_fallbacks`: older rows that take the place of
     rows which a rewrite removed.
     """
-    if not are_fallbacks and (is_current := tombstones.is_current(connection, spec, "candidate")):
+    if not are_fallbacks and (is_current := tombstones.not_dropped_condition(connection, spec, "candidate")):
         rows = sql.SQL("select * from ({}) as candidate where {}").format(rows, is_current)
     connection.execute(
         sql.SQL(

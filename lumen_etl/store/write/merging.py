@@ -54,7 +54,7 @@ def has_work(connection: Connection) -> bool:
     """Returns whether any latest table has queued ledgers."""
     if not scalar(connection, "select exists (select from lumen.unmerged)"):
         return False
-    return latest.is_queued(connection, latest.all_followers(declared_tables(connection).values()))
+    return latest.is_queued(connection, latest.all_latest_tables(declared_tables(connection).values()))
 
 
 def merge(
@@ -75,7 +75,7 @@ def merge(
     while True:
         specs = {
             spec.name: spec
-            for spec in latest.all_followers(declared_tables(connection).values())
+            for spec in latest.all_latest_tables(declared_tables(connection).values())
             if spec.name not in passed_over and (appends is None or spec.latest_of in appends)
         }
         # A caller that waits merges only what was queued before the call, or other writers could keep it forever.

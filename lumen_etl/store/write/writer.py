@@ -263,7 +263,7 @@ class SegmentWriter:
     def _update_latest_tables(self, scope: Scope) -> set[TableSpec]:
         """Applies the new rows to each latest table for which they are few and of new ledgers. Returns those tables."""
         connection, updated = self._connection, set()
-        for spec in latest.all_followers(declared_tables(connection).values()):
+        for spec in latest.all_latest_tables(declared_tables(connection).values()):
             table = self._replacements.get(spec.latest_of or spec.name)
             if not table or table.spec.shape != spec.shape or table.outcome.rows > _MAX_ROWS_MERGED_AT_ONCE:
                 continue
@@ -286,7 +286,7 @@ class SegmentWriter:
         """
         connection, outcome = self._connection, table.outcome
         has_new_rows = bool(outcome.rewind or (outcome.rows and not outcome.redone))
-        for spec in latest.followers(declared, table.spec):
+        for spec in latest.latest_tables_of(declared, table.spec):
             # If later ledgers are queued, their merge may delete a row that has just kept one of this write's rows out.
             # The scope is then queued too, so that its rows are applied again.
             onwards = Span(scope.span.first, LAST_LEDGER)
