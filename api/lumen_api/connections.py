@@ -1,4 +1,4 @@
-"""A worker's pools of connections. Each kind of work has its own, so that none can starve another."""
+"""Holds a worker's pools of PostgreSQL connections. Each kind of work has its own, so that none can starve another."""
 
 import sys
 import time
@@ -17,7 +17,7 @@ MAX_LOCK_WAIT_SECS = 15
 _FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS = 0.01, 0.5
 
 _SESSION = f"set jit = off; set statement_timeout = '{shares.MAX_WORK_SECS}s'; set timezone = 'UTC'"
-# Each query here is meant for an index, in its order.
+# Every query of the API is written to follow an index in order, so the planner is kept from other plans.
 _READING = f"""{_SESSION}; set enable_seqscan = off; set enable_bitmapscan = off;
                set max_parallel_workers_per_gather = 0; set default_transaction_read_only = on"""
 # A read that meets a lock gives its connection back and tries again later, so other routes keep the pool.
@@ -25,6 +25,8 @@ _READING_UNLESS_LOCKED = f"{_READING}; set lock_timeout = '5ms'"
 
 
 class Pool:
+    """Up to `size` connections, each of which has run the SQL in `session`."""
+
     def __init__(self, database: Database, session: str, size: int, *, kept_open: int = 0) -> None:
         def configure(connection: Connection) -> None:
             connection.execute(session)
@@ -45,7 +47,10 @@ class Pool:
         )
 
     def read(self, work: Callable[[Connection], T]) -> T:
-        """Runs work that may be repeated, again and again while a table that it needs is locked."""
+        """Returns `work(connection)`, trying again for a while if a table is locked.
+
+        The work must be safe to repeat.
+        """
         deadline, pause = time.monotonic() + MAX_LOCK_WAIT_SECS, _FIRST_PAUSE_SECS
         while True:
             try:
@@ -58,7 +63,10 @@ class Pool:
             pause = min(2 * pause, _LONGEST_PAUSE_SECS)
 
     def write(self, change: Callable[[Connection], T]) -> T:
-        """Never runs it twice, because a connection can be lost after its commit."""
+        """Returns `change(connection)`.
+
+        It never runs the change twice, because a connection can be lost after a commit.
+        """
         has_begun = False
 
         def work(connection: Connection) -> T:
@@ -70,11 +78,15 @@ class Pool:
         return self._run(work, lambda: not has_begun)
 
     def _run(self, work: Callable[[Connection], T], may_repeat: Callable[[], bool]) -> T:
-        """Runs it again if its connection turns out to be from before a restart of PostgreSQL."""
+        """Takes a turn of the caller's share of the worker, and returns `work(connection)`.
+
+        If the connection turns out to be dead, as after a restart of PostgreSQL, and `may_repeat()` is true, the work
+        runs once more on a new one.
+        """
         if ticket := shares.current_ticket():
             ticket.take_turn()
         try:
-            return self._borrowing(work)
+            return self._run_once(work)
         except (psycopg.errors.QueryCanceled, psycopg.errors.ProgramLimitExceeded, psycopg.errors.LockNotAvailable):
             raise
         except psycopg.OperationalError:
@@ -82,9 +94,9 @@ class Pool:
                 raise
             self._database.connect().close()
             self.connections.check()
-            return self._borrowing(work)
+            return self._run_once(work)
 
-    def _borrowing(self, work: Callable[[Connection], T]) -> T:
+    def _run_once(self, work: Callable[[Connection], T]) -> T:
         connection = self.connections.getconn()
         try:
             return work(connection)
@@ -93,14 +105,15 @@ class Pool:
 
 
 class Pools:
-    """A connection is opened only when it is needed, and closed after ten idle minutes."""
+    """One pool for each kind of work. A connection is opened when it is needed, and closed after ten idle minutes."""
 
     def __init__(self, database: Database) -> None:
         self.readers = Pool(database, _READING_UNLESS_LOCKED, 2 * shares.TURNS, kept_open=1)
         self.blocking_readers = Pool(database, _READING, 2)
+        """These wait for a lock, where `readers` fail at once and try again."""
         self.writers = Pool(database, _SESSION, 4)
         self.admission = Pool(database, _SESSION, 2)
-        """For keys and rate limits, which come before every other query."""
+        """This one is for API keys and rate limits, which are checked before any other query."""
         self.health = Pool(database, _READING_UNLESS_LOCKED, 1)
 
     def open(self) -> None:

@@ -1,4 +1,7 @@
-"""Prometheus metrics: requests, summed over the workers, and the indexer's stored counters."""
+"""Serves Prometheus metrics: those of requests, summed over the workers, and those that the indexer stores.
+
+A *gap* is ledgers that are wanted and not held. A *hole* is ledgers between wanted ranges that nobody asked for.
+"""
 
 import time
 from collections.abc import Iterator
@@ -37,12 +40,15 @@ _STORED_COUNTERS = {
 }
 
 
-class _Indexer(Collector):
+class _DatabaseCollector(Collector):
+    """Reads the stored metrics from the database at each scrape."""
+
     def collect(self) -> list[Metric]:
-        return backend().db.read(lambda reader: list(_stored(reader)))
+        return backend().db.read(lambda reader: list(_read_stored_metrics(reader)))
 
 
-def _stored(reader: Reader) -> Iterator[Metric]:
+def _read_stored_metrics(reader: Reader) -> Iterator[Metric]:
+    """Yields the indexer's progress and counters, the webhook backlog, and each table's missing ledgers."""
     progress, counts = read_progress(reader.connection), read_counts(reader.connection)
     pending, oldest = deliveries.backlog(reader.connection)
     gauges = [
@@ -67,14 +73,14 @@ def _stored(reader: Reader) -> Iterator[Metric]:
     holes = GaugeMetricFamily(_PREFIX + "hole_ledgers", "Ledgers between ranges, never asked for.", labels=["table"])
     states = GaugeMetricFamily(_PREFIX + "table_ledgers", "Ledgers in each state.", labels=["table", "state"])
     for table, spec in reader.tables().items():
-        standing = reader.status(spec)
-        gaps.add_metric([table], standing.gaps.size)
-        holes.add_metric([table], standing.holes.size)
-        for state, ledgers in standing.states._asdict().items():
+        status = reader.status(spec)
+        gaps.add_metric([table], status.gaps.size)
+        holes.add_metric([table], status.holes.size)
+        for state, ledgers in status.states._asdict().items():
             states.add_metric([table, state], ledgers.size)
         failures.add_metric([table], counts.get(TABLE_FAILURES + (spec.latest_of or table), 0))
-        if wanted := list(Ranges.union(standing.wanted.values())):
-            newest = max((span.last for span in standing.states.held), default=wanted[0].first - 1)
+        if wanted := list(Ranges.union(status.wanted.values())):
+            newest = max((span.last for span in status.states.held), default=wanted[0].first - 1)
             lags.add_metric([table], max((progress.chain_tip or 0) - newest, 0))
     yield from (gaps, holes, states, lags, failures)
 
@@ -88,7 +94,7 @@ def install(app: APIFlask) -> EnrichmentCounter:
     durations = Histogram(
         _PREFIX + "http_request_duration_ms", "Time to answer.", labels, buckets=_BUCKETS_MS, registry=registry
     )
-    # A gauge, because a counter's name would gain `_total`, and Lumenqraph's dashboards use this one.
+    # This is a gauge, because a counter's name would gain `_total`, and Lumenqraph's dashboards use this one.
     statuses = Gauge(
         _PREFIX + "http_request_status",
         "Requests by status.",
@@ -100,13 +106,14 @@ def install(app: APIFlask) -> EnrichmentCounter:
     enriched = Counter(_PREFIX + "events_enriched", "Events served with `enriched`.", registry=registry)
     not_enriched = Counter(_PREFIX + "events_not_enriched", "Events served without it.", registry=registry)
 
-    def count_enriched(some: int, others: int) -> None:
-        for counter, count in ((enriched, some), (not_enriched, others)):
+    def count_enriched(with_field: int, without_field: int) -> None:
+        for counter, count in ((enriched, with_field), (not_enriched, without_field)):
             if count:
                 counter.inc(count)
 
     @cache
     def series(route: str, method: str, status: int) -> tuple[Histogram, Gauge]:
+        """Returns the duration and status series for these labels. They are cached because looking them up is slow."""
         return durations.labels(route, method), statuses.labels(route, method, status)
 
     @app.before_request
@@ -133,4 +140,4 @@ def install(app: APIFlask) -> EnrichmentCounter:
 def metrics() -> Response:
     """Prometheus metrics."""
     served, _ = current_app.extensions["metrics"].generate_metrics()
-    return Response(served.encode() + generate_latest(_Indexer()), content_type="text/plain; version=0.0.4")
+    return Response(served.encode() + generate_latest(_DatabaseCollector()), content_type="text/plain; version=0.0.4")

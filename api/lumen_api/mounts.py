@@ -1,4 +1,7 @@
-"""Serves other instances under a prefix. Each does its own authentication."""
+"""Proxies other Lumen ETL instances under path prefixes (INSTANCE_MOUNTS).
+
+Each instance does its own authentication.
+"""
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -16,12 +19,13 @@ from lumen_etl.errors import ConfigError
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 _HOP_BY_HOP = {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te", "trailer"}
 _HOP_BY_HOP |= {"transfer-encoding", "upgrade"}
-# The cookie holds a key of this instance, and a page or cookie from the other must not act on this origin.
+# Our cookie holds this instance's API key, and the other instance's pages and cookies must not act on our origin.
 _NOT_SENT = {"host", "cookie", "content-length", "x-forwarded-for"}
 _NOT_RETURNED = {"set-cookie", "date", "server", "content-security-policy"}
 
 
 def install(app: Flask, mounts: Mapping[str, str]) -> None:
+    """Adds a route that forwards `/NAME/...` for each name and URL in `mounts`."""
     taken = {rule.rule.split("/")[1] for rule in app.url_map.iter_rules()}
     for name, url in mounts.items():
         if name in taken:
@@ -32,7 +36,8 @@ def install(app: Flask, mounts: Mapping[str, str]) -> None:
             app.add_url_rule(rule, f"mount_{name}", view, methods=_METHODS, strict_slashes=False)
 
 
-def _passed(headers: Iterable[tuple[str, str]], dropped: set[str]) -> list[tuple[str, str]]:
+def _headers_to_forward(headers: Iterable[tuple[str, str]], dropped: set[str]) -> list[tuple[str, str]]:
+    """Returns the headers without those in `dropped` and those that apply to one connection only."""
     headers = list(headers)
     named = {
         word.strip().lower() for name, value in headers if name.lower() == "connection" for word in value.split(",")
@@ -41,11 +46,12 @@ def _passed(headers: Iterable[tuple[str, str]], dropped: set[str]) -> list[tuple
 
 
 def _forward(client: httpx.Client, url: str, path: str = "") -> Response:
+    """Sends the current request on to the instance at `url`, and streams its reply back."""
     if ".." in path.split("/"):
         raise BadRequestError("a path may not hold ..")
     trusted = request.headers.getlist("x-forwarded-for") if backend().settings.rate_limit_trust_xff else []
-    headers = _passed(request.headers, _NOT_SENT)
-    if not gate().caller().is_local:  # The header also tells the other instance that this caller is a stranger.
+    headers = _headers_to_forward(request.headers, _NOT_SENT)
+    if not gate().caller().is_local:  # The header also tells the other instance that this caller is remote.
         headers.append(("x-forwarded-for", ", ".join(trusted) or str(request.remote_addr)))
     query = "?" + quote(request.query_string, safe="%&=+/:,;@") if request.query_string else ""
     outgoing = httpx.Request(
@@ -61,11 +67,15 @@ def _forward(client: httpx.Client, url: str, path: str = "") -> Response:
         else:
             stack.enter_context(backend().outbound.slot())
         try:
-            answer = client.send(outgoing, stream=True)
+            upstream = client.send(outgoing, stream=True)
         except httpx.HTTPError:
             raise BadGatewayError("the mounted instance cannot be reached") from None
-        stack.callback(answer.close)
-        response = Response(answer.iter_raw(), answer.status_code, _passed(answer.headers.multi_items(), _NOT_RETURNED))
+        stack.callback(upstream.close)
+        response = Response(
+            upstream.iter_raw(),
+            upstream.status_code,
+            _headers_to_forward(upstream.headers.multi_items(), _NOT_RETURNED),
+        )
         response.headers["Content-Security-Policy"] = "sandbox"
         response.call_on_close(stack.pop_all().close)
     return response

@@ -1,4 +1,4 @@
-"""Serves the API with Granian."""
+"""Runs the API in worker processes of the Granian web server."""
 
 import ctypes
 import gc
@@ -23,16 +23,21 @@ from lumen_etl.errors import ConfigError, LumenError
 from lumen_etl.runtime.concurrency import CORES
 from lumen_etl.store.postgres.database import Database
 
-_M_ARENA_MAX = -8  # From glibc's malloc.h.
+_M_ARENA_MAX = -8  # The value is from glibc's malloc.h.
 
 
 def _share_one_heap() -> None:
-    """glibc gives threads separate heaps, and each would keep the memory of the largest reply that it ever built."""
+    """Makes all threads allocate from one heap.
+
+    By default glibc gives threads separate heaps, and each would keep the memory of the largest reply that it ever
+    built.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
-def _load(settings: Settings, database: Database, failure: Path) -> Any:
+def _load_worker_app(settings: Settings, database: Database, failure: Path) -> Any:
+    """Builds the application in a worker. If that fails, it writes the error to `failure` and stops the server."""
     from lumen_api.app import create_app  # prometheus_client reads its folder from the environment on import.
 
     _share_one_heap()
@@ -42,19 +47,19 @@ def _load(settings: Settings, database: Database, failure: Path) -> Any:
         failure.write_text(str(error))
         os.kill(os.getppid(), signal.SIGTERM)
         sys.exit(0)
-    # A page needs the interpreter many times, and waits this long each time behind a request that is computing.
+    # A quick request takes the GIL many times, and waits this long each time behind a request that is computing.
     sys.setswitchinterval(0.001)
     gc.freeze()  # Each full collection would otherwise pause a request for tens of ms.
     return app
 
 
 def _is_not_about_threads(record: logging.LogRecord) -> bool:
-    """Granian warns of our many threads, but most only wait, and each caller's share bounds the rest."""
+    """Filters out Granian's warning that we use many threads. Most only wait, and callers' shares bound the rest."""
     return "Python threads" not in record.getMessage()
 
 
 def serve(settings: Settings, database: Database) -> None:
-    """Until SIGINT or SIGTERM."""
+    """Serves the API until SIGINT or SIGTERM. Raises `ConfigError` if a worker could not build the application."""
     logging.getLogger("_granian").addFilter(_is_not_about_threads)
     host, port = host_and_port(settings.api_bind_addr)
     with tempfile.TemporaryDirectory(prefix="lumen-metrics-") as folder:
@@ -74,6 +79,6 @@ def serve(settings: Settings, database: Database) -> None:
             log_level=LogLevels.warning,
         )
         failure = Path(folder) / "failure"
-        server.serve(target_loader=partial(_load, settings, database, failure), wrap_loader=False)
+        server.serve(target_loader=partial(_load_worker_app, settings, database, failure), wrap_loader=False)
         if failure.exists():
             raise ConfigError(failure.read_text())

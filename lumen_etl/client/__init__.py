@@ -14,14 +14,14 @@ from lumen_etl.client.errors import (
     TransportError,
     UsageError,
 )
-from lumen_etl.client.pages import Page, Reading, Rewind, Row
+from lumen_etl.client.pages import Reading
 from lumen_etl.client.sinks.base import Sink
 from lumen_etl.client.sinks.conformance import check_sink
 from lumen_etl.client.sinks.postgres import PostgresSink
 from lumen_etl.client.sinks.sqlite import SqliteSink
 from lumen_etl.client.webhooks import verify_webhook
 from lumen_etl.formats.cursors import Cursor
-from lumen_etl.formats.manifests import LedgerRange
+from lumen_etl.formats.feed import LedgerRange, Page, Rewind, Row
 
 __all__ = [
     "ApiError",

@@ -13,12 +13,12 @@ from lumen_etl.client.consumer import Consumer, Consuming, Handler, Progress
 from lumen_etl.client.dumps import DumpFile, Replayer
 from lumen_etl.client.errors import CancelledError, HoleError, RewindError
 from lumen_etl.client.feed import Feed, first_cursor
-from lumen_etl.client.pages import Page, Reading, Rewind, Row, parameters_of
+from lumen_etl.client.pages import Reading, parameters_of
 from lumen_etl.client.rest import Rest
 from lumen_etl.client.streams import Subscriber
 from lumen_etl.client.transport import Observer, Transport
 from lumen_etl.client.trust import Trust
-from lumen_etl.formats.manifests import LedgerRange
+from lumen_etl.formats.feed import LedgerRange, Page, Rewind, Row
 
 
 class Client(Rest):

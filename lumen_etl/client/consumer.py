@@ -13,11 +13,11 @@ from typing import Any
 
 from lumen_etl.client.errors import HoleError, RewindError, UsageError
 from lumen_etl.client.feed import Feed, first_cursor
-from lumen_etl.client.pages import Page, Reading, Rewind, Row
+from lumen_etl.client.pages import Reading
 from lumen_etl.client.sinks.base import Sink
 from lumen_etl.client.transport import Observer
 from lumen_etl.formats.cursors import ANY_DATABASE, Cursor
-from lumen_etl.formats.manifests import LedgerRange
+from lumen_etl.formats.feed import LedgerRange, Page, Rewind, Row
 
 HEALTHY_SECS = 120
 _POLL_SECS = 25

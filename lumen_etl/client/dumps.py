@@ -14,10 +14,10 @@ from lumen_etl.chain.ranges import LAST_LEDGER, Ranges
 from lumen_etl.client.consumer import Batch, Consumer, Consuming, Handler, Progress
 from lumen_etl.client.errors import HoleError, IntegrityError, TransportError, UsageError
 from lumen_etl.client.feed import Feed
-from lumen_etl.client.pages import Page, Row
 from lumen_etl.client.transport import decoded
 from lumen_etl.errors import ConfigError, SourceError
 from lumen_etl.formats.cursors import Cursor, row_ids
+from lumen_etl.formats.feed import Page, Row
 from lumen_etl.formats.manifests import FORMAT, DumpedFile, Manifest, SignedManifest, manifest_path, spans
 from lumen_etl.net.object_store import ObjectStore
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lumen_etl.formats.manifests import LedgerRange
+from lumen_etl.formats.feed import LedgerRange
 
 _HOLE_PROBLEMS = {
     "unrequested": "are not indexed, since they are not asked for; the operator can `lumen-etl backfill` or "

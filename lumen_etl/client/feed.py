@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import msgspec
-
 from lumen_etl.client.errors import UsageError
-from lumen_etl.client.pages import Page, restore_types
+from lumen_etl.client.pages import restore_types
 from lumen_etl.client.transport import Observer, Transport, decoded, query_values
 from lumen_etl.client.trust import Trust
 from lumen_etl.formats.cursors import Cursor
+from lumen_etl.formats.feed import Page, PageProgress
 from lumen_etl.formats.signatures import FEED_HEADER, canonical_query
 
 _STOP_CHECK_SECS = 0.1
@@ -26,14 +25,6 @@ def first_cursor(cursor: str | None, from_ledger: int | None) -> str | None:
     if cursor is not None and from_ledger is not None:
         raise UsageError("give `cursor` or `from_ledger`, not both")
     return cursor if from_ledger is None else Cursor.at_ledger(from_ledger)
-
-
-class _Outline(msgspec.Struct):
-    """Enough of a page to ask for the next, while another thread parses the rows."""
-
-    next_cursor: str | None
-    has_more: bool
-    scanned_ledger: int | None
 
 
 def _parsed(content: bytes) -> Page:
@@ -78,7 +69,8 @@ class Feed:
                     content = self.transport.retried(
                         partial(self._fetch, place or start, 0 if is_first else wait), on_error
                     )
-                    page = decoded(content, _Outline)
+                    # This is enough to ask for the next page, while another thread parses the rows.
+                    page = decoded(content, PageProgress)
                     fetched.put(parser.submit(_parsed, content))
                     if not page.has_more and (not wait or self._is_finished(page)):
                         break
@@ -105,6 +97,6 @@ class Feed:
             parser.shutdown(wait=False)
             room.release()
 
-    def _is_finished(self, page: _Outline) -> bool:
+    def _is_finished(self, page: PageProgress) -> bool:
         last = self.parameters.get("to_ledger")
         return last is not None and (page.scanned_ledger or 0) >= last

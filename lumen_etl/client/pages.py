@@ -1,4 +1,4 @@
-"""What to read of the feed, and a page of it."""
+"""Turns a caller's options for reading the feed into query parameters, and restores the types in a page's rows."""
 
 import binascii
 from collections.abc import Callable, Mapping, Sequence
@@ -7,10 +7,7 @@ from functools import lru_cache
 from typing import Any, TypedDict
 
 from lumen_etl.client.errors import UsageError
-from lumen_etl.formats.feed import Page as Page
-from lumen_etl.formats.feed import Rewind as Rewind
-from lumen_etl.formats.feed import Row as Row
-from lumen_etl.formats.feed import Types as Types
+from lumen_etl.formats.feed import Row, Types
 
 DECODED_TABLES = ("transfers", "swaps", "liquidity_events", "nft_events")
 PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -22,7 +19,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
 
 
 class Reading(TypedDict, total=False):
-    """Every method that reads the feed takes these."""
+    """The options that every method which reads the feed takes."""
 
     table: str | Sequence[str]
     """`events` unless given."""
@@ -34,6 +31,7 @@ class Reading(TypedDict, total=False):
 
 
 def parameters_of(reading: Reading) -> dict[str, Any]:
+    """Returns the query parameters for these options. Raises `UsageError` for an unknown or conflicting one."""
     if unknown := reading.keys() - Reading.__optional_keys__:
         raise UsageError(f"there is no option {min(unknown)}; a filter on a column goes in `where`")
     if reading.get("decoded") and "table" in reading:
@@ -52,11 +50,11 @@ def _joined(names: str | Sequence[str]) -> str:
 
 
 def restore_types(rows: list[Row], types: Types) -> None:
-    """Amounts become ints, times datetimes, and base64 bytes."""
+    """Converts the rows' values in place: amounts become ints, times become datetimes, and base64 becomes bytes."""
     for event_type, columns in types.items():
-        own = rows if len(types) == 1 else [row for row in rows if row["event_type"] == event_type]
+        matching = rows if len(types) == 1 else [row for row in rows if row["event_type"] == event_type]
         for name, kind in columns.items():
             parse = PARSERS[kind]
-            for row in own:
+            for row in matching:
                 if (value := row[name]) is not None:
                     row[name] = parse(value)

@@ -6,8 +6,9 @@ from typing import Any, cast
 from urllib.parse import quote
 
 from lumen_etl.client.errors import UsageError
-from lumen_etl.client.pages import PARSERS, Row, Types, restore_types
+from lumen_etl.client.pages import PARSERS, restore_types
 from lumen_etl.client.transport import Repeated, Transport, decoded
+from lumen_etl.formats.feed import Row, Types
 
 _PAGE_ROWS = 1000
 Contracts = str | list[str] | None

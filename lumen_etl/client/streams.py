@@ -5,21 +5,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from lumen_etl.client.errors import ApiError, ClientError, TransportError
 from lumen_etl.client.feed import Feed
-from lumen_etl.client.pages import Rewind, Row, Types, restore_types
+from lumen_etl.client.pages import restore_types
 from lumen_etl.client.transport import MAX_RETRY_AFTER_SECS, decoded, network_errors, query_values
-from lumen_etl.formats.manifests import LedgerRange
+from lumen_etl.formats.feed import LedgerRange, PageProgress, Rewind, Row, Types, decode_frame, frame_context
 from lumen_etl.formats.signatures import canonical_query
 
 _HEARTBEAT_SECS = 5
 _MAX_DOUBLINGS = 5
-
-
-class _Progress(msgspec.Struct):
-    skipped: list[LedgerRange]
 
 
 class _HandlerError(Exception):
@@ -71,7 +65,7 @@ class Subscriber:
                     raise ApiError(body.pop("status", 500), body)
                 if not data:
                     continue
-                self.feed.trust.check(fields.get("signature"), "frame", f"{event} {place} {asked}", data)
+                self.feed.trust.check(fields.get("signature"), "frame", frame_context(event, place, asked), data)
                 if event == "types":
                     types = decoded(data, Types)
                 else:
@@ -93,7 +87,7 @@ class Subscriber:
         elif event == "rewind" and self.on_rewind:
             self.on_rewind(decoded(data, Rewind))
         elif event == "progress" and self.on_skipped:
-            for ledgers in decoded(data, _Progress).skipped:
+            for ledgers in decoded(data, PageProgress).skipped:
                 self.on_skipped(ledgers)
 
 
@@ -108,6 +102,4 @@ def _frames(chunks: Iterator[bytes]) -> Iterator[dict[str, str]]:
             if (chunk := next(chunks, None)) is None:
                 return
         *whole, rest = (rest + chunk).split(b"\n\n")
-        for frame in whole:
-            lines = (line.partition(": ") for line in frame.decode(errors="replace").split("\n"))
-            yield {name: value for name, _, value in lines}
+        yield from map(decode_frame, whole)

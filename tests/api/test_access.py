@@ -90,7 +90,7 @@ def test_keyless_callers(site):
 
 
 def test_the_admin_routes(site, monkeypatch):
-    monkeypatch.setattr(guard, "_TRUST_SECS", 0.05)
+    monkeypatch.setattr(guard, "_KEY_CACHE_SECS", 0.05)
     with site.api() as api:
         api.headers["x-api-key"] = site.new_key(scopes=["admin"])
         made = api.post("/admin/keys", json={"name": "ci", "rate_limit_per_min": 500})

@@ -1,4 +1,8 @@
-"""Who may make a request, and how often."""
+"""Admits or refuses each request: it checks the host, the origin, the API key and the rate limit.
+
+An admitted request gets a *ticket*, which is its claim on its caller's share of the worker. It works only while it has
+one of that caller's few *turns*. `shares.py` implements both.
+"""
 
 import threading
 from collections.abc import Callable
@@ -9,8 +13,8 @@ from cachetools import TTLCache
 from flask import Flask, current_app, g, request
 
 from lumen_api.access import shares
-from lumen_api.access.callers import Caller, Callers
-from lumen_api.access.rate_limits import Limiter
+from lumen_api.access.callers import Caller, CallerIdentifier
+from lumen_api.access.rate_limits import RateLimiter
 from lumen_api.access.shares import Shares, Ticket
 from lumen_api.connections import Pool
 from lumen_api.http.errors import BadRequestError, UnauthorizedError
@@ -21,20 +25,22 @@ from lumen_etl.store.access.api_keys import ApiKey
 
 F = TypeVar("F", bound=Callable[..., Any])
 Need = api_keys.Scope | Literal["nothing", "feed"]
+"""What a route requires of its caller: a key's scope, `nothing`, or `feed`, which is `read` but needs a key remotely.
+"""
 
 KEY_COOKIE = "lumen_key"
-_TRUST_SECS = 2
-_KEYLESS_LIMIT, _KEYLESS_RPC_LIMIT = 60, 10
-# What one caller may have open in a worker: with a key or on this machine, and otherwise.
-_REQUESTS, _KEYLESS_REQUESTS = 256, 64
-_STREAMS, _KEYLESS_STREAMS = 256, 8
-_ALL_STREAMS = 2 * _STREAMS
-THREADS = _ALL_STREAMS + 2 * _REQUESTS
+_KEY_CACHE_SECS = 2
+_KEYLESS_LIMIT, _KEYLESS_RPC_LIMIT = 60, 10  # These are requests a minute.
+# One caller may have this many open in a worker. A caller on this machine gets as many as one with a key.
+_MAX_REQUESTS, _MAX_KEYLESS_REQUESTS = 256, 64
+_MAX_STREAMS, _MAX_KEYLESS_STREAMS = 256, 8
+_MAX_WORKER_STREAMS = 2 * _MAX_STREAMS
+THREADS = _MAX_WORKER_STREAMS + 2 * _MAX_REQUESTS
 _CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
 def needs(need: Need) -> Callable[[F], F]:
-    """What a route asks of its caller. Unmarked, it is `read`; under `/v1`, `feed`."""
+    """Returns a decorator that marks what a route requires. The default is `feed` under `/v1`, and `read` elsewhere."""
 
     def mark(view: F) -> F:
         view.need = need  # type: ignore[attr-defined]
@@ -44,16 +50,22 @@ def needs(need: Need) -> Callable[[F], F]:
 
 
 class Gate:
+    """Applies the access rules to the current request. `pool` is for looking up keys and counting rate limits."""
+
     def __init__(self, settings: Settings, pool: Pool) -> None:
         self._settings, self._pool = settings, pool
-        self._limiter = Limiter(pool)
-        self._callers, self._shares = Callers(self._settings), Shares(_ALL_STREAMS)
-        self._known: TTLCache[str, ApiKey | None] = TTLCache(10_000, _TRUST_SECS)
+        self._limiter = RateLimiter(pool)
+        self._callers, self._shares = CallerIdentifier(self._settings), Shares(_MAX_WORKER_STREAMS)
+        self._keys_by_hash: TTLCache[str, ApiKey | None] = TTLCache(10_000, _KEY_CACHE_SECS)
         self._lock = threading.Lock()
 
     def admit(self, need: Need, *, is_counted: bool = True) -> None:
+        """Waits for a turn, then raises unless the caller meets `need` and is within its rate limit.
+
+        It sets `g.key` to the caller's API key, or None. If `is_counted` is False, the rate limit is not charged.
+        """
         caller = self.caller()
-        g.key = key = self.key_of(text) if (text := _offered_key()) is not None else None
+        g.key = key = self.key_of(text) if (text := _key_in_request()) is not None else None
         self.ticket(caller, key).take_turn()
         if key is None and (text is not None or self._requires_key(need, caller)):
             self.count_keyless()
@@ -62,27 +74,33 @@ class Gate:
         if key and need != "nothing" and not key.allows(scope := "read" if need == "feed" else need):
             raise UnauthorizedError(f"this needs a key with the scope {scope}", _CHALLENGE)
         if is_counted:
-            self._spend(caller, key, is_rpc=need == "rpc")
+            self._charge_rate_limit(caller, key, is_rpc=need == "rpc")
 
     def count_keyless(self) -> None:
-        """Guessing at keys is limited like any request without one."""
-        self._spend(self.caller(), None, is_rpc=False)
+        """Charges the request to the rate limit for callers without a key, which also limits guessing at keys."""
+        self._charge_rate_limit(self.caller(), None, is_rpc=False)
 
     def admit_to_rpc(self) -> None:
-        """Once for a request, even if its route did not expect to need RPC."""
+        """Raises unless the caller may make this server use RPC. A request is charged for that at most once.
+
+        It is also called in the middle of a request whose route turns out to need RPC.
+        """
         if not g.get("may_use_rpc"):
             self.admit("rpc")
             g.may_use_rpc = True
 
-    def confirm(self) -> None:
-        """For a request that outlasts the trust in its key."""
-        if g.get("key") and self.key_of(_offered_key() or "") is None:
+    def recheck_key(self) -> None:
+        """Raises if the request's key has since expired or been revoked.
+
+        Streams and long polls call this as they go.
+        """
+        if g.get("key") and self.key_of(_key_in_request() or "") is None:
             raise UnauthorizedError("the API key has expired or been revoked", _CHALLENGE)
 
     def become_stream(self) -> None:
         """Counts the request as a stream or a long poll from now on."""
         caller = self.caller()
-        self.ticket(caller).become_stream(_STREAMS if g.get("key") or caller.is_local else _KEYLESS_STREAMS)
+        self.ticket(caller).become_stream(_MAX_STREAMS if g.get("key") or caller.is_local else _MAX_KEYLESS_STREAMS)
 
     def caller(self) -> Caller:
         return self._callers.identify(request.environ)
@@ -92,33 +110,39 @@ class Gate:
         if ticket := shares.current_ticket():
             return ticket
         if key:
-            return shares.hold(self._shares.admit(f"key {key.owner}", _REQUESTS))
-        limit = _REQUESTS if caller.is_local else _KEYLESS_REQUESTS
-        return shares.hold(self._shares.admit(f"{purpose} {caller.is_local} {caller.address}", limit))
+            return shares.set_current_ticket(self._shares.admit(f"key {key.owner}", _MAX_REQUESTS))
+        limit = _MAX_REQUESTS if caller.is_local else _MAX_KEYLESS_REQUESTS
+        return shares.set_current_ticket(self._shares.admit(f"{purpose} {caller.is_local} {caller.address}", limit))
 
     def key_of(self, text: str) -> ApiKey | None:
+        """Returns the usable API key with this text, or None. Either answer is cached for two seconds."""
         key_hash = api_keys.hashed(text)
         with self._lock:
             try:
-                return self._known[key_hash]
+                return self._keys_by_hash[key_hash]
             except KeyError:
                 pass
         # Until its key is known a request has no share, so a flood of guesses needs one of its own.
         name = f"keys {self.caller().address}"
-        with nullcontext() if shares.current_ticket() else shares.borrowed(self._shares.admit(name, _REQUESTS)):
+        with (
+            nullcontext()
+            if shares.current_ticket()
+            else shares.temporary_ticket(self._shares.admit(name, _MAX_REQUESTS))
+        ):
             key = self._pool.write(lambda connection: api_keys.use(connection, key_hash))
         with self._lock:
-            self._known[key_hash] = key
+            self._keys_by_hash[key_hash] = key
         return key
 
     def _requires_key(self, need: Need, caller: Caller) -> bool:
         settings = self._settings
         if need == "feed":
             return settings.require_api_key or not caller.is_local
-        only_here = {"nothing": False, "read": False, "rpc": settings.rpc_require_api_key}
-        return only_here.get(need, True) or (settings.require_api_key and need != "nothing")
+        requires_key = {"nothing": False, "read": False, "rpc": settings.rpc_require_api_key}
+        return requires_key.get(need, True) or (settings.require_api_key and need != "nothing")
 
-    def _spend(self, caller: Caller, key: ApiKey | None, *, is_rpc: bool) -> None:
+    def _charge_rate_limit(self, caller: Caller, key: ApiKey | None, *, is_rpc: bool) -> None:
+        """Counts one request against the key's limit, or without a key against the address's. Raises if it is over."""
         settings, kind = self._settings, "rpc" if is_rpc else "api"
         if key:
             return self._limiter.spend(f"{kind} {key.owner}", key.rate_limit_per_min)
@@ -128,8 +152,9 @@ class Gate:
         return self._limiter.spend(f"{kind} {caller.address}", limit) if limit > 0 else None
 
 
-def _offered_key() -> str | None:
-    environ = request.environ  # Every request comes here, and `headers` takes several times as long.
+def _key_in_request() -> str | None:
+    """Returns the API key from the request's headers or, on the explorer's pages, its cookie. None means no key."""
+    environ = request.environ  # Every request comes here, and `request.headers` is several times slower.
     if (text := environ.get("HTTP_X_API_KEY")) is not None:
         return str(text).strip()
     scheme, _, text = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
@@ -139,11 +164,13 @@ def _offered_key() -> str | None:
 
 
 def gate() -> Gate:
+    """Returns the gate of the Flask application that is handling the current request."""
     return current_app.extensions["gate"]  # type: ignore[no-any-return]
 
 
-def install(app: Flask, settings: Settings, own: Gate) -> None:
-    app.extensions["gate"] = own
+def install(app: Flask, settings: Settings, request_gate: Gate) -> None:
+    """Makes every request to `app` pass `request_gate` before its route runs."""
+    app.extensions["gate"] = request_gate
     app.wsgi_app = shares.closing_tickets(app.wsgi_app)  # type: ignore[assignment,method-assign]
     hosts = own_hosts(settings, settings.api_bind_addr)
     origins = {origin.rstrip("/").lower() for origin in settings.cors_allowed_origins}
@@ -155,20 +182,22 @@ def install(app: Flask, settings: Settings, own: Gate) -> None:
         if not hosts.fullmatch(environ.get("HTTP_HOST", "localhost")):
             raise BadRequestError(REFUSAL)
         if request.routing_exception or method == "OPTIONS":
-            own.ticket(own.caller())  # Even this request can hold a thread, by sending its body slowly.
+            request_gate.ticket(
+                request_gate.caller()
+            )  # Even this request can hold a thread, by sending its body slowly.
             return
-        # A browser sends a simple POST to any origin, and only hides the answer.
+        # CORS does not stop a browser from sending a simple POST to any origin. It only hides the reply.
         if method not in ("GET", "HEAD") and is_foreign_page(request.headers.get, settings, origins):
             raise BadRequestError("pages of that origin may not call this server; see CORS_ALLOWED_ORIGINS")
-        unmarked: Need = "feed" if request.path.startswith("/v1/") else "read"
-        need = getattr(app.view_functions[str(request.endpoint)], "need", unmarked)
+        default_need: Need = "feed" if request.path.startswith("/v1/") else "read"
+        need = getattr(app.view_functions[str(request.endpoint)], "need", default_need)
         if need == "rpc":
-            own.admit_to_rpc()
+            request_gate.admit_to_rpc()
         elif need != "nothing":
-            own.admit(need)
+            request_gate.admit(need)
         elif request.blueprint == "probes":
             # A load balancer can have the same address as a flood of other requests, so health checks have a share of
             # their own. They take a turn only to query, so that /livez never waits for the database.
-            own.ticket(own.caller(), purpose="health")
+            request_gate.ticket(request_gate.caller(), purpose="health")
         else:
-            own.ticket(own.caller()).take_turn()
+            request_gate.ticket(request_gate.caller()).take_turn()

@@ -1,7 +1,7 @@
-"""Gives each caller a bounded share of a worker, so that its expensive requests delay only its own.
+"""Gives each caller a bounded *share* of a worker, so that its expensive requests delay only its own.
 
-A request works only while it has one of its caller's turns. It gives the turn up whenever it waits for something
-else: a commit, a lock, another server, or a client that reads slowly.
+Each request holds a *ticket* on its caller's share. It works only while it has one of that caller's few *turns*, and
+gives the turn up whenever it waits for something else: a commit, a lock, another server, or a client that reads slowly.
 """
 
 import threading
@@ -16,12 +16,13 @@ from werkzeug.wsgi import ClosingIterator
 
 from lumen_api.http.errors import BadRequestError, RateLimitedError
 
-TURNS = 4
+TURNS = 4  # This many of one caller's requests may work at once.
 MAX_QUEUE_SECS = 20
 MAX_WORK_SECS = 15
 MAX_UNSENT_BYTES = 16_000_000
-REMOTE_CALLS = 8
-# Time beyond the first moments of each turn comes out of an allowance. A caller that has none left gets one turn.
+REMOTE_CALLS = 8  # This many of one caller's requests may wait for another server at once.
+# The time that a turn takes beyond FREE_SECS comes out of the caller's allowance, which refills steadily. A caller
+# that has used it up gets only one turn at a time.
 FREE_SECS, ALLOWANCE_SECS, REFILL_PER_SEC = 0.05, 2.0, 0.5
 # Time is charged only when a turn ends, so a caller also gets fewer turns while one of them is running long.
 LONG_TURN_SECS, TURNS_BESIDE_A_LONG_ONE = 0.1, 2
@@ -33,7 +34,7 @@ _current: ContextVar["Ticket | None"] = ContextVar("ticket", default=None)
 
 
 class _Share:
-    """What one caller is using. The lock of `Shares` guards it."""
+    """Counts what one caller is using. The lock of `Shares` guards it."""
 
     def __init__(self) -> None:
         self.requests = self.streams = self.turns = self.unsent_bytes = 0
@@ -43,19 +44,23 @@ class _Share:
         self.refilled_at = 0.0
         """When the allowance will be whole again."""
 
-    def has_room(self, now: float) -> bool:
+    def has_free_turn(self, now: float) -> bool:
+        """Returns whether another of the caller's requests may start working now."""
         has_allowance = (self.refilled_at - now) * REFILL_PER_SEC < ALLOWANCE_SECS
         is_running_long = now - min(self.turns_began, default=now) > LONG_TURN_SECS
-        most = 1 if not has_allowance else TURNS_BESIDE_A_LONG_ONE if is_running_long else TURNS
-        return self.turns < most and self.unsent_bytes < MAX_UNSENT_BYTES
+        max_turns = TURNS_BESIDE_A_LONG_ONE if is_running_long else TURNS
+        if not has_allowance:
+            max_turns = 1
+        return self.turns < max_turns and self.unsent_bytes < MAX_UNSENT_BYTES
 
     def charge(self, seconds: float, now: float) -> None:
-        """The debt is capped, so that a caller that has calmed down is soon forgiven."""
+        """Takes `seconds` out of the allowance. The debt is capped, so that a caller recovers soon after a burst."""
         refilled_at = max(self.refilled_at, now) + seconds / REFILL_PER_SEC
         self.refilled_at = min(refilled_at, now + 2 * ALLOWANCE_SECS / REFILL_PER_SEC)
 
     def grant_turns(self, now: float) -> None:
-        while self.queue and self.has_room(now):
+        """Gives the free turns to the requests that have waited longest."""
+        while self.queue and self.has_free_turn(now):
             self.turns += 1
             self.queue.popleft().set()
 
@@ -64,6 +69,8 @@ class _Share:
 
 
 class Shares:
+    """The shares of all the callers of one worker. `max_streams` bounds their streams and long polls together."""
+
     def __init__(self, max_streams: int) -> None:
         self.lock = threading.Lock()
         self.free_streams = max_streams
@@ -71,6 +78,7 @@ class Shares:
         self._swept_at = time.monotonic()
 
     def admit(self, caller: str, max_requests: int) -> "Ticket":
+        """Returns a ticket for a new request, or raises `RateLimitedError` if the caller has `max_requests` open."""
         with self.lock:
             if (now := time.monotonic()) - self._swept_at > _SWEEP_SECS:
                 self._swept_at = now
@@ -101,7 +109,7 @@ class Ticket:
                 raise BadRequestError(f"the request took over {MAX_WORK_SECS} s; ask for less at a time")
             return
         with self._shares.lock:
-            if not share.queue and share.has_room(now):
+            if not share.queue and share.has_free_turn(now):
                 share.turns += 1
                 share.turns_began.append(now)
                 self._turn_began = now
@@ -117,6 +125,7 @@ class Ticket:
             share.turns_began.append(self._turn_began)
 
     def end_turn(self) -> None:
+        """Gives up the request's turn, if it has one, and charges the caller for the time that it took."""
         if self._turn_began is None:
             return
         share, now = self._share, time.monotonic()
@@ -129,7 +138,10 @@ class Ticket:
             share.grant_turns(now)
 
     def become_stream(self, max_streams: int) -> None:
-        """Streams and long polls are counted apart from other requests, since each holds a thread for long."""
+        """Counts the request as a stream from now on, and ends its turn. Raises if too many streams are open.
+
+        Streams and long polls have their own limit, because each holds a thread for a long time.
+        """
         shares, share = self._shares, self._share
         with shares.lock:
             if not self._is_stream:
@@ -143,7 +155,7 @@ class Ticket:
 
     @contextmanager
     def calling_out(self) -> Iterator[None]:
-        """Counts a request to another server."""
+        """Ends the turn, and counts the block as one of the caller's requests to another server."""
         self.end_turn()
         with self._shares.lock:
             calls = self._share.remote_calls = self._share.remote_calls or threading.Semaphore(REMOTE_CALLS)
@@ -155,7 +167,11 @@ class Ticket:
             calls.release()
 
     def send(self, body: Iterable[bytes]) -> Iterator[bytes]:
-        """The server takes a piece only as the client reads, so what it has not yet taken can be counted."""
+        """Yields the reply in small pieces, and counts what is still unsent against the caller's share.
+
+        The server takes a piece only as the client reads, so a caller that does not read its replies stops getting
+        turns.
+        """
         _current.set(self)
         for chunk in body:
             self._count_unsent(len(chunk))
@@ -165,7 +181,7 @@ class Ticket:
                     yield chunk[start : start + _PIECE_BYTES]
             finally:
                 self._count_unsent(-len(chunk))
-            del chunk  # A stream can wait long for its next one.
+            del chunk  # A stream can wait long for its next chunk, and must not keep this one meanwhile.
 
     def _count_unsent(self, size: int) -> None:
         with self._shares.lock:
@@ -173,6 +189,7 @@ class Ticket:
             self._share.grant_turns(time.monotonic())
 
     def close(self) -> None:
+        """Releases everything that the request holds. Calling it again does nothing."""
         if self._is_closed:
             return
         self._is_closed = True
@@ -192,15 +209,15 @@ current_ticket: Callable[[], Ticket | None] = _current.get
 """Returns the ticket of the request that this thread serves. The dispatcher and the MCP server have none."""
 
 
-def hold(ticket: Ticket) -> Ticket:
+def set_current_ticket(ticket: Ticket) -> Ticket:
     """Makes this the request's ticket, which is closed once the reply has been sent."""
     _current.set(ticket)
     return ticket
 
 
 @contextmanager
-def borrowed(ticket: Ticket) -> Iterator[None]:
-    """Works under a ticket for a while, and then closes it."""
+def temporary_ticket(ticket: Ticket) -> Iterator[None]:
+    """Makes this the current ticket while the block runs, and then closes it."""
     earlier = _current.set(ticket)
     try:
         yield
@@ -210,13 +227,13 @@ def borrowed(ticket: Ticket) -> Iterator[None]:
 
 
 def end_turn() -> None:
-    """Call it before waiting. The next query takes a new turn."""
+    """Gives up the current request's turn. Call it before waiting; the next query takes a new turn."""
     if ticket := current_ticket():
         ticket.end_turn()
 
 
 def closing_tickets(app: WSGIApplication) -> WSGIApplication:
-    """Middleware that keeps each request's ticket until its reply has been sent."""
+    """Wraps `app` in middleware that closes each request's ticket once its reply has been sent."""
 
     def serve(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         _current.set(None)

@@ -33,7 +33,7 @@ def long_poll(query: FeedQuery, cursor: Cursor | None, last: int, limit: int, se
             return page
         gate().become_stream()
         services.commits.listen().wait(commits_seen, deadline - time.monotonic())
-        gate().confirm()
+        gate().recheck_key()
 
 
 def stream(
@@ -61,7 +61,7 @@ def stream(
         try:
             while not services.commits.is_closed:
                 commits_seen = services.commits.listen().count
-                request_gate.confirm()
+                request_gate.recheck_key()
                 page = services.db.read(pages.read, query, cursor, policy=GapPolicy.PASS_HOLES)
                 cursor = page.rewind.cursor_in_place if page.rewind and not page.rewind.is_reset else page.cursor
                 # A heartbeat also reveals that a client has gone, because writing it fails.

@@ -39,7 +39,10 @@ class ReplyMeter:
 
 
 def with_plain_scalars(rows: list[Row]) -> list[Row]:
-    """Gives each value its JSON form. Lists and objects stay as text, since parsed they take many times the memory."""
+    """Returns the rows with each value in its JSON form.
+
+    Lists and objects stay as JSON text, because they take many times the memory once parsed.
+    """
     return [
         {name: text.copy() if memoryview(text)[0] in b"[{" else msgspec.json.decode(text) for name, text in row.items()}
         for row in _decode_fields(msgspec.json.encode(rows))

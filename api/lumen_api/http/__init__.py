@@ -1,1 +1,1 @@
-"""What all routes share: parameters, replies, errors, page cursors and the OpenAPI document."""
+"""Holds what all routes share: parameters, replies, errors and the OpenAPI document."""

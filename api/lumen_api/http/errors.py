@@ -1,4 +1,4 @@
-"""Every failure as `{"code", "error"}`."""
+"""Defines the API's errors, and turns every failure into a JSON reply with a `code` and an `error`."""
 
 import logging
 from collections.abc import Mapping
@@ -24,6 +24,8 @@ _RETRY = {"Retry-After": "5"}
 
 
 class SimulationFailedError(ApiError):
+    """The RPC server simulated a contract call, and the call failed."""
+
     status, code = 400, "simulation_failed"
 
 
@@ -32,14 +34,20 @@ class UnauthorizedError(ApiError):
 
 
 class SpecUnavailableError(ApiError):
+    """The contract's interface has not been fetched yet."""
+
     status, code = 404, "spec_unavailable"
 
 
 class CursorExpiredError(ApiError):
+    """Retention has dropped the ledgers that a cursor of the feed needs."""
+
     status, code = 410, "cursor_expired"
 
 
 class NoSpecError(ApiError):
+    """The contract has no interface, as with a Stellar Asset Contract."""
+
     status, code = 422, "sac_not_supported"
 
 
@@ -56,7 +64,7 @@ class UnavailableError(ApiError):
 
 
 def explained(error: Exception) -> ApiError:
-    """What a caller may be told of any failure."""
+    """Returns the `ApiError` to show the caller for any exception. An unexpected one is logged and its text hidden."""
     match error:
         case ApiError():
             return error
@@ -86,6 +94,7 @@ def explained(error: Exception) -> ApiError:
 
 
 def _with_status(status: int, message: str, headers: Mapping[str, str]) -> ApiError:
+    """Returns an error with this HTTP status and the `code` that suits it best."""
     kinds = {kind.status: kind for kind in (UnauthorizedError, NotFoundError, RateLimitedError)}
     error = kinds.get(status, BadRequestError)(message, headers)
     error.status = status
@@ -93,11 +102,13 @@ def _with_status(status: int, message: str, headers: Mapping[str, str]) -> ApiEr
 
 
 def install(app: Flask) -> None:
+    """Makes `app` answer every exception with a JSON error."""
+
     @app.errorhandler(HTTPError)
     @app.errorhandler(Exception)
     def render(cause: Exception) -> Response:
         error = explained(cause)
-        message = str(error).encode(errors="replace").decode()  # It can quote half of a surrogate pair.
+        message = str(error).encode(errors="replace").decode()  # The message can quote half of a surrogate pair.
         response = reply({"code": error.code, "error": message, **error.details}, error.status)
         response.headers.update(error.headers)
         return response

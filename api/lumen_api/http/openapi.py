@@ -1,4 +1,4 @@
-"""The OpenAPI document and its viewer. The document is made when asked for, since tables can come at any time."""
+"""Serves the OpenAPI document and its viewer. The document is built on request, since tables can be added later."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -19,6 +19,7 @@ from lumen_etl import __version__
 from lumen_etl.store.schema.tables import TableSpec
 
 Blueprints = Callable[[Mapping[str, TableSpec]], Iterable[APIBlueprint]]
+"""Returns the routes to describe, given the tables that the database declares."""
 _SCHEMES = {
     "ApiKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
     "Bearer": {"type": "http", "scheme": "bearer"},
@@ -26,12 +27,14 @@ _SCHEMES = {
 
 
 def new_app(name: str) -> APIFlask:
+    """Returns an APIFlask application with its built-in document, error replies and static files turned off."""
     return APIFlask(name, "Lumen ETL", __version__, enable_openapi=False, json_errors=False, static_folder=None)  # type: ignore[arg-type]
 
 
 def document(blueprints: Blueprints, declared: Mapping[str, TableSpec]) -> dict[str, Any]:
-    spec = _generated(blueprints(declared))
-    by_table = _generated([documented_routes(declared)])
+    """Returns the OpenAPI document: the routes, a path for each declared table, the errors and the security schemes."""
+    spec = _generate(blueprints(declared))
+    by_table = _generate([documented_routes(declared)])
     spec["paths"] |= {path: item for path, item in by_table["paths"].items() if path not in spec["paths"]}
     spec["tags"] += by_table["tags"]
     schemas = by_table.get("components", {}).get("schemas", {}) | spec["components"]["schemas"]
@@ -53,13 +56,15 @@ def document(blueprints: Blueprints, declared: Mapping[str, TableSpec]) -> dict[
 
 
 def _add_filters(parameters: list[dict[str, Any]], table: TableSpec) -> None:
+    """Adds the table's filters to an operation's query parameters, except for names that it has already."""
     taken = {parameter["name"] for parameter in parameters if parameter["in"] == "query"}
     for name, schema in json_schemas(table, for_query=True).items():
         if name not in taken:
             parameters.append({"in": "query", "name": name, "description": schema.pop("description"), "schema": schema})
 
 
-def _generated(blueprints: Iterable[APIBlueprint]) -> dict[str, Any]:
+def _generate(blueprints: Iterable[APIBlueprint]) -> dict[str, Any]:
+    """Returns the document that APIFlask generates for these routes, by registering them on a throwaway application."""
     app = new_app(__name__)
     app.enable_openapi = True
     app.config.update(
@@ -72,17 +77,17 @@ def _generated(blueprints: Iterable[APIBlueprint]) -> dict[str, Any]:
 
 
 def install(app: APIFlask, blueprints: Blueprints) -> None:
-    """Also refuses the query parameters that the document does not have."""
+    """Adds `/openapi.json` and Swagger UI to `app`, and makes it refuse query parameters that the document lacks."""
     query_strings.install(app)
-    made: dict[tuple[TableSpec, ...], dict[str, Any]] = {}
+    documents: dict[tuple[TableSpec, ...], dict[str, Any]] = {}
 
     @app.get("/openapi.json")
     @needs("nothing")
     def openapi() -> Response:
         declared = backend().db.read(Reader.tables)
-        if (key := tuple(declared.values())) not in made:
-            made[key] = document(blueprints, declared)
-        return reply(made[key])
+        if (key := tuple(declared.values())) not in documents:
+            documents[key] = document(blueprints, declared)
+        return reply(documents[key])
 
     viewer = get_swaggerui_blueprint(
         "/docs/swagger-ui", "/openapi.json", {"app_name": "Lumen ETL", "validatorUrl": None}

@@ -1,4 +1,4 @@
-"""Parameters. An out-of-range limit is clamped, and a value of the wrong type is refused."""
+"""Defines the parameters that several routes share. A limit out of range is clamped, and a wrong type is refused."""
 
 import difflib
 from collections.abc import Collection
@@ -26,7 +26,7 @@ from lumen_etl.plugin.api.parameters import clamped as clamped
 
 
 def unknown_name(complaint: str, name: str, known: Collection[str]) -> str:
-    """The complaint, with the nearest of the known names, or else all of them."""
+    """Returns an error message: `complaint` and `name`, then the closest of the `known` names or else all of them."""
     if nearest := difflib.get_close_matches(name[:100].lower(), known, 1):
         return f"{complaint} {name[:40]}; did you mean {nearest[0]}?"
     return f"{complaint} {name[:40]}; " + (
@@ -35,18 +35,21 @@ def unknown_name(complaint: str, name: str, known: Collection[str]) -> str:
 
 
 def json_object(text: str) -> dict[str, Any]:
+    """Returns the JSON object in `text`, or raises ValueError."""
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.MsgspecError, RecursionError):
         raise ValueError("not a JSON object") from None
 
 
-def _given_object(given: object) -> dict[str, Any] | None:
-    """A query has it as text, and an MCP call may have it as it is."""
+def _parse_optional_object(given: object) -> dict[str, Any] | None:
+    """Returns a parameter as a dict, or None. A query string gives it as JSON text, and an MCP call may give a dict."""
     return given if given is None or isinstance(given, dict) else json_object(str(given))
 
 
-JsonObject = Annotated[dict[str, Any] | None, PlainValidator(_given_object), WithJsonSchema({"type": "string"})]
+JsonObject = Annotated[
+    dict[str, Any] | None, PlainValidator(_parse_optional_object), WithJsonSchema({"type": "string"})
+]
 
 
 class TransactionFilters(Filtered):

@@ -13,49 +13,57 @@ from lumen_api.http.parameters import Filtered, unknown_name
 F = TypeVar("F", bound=Filtered)
 
 FILTERED_TABLE = "x-filtered-table"
-"""In an OpenAPI operation, the table whose filters the route takes."""
-# These are pages for a browser, or another server's.
+"""The key of an OpenAPI operation that names the table whose filters the route takes."""
+# These endpoints are pages for a browser, or forward to another server.
 _UNCHECKED = ("explorer.", "swagger_ui.", "graphql.graphiql", "mount")
 
 
-class _Declared(NamedTuple):
+class _KnownParameters(NamedTuple):
+    """A route's query parameters, and whether it takes any other name as a filter on a table."""
+
     names: Collection[str]
     takes_filters: bool
 
 
 def install(app: Flask) -> None:
+    """Makes `app` refuse query parameters that are unknown, and those that take one value but are repeated."""
+
     @cache
-    def declared(endpoint: str) -> _Declared | None:
+    def known_parameters(endpoint: str) -> _KnownParameters | None:
+        """Returns the parameters that an endpoint declares, or None if its query string is not to be checked."""
         inputs = getattr(app.view_functions[endpoint], "_spec", {}).get("args") or ()
         schemas = [schema for schema, location in inputs if location in ("query", "querystring")]
         # A plugin's route that declares nothing may read the query by itself.
         if endpoint.startswith(_UNCHECKED) or (endpoint.startswith("plugin_") and not schemas):
             return None
         takes_filters = any(isinstance(schema, type) and issubclass(schema, Filtered) for schema in schemas)
-        return _Declared({name for schema in schemas for name in _names(schema)}, takes_filters)
+        return _KnownParameters({name for schema in schemas for name in _parameter_names(schema)}, takes_filters)
 
     @app.before_request
     def check_query() -> None:
         if not request.query_string or request.method == "OPTIONS" or request.endpoint is None:
             return
-        known = declared(request.endpoint)
-        for name, values in request.args.lists() if known else ():
-            assert known
+        if (known := known_parameters(request.endpoint)) is None:
+            return
+        for name, values in request.args.lists():
             if name not in known.names and not known.takes_filters:
                 raise BadRequestError(unknown_name("there is no parameter", name, known.names))
             if name in known.names and len(values) > 1 and not request.endpoint.startswith("plugin_"):
                 raise BadRequestError(f"{name} is given twice")
 
 
-def _names(schema: Any) -> list[str]:
-    """Of a Pydantic model, or of a plugin's marshmallow schema."""
+def _parameter_names(schema: Any) -> list[str]:
+    """Returns the parameter names of a Pydantic model, or of a plugin's marshmallow schema."""
     if isinstance(schema, type) and issubclass(schema, BaseModel):
         return [field.alias or name for name, field in schema.model_fields.items()]
     return [field.data_key or name for name, field in schema.fields.items()]
 
 
-def with_every_value(asked: F) -> F:
-    """APIFlask keeps only the first value of a repeated parameter, and a filter matches any of them."""
-    for name in asked.wanted:
-        asked.wanted[name] = request.args.getlist(name)
-    return asked
+def with_every_value(parameters: F) -> F:
+    """Gives each filter in `parameters` all its values from the query string, and returns `parameters`.
+
+    APIFlask keeps only the first value of a repeated parameter, but a filter matches any of them.
+    """
+    for name in parameters.wanted:
+        parameters.wanted[name] = request.args.getlist(name)
+    return parameters

@@ -1,4 +1,7 @@
-"""How far indexing has come."""
+"""Builds the health report, which says how far indexing has come and which ledgers are missing.
+
+A *gap* is ledgers that are wanted and not held. A *hole* is ledgers between wanted ranges that nobody asked for.
+"""
 
 from typing import Any
 
@@ -15,18 +18,20 @@ _RANGES_SHOWN = 20
 
 
 def _missing_ledgers(reader: Reader) -> dict[str, Any]:
-    standings = [reader.status(spec) for spec in reader.tables().values()]
-    gaps, holes = Ranges.union(own.gaps for own in standings), Ranges.union(own.holes for own in standings)
+    """Returns the report's fields about the gaps and holes of all the public tables together."""
+    statuses = [reader.status(spec) for spec in reader.tables().values()]
+    gaps, holes = Ranges.union(status.gaps for status in statuses), Ranges.union(status.holes for status in statuses)
     return {
         "gap_ledgers": gaps.size,
         "gaps": shown_ranges(gaps)[:_RANGES_SHOWN],
         "hole_ledgers": holes.size,
         "holes": shown_ranges(holes)[:_RANGES_SHOWN],
-        "notices": read_notices(reader.connection, standings),
+        "notices": read_notices(reader.connection, statuses),
     }
 
 
 def read_health(reader: Reader) -> dict[str, Any]:
+    """Returns the body of `/health`. Its status is `starting` until the indexer has first advanced."""
     progress, network = read_progress(reader.connection), reader.database.network
     body: dict[str, Any] = {
         "status": "starting",

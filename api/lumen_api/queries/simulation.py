@@ -1,4 +1,7 @@
-"""Calls a contract by simulation. Importing this brings Numba and stellar-sdk, so it waits for the first call."""
+"""Calls a contract's function by having an RPC server simulate the transaction. Nothing is submitted to the network.
+
+Importing this loads Numba and stellar-sdk, so the routes import it at the first call.
+"""
 
 import hashlib
 import logging
@@ -40,9 +43,9 @@ _MAX_ANSWER_BYTES, _ENTRY_BYTES = 2_000_000, 1_000
 # Each answer is kept with its time to live. Sizes are of JSON, which takes several times as much once parsed.
 _answers: TLRUCache[Any, tuple[float, Row]] = TLRUCache(
     _MAX_ANSWER_BYTES,
-    lambda _, kept, now: now + kept[0],
+    lambda _, entry, now: now + entry[0],
     time.monotonic,
-    getsizeof=lambda kept: _ENTRY_BYTES + len(msgspec.json.encode(kept[1])),
+    getsizeof=lambda entry: _ENTRY_BYTES + len(msgspec.json.encode(entry[1])),
 )
 _answers_lock = threading.Lock()
 _STORAGE = value().storage().json().alias("storage")
@@ -71,17 +74,18 @@ class _Invocation:
         network = backend.db.identify().network
         assert network
         envelope = rpc_simulation.invocation(network, contract, function.name, arguments, request.source_account)
-        # Any write ends an answer's use, whichever worker made it: a new ledger, or a refresh.
         digest = hashlib.sha256(envelope.encode()).digest()  # The arguments can be large.
+        # The key has the database's revision, so any write, such as a new ledger or a refresh, expires cached answers.
         cache_key = backend, found.version.wasm_hash, digest, backend.db.read(lambda reader: reader.revision)
         return cls(backend, network, contract, found.interface, function, envelope, cache_key)
 
     def run(self) -> tuple[Simulation, Row]:
+        """Simulates the call. Returns the raw simulation, and the reply's fields for the decoded result."""
         with self.backend.rpc.client() as rpc:
             try:
                 simulation = rpc_simulation.simulate(rpc, self.envelope)
             except SimulationError as error:
-                raise self._failure(error) from None
+                raise self._to_api_error(error) from None
             except (SourceError, ChainError) as error:
                 raise BadGatewayError(str(error)) from None
             finally:
@@ -95,33 +99,41 @@ class _Invocation:
             "simulated_at_ledger": simulation.ledger,
         }
 
-    def _failure(self, error: SimulationError) -> SimulationFailedError:
-        """A code means what the contract that raised it says, and that can be one that this one called."""
+    def _to_api_error(self, error: SimulationError) -> SimulationFailedError:
+        """Returns the error to show for a failed simulation, with the name of the contract's error code if it has one.
+
+        The name comes from the contract that raised the error, which can be another one that this contract called.
+        """
         if error.code is None:
             return SimulationFailedError(f"simulation failed: {error}")
         raiser = error.raised_by or self.contract
-        interface = self.interface if raiser == self.contract else self.backend.db.read(_present_interface, raiser)
+        interface = self.interface if raiser == self.contract else self.backend.db.read(_current_interface, raiser)
         name = interface and interface.error_name(error.code)
         details = {"contract_id": raiser, "code": error.code, "name": name}
         return SimulationFailedError(f"simulation failed: {f'{name}: ' if name else ''}{error}", contract_error=details)
 
 
-def _present_interface(reader: Reader, contract: str) -> Interface | None:
-    return next((s.interface for last in reader.timeline(contract)[-1:] if (s := reader.spec(last.executable))), None)
+def _current_interface(reader: Reader, contract: str) -> Interface | None:
+    """Returns the stored interface of the code that the contract runs now, or None if it is not known."""
+    periods = reader.timeline(contract)
+    stored = reader.spec(periods[-1].executable) if periods else None
+    return stored.interface if stored else None
 
 
 def call(backend: Backend, contract: str, request: Call) -> Row:
+    """Returns the function's result. An identical call is answered from a cache for a short time."""
     invocation = _Invocation.prepare(backend, contract, request)
     with _answers_lock:
-        kept = _answers.get(invocation.cache_key)
-    if kept is None:
-        kept = backend.settings.call_cache_ttl_secs, invocation.run()[1]
+        entry = _answers.get(invocation.cache_key)
+    if entry is None:
+        entry = backend.settings.call_cache_ttl_secs, invocation.run()[1]
         with _answers_lock, suppress(ValueError):  # An answer can be too large to keep.
-            _answers[invocation.cache_key] = kept
-    return kept[1]
+            _answers[invocation.cache_key] = entry
+    return entry[1]
 
 
 def simulate(backend: Backend, contract: str, request: Call) -> Row:
+    """Returns the function's result, with the events, storage changes and plugins' rows that the call would produce."""
     invocation = _Invocation.prepare(backend, contract, request)
     simulation, answer = invocation.run()
     constants = Constants(invocation.network, backend.settings)
@@ -131,28 +143,33 @@ def simulate(backend: Backend, contract: str, request: Call) -> Row:
     raw = outcome.batch.raw_rows()
     return answer | {
         "min_resource_fee": str(simulation.min_resource_fee),
-        "events": [_event(row, contract, invocation.interface) for row in raw[EVENTS.name].iter_rows(named=True)],
-        "state_changes": [_change(row) for row in raw[CHANGES.name].with_columns(_STORAGE).iter_rows(named=True)],
+        "events": [
+            _serialize_event(row, contract, invocation.interface) for row in raw[EVENTS.name].iter_rows(named=True)
+        ],
+        "state_changes": [
+            _serialize_change(row) for row in raw[CHANGES.name].with_columns(_STORAGE).iter_rows(named=True)
+        ],
         "tables": outcome.tables,
         "failed_tables": sorted(outcome.failures),
     }
 
 
-def _event(row: Row, contract: str, interface: Interface) -> Row:
+def _serialize_event(row: Row, contract: str, interface: Interface) -> Row:
+    """Returns a simulated event for the reply. Only the called contract's events are enriched from `interface`."""
     event = DecodedEvent.of(_decode(row["decoded_topics"]), _decode(row["decoded_value"]), row["topics"], row["value"])
-    is_own = row["contract_id"] == contract and row["event_type"] == "contract"
+    is_from_called_contract = row["contract_id"] == contract and row["event_type"] == "contract"
     return {
         "contract_id": row["contract_id"] or None,
         "type": row["event_type"],
         "event": row["event_name"],
         "topics": event.topics,
         "data": event.value,
-        "enriched": enrich(interface, event) if is_own else None,
+        "enriched": enrich(interface, event) if is_from_called_contract else None,
     }
 
 
-def _change(row: Row) -> Row:
-    """An instance is shown as its storage, with no key."""
+def _serialize_change(row: Row) -> Row:
+    """Returns a simulated storage change for the reply. An instance is shown as its storage, with no key."""
     shown = row["storage"] or row["decoded_value"]
     return {
         "contract_id": row["contract_id"],

@@ -1,4 +1,4 @@
-"""Counts of a contract's events over time."""
+"""Counts a contract's events by period or by ledger. A *segment* is one PostgreSQL partition of the events table."""
 
 import time
 from collections import Counter, defaultdict
@@ -34,7 +34,7 @@ class StatsFilters(LedgerBounds):
     group_by: Literal["event_name"] | None = None
 
     @model_validator(mode="after")
-    def _settle(self) -> Self:
+    def _apply_window(self) -> Self:
         if self.since and self.until and self.since > self.until:
             raise ValueError("from is after to")
         if self.window:
@@ -46,23 +46,27 @@ class StatsFilters(LedgerBounds):
 
     @property
     def unit(self) -> str:
+        """The size of a bucket: `ledger`, or a unit of PostgreSQL's `date_trunc`."""
         chosen = self.resolution or self.bucket or "day"
         return _UNITS.get(chosen, chosen)
 
 
 def stats(reader: Reader, contract: str, filters: StatsFilters) -> Listing:
-    """Newest first. Past MAX_SECS or MAX_BUCKETS it stops between two segments, and says where to go on."""
+    """Returns the number of events in each bucket, newest first.
+
+    Past MAX_SECS or MAX_BUCKETS it stops between two segments, and `next_to_ledger` says where to continue.
+    """
     selection = Selection(EVENTS, contract)
     selection.narrow(filters.from_ledger, filters.to_ledger)
     selection.narrow(*headers.ledgers_between(reader.connection, filters.since, filters.until))
     buckets: dict[Any, Counter[str]] = defaultdict(Counter)
     deadline, span, next_to_ledger = time.monotonic() + MAX_SECS, selection.span, None
     counts = 0
-    for held in reader.pager.spans_with_rows(EVENTS.name, contract, span) if span.size > 0 else ():
+    for segment in reader.pager.spans_with_rows(EVENTS.name, contract, span) if span.size > 0 else ():
         if buckets and (time.monotonic() > deadline or len(buckets) >= MAX_BUCKETS or counts >= _MAX_COUNTS):
-            span, next_to_ledger = Span(held.last + 1, span.last), held.last
+            span, next_to_ledger = Span(segment.last + 1, span.last), segment.last
             break
-        for bucket, name, count in _count(reader, contract, held, filters):
+        for bucket, name, count in _count(reader, contract, segment, filters):
             counts += name not in buckets[bucket]
             buckets[bucket][name] += count
     rows = [
@@ -71,14 +75,17 @@ def stats(reader: Reader, contract: str, filters: StatsFilters) -> Listing:
     ]
     totals = {"total": sum(names.total() for names in buckets.values())}
     bounded = bool(filters.since) or filters.from_ledger is not None
-    extent = reader.list_coverage(EVENTS.name, contract, span, bounded_below=bounded)
+    coverage = reader.list_coverage(EVENTS.name, contract, span, bounded_below=bounded)
     return Listing(
-        rows, None, extent, totals | {"has_more": next_to_ledger is not None, "next_to_ledger": next_to_ledger}
+        rows, None, coverage, totals | {"has_more": next_to_ledger is not None, "next_to_ledger": next_to_ledger}
     )
 
 
 def _count(reader: Reader, contract: str, span: Span, filters: StatsFilters) -> list[tuple[Any, ...]]:
-    """Without names, the index alone answers."""
+    """Returns (bucket, event name, count) for the contract's events in `span`.
+
+    Without `group_by` the name is empty, which lets PostgreSQL answer from the index alone.
+    """
     bucket = "ledger" if filters.unit == "ledger" else f"date_trunc('{filters.unit}', closed_at)::text"
     query = f"""select {bucket}, name, sum(events)::int8 from
                 (select ledger, {"coalesce(event_name, '')" if filters.group_by else "''"} as name, count(*) as events

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 from lumen_etl.client.errors import SinkError
-from lumen_etl.client.pages import Row
+from lumen_etl.formats.feed import Row
 
 Undo = Callable[[Any, int], object]
 """Undoes folds. It gets the sink's connection and the first rewound ledger, before that ledger's rows are deleted."""

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 import psycopg
 
-from lumen_etl.client.pages import Row
 from lumen_etl.client.sinks.base import CHECKPOINTS, SqlSink, quoted
+from lumen_etl.formats.feed import Row
 
 
 class PostgresSink(SqlSink):

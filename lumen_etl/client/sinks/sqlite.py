@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from lumen_etl.client.errors import SinkError
-from lumen_etl.client.pages import Row
 from lumen_etl.client.sinks.base import CHECKPOINTS, SqlSink, quoted
+from lumen_etl.formats.feed import Row
 
 
 class SqliteSink(SqlSink):
