@@ -1,1 +1,1 @@
-"""The `lumen-etl` command."""
+"""Implements the `lumen-etl` command line. Start reading at `main`."""

@@ -9,7 +9,10 @@ from lumen_etl.store.postgres.database import open_database
 
 
 def first_admin_key(settings: Settings) -> Path | None:
-    """Makes one for a database that has never had any. Returns its file, while the key in it works."""
+    """Returns the file that holds the first admin key, or None if the file is gone or its key no longer works.
+
+    It first makes the key and the file, if the database has never had an admin key.
+    """
     with open_database(settings) as database, database.connect() as connection:
         path = settings.lumen_home / f"admin-{connection.info.dbname.replace('/', '_')}.key"
         if not any("admin" in key.scopes for key in api_keys.listed(connection)):

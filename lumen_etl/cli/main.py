@@ -1,4 +1,7 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` and `status` start quickly."""
+"""Declares the commands and their options, and loads the settings that each command is passed.
+
+Each command imports its body from `cli.commands` only when it runs, so that `--help` and `status` start quickly.
+"""
 
 import gc
 import logging
@@ -16,12 +19,12 @@ if TYPE_CHECKING:
     from lumen_etl.config.settings import Settings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-plugins = typer.Typer(no_args_is_help=True, help="Work with plugins.")
+plugins = typer.Typer(no_args_is_help=True, help="List, create and preview plugins, and drop their tables.")
 app.add_typer(plugins, name="plugins")
-keys = typer.Typer(no_args_is_help=True, help="Work with API keys.")
+keys = typer.Typer(no_args_is_help=True, help="Create, list and revoke API keys.")
 app.add_typer(keys, name="keys")
 
-_BOUND = "A ledger, or a date or time such as 2026-06-19 or 2026-06-19T12:00Z."
+_BOUND_HELP = "A ledger, or a date or time such as 2026-06-19 or 2026-06-19T12:00Z."
 
 
 def _load_settings(**options: str | list[str] | None) -> "Settings":
@@ -39,7 +42,7 @@ def _load_settings(**options: str | list[str] | None) -> "Settings":
 
 @app.callback(invoke_without_command=True)
 def _root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
-    """Stellar and Soroban contract data into PostgreSQL. Options can also be set in the environment or in .env."""
+    """Index Stellar and Soroban contract data into PostgreSQL. Options can also be set in the environment or .env."""
     if version:
         print(__version__)
         raise typer.Exit
@@ -47,7 +50,7 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
 
 @app.command()
 def demo() -> None:
-    """Run everything on a simulated chain. Needs no Stellar endpoint, and never touches DATABASE_URL."""
+    """Run every service on a simulated chain. It needs no Stellar endpoint, and never touches DATABASE_URL."""
     from lumen_etl.cli.commands.demo import IGNORED_SETTINGS, run_demo
 
     run_demo(_load_settings(**dict.fromkeys(IGNORED_SETTINGS, "")))
@@ -55,7 +58,7 @@ def demo() -> None:
 
 @app.command()
 def up(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract: Contracts = None) -> None:
-    """Run the database, the follower, the API, the dispatcher and Dagster, until Ctrl-C."""
+    """Run the database, the follower, the API, the webhook dispatcher and Dagster, until Ctrl-C."""
     from lumen_etl.cli.commands.up import run_up
 
     run_up(_load_settings(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract))
@@ -63,15 +66,15 @@ def up(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract: Co
 
 @app.command()
 def backfill(
-    start: Annotated[str, typer.Option("--from", envvar="BACKFILL_FROM", help=_BOUND)],
-    end: Annotated[str, typer.Option("--to", envvar="BACKFILL_TO", help=f"{_BOUND} Included.")],
+    start: Annotated[str, typer.Option("--from", envvar="BACKFILL_FROM", help=_BOUND_HELP)],
+    end: Annotated[str, typer.Option("--to", envvar="BACKFILL_TO", help=f"{_BOUND_HELP} It is included.")],
     network: Network = None,
     rpc: Rpc = None,
     lake: Lake = None,
     contract: Contracts = None,
-    force: Annotated[bool, typer.Option("--force", help="Redo the ledgers that are covered already.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Also redo the ledgers that are stored already.")] = False,
 ) -> None:
-    """Fill what is missing in a range of ledgers, as Dagster runs."""
+    """Index what is missing in a range of ledgers. The work is recorded as Dagster runs."""
     from lumen_etl.cli.commands.backfill import run_backfill
 
     settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract)
@@ -80,11 +83,11 @@ def backfill(
 
 @app.command()
 def rebuild(
-    table: Annotated[str | None, typer.Argument(help="Only this table and those built from it.")] = None,
+    table: Annotated[str | None, typer.Argument(help="Rebuild only this table and those built from it.")] = None,
     network: Network = None,
     force: Annotated[bool, typer.Option("--force", help="Also redo the ledgers that are up to date.")] = False,
 ) -> None:
-    """Build new or changed plugin tables from the stored events. Needs no source."""
+    """Build new or changed plugin tables from the stored events. It needs no lake or RPC server."""
     from lumen_etl.cli.commands.backfill import run_rebuild
 
     settings = _load_settings(network=network)
@@ -94,12 +97,14 @@ def rebuild(
 @app.command()
 def verify(
     start: Annotated[int, typer.Option("--from", min=0, help="Start with this ledger's partition.")] = FIRST_LEDGER,
-    end: Annotated[int, typer.Option("--to", min=0, max=LAST_LEDGER, help="End with this one's.")] = LAST_LEDGER,
+    end: Annotated[
+        int, typer.Option("--to", min=0, max=LAST_LEDGER, help="End with this ledger's partition.")
+    ] = LAST_LEDGER,
     network: Network = None,
     rpc: Rpc = None,
     lake: Lake = None,
     stored_only: Annotated[bool, typer.Option("--stored-only", help="Do not compare with the chain.")] = False,
-    repair: Annotated[bool, typer.Option("--repair", help="Redo the bad ledgers.")] = False,
+    repair: Annotated[bool, typer.Option("--repair", help="Redo the ledgers that are damaged.")] = False,
 ) -> None:
     """Check stored rows against their digests and, given a lake or RPC server, against the chain."""
     from lumen_etl.cli.commands.verify import run_verify
@@ -110,7 +115,7 @@ def verify(
 
 @app.command()
 def follow(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract: Contracts = None) -> None:
-    """Index each new ledger. A second follower stands by."""
+    """Index each new ledger as it closes. A second follower waits, and takes over if the first stops."""
     from lumen_etl.cli.commands.follow import run_follower
 
     run_follower(_load_settings(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract))
@@ -118,7 +123,7 @@ def follow(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract
 
 @app.command()
 def worker(network: Network = None, rpc: Rpc = None, lake: Lake = None) -> None:
-    """Take backfill runs from the database, as one of several machines. See WORKER_RUNS."""
+    """Execute queued backfill runs, so that several machines can share a backfill. See WORKER_RUNS."""
     from lumen_etl.cli.commands.worker import run_worker
 
     run_worker(_load_settings(network=network, rpc_url=rpc, lake_url=lake))
@@ -138,7 +143,7 @@ def serve(
 
 @app.command()
 def dispatch(network: Network = None) -> None:
-    """Send webhooks. Several dispatchers share the work."""
+    """Send webhooks. Several dispatchers can run at once, and share the work."""
     from lumen_etl.cli.commands.serve import run_dispatcher
 
     run_dispatcher(_load_settings(network=network))
@@ -146,8 +151,10 @@ def dispatch(network: Network = None) -> None:
 
 @app.command()
 def dump(
-    tables: Annotated[list[str] | None, typer.Argument(help="Unless given, every table of history.")] = None,
-    out: Annotated[str | None, typer.Option(help="A path, s3:// or gs://. [DUMP_URL]")] = None,
+    tables: Annotated[
+        list[str] | None, typer.Argument(help="The tables to dump. By default, all but the latest tables.")
+    ] = None,
+    out: Annotated[str | None, typer.Option(help="Where to write: a path, s3:// or gs://. [DUMP_URL]")] = None,
     network: Network = None,
 ) -> None:
     """Bring Parquet dumps and their signed manifests up to date."""
@@ -172,7 +179,7 @@ def inspect(
     rpc: Rpc = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show a contract's interface. Needs no database."""
+    """Show a contract's functions, events and types. It needs no database."""
     from lumen_etl.cli.commands.inspect import show_interface
 
     settings = _load_settings(network=network, rpc_url=rpc)
@@ -183,7 +190,7 @@ def inspect(
 def status(
     network: Network = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 ) -> None:
-    """Show each table's coverage and gaps, and the lag."""
+    """Show what needs attention, the lag, and which ledgers the tables hold."""
     from lumen_etl.cli.commands.status import show_status
 
     settings = _load_settings(network=network)
@@ -194,20 +201,22 @@ def status(
 def skip(
     start: Annotated[int, typer.Option("--from", help="The first ledger.")],
     end: Annotated[int, typer.Option("--to", help="The last ledger, included.")],
-    table: Annotated[str | None, typer.Option(help="Only this table's gaps.")] = None,
+    table: Annotated[str | None, typer.Option(help="Give up only on this table's gaps.")] = None,
     network: Network = None,
 ) -> None:
     """Give up on the gaps in a range, so that nothing waits for them or tries to fill them."""
-    from lumen_etl.cli.commands.upkeep import skip_gaps
+    from lumen_etl.cli.commands.skip import skip_gaps
 
     settings = _load_settings(network=network)
     skip_gaps(settings, start, end, table)
 
 
 @app.command()
-def reset(network: Network = None, yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False) -> None:
+def reset(
+    network: Network = None, yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False
+) -> None:
     """Delete all indexed data of a network and start over, as after a testnet reset."""
-    from lumen_etl.cli.commands.upkeep import reset_database
+    from lumen_etl.cli.commands.reset import reset_database
 
     settings = _load_settings(network=network)
     reset_database(settings, confirmed=yes)
@@ -215,31 +224,34 @@ def reset(network: Network = None, yes: Annotated[bool, typer.Option("--yes", he
 
 @app.command()
 def sql(
-    query: Annotated[str | None, typer.Argument(help="Run this and exit.")] = None,
+    query: Annotated[str | None, typer.Argument(help="Run this SQL and exit.")] = None,
     network: Network = None,
     url: Annotated[
-        bool, typer.Option("--url", help="Print the private database's URL, and serve it until Ctrl-C.")
+        bool, typer.Option("--url", help="Print the database's URL, and stay only if the server would otherwise stop.")
     ] = False,
 ) -> None:
     """Open psql on the database."""
-    from lumen_etl.cli.commands.upkeep import open_sql
+    from lumen_etl.cli.commands.sql import print_url, run_psql
 
     settings = _load_settings(network=network)
-    open_sql(settings, query, url_only=url)
+    if url:
+        print_url(settings)
+    else:
+        run_psql(settings, query)
 
 
 @app.command()
 def devnet(
     bind: Annotated[str, typer.Option(help="HOST:PORT to listen on.")] = "127.0.0.1:8000",
     lake: Annotated[str | None, typer.Option(help="Replay this lake, in place of a simulated chain.")] = None,
-    history: Annotated[int, typer.Option(min=1, help="Ledgers closed before it starts.")] = 100,
+    history: Annotated[int, typer.Option(min=1, help="How many ledgers have closed when it starts.")] = 100,
     interval: Annotated[float, typer.Option(min=0.01, help="Seconds between ledgers.")] = 5,
-    retention: Annotated[int, typer.Option(min=1, help="Ledgers that the RPC keeps.")] = 120_960,
+    retention: Annotated[int, typer.Option(min=1, help="How many ledgers the RPC server keeps.")] = 120_960,
     fault_rate: Annotated[float, typer.Option(min=0, max=1, help="The share of requests that fail.")] = 0,
     write_lake: Annotated[str | None, typer.Option(help="Also write the simulated ledgers to this folder.")] = None,
-    genesis: Annotated[int | None, typer.Option(help="The Unix time of ledger 1, to get one chain again.")] = None,
+    genesis: Annotated[int | None, typer.Option(help="The Unix time of ledger 1, to reproduce the same chain.")] = None,
 ) -> None:
-    """Serve a simulated Stellar RPC, for development and tests."""
+    """Serve a simulated Stellar RPC server, for development and tests."""
     from lumen_etl.cli.commands.devnet import run_devnet
 
     run_devnet(bind, lake, history, interval, retention, fault_rate, write_lake, genesis)
@@ -263,7 +275,7 @@ def list_plugins() -> None:
 
 @plugins.command("new")
 def new_plugin(
-    name: Annotated[str, typer.Argument(help="The plugin's name, and its folder's.")],
+    name: Annotated[str, typer.Argument(help="The name of the plugin and of its new folder.")],
     contract: Annotated[
         str | None, typer.Option(help="Make a table for each event of this contract or WASM file.")
     ] = None,
@@ -282,10 +294,10 @@ def preview_plugin(
     name: Annotated[str, typer.Argument(help="A plugin, or one table.")],
     start: Annotated[int, typer.Option("--from", help="The first ledger.")],
     end: Annotated[int, typer.Option("--to", help="The last ledger, included.")],
-    examples: Annotated[int, typer.Option(min=0, help="Rows to show of each kind of difference.")] = 5,
+    examples: Annotated[int, typer.Option(min=0, help="How many added, changed and removed rows to show.")] = 5,
     network: Network = None,
 ) -> None:
-    """Show the rows that a rebuild would add, change and remove. Writes nothing."""
+    """Show the rows that a rebuild would add, change and remove. It writes nothing."""
     from lumen_etl.cli.commands.plugins import show_preview
 
     settings = _load_settings(network=network)
@@ -294,7 +306,9 @@ def preview_plugin(
 
 @plugins.command("drop")
 def drop_plugin_table(
-    table: str, network: Network = None, yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False
+    table: str,
+    network: Network = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False,
 ) -> None:
     """Delete a table whose plugin is no longer installed."""
     from lumen_etl.cli.commands.plugins import drop_table
@@ -304,11 +318,11 @@ def drop_plugin_table(
 
 
 @keys.command("create")
-def new_key(
+def create_api_key(
     name: str,
-    admin: Annotated[bool, typer.Option("--admin", help="Let it manage keys.")] = False,
+    admin: Annotated[bool, typer.Option("--admin", help="Let the key manage other keys.")] = False,
     rate_limit: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Requests a minute; 0 is unlimited.")] = 60,
-    tier: Annotated[str, typer.Option(help="A label of your own.")] = "free",
+    tier: Annotated[str, typer.Option(help="Any label, for your own use.")] = "free",
     network: Network = None,
 ) -> None:
     """Make a key, and print only the key on standard output."""
@@ -319,7 +333,7 @@ def new_key(
 
 
 @keys.command("list")
-def show_keys(network: Network = None) -> None:
+def list_api_keys(network: Network = None) -> None:
     """Show every key's prefix, state and limit."""
     from lumen_etl.cli.commands.keys import list_keys
 
@@ -327,27 +341,31 @@ def show_keys(network: Network = None) -> None:
 
 
 @keys.command("revoke")
-def end_key(key: Annotated[str, typer.Argument(help="Its prefix or name.")], network: Network = None) -> None:
-    """End a key."""
+def revoke_api_key(
+    key: Annotated[str, typer.Argument(help="The key's prefix or name.")], network: Network = None
+) -> None:
+    """Revoke a key."""
     from lumen_etl.cli.commands.keys import revoke_key
 
     settings = _load_settings(network=network)
     revoke_key(settings, key)
 
 
-def _outside_cause(error: BaseException | None) -> BaseException | None:
-    """A failure of the database or the machine, however many libraries have wrapped it."""
+def _external_cause(error: BaseException | None) -> BaseException | None:
+    """Returns the database or operating system error that led to this one, or None if there is none."""
     import psycopg
     import psycopg2
 
-    outside = OSError, psycopg.OperationalError, psycopg.errors.InsufficientPrivilege, psycopg2.OperationalError
-    while error and not isinstance(error, outside):
+    external = OSError, psycopg.OperationalError, psycopg.errors.InsufficientPrivilege, psycopg2.OperationalError
+    while error and not isinstance(error, external):
         error = error.__cause__ or error.__context__
     return error
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # Imports make millions of objects, and the usual 700 spends half a second on them.
+    """Runs the command line. Expected failures are printed as one message, with no traceback."""
+    # Imports make millions of objects. At its usual threshold, the collector would spend half a second on them.
+    gc.set_threshold(50_000)
     handler = logging.StreamHandler()
     for name in ("lumen_etl", "lumen_api"):
         logging.getLogger(name).addHandler(handler)
@@ -359,8 +377,8 @@ def main() -> None:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(NEEDS_A_PERSON if isinstance(error, ChainError) else 1)
     except Exception as error:
-        if not (cause := _outside_cause(error)):
+        if not (cause := _external_cause(error)):
             raise
         sys.exit(f"error: {' '.join(str(cause).split())}")
     finally:
-        gc.freeze()  # Exiting would otherwise walk all those objects, several times.
+        gc.freeze()  # The collector would otherwise walk all those objects several times on exit.

@@ -1,4 +1,8 @@
-"""What the commands that write have in common."""
+"""Opens the pipeline for the commands that write or verify rows.
+
+A pipeline joins the sources of ledgers, the database and the plugins' tables. An installation is the plugins that
+loaded, together with the errors of those that did not.
+"""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -13,7 +17,10 @@ from lumen_etl.store.postgres.database import open_database
 
 
 def find_sources(settings: Settings, *, live: bool = False) -> Sources:
-    """With no network, lake or RPC named, the network is the database's."""
+    """Returns the sources that the settings name. If they name no network, lake or RPC, the database's network is used.
+
+    `live` asks for an RPC server even when there is a lake.
+    """
     if settings.network or settings.lake_url or settings.rpc_url:
         return Sources(settings, live=live)
     with open_database(settings) as database:
@@ -22,7 +29,7 @@ def find_sources(settings: Settings, *, live: bool = False) -> Sources:
 
 @contextmanager
 def open_indexed(settings: Settings) -> Iterator[Pipeline]:
-    """On the database's own network, for a command that may never need a source."""
+    """Opens a pipeline on the network that is already indexed, without contacting a source to ask for its network."""
     with open_database(settings) as database:
         if database.network is None:
             raise ConfigError("nothing has been indexed yet")
@@ -33,7 +40,7 @@ def open_indexed(settings: Settings) -> Iterator[Pipeline]:
 
 @contextmanager
 def open_pipeline(settings: Settings, sources: Sources) -> Iterator[Pipeline]:
-    """For a command that writes every table. If a plugin does not load, it fails after writing the others."""
+    """Opens a pipeline for writing every table. If a plugin did not load, this raises after the block has run."""
     installation = load_installation(settings.plugins_dir)
     with open_with_plugins(settings, sources, installation) as pipeline:
         yield pipeline
@@ -43,6 +50,7 @@ def open_pipeline(settings: Settings, sources: Sources) -> Iterator[Pipeline]:
 
 @contextmanager
 def open_with_plugins(settings: Settings, sources: Sources, installation: Installation) -> Iterator[Pipeline]:
+    """Opens a pipeline on the sources' network with the plugins that loaded, and logs why any others did not."""
     installation.log_problems()
     settings, catalog = settings.model_copy(update={"network": sources.network.passphrase}), installation.catalog
     expose_to_plugins(network=sources.network.passphrase)

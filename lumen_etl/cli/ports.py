@@ -1,4 +1,4 @@
-"""Finds a busy port before a service trips over it."""
+"""Checks and chooses the addresses on which services listen."""
 
 import socket
 
@@ -7,6 +7,7 @@ from lumen_etl.errors import ConfigError
 
 
 def require_free(address: str, service: str, setting: str) -> None:
+    """Raises ConfigError if nothing can listen on the address. The message names the service and its setting."""
     try:
         host, port = host_and_port(address)
         socket.create_server((host, port), family=socket.getaddrinfo(host, port)[0][0]).close()
@@ -18,12 +19,13 @@ def require_free(address: str, service: str, setting: str) -> None:
 
 
 def local_url(address: str) -> str:
-    """Where to reach, from this machine, what listens on the address."""
+    """Returns the URL at which this machine reaches a server that listens on the address."""
     host, port = host_and_port(address)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def unused_address() -> str:
+    """Returns a loopback HOST:PORT on which nothing is listening now."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return f"127.0.0.1:{probe.getsockname()[1]}"

@@ -1,4 +1,4 @@
-"""Shows how a long command is getting on."""
+"""Shows the progress of a backfill or a rebuild on standard error."""
 
 import time
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _LINE_EVERY_SECS = 10
 
 @contextmanager
 def showing_progress(pipeline: Pipeline, total: int) -> Iterator[None]:
-    """A bar on a terminal, and a line now and then in a log."""
+    """Shows the pipeline's progress through `total` ledgers: as a bar on a terminal, or else a line every 10 s."""
     columns = (
         BarColumn(),
         MofNCompleteColumn(),

@@ -1,4 +1,4 @@
-"""`up`: every service, supervised."""
+"""Starts the services that `up` and `demo` run: the follower, the API, the webhook dispatcher and Dagster."""
 
 import sys
 from functools import partial
@@ -14,10 +14,12 @@ from lumen_etl.orchestration.servers import prepare_servers
 
 
 def own_command(*arguments: str) -> list[str]:
-    return [sys.executable, "-P", "-m", "lumen_etl", *arguments]  # -P: the user's folder is not searched for modules.
+    """Returns the command line that runs `lumen-etl` with these arguments, in this Python installation."""
+    return [sys.executable, "-P", "-m", "lumen_etl", *arguments]  # -P keeps the user's folder off sys.path.
 
 
 def answers(url: str) -> bool:
+    """Returns whether a GET of the URL gets a reply that is not a server error."""
     try:
         return httpx.get(url, timeout=2, trust_env=False).status_code < 500
     except httpx.HTTPError:
@@ -30,7 +32,7 @@ def require_free_ports(settings: Settings) -> None:
 
 
 def start_services(settings: Settings, supervisor: Supervisor) -> None:
-    """Starts the follower, the API, the dispatcher and Dagster, and says where they are once they answer."""
+    """Starts the follower, the API, the dispatcher and Dagster, and logs their URLs once they answer."""
     api, ui, home = local_url(settings.api_bind_addr), local_url(settings.dagster_bind_addr), dagster_home(settings)
     supervisor.start(Service("follower", own_command("follow")))
     supervisor.start(Service("api", own_command("serve")))

@@ -1,4 +1,4 @@
-"""Runs services as child processes: one log, restarts, and nothing left behind."""
+"""Runs services as child processes. It merges their output into one log, restarts them, and stops them all on exit."""
 
 import os
 import re
@@ -21,20 +21,23 @@ from lumen_etl.errors import NEEDS_A_PERSON, LumenError
 _STOP_SECS = 10
 _MAX_RESTART_DELAY_SECS = 30
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
-# Dagster prints every step of every run at DEBUG, and has no setting for that. Its UI keeps them all.
+# Dagster prints every step of every run at DEBUG, and has no setting for that. We drop those lines; its UI has them.
 _DAGSTER_PREFIX = re.compile(r"^[\d:+ -]{25} - [\w.]+ - ([A-Z]+) - (\w+ - [0-9a-f-]{36} - )?")
-# Should the supervisor itself be killed, Linux can still end its children.
+# With this prefix, Linux ends the children even if the supervisor is killed before it can stop them.
 _DIE_WITH_PARENT = ["setpriv", "--pdeathsig=TERM"] if shutil.which("setpriv") else []
-_printing = threading.Lock()
+_print_lock = threading.Lock()
 
 
 def log(name: str, text: str) -> None:
-    with _printing, suppress(OSError):  # A closed terminal must not get in the way of stopping.
+    """Prints a line of the shared log, under the name of the service that it is from."""
+    with _print_lock, suppress(OSError):  # A closed terminal must not get in the way of stopping.
         print(f"{time.strftime('%H:%M:%S')} {name:<9}| {text}", flush=True)
 
 
 @dataclass
 class Service:
+    """A command that runs as a child process, in `folder`, with `variables` added to the supervisor's environment."""
+
     name: str
     command: Sequence[str]
     folder: Path | None = None
@@ -43,7 +46,7 @@ class Service:
     started_at: float = field(default=0, init=False)
     restart_at: float | None = field(default=None, init=False)
     muted: bool = field(default=False, init=False)
-    delay: float = field(default=0.5, init=False)
+    restart_delay: float = field(default=0.5, init=False)
 
     def start(self, environment: Mapping[str, str]) -> None:
         self.started_at, self.restart_at = time.monotonic(), None
@@ -55,12 +58,14 @@ class Service:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
-            start_new_session=True,  # So that Ctrl-C reaches only the supervisor, and a group holds the whole service.
+            # Ctrl-C then reaches only the supervisor, and one process group holds all of the service's processes.
+            start_new_session=True,
         )
-        self.relay = threading.Thread(target=self._relay, args=[self.process], daemon=True)
+        self.relay = threading.Thread(target=self._relay_output, args=[self.process], daemon=True)
         self.relay.start()
 
-    def _relay(self, process: "subprocess.Popen[str]") -> None:
+    def _relay_output(self, process: "subprocess.Popen[str]") -> None:
+        """Copies the process's output to the shared log, without colours or Dagster's line prefixes."""
         assert process.stdout
         with process.stdout:
             for line in process.stdout:
@@ -70,11 +75,16 @@ class Service:
                     log(self.name, text[prefix.end() :] if prefix else text)
 
     def signal_group(self, number: int) -> None:
+        """Sends a signal to the service's process and to all that it has started."""
         if self.process:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, number)
 
-    def tend(self, environment: Mapping[str, str]) -> None:
+    def restart_if_ended(self, environment: Mapping[str, str]) -> None:
+        """Schedules a restart if the process has ended, and starts it once that is due. It is called repeatedly.
+
+        The delay doubles with each quick failure. A process that exits with NEEDS_A_PERSON is not restarted.
+        """
         if self.restart_at and time.monotonic() >= self.restart_at:
             self.start(environment)
         if self.process is None or (status := self.process.poll()) is None:
@@ -85,25 +95,30 @@ class Service:
         if status == NEEDS_A_PERSON:
             log("lumen", f"{self.name} has stopped and needs you; see its message above. The rest keeps running.")
             return
-        steady = time.monotonic() - self.started_at > _MAX_RESTART_DELAY_SECS
-        self.delay = 1 if steady else min(2 * self.delay, _MAX_RESTART_DELAY_SECS)
-        self.restart_at = time.monotonic() + self.delay
+        ran_long = time.monotonic() - self.started_at > _MAX_RESTART_DELAY_SECS
+        self.restart_delay = 1 if ran_long else min(2 * self.restart_delay, _MAX_RESTART_DELAY_SECS)
+        self.restart_at = time.monotonic() + self.restart_delay
         ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
-        log("lumen", f"{self.name} {ending}; starting it again in {self.delay:g} s")
+        log("lumen", f"{self.name} {ending}; starting it again in {self.restart_delay:g} s")
 
 
 class StopRequestedError(BaseException):
-    """Ctrl-C, SIGTERM or a closed terminal."""
+    """The supervisor got Ctrl-C or SIGTERM, or its terminal closed."""
 
 
 class Supervisor:
+    """A context manager that keeps services running, and stops them when the block ends or a signal arrives.
+
+    Every service gets `settings` through its environment. `folder` is a temporary folder for the services' files.
+    """
+
     def __init__(self, settings: Settings) -> None:
         self._environment = child_environment(settings)
         self._services: list[Service] = []
         self._stopping = False
 
     def __enter__(self) -> Self:
-        self.folder = Path(tempfile.mkdtemp(prefix="lumen-"))  # Private, and short enough for a socket's path.
+        self.folder = Path(tempfile.mkdtemp(prefix="lumen-"))  # Its path is short enough for a Unix socket.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, self._request_stop)
         return self
@@ -115,7 +130,7 @@ class Supervisor:
         log("lumen", "Stopping")
         running = [service for service in self._services if service.process]
         for service in running:
-            service.muted = True  # Each would report the others' going as a failure.
+            service.muted = True  # Each service would log errors as the others stop.
         for service in running:
             service.signal_group(signal.SIGTERM)
         deadline = time.monotonic() + _STOP_SECS
@@ -133,15 +148,16 @@ class Supervisor:
         service.start(self._environment)
 
     def run_until(self, condition: Callable[[], bool]) -> None:
+        """Keeps the services running until the condition holds. Raises StopRequestedError after a signal."""
         while not condition():
             for service in self._services:
-                service.tend(self._environment)
+                service.restart_if_ended(self._environment)
             time.sleep(0.1)
             if self._stopping:
                 raise StopRequestedError
 
     def run_once(self, service: Service) -> None:
-        """Runs a command to its end, which must be a success."""
+        """Runs a command to its end, without restarting it. Raises LumenError if it fails."""
         service.start(self._environment)
         process = service.process
         assert process

@@ -203,7 +203,10 @@ def test_the_private_server_in_a_closed_folder_with_spaces(site, lake):
     assert "transfer" in site.command("sql", "select kind from transfers")
     assert [stat.S_IMODE(path.stat().st_mode) for path in (closed, cluster.folder)] == [0o700, 0o700]
     with site.background("sql", "--url") as holder:
-        url = wait_until(holder.log).strip()
+        wait_until(lambda: "this one stays until Ctrl-C" in holder.log())
+        url = holder.log().splitlines()[0]
+        assert site.command("sql", "--url") == f"{url}\n"  # It exits, since the first keeps the server running.
+        assert holder.poll() is None
         assert "Nothing is indexed" in site.command(
             "status", "--network", "testnet"
         )  # Another network, another database.
@@ -214,6 +217,10 @@ def test_the_private_server_in_a_closed_folder_with_spaces(site, lake):
         holder.kill()
     site.command("status")  # Adopts the server that the killed command left, and stops it.
     assert not (cluster.folder / "data/postmaster.pid").exists()
+
+
+def test_the_url_of_an_external_database_is_printed_at_once(site):
+    assert site.command("sql", "--url") == f"{site.url}\n"
 
 
 def test_two_commands_can_report_the_same_partitions_at_once(site, lake):

@@ -5,6 +5,7 @@ NFT's count are evicted. The table `quick` is from a file in PLUGINS_DIR.
 """
 
 import gzip
+import json
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,8 @@ def test_only_the_tables_whose_rows_change_are_stale(released):
     released.options["plugins_dir"] = released.folder
     assert len(released.rows("balances")) == 2
     assert "Nothing is stale" in released.command("rebuild", "quick")
-    stale = {line.split()[0] for line in released.command("status").splitlines() if " is stale: " in line}
+    notices = json.loads(released.command("status", "--json"))["notices"]
+    stale = {notice.split()[0] for notice in notices if " is stale: " in notice}
     assert stale == {"balance_changes", "liquidity_events", "nft_events", "swaps", "tokens"}
     with released.api() as api:
         assert [row["archived"] for row in api.get(f"/tokens/{SHOP}/balances").json()["data"]] == [True]

@@ -1,4 +1,9 @@
-"""Writes a plugin with a table for each event of a spec. The spec's text appears only inside string literals."""
+"""Generates the source of a plugin, and of its tests, with a table for each event that a contract's interface declares.
+
+A declared event has prefix topics, which are fixed words, and parameters. Each parameter is a further topic or a part
+of the data, which is a single value, a vec or a map. The interface's text comes from the chain, so it appears in the
+generated code only inside string literals, or reduced to a plain identifier.
+"""
 
 import json
 import keyword
@@ -12,17 +17,21 @@ from lumen_etl.pipeline.plugins.catalog import MAX_NAME_CHARS, RESERVED_COLUMNS
 from lumen_etl.xdr import tags
 
 
-class _Reading(NamedTuple):
-    """How one type is stored, read and tested."""
+class _TypeMapping(NamedTuple):
+    """The pieces of source code that store, read and test a parameter of one contract type."""
 
     column: str
+    """The column's class in `lumen_etl.plugin`."""
     accessor: str
+    """The method that reads the value from a topic or from the data."""
     given: str
+    """A sample value, for the event in the generated test."""
     expected: str
+    """What the column should hold for that sample."""
 
 
 _NUMBERS = {
-    kind: _Reading(
+    kind: _TypeMapping(
         "Integer" if kind in ("u32", "i32", "i64") else "Amount",
         kind.lower(),
         f"scval.to_{re.sub('^u(?=[0-9])', 'uint', re.sub('^i(?=[0-9])', 'int', kind.lower()))}(7)",
@@ -30,17 +39,17 @@ _NUMBERS = {
     )
     for kind in INTEGER_BITS
 }
-_READINGS = {
+_MAPPINGS = {
     **_NUMBERS,
-    "bool": _Reading("Boolean", "boolean", "True", "True"),
-    "Symbol": _Reading("Text", "symbol", '"word"', '"word"'),
-    "String": _Reading("Text", "string", '"two words"', '"two words"'),
-    **dict.fromkeys(("Address", "MuxedAddress"), _Reading("Address", "address", "ALICE", "ALICE")),
-    **dict.fromkeys(("Bytes", "BytesN"), _Reading("Text", "text", 'b"\\x01"', '"0x01"')),
+    "bool": _TypeMapping("Boolean", "boolean", "True", "True"),
+    "Symbol": _TypeMapping("Text", "symbol", '"word"', '"word"'),
+    "String": _TypeMapping("Text", "string", '"two words"', '"two words"'),
+    **dict.fromkeys(("Address", "MuxedAddress"), _TypeMapping("Address", "address", "ALICE", "ALICE")),
+    **dict.fromkeys(("Bytes", "BytesN"), _TypeMapping("Text", "text", 'b"\\x01"', '"0x01"')),
 }
-_AS_JSON = _Reading("Json", "json", '["any"]', '["any"]')
-_MAP_AS_JSON = _Reading("Json", "json", '{"any": True}', '{"any": True}')
-_VOID_AS_JSON = _Reading("Json", "json", "None", "None")
+_AS_JSON = _TypeMapping("Json", "json", '["any"]', '["any"]')
+_MAP_AS_JSON = _TypeMapping("Json", "json", '{"any": True}', '{"any": True}')
+_VOID_AS_JSON = _TypeMapping("Json", "json", "None", "None")
 _TYPE_TESTS = {tags.VEC: "is_vec", tags.MAP: "is_map", tags.VOID: "is_void"}
 _MAX_INDEXES = 3
 
@@ -48,12 +57,16 @@ _MAX_INDEXES = 3
 def from_events(
     interface: Interface, contract: str | None, name: str, module: str, taken: Collection[str]
 ) -> tuple[str, str, list[str]]:
-    """The plugin's source, its test's, and the names of its tables."""
+    """Returns the plugin's source, the source of its tests, and the names of its tables.
+
+    The tables read only `contract`'s events, or with None any contract's. Their names start with the plugin's `name`
+    and avoid those that are `taken`. The tests import the plugin as `module`.
+    """
     used = set(taken)
-    by_shape: dict[tuple[str, ...], _Table] = {}
+    by_shape: dict[tuple[str, ...], _EventTable] = {}
     for entry in interface.events:
-        table = _Table(interface, entry, _identifier(f"{name}_{entry.name}", set(used)))
-        # Entries that no event can tell apart share the first one's table.
+        table = _EventTable(interface, entry, _claim_identifier(f"{name}_{entry.name}", set(used)))
+        # Declarations that match exactly the same events share the first one's table.
         if by_shape.setdefault(tuple(sorted(table.conditions(is_exact=True))), table) is table:
             used.add(table.name)
     tables = list(by_shape.values())
@@ -82,7 +95,8 @@ def from_events(
     return source, test, [table.name for table in tables]
 
 
-def _identifier(text: str, used: set[str]) -> str:
+def _claim_identifier(text: str, used: set[str]) -> str:
+    """Returns the text as a snake_case identifier that is not in `used`, and adds it to `used`."""
     words = re.sub("[^a-z0-9]+", "_", re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", text).lower()).strip("_")
     stem = name = (words if words[:1].isalpha() else f"field_{words}")[:MAX_NAME_CHARS]
     for number in range(2, len(used) + 4):
@@ -94,81 +108,91 @@ def _identifier(text: str, used: set[str]) -> str:
 
 
 def _literal(text: str) -> str:
+    """Returns a Python string literal for the text."""
     return json.dumps(text) if text.isascii() else ascii(text)
 
 
-class _Table:
+class _EventTable:
+    """Generates the code for the table of one declared event."""
+
     def __init__(self, interface: Interface, entry: Event, name: str) -> None:
         self.entry, self.name = entry, name
         self._interface = interface
         self._topics = [param for param in entry.params if param.is_topic]
-        self._data = [param for param in entry.params if not param.is_topic][
-            : 1 if entry.data_format == "single" else None
-        ]
+        data = [param for param in entry.params if not param.is_topic]
+        self._data = data[:1] if entry.data_format == "single" else data
         used = set(RESERVED_COLUMNS)
-        self._columns = [(_identifier(self._preferred(p), used), p) for p in (*self._topics, *self._data)]
+        self._columns = [(_claim_identifier(self._column_name(p), used), p) for p in (*self._topics, *self._data)]
 
-    def _preferred(self, param: Field) -> str:
-        if param.name in ("from", "to") and self._reading(param.type).column == "Address":
+    def _column_name(self, param: Field) -> str:
+        """Returns the parameter's name, with a suffix if it is a keyword or a column that every table has."""
+        if param.name in ("from", "to") and self._mapping(param.type).column == "Address":
             return f"{param.name}_addr"
         return f"{param.name}_value" if keyword.iskeyword(param.name) or param.name in RESERVED_COLUMNS else param.name
 
-    def _reading(self, declared: Type) -> _Reading:
+    def _mapping(self, declared: Type) -> _TypeMapping:
+        """Returns how to store the type. An integer enum becomes its case's name, and a compound type becomes JSON."""
         if declared.kind == "Option":
-            return self._reading(declared.parts[0])
+            return self._mapping(declared.parts[0])
         possible = tags_of(self._interface, declared)
         enums = [one for one in self._interface.meanings(declared) if isinstance(one, Enum)]
         if possible == {tags.U32} and (cases := [case for enum in enums for case in enum.cases]):
-            names = ", ".join(f"{number}: {_literal(case)}" for number, case in {n: c for c, n in cases[::-1]}.items())
+            case_of = {number: case for case, number in reversed(cases)}  # Of two with one number, the first wins.
+            names = ", ".join(f"{number}: {_literal(case)}" for number, case in case_of.items())
             case, number = cases[0]
             accessor = f"u32().replace_strict({{{names}}}, default=None).cast"
-            return _Reading("Text", accessor, f"scval.to_uint32({number})", _literal(case))
+            return _TypeMapping("Text", accessor, f"scval.to_uint32({number})", _literal(case))
         if possible == {tags.VOID}:
             return _VOID_AS_JSON
-        return _READINGS.get(declared.kind, _MAP_AS_JSON if possible == {tags.MAP} else _AS_JSON)
+        return _MAPPINGS.get(declared.kind, _MAP_AS_JSON if possible == {tags.MAP} else _AS_JSON)
 
-    def _place(self, index: int, param: Field) -> str:
+    def _location(self, index: int, param: Field) -> str:
+        """Returns the expression that finds the parameter in an event. `index` is its place among the columns."""
         if param.is_topic:
             return f"topic({len(self.entry.prefix_topics) + index})"
         steps = {"single": "", "vec": f".item({index - len(self._topics)})", "map": f".field({_literal(param.name)})"}
         return f"value(){steps[self.entry.data_format]}"
 
     def _expression(self, index: int, param: Field) -> str:
-        accessor = self._reading(param.type).accessor
-        return f"{self._place(index, param)}.{accessor}({'pl.String' * accessor.endswith('.cast')})"
+        """Returns the expression that computes the parameter's column."""
+        accessor = self._mapping(param.type).accessor
+        return f"{self._location(index, param)}.{accessor}({'pl.String' * accessor.endswith('.cast')})"
 
     def _condition(self, index: int, param: Field) -> str:
-        """That the parameter is of its type."""
-        place, possible = self._place(index, param), tags_of(self._interface, param.type)
-        reading = self._reading(param.type)
-        if reading.column != "Json":
-            accessor = "bytes" if tags.BYTES in possible else reading.accessor.partition("(")[0]
-            choices = [f"{place}.{accessor}().is_not_null()", *[f"{place}.is_void()"] * (tags.VOID in possible)]
+        """Returns an expression that is true for events in which the parameter has its declared type."""
+        location, possible = self._location(index, param), tags_of(self._interface, param.type)
+        mapping = self._mapping(param.type)
+        if mapping.column != "Json":
+            accessor = "bytes" if tags.BYTES in possible else mapping.accessor.partition("(")[0]
+            choices = [f"{location}.{accessor}().is_not_null()", *[f"{location}.is_void()"] * (tags.VOID in possible)]
         elif possible <= _TYPE_TESTS.keys():
-            choices = [f"{place}.{_TYPE_TESTS[tag]}()" for tag in sorted(possible)]
+            choices = [f"{location}.{_TYPE_TESTS[tag]}()" for tag in sorted(possible)]
         else:
-            choices = [f"{place}.exists()"]
+            choices = [f"{location}.exists()"]
         # A void field may be left out of its map.
         is_optional = tags.VOID in possible and not param.is_topic and self.entry.data_format == "map"
-        return " | ".join(choices + [f"~{place}.exists()"] * is_optional)
+        return " | ".join(choices + [f"~{location}.exists()"] * is_optional)
 
     @property
     def _topic_count(self) -> int:
         return len(self.entry.prefix_topics) + len(self._topics)
 
-    def competes_with(self, other: "_Table") -> bool:
-        """Whether the same topics can fit both."""
+    def competes_with(self, other: "_EventTable") -> bool:
+        """Returns whether one event's topics could match both this table and the other."""
         prefixes = zip(self.entry.prefix_topics, other.entry.prefix_topics, strict=False)
         return other is not self and self._topic_count == other._topic_count and all(a == b for a, b in prefixes)
 
     @property
     def precedence(self) -> tuple[int, int]:
-        """An event that fits several goes to the longest prefix, and then to the entry that leaves least open."""
+        """A sort key. Of the tables that match an event, the longest prefix wins, and then the narrowest types."""
         choices = sum(len(tags_of(self._interface, param.type)) - 1 for _, param in self._columns)
         return -len(self.entry.prefix_topics), choices
 
     def conditions(self, *, is_exact: bool) -> list[str]:
-        """Unless `is_exact`, a Map may have more fields than the spec names, as it may after an upgrade."""
+        """Returns the expressions that must all be true for an event to match the declaration.
+
+        Unless `is_exact`, a map may have more fields than are declared, as it may after the contract is upgraded.
+        """
         found = [f"topic_count() == {self._topic_count}"]
         found += [f"topic({index}).text() == {_literal(text)}" for index, text in enumerate(self.entry.prefix_topics)]
         container = f"value().is_{self.entry.data_format}()"
@@ -185,22 +209,23 @@ class _Table:
             found += [container, f"value().length() == pl.sum_horizontal({present})"]
         return found + [self._condition(index, param) for index, (_, param) in enumerate(self._columns)]
 
-    def shape(self, rivals: Collection["_Table"]) -> str:
+    def shape(self, rivals: Collection["_EventTable"]) -> str:
+        """Returns the source of the `IS_...` constant that matches the events. It is exact if other tables compete."""
         conditions = "".join(f"    {condition},\n" for condition in self.conditions(is_exact=bool(rivals)))
         return f"\nIS_{self.name.upper()} = pl.all_horizontal(\n{conditions}).fill_null(False)\n"
 
-    def declaration(self, preferred: Collection["_Table"]) -> str:
-        """`preferred` are the tables that take an event which fits both."""
-        prefix, readings = self.entry.prefix_topics, [self._reading(param.type) for _, param in self._columns]
+    def declaration(self, preferred: Collection["_EventTable"]) -> str:
+        """Returns the source of the `@table` function. It leaves out events that match a `preferred` table."""
+        prefix, mappings = self.entry.prefix_topics, [self._mapping(param.type) for _, param in self._columns]
         tests = [f"IS_{self.name.upper()}", *(f"~IS_{other.name.upper()}" for other in preferred)]
-        indexes = [name for (name, _), r in zip(self._columns, readings, strict=True) if r.column == "Address"]
+        indexes = [name for (name, _), r in zip(self._columns, mappings, strict=True) if r.column == "Address"]
         lines = [
             "\n\n@table(\n    version=1,\n    contracts=CONTRACTS,",
             *(f"    events={_literal(text)}," for text in prefix[:1]),
             "    columns=[",
             *(
-                f'        {reading.column}("{name}", {_literal(param.doc or str(param.type))}),'
-                for (name, param), reading in zip(self._columns, readings, strict=True)
+                f'        {mapping.column}("{name}", {_literal(param.doc or str(param.type))}),'
+                for (name, param), mapping in zip(self._columns, mappings, strict=True)
             ),
             f"    ],\n    indexes={json.dumps(indexes[:_MAX_INDEXES])},\n)",
             f"def {self.name}(events: pl.DataFrame) -> pl.DataFrame:",
@@ -212,14 +237,15 @@ class _Table:
         return "\n".join(lines)
 
     def test(self) -> str:
+        """Returns the source of a test that emits one sample event and checks its row."""
         topics = [
             *map(_literal, self.entry.prefix_topics),
-            *(self._reading(param.type).given for param in self._topics),
+            *(self._mapping(param.type).given for param in self._topics),
         ]
-        given = [self._reading(param.type).given for param in self._data]
+        given = [self._mapping(param.type).given for param in self._data]
         fields = ", ".join(f"{_literal(param.name)}: {text}" for param, text in zip(self._data, given, strict=True))
         data = {"single": "".join(given) or "None", "vec": f"[{', '.join(given)}]", "map": f"{{{fields}}}"}
-        expected = "".join(f', "{name}": {self._reading(param.type).expected}' for name, param in self._columns)
+        expected = "".join(f', "{name}": {self._mapping(param.type).expected}' for name, param in self._columns)
         return (
             f"\n\ndef test_{self.name}():\n"
             f"    emitted = event(EMITTER, [{', '.join(topics)}], {data[self.entry.data_format]})\n"

@@ -1,4 +1,4 @@
-"""`plugins new`: an installable package with a test, by example or from a contract's event specs."""
+"""Implements `plugins new`, which writes an installable plugin with a test, from an example or a contract's events."""
 
 import keyword
 import re
@@ -76,11 +76,12 @@ def test_a_transfer_makes_a_row_and_other_shapes_make_none():
     rows = rows_of(under_test, event(token, ["transfer", alice, bob], 100), event(token, ["transfer"], "odd"))
     assert rows == [{{"contract_id": token, "sender": alice, "recipient": bob, "amount": 100}}]
 """
-_OWN_NAMES = {"pl", "hookimpl", "table", "topic", "topic_count", "value", "register_tables", *INPUTS}
+_NAMES_IN_TEMPLATE = {"pl", "hookimpl", "table", "topic", "topic_count", "value", "register_tables", *INPUTS}
 
 
-def create_plugin(settings: Settings, given: str, contract: str | None) -> None:
-    folder, name = Path(given), given.lower().replace("-", "_")
+def create_plugin(settings: Settings, folder_name: str, contract: str | None) -> None:
+    """Writes a plugin into a new folder. With a contract or a WASM file, it has a table for each declared event."""
+    folder, name = Path(folder_name), folder_name.lower().replace("-", "_")
     if not re.fullmatch(f"[a-z][a-z0-9_]{{0,{_MAX_NAME_CHARS - 1}}}", name):
         raise ConfigError(
             f"a plugin's name is up to {_MAX_NAME_CHARS} letters, digits, _ and -, and starts with a letter"
@@ -89,7 +90,7 @@ def create_plugin(settings: Settings, given: str, contract: str | None) -> None:
         p.name for p in load_plugins(settings.plugins_dir)
     }
     module = f"lumen_etl_{name}"
-    if keyword.iskeyword(name) or name in taken | _OWN_NAMES or find_spec(module):
+    if keyword.iskeyword(name) or name in taken | _NAMES_IN_TEMPLATE or find_spec(module):
         raise ConfigError(f"the name {name} is taken; choose another")
     if folder.exists():
         raise ConfigError(f"{folder} exists already; choose another name, or move it")
@@ -101,7 +102,7 @@ def create_plugin(settings: Settings, given: str, contract: str | None) -> None:
             raise ConfigError("its spec declares no events, as none did before protocol 23; start without --contract")
         address = contract.strip().upper()
         source, test, tables = from_events(
-            interface, address if is_contract(address) else None, name, module, taken | _OWN_NAMES
+            interface, address if is_contract(address) else None, name, module, taken | _NAMES_IN_TEMPLATE
         )
     files = {
         "pyproject.toml": _PYPROJECT.format(**names),

@@ -1,4 +1,8 @@
-"""`backfill` and `rebuild`."""
+"""Implements `backfill`, which indexes a range from a source, and `rebuild`, which redoes plugins' tables.
+
+Both plan their writes, and then execute them as one Dagster run for each partition (a fixed range of ledgers). A scope
+is a span of ledgers and a set of contracts. A latest table keeps the newest row for each key of an append table.
+"""
 
 import os
 import signal
@@ -36,6 +40,7 @@ from lumen_etl.store.schema.tables import EVENTS
 
 
 def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> None:
+    """Indexes from `start` to `end`, each a ledger or a date. `force` also redoes the ledgers that are stored."""
     bounds = parse_bound(start, is_end=False), parse_bound(end, is_end=True)
     sources = find_sources(settings)
     scope = Scope(resolve_span(sources, *bounds), settings.contract_ids)
@@ -47,16 +52,16 @@ def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> No
         job = Job(scope, pipeline.catalog.everything, sources.gives_state, force)
         steps = plan(pipeline.connection, pipeline.catalog, job)
         if to_read := [step.scope for step in steps if step.from_source]:
-            _check_end(sources, to_read[-1].span.last)
-            _check_room(pipeline, to_read)
-        partitions.keys_of([scope.span], pipeline.database.partition_ledgers)
+            _check_last_ledger(sources, to_read[-1].span.last)
+            _check_disk_space(pipeline, to_read)
+        partitions.keys_of([scope.span], pipeline.database.partition_ledgers)  # This refuses too many partitions.
         pipeline.claim_tables(job.tables)
         record_wanted(pipeline.connection, scope, with_state=sources.gives_state)
         config = IngestConfig(
             from_ledger=scope.span.first, to_ledger=scope.span.last, contract_ids=sorted(scope.contracts), force=force
         )
         with pipeline.fetching_interfaces():
-            _run(pipeline, job, steps, config, f"Ledgers {scope.span} are covered already; --force redoes them.")
+            _execute(pipeline, job, steps, config, f"Ledgers {scope.span} are covered already; --force redoes them.")
         if pipeline.interface_fetcher:
             pipeline.interface_fetcher.catch_up()
         for advice in hole_advice([TableStatus.read(pipeline.connection, EVENTS)]):
@@ -64,6 +69,7 @@ def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> No
 
 
 def run_rebuild(settings: Settings, table: str | None, *, force: bool) -> None:
+    """Rebuilds a table and those built from it, or with None every plugin table. `force` also redoes current rows."""
     with open_indexed(settings) as pipeline:
         catalog = pipeline.catalog
         chosen = catalog.select([table]) if table else frozenset(catalog.appends)
@@ -76,12 +82,16 @@ def run_rebuild(settings: Settings, table: str | None, *, force: bool) -> None:
         pipeline.claim_tables(job.tables, insist=True)
         pipeline.wait_for_readers(job.tables)
         steps = plan(pipeline.connection, catalog, job)
-        _run(pipeline, job, steps, IngestConfig(contract_ids=[], force=force), "Nothing is stale or missing.")
-        _name_rows_beyond_reach(pipeline, {name for step in steps for name in step.plugins})
+        _execute(pipeline, job, steps, IngestConfig(contract_ids=[], force=force), "Nothing is stale or missing.")
+        _report_what_needs_a_source(pipeline, {name for step in steps for name in step.plugins})
 
 
-def _name_rows_beyond_reach(pipeline: Pipeline, rebuilt: set[str]) -> None:
-    """Only a source can build ledgers that are missing, or redo a latest table's rows from those that were dropped."""
+def _report_what_needs_a_source(pipeline: Pipeline, rebuilt: set[str]) -> None:
+    """Prints the backfills that would finish what a rebuild of the `rebuilt` tables could not.
+
+    A rebuild reads only stored events. So it cannot build ledgers that are missing, or redo a latest table's rows
+    from ledgers that retention has dropped.
+    """
     connection = pipeline.connection
     if gaps := TableStatus.read(connection, EVENTS).gaps:
         first, last = next(iter(gaps))
@@ -96,8 +106,8 @@ def _name_rows_beyond_reach(pipeline: Pipeline, rebuilt: set[str]) -> None:
             )
 
 
-def _check_end(sources: Sources, last: int) -> None:
-    """Refuses a mistyped end before it is recorded as wanted."""
+def _check_last_ledger(sources: Sources, last: int) -> None:
+    """Raises if `last` is beyond the sources' ledgers, so that a mistyped --to is not recorded as wanted."""
     if sources.rpc and not sources.lake_stands_in(last):
         if last > (tip := sources.poll().latest_ledger) + TIP_SKEW:
             raise ConfigError(f"ledger {last} has not closed yet; the RPC server is at {tip}")
@@ -105,13 +115,14 @@ def _check_end(sources: Sources, last: int) -> None:
     try:
         sources.header(last)
     except MissingLedgerError as error:
-        if (held := sources.extent()) is None or not held.first <= last <= held.last:
-            raise MissingLedgerError(f"{error}" + (f" (it holds ledgers {held})" if held else "")) from None
+        if (extent := sources.extent()) is None or not extent.first <= last <= extent.last:
+            raise MissingLedgerError(f"{error}" + (f" (it holds ledgers {extent})" if extent else "")) from None
     except LumenError:
-        pass  # The load reports it, after storing all that comes before.
+        pass  # The backfill reports this error itself, after storing the ledgers before it.
 
 
-def _check_room(pipeline: Pipeline, scopes: list[Scope]) -> None:
+def _check_disk_space(pipeline: Pipeline, scopes: list[Scope]) -> None:
+    """Prints the estimated size of the scopes. Raises if that is over twice the private server's free space."""
     estimate, ledgers = disk.estimate_bytes(pipeline.sources, scopes), sum(scope.span.size for scope in scopes)
     console.print(f"{ledgers:,} ledgers of {pipeline.sources.network} to read; about {decimal(estimate)} on disk.")
     if cluster := pipeline.database.cluster:
@@ -123,8 +134,12 @@ def _check_room(pipeline: Pipeline, scopes: list[Scope]) -> None:
             )
 
 
-def _run(pipeline: Pipeline, job: Job, steps: list[WriteStep], config: IngestConfig, nothing_to_do: str) -> None:
-    os.nice(10)  # The follower and the API come first.
+def _execute(pipeline: Pipeline, job: Job, steps: list[WriteStep], config: IngestConfig, nothing_to_do: str) -> None:
+    """Executes the steps as Dagster runs, here or on workers, and prints the outcome. Exits with 1 if a table failed.
+
+    `nothing_to_do` is the message for when there are no steps.
+    """
+    os.nice(10)  # The follower and the API get the CPU first.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     database, started = pipeline.database, time.monotonic()
     keys = partitions.keys_of((step.scope.span for step in steps), database.partition_ledgers)
@@ -140,10 +155,10 @@ def _run(pipeline: Pipeline, job: Job, steps: list[WriteStep], config: IngestCon
                     with showing_progress(pipeline, sum(step.scope.span.size for step in steps)):
                         run_partitions(instance, NO_PREFIX, pipeline, keys, assets, config)
             else:
-                pipeline.run(job)  # Writes nothing, but reports a table that the database refuses.
+                pipeline.run(job)  # This writes nothing, but it reports a table that the database refuses.
             pipeline.finish_latest_tables(job.tables, pipeline.totals)
         finally:
-            _summarize(pipeline, started)
+            _print_summary(pipeline, started)
         if not (keys and pipeline.settings.worker_runs):
             mirror(instance, NO_PREFIX, pipeline)
     if not keys and not pipeline.totals.problems:
@@ -169,7 +184,8 @@ def _wait_for_workers(outcomes: Generator[RunOutcome], total: int, at_once: int)
         raise typer.Exit(1)
 
 
-def _summarize(pipeline: Pipeline, started: float) -> None:
+def _print_summary(pipeline: Pipeline, started: float) -> None:
+    """Prints the rows written to each public table, and the time taken since `started`."""
     tables = pipeline.totals.tables
     shown = [spec.name for spec in pipeline.catalog.specs if spec.public and spec.name in tables]
     for name in (name for name in shown if tables[name].rows or tables[name].redone):

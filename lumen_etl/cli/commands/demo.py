@@ -1,4 +1,4 @@
-"""`demo`: `up`, on the dev network."""
+"""Implements `demo`, which runs the services of `up` on a simulated chain, in a folder and database of its own."""
 
 import fcntl
 import shlex
@@ -17,6 +17,7 @@ from lumen_etl.store.postgres.database import open_database
 
 _HISTORY, _BACKFILL_FROM, _PARTITION_LEDGERS, _RPC_RETENTION = 700, 400, 100, 150
 _INTERVAL_SECS = 3
+# The demo ignores the user's other settings, so that it cannot touch a real database, source or bucket.
 _KEPT_SETTINGS = {"lumen_home", "api_bind_addr", "api_workers", "dagster_bind_addr", "min_free_disk_mb"}
 IGNORED_SETTINGS = Settings.model_fields.keys() - _KEPT_SETTINGS
 
@@ -30,7 +31,7 @@ def run_demo(settings: Settings) -> None:
         except BlockingIOError:
             raise ConfigError(f"a demo is running in {settings.lumen_home} already") from None
         home, rpc = settings.lumen_home / "demo", unused_address()
-        _clear(home)
+        _recreate_home(home)
         simulated = {
             "lumen_home": home,
             "network": SIMULATED_PASSPHRASE,
@@ -40,11 +41,11 @@ def run_demo(settings: Settings) -> None:
             "start_ledger": _HISTORY,
             "webhook_allow_private_targets": "loopback",
         }
-        _run(settings.model_copy(update=simulated), rpc)
+        _run_services(settings.model_copy(update=simulated), rpc)
 
 
-def _clear(home: Path) -> None:
-    """Each demo is a new chain, so the last one's folder goes, but only if a demo made it."""
+def _recreate_home(home: Path) -> None:
+    """Empties the demo's folder, since each demo is a new chain. It refuses a folder that no demo made."""
     marker = home / "simulated"
     if marker.exists():
         Cluster(home).stop()
@@ -55,11 +56,12 @@ def _clear(home: Path) -> None:
     marker.touch()
 
 
-def _run(settings: Settings, rpc: str) -> None:
+def _run_services(settings: Settings, rpc: str) -> None:
+    """Serves the simulated chain at the address `rpc`, backfills part of it, and runs the services until Ctrl-C."""
     from lumen_etl.testing.economy import USDC
     from lumen_etl.testing.showcase import COIN, PAIR
 
-    chain = {
+    devnet_options = {
         "--bind": rpc,
         "--write-lake": settings.lake_url,
         "--genesis": int(time.time()) - _HISTORY * _INTERVAL_SECS,
@@ -69,7 +71,7 @@ def _run(settings: Settings, rpc: str) -> None:
     log("lumen", "Starting the demo. Its chain is simulated: nothing in it is real.")
     with open_database(settings), Supervisor(settings) as supervisor:
         supervisor.start(
-            Service("devnet", own_command("devnet", *(f"{name}={value}" for name, value in chain.items())))
+            Service("devnet", own_command("devnet", *(f"{name}={value}" for name, value in devnet_options.items())))
         )
         supervisor.run_until(lambda: answers(local_url(rpc)))
         supervisor.run_once(

@@ -1,4 +1,4 @@
-"""`devnet`."""
+"""Implements `devnet`, an RPC server whose ledgers are simulated or are replayed from a lake."""
 
 import logging
 import signal
@@ -25,6 +25,7 @@ def run_devnet(
     write_lake: str | None,
     genesis: int | None,
 ) -> None:
+    """Serves the chain, and closes a ledger every `interval` seconds, until it is stopped. See `devnet --help`."""
     require_free(bind, "the dev network", "--bind")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     start = time.time() - history * interval if genesis is None else genesis
@@ -44,6 +45,7 @@ def run_devnet(
             writer.write(sequence, [ledgers.meta(sequence)])
 
     with suppress(KeyboardInterrupt):
+        # First close the ledgers whose time has passed since the genesis.
         while isinstance(ledgers, Chain) and ledgers.latest < max((time.time() - start) // interval + 1, 2):
             close_ledger()
         with DevRpc(ledgers, bind=bind, retention=retention, fault_rate=fault_rate) as rpc:

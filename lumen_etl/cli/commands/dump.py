@@ -1,4 +1,4 @@
-"""`dump`."""
+"""Implements `dump`, which brings the tables' Parquet files and their signed manifests up to date."""
 
 import typer
 
@@ -11,6 +11,7 @@ from lumen_etl.store.schema.declarations import declared_tables
 
 
 def run_dump(settings: Settings, tables: list[str]) -> None:
+    """Dumps the named tables or, if there are none, every table that can be dumped."""
     with open_database(settings) as database:
         with database.connect() as connection:
             if not (chosen := tables or dumpable(declared_tables(connection).values())):
@@ -19,7 +20,7 @@ def run_dump(settings: Settings, tables: list[str]) -> None:
         for table in chosen:
             try:
                 dumped = dump_table(database, settings, table)
-            except OutdatedDumpError as error:  # It holds up no other table.
+            except OutdatedDumpError as error:  # The other tables are still dumped.
                 console.print(f"error: {error}")
                 failed = True
             else:

@@ -1,4 +1,4 @@
-"""`follow`."""
+"""Implements `follow`, which runs the follower: the process that indexes each new ledger at the chain's tip."""
 
 import signal
 import threading
@@ -14,7 +14,7 @@ from lumen_etl.pipeline.plugins.installation import load_installation
 
 
 def run_follower(settings: Settings) -> None:
-    # Stopping anywhere is safe, and quicker than finishing a step of thousands of ledgers.
+    # SIGTERM interrupts at once. That is safe anywhere, and quicker than finishing a step of thousands of ledgers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         installation = load_installation(settings.plugins_dir)

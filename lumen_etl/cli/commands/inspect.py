@@ -1,10 +1,11 @@
-"""`inspect`: a contract's interface, straight from RPC."""
+"""Implements `inspect`, which shows a contract's interface: the functions, events and types that its WASM declares."""
 
 import json
 from pathlib import Path
 
 from lumen_etl.chain.addresses import is_contract
 from lumen_etl.chain.networks import PUBLIC_RPCS
+from lumen_etl.cli.terminal import printable
 from lumen_etl.config.settings import Settings
 from lumen_etl.contracts import timeline
 from lumen_etl.contracts.diff import Entry, signature
@@ -16,7 +17,7 @@ from lumen_etl.sources.rpc import RpcClient
 
 
 def fetch_interface(settings: Settings, contract: str) -> tuple[str, Interface]:
-    """Its WASM hash too. `contract` can also be the path of a WASM file."""
+    """Returns the WASM hash and the interface of `contract`, which is an address or the path of a WASM file."""
     if is_contract(address := contract.strip().upper()):
         code = _fetch_code(settings, address)
     elif Path(contract).is_file():
@@ -31,6 +32,7 @@ def fetch_interface(settings: Settings, contract: str) -> tuple[str, Interface]:
 
 
 def _fetch_code(settings: Settings, contract: str) -> Code:
+    """Returns the code that the contract runs now, from the configured RPC server or the network's public one."""
     network = settings.chosen_network
     rpc = RpcClient.of(
         settings, settings.rpc_url or PUBLIC_RPCS.get(network.name if network else "", ()), network, patient=False
@@ -62,10 +64,7 @@ def show_interface(settings: Settings, contract: str, *, as_json: bool) -> None:
         "Types": interface.definitions,
     }
     for title, entries in groups.items():
-        lines = [f"\n{title}", *(f"  {printable(signature(entry))}" for entry in entries)]
-        print(*lines * bool(entries), sep="\n", end="\n" * bool(entries))
-
-
-def printable(text: str) -> str:
-    """Keeps the chain's text from steering a terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+        if entries:
+            print(f"\n{title}")
+        for entry in entries:
+            print(f"  {printable(signature(entry))}")

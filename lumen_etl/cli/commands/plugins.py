@@ -1,11 +1,15 @@
-"""`plugins list`, `preview` and `drop`."""
+"""Implements `plugins list`, `plugins preview` and `plugins drop`.
+
+An append table has rows for each event. A latest table keeps the newest of those rows for each key. An extension is a
+function that adds rows to another plugin's table.
+"""
 
 import json
 
 import typer
 
 from lumen_etl.chain.ranges import Span
-from lumen_etl.cli.commands.inspect import printable
+from lumen_etl.cli.terminal import printable
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.pipeline.plugins.catalog import Catalog, load_catalog
@@ -27,26 +31,28 @@ def show_plugins(settings: Settings) -> None:
         print(f"{plugin.name} ({plugin.origin})")
         for item in plugin.declarations:
             if isinstance(item, Extension):
-                print(f"  extends {item.of} ({item.name}, version {item.version}, {_code_of(item)})")
+                print(f"  extends {item.of} ({item.name}, version {item.version}, {_describe_code(item)})")
                 continue
             spec = specs[item.name]
-            facts = [f"latest of {spec.latest_of}" if spec.latest_of else "append" if spec.public else "hidden"]
-            facts += [
+            details = [f"latest of {spec.latest_of}" if spec.latest_of else "append" if spec.public else "hidden"]
+            details += [
                 f"version {spec.code_version}",
-                *([_code_of(item)] if isinstance(item, Rule) and item.inputs else []),
+                *([_describe_code(item)] if isinstance(item, Rule) and item.inputs else []),
             ]
-            print(f"  {spec.name} ({', '.join(facts)}): {spec.description.partition(chr(10))[0]}")
+            print(f"  {spec.name} ({', '.join(details)}): {spec.description.partition(chr(10))[0]}")
         if plugin.has_routes:
             print("  routes of its own")
 
 
-def _code_of(rule: Rule) -> str:
+def _describe_code(rule: Rule) -> str:
+    """Returns the fingerprint (a digest of the code) of a table's function, and the settings that it reads."""
     found = fingerprint_of(rule)
     read = sorted({name.upper() for name in found.settings} | found.variables)
     return f"fingerprint {found.code}" + (f", reads {' and '.join(read)}" if read else "")
 
 
 def show_preview(settings: Settings, name: str, first: int, last: int, examples: int) -> None:
+    """Prints how a rebuild would change a plugin's tables, or one table, with `examples` rows for each kind."""
     if first > last:
         raise ConfigError(f"--from {first} is after --to {last}")
     plugins = load_plugins(settings.plugins_dir)
@@ -60,40 +66,43 @@ def show_preview(settings: Settings, name: str, first: int, last: int, examples:
             raise ConfigError("nothing has been indexed yet, so there is nothing to build from")
         for table in sorted(tables):
             constants = Constants(database.network, settings)
-            _print(table, preview(database, constants, catalog, table, Span(first, last), examples))
+            _print_preview(table, preview(database, constants, catalog, table, Span(first, last), examples))
 
 
-def _print(table: str, found: Preview) -> None:
+def _print_preview(table: str, found: Preview) -> None:
     counts = ", ".join(f"{found.counts[kind]:,} {kind}" for kind in ("added", "changed", "removed", "unchanged"))
     print(f"{table}: {counts}, in ledgers {found.ledgers}")
     for kind, sign in (("added", "+"), ("changed", "~"), ("removed", "-")):
         for place, old, new in found.examples[kind]:
             if kind == "changed":
                 names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
-                detail = ", ".join(f"{name}: {_spelled(old.get(name))} -> {_spelled(new.get(name))}" for name in names)
+                detail = ", ".join(
+                    f"{name}: {_format_value(old.get(name))} -> {_format_value(new.get(name))}" for name in names
+                )
             else:
-                detail = ", ".join(f"{name}: {_spelled(value)}" for name, value in (new or old).items())
+                detail = ", ".join(f"{name}: {_format_value(value)}" for name, value in (new or old).items())
             print(f"  {sign} {place}  {detail}")
 
 
-def _spelled(value: object) -> str:
+def _format_value(value: object) -> str:
     return printable(json.dumps(value, ensure_ascii=False, default=str)[:200])
 
 
 def drop_table(settings: Settings, name: str, *, confirmed: bool) -> None:
+    """Deletes a table that no plugin declares any longer, with its latest tables. It asks first, unless `confirmed`."""
     if name in {spec.name for spec in load_catalog(settings.plugins_dir).specs}:
         raise ConfigError(f"{name} is still loaded, and would be made again; uninstall its plugin first")
     with open_database(settings) as database, database.connect() as connection:
         declared = declared_tables(connection)
         if name not in declared:
             raise ConfigError(f"there is no table {name}; `lumen-etl status` shows them")
-        doomed = [spec for spec in declared.values() if spec.latest_of == name] + [declared[name]]
-        names = [spec.name for spec in doomed]
-        if users := [
-            s.name for s in declared.values() if s not in doomed and any(x.within in names for x in s.lookups)
+        to_drop = [spec for spec in declared.values() if spec.latest_of == name] + [declared[name]]
+        names = [spec.name for spec in to_drop]
+        if dependants := [
+            s.name for s in declared.values() if s not in to_drop and any(x.within in names for x in s.lookups)
         ]:
-            raise ConfigError(f"{users[0]} looks rows up in it; drop or change that table first")
+            raise ConfigError(f"{dependants[0]} looks rows up in it; drop or change that table first")
         if not confirmed:
             typer.confirm(f"Delete {' and '.join(names)}?", abort=True)
-        drop_tables(connection, doomed)
+        drop_tables(connection, to_drop)
     print(f"Deleted {' and '.join(names)}.")

@@ -1,4 +1,4 @@
-"""`prepare`."""
+"""Implements `prepare`, which does the slow work of a first run ahead of time, as when building an image."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +18,7 @@ from lumen_etl.xdr.scan import Scanner
 
 
 def run_prepare(settings: Settings) -> None:
-    """Encoding a few simulated ledgers compiles every kernel, and Numba keeps the result."""
+    """Installs the private PostgreSQL, and encodes a few simulated ledgers so that Numba compiles every kernel."""
     with ThreadPoolExecutor(1) as background:
         postgres = None if settings.database_url else background.submit(install_postgres)
         chain, scanner, catalog = Chain(), Scanner(), load_catalog()
@@ -27,10 +27,10 @@ def run_prepare(settings: Settings) -> None:
             chain.close(*simulated_transactions(sequence), *showcase.transactions(sequence))
         ledgers = [scanner.scan_one(chain.meta(sequence)) for sequence in range(2, 12)]
         navigate.vec_items(pl.Series([b""]))
-        nowhere = Database("", chain.network, DEFAULT_PARTITION_LEDGERS)
+        unconnected = Database("", chain.network, DEFAULT_PARTITION_LEDGERS)
         list(
             Encoder(
-                nowhere, Constants(chain.network, settings), catalog.specs, list(catalog.appends.values())
+                unconnected, Constants(chain.network, settings), catalog.specs, list(catalog.appends.values())
             ).from_source(ledgers)
         )
         if postgres:

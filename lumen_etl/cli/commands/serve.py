@@ -1,4 +1,4 @@
-"""`serve`, `dispatch` and `mcp`."""
+"""Implements `serve`, `dispatch` and `mcp`, the commands that run a part of `lumen_api`."""
 
 import logging
 from contextlib import closing

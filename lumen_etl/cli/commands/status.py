@@ -1,53 +1,97 @@
-"""`status`."""
+"""Implements `status`, which shows on one screen what needs attention and which ledgers the tables hold."""
 
 import json
 from typing import Any
 
+from lumen_etl.cli.status import attention
+from lumen_etl.cli.status.groups import describe_groups
+from lumen_etl.cli.status.text import wrap
+from lumen_etl.cli.terminal import printable
+from lumen_etl.config.environment import expose_to_plugins
 from lumen_etl.config.settings import Settings
-from lumen_etl.store.coverage.progress import read_progress
-from lumen_etl.store.coverage.scope import EVERY_CONTRACT
-from lumen_etl.store.coverage.status import TableStatus, read_notices, read_table_statuses
-from lumen_etl.store.postgres.database import Lock, lock_holders, open_database
-
-_ENTRIES_SHOWN = 8
+from lumen_etl.store.coverage.headers import protocol_notice
+from lumen_etl.store.coverage.progress import IndexerProgress, read_progress
+from lumen_etl.store.coverage.status import TableStatus, hole_advice, read_notices, read_table_statuses
+from lumen_etl.store.postgres.database import Connection, Lock, lock_holders, open_database, scalar
+from lumen_etl.store.schema.declarations import declared_tables
 
 
 def show_status(settings: Settings, *, as_json: bool) -> None:
     with open_database(settings, only_reads=True) as database, database.connect() as connection:
+        if database.network:  # A table's version can depend on this variable, and every writer sets it.
+            expose_to_plugins(network=database.network.passphrase)
         progress, tables = read_progress(connection), read_table_statuses(connection)
-        following = bool(lock_holders(connection, Lock.FOLLOWER))
-        notices = read_notices(connection, tables)
+        is_following = bool(lock_holders(connection, Lock.FOLLOWER))
+        findings = _find_problems(settings, connection, progress, tables, is_following=is_following)
+        notices = read_notices(connection, tables) if as_json else []
     if as_json:
         summary = {
             "network": database.network and database.network.name,
             "network_passphrase": database.network and database.network.passphrase,
             "partition_ledgers": database.partition_ledgers,
-            "following": following,
+            "following": is_following,
             "last_processed_ledger": progress.last_ledger,
             "chain_tip_ledger": progress.chain_tip,
             "lag_ledgers": progress.lag,
             "events": progress.events_stored,
             "notices": notices,
-            "tables": {table.spec.name: _as_json(table) for table in tables},
+            "attention": findings,
+            "tables": {table.spec.name: _table_as_json(table) for table in tables},
         }
         print(json.dumps(summary, default=list, indent=2))
         return
-    print(f"Network: {database.network or 'none yet'}")
+    lines = [f"Network: {database.network or 'none yet'}", *wrap(_describe_progress(progress, is_following))]
+    if findings:
+        lines.append("Needs attention:")
+        lines += [printable(line) for finding in findings for line in wrap(finding, "- ", "  ")]
+    elif progress.last_ledger is not None:
+        lines.append("Nothing needs attention.")
+    if tables:
+        lines += ["", *describe_groups(tables)]
+    print("\n".join(lines))
+
+
+def _find_problems(
+    settings: Settings,
+    connection: Connection,
+    progress: IndexerProgress,
+    tables: list[TableStatus],
+    *,
+    is_following: bool,
+) -> list[str]:
+    """Returns a paragraph for each thing that needs attention, with causes before their effects."""
+    findings: list[str] = []
+    if not scalar(connection, "select pg_is_in_recovery()"):  # A replica cannot see the follower's lock.
+        findings += attention.check_follower(settings, progress, is_following=is_following)
+    declared = declared_tables(connection)
+    if attention.has_users_plugins(settings, declared):  # Loading plugins is slow, and the built-in ones cannot fail.
+        from lumen_etl.cli.status.plugin_checks import check_plugins
+
+        findings += check_plugins(settings, declared, is_following=is_following)
+    findings += attention.check_gaps(
+        settings,
+        tables,
+        follower_next=progress.follower_next if is_following else None,
+        is_backfilling=bool(lock_holders(connection, Lock.BACKFILL)),
+    )
+    findings += attention.check_stale_tables(tables)
+    findings += hole_advice(tables)
+    if notice := protocol_notice(connection):
+        findings.append(notice)
+    return findings
+
+
+def _describe_progress(progress: IndexerProgress, is_following: bool) -> str:
     if progress.last_ledger is None:
-        print("Nothing is indexed. Start with `lumen-etl up` or `lumen-etl backfill`.")
-    else:
-        follower = f"following, {progress.lag:,} behind the tip" if following else "no follower is running"
-        print(f"Newest ledger: {progress.last_ledger} ({follower})\nEvents: {progress.events_stored:,}")
-    for table in tables:
-        _print_table(table)
-    for notice in notices:
-        print(f"\n{notice}")
+        return "Nothing is indexed. Start with `lumen-etl up` or `lumen-etl backfill`."
+    follower = f"following, {progress.lag:,} behind the tip" if is_following else "no follower is running"
+    return f"Newest ledger: {progress.last_ledger} ({follower}). Events: {progress.events_stored:,}"
 
 
-def _as_json(table: TableStatus) -> dict[str, Any]:
+def _table_as_json(table: TableStatus) -> dict[str, Any]:
     coverage = [
-        {"contract_id": e.contract, "version": e.version, "source": e.source, "ledgers": e.ledgers}
-        for e in table.coverage.entries
+        {"contract_id": entry.contract, "version": entry.version, "source": entry.source, "ledgers": entry.ledgers}
+        for entry in table.coverage.entries
     ]
     return {
         "version": table.spec.code_version,
@@ -58,27 +102,3 @@ def _as_json(table: TableStatus) -> dict[str, Any]:
         "states": table.states._asdict(),
         "states_by_contract": {contract: table.states_of(contract)._asdict() for contract in table.wanted},
     }
-
-
-def _print_table(table: TableStatus) -> None:
-    print(f"\n{table.spec.name} (version {table.spec.code_version})")
-    alike: dict[tuple[str, str, str], list[str]] = {}
-    for entry in table.coverage.entries:
-        alike.setdefault((str(entry.ledgers), entry.source, entry.version), []).append(entry.contract)
-    for (ledgers, source, version), contracts in list(alike.items())[:_ENTRIES_SHOWN]:
-        who = (
-            "every contract"
-            if EVERY_CONTRACT in contracts
-            else contracts[0]
-            if len(contracts) == 1
-            else f"{len(contracts)} contracts"
-        )
-        stale = "" if version == table.spec.code_version else "; stale"
-        print(f"  holds    {ledgers} ({who}; from {source}{stale})")
-    if len(alike) > _ENTRIES_SHOWN:
-        print(f"  and {len(alike) - _ENTRIES_SHOWN} more; --json lists them all")
-    for label, ranges in (("gaps", table.gaps), ("skipped", table.states.skipped), ("holes", table.holes)):
-        if ranges:
-            print(f"  {label:8} {ranges} ({ranges.size:,} ledgers)")
-    if unrequested := table.states.unrequested - table.holes:
-        print(f"  lacks    {unrequested} (storage changes were not asked for; see STATE_INDEXING)")

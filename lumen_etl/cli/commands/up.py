@@ -18,9 +18,9 @@ _LEDGERS_A_DAY = 15_000
 
 def run_up(settings: Settings) -> None:
     require_free_ports(settings)
-    load_installation(settings.plugins_dir)  # A wrong PLUGINS_DIR is said once here, not by every service.
+    load_installation(settings.plugins_dir)  # This reports a wrong PLUGINS_DIR once, rather than in every service.
     sources = find_sources(settings, live=True)
-    sources.rpc_to_follow()
+    sources.rpc_to_follow()  # This raises if there is no RPC server.
     log("lumen", f"Indexing {sources.network} takes about {decimal(_daily_bytes(sources, settings))} of disk a day")
     settings = settings.model_copy(update={"network": sources.network.passphrase})
     if not settings.rpc_url:  # The headers may hold a key, which the public servers must not be sent.
@@ -31,6 +31,7 @@ def run_up(settings: Settings) -> None:
 
 
 def _daily_bytes(sources: Sources, settings: Settings) -> int:
+    """Estimates the disk space that a day of ledgers takes, from the newest hundred."""
     health = sources.poll()
     recent = Span(max(health.oldest_ledger, health.latest_ledger - 100), health.latest_ledger)
     return disk.estimate_bytes(sources, [Scope(recent, settings.contract_ids)]) * _LEDGERS_A_DAY // recent.size

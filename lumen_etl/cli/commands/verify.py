@@ -1,4 +1,7 @@
-"""`verify`."""
+"""Implements `verify`, which checks the stored rows against their digests and the chain, and can repair them.
+
+It works one segment (a PostgreSQL partition) at a time. Its messages call those partitions.
+"""
 
 import os
 import sys
@@ -15,9 +18,10 @@ from lumen_etl.store.postgres.database import Connection
 
 
 def run_verify(settings: Settings, span: Span, *, stored_only: bool, repair: bool) -> None:
+    """Checks each segment that overlaps the span, and then the totals. Exits with 1 if any damage remains."""
     if span.first > span.last:
         raise ConfigError(f"--from {span.first} is after --to {span.last}")
-    os.nice(10)  # The follower and the API come first.
+    os.nice(10)  # The follower and the API get the CPU first.
     against_chain = bool(settings.lake_url or settings.rpc_url) and not stored_only
     with open_indexed(settings) as pipeline:
         if repair:
@@ -32,10 +36,10 @@ def run_verify(settings: Settings, span: Span, *, stored_only: bool, repair: boo
             if sys.stderr.isatty():
                 print(f"Checking partition {number:,} of {len(segments):,}", end="\r", file=sys.stderr)
             found = verifier.check(segment)
-            _print("bad", found)
+            _print_findings("bad", found)
             if repair and found.by_table:
                 verifier.repair(found)
-                _print("still bad", found := verifier.check(segment))
+                _print_findings("still bad", found := verifier.check(segment))
                 if not found.by_table:
                     print(f"Repaired the partition {segment}.")
             elif repair:
@@ -57,12 +61,15 @@ def run_verify(settings: Settings, span: Span, *, stored_only: bool, repair: boo
         print("The partitions are sound. --repair works the rest out again from them.")
     if damaged or are_totals_bad:
         raise typer.Exit(1)
-    is_compared = against_chain and not unsourced and not other_source
-    print(f"The rows held of ledgers {Ranges(segments)} agree with their digests{' and the chain' * is_compared}.")
+    and_chain = " and the chain" if against_chain and not unsourced and not other_source else ""
+    print(f"The rows held of ledgers {Ranges(segments)} agree with their digests{and_chain}.")
 
 
 def _verify_totals(connection: Connection, *, repair: bool) -> bool:
-    """Returns whether any is left wrong. They come last, because they follow from the partitions."""
+    """Checks the totals and latest rows, repairs them if asked, and returns whether any is still wrong.
+
+    They are computed from the segments, so this must run after the segments are repaired.
+    """
     for name, where in (bad := derived_data.check_totals(connection)).items():
         print(f"{name}: bad {where}")
     if repair and bad:
@@ -74,6 +81,6 @@ def _verify_totals(connection: Connection, *, repair: bool) -> bool:
     return bool(bad)
 
 
-def _print(verdict: str, found: Findings) -> None:
+def _print_findings(verdict: str, found: Findings) -> None:
     for table, ledgers in found.by_table:
         print(f"{table}: {verdict} in ledgers {', '.join(map(str, ledgers))}", flush=True)

@@ -1,4 +1,4 @@
-"""`worker`."""
+"""Implements `worker`, which executes the backfill runs that are queued in the database."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ def run_worker(settings: Settings) -> None:
     if process_database().network is None:
         raise ConfigError("the database has no network yet: give --network, --rpc or --lake")
     os.environ["DAGSTER_HOME"] = str(dagster_home(settings))
-    os.nice(10)  # A follower or API on this machine comes first.
+    os.nice(10)  # A follower or API on this machine gets the CPU first.
     with open_instance(settings) as instance:
         _log.info("Worker %s is waiting for runs", name)
         work(instance, name)

@@ -89,6 +89,13 @@ class Cluster:
         with _locked(self.folder / "control.lock"):
             self._start()
 
+    def is_in_use(self) -> bool:
+        """Returns whether any process is inside `running`, and so keeps the server up."""
+        if not os.access(self.folder / "users.lock", os.W_OK):
+            return False
+        with _locked(self.folder / "control.lock"), (self.folder / "users.lock").open("a") as users:
+            return not _try_lock(users)
+
     def _is_server_alive(self) -> bool:
         with (self.folder / "server.lock").open("a") as server:
             return not _try_lock(server)

@@ -1,0 +1,28 @@
+"""Implements `reset`, which deletes all that was indexed from a network, and Dagster's record of it."""
+
+import typer
+
+from lumen_etl.config.settings import Settings
+from lumen_etl.errors import ConfigError
+from lumen_etl.orchestration import partitions
+from lumen_etl.orchestration.names import NO_PREFIX
+from lumen_etl.orchestration.storage import open_instance
+from lumen_etl.store.postgres.database import Lock, lock_holders, open_database, scalar
+from lumen_etl.store.retention.pruning import erase
+from lumen_etl.store.schema.declarations import declared_tables
+
+
+def reset_database(settings: Settings, *, confirmed: bool) -> None:
+    with open_database(settings) as database, database.connect() as connection:
+        if database.network is None:
+            raise ConfigError("nothing has been indexed yet")
+        # Taking the follower's lock also keeps a follower from starting while the data is deleted.
+        following = not scalar(connection, "select pg_try_advisory_lock(%s, 0)", [Lock.FOLLOWER.value])
+        if following or lock_holders(connection, Lock.BACKFILL):
+            raise ConfigError("a follower or a backfill is writing to this database; stop it first")
+        if not confirmed:
+            typer.confirm(f"Delete everything indexed from {database.network}?", abort=True)
+        with open_instance(settings.model_copy(update={"network": database.network.passphrase})) as instance:
+            partitions.forget_everything(instance, NO_PREFIX, declared_tables(connection))
+        erase(connection)
+    print(f"Deleted everything indexed from {database.network}. `lumen-etl up` starts over.")

@@ -1,0 +1,96 @@
+"""Finds what the operator should act on. Each finding is a short paragraph that ends with its remedy.
+
+A gap is ledgers that are wanted and not held. A raw table, such as `events`, is read from a source, and plugins build
+the other tables from those. A table is stale when its rows were built by another version of it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import entry_points
+
+from lumen_etl.chain.ranges import LAST_LEDGER, Ranges
+from lumen_etl.cli.status.text import list_with_reasons, name_some
+from lumen_etl.config.settings import Settings
+from lumen_etl.store.coverage.progress import IndexerProgress
+from lumen_etl.store.coverage.records import OUTDATED, split_into_scopes
+from lumen_etl.store.coverage.status import TableStatus
+from lumen_etl.store.schema.tables import EVENTS, RAW_TABLES, TableSpec
+
+
+def check_follower(settings: Settings, progress: IndexerProgress, *, is_following: bool) -> Iterator[str]:
+    """Reports a follower that has stopped, or that runs and stores nothing."""
+    idle_secs = progress.seconds_since_advance or 0
+    if progress.follower_next and not is_following:
+        yield "The follower has stopped. Start it again with `lumen-etl up`."
+    elif is_following and idle_secs > settings.readyz_max_age_secs:
+        yield (
+            f"The follower has stored nothing for {idle_secs:,} s. See its log, "
+            "or restart it on another server with `lumen-etl up --rpc URL`."
+        )
+
+
+def has_users_plugins(settings: Settings, declared: Mapping[str, TableSpec]) -> bool:
+    """Returns whether any plugin besides the built-in ones is installed, or has a table built by unreleased code."""
+    packages = {entry.dist and entry.dist.name for entry in entry_points(group="lumen_etl")}
+    return bool(settings.plugins_dir or packages - {"lumen-etl"} or any(spec.unreleased for spec in declared.values()))
+
+
+def check_stale_tables(tables: Sequence[TableStatus]) -> Iterator[str]:
+    """Reports all the stale tables in one finding, since one command rebuilds them all."""
+    shown = {table.spec.name for table in tables}
+    names_by_reason: dict[str, list[str]] = defaultdict(list)
+    for table in tables:
+        # A latest table is rebuilt with its append table, so it is named only if that one is hidden.
+        if table.states.stale and table.spec.latest_of not in shown:
+            versions = {entry.version for entry in table.coverage.entries} - {table.spec.code_version}
+            reason = "its events were rewritten" if versions == {OUTDATED} else table.spec.last_change
+            names_by_reason[reason or "built by another version"].append(table.spec.name)
+    if names_by_reason:
+        yield f"Some rows are stale: {list_with_reasons(names_by_reason)}. Replace them with `lumen-etl rebuild`."
+
+
+def check_gaps(
+    settings: Settings, tables: Sequence[TableStatus], *, follower_next: int | None, is_backfilling: bool
+) -> Iterator[str]:
+    """Reports the gaps of raw tables, which need a source, and then those that a rebuild can fill.
+
+    `follower_next` is the next ledger of a running follower, or None. Ledgers from there on need nobody's attention.
+    """
+    left_to_follower = Ranges([(follower_next, LAST_LEDGER)] if follower_next else [])
+    gaps_of = {table.spec.name: table.gaps - table.states.stale - left_to_follower for table in tables}
+    raw_tables = [table for table in tables if table.spec in RAW_TABLES]
+    reported = Ranges()
+    for table in sorted(raw_tables, key=lambda table: table.spec != EVENTS):
+        if gaps := gaps_of[table.spec.name] - reported:
+            yield _describe_raw_gaps(settings, table, gaps, is_backfilling=is_backfilling)
+            reported |= gaps
+    unbuilt = {
+        table.spec.name: gaps
+        for table in tables
+        if (gaps := gaps_of[table.spec.name] - gaps_of.get(table.spec.raw_table, Ranges()))
+    }
+    if unbuilt:
+        yield (
+            f"Ledgers {Ranges.union(unbuilt.values())} are stored, but missing from {name_some(list(unbuilt))}. "
+            "Build them, or see why that fails, with `lumen-etl rebuild`."
+        )
+
+
+def _describe_raw_gaps(settings: Settings, table: TableStatus, gaps: Ranges, *, is_backfilling: bool) -> str:
+    """Names the gaps, and gives the commands for the first of them."""
+    scopes = split_into_scopes({contract: ledgers & gaps for contract, ledgers in table.gaps_by_contract.items()})
+    scope = min(scopes, key=lambda scope: scope.span)
+    bounds = f"--from {scope.span.first} --to {scope.span.last}"
+    backfill = f"lumen-etl backfill {bounds}"
+    # The command must ask for the gap's contracts, whichever ones CONTRACT_IDS names here.
+    if not scope.contracts and settings.contract_ids:
+        backfill = f"CONTRACT_IDS= {backfill}"
+    elif scope.contracts != settings.contract_ids:
+        backfill += "".join(f" --contract {contract}" for contract in sorted(scope.contracts))
+    if table.spec != EVENTS:
+        backfill = f"STATE_INDEXING=true {backfill}"
+    fill = "A backfill is running. If it leaves them, fill" if is_backfilling else "Fill"
+    return (
+        f"Ledgers {gaps} are missing from {table.spec.name}. {fill} them with `{backfill}`, "
+        f"or give them up with `lumen-etl skip {bounds}`."
+    )
