@@ -1,4 +1,4 @@
-"""Builds the Flask application."""
+"""Builds the Flask application from the API's own routes and those of the installed plugins."""
 
 import random
 import re
@@ -29,7 +29,7 @@ from lumen_etl.store.postgres.database import Database
 from lumen_etl.store.schema.tables import TableSpec
 
 _REQUEST_ID = re.compile(r"[ -~]{1,200}")
-_EXPOSED = [
+_CORS_EXPOSED_HEADERS = [
     COMPLETE_HEADER,
     LEDGERS_HEADER,
     FEED_HEADER,
@@ -57,15 +57,16 @@ def create_app(settings: Settings, database: Database, catalog: Catalog | None =
     guard.install(app, settings, gate)
     app.extensions["lumen"] = Backend.build(settings, db, catalog or installation.catalog, gate.admit_to_rpc)
     if origins := [origin.rstrip("/") for origin in settings.cors_allowed_origins]:
-        # flask-cors takes an origin with brackets or a star for a pattern.
+        # flask-cors would take an origin with brackets or a star for a pattern, so each is escaped.
         exact = "*" if "*" in origins else [re.compile(re.escape(origin) + "$", re.IGNORECASE) for origin in origins]
-        CORS(app, origins=exact, send_wildcard=True, expose_headers=_EXPOSED, max_age=600)
+        CORS(app, origins=exact, send_wildcard=True, expose_headers=_CORS_EXPOSED_HEADERS, max_age=600)
 
-    of_plugins = list(flask_routes(installation.plugins))
+    from_plugins = list(flask_routes(installation.plugins))
 
     def blueprints(declared: Mapping[str, TableSpec]) -> list[APIBlueprint]:
-        own = [events.routes, tables.table_routes(extensions, declared), interfaces.routes, graphql.routes]
-        return [*own, feed.routes, webhooks.routes, admin.routes, health.routes, metrics.routes, *of_plugins]
+        """Returns the routes that the OpenAPI document describes, given the tables that the database declares."""
+        built_in = [events.routes, tables.table_routes(extensions, declared), interfaces.routes, graphql.routes]
+        return [*built_in, feed.routes, webhooks.routes, admin.routes, health.routes, metrics.routes, *from_plugins]
 
     explorer.install(app, extensions)
     schema.check_extensions(extensions)
@@ -77,7 +78,8 @@ def create_app(settings: Settings, database: Database, catalog: Catalog | None =
 
     @app.before_request
     def check_input() -> None:
-        if "HTTP_TRANSFER_ENCODING" in request.environ:  # Werkzeug would cut such a body short, or not read it at all.
+        """Refuses a chunked body that is too large, and a malformed contract id or address in the path."""
+        if "HTTP_TRANSFER_ENCODING" in request.environ:  # Werkzeug would truncate a chunked body, or ignore it.
             request.environ["wsgi.input_terminated"], request.max_content_length = True, settings.api_max_body_bytes + 1
             if len(request.get_data()) > settings.api_max_body_bytes:
                 abort(413)
@@ -86,7 +88,7 @@ def create_app(settings: Settings, database: Database, catalog: Catalog | None =
                 _PATH_CHECKS[name](value)
 
     @app.after_request
-    def identify(response: Response) -> Response:
+    def add_common_headers(response: Response) -> Response:
         given = request.environ.get("HTTP_X_REQUEST_ID", "")
         response.headers["x-request-id"] = given if _REQUEST_ID.fullmatch(given) else _new_request_id()
         response.headers.add("X-Content-Type-Options", "nosniff")
@@ -96,11 +98,12 @@ def create_app(settings: Settings, database: Database, catalog: Catalog | None =
 
 
 def _new_request_id() -> str:
-    """It is no secret, and `uuid4` would hand the interpreter to another thread for its system call."""
+    """Returns a random UUID. It need not be secret, and `uuid4` makes a system call that would give up the GIL."""
     return str(uuid.UUID(int=random.getrandbits(128), version=4))
 
 
 def _check_for_clashes(app: APIFlask) -> None:
+    """Raises `PluginError` if two routes have the same method and path."""
     owners: dict[tuple[str, str], str] = {}
     for rule in app.url_map.iter_rules():
         for method in (rule.methods or set()) - {"HEAD", "OPTIONS"}:

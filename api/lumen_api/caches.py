@@ -1,4 +1,7 @@
-"""What a worker remembers between requests. Callers choose what is looked up, so each cache is bounded by size."""
+"""Holds what a worker caches between requests. Callers choose what is looked up, so each cache is bounded by size.
+
+The database's *revision* is a counter that every write increases.
+"""
 
 import threading
 from collections.abc import Hashable
@@ -10,13 +13,16 @@ from cachetools import FIFOCache
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.store.interfaces.specs import StoredSpec
 
-MAX_FACT_BYTES = MAX_SPEC_BYTES = 32_000_000
+MAX_READ_CACHE_BYTES = MAX_SPEC_BYTES = 32_000_000
 _ENTRY_BYTES, _ITEM_BYTES = 500, 250
 PARSED_BYTES_PER_JSON_BYTE = 4
 
 
 def _estimated_bytes(value: object) -> int:
-    """The items of a collection are taken to be small. Whoever stores larger ones adds their size."""
+    """Returns a rough size of the value, assuming that the items of a collection are small.
+
+    Code that caches larger items adds their size with `Reader.add_cached_bytes`.
+    """
     match value:
         case tuple():
             return sum(map(_estimated_bytes, value))
@@ -30,8 +36,11 @@ def _estimated_bytes(value: object) -> int:
 
 
 class ReadCache(dict[Hashable, Any]):
-    """What holds until the next write. A request relies on what it has looked up, so nothing is ever evicted.
-    Once this is full, the next request starts a new one."""
+    """Caches query results that stay true for one revision, and keeps an estimate of their size.
+
+    Nothing is evicted, because a request relies on what it has looked up. Once this is full, the next request starts a
+    new one.
+    """
 
     size = 0
 
@@ -41,7 +50,7 @@ class ReadCache(dict[Hashable, Any]):
 
     @property
     def is_full(self) -> bool:
-        return self.size > MAX_FACT_BYTES
+        return self.size > MAX_READ_CACHE_BYTES
 
 
 def _spec_bytes(spec: StoredSpec) -> int:
@@ -49,10 +58,11 @@ def _spec_bytes(spec: StoredSpec) -> int:
 
 
 class WorkerCache:
-    """Everything that one worker remembers."""
+    """Everything that one worker caches."""
 
     def __init__(self) -> None:
         self.current = -1, ReadCache()
-        """Threads replace the pair and never clear it, so that none sees it change under it."""
+        """A revision and its cache. Threads replace the pair and never clear it, since others may be using it."""
         self.specs: FIFOCache[str, StoredSpec] = FIFOCache(MAX_SPEC_BYTES, _spec_bytes)
+        """Contract interfaces by WASM hash. They never change, so they outlive revisions."""
         self.specs_lock = threading.Lock()

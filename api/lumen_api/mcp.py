@@ -18,7 +18,7 @@ from lumen_api.backend import Backend
 from lumen_api.extensions import Extensions, by_name
 from lumen_api.filters import json_schemas
 from lumen_api.http import parameters
-from lumen_api.http.errors import BadRequestError, NotFoundError, explained
+from lumen_api.http.errors import BadRequestError, NotFoundError, to_api_error
 from lumen_api.http.parameters import Filtered, Paging, Parameters, clamped, unknown_name
 from lumen_api.http.replies import Listing, Row
 from lumen_api.queries import calls, events, interfaces, stats, tables
@@ -225,7 +225,7 @@ def _run_tool(backend: Backend, tools: Mapping[str, _Tool], name: str, arguments
             raise NotFoundError(f"there is no tool {name}")
         body, failed = tools[name].run(backend, tools[name].parse(arguments)), False
     except Exception as error:
-        body, failed = {"error": str(explained(error))}, True
+        body, failed = {"error": str(to_api_error(error))}, True
     return types.CallToolResult(content=[types.TextContent(text=msgspec.json.encode(body).decode())], is_error=failed)
 
 

@@ -148,7 +148,7 @@ def test_pages_give_the_same_rows_wherever_their_size_cuts_them(showcase, monkey
 
 
 def test_remembered_counts_are_dropped_by_their_size(fed, monkeypatch):
-    monkeypatch.setattr(caches, "MAX_FACT_BYTES", 100_000)
+    monkeypatch.setattr(caches, "MAX_READ_CACHE_BYTES", 100_000)
     settings, sizes = fed[0].settings(), []
     with (
         open_database(settings) as database,

@@ -29,7 +29,7 @@ from lumen_api.extensions import Extensions
 from lumen_api.feed import streams
 from lumen_api.feed.events import after_event, events_of
 from lumen_api.feed.pages import FeedResult
-from lumen_api.http.errors import ApiError, BadRequestError, UnauthorizedError, explained
+from lumen_api.http.errors import ApiError, BadRequestError, UnauthorizedError, to_api_error
 from lumen_api.http.parameters import ContractPaging, TransactionFilters
 from lumen_api.http.replies import Row, plain
 from lumen_api.queries import events
@@ -88,7 +88,7 @@ def protect(response: Response) -> Response:
 
 @routes.errorhandler(Exception)
 def render_error(cause: Exception) -> tuple[str, int, dict[str, str]]:
-    error = explained(cause)
+    error = to_api_error(cause)
     page = render_template("error.html", error=error) if error.status >= 500 else _render("error", error=error)
     return page, error.status, dict(error.headers)
 

@@ -10,7 +10,7 @@ from flask import request
 
 from lumen_api.backend import Backend
 from lumen_api.explorer import charts
-from lumen_api.http.errors import explained
+from lumen_api.http.errors import to_api_error
 from lumen_api.http.parameters import Call, Paging
 from lumen_api.http.replies import Row, plain
 from lumen_api.queries import calls, interfaces, stats, tables
@@ -61,7 +61,7 @@ def _load_events(backend: Backend, contract: str) -> Row:
 
 
 def _load_interface(backend: Backend, contract: str) -> Row:
-    interface = interfaces.described(backend, contract).interface
+    interface = interfaces.interface_of(backend, contract).interface
     groups: dict[str, Any] = {
         "Functions": interface.functions,
         "Events": interface.events,
@@ -90,7 +90,7 @@ def _load_call(backend: Backend, contract: str) -> Row:
             variables["outcome"] = plain(run(backend, contract, body))
             variables["tokens"] = tokens_in(backend, variables["outcome"].get("events", ()))
         except Exception as error:
-            variables["failure"] = explained(error)
+            variables["failure"] = to_api_error(error)
     return variables
 
 

@@ -12,7 +12,7 @@ from lumen_api.backend import backend
 from lumen_api.feed import pages
 from lumen_api.feed.filters import FeedQuery
 from lumen_api.feed.pages import FeedResult
-from lumen_api.http.errors import explained
+from lumen_api.http.errors import to_api_error
 from lumen_etl.formats.cursors import Cursor
 from lumen_etl.formats.feed import encode_frame
 from lumen_etl.store.coverage.frontier import GapPolicy
@@ -76,7 +76,7 @@ def stream(
                 if not has_more:
                     services.commits.listen().wait(commits_seen, heartbeat_at - time.monotonic())
         except Exception as cause:
-            error = explained(cause)
+            error = to_api_error(cause)
             body = {"code": error.code, "error": str(error), "status": error.status}
             yield encode_frame(msgspec.json.encode(body), event="error")
 

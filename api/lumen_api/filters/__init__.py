@@ -1,4 +1,4 @@
-"""The one filter type, which REST, GraphQL, MCP, the feed and webhooks share."""
+"""Defines `Filter`, the one way to select a table's rows that REST, GraphQL, MCP, the feed and webhooks share."""
 
 from lumen_api.filters.fields import FilterField, Operator, fields_of, json_schemas
 from lumen_api.filters.filter import Filter

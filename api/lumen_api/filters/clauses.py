@@ -1,4 +1,8 @@
-"""The parts of a filter. Each says one thing twice: in SQL, and as a test of a row that has been read already."""
+"""Builds the clauses of a filter. Each states one condition twice: in SQL, and as a test of a row in memory.
+
+A *locator* is an index from a transaction, topic or address to the ledgers that have it. A *term* is a list of locator
+keys, of which a ledger must have at least one. `search` is the selection so far, which gives the table and contracts.
+"""
 
 import json
 import operator
@@ -22,21 +26,28 @@ _MAX_PARAM_ADDRESSES = 4
 
 
 class Clause(NamedTuple):
+    """One condition on a row."""
+
     columns: frozenset[str]
-    """Those that it looks at."""
+    """The columns that the condition looks at."""
     test: Callable[[Row], bool]
     condition: Condition | None
-    """None if the selection's contracts or ledgers say the same, or if SQL cannot help."""
+    """The SQL, or None if the selection's contracts or ledgers already imply it, or if SQL cannot express it."""
     terms: Sequence[locator_index.Term] = ()
+    """Locator terms that narrow down the ledgers to scan."""
 
 
-def _field(spec: TableSpec, column: str) -> str:
-    """A column's name in the rows that are tested. An append table's are tested only by the feed."""
+def _field_name(spec: TableSpec, column: str) -> str:
+    """Returns a column's name in the rows that are tested.
+
+    Only the feed tests an append table's, and it renames some.
+    """
     return column if spec.latest_of else feed_name(spec, column)
 
 
 def equal(search: Selection, column: Column, values: Sequence[Any]) -> Clause:
-    spec, name, field = search.spec, column.name, _field(search.spec, column.name)
+    """Returns the clause that the column equals one of `values`."""
+    spec, name, field = search.spec, column.name, _field_name(search.spec, column.name)
     condition, term = search.equality(name, values)
     form = column.traits.json_form
     shown = [str(v) if form is JsonForm.DECIMAL else v.hex() if form is JsonForm.HEX else v for v in values]
@@ -48,7 +59,7 @@ def equal(search: Selection, column: Column, values: Sequence[Any]) -> Clause:
     elif any(lookup.name == name for lookup in spec.lookups):
         condition = Condition(f"{column_value(spec, name).as_string()} = any(%s)", [list(values)])
     elif column.kind == ColumnKind.HASH and not spec.needs_state and not spec.latest_of:
-        term = list(map(locator_index.transaction_key, values))  # Each of its rows is from an event.
+        term = list(map(locator_index.transaction_key, values))  # Its rows all come from events, so locators know them.
     elif (spec.name, name) == (EVENTS.name, "event_name"):
         term = _topic_keys(search, 0, list(map(json_values.as_text, values)))
     wanted = shown if column.kind == ColumnKind.BYTES_LIST else set(shown)
@@ -56,20 +67,24 @@ def equal(search: Selection, column: Column, values: Sequence[Any]) -> Clause:
 
 
 def either(clauses: Sequence[Clause]) -> Clause:
+    """Returns the clause that at least one of `clauses` holds."""
     if len(clauses) == 1:
         return clauses[0]
     conditions = [clause.condition for clause in clauses if clause.condition]
-    is_located = all(clause.terms for clause in clauses)
+    all_have_terms = all(clause.terms for clause in clauses)
     return Clause(
         frozenset().union(*(clause.columns for clause in clauses)),
         lambda row: any(clause.test(row) for clause in clauses),
         any_of(conditions) if len(conditions) == len(clauses) else None,
-        [list(dict.fromkeys(key for clause in clauses for key in clause.terms[0]))] if is_located else [],
+        [list(dict.fromkeys(key for clause in clauses for key in clause.terms[0]))] if all_have_terms else [],
     )
 
 
 def address(search: Selection, column: Column, addresses: Sequence[str]) -> Clause:
-    """An `M…` address is its account in this column and its id in another, where the table has one."""
+    """Returns the clause that the column holds one of `addresses`.
+
+    A muxed `M…` address also matches its account in this column with its id in another, where the table has one.
+    """
     choices = [equal(search, column, addresses)]
     if id_column := muxed_id_column(search.spec, column.name):
         for account, muxed_id in map(split_muxed, filter(is_muxed_account, addresses)):
@@ -85,13 +100,15 @@ def _both(one: Clause, other: Clause) -> Clause:
 
 
 def with_id(spec: TableSpec, places: Sequence[tuple[int, int]]) -> Clause:
+    """Returns the clause that a row's event or storage change is at one of these (ledger, position) pairs."""
     ids = {format_id(*place) for place in places}
     condition = any_of(Condition("ledger = %s and position = %s", place) for place in places)
     return Clause(frozenset([spec.id_column]), lambda row: row[spec.id_column] in ids, condition)
 
 
 def bounded(spec: TableSpec, column: Column, bound: Any, *, is_least: bool) -> Clause:
-    field, compare = _field(spec, column.name), operator.ge if is_least else operator.le
+    """Returns the clause that the column is at least `bound` if `is_least`, or otherwise at most `bound`."""
+    field, compare = _field_name(spec, column.name), operator.ge if is_least else operator.le
     number = int if column.traits.json_form is JsonForm.DECIMAL else lambda value: value
     text = f'"{column.name}" {">=" if is_least else "<="} %s'
     if column.kind == ColumnKind.FLOAT:  # PostgreSQL sorts NaN above every number.
@@ -103,43 +120,54 @@ def bounded(spec: TableSpec, column: Column, bound: Any, *, is_least: bool) -> C
     return Clause(frozenset([column.name]), test, Condition(text, [bound], bounded_column=column.name))
 
 
-def equal_json(spec: TableSpec, column: Column, meanings: list[Any]) -> Clause:
-    field, texts = _field(spec, column.name), list(map(json_values.as_text, meanings))
+def equal_json(spec: TableSpec, column: Column, interpretations: list[Any]) -> Clause:
+    """Returns the clause that a JSON column equals one of the values."""
+    field, texts = _field_name(spec, column.name), list(map(json_values.as_text, interpretations))
 
     def test(row: Row) -> bool:
         found = json_values.decoded(row[field])
-        return any(json_values.is_same(found, meaning) for meaning in meanings)
+        return any(json_values.is_same(found, value) for value in interpretations)
 
     # The API shows a missing value and a Void alike, as null.
     condition = Condition(f"""coalesce("{column.name}"::jsonb, 'null') = any(%s::jsonb[])""", [texts])
     return Clause(frozenset([column.name]), test, condition)
 
 
-def topic(search: Selection, index: int, meanings: list[Any]) -> Clause:
+def topic(search: Selection, index: int, interpretations: list[Any]) -> Clause:
+    """Returns the clause that an event's decoded topic at `index` equals one of the values."""
+
     def test(row: Row) -> bool:
         found = json_values.decoded(row["decoded_topics"])[index : index + 1]
-        return any(json_values.is_same(one, meaning) for one in found for meaning in meanings)
+        return any(json_values.is_same(one, value) for one in found for value in interpretations)
 
     same, columns = f"decoded_topics::jsonb -> {index} = any(%s::jsonb[])", frozenset(["decoded_topics"])
-    if (spellings := json_values.only_spellings(meanings)) is None:
-        return Clause(columns, test, Condition(same, [list(map(json_values.as_text, meanings))]))
-    # Looking for the text first spares most rows a parse.
-    found = " or ".join(["strpos(decoded_topics, %s) > 0"] * len(spellings))
-    condition = Condition(f"case when {found} then {same} end", [*spellings, spellings])
-    return Clause(columns, test, condition, [keys] if (keys := _topic_keys(search, index, spellings)) else [])
+    if (texts := json_values.exact_texts(interpretations)) is None:
+        return Clause(columns, test, Condition(same, [list(map(json_values.as_text, interpretations))]))
+    # Searching for the text first saves parsing the JSON of most rows.
+    found = " or ".join(["strpos(decoded_topics, %s) > 0"] * len(texts))
+    condition = Condition(f"case when {found} then {same} end", [*texts, texts])
+    return Clause(columns, test, condition, [keys] if (keys := _topic_keys(search, index, texts)) else [])
 
 
-def _topic_keys(search: Selection, place: int, spellings: Sequence[str]) -> list[locator_index.LocatorKey]:
-    return [locator_index.topic_key(contract, place, text) for contract in search.contracts for text in spellings]
+def _topic_keys(search: Selection, place: int, texts: Sequence[str]) -> list[locator_index.LocatorKey]:
+    """Returns the locator keys for these JSON texts as the topic at `place`.
+
+    There are none unless contracts are named.
+    """
+    return [locator_index.topic_key(contract, place, text) for contract in search.contracts for text in texts]
 
 
 def param(search: Selection, wanted: dict[str, Any]) -> Clause:
-    """Only the test decides, since `enriched` is not stored. SQL finds the events that have the right addresses."""
+    """Returns the clause that an event's parameters, or its whole `enriched` field, contain `wanted`.
+
+    Only the test can decide that, because `enriched` is not stored. The SQL narrows the search to events that mention
+    the addresses in `wanted`.
+    """
 
     def test(row: Row) -> bool:
         if (enriched := json_values.decoded(row["enriched"])) is None:
             return False
-        values = {name: own["value"] for name, own in enriched["params"].items()}
+        values = {name: parameter["value"] for name, parameter in enriched["params"].items()}
         return json_values.contains(values, wanted) or json_values.contains(enriched, wanted)
 
     addresses, places = addresses_in(list(wanted.values())), range(locator_index.OTHER_ADDRESSES + 1)
@@ -149,5 +177,5 @@ def param(search: Selection, wanted: dict[str, Any]) -> Clause:
 
 
 def addresses_in(value: Any) -> list[str]:
-    """The first few, each with its quotes."""
+    """Returns the first few addresses that occur in a JSON value, each with its double quotes."""
     return list(dict.fromkeys(re.findall(f'"{ANY_ADDRESS}"', json.dumps(value))))[:_MAX_PARAM_ADDRESSES]

@@ -1,4 +1,4 @@
-"""The names by which a table can be filtered."""
+"""Lists the names by which a table can be filtered, such as `amount`, `min_amount`, `since` and `topic0`."""
 
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
@@ -12,13 +12,15 @@ from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
-# The parameters of pages and of the feed. A column with such a name is filtered as `name_`.
+# These are parameters of pages and of the feed. A column with such a name is filtered as `name_`.
 RESERVED = {"limit", "offset", "after", "first", "order", "sort", "from_ledger", "to_ledger", "since", "until"}
 RESERVED |= {"ledger", "cursor", "table", "where", "filters", "fields", "wait", "signed", "from_start"}
 RESERVED |= {"row_id", "labels", "event_type"}
 
 
 class Operator(Enum):
+    """How a filter compares its column with the values that it is given."""
+
     EQUALS = auto()
     AT_LEAST = auto()
     AT_MOST = auto()
@@ -33,23 +35,26 @@ class Operator(Enum):
 
 
 class FilterField(NamedTuple):
+    """What one filter name means: an operator and the column that it applies to."""
+
     operator: Operator
     column: Column
 
 
 @lru_cache(maxsize=256)
 def fields_of(spec: TableSpec) -> Mapping[str, FilterField]:
-    """By name. A column's own name wins over any other meaning."""
+    """Returns the table's filters by name. A column's name takes precedence over a derived filter of the same name."""
     hidden = {"position"} if spec.name == EVENTS.name else {"position", "created_at"}
     columns = [column for column in spec.view_columns if column.name not in hidden]
     fields = {column.name: FilterField(Operator.EQUALS, column) for column in columns}
-    for name, field in _derived(spec, {column.name: column for column in columns}):
+    for name, field in _derived_fields(spec, {column.name: column for column in columns}):
         is_range = field.operator in (Operator.AT_LEAST, Operator.AT_MOST) and name.startswith(("min_", "max_"))
         fields.setdefault(f"{name}_" if is_range and name in fields else name, field)
     return fields
 
 
-def _derived(spec: TableSpec, columns: Mapping[str, Column]) -> Iterator[tuple[str, FilterField]]:
+def _derived_fields(spec: TableSpec, columns: Mapping[str, Column]) -> Iterator[tuple[str, FilterField]]:
+    """Yields the filters other than the columns' names: aliases, bounds, and the topics and parameters of events."""
     for name, column in columns.items():
         if short := _short_name(spec, name):
             yield short, FilterField(Operator.EQUALS, column)
@@ -75,19 +80,19 @@ def _derived(spec: TableSpec, columns: Mapping[str, Column]) -> Iterator[tuple[s
 
 
 def _short_name(spec: TableSpec, column: str) -> str | None:
-    """Returns a second name for the column's filter: the one that its plugin gives it, or else Lumenqraph's."""
+    """Returns the alias of a column, or None. Most aliases are Lumenqraph's names for the same filters."""
     lumenqraph_names = {"from_addr": "from", "to_addr": "to", "event_kind": "kind"}
     return filter_rules_of(spec).aliases.get(column) or lumenqraph_names.get(column)
 
 
 def muxed_id_column(spec: TableSpec, address_column: str) -> str | None:
-    """The column that holds the id when the address in the other was muxed, as `to_muxed_id` does for `to_addr`."""
+    """Returns the column that holds the id of a muxed address, as `to_muxed_id` does for `to_addr`, or None."""
     name = f"{address_column.removesuffix('_addr')}_muxed_id"
     return name if (name, ColumnKind.TEXT) in spec.shape else None
 
 
 def json_schemas(spec: TableSpec, *, for_query: bool) -> dict[str, dict[str, Any]]:
-    """Each filter's JSON Schema. In a query, several values are an array, and JSON is given as text."""
+    """Returns each filter's JSON Schema. With `for_query`, values always form an array and JSON is given as text."""
     schemas = {}
     for name, (operator, column) in fields_of(spec).items():
         schema = dict(column.traits.filter_schema) or ({"type": "string"} if for_query else {})

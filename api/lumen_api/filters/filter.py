@@ -1,4 +1,8 @@
-"""What a caller asks of one table."""
+"""Turns the filters that a caller gives for one table into SQL, and into a test of rows that are already in memory.
+
+A *locator* is an index from a transaction, topic or address to the ledgers that have it. A *latest table* keeps only
+the newest row for each key.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +14,7 @@ from pydantic import ValidationError
 from lumen_api.filters import clauses, json_values, values
 from lumen_api.filters.clauses import Clause
 from lumen_api.filters.fields import FilterField, Operator, fields_of, muxed_id_column
-from lumen_api.http.errors import BadRequestError, explained
+from lumen_api.http.errors import BadRequestError, to_api_error
 from lumen_api.http.parameters import json_object, unknown_name
 from lumen_api.http.replies import Row
 from lumen_etl.chain.addresses import is_muxed_account, split_muxed
@@ -25,10 +29,10 @@ from lumen_etl.store.schema.tables import TableSpec
 
 
 class Filter:
-    """Every name must match, and a list of values matches any one of them.
+    """Selects rows of one table. A row must match every name, and any one of the values that a name is given.
 
-    It can be asked in two ways that agree: `selection` finds the rows in the database, and `matches` tests a row
-    that has been read. Only `param` needs both, since SQL cannot decide it.
+    It can be applied in two ways that agree: `selection` finds the rows in the database, and `matches` tests a row that
+    has been read. Only `param` needs both, because SQL cannot decide it.
     """
 
     def __init__(
@@ -41,17 +45,22 @@ class Filter:
         other_names: Collection[str] = (),
         is_stored: bool = False,
     ) -> None:
-        """`contract` is a route's own. `other_names` are its other parameters, to suggest for an unknown name.
-        A filter that `is_stored` was accepted once, so a value that can never match is kept and not refused."""
+        """Parses `wanted`, which maps filter names to values. Raises `BadRequestError` for any that is not valid.
+
+        `contract` is the one in the route's path. `other_names` are the route's other parameters, which an error
+        suggests for an unknown name. A filter that `is_stored` was accepted earlier, so a value that can never match is
+        kept and not refused.
+        """
         self.spec, self.label, self._is_stored = spec, label, is_stored
         self.search = Selection(spec, contract)
-        """All of `selection` that does not depend on the database."""
+        """The part of `selection` that needs no query: the contracts, ledger bounds, SQL and locator terms."""
         self.clauses: list[Clause] = []
         self.params: list[list[dict[str, Any]]] = []
-        """The objects of each filter on parameters, of which one must match."""
+        """For each filter on event parameters, its alternatives. An event must match one of them."""
         self.rewind_targets = {RewindTarget(spec.name)}
         """The targets under which rewinds that can change its rows are logged."""
         self.bounds: dict[tuple[str, Operator], Any] = {}
+        """The tightest lower and upper bound on each column."""
         self._times: list[Sequence[datetime]] = []
         if pairs := list(wanted.items() if isinstance(wanted, Mapping) else wanted):
             self._add_all(pairs, other_names)
@@ -60,6 +69,7 @@ class Filter:
         return all(clause.test(row) for clause in self.clauses)
 
     def selection(self, connection: Connection) -> Selection:
+        """Returns a new `Selection` of the matching rows. It queries the database to turn times into ledgers."""
         selection = replace(self.search, conditions=[*self.search.conditions], terms=[*self.search.terms])
         if self.bounds:
             since, until = (self.bounds.get(("ledger_closed_at", end)) for end in (Operator.AT_LEAST, Operator.AT_MOST))
@@ -70,12 +80,14 @@ class Filter:
         return selection
 
     def selection_by(self, columns: Collection[str]) -> Selection:
-        """Of the contracts and those columns alone. It finds more rows than match."""
-        own = [clause.condition for clause in self.clauses if clause.condition and clause.columns.issubset(columns)]
-        return Selection(self.spec, self.search.contract, self.search.several_contracts, conditions=own)
+        """Returns a selection by the contracts and the filters on `columns` alone, so it can find extra rows."""
+        conditions = [
+            clause.condition for clause in self.clauses if clause.condition and clause.columns.issubset(columns)
+        ]
+        return Selection(self.spec, self.search.contract, self.search.several_contracts, conditions=conditions)
 
     def require_party(self, columns: Sequence[str], address: str) -> None:
-        """Any one of the columns holds the address."""
+        """Adds the condition that at least one of `columns` holds the address."""
         if is_muxed_account(address):
             columns = [name for name in columns if muxed_id_column(self.spec, name)] or columns
             try:
@@ -87,11 +99,13 @@ class Filter:
         )
 
     def require_any_param(self, alternatives: Sequence[dict[str, Any]]) -> None:
+        """Adds the condition that an event's parameters match at least one of the alternatives."""
         self.rewind_targets.add(rewinds.ENRICHMENT)
         self.params.append(list(alternatives))
         self._add(clauses.either([clauses.param(self.search, wanted) for wanted in alternatives]))
 
     def require_bound(self, field: FilterField, bound: Any) -> None:
+        """Adds a lower or upper bound on a column, and raises if that leaves its range reversed."""
         (operator, column), name = field, field.column.name
         is_least = operator == Operator.AT_LEAST
         self.bounds[name, operator] = (max if is_least else min)(bound, self.bounds.get((name, operator), bound))
@@ -101,7 +115,8 @@ class Filter:
         clause = clauses.bounded(self.spec, column, bound, is_least=is_least)
         if name == "ledger":
             self.search.narrow(least, most)
-        # Ledgers stand in for their times, except in a latest table, whose rows outlive their ledgers' headers.
+        # A bound on time becomes a bound on ledgers, so it needs no SQL. A latest table is the exception, because its
+        # rows outlive the ledger headers that map times to ledgers.
         is_implied = name == "ledger" or (name == "ledger_closed_at" and not self.spec.latest_of)
         self._add(clause._replace(condition=None) if is_implied else clause)
 
@@ -120,11 +135,12 @@ class Filter:
             try:
                 self._require(fields[name], values.listed(name, given))
             except ValidationError as error:
-                raise BadRequestError(f"{name}: {explained(error)}") from None
+                raise BadRequestError(f"{name}: {to_api_error(error)}") from None
             except ValueError as error:
                 raise BadRequestError(f"{name}: {error}") from None
 
     def _require(self, field: FilterField, given: list[Any]) -> None:
+        """Adds the condition for one filter name and its values. Raises ValueError if they are not valid."""
         operator, column = field
         if len(given) > 1 and not operator.takes_several:
             raise ValueError("expected one value")
@@ -132,22 +148,23 @@ class Filter:
             case Operator.EQUALS:
                 self._require_equal(column, given)
             case Operator.AT_LEAST | Operator.AT_MOST:
-                self.require_bound(field, values.parsed(column, given[0]))
+                self.require_bound(field, values.parse(column, given[0]))
             case Operator.TOPIC:
-                self._add(clauses.topic(self.search, int(column.name[-1]), _meanings(given)))
+                self._add(clauses.topic(self.search, int(column.name[-1]), _all_interpretations(given)))
             case Operator.PARAM:
                 self.require_any_param([one if isinstance(one, dict) else json_object(str(one)) for one in given])
-            case Operator.SUCCESSFUL_ONLY if values.parsed(column, given[0]):
+            case Operator.SUCCESSFUL_ONLY if values.parse(column, given[0]):
                 self._require_equal(fields_of(self.spec)["in_successful_call"].column, [True])
 
     def _require_equal(self, column: Column, given: list[Any]) -> None:
+        """Adds the condition that the column equals one of the values, and narrows the ledgers where that allows."""
         if column.name == self.spec.id_column:
-            places = list(map(values.row_place, given))
-            self.search.narrow_to(Ranges.of(ledger for ledger, _ in places))
-            return self._add(clauses.with_id(self.spec, places))
+            positions = list(map(values.parse_row_id, given))
+            self.search.narrow_to(Ranges.of(ledger for ledger, _ in positions))
+            return self._add(clauses.with_id(self.spec, positions))
         if column.traits.is_json:
-            return self._add(clauses.equal_json(self.spec, column, _meanings(given)))
-        wanted = [values.parsed(column, value) for value in given]
+            return self._add(clauses.equal_json(self.spec, column, _all_interpretations(given)))
+        wanted = [values.parse(column, value) for value in given]
         for value in () if self._is_stored else wanted:
             values.check_possible(self.spec, column, value)
             if column.kind == ColumnKind.ADDRESS and is_muxed_account(value):
@@ -165,6 +182,7 @@ class Filter:
         )
 
     def _require_contracts(self, named: frozenset[str]) -> None:
+        """Narrows the contracts to those in `named`. Raises ValueError if that leaves none."""
         if not (contracts := named & (self.search.contracts or named)):
             raise ValueError("names none of the contracts that are asked for elsewhere in the request")
         is_one = len(contracts) == 1
@@ -173,11 +191,12 @@ class Filter:
         self._add(Clause(frozenset(["contract_id"]), lambda row: row["contract_id"] in contracts, None))
 
     def _check_muxed(self, column: str, address: str) -> None:
+        """Raises ValueError if the table has no muxed id for this column, so that an `M…` address could never match."""
         if not muxed_id_column(self.spec, column):
             raise ValueError(
                 f"{self.spec.name} records no muxed id for {column}; ask for the account, {split_muxed(address)[0]}"
             )
 
 
-def _meanings(given: list[Any]) -> list[Any]:
-    return [meaning for value in given for meaning in json_values.meanings_of(value)]
+def _all_interpretations(given: list[Any]) -> list[Any]:
+    return [interpretation for value in given for interpretation in json_values.interpretations_of(value)]

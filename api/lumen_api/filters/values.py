@@ -1,4 +1,4 @@
-"""Reads a filter's values, and refuses those that no row can have."""
+"""Parses the values of a filter, and refuses those that no row can have."""
 
 import base64
 import binascii
@@ -35,7 +35,10 @@ _RAW_FORMATS = {
 
 
 def listed(name: str, given: Any) -> list[Any]:
-    """A list means any one of its values."""
+    """Returns the value or values of the filter `name` as a list.
+
+    Raises for too few, too many, null or invalid text.
+    """
     values = given if isinstance(given, list) else [given]
     if not 0 < len(values) <= MAX_VALUES or None in values:
         raise BadRequestError(f"{name[:40]}: expected a value, or a list of 1 to {MAX_VALUES}")
@@ -44,12 +47,13 @@ def listed(name: str, given: Any) -> list[Any]:
     return values
 
 
-def parsed(column: Column, given: Any) -> Any:
-    """A value of the column's type. Raises ValueError, as does `check_possible`."""
+def parse(column: Column, given: Any) -> Any:
+    """Returns `given` as a value of the column's type, or raises ValueError."""
     return _PARSERS[column.kind](given)
 
 
 def check_possible(spec: TableSpec, column: Column, value: Any) -> None:
+    """Raises ValueError if no row can have this value in the column, as with an address whose checksum is wrong."""
     if column.name == "contract_id":
         if not is_contract(value):
             raise ValueError("invalid contract id: expected a C… strkey with a valid checksum")
@@ -65,15 +69,15 @@ def check_possible(spec: TableSpec, column: Column, value: Any) -> None:
             raise ValueError(f"expected {expected.description}")
 
 
-def row_place(given: Any) -> tuple[int, int]:
-    """The ledger and position in an event's or a change's id."""
+def parse_row_id(given: Any) -> tuple[int, int]:
+    """Returns the ledger and position in the id of an event or a storage change, or raises ValueError."""
     if not isinstance(given, str) or (place := parse_id(given)) is None or place[0] > LAST_LEDGER:
         raise ValueError("not an id, which has 19 digits, a dash and 10 digits")
     return place
 
 
-def _exact(given: Any) -> Any:
-    """A float has lost digits before it gets here."""
+def _refuse_inexact_float(given: Any) -> Any:
+    """Returns `given`, unless it is a float so large that it has already lost digits."""
     if isinstance(given, float) and abs(given) >= 2**53:
         raise ValueError("give so large a number as a decimal string")
     return given
@@ -111,8 +115,12 @@ def _validator(annotation: Any) -> Callable[[Any], Any]:
 _PARSERS: dict[ColumnKind, Callable[[Any], Any]] = {
     ColumnKind.TEXT: _text,
     ColumnKind.ADDRESS: _text,
-    ColumnKind.AMOUNT: _validator(Annotated[int, Field(gt=-(10**200), lt=10**200), BeforeValidator(_exact)]),
-    ColumnKind.INTEGER: _validator(Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_exact)]),
+    ColumnKind.AMOUNT: _validator(
+        Annotated[int, Field(gt=-(10**200), lt=10**200), BeforeValidator(_refuse_inexact_float)]
+    ),
+    ColumnKind.INTEGER: _validator(
+        Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_refuse_inexact_float)]
+    ),
     ColumnKind.LEDGER: _validator(int),
     ColumnKind.FLOAT: _validator(Annotated[float, Field(allow_inf_nan=False)]),
     ColumnKind.BOOLEAN: _validator(bool),

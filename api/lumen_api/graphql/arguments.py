@@ -1,4 +1,4 @@
-"""A table's filters as the arguments of a GraphQL field."""
+"""Presents a table's filters as the arguments of a GraphQL field."""
 
 import re
 from collections.abc import Collection
@@ -14,7 +14,10 @@ _BOUND_TYPES = {"from_ledger": "Int", "to_ledger": "Int", "since": "DateTime", "
 
 
 def camel(name: str) -> str:
-    """Only an underscore before a letter goes, so that two names never become one."""
+    """Returns a name in camelCase.
+
+    Only an underscore before a letter is removed, so that two names never become one.
+    """
     return re.sub("_([a-z])", lambda match: match[1].upper(), name)
 
 
@@ -25,10 +28,17 @@ class _Argument(NamedTuple):
 
 
 class FilterArguments:
-    """`toAddr` takes one value and `toAddrIn` a list, because a variable of one type does not fit the other."""
+    """The GraphQL arguments for one table's filters. `str()` gives their declarations for the schema.
+
+    A filter has two arguments, such as `toAddr` for one value and `toAddrIn` for a list, because a variable of one type
+    does not fit the other.
+    """
 
     def __init__(self, spec: TableSpec | None, taken: Collection[str] = ()) -> None:
-        """`taken` are filters that the field has arguments of its own for."""
+        """Leaves out the filters in `taken`, for which the field already has arguments.
+
+        Without a table there are none.
+        """
         fields = {} if spec is None else fields_of(spec)
         fields = {name: field for name, field in fields.items() if name not in (*_PAGING, *taken)}
         self._arguments: dict[str, _Argument] = {}
@@ -46,7 +56,10 @@ class FilterArguments:
         return {name: argument.type for name, argument in self._arguments.items()}
 
     def wanted(self, given: Row) -> Row:
-        """The filters among a field's arguments, by their own names. A null is no filter."""
+        """Returns the filters among the arguments that a field was given, under the filters' names.
+
+        Null is no filter.
+        """
         wanted: Row = {}
         for name, value in given.items():
             if value is not None and (argument := self._arguments.get(name)):

@@ -1,4 +1,7 @@
-"""Refuses a GraphQL query that is too deep or asks for too much, before any of it runs."""
+"""Refuses a GraphQL query that is too deep or asks for too much, before any of it runs.
+
+A query's *cost* is roughly the number of rows that it can return.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -24,21 +27,31 @@ MAX_FIRST = 200
 _FIELDS_PER_UNIT = 40  # A row costs 1, and more if it is asked for under many aliases.
 _LEAST_COST = 10
 _CONTRACT_FIELDS = 4
-# In introspection only these fan out. The usual query is deeper than any other needs to be, but has few of them.
+# Introspection is limited by how many of these list fields it nests, and not by its depth. The standard introspection
+# query is deeper than any other needs to be, but nests few of them.
 _FANS_OUT = {"types", "fields", "inputFields", "interfaces", "possibleTypes"}
 _MAX_FAN_OUT, _INTROSPECTION_COST = 3, 200
 
 
 class _Size(NamedTuple):
+    """The measures of one part of a query."""
+
     depth: int = 0
     fields: int = 0
     fan_out: int = 0
+    """How deeply the list fields of introspection are nested."""
     cost: int = 0
-    """If these are the fields of Query."""
+    """What these fields would cost at the top level of a query. It is ignored at any other level."""
 
 
-def page_size(asked: Any, default: int, highest: int) -> int:
-    return min(max(asked, 1), highest) if isinstance(asked, int) else default if asked is None else highest
+def page_size(requested: Any, default: int, highest: int) -> int:
+    """Returns the number of rows for a `first` or `limit` argument.
+
+    A value that is not an integer counts as `highest`.
+    """
+    if isinstance(requested, int):
+        return min(max(requested, 1), highest)
+    return default if requested is None else highest
 
 
 def _count_contracts(reader: Reader) -> int:
@@ -47,7 +60,10 @@ def _count_contracts(reader: Reader) -> int:
 
 
 def _contracts_cost(arguments: Mapping[str, Any], fields: int) -> int:
-    """Its rows are small, so they are priced by their fields. Without arguments, it returns every contract."""
+    """Returns the cost of the `contracts` field, which lists every contract if it has no arguments.
+
+    Its rows are small, so they are priced by the number of their fields.
+    """
     if any(isinstance(value, int | str) for value in arguments.values()):
         rows = page_size(arguments.get("limit"), 100, MAX_LIMIT)
     else:
@@ -56,6 +72,7 @@ def _contracts_cost(arguments: Mapping[str, Any], fields: int) -> int:
 
 
 def cost_rule(max_depth: int, max_cost: int, given: Mapping[str, Any]) -> type[ValidationRule]:
+    """Returns a validation rule that enforces the two limits. `given` holds the values of the query's variables."""
     plugin_fields = backend().db.extensions.of_kind(GraphQLField)
     row_limits = {field.name: (field.default_rows, field.max_rows) for field in plugin_fields}
 
@@ -74,11 +91,13 @@ def cost_rule(max_depth: int, max_cost: int, given: Mapping[str, Any]) -> type[V
                 self.report_error(GraphQLError(f"the query costs {size.cost}, over the limit of {max_cost}; {advice}"))
 
         def _measure(self, selections: SelectionSetNode | None) -> _Size:
-            sizes = [self._of(node) for node in selections.selections] if selections else []
+            """Returns the size of sibling fields: their greatest depth, and the sum of their fields and costs."""
+            sizes = [self._measure_node(node) for node in selections.selections] if selections else []
             depths, fields, fans, costs = zip(_Size(), *sizes, strict=True)
             return _Size(max(depths), sum(fields), max(fans), sum(costs))
 
-        def _of(self, node: Any) -> _Size:
+        def _measure_node(self, node: Any) -> _Size:
+            """Returns the size of one field or fragment. A named fragment is measured only once."""
             if isinstance(node, InlineFragmentNode):
                 return self._measure(node.selection_set)
             name = node.name.value

@@ -63,7 +63,7 @@ class UnavailableError(ApiError):
     status, code = 503, "unavailable"
 
 
-def explained(error: Exception) -> ApiError:
+def to_api_error(error: Exception) -> ApiError:
     """Returns the `ApiError` to show the caller for any exception. An unexpected one is logged and its text hidden."""
     match error:
         case ApiError():
@@ -75,7 +75,7 @@ def explained(error: Exception) -> ApiError:
             name = f"{problem['loc'][0]}: " if problem["loc"] else ""
             return BadRequestError(name + problem["msg"].removeprefix("Value error, "))
         case HTTPError(__cause__=ValidationError() as cause):
-            return explained(cause)
+            return to_api_error(cause)
         case HTTPError() if error.status_code < 500:
             return _with_status(error.status_code, str(error.message), {})
         case HTTPException(code=int(status)) if status < 500:
@@ -107,7 +107,7 @@ def install(app: Flask) -> None:
     @app.errorhandler(HTTPError)
     @app.errorhandler(Exception)
     def render(cause: Exception) -> Response:
-        error = explained(cause)
+        error = to_api_error(cause)
         message = str(error).encode(errors="replace").decode()  # The message can quote half of a surrogate pair.
         response = reply({"code": error.code, "error": message, **error.details}, error.status)
         response.headers.update(error.headers)

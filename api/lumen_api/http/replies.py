@@ -1,4 +1,4 @@
-"""Response bodies."""
+"""Builds the API's JSON responses."""
 
 from typing import Any
 
@@ -13,18 +13,23 @@ from lumen_etl.plugin.api.listings import plain as plain
 COMPLETE_HEADER, LEDGERS_HEADER = "X-Lumen-Complete", "X-Lumen-Ledgers"
 
 
-def reply(body: Any, status: int = 200, *, extent: ListCoverage | None = None) -> Response:
-    # Passed through, the body reaches Granian as a list, which it sends in one piece and not as a stream.
+def reply(body: Any, status: int = 200, *, coverage: ListCoverage | None = None) -> Response:
+    """Returns `body` as JSON. With `coverage`, headers say which ledgers a list spans and if all are indexed."""
+    # With `direct_passthrough` the body reaches Granian as a list, which it sends in one piece and not as a stream.
     response = Response(msgspec.json.encode(body), status, content_type="application/json", direct_passthrough=True)
-    if extent:
-        response.headers.add(COMPLETE_HEADER, "true" if extent.is_complete else "false")
-        if extent.ledgers:
-            response.headers.add(LEDGERS_HEADER, f"{extent.ledgers.first}-{extent.ledgers.last}")
+    if coverage:
+        response.headers.add(COMPLETE_HEADER, "true" if coverage.is_complete else "false")
+        if coverage.ledgers:
+            response.headers.add(LEDGERS_HEADER, f"{coverage.ledgers.first}-{coverage.ledgers.last}")
     return response
 
 
 def page_reply(listing: Listing, *, offset: int = 0, bare: bool = False) -> Response:
-    response = reply(listing.rows if bare else listing.page(), extent=listing.coverage)
+    """Returns a page of rows, or with `bare` only the array of them.
+
+    A request that used `offset` is marked deprecated.
+    """
+    response = reply(listing.rows if bare else listing.page(), coverage=listing.coverage)
     if offset:
         response.headers["Deprecation"] = "true"
     return response

@@ -1,4 +1,4 @@
-"""The shapes of responses, for the OpenAPI document. Routes build them as plain dicts, which is faster."""
+"""Describes the responses for the OpenAPI document. Routes build plain dicts instead, which is faster."""
 
 from datetime import datetime
 from functools import cache
@@ -26,11 +26,13 @@ class AnyObject(RootModel[dict[str, Any]]):
 
 @cache
 def page_of(row: type[BaseModel]) -> type[BaseModel]:
+    """Returns the model of a page whose `data` is a list of `row`."""
     return create_model(f"{row.__name__}Page", __base__=Paged, data=list[row])  # type: ignore[valid-type]
 
 
 @cache
 def array_or_page_of(row: type[BaseModel]) -> type[BaseModel]:
+    """Returns the model of a reply that is either a plain array of `row` or a page of them."""
     either: Any = list[row] | page_of(row)  # type: ignore[valid-type]
     return create_model(f"{row.__name__}List", __base__=RootModel[either])
 
@@ -44,8 +46,8 @@ class Placed(BaseModel):
     tx_hash: str | None
 
 
-def _described(column: Column) -> Any:
-    """`x-kind` tells a client which strings are amounts."""
+def _field_for(column: Column) -> Any:
+    """Returns the Pydantic field for a column. Its `x-kind` tells a client which strings are amounts."""
     return Field(
         alias=column.name, description=column.description or None, json_schema_extra={"x-kind": column.kind.value}
     )
@@ -53,11 +55,12 @@ def _described(column: Column) -> Any:
 
 @cache
 def row_of(spec: TableSpec) -> type[BaseModel]:
-    own: dict[str, Any] = {
-        f"column_{c.name}": (c.traits.python_type | None, _described(c)) for c in spec.declared_columns
+    """Returns the model of one row of the table."""
+    columns: dict[str, Any] = {
+        f"column_{c.name}": (c.traits.python_type | None, _field_for(c)) for c in spec.declared_columns
     }
-    fields = {spec.id_column: str, **own}
-    if takes_instances(spec):  # One that was fetched over RPC can be from a ledger whose time is not known.
+    fields = {spec.id_column: str, **columns}
+    if takes_instances(spec):  # A row that was fetched over RPC can be from a ledger whose time is unknown.
         fields["ledger_closed_at"] = datetime | None
     tagged = {"json_schema_extra": {"x-table": spec.name}}
     return create_model(

@@ -1,4 +1,9 @@
-"""Events, with what their contract's interface at the time says of them."""
+"""Reads events and the list of contracts that emit them.
+
+An event is *enriched* with its name and named parameters, taken from the interface (the spec) that its contract had at
+the time. That is computed on each read and never stored. A *locator* is an index from a transaction, topic or address
+to the ledgers that have it.
+"""
 
 import re
 from collections.abc import Sequence
@@ -32,12 +37,12 @@ COLUMNS = """contract_id, topics, value, decoded_topics, decoded_value, event_ty
 # A cursor says which order it continues. A bare id continues the list by count, unless `sort` says otherwise.
 _CONTRACT_CURSOR = re.compile(r"(?:(?P<by_id>id):|(?P<count>[0-9]{1,18}):)?(?P<contract>\w*)")
 _CONTRACT_FIELDS = ("contract_id", "event_count", "first_seen_ledger", "last_seen_ledger")
-_LONGEST_ASSET_EVENT = 128  # Its name and asset. Longer ones are no asset's, and would swell the cache of templates.
+_LONGEST_ASSET_EVENT = 128  # A longer name and asset are not a real asset's, and would swell the template cache.
 _decode = msgspec.json.Decoder().decode
 
 
 class EventRow(msgspec.Struct, gc=False):
-    """A struct, because a page of these is the commonest request, and a dict takes three times as long."""
+    """An event as the API sends it. It is a struct because building a dict takes three times as long."""
 
     event_id: str
     contract_id: str
@@ -60,14 +65,14 @@ class EventRow(msgspec.Struct, gc=False):
 
 
 def serialize(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Any]:
-    """From the ledger, the position and COLUMNS."""
-    rows, enriched, raw = [], _enriched(reader, found), msgspec.Raw
-    for row, described in zip(found, enriched, strict=True):
+    """Turns rows of (ledger, position, *COLUMNS) into enriched `EventRow`s."""
+    rows, enriched, raw = [], _enrich_rows(reader, found), msgspec.Raw
+    for row, enrichment in zip(found, enriched, strict=True):
         ledger, position, contract, topics, value, topics_json, value_json, kind, closed_at, tx, name, ok, stored = row
-        own = format_id(ledger, position)
+        event_id = format_id(ledger, position)
         rows.append(
             EventRow(
-                own,
+                event_id,
                 contract,
                 ledger,
                 closed_at,
@@ -78,18 +83,19 @@ def serialize(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Any]:
                 raw(topics_json),
                 raw(value_json),
                 name,
-                described,
+                enrichment,
                 ok,
-                own,
+                event_id,
                 stored,
             )
         )
-    bare = enriched.count(None)
-    reader.count_enriched(len(rows) - bare, bare)
+    not_enriched = enriched.count(None)
+    reader.count_enriched(len(rows) - not_enriched, not_enriched)
     return rows
 
 
-def _enriched(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Enriched | msgspec.Raw | None]:
+def _enrich_rows(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Enriched | msgspec.Raw | None]:
+    """Returns the `enriched` field for each row of (ledger, position, *COLUMNS), or None where there is none."""
     if (network := reader.database.network) is None:
         return [None] * len(found)
     results: list[Enriched | msgspec.Raw | None] = []
@@ -98,9 +104,11 @@ def _enriched(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Enriched
         if kind != "contract":
             results.append(None)
             continue
+        # Byte 3 of a value's XDR is its type. An asset's event has the asset as a string in its last topic.
         asset = topics[-1] if name and topics[-1][3] == tags.STRING else b""
         enriched = None
         if (asset or name == "fee") and len(asset) + len(name) <= _LONGEST_ASSET_EVENT:
+            # Assets' events are the commonest, so their JSON is filled into a cached template without being parsed.
             template = asset_template(passphrase, contract, name, len(topics), asset, value[3])
             if template and len(texts := topics_json[1:-1].split(",")) == len(topics):
                 texts.append(value_json)
@@ -110,7 +118,7 @@ def _enriched(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Enriched
             enriched = enrich_asset_event(network, contract, event)
         if enriched is None:
             executables = executables_at(reader.timeline(contract), ledger, position)
-            if not executables and may_be_behind:  # The row may be newer than what is remembered.
+            if not executables and may_be_behind:  # The row may be newer than the cached timeline.
                 may_be_behind = False
                 executables = executables_at(reader.timeline(contract), ledger, position) if reader.refresh() else []
             if interfaces := executables and _interfaces(reader, executables):
@@ -121,28 +129,32 @@ def _enriched(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Enriched
 
 
 def _interfaces(reader: Reader, executables: list[str]) -> list[Interface]:
-    """Up to the first that is not known, since an event could be that one's."""
+    """Returns the executables' interfaces, stopping at the first that is unknown, since it could be the event's."""
     specs = (reader.spec(executable) if is_wasm(executable) else None for executable in executables)
     return [spec.interface for spec in takewhile(bool, specs) if spec and spec.interface]
 
 
-def sift_by_params(reader: Reader, selection: Selection, own: Filter) -> None:
-    """Makes a selection of COLUMNS keep only the events whose parameters match."""
-    tests = [clause.test for clause in own.clauses if "enriched" in clause.columns]
+def filter_by_params(reader: Reader, selection: Selection, row_filter: Filter) -> None:
+    """Makes a selection of COLUMNS keep only the events that match the filter's `param` clauses."""
+    tests = [clause.test for clause in row_filter.clauses if "enriched" in clause.columns]
     selection.row_filter = lambda found: [
         row
-        for row, enriched in zip(found, _enriched(reader, found), strict=True)
+        for row, enriched in zip(found, _enrich_rows(reader, found), strict=True)
         if all(test({"enriched": enriched}) for test in tests)
     ]
-    if selection.contract and all(not wanted.keys() <= {"event", "params"} for wanted in own.params[0]):
-        searches = (_searches_for(reader, selection.contract, wanted) for wanted in own.params[0])
+    if selection.contract and all(not wanted.keys() <= {"event", "params"} for wanted in row_filter.params[0]):
+        searches = (_searches_for(reader, selection.contract, wanted) for wanted in row_filter.params[0])
         selection.require_any([terms for alternatives in searches for terms in alternatives])
 
 
 def _searches_for(reader: Reader, contract: str, wanted: dict[str, Any]) -> list[list[locator_index.Term]]:
-    """The specs say which events have a parameter, and where. An address is often common elsewhere."""
+    """Returns alternative locator searches that together find every event of the contract that can match `wanted`.
+
+    The contract's interfaces say which events have the parameter and in which topic. That narrows the search, because
+    the same address is often common in other events.
+    """
     name, value = max(wanted.items(), key=lambda item: len(addresses_in(item[1])))
-    specs = (reader.spec(stretch.executable) for stretch in reader.timeline(contract))
+    specs = (reader.spec(period.executable) for period in reader.timeline(contract))
     searches: list[list[locator_index.Term]] = []
     for first, topic in places_of({spec.interface for spec in specs if spec and spec.interface}, name):
         others = locator_index.OTHER_ADDRESSES
@@ -154,6 +166,7 @@ def _searches_for(reader: Reader, contract: str, wanted: dict[str, Any]) -> list
 
 
 def event(reader: Reader, event_id: str) -> Any:
+    """Returns the event with this id, or raises `NotFoundError`."""
     query = f"select ledger, position, {COLUMNS} from lumen_rows.events where ledger = %s and position = %s"
     place = parse_id(event_id) if EVENTS.name in reader.tables() else None
     if not place or not (found := reader.connection.execute(query, place, binary=True).fetchall()):
@@ -162,19 +175,19 @@ def event(reader: Reader, event_id: str) -> Any:
 
 
 def transaction_events(reader: Reader, tx_hash: str, filters: TransactionFilters) -> Listing:
-    """In chain order."""
+    """Returns the matching events of one transaction, in chain order."""
     if not re.fullmatch("[0-9a-fA-F]{64}", tx_hash):
         raise BadRequestError("invalid transaction hash: expected 64 hex digits")
-    own = Filter(EVENTS, filters.wanted, other_names=type(filters).model_fields)
+    row_filter = Filter(EVENTS, filters.wanted, other_names=type(filters).model_fields)
     query = f"""select ledger, position, {COLUMNS} from lumen_rows.events
                 where ledger = any(%s::int4[]) and tx_hash = %s order by ledger, position limit %s"""
     wanted, size, span = bytes.fromhex(tx_hash), reader.database.segment_ledgers, ALL_LEDGERS
-    rows, count = [], None if own.clauses else filters.limit + 1
+    rows, count = [], None if row_filter.clauses else filters.limit + 1
     for _, ledgers in locator_index.locate(
         reader.connection, [[locator_index.transaction_key(wanted)]], ALL_LEDGERS, size
     ):
         if found := reader.connection.execute(query, [ledgers, wanted, count], binary=True).fetchall():
-            rows = list(filter(own.matches, serialize(reader, found)))
+            rows = list(filter(row_filter.matches, serialize(reader, found)))
             span = Span(found[0][0], found[0][0])
             break
     shown = rows[: filters.limit]
@@ -183,7 +196,10 @@ def transaction_events(reader: Reader, tx_hash: str, filters: TransactionFilters
 
 
 def contracts(reader: Reader, paging: ContractPaging | None) -> Listing:
-    """All of them come busiest first. Pages go by id unless asked otherwise, since counts change between them."""
+    """Returns a page of the contracts that have events, or all of them, busiest first, if `paging` is None.
+
+    Pages are ordered by id unless the caller asks otherwise, because counts change between pages.
+    """
     limit, cursor = (paging.limit, paging.after or "") if paging else (None, "")
     if not (match := _CONTRACT_CURSOR.fullmatch(cursor)) or (cursor and not is_contract(match["contract"])):
         raise BadRequestError("after: not a cursor; pass the next_cursor of the page before")
@@ -194,7 +210,7 @@ def contracts(reader: Reader, paging: ContractPaging | None) -> Listing:
     if not by_id:
         count = "coalesce(%(count)s::int8, (select event_count from lumen.contracts where contract_id = %(contract)s))"
         order, place = f"-event_count, {order}", f"-{count}, {place}"
-    extent = reader.list_coverage(EVENTS.name, None)
+    coverage = reader.list_coverage(EVENTS.name, None)
     found = fetch_whole(
         reader.connection,
         f"""select {", ".join(_CONTRACT_FIELDS)} from lumen.contracts
@@ -203,11 +219,12 @@ def contracts(reader: Reader, paging: ContractPaging | None) -> Listing:
     )
     rows = [dict(zip(_CONTRACT_FIELDS, row, strict=True)) for row in found]
     if not limit or len(rows) <= limit:
-        return Listing(rows, None, extent)
-    return Listing(rows[:limit], f"{'id' if by_id else rows[-2]['event_count']}:{rows[-2]['contract_id']}", extent)
+        return Listing(rows, None, coverage)
+    return Listing(rows[:limit], f"{'id' if by_id else rows[-2]['event_count']}:{rows[-2]['contract_id']}", coverage)
 
 
 def contract_totals(reader: Reader, contract: str) -> Row | None:
+    """Returns a contract's event count and its first and last ledger, or None if it has no events."""
     query = f"select {', '.join(_CONTRACT_FIELDS)} from lumen.contracts where contract_id = %s"
     row = reader.connection.execute(query, [contract]).fetchone()
     return dict(zip(_CONTRACT_FIELDS, row, strict=True)) if row else None

@@ -1,4 +1,7 @@
-"""Contracts' interfaces and their history. What is not known yet is fetched, if there is an RPC server."""
+"""Answers questions about a contract's *interface* (its spec) and its *versions*, one for each WASM that it has run.
+
+What is not stored yet is fetched during the request, if there is an RPC server.
+"""
 
 import re
 from collections.abc import Iterator
@@ -34,7 +37,8 @@ if TYPE_CHECKING:
     from lumen_etl.pipeline.interfaces.fetcher import InterfaceFetcher
 
 _IS_ASSET = "this is a Stellar Asset Contract, which has no interface on the chain"
-_WRITES = re.compile(
+# An interface does not say which functions write, so `is_view` is a guess from the start of the name.
+_WRITING_PREFIXES = re.compile(
     "set_|init|mint|burn|transfer|approve|withdraw|deposit|pause|unpause|upgrade|admin_|remove_|add_|create_|delete_"
     "|update_|cancel|claim|deploy|revoke|grant|lock|unlock"
 )
@@ -59,36 +63,45 @@ class DiffChoice(Parameters):
 
 
 @dataclass(frozen=True)
-class Described:
+class VersionInterface:
+    """One version of a contract, with its stored record and the parsed interface from that record."""
+
     version: ContractVersion
     spec: StoredSpec
     interface: Interface
 
 
-def _versions(reader: Reader, contract: str) -> list[ContractVersion] | None:
-    """None for a Stellar Asset Contract, and empty while the present code is not known."""
-    present = next((stretch.executable for stretch in reader.timeline(contract)[::-1]), timeline.UNKNOWN)
-    if timeline.is_wasm(present):
+def _stored_versions(reader: Reader, contract: str) -> list[ContractVersion] | None:
+    """Returns the contract's versions, oldest first.
+
+    The result is None for a Stellar Asset Contract, and empty while the contract's current code is not known.
+    """
+    current = next((period.executable for period in reader.timeline(contract)[::-1]), timeline.UNKNOWN)
+    if timeline.is_wasm(current):
         return reader.cached(("versions", contract), lambda: contract_versions.versions(reader.connection, contract))
-    is_asset = present == timeline.ASSET or describe_tokens(reader, [contract]).get(contract, {}).get("asset")
+    is_asset = current == timeline.ASSET or describe_tokens(reader, [contract]).get(contract, {}).get("asset")
     return None if is_asset else []
 
 
-def versions(backend: Backend, contract: str, *, for_assets: type[ApiError] = NotFoundError) -> list[ContractVersion]:
-    if (found := backend.db.read(_versions, contract)) == []:
-        with _if_possible():
-            _read_instance(backend, contract)
-        found = backend.db.read(_versions, contract)
+def versions(backend: Backend, contract: str, *, asset_error: type[ApiError] = NotFoundError) -> list[ContractVersion]:
+    """Returns the contract's versions, oldest first, fetching its instance if its code is not known.
+
+    Raises `asset_error` for a Stellar Asset Contract, and `SpecUnavailableError` if the code is still not known.
+    """
+    if (found := backend.db.read(_stored_versions, contract)) == []:
+        with _ignoring_failed_fetch():
+            _fetch_instance(backend, contract)
+        found = backend.db.read(_stored_versions, contract)
     if found is None:
-        raise for_assets(_IS_ASSET)
+        raise asset_error(_IS_ASSET)
     if not found:
-        raise _not_yet(backend)
+        raise _not_fetched_error(backend)
     return found
 
 
 @contextmanager
-def _if_possible() -> Iterator[None]:
-    """A fetch that could not be made leaves things as they were."""
+def _ignoring_failed_fetch() -> Iterator[None]:
+    """Suppresses the error of a fetch that could not be made, but not the finding that a contract does not exist."""
     try:
         yield
     except NotFoundError:
@@ -97,17 +110,20 @@ def _if_possible() -> Iterator[None]:
         return
 
 
-def _not_yet(backend: Backend) -> SpecUnavailableError:
+def _not_fetched_error(backend: Backend) -> SpecUnavailableError:
     remedy = "try again later" if backend.settings.rpc_url else "that needs RPC_URL, or the ledger of its upload"
     return SpecUnavailableError(f"the interface has not been fetched yet; {remedy}")
 
 
 @contextmanager
-def _learning(backend: Backend) -> Iterator[tuple["InterfaceFetcher", Connection]]:
+def _fetcher(backend: Backend) -> Iterator[tuple["InterfaceFetcher", Connection]]:
+    """Yields a fetcher of interfaces and a connection for it to write on.
+
+    A failure of RPC becomes `BadGatewayError`.
+    """
     with backend.rpc.client() as rpc, backend.db.identify().connect() as connection:
-        from lumen_etl.pipeline.interfaces.fetcher import (
-            InterfaceFetcher,  # It brings Numba, which most workers never need.
-        )
+        # The import is here because it loads Numba, which most workers never need.
+        from lumen_etl.pipeline.interfaces.fetcher import InterfaceFetcher
 
         try:
             yield InterfaceFetcher(backend.settings, backend.db.identify(), backend.catalog, rpc), connection
@@ -115,41 +131,46 @@ def _learning(backend: Backend) -> Iterator[tuple["InterfaceFetcher", Connection
             raise BadGatewayError(str(error)) from None
 
 
-def _read_instance(backend: Backend, contract: str) -> None:
-    with _learning(backend) as (learner, connection):
-        if not learner.read_instances(connection, [contract]):
+def _fetch_instance(backend: Backend, contract: str) -> None:
+    """Fetches the contract's instance over RPC and records its code. Raises `NotFoundError` if the chain has none."""
+    with _fetcher(backend) as (fetcher, connection):
+        if not fetcher.read_instances(connection, [contract]):
             raise NotFoundError("there is no such contract on the chain")
 
 
-def _described(backend: Backend, version: ContractVersion) -> Described:
+def _load_interface(backend: Backend, version: ContractVersion) -> VersionInterface:
+    """Returns the interface of one version, fetching its WASM if need be. Raises if the WASM has no interface."""
     if (spec := backend.db.read(Reader.spec, version.wasm_hash)) is None:
-        with _if_possible(), _learning(backend) as (learner, connection):
-            learner.read_specs(connection, [version.wasm_hash])
+        with _ignoring_failed_fetch(), _fetcher(backend) as (fetcher, connection):
+            fetcher.read_specs(connection, [version.wasm_hash])
         if (spec := backend.db.read(Reader.spec, version.wasm_hash)) is None:
-            raise _not_yet(backend)
+            raise _not_fetched_error(backend)
     if spec.interface is None:
         raise NoSpecError(f"this contract has no interface: {spec.problem}")
-    return Described(version, spec, spec.interface)
+    return VersionInterface(version, spec, spec.interface)
 
 
-def _numbered(known: list[ContractVersion], number: int) -> int:
-    """Its place in the history."""
+def _index_of_version(known: list[ContractVersion], number: int) -> int:
+    """Returns the index in `known` of the version with this number, or raises `NotFoundError`."""
     with suppress(ValueError):
         return [version.version for version in known].index(number)
     raise NotFoundError(f"there is no version {number} of this contract")
 
 
-def described(backend: Backend, contract: str, number: int | None = None) -> Described:
+def interface_of(backend: Backend, contract: str, number: int | None = None) -> VersionInterface:
+    """Returns the interface of the contract's version `number`, or of its current version if that is None."""
     known = versions(backend, contract)
-    return _described(backend, known[-1 if number is None else _numbered(known, number)])
+    return _load_interface(backend, known[-1 if number is None else _index_of_version(known, number)])
 
 
-def callable_interface(backend: Backend, contract: str) -> Described:
-    return _described(backend, versions(backend, contract, for_assets=NoSpecError)[-1])
+def callable_interface(backend: Backend, contract: str) -> VersionInterface:
+    """Returns the current interface for calling the contract. Raises `NoSpecError` for a Stellar Asset Contract."""
+    return _load_interface(backend, versions(backend, contract, asset_error=NoSpecError)[-1])
 
 
 def interface(backend: Backend, contract: str, choice: VersionChoice) -> Row:
-    found = described(backend, contract, choice.version)
+    """Returns the reply that shows an interface. It has the version's details only if the caller chose a version."""
+    found = interface_of(backend, contract, choice.version)
     return {
         "contract_id": contract,
         "has_events": bool(found.interface.events),
@@ -160,16 +181,20 @@ def interface(backend: Backend, contract: str, choice: VersionChoice) -> Row:
 
 
 def refresh(backend: Backend, contract: str) -> Row:
+    """Fetches the contract's instance again, and returns the reply that shows its current interface."""
     try:
-        _read_instance(backend, contract)
+        _fetch_instance(backend, contract)
     except NotFoundError:
-        if backend.db.read(_versions, contract) is not None:  # An asset has events before anyone deploys its contract.
+        if (
+            backend.db.read(_stored_versions, contract) is not None
+        ):  # An asset has events before anyone deploys its contract.
             raise
     callable_interface(backend, contract)
     return interface(backend, contract, VersionChoice())
 
 
 def history(backend: Backend, contract: str, paging: HistoryPaging) -> Listing:
+    """Returns a page of the contract's versions, newest first, each with how it differs from the one before."""
     known = versions(backend, contract)
     end = len(known)
     if paging.after:
@@ -177,29 +202,34 @@ def history(backend: Backend, contract: str, paging: HistoryPaging) -> Listing:
         if (number := int(paging.after.removeprefix("version:"))) not in numbers:
             raise BadRequestError(f"after: there is no version {number} of this contract")
         end = numbers.index(number)
-    places = range(end - 1, max(end - paging.limit, 0) - 1, -1)
-    rows = backend.db.read(lambda reader: [history_entry(reader, known, place) for place in places])
+    indexes = range(end - 1, max(end - paging.limit, 0) - 1, -1)
+    rows = backend.db.read(lambda reader: [history_entry(reader, known, index) for index in indexes])
     cursor = f"version:{rows[-1]['version']}" if end > paging.limit else None
-    extent = backend.db.read(Reader.list_coverage, EVENTS.name, contract)
-    return Listing(rows, cursor, extent, {"contract_id": contract, "count": len(rows)})
+    coverage = backend.db.read(Reader.list_coverage, EVENTS.name, contract)
+    return Listing(rows, cursor, coverage, {"contract_id": contract, "count": len(rows)})
 
 
-def history_entry(reader: Reader, known: list[ContractVersion], place: int) -> Row:
-    """Until both specs are in, nobody can say whether an upgrade broke anything."""
-    previous = known[place - 1].wasm_hash if place else None
-    old, new = (reader.spec(wasm_hash) if wasm_hash else None for wasm_hash in (previous, known[place].wasm_hash))
+def history_entry(reader: Reader, known: list[ContractVersion], index: int) -> Row:
+    """Returns the version at `index` in `known`, with how it differs from the one before.
+
+    After an upgrade, `diff` and `breaking` are None until both versions' interfaces have been fetched.
+    """
+    previous = known[index - 1].wasm_hash if index else None
+    old, new = (reader.spec(wasm_hash) if wasm_hash else None for wasm_hash in (previous, known[index].wasm_hash))
     changes = diff.diff(old.interface or Interface(), new.interface or Interface()) if old and new else None
-    breaking = changes["breaking"] if changes else None if previous else False
-    return known[place]._asdict() | {"previous_wasm_hash": previous, "breaking": breaking, "diff": changes}
+    breaking_without_diff = None if previous else False
+    breaking = changes["breaking"] if changes else breaking_without_diff
+    return known[index]._asdict() | {"previous_wasm_hash": previous, "breaking": breaking, "diff": changes}
 
 
 def difference(backend: Backend, contract: str, choice: DiffChoice) -> Row:
+    """Returns how two versions differ. By default they are the current version and the one before it."""
     known = versions(backend, contract)
-    second = len(known) - 1 if choice.second is None else _numbered(known, choice.second)
-    first = second - 1 if choice.first is None else _numbered(known, choice.first)
+    second = len(known) - 1 if choice.second is None else _index_of_version(known, choice.second)
+    first = second - 1 if choice.first is None else _index_of_version(known, choice.first)
     if first in (second, -1):
         raise BadRequestError("from and to are the same version" if first == second else "there is no earlier version")
-    old, new = (_described(backend, known[place]).interface for place in (first, second))
+    old, new = (_load_interface(backend, known[index]).interface for index in (first, second))
     return {
         "contract_id": contract,
         "from": known[first].version,
@@ -209,12 +239,13 @@ def difference(backend: Backend, contract: str, choice: DiffChoice) -> Row:
 
 
 def functions(backend: Backend, contract: str) -> Row:
+    """Returns the reply that lists the functions in the contract's current interface."""
     listed = [
         {
             "name": function.name,
             "inputs": shown_fields(function.inputs),
             "outputs": list(map(str, function.outputs)),
-            "is_view": bool(function.outputs) and not _WRITES.match(function.name.lower()),
+            "is_view": bool(function.outputs) and not _WRITING_PREFIXES.match(function.name.lower()),
         }
         for function in callable_interface(backend, contract).interface.functions
     ]
@@ -222,4 +253,5 @@ def functions(backend: Backend, contract: str) -> Row:
 
 
 def client_source(backend: Backend, contract: str, choice: SdkChoice) -> str:
-    return typescript.client_source(contract, described(backend, contract, choice.version).interface)
+    """Returns the source of a TypeScript client for the contract."""
+    return typescript.client_source(contract, interface_of(backend, contract, choice.version).interface)

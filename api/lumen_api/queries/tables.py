@@ -90,7 +90,7 @@ def selection_of(reader: Reader, row_filter: Filter) -> Selection:
     """Returns the selection of the filter's rows. It must be read with the select list that `columns_of` gives."""
     selection = row_filter.selection(reader.connection)
     if row_filter.params:
-        events.sift_by_params(reader, selection, row_filter)
+        events.filter_by_params(reader, selection, row_filter)
     return selection
 
 

@@ -39,7 +39,7 @@ def contract_events(contract_id: str, paging: Paging) -> Response:
 def contract_stats(contract_id: str, filters: stats.StatsFilters) -> Response:
     """A contract's events, counted by time or by ledger."""
     listing = backend().db.read(stats.stats, contract_id, filters)
-    return reply({"data": listing.rows, **listing.extra}, extent=listing.coverage)
+    return reply({"data": listing.rows, **listing.extra}, coverage=listing.coverage)
 
 
 @routes.get("/events/<event_id>")
@@ -56,4 +56,4 @@ def event(event_id: str) -> Response:
 def transaction_events(tx_hash: str, filters: TransactionFilters) -> Response:
     """A transaction's events, in chain order."""
     listing = backend().db.read(events.transaction_events, tx_hash, with_every_value(filters))
-    return reply(listing.extra, extent=listing.coverage)
+    return reply(listing.extra, coverage=listing.coverage)

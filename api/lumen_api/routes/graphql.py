@@ -15,7 +15,7 @@ from lumen_api.graphql.cost import cost_rule
 from lumen_api.graphql.schema import build_schema
 from lumen_api.graphql.size import ReplyMeter
 from lumen_api.http import shapes
-from lumen_api.http.errors import NotFoundError, explained
+from lumen_api.http.errors import NotFoundError, to_api_error
 from lumen_api.http.parameters import Parameters
 from lumen_api.http.replies import reply
 from lumen_api.reader import Reader
@@ -23,7 +23,7 @@ from lumen_api.reader import Reader
 routes = APIBlueprint("graphql", __name__, tag="GraphQL")
 
 _MAX_TOKENS = 5000
-_SILENT = logging.Logger(__name__, logging.CRITICAL)  # A caller's mistake is not logged, and `explained` logs ours.
+_SILENT = logging.Logger(__name__, logging.CRITICAL)  # A caller's mistake is not logged, and `to_api_error` logs ours.
 
 
 class Request(Parameters):
@@ -42,7 +42,7 @@ def _parse(_: Any, data: dict[str, Any]) -> DocumentNode:
 def _format_error(error: GraphQLError, debug: bool = False) -> dict[str, Any]:
     """Returns an error as the caller sees it. A resolver's failure gets the message and code that REST would give."""
     if error.path and error.original_error and not isinstance(error.original_error, GraphQLError):
-        cause = explained(error.original_error)
+        cause = to_api_error(error.original_error)
         return {**error.formatted, "message": str(cause), "extensions": {"code": cause.code}}
     return {**error.formatted, "message": error.message.encode(errors="replace").decode()}
 

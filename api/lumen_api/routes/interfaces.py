@@ -34,7 +34,7 @@ def interface(contract_id: str, choice: interfaces.VersionChoice) -> Response:
 def history(contract_id: str, paging: interfaces.HistoryPaging) -> Response:
     """Each WASM that a contract has had, with what changed."""
     listing = interfaces.history(backend(), contract_id, paging)
-    return _with_etag(reply(listing.page("versions"), extent=listing.coverage))
+    return _with_etag(reply(listing.page("versions"), coverage=listing.coverage))
 
 
 @routes.get("/contracts/<contract_id>/interface/diff")

@@ -28,7 +28,7 @@ def add_route(routes: APIBlueprint, plugin: str, route: Route) -> None:
         result = run_handler(backend().db, route.handler, parameters, **path)
         if isinstance(result, Listing):
             return page_reply(result)
-        return reply(result.body, extent=result.coverage) if isinstance(result, Reply) else reply(result)
+        return reply(result.body, coverage=result.coverage) if isinstance(result, Reply) else reply(result)
 
     extensions = {FILTERED_TABLE: route.filtered_table} if route.filtered_table else None
     documented = routes.doc(tags=[route.tag], extensions=extensions)(view)

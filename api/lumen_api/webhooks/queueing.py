@@ -22,7 +22,7 @@ from lumen_api.feed import pages
 from lumen_api.feed.filters import FeedQuery
 from lumen_api.feed.pages import FeedResult
 from lumen_api.feed.rows import SHARED_LEDGERS
-from lumen_api.http.errors import CursorExpiredError, explained
+from lumen_api.http.errors import CursorExpiredError, to_api_error
 from lumen_api.http.replies import Row
 from lumen_api.queries.interfaces import history_entry
 from lumen_api.reader import Reader
@@ -148,7 +148,7 @@ class Queuer:
                 if connection.closed or reader.connection.closed or isinstance(error, psycopg.IntegrityError):
                     raise
                 self._resting[stored.id] = True
-                _log.warning("The webhook %s is waiting: %s", stored.subscription, explained(error))
+                _log.warning("The webhook %s is waiting: %s", stored.subscription, to_api_error(error))
                 continue
             has_more |= cursor_has_more
             new += [(stored.subscription, event, msgspec.json.encode(body)) for event, body in messages]
