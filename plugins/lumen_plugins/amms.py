@@ -1,4 +1,7 @@
-"""Swaps, liquidity and pools. The rows come from extensions: those of `protocols`, and anyone else's."""
+"""Declares the tables of automated market makers (AMMs): swaps, liquidity changes and pools.
+
+The tables have no functions of their own. Their rows come from extensions: those in `protocols`, and anyone else's.
+"""
 
 from typing import TYPE_CHECKING
 

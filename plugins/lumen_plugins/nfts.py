@@ -1,4 +1,4 @@
-"""Non-fungible tokens (SEP-50 and OpenZeppelin), and who owns each."""
+"""Builds the tables of non-fungible tokens (SEP-50 and OpenZeppelin): their events, and who owns each."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -28,8 +28,9 @@ if TYPE_CHECKING:
 
     from lumen_etl.plugin.api import ApiExtension
 
-# For all of an operation's consecutive mints together, so that more events or contracts do not multiply it.
+# The limit is for all of an operation's consecutive mints together, so that more events do not multiply it.
 MAX_IDS_PER_OPERATION = 256
+# This collection is older than the standard, and has event shapes of its own.
 _PRE_STANDARD = "CDA5FGE4LZP4S45LP6AJLWMLKWHVWMKFSIKVYEBSIYOB25NWLKCLL7RY"
 
 
@@ -56,6 +57,10 @@ def nft_events(events: pl.DataFrame) -> pl.DataFrame:
 
 @extends("nft_events", fingerprint="b44e7999", events="consecutive_mint")
 def consecutive_mints(events: pl.DataFrame, operation_events: pl.DataFrame) -> pl.DataFrame:
+    """Returns a row for each NFT that is minted as part of a range.
+
+    If an operation mints more than MAX_IDS_PER_OPERATION, each of its ranges gets a single row instead.
+    """
     first, last = pl.col("first"), pl.col("last")
     ranges = (
         operation_events.filter(topic(0).symbol() == "consecutive_mint", topic_count() == 2)
@@ -81,7 +86,7 @@ def consecutive_mints(events: pl.DataFrame, operation_events: pl.DataFrame) -> p
 
 @extends("nft_events", fingerprint="6e11d155", events="Mint", contracts=_PRE_STANDARD)
 def pre_standard_mints(events: pl.DataFrame) -> pl.DataFrame:
-    """From any other contract, `Mint` with `[to, i128]` could as well be an amount."""
+    """Returns the collection's `Mint` events, with `[to, i128]`. From another contract, that could be an amount."""
     return events.select(
         "event_id",
         event_kind=pl.lit("mint"),
@@ -93,7 +98,7 @@ def pre_standard_mints(events: pl.DataFrame) -> pl.DataFrame:
 
 @extends("nft_events", fingerprint="49daa5d5", events="Transfer", contracts=_PRE_STANDARD)
 def pre_standard_transfers(events: pl.DataFrame) -> pl.DataFrame:
-    """The same contract's `Transfer`, with `[from, to, i128]`."""
+    """Returns the collection's `Transfer` events, with `[from, to, i128]`."""
     return events.select(
         "event_id",
         event_kind=pl.lit("transfer"),

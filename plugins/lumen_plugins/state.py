@@ -1,4 +1,8 @@
-"""Contract storage: each contract's instance, and every other entry."""
+"""Builds the tables of contract storage.
+
+A contract's *instance* is the one entry that holds its code and its instance storage. `contract_state` has the changes
+of instances, and `contract_data` those of every other entry.
+"""
 
 import base64
 import hashlib
@@ -65,7 +69,7 @@ def contract_data(changes: pl.DataFrame, settings: Settings) -> pl.DataFrame:
 
 
 def holder(settings: Settings) -> pl.Expr:
-    """The address in a key of the form `[Balance, holder]`."""
+    """Returns the address in a key of the form `[Balance, holder]`, and null for any other key."""
     is_balance = (key().item(0).symbol() == settings.balance_key_symbol) & ~key().item(2).exists()
     return pl.when(is_balance).then(key().item(1).address())
 
@@ -75,12 +79,13 @@ def _sha256(data: bytes) -> str:
 
 
 def _ledger_key(contract: str, key_xdr: bytes, durability: str) -> bytes:
+    """Returns the XDR of the entry's LedgerKey."""
     return _ledger_key_start(contract) + key_xdr + (durability == "persistent").to_bytes(4)
 
 
 @lru_cache(maxsize=10_000)
 def _ledger_key_start(contract: str) -> bytes:
-    """CONTRACT_DATA, then the contract's address."""
+    """Returns the XDR that starts each LedgerKey of the contract: the type CONTRACT_DATA, then its address."""
     return (6).to_bytes(4) + (1).to_bytes(4) + base64.b32decode(contract)[1:33]
 
 

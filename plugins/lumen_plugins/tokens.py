@@ -1,4 +1,4 @@
-"""What tokens call themselves, and the balances that they keep in contract storage."""
+"""Builds the tables of tokens' names and decimals, and of the balances that tokens keep in contract storage."""
 
 from typing import TYPE_CHECKING
 
@@ -44,7 +44,8 @@ _ASSET_DECIMALS = 7
 def balance_changes(changes: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     """One row for each change to a balance in contract storage. A G account's XLM and classic assets are not there."""
     held = changes.filter(durability="persistent").with_columns(holder=holder(settings)).drop_nulls("holder")
-    # An eviction shows only the key, under which an NFT keeps a count. The holder of an evicted balance still owns it.
+    # Evictions are left out, since the holder of an evicted balance still owns it. An eviction also shows only the
+    # key, and an NFT collection keeps a count under the same key.
     return held.with_columns(
         amount=pl.coalesce(value().i128(), value().field("amount").i128()),
         authorized=value().field("authorized").boolean(),
@@ -89,7 +90,7 @@ def token_sightings(transfers: pl.DataFrame, changes: pl.DataFrame, network: Net
 
 
 def _described(field: str) -> Value:
-    """A field of a token's metadata, or else the instance's key of that name, such as `[Name]`."""
+    """Returns a field of a token's metadata, or else the instance's entry of that name, such as `[Name]`."""
     together, apart = Value(pl.col("metadata")).field(field), Value(pl.col("storage")).entry([field.title()])
     return Value(pl.coalesce(together.raw, apart.raw))
 

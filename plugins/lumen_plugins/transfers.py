@@ -1,4 +1,4 @@
-"""Token movements: Stellar Asset Contracts and SEP-41 tokens, in every event style they have used."""
+"""Builds the table of token movements, from every event style that Stellar assets and SEP-41 tokens have used."""
 
 from typing import TYPE_CHECKING
 

@@ -1,1 +1,1 @@
-"""One module for each AMM. Each is a plugin that extends the tables of `lumen_plugins.amms`."""
+"""Holds a plugin for each automated market maker. Each adds its rows to the tables of `lumen_plugins.amms`."""

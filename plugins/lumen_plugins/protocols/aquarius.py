@@ -1,4 +1,4 @@
-"""Aquarius: constant-product, stableswap and concentrated pools, which share their event shapes."""
+"""Reads Aquarius's events. Its constant-product, stableswap and concentrated pools share their event shapes."""
 
 import polars as pl
 
@@ -13,13 +13,16 @@ from lumen_plugins.protocols.operations import (
     with_stored,
 )
 
-ROUTER = "CBQDHNBFBZYE4MKPWBSJOPIYLW4SFSXAXUTSXJN76GNKYVYPCKWC6QUK"  # Also the factory.
+ROUTER = "CBQDHNBFBZYE4MKPWBSJOPIYLW4SFSXAXUTSXJN76GNKYVYPCKWC6QUK"  # It is also the factory.
 _PROTOCOL = pl.lit("aquarius").alias("protocol")
 _PLACE = "event_id", "contract_id", "operation_id", "position"
 
 
 def _routed(operation_events: pl.DataFrame, *names: str, **details: pl.Expr) -> pl.DataFrame:
-    """The router's event follows the pool's, and names the user. Nobody else's word is taken for that."""
+    """Returns the router's events of these names, with the pool as `contract_id`, the `user` and the `details`.
+
+    The router's event follows the pool's. No other contract is trusted to name the user.
+    """
     routed = operation_events.filter(pl.col("event_name").is_in(names), contract_id=ROUTER)
     return routed.select(
         "operation_id", "position", contract_id=value().item(0).address(), user=topic(2).address(), **details
@@ -28,6 +31,7 @@ def _routed(operation_events: pl.DataFrame, *names: str, **details: pl.Expr) -> 
 
 @extends("swaps", name="aquarius", fingerprint="e0e61216", events="trade")
 def swaps(events: pl.DataFrame, operation_events: pl.DataFrame) -> pl.DataFrame:
+    """Returns a row for each trade. If it came through the router, the router's user is the sender."""
     rows = (
         events.filter(topic_count() == 4)
         .select(
@@ -56,6 +60,11 @@ def swaps(events: pl.DataFrame, operation_events: pl.DataFrame) -> pl.DataFrame:
     events=["deposit_liquidity", "withdraw_liquidity"],
 )
 def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
+    """Returns a row for each deposit or withdrawal.
+
+    The pool's event does not name the provider. That is taken from a position's update, or else from the mint or burn
+    of the shares, or else from the router's event.
+    """
     tokens, numbers = pl.col("tokens"), pl.col("numbers")
     rows = (
         events.select(

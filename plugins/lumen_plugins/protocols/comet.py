@@ -1,4 +1,4 @@
-"""Comet. It has no known factory, and mints shares without an event."""
+"""Reads Comet's events. Comet has no known factory, and mints shares without an event."""
 
 import polars as pl
 
@@ -9,6 +9,7 @@ _PROTOCOL = pl.lit("comet").alias("protocol")
 
 
 def _named(events: pl.DataFrame, *names: str) -> pl.DataFrame:
+    """Returns the events whose second topic is one of these names, which is added as `raw_event_name`."""
     named = events.filter(~topic(0).is_string(), topic_count() == 2).with_columns(raw_event_name=topic(1).symbol())
     return named.filter(pl.col("raw_event_name").is_in(names))
 
@@ -30,6 +31,7 @@ def swaps(events: pl.DataFrame) -> pl.DataFrame:
 
 @extends("liquidity_events", name="comet", fingerprint="3abfa1a9", events="POOL")
 def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame) -> pl.DataFrame:
+    """Returns a row for each deposit or withdrawal. An exit's shares come from the burn before it."""
     name, call = pl.col("raw_event_name"), ["operation_id", "contract_id", "raw_event_name", "provider"]
     is_add = name.is_in(["join_pool", "deposit"])
     if (events := _named(events, "join_pool", "exit_pool", "deposit", "withdraw")).is_empty():

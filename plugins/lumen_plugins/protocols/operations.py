@@ -1,4 +1,7 @@
-"""Finds what a pool's event leaves out in the rest of its operation."""
+"""Finds what a pool's event leaves out, in the other events and the storage changes of the same operation.
+
+A *flow* is what a pool gained of one token, as signed decimal text. It is negative if the pool paid.
+"""
 
 from collections.abc import Callable
 from typing import Literal
@@ -12,7 +15,10 @@ _POOL_CALL = ["operation_id", "contract_id"]
 
 
 def token_moves(operation_events: pl.DataFrame) -> pl.DataFrame:
-    """`token`, `kind`, `from_addr`, `to_addr` and `amount`, as text so that it joins with a u128."""
+    """Returns the operation's token movements, with `token`, `kind`, `from_addr`, `to_addr` and `amount`.
+
+    The amount is text, so that it can be joined with a u128.
+    """
     moves = fungible_moves(operation_events.filter(pl.col("event_name").is_in(NAMES)))
     columns = "operation_id", "position", "kind", "from_addr", "to_addr"
     return moves.select(*columns, pl.col("amount").cast(pl.String), token="contract_id")
@@ -41,7 +47,7 @@ def with_stored(
 def from_share_token(rows: pl.DataFrame, moves: pl.DataFrame, column: str, *by: str) -> pl.DataFrame:
     """Adds `column` from the mint or burn of the pool's shares that comes before each row and equals it in `by`.
 
-    Any contract in the operation can emit such an event. So only the row's `share_token` is believed. Where that is
+    Any contract in the operation can emit such an event. So only the row's `share_token` is trusted. Where that is
     not known, the pool's own `tokens` are ruled out, and the column is null unless all the other events agree.
     """
     pools = rows.select("event_id", "operation_id", "position", "share_token", "tokens", *by)
@@ -94,13 +100,13 @@ def with_pool_tokens(
 
 
 def with_flows(rows: pl.DataFrame) -> pl.DataFrame:
-    """`flow_a` and `flow_b` for liquidity rows."""
+    """Adds `flow_a` and `flow_b` to liquidity rows: their amounts, which are negative for a withdrawal."""
     sign = pl.when(pl.col("event_kind") == "add").then(pl.lit("")).otherwise(pl.lit("-"))
     return rows.with_columns((sign + pl.col(f"amount_{side}").cast(pl.String)).alias(f"flow_{side}") for side in "ab")
 
 
 def as_swaps(rows: pl.DataFrame) -> pl.DataFrame:
-    """From `flow_` and `token_` columns, of which the positive side was sold."""
+    """Adds the columns of `swaps` to rows with flows and tokens `a` and `b`. The token that flowed in was sold."""
     sold_a = pl.col("flow_a").str.contains("^[1-9]")
 
     def pick(prefix: str, if_sold_a: str, otherwise: str) -> pl.Expr:
@@ -129,9 +135,10 @@ def spread(rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def json_array(texts: pl.Expr) -> pl.Expr:
-    """Of addresses or digits, which need no escaping."""
+    """Returns a list of texts as a JSON array. They must be addresses or digits, which need no escaping."""
     return '["' + texts.list.join('","') + '"]'
 
 
 def kind_of(is_add: pl.Expr) -> pl.Expr:
+    """Returns the `event_kind` of a liquidity row: `add` or `remove`."""
     return pl.when(is_add).then(pl.lit("add")).otherwise(pl.lit("remove"))

@@ -1,4 +1,4 @@
-"""Phoenix. Older pools emit an event for each field, and newer ones a single map."""
+"""Reads Phoenix's events. Its older pools emit an event for each field, and its newer ones a single map."""
 
 from collections.abc import Callable, Mapping
 
@@ -11,7 +11,7 @@ FACTORY = "CB4SVAWJA6TSRNOJZ7W2AWFW46D5VR4ZMFZKDIKXEINZCZEGZCJZCKMI"
 _PROTOCOL = pl.lit("phoenix").alias("protocol")
 _PLACE = "event_id", "contract_id", "operation_id", "position"
 
-# For each column: how to read it, and its field's name in either style.
+# This maps a column to the function that reads it, and to its field's names: the older first, the newer last.
 Fields = Mapping[str, tuple[Callable[[Value], pl.Expr], tuple[str, ...]]]
 _SWAP: Fields = {
     "sender": (Value.address, ("sender",)),
@@ -36,7 +36,7 @@ _REMOVE: Fields = {
 
 
 def _actions(events: pl.DataFrame, fields: Fields) -> pl.DataFrame:
-    """A row for each action that has all the fields, from events of one name."""
+    """Returns a row for each swap, deposit or withdrawal that has all the fields. The events must share one name."""
     events = events.with_columns(field=pl.when(topic(0).is_string() & (topic_count() == 2)).then(topic(1).string()))
     field, pool_call = pl.col("field"), ["operation_id", "contract_id"]
     # One operation can use a pool twice, and the number of events varies, so each `sender` opens an action.
@@ -65,6 +65,7 @@ def swaps(events: pl.DataFrame) -> pl.DataFrame:
 
 @extends("liquidity_events", name="phoenix_deposits", version=2, fingerprint="c6f4284d", events="provide_liquidity")
 def deposits(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
+    """Returns a row for each deposit. Its shares come from the share token's mint, since the event omits them."""
     rows = _actions(events, _ADD).with_columns(tokens=pl.concat_list("token_a", "token_b"))
     rows = with_stored(rows, operation_changes, share_token=lambda stored: stored.field("CONFIG").field("share_token"))
     minted = token_moves(operation_events).filter(kind="mint").with_columns(provider="to_addr", shares="amount")
@@ -74,6 +75,7 @@ def deposits(events: pl.DataFrame, operation_events: pl.DataFrame, operation_cha
 
 @extends("liquidity_events", name="phoenix_withdrawals", version=2, fingerprint="5ddcbeb6", events="withdraw_liquidity")
 def withdrawals(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
+    """Returns a row for each withdrawal. Its tokens come from the rest of the operation."""
     def tokens(storage: Value) -> tuple[Value, Value]:
         return storage.field("CONFIG").field("token_a"), storage.field("CONFIG").field("token_b")
 

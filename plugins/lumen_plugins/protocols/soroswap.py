@@ -1,4 +1,4 @@
-"""Soroswap. Its events never name the tokens, but each one comes with a write of the pair's instance."""
+"""Reads Soroswap's events. They never name the tokens, but each comes with a write of the pair's instance."""
 
 import polars as pl
 
@@ -11,15 +11,18 @@ _PLACE = "event_id", "contract_id", "operation_id"
 
 
 def _named(events: pl.DataFrame, *names: str) -> pl.DataFrame:
+    """Returns the events whose second topic is one of these names."""
     return events.filter(topic(0).is_string(), topic_count() == 2, topic(1).symbol().is_in(names))
 
 
 def _tokens(storage: Value) -> tuple[Value, Value]:
+    """Returns the pair's two tokens from its instance storage."""
     return storage.entry(0), storage.entry(1)
 
 
 @extends("swaps", name="soroswap", fingerprint="212a96d1", events="SoroswapPair")
 def swaps(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
+    """Returns a row for each swap in which the pair, on balance, gained one token and lost the other."""
     amounts = {f"{side}_{way}": value().field(f"amount_{side}_{way}").i128() for side in "01" for way in ("in", "out")}
     net_a, net_b = pl.col("0_in") - pl.col("0_out"), pl.col("1_in") - pl.col("1_out")
     rows = (

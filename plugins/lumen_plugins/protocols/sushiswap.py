@@ -1,4 +1,4 @@
-"""SushiSwap v3, whose pools hold concentrated liquidity."""
+"""Reads the events of SushiSwap v3, whose pools hold concentrated liquidity."""
 
 import polars as pl
 
@@ -11,6 +11,7 @@ _PLACE = "event_id", "contract_id", "operation_id"
 
 
 def _tokens(storage: Value) -> tuple[Value, Value]:
+    """Returns the pool's two tokens from its instance storage."""
     return storage.field("params").field("token0"), storage.field("params").field("token1")
 
 
@@ -31,7 +32,7 @@ def swaps(events: pl.DataFrame, operation_events: pl.DataFrame, operation_change
             gained_b=value().field("amount1").i128(),
         )
         .drop_nulls()
-        .filter((gained_a > 0) != (gained_b > 0))  # Dust can buy nothing.
+        .filter((gained_a > 0) != (gained_b > 0))  # A tiny amount can buy nothing, so the other side may be 0.
         .with_columns(flow_a=gained_a.cast(pl.String), flow_b=gained_b.cast(pl.String))
     )
     return as_swaps(with_pool_tokens(rows, operation_events, operation_changes, _tokens))
