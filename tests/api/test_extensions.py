@@ -58,7 +58,10 @@ def returning(extensions):
 @contextmanager
 def mcp_server(site):
     """Yields the names of the server's tools, and a function that calls one."""
-    command, pipes = [sys.executable, "-c", WITHOUT_PACKAGES, "mcp"], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    command, pipes = (
+        [sys.executable, "-c", WITHOUT_PACKAGES, "mcp"],
+        {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE},
+    )
     with subprocess.Popen(command, env=site.environment(), cwd=site.folder, text=True, **pipes) as server:
 
         def send(method, **params):
@@ -85,16 +88,24 @@ def test_the_api_serves_the_rest_without_the_built_in_plugins(bare_site, moves_l
     with site.api(webhook_allow_private_targets="loopback") as api:
         events = walk(api, f"/contracts/{feeds.A}/events", order="asc")
         assert [int(row["decoded_value"]) for row in events] == [move[4] for move in expected]
-        fed = api.get("/v1/tables/events/rows", params={"from_start": True, "contract_id": feeds.A, "limit": 100}).json()
+        fed = api.get(
+            "/v1/tables/events/rows", params={"from_start": True, "contract_id": feeds.A, "limit": 100}
+        ).json()
         assert [row["event_id"] for row in fed["rows"]] == [row["event_id"] for row in events]
         assert failure(api.get(f"/contracts/{feeds.A}/interface")) == (404, "spec_unavailable")
         hook = api.post("/webhooks", json={"url": receiver.url}, headers={"x-api-key": site.new_key()})
         assert hook.raise_for_status().json()["active"]
 
         query = f'{{ events(contractId: "{feeds.A}", first: 1) {{ edges {{ node {{ ledger }} }} }} }}'
-        assert api.post("/graphql", json={"query": query}).json()["data"]["events"]["edges"] == [{"node": {"ledger": 19}}]
+        assert api.post("/graphql", json={"query": query}).json()["data"]["events"]["edges"] == [
+            {"node": {"ledger": 19}}
+        ]
         fields = api.post("/graphql", json={"query": '{ __type(name: "Query") { fields { name } } }'}).json()
-        assert {field["name"] for field in fields["data"]["__type"]["fields"]} == {"contracts", "events", "storageChanges"}
+        assert {field["name"] for field in fields["data"]["__type"]["fields"]} == {
+            "contracts",
+            "events",
+            "storageChanges",
+        }
 
         assert tabs_of(api.get(f"/explorer/contracts/{feeds.A}")) == ["Events", "Interface", "Call"]
         for page in f"accounts/{OWNER}", f"events/{events[0]['event_id']}", f"transactions/{events[0]['tx_hash']}":
@@ -132,7 +143,9 @@ def test_the_documented_plugin_adds_routes_a_tool_a_field_and_a_tab(bare_site):
         assert [row["amount"] for row in filtered.json()["data"]] == ["1234", "700"]
         assert (filtered.headers["x-lumen-complete"], filtered.headers["x-lumen-ledgers"]) == ("true", "2-4")
         document = api.get("/openapi.json").json()
-        assert "min_amount" in {p["name"] for p in document["paths"]["/accounts/{address}/approvals"]["get"]["parameters"]}
+        assert "min_amount" in {
+            p["name"] for p in document["paths"]["/accounts/{address}/approvals"]["get"]["parameters"]
+        }
         assert document["paths"]["/contracts/{contract_id}/spenders"]["get"]["summary"].startswith("The twenty")
         assert {"name": "Plugins"} in document["tags"]
 

@@ -36,7 +36,10 @@ def document(blueprints: Blueprints, declared: Mapping[str, TableSpec]) -> dict[
     spec = _generate(blueprints(declared))
     by_table = _generate([documented_routes(declared)])
     spec["paths"] |= {path: item for path, item in by_table["paths"].items() if path not in spec["paths"]}
-    spec["tags"] += by_table["tags"]
+    # APIFlask lists only the blueprints' tags, and a plugin's route can have one of its own.
+    used = [tag for item in spec["paths"].values() for operation in item.values() for tag in operation.get("tags", ())]
+    listed = [tag["name"] for tag in (*spec["tags"], *by_table["tags"])]
+    spec["tags"] = [{"name": name} for name in dict.fromkeys([*listed, *used])]
     schemas = by_table.get("components", {}).get("schemas", {}) | spec["components"]["schemas"]
     spec["components"] = {"schemas": schemas | {"Error": shapes.Error.model_json_schema()}, "securitySchemes": _SCHEMES}
     spec["security"] = [{}, *({name: []} for name in _SCHEMES)]

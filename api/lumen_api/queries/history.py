@@ -16,6 +16,7 @@ from lumen_api.filters import Filter
 from lumen_api.queries import latest, tables
 from lumen_api.queries.completeness import first_possible_ledger, latest_coverage
 from lumen_api.queries.layouts import layout_of
+from lumen_api.queries.lookups import check_parameters
 from lumen_api.reader import Reader
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.plugin.api import (
@@ -47,6 +48,7 @@ class KeyHistory:
         self._layout = layout_of(reader, latest_table, "created_at")
 
     def newest(self, contract: str, **equal: str) -> list[Row]:
+        check_parameters(equal.values())
         # Coverage is read and cached before the rows, so that it never claims more than they hold.
         self._reader.watched(self._latest, contract)
         selection = _with_equal(Selection(self._latest, contract), equal)

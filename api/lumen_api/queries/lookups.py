@@ -27,9 +27,11 @@ class Lookups:
         return table in self._reader.tables()
 
     def find(self, table: str, columns: Sequence[str], **equal: Any) -> list[Row]:
+        if not equal:
+            raise TypeError("find needs the value of at least one column; use page to list a table")
         if not self.has_table(table):
             return []
-        _check_parameters(equal.values())
+        check_parameters(equal.values())
         conditions = [
             sql.SQL("{} = any(%s)" if isinstance(value, list) else "{} = %s").format(sql.Identifier(column))
             for column, value in equal.items()
@@ -42,7 +44,7 @@ class Lookups:
         return self._cursor().execute(statement, list(equal.values())).fetchall()
 
     def query(self, statement: str, *parameters: Any) -> list[Row]:
-        _check_parameters(parameters)
+        check_parameters(parameters)
         connection = self._reader.connection
         with connection.transaction():
             # The API's own statements are each written for one index, so its connections have these plans turned off.
@@ -75,7 +77,7 @@ class Lookups:
         return cursor
 
 
-def _check_parameters(parameters: Iterable[Any]) -> None:
+def check_parameters(parameters: Iterable[Any]) -> None:
     """Raises BadRequestError for text that PostgreSQL would refuse, since it may be the caller's."""
     for parameter in parameters:
         values = parameter if isinstance(parameter, list) else [parameter]

@@ -10,7 +10,7 @@ from apiflask import APIBlueprint
 from flask import Response, request
 
 from lumen_api.backend import backend
-from lumen_api.extensions import Extensions
+from lumen_api.extensions import Extensions, by_name
 from lumen_api.http import shapes
 from lumen_api.http.query_strings import FILTERED_TABLE, with_every_value
 from lumen_api.http.replies import page_reply, reply
@@ -23,6 +23,7 @@ from lumen_etl.store.schema.tables import TableSpec
 
 def table_routes(extensions: Extensions, declared: Mapping[str, TableSpec]) -> APIBlueprint:
     """Returns the routes of any table, and the plugins' routes. `declared` only fills in the OpenAPI document."""
+    _check_paths(extensions)
     routes = APIBlueprint("tables", __name__)
     for plugin, table_route in extensions.with_plugins(TableRoute):
         _add_table_route(routes, endpoint_name(plugin, table_route.path), table_route, declared)
@@ -44,6 +45,13 @@ def table_routes(extensions: Extensions, declared: Mapping[str, TableSpec]) -> A
         return _list_rows(table, paging, contract_id)
 
     return routes
+
+
+def _check_paths(extensions: Extensions) -> None:
+    """Raises PluginError if plugins declare a path twice. The application checks for clashes with its other routes."""
+    paths = [(plugin, route.path) for plugin, route in extensions.with_plugins(TableRoute)]
+    paths += [(plugin, path) for plugin, route in extensions.with_plugins(Route) for path in route.paths]
+    by_name("route", paths, str)
 
 
 def documented_routes(declared: Mapping[str, TableSpec]) -> APIBlueprint:

@@ -76,6 +76,7 @@ def deposits(events: pl.DataFrame, operation_events: pl.DataFrame, operation_cha
 @extends("liquidity_events", name="phoenix_withdrawals", version=2, fingerprint="5ddcbeb6", events="withdraw_liquidity")
 def withdrawals(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
     """Returns a row for each withdrawal. Its tokens come from the rest of the operation."""
+
     def tokens(storage: Value) -> tuple[Value, Value]:
         return storage.field("CONFIG").field("token_a"), storage.field("CONFIG").field("token_b")
 
