@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from lumen_etl.contracts.spec import INTEGER_BITS, Enum, Event, Field, Interface, Type
 from lumen_etl.contracts.value_types import tags_of
-from lumen_etl.pipeline.plugins.catalog import MAX_NAME_CHARS, RESERVED_COLUMNS
+from lumen_etl.pipeline.plugins.validation import MAX_NAME_CHARS, RESERVED_COLUMNS
 from lumen_etl.xdr import tags
 
 

@@ -11,8 +11,9 @@ from lumen_etl.cli.commands.inspect import fetch_interface
 from lumen_etl.cli.ports import local_url
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
-from lumen_etl.pipeline.plugins.catalog import INPUTS, load_catalog
+from lumen_etl.pipeline.plugins.catalog import load_catalog
 from lumen_etl.pipeline.plugins.discovery import load_plugins
+from lumen_etl.pipeline.plugins.validation import INPUTS
 
 _MAX_NAME_CHARS = 24
 

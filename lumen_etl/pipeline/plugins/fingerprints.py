@@ -1,4 +1,8 @@
-"""Works out what a plugin function's rows depend on besides the ledgers: its code, and the settings that it reads."""
+"""Works out what a plugin function's rows depend on besides the ledgers: its code, and the settings that it reads.
+
+Together these are the function's fingerprint, which goes into its table's version. Stored rows become stale, and so
+are rebuilt, when that version changes. A rule is such a function with the event names and contracts that it asks for.
+"""
 
 import ast
 import copy
@@ -16,28 +20,44 @@ from typing import Any
 
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import PluginError
-from lumen_etl.pipeline.plugins.reachable_code import Module, Reach, canonical, module_at, read_source, walk
+from lumen_etl.pipeline.plugins.reachable_code import (
+    Module,
+    ReachableCode,
+    canonical_text,
+    module_at,
+    read_source,
+    walk,
+)
 from lumen_etl.plugin.tables import Rule
 
-# A database has one network, however a command came to know it.
+# The network is no part of a version, because a database has only one, whether or not the setting names it.
 _FIXED_SETTINGS = {"network"}
+# Code that uses one of these may read a setting whose name it holds as a string.
 _READS_BY_NAME = {"getattr", "vars", "model_dump", "as_environment"}
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """What one plugin function's rows depend on, besides the ledgers."""
+
     code: str
     """A digest of the function and of all that it uses from its own package."""
     is_released: bool
-    """Its author answers for its rows by its version, so a change of `code` alone makes nothing stale."""
+    """True if the function is in an installed package, or its author has pinned this digest.
+
+    The author then raises the version when rows change, so a change of `code` alone makes nothing stale.
+    """
     settings: frozenset[str]
     """The fields of `Settings` that it reads."""
     variables: frozenset[str]
     """The environment variables that it reads."""
 
     def values(self, settings: Settings) -> Iterator[tuple[str, str]]:
-        """The name and value of each that is not at its default. One that may be a secret is given as a digest."""
+        """Yields the name and value of each setting that is not at its default, and of each variable that is set.
+
+        A value that is long or may be a secret is replaced by its digest.
+        """
         for name in self.settings:
             field, value = Settings.model_fields[name], getattr(settings, name)
             if value != field.default:
@@ -53,35 +73,49 @@ def _digest(text: str) -> str:
 
 @lru_cache(maxsize=4096)
 def fingerprint_of(rule: Rule) -> Fingerprint:
+    """Returns the rule's fingerprint, from the source of its function and of all that the function uses."""
     functions, captured = _captured_by(rule.transform)
-    roots = [root for function in functions for root in _roots(function, is_declared=function is functions[0])]
-    homes = {(module.name.partition(".")[0], module.path.parent) for module, _ in roots[:1]}
+    roots = [
+        root for function in functions for root in _defining_statements(function, is_declared=function is functions[0])
+    ]
+    packages = {(module.name.partition(".")[0], module.path.parent) for module, _ in roots[:1]}
 
-    def is_own(name: str, path: Path) -> bool:
-        """In the function's package, or a file beside it."""
-        return any(name.partition(".")[0] == package or path.parent == folder for package, folder in homes)
+    def is_in_package(name: str, path: Path) -> bool:
+        """Returns whether the module is in the function's package, or in the same folder as the function's file."""
+        return any(name.partition(".")[0] == package or path.parent == folder for package, folder in packages)
 
     def may_read_settings(name: str, path: Path) -> bool:
+        """Returns whether to search the module for settings. That includes other packages that mention settings."""
         is_library = name.partition(".")[0] in {"lumen_etl", "polars", *sys.stdlib_module_names}
-        return is_own(name, path) or (not is_library and b"settings" in read_source(path))
+        return is_in_package(name, path) or (not is_library and b"settings" in read_source(path))
 
-    own, wider = Reach(is_own), Reach(may_read_settings)
+    package_code, settings_code = ReachableCode(is_in_package), ReachableCode(may_read_settings)
     for module, statement in roots:
-        own.add(module, statement)
+        package_code.add(module, statement)
         if "settings" in rule.inputs:
-            wider.add(module, statement)
-    parts = sorted(map(canonical, own.statements)) + sorted(f"{item.module}:{item.name}" for item in own.outside)
+            settings_code.add(module, statement)
+    parts = sorted(map(canonical_text, package_code.statements))
+    parts += sorted(f"{item.module}:{item.name}" for item in package_code.external_imports)
     code = _digest(ascii([parts, captured, sorted(rule.event_names), sorted(rule.contracts)]))
     is_installed = not roots or bool(_INSTALL_FOLDERS.intersection(roots[0][0].path.parts))
-    # Without its source, a function still tells which names it uses.
-    compiled = {name for function in functions for name in function.__code__.co_names if "settings" in rule.inputs}
+    # A function's bytecode lists the names that it uses, even when its source is missing.
+    bytecode_names = {
+        name for function in functions for name in function.__code__.co_names if "settings" in rule.inputs
+    }
     return Fingerprint(
-        code, is_installed or rule.fingerprint == code, _settings_read(wider, compiled), _variables_read(own)
+        code=code,
+        is_released=is_installed or rule.fingerprint == code,
+        settings=_settings_read(settings_code, bytecode_names),
+        variables=_variables_read(package_code),
     )
 
 
 def _captured_by(transform: object) -> tuple[list[FunctionType], list[str]]:
-    """The function and those that it holds on to, and the plain values that a factory gave them."""
+    """Returns the functions and the plain values that a callable holds in its closures, defaults and wrappers.
+
+    The first function is the one that the plugin declared. The values are as text, and matter because a factory can
+    make different functions from the same source.
+    """
     functions: list[FunctionType] = []
     values, seen = [], set()
 
@@ -94,6 +128,7 @@ def _captured_by(transform: object) -> tuple[list[FunctionType], list[str]]:
                 visit(part)
 
     def parts_of(item: object) -> Iterator[object]:
+        """Yields the objects that the item holds, and adds it to `functions` if it is one."""
         if isinstance(item, FunctionType):
             if inspect.unwrap(item) is not item:
                 yield inspect.unwrap(item)
@@ -101,7 +136,7 @@ def _captured_by(transform: object) -> tuple[list[FunctionType], list[str]]:
             if "<locals>" in item.__qualname__ or item.__name__ == "<lambda>":
                 yield from (*(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values())
             for cell in item.__closure__ or ():
-                with suppress(ValueError):  # It is not assigned yet.
+                with suppress(ValueError):  # The closure variable has no value yet.
                     yield cell.cell_contents
         elif isinstance(item, partial):
             yield from (item.func, *item.args, *item.keywords.values())
@@ -118,13 +153,16 @@ def _captured_by(transform: object) -> tuple[list[FunctionType], list[str]]:
     return functions, values
 
 
-def _roots(function: FunctionType, *, is_declared: bool) -> list[tuple[Module, ast.stmt]]:
-    """The top-level statements that make a function."""
+def _defining_statements(function: FunctionType, *, is_declared: bool) -> list[tuple[Module, ast.stmt]]:
+    """Returns the top-level statements that create the function, each with its module, or none if it has no source.
+
+    `is_declared` is True for the function that the plugin declared, and False for one that it only holds.
+    """
     module = module_at(function.__globals__.get("__name__", ""), Path(function.__code__.co_filename))
     if not module or not (statement := module.statement_at(function.__code__.co_firstlineno)):
         return []
     if "<locals>" in function.__code__.co_qualname and isinstance(statement, ast.FunctionDef):
-        # A factory makes it, so the calls of the factory count too.
+        # A factory function creates this one, so the statements that call the factory count too.
         callers = [
             other
             for other in module.body
@@ -138,7 +176,11 @@ def _roots(function: FunctionType, *, is_declared: bool) -> list[tuple[Module, a
     return [(module, statement)]
 
 
-def _settings_read(code: Reach, more_names: set[str]) -> frozenset[str]:
+def _settings_read(code: ReachableCode, more_names: set[str]) -> frozenset[str]:
+    """Returns the fields of `Settings` that the code may read, judging by its attribute names and `more_names`.
+
+    A property of `Settings` counts as all the fields that it uses.
+    """
     nodes = [node for statement in code.statements for node in walk(statement)]
     names = more_names | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     if _READS_BY_NAME & (names | {node.id for node in nodes if isinstance(node, ast.Name)}):
@@ -149,8 +191,8 @@ def _settings_read(code: Reach, more_names: set[str]) -> frozenset[str]:
     return frozenset(names & Settings.model_fields.keys() - _FIXED_SETTINGS)
 
 
-def _variables_read(code: Reach) -> frozenset[str]:
-    """The names in `os.environ["NAME"]`, `os.environ.get("NAME")` and `os.getenv("NAME")`."""
+def _variables_read(code: ReachableCode) -> frozenset[str]:
+    """Returns the names in `os.environ["NAME"]`, `os.environ.get("NAME")` and `os.getenv("NAME")`."""
     names = set()
     for node in (node for statement in code.statements for node in walk(statement)):
         match node:
@@ -161,7 +203,7 @@ def _variables_read(code: Reach) -> frozenset[str]:
 
 
 class _VisibleSettings(Settings):
-    """Has only the settings that are part of the table's version, so that no other can change its rows."""
+    """Settings with only the fields that are part of a table's version, so that no other can change its rows."""
 
     def __getattr__(self, name: str) -> Any:
         if name in Settings.model_fields:
@@ -173,6 +215,7 @@ class _VisibleSettings(Settings):
 
 
 def settings_for(rule: Rule, settings: Settings) -> Settings:
+    """Returns the settings to pass to the rule's function. Reading one that its fingerprint lacks raises an error."""
     visible = _VisibleSettings.model_construct()
     vars(visible).clear()
     vars(visible).update({name: getattr(settings, name) for name in fingerprint_of(rule).settings | _FIXED_SETTINGS})

@@ -1,4 +1,8 @@
-"""The plugins that work. One that does not load holds back only its own tables, and those built from them."""
+"""Loads the installed plugins, and leaves out whatever is broken so that the rest can still run.
+
+A declaration is an append table, a latest table or an extension, as a plugin defines it. A broken plugin stops only its
+own tables and those that are built from them.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -16,16 +20,18 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Installation:
+    """The plugins that loaded, the catalog of their valid tables, and the errors of all that was left out."""
+
     plugins: list[Plugin]
     declarations: list[Declaration]
-    """Those that make a valid catalog together."""
+    """The declarations that make a valid catalog together."""
     catalog: Catalog
     problems: list[PluginError]
-    """Why each of the other plugins and declarations is left out."""
+    """An error for each plugin or declaration that is left out."""
 
     @property
     def lifetimes(self) -> dict[str, KeyLifecycle]:
-        """Of the latest tables that declare one."""
+        """The rules for when a key is created and deleted, by name, for the latest tables that declare them."""
         return {t.name: t.lifetime for t in self.declarations if isinstance(t, LatestTable) and t.lifetime}
 
     def log_problems(self) -> None:
@@ -36,7 +42,7 @@ class Installation:
 
 
 def load_installation(folder: Path | None) -> Installation:
-    """`folder` is PLUGINS_DIR."""
+    """Loads the installed plugins and those in `folder` (PLUGINS_DIR). A broken one is listed, and not raised."""
     plugins, problems = try_plugins(folder)
     declarations = [item for plugin in plugins for item in plugin.declarations]
     if not isinstance(catalog := _catalog_or_error(declarations), Catalog):
@@ -53,17 +59,18 @@ def _catalog_or_error(declarations: Sequence[Declaration]) -> Catalog | PluginEr
 
 
 def _valid_declarations(plugins: Sequence[Plugin]) -> tuple[list[Declaration], list[PluginError]]:
-    """Accepts declarations one by one, for as long as another fits with those accepted so far.
+    """Returns declarations that make a valid catalog together, and an error for each of the others.
 
-    Each search starts again from the first, so that of two tables with one name the earlier plugin's is kept.
+    It accepts one at a time, for as long as any fits with those accepted so far. Each search starts again from the
+    first plugin, so that if two tables have one name, the earlier plugin's is kept.
     """
     accepted: list[Declaration] = []
     waiting = [(plugin, item) for plugin in plugins for item in plugin.declarations]
     while True:
         refusals = []
-        for place, (plugin, item) in enumerate(waiting):
+        for index, (plugin, item) in enumerate(waiting):
             if isinstance(outcome := _catalog_or_error([*accepted, item]), Catalog):
-                accepted.append(waiting.pop(place)[1])
+                accepted.append(waiting.pop(index)[1])
                 break
             refusals.append(PluginError(f"the plugin {plugin.name} ({plugin.origin}) did not load: {outcome}"))
         else:

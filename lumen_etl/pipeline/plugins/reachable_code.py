@@ -11,12 +11,12 @@ from importlib.machinery import PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
 
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _sources: dict[Path, bytes] = {}
 
 
 def read_source(path: Path) -> bytes:
-    """The file as this process first read it, since a process goes on running the code that it loaded."""
+    """Returns the file as this process first read it, because a process goes on running the code that it loaded."""
     if path not in _sources:
         _sources[path] = path.read_bytes()
     return _sources[path]
@@ -24,13 +24,15 @@ def read_source(path: Path) -> bytes:
 
 @dataclass(frozen=True)
 class Import:
+    """One name that an import statement takes from a module."""
+
     module: str
     name: str | None
     """None if the module itself is imported."""
 
 
 class Module:
-    """A module's top-level statements, by the names that they define or change."""
+    """A parsed module, with its imports and its top-level statements indexed by the names they define or change."""
 
     def __init__(self, name: str, path: Path) -> None:
         self.name, self.path = name, path
@@ -40,7 +42,7 @@ class Module:
         for statement in self.body:
             for defined in _defined_names(statement):
                 self.definitions[defined].append(statement)
-        # An import inside a function counts too. One that is never named does no harm.
+        # An import inside a function counts too. It has no effect unless reachable code uses its name.
         for node in (node for statement in self.body for node in ast.walk(statement)):
             if isinstance(node, ast.Import):
                 for alias in node.names:
@@ -48,40 +50,45 @@ class Module:
                     self.imports[bound].append(Import(alias.name if alias.asname else bound, None))
             elif isinstance(node, ast.ImportFrom):
                 package = name if path.stem == "__init__" else name.rpartition(".")[0]
-                with suppress(ImportError):  # A relative import outside a package, which cannot work.
+                with suppress(ImportError):  # A relative import outside a package cannot work, so it is skipped.
                     source = resolve_name("." * node.level + (node.module or ""), package)
                     for alias in node.names:
                         self.imports[alias.asname or alias.name].append(Import(source, alias.name))
 
     def statement_at(self, line: int) -> ast.stmt | None:
+        """Returns the top-level statement that contains the line, or the next one if it lies between statements."""
         return next((statement for statement in self.body if line <= (statement.end_lineno or 0)), None)
 
 
 def _defined_names(statement: ast.stmt) -> set[str]:
-    """`X[key] = 1` and `X.update(more)` are part of X's definition, and so is a loop or a condition around them."""
-    if isinstance(statement, _SCOPES):
+    """Returns the module-level names that a top-level statement defines or changes.
+
+    `X[key] = 1` and `X.update(more)` are part of X's definition, and so is a loop or a condition around them.
+    """
+    if isinstance(statement, _DEFINITIONS):
         # A decorator such as `@registry.add` changes the registry.
         return {statement.name, *filter(None, map(_changed_name, statement.decorator_list))}
     names = set()
     for node in ast.walk(statement):
-        if isinstance(node, _SCOPES):
+        if isinstance(node, _DEFINITIONS):
             names.add(node.name)
         elif isinstance(node, ast.Expr):
             names.add(_changed_name(node.value))
         elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
             names.add(_root_name(node))
-    # A comprehension's variables are its own.
+    # A comprehension's variables are local to it, so they define nothing in the module.
     loops = [node.target for node in ast.walk(statement) if isinstance(node, ast.comprehension)]
     return names - {node.id for loop in loops for node in ast.walk(loop) if isinstance(node, ast.Name)} - {""}
 
 
 def _changed_name(call: ast.expr) -> str:
-    """The object whose method this calls, if any."""
+    """Returns the name of the object whose method the expression calls, or "" if it is not a method call."""
     method = call.func if isinstance(call, ast.Call) else call
     return _root_name(method) if isinstance(method, ast.Attribute) else ""
 
 
 def _root_name(node: ast.expr) -> str:
+    """Returns "a" for an expression such as `a.b[0].c`, or "" if the expression does not start with a name."""
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     return node.id if isinstance(node, ast.Name) else ""
@@ -89,7 +96,7 @@ def _root_name(node: ast.expr) -> str:
 
 @cache
 def module_at(name: str, path: Path) -> Module | None:
-    """None if its source is not at hand."""
+    """Returns the parsed module, or None if its source cannot be read or parsed."""
     try:
         return Module(name, path)
     except (OSError, SyntaxError, ValueError):
@@ -97,30 +104,35 @@ def module_at(name: str, path: Path) -> Module | None:
 
 
 def file_of(module: str) -> Path | None:
-    """Imports nothing, so a module that a function imports when it is called stays unloaded."""
+    """Returns the path of the module's Python source, or None if it has none.
+
+    It imports nothing, so a module that a function imports only when it is called stays unloaded.
+    """
     if module in sys.modules:
         found = getattr(sys.modules[module], "__file__", None)
     else:
         parent = module.rpartition(".")[0]
-        beside = file_of(parent) if parent else None
-        if parent and not (beside and beside.stem == "__init__"):
+        parent_file = file_of(parent) if parent else None
+        if parent and not (parent_file and parent_file.stem == "__init__"):
             return None
-        spec = PathFinder.find_spec(module, [str(beside.parent)] if beside else None)
+        spec = PathFinder.find_spec(module, [str(parent_file.parent)] if parent_file else None)
         found = spec.origin if spec else None
     return Path(found) if found and found.endswith(".py") else None
 
 
-class Reach:
-    """The statements that some code can come to by name, within the modules that `follows` accepts."""
+class ReachableCode:
+    """Collects the top-level statements that some code depends on, by following the names that it uses."""
 
     def __init__(self, follows: Callable[[str, Path], bool]) -> None:
+        """`follows` is given a module's name and path, and says whether to follow imports into that module."""
         self._follows = follows
         self._seen: set[tuple[Module, str, frozenset[str]]] = set()
         self.statements: list[ast.stmt] = []
-        self.outside: set[Import] = set()
-        """What the statements take from other modules."""
+        self.external_imports: set[Import] = set()
+        """The imports that the statements use and that were not followed."""
 
     def add(self, module: Module, statement: ast.stmt) -> None:
+        """Adds the statement, and everything that it depends on."""
         if statement in self.statements:
             return
         self.statements.append(statement)
@@ -130,6 +142,10 @@ class Reach:
             self._add_name(module, name, attributes)
 
     def _add_name(self, module: Module, name: str, attributes: frozenset[str]) -> None:
+        """Adds the definitions and imports that give `name` its value in the module.
+
+        `attributes` has every attribute name in the statement that uses the name, in case it is a whole module.
+        """
         if (module, name, attributes) in self._seen:
             return
         self._seen.add((module, name, attributes))
@@ -137,23 +153,30 @@ class Reach:
             self.add(module, statement)
         for imported in module.imports.get(name, ()):
             if not self._add_import(imported, attributes):
-                self.outside.add(imported)
-        for everything in module.imports.get("*", ()):
-            self._add_import(Import(everything.module, name), attributes)
+                self.external_imports.add(imported)
+        for star_import in module.imports.get("*", ()):
+            self._add_import(Import(star_import.module, name), attributes)
 
     def _add_import(self, imported: Import, attributes: frozenset[str]) -> bool:
-        """Whether it was followed. Of a whole module, only the names that are used as attributes count."""
+        """Adds the definition of an imported name. Returns False if the import's module is not followed.
+
+        If a whole module is imported, only its names that are among `attributes` are added.
+        """
         path = file_of(imported.module)
         if not (path and self._follows(imported.module, path) and (module := module_at(imported.module, path))):
             return False
         for name in [imported.name] if imported.name else attributes:
             self._add_name(module, name, attributes)
+            # The name may also be a submodule.
             self._add_import(Import(f"{imported.module}.{name}", None), attributes)
         return True
 
 
 def _local_names(statement: ast.stmt) -> set[str]:
-    """A function's parameters hide the module's names. Its other variables are not worth telling apart."""
+    """Returns the parameter names of a function, which hide the module's names inside it.
+
+    Its other local variables are treated as uses of module names, which at worst adds a needless dependency.
+    """
     if not isinstance(statement, ast.FunctionDef):
         return set()
     outer = [*statement.decorator_list, statement.args]
@@ -161,35 +184,39 @@ def _local_names(statement: ast.stmt) -> set[str]:
     return {node.arg for node in ast.walk(statement.args) if isinstance(node, ast.arg)} - used_outside
 
 
-def _parts(node: ast.AST) -> Iterator[tuple[str, object]]:
-    """A node's fields, less those that cannot change a result and those that differ between versions of Python."""
+def _significant_fields(node: ast.AST) -> Iterator[tuple[str, object]]:
+    """Yields a node's fields, without those that cannot change a result or that differ between Python versions."""
     for field, value in ast.iter_fields(node):
         if field in ("ctx", "kind", "type_comment", "annotation", "returns", "type_params"):
             continue
         if isinstance(value, list):
-            value = [item for item in value if not _is_idle(node, item)]
+            value = [item for item in value if not _has_no_effect(node, item)]
         if value is not None and value != []:
             yield field, value
 
 
-def _is_idle(parent: ast.AST, node: object) -> bool:
-    """A docstring, or the empty text that some versions of Python put into an f-string."""
+def _has_no_effect(parent: ast.AST, node: object) -> bool:
+    """Returns whether the node is a docstring, or the empty text that some Python versions put into an f-string."""
     if isinstance(node, ast.Expr):
         return isinstance(node.value, ast.Constant)
     return isinstance(parent, ast.JoinedStr) and isinstance(node, ast.Constant) and node.value == ""
 
 
 def walk(node: ast.AST) -> Iterator[ast.AST]:
-    """Like `ast.walk`, without annotations and docstrings."""
+    """Yields the node and all nodes below it, as `ast.walk` does, but skips annotations and docstrings."""
     yield node
-    for _, value in _parts(node):
+    for _, value in _significant_fields(node):
         for child in value if isinstance(value, list) else [value]:
             if isinstance(child, ast.AST):
                 yield from walk(child)
 
 
-def canonical(node: object) -> str:
-    """The same text for the same code, whatever its layout and comments. `ast.dump` varies with Python's version."""
+def canonical_text(node: object) -> str:
+    """Returns the node as text that does not depend on layout, comments or the version of Python.
+
+    `ast.dump` would not do, because its output varies between versions.
+    """
     if isinstance(node, ast.AST):
-        return f"{type(node).__name__}({','.join(f'{field}={canonical(value)}' for field, value in _parts(node))})"
-    return f"[{','.join(map(canonical, node))}]" if isinstance(node, list) else ascii(node)
+        fields = ",".join(f"{field}={canonical_text(value)}" for field, value in _significant_fields(node))
+        return f"{type(node).__name__}({fields})"
+    return f"[{','.join(map(canonical_text, node))}]" if isinstance(node, list) else ascii(node)
