@@ -18,6 +18,10 @@ def contract_address(contract_hash: bytes) -> str:
     return _strkey(_CONTRACT_VERSION + contract_hash)
 
 
+def account_address(public_key: bytes) -> str:
+    return _strkey(_ACCOUNT_VERSION + public_key)
+
+
 def _strkey(body: bytes) -> str:
     return base64.b32encode(body + binascii.crc_hqx(body, 0).to_bytes(2, "little")).decode()
 
@@ -47,7 +51,7 @@ def is_address(text: str) -> bool:
 def split_muxed(address: str) -> tuple[str, int]:
     """Returns the `G…` account and the numeric id inside a valid `M…` address."""
     raw = base64.b32decode(address + "=" * (-len(address) % 8))
-    return _strkey(_ACCOUNT_VERSION + raw[1:33]), int.from_bytes(raw[33:41])
+    return account_address(raw[1:33]), int.from_bytes(raw[33:41])
 
 
 def is_muxed_account(address: str) -> bool:

@@ -56,6 +56,11 @@ class Network:
         """Returns the address of the Stellar Asset Contract of `native` or `CODE:ISSUER`, and None for other text."""
         return _asset_contract(self, asset) if len(asset) <= 69 else None
 
+    def asset_contract_hash(self, asset_xdr: bytes) -> bytes:
+        """Derives the hash of an asset's contract as stellar-core does, from the network and the asset."""
+        # The two numbers are the tags ENVELOPE_TYPE_CONTRACT_ID and CONTRACT_ID_PREIMAGE_FROM_ASSET.
+        return hashlib.sha256((8).to_bytes(4) + self.id + (1).to_bytes(4) + asset_xdr).digest()
+
     def __str__(self) -> str:
         if self.passphrase == SIMULATED_PASSPHRASE:
             return "the simulated network"
@@ -64,7 +69,7 @@ class Network:
 
 @lru_cache(maxsize=65_536)
 def _asset_contract(network: Network, asset: str) -> str | None:
-    """Derives an asset's contract address as stellar-core does, from a hash of the network and the asset."""
+    """Parses `native` or `CODE:ISSUER` and returns its contract's address, or None if the text is neither."""
     if asset == "native":
         asset_xdr = bytes(4)
     elif match := _ISSUED_ASSET.fullmatch(asset):
@@ -75,5 +80,4 @@ def _asset_contract(network: Network, asset: str) -> str | None:
         asset_xdr = kind.to_bytes(4) + code.ljust(width, b"\0") + bytes(4) + key_bytes(issuer)
     else:
         return None
-    # HashIDPreimage: ENVELOPE_TYPE_CONTRACT_ID, the network, CONTRACT_ID_PREIMAGE_FROM_ASSET, the asset.
-    return contract_address(hashlib.sha256((8).to_bytes(4) + network.id + (1).to_bytes(4) + asset_xdr).digest())
+    return contract_address(network.asset_contract_hash(asset_xdr))

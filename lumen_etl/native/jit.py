@@ -27,7 +27,7 @@ def _cache_folder() -> str:
     Numba notices a change only in a kernel's own file, so it would otherwise keep stale code for a changed helper.
     """
     package = Path(__file__).parents[1]
-    files = [*package.glob("native/*.py"), *package.glob("xdr/*.py"), package / "chain/positions.py"]
+    files = [*package.glob("native/*.py"), *package.glob("xdr/**/*.py"), package / "chain/positions.py"]
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()[:16]
     return str(Path(numba.config.CACHE_DIR or platformdirs.user_cache_dir("lumen-etl")) / "kernels" / digest)
 

@@ -14,6 +14,7 @@ UNBOUNDED = 2**32 - 1
 _PRIMITIVE_SIZES = {"int": 4, "bool": 4, "float": 4, "hyper": 8, "double": 8}
 _SOURCE = re.compile(r'XDR Source Code::\s*((?:typedef|(?:enum|struct|union) (?!switch)\w).*?)"""', re.DOTALL)
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_MEMBER = re.compile(r"(\w+)\s*=\s*(-?\w+)")
 _TOKEN = re.compile(r"-?\w+|\S")
 
 
@@ -69,15 +70,32 @@ _VOID = Field("", Fixed(0))
 
 
 @cache
-def definitions() -> dict[str, Type]:
-    """Returns every XDR type by its name. The files are read and not imported, which is ten times quicker."""
+def _sdk_files() -> list[str]:
+    """Returns the text of stellar-sdk's XDR modules. Reading them is ten times quicker than importing them."""
     spec = find_spec("stellar_sdk")
     assert spec
     assert spec.origin
-    files = [path.read_text(encoding="utf-8") for path in (Path(spec.origin).parent / "xdr").glob("*.py")]
-    sources = [_COMMENT.sub("", match[1]) for text in files if (match := _SOURCE.search(text))]
+    return [path.read_text(encoding="utf-8") for path in (Path(spec.origin).parent / "xdr").glob("*.py")]
+
+
+@cache
+def _sources() -> list[str]:
+    """Returns the XDR source of each definition, without comments."""
+    return [_COMMENT.sub("", match[1]) for text in _sdk_files() if (match := _SOURCE.search(text))]
+
+
+def enum_members(name: str) -> dict[int, str]:
+    """Returns the name of each member of an XDR enum, by its value."""
+    (source,) = (source for source in _sources() if source.split()[:2] == ["enum", name])
+    return {int(value, 0): member for member, value in _MEMBER.findall(source)}
+
+
+@cache
+def definitions() -> dict[str, Type]:
+    """Returns every XDR type by its name."""
+    files, sources = _sdk_files(), _sources()
     constants = [match for text in files if "#: const" in text for match in re.findall(r"const (\w+) = (\w+);", text)]
-    constants += re.findall(r"(\w+)\s*=\s*(-?\w+)", " ".join(text for text in sources if text.startswith("enum")))
+    constants += _MEMBER.findall(" ".join(text for text in sources if text.startswith("enum")))
     values = {"FALSE": "0", "TRUE": "1", **dict(constants)}
     fields = (_Parser(source, values).definition() for source in sources)
     return {field.name: field.type for field in fields}

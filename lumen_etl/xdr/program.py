@@ -17,6 +17,8 @@ from lumen_etl.xdr.walker import ARRAY, CALL, MARK, OPAQUE, REPEAT, RETURN, SWIT
 # Large types used in many places. Calling them keeps the program small; all else is inlined.
 _SUBROUTINES = {"SCVal", "LedgerEntry", "LedgerEntryChanges", "TransactionEnvelope", "Operation", "OperationResult"}
 
+Marks = Mapping[str, int]
+
 
 @dataclass(frozen=True)
 class Program:
@@ -27,17 +29,17 @@ class Program:
 
 
 def compile_type(
-    name: str, marks: Mapping[str, int], silent: Collection[str] = (), known_tags: Mapping[str, Collection[int]] = {}
+    name: str, marks: Marks, inside: Mapping[str, Marks] = {}, known_tags: Mapping[str, Collection[int]] = {}
 ) -> Program:
     """Compiles the XDR type of this name.
 
     `marks` gives the mark for each place to note: `Type.field` is the field's start, `Type.field[]` the start of each
-    item, and `Type.field$` its end. Nothing is noted inside the `silent` fields. A union named in `known_tags` accepts
-    only those tags, whatever others its definition has.
+    item, and `Type.field$` its end. Within a field named in `inside`, the marks given there apply instead. A union
+    named in `known_tags` accepts only those tags, whatever others its definition has.
     """
-    compiler = _Compiler(marks, silent, known_tags)
-    entry = compiler.subroutine(name, marking=bool(marks))
-    if unknown := {*marks, *silent, *known_tags} - compiler.places_seen:
+    compiler = _Compiler(inside, known_tags)
+    entry = compiler.subroutine(name, marks)
+    if unknown := {*marks, *inside, *known_tags}.union(*inside.values()) - compiler.places_seen:
         raise LookupError(f"this stellar-sdk's XDR has no {', '.join(sorted(unknown))}")
     return Program(np.array(compiler.code, np.int64), entry)
 
@@ -52,30 +54,30 @@ class _Compiler:
     """Compiles a type from back to front, so that each instruction can name its successor.
 
     Runs of fixed-size fields then fold into the next instruction's skip and cost nothing. In these methods,
-    `following` is the instruction to run afterwards, `marking` says whether marks are noted, and the result is the
-    first instruction of the compiled code.
+    `following` is the instruction to run afterwards, `marks` are the marks in force, and the result is the first
+    instruction of the compiled code.
     """
 
-    def __init__(
-        self, marks: Mapping[str, int], silent: Collection[str], known_tags: Mapping[str, Collection[int]]
-    ) -> None:
+    def __init__(self, inside: Mapping[str, Marks], known_tags: Mapping[str, Collection[int]]) -> None:
         self.code = [0]  # Address 0 means "no target".
         self.places_seen: set[str] = set()
-        self._marks = marks
-        self._silent = silent
+        self._inside = inside
         self._known_tags = known_tags
-        self._subroutines: dict[tuple[str, bool], int] = {}
+        self._subroutines: dict[tuple[str, frozenset[tuple[str, int]]], int] = {}
         self._inlining: list[str] = []
 
-    def subroutine(self, name: str, marking: bool) -> int:
-        """Compiles a named type once, as code that can be called, and returns its first instruction."""
-        if (name, marking) not in self._subroutines:
-            entry = self._subroutines[name, marking] = self._emit(RETURN, 0)
+    def subroutine(self, name: str, marks: Marks) -> int:
+        """Compiles a named type as code that can be called, once for each set of marks.
+
+        Returns its first instruction.
+        """
+        if (key := (name, frozenset(marks.items()))) not in self._subroutines:
+            entry = self._subroutines[key] = self._emit(RETURN, 0)
             outer, self._inlining = self._inlining, [name]
-            body = self._compile(definitions()[name], name, self._emit(RETURN, 0), marking)
+            body = self._compile(definitions()[name], name, self._emit(RETURN, 0), marks)
             self._inlining = outer
             self._copy(body, entry)
-        return self._subroutines[name, marking]
+        return self._subroutines[key]
 
     def _emit(self, operation: int, following: int, a: int = 0, b: int = 0, skip: int = 0) -> int:
         """Appends one instruction and returns its index."""
@@ -85,22 +87,22 @@ class _Compiler:
     def _copy(self, instruction: int, slot: int) -> None:
         self.code[slot : slot + 5] = self.code[instruction : instruction + 5]
 
-    def _mark(self, place: str, following: int, marking: bool) -> int:
+    def _mark(self, place: str, following: int, marks: Marks) -> int:
         """Emits a MARK if this place has one. Otherwise it returns `following` unchanged."""
-        if not marking or place not in self._marks:
+        if place not in marks:
             return following
         self.places_seen.add(place)
-        return self._emit(MARK, following, self._marks[place])
+        return self._emit(MARK, following, marks[place])
 
-    def _field(self, field: Field, parent: str, following: int, marking: bool) -> int:
+    def _field(self, field: Field, parent: str, following: int, marks: Marks) -> int:
         """Compiles one field of a struct or union, between the marks for its start and its end."""
         if not field.name:
-            return self._compile(field.type, parent, following, marking)
+            return self._compile(field.type, parent, following, marks)
         place = f"{parent}.{field.name}"
         self.places_seen.add(place)
-        following = self._mark(place + "$", following, marking)
-        following = self._compile(field.type, place, following, marking and place not in self._silent)
-        return self._mark(place, following, marking)
+        following = self._mark(place + "$", following, marks)
+        following = self._compile(field.type, place, following, self._inside.get(place, marks))
+        return self._mark(place, following, marks)
 
     def _with_known_arms(self, node: Type, place: str) -> Union:
         """Returns the union at this place with only the arms that `known_tags` lists."""
@@ -111,7 +113,7 @@ class _Compiler:
         self.places_seen.add(place)
         return Union(tuple((tag, arm) for tag, arm in node.arms if tag in self._known_tags[place]))
 
-    def _compile(self, node: Type, place: str, following: int, marking: bool) -> int:
+    def _compile(self, node: Type, place: str, following: int, marks: Marks) -> int:
         """Compiles the type `node`, which occurs at `place`."""
         if place in self._known_tags and node != Fixed(0):  # A void arm has no name, so it shares its union's place.
             node = self._with_known_arms(node, place)
@@ -122,20 +124,18 @@ class _Compiler:
             case Opaque(limit):
                 return self._emit(OPAQUE, following, limit)
             case Named(name) if name in _SUBROUTINES or name in self._inlining:
-                return self._emit(CALL, following, 0, self.subroutine(name, marking))
+                return self._emit(CALL, following, 0, self.subroutine(name, marks))
             case Named(name):
                 self._inlining.append(name)
-                entry = self._compile(definitions()[name], name, following, marking)
+                entry = self._compile(definitions()[name], name, following, marks)
                 self._inlining.pop()
                 return entry
             case Struct(fields):
                 for field in reversed(fields):
-                    following = self._field(field, place, following, marking)
+                    following = self._field(field, place, following, marks)
                 return following
             case Union(arms):
-                entries = {
-                    arm: self._field(arm, place, following, marking) for arm in dict.fromkeys(dict(arms).values())
-                }
+                entries = {arm: self._field(arm, place, following, marks) for arm in dict.fromkeys(dict(arms).values())}
                 targets = {tag: entries[arm] for tag, arm in arms}
                 table, tags = len(self.code), range(min(targets), max(targets) + 1)
                 self.code += [len(tags), *(targets.get(tag, 0) for tag in tags[1:])]
@@ -143,6 +143,6 @@ class _Compiler:
             case Array(item, limit):
                 # The item's code is not compiled yet, so its first instruction gets a slot to be copied into.
                 body = self._emit(RETURN, 0)
-                first = self._compile(item, place, self._emit(REPEAT, following, 0, body), marking)
-                self._copy(self._mark(place + "[]", first, marking), body)
+                first = self._compile(item, place, self._emit(REPEAT, following, 0, body), marks)
+                self._copy(self._mark(place + "[]", first, marks), body)
                 return self._emit(ARRAY, following, limit, body)

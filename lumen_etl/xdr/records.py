@@ -10,57 +10,9 @@ those are numbered by contract, durability and key.
 from lumen_etl.chain.positions import INDEX_BITS, LAST_OPERATION, LAST_TRANSACTION, OPERATION_BITS
 from lumen_etl.native.jit import Ints, helper, kernel
 from lumen_etl.native.memory import get_i32, get_i64, get_u32, move, put32
+from lumen_etl.xdr import marks as m
 from lumen_etl.xdr.tags import LEDGER_KEY_NONCE
 from lumen_etl.xdr.walker import MARK_BITS, UNKNOWN_TAG, walk
-
-# These are the kinds of mark. Those of the header come first, and are also indexes into the `header` array.
-HASH, PROTOCOL, PARENT, CLOSE_TIME, SEQUENCE, HEADER_END = range(6)
-TRANSACTION, RESULT, OPERATION, AFTER_OPERATIONS, CALL_EVENTS, STAGE, UPGRADES, EVICTIONS = range(6, 14)
-EMITTER, EVENT_TYPE, OWNER, DURABILITY, PART, END, CODE = range(14, 21)
-CREATED, UPDATED, REMOVED, RESTORED, EVICTED = range(21, 26)
-
-MARKS = {
-    "LedgerHeaderHistoryEntry.hash": HASH,
-    "LedgerHeader.ledgerVersion": PROTOCOL,
-    "LedgerHeader.previousLedgerHash": PARENT,
-    "StellarValue.closeTime": CLOSE_TIME,
-    "LedgerHeader.ledgerSeq": SEQUENCE,
-    "LedgerHeaderHistoryEntry.header$": HEADER_END,
-    "TransactionResultPair.transactionHash": TRANSACTION,
-    "TransactionResult.result": RESULT,
-    "OperationMeta.changes": OPERATION,
-    "OperationMetaV2.changes": OPERATION,
-    **{f"TransactionMetaV{version}.txChangesAfter": AFTER_OPERATIONS for version in (2, 3, 4)},
-    "SorobanTransactionMeta.events": CALL_EVENTS,
-    "TransactionEvent.stage": STAGE,
-    "UpgradeEntryMeta.changes": UPGRADES,
-    **{f"LedgerCloseMetaV{version}.evictedKeys": EVICTIONS for version in (1, 2)},
-    "ContractEvent.contractID": EMITTER,
-    "ContractEvent.type": EVENT_TYPE,
-    "ContractEvent.body.v0.topics[]": PART,
-    "ContractEvent.body.v0.data": PART,
-    "ContractEvent.body.v0.data$": END,
-    "LedgerEntryChange.created": CREATED,
-    "LedgerEntryChange.updated": UPDATED,
-    "LedgerEntryChange.removed": REMOVED,
-    "LedgerEntryChange.restored": RESTORED,
-    "ContractDataEntry.contract": OWNER,
-    "ContractDataEntry.key": PART,
-    "ContractDataEntry.durability": DURABILITY,
-    "ContractDataEntry.val": PART,
-    "ContractDataEntry.val$": END,
-    "ContractCodeEntry.code": CODE,
-    "LedgerKey.contractData.contract": OWNER,
-    "LedgerKey.contractData.key": PART,
-    "LedgerKey.contractData.durability": DURABILITY,
-    "LedgerKey.contractData.durability$": END,
-}
-SILENT = [
-    *(f"LedgerCloseMetaV{version}.{field}" for version in (0, 1, 2) for field in ("txSet", "scpInfo")),
-    "LedgerCloseMetaV1.unused",
-    "LedgerEntryChange.state",  # This is the value before a change, and not a write.
-    "DiagnosticEvent.event",  # Diagnostics repeat the real events, and include rolled-back ones.
-]
 
 # A record is WIDTH integers. Its payload is the transaction hash, the contract hash, then its parts, each after a
 # 32-bit size: an event's topics and value, or a change's key and value.
@@ -89,7 +41,7 @@ def walk_ledger(program: Ints, entry: int, at: int, end: int, stack: Ints, marks
 
 
 @helper
-def _is_wanted(contract: int, wanted: Ints) -> bool:
+def is_wanted(contract: int, wanted: Ints) -> bool:
     """Tells whether the contract hash at this address is in `wanted`, by binary search.
 
     `wanted` holds each hash as four 64-bit words, sorted by the first. If it is empty, every contract is wanted.
@@ -193,28 +145,30 @@ def number_records(marks: Ints, wanted: Ints, header: Ints, records: Ints, wante
     wanted_groups[0] = codes[0] = 0
     for number in range(1, marks[0] + 1):
         mark, at, record = marks[number] & _MARK_MASK, marks[number] >> MARK_BITS, count * WIDTH
-        if mark >= CREATED:
+        if mark >= m.FIRST_DETAIL:
+            continue
+        if mark >= m.CREATED:
             change_type = mark
-        elif mark == PART:
+        elif mark == m.PART:
             records[record + PARTS] += 1
-        elif mark in (EMITTER, OWNER):
-            is_event = mark == EMITTER
+        elif mark in (m.EMITTER, m.OWNER):
+            is_event = mark == m.EMITTER
             contract = at + 4 if get_i32(at) == _CONTRACT_ADDRESS else 0  # A present optional has the same tag.
             records[record + IS_EVENT] = is_event
             records[record + POSITION] = slot << INDEX_BITS | (event_index if is_event else change_index)
-            records[record + TYPE] = change_type - CREATED
+            records[record + TYPE] = change_type - m.CREATED
             records[record + FLAG] = succeeded
-            records[record + WANTED] = _is_wanted(contract, wanted)
+            records[record + WANTED] = is_wanted(contract, wanted)
             records[record + HAS_CONTRACT] = contract
             records[record + TX_HASH] = tx_hash
             records[record + PARTS] = 0
             records[record + PAYLOAD] = number
             records[record + GROUP] = group
-        elif mark in (EVENT_TYPE, DURABILITY):
-            if not 0 <= get_i32(at) <= (2 if mark == EVENT_TYPE else 1):
+        elif mark in (m.EVENT_TYPE, m.DURABILITY):
+            if not 0 <= get_i32(at) <= (2 if mark == m.EVENT_TYPE else 1):
                 return UNKNOWN_TAG
-            records[record + (TYPE if mark == EVENT_TYPE else FLAG)] = get_i32(at)
-        elif mark == END:
+            records[record + (TYPE if mark == m.EVENT_TYPE else FLAG)] = get_i32(at)
+        elif mark == m.END:
             # A nonce is the host's replay guard under the signer's address, not storage that a contract wrote.
             if records[record + IS_EVENT]:
                 event_index += 1
@@ -225,27 +179,27 @@ def number_records(marks: Ints, wanted: Ints, header: Ints, records: Ints, wante
             if group and records[record + WANTED]:
                 wanted_groups[group] = 1
             count += 1
-        elif mark == CODE:
+        elif mark == m.CODE:
             codes[0] += 1
             codes[codes[0]] = at
-        elif mark <= HEADER_END:
+        elif mark <= m.HEADER_END:
             header[mark] = at
-        elif mark == TRANSACTION:
+        elif mark == m.TRANSACTION:
             transaction += 1
             tx_hash, slot, operation, first_group = at, transaction << OPERATION_BITS, 0, groups + 1
             group = change_index = late_refunds = 0
-        elif mark == RESULT:
+        elif mark == m.RESULT:
             succeeded = 1 if 0 <= get_i32(at) <= 1 else 0  # txSUCCESS or txFEE_BUMP_INNER_SUCCESS
-        elif mark == OPERATION:
+        elif mark == m.OPERATION:
             groups += 1
             wanted_groups[groups] = 0
             slot, group, event_index = transaction << OPERATION_BITS | operation, groups, 0
             operation += 1
-        elif mark == AFTER_OPERATIONS:
+        elif mark == m.AFTER_OPERATIONS:
             slot, group = transaction << OPERATION_BITS | LAST_OPERATION, 0
-        elif mark == CALL_EVENTS:
+        elif mark == m.CALL_EVENTS:
             slot, group, event_index = transaction << OPERATION_BITS, first_group if operation else 0, 0
-        elif mark == STAGE:
+        elif mark == m.STAGE:
             if get_i32(at) == _BEFORE_ALL_TRANSACTIONS:
                 slot, event_index = 0, charges
                 charges += 1
@@ -260,7 +214,7 @@ def number_records(marks: Ints, wanted: Ints, header: Ints, records: Ints, wante
         else:
             if tx_hash:
                 change_index = 0
-            slot, tx_hash, group, change_type = _LEDGER_LEVEL, 0, 0, EVICTED
+            slot, tx_hash, group, change_type = _LEDGER_LEVEL, 0, 0, m.EVICTED
     _sort_changes(marks, records, count)
     return count
 
@@ -280,8 +234,8 @@ def copy_payloads(marks: Ints, records: Ints, count: int, wanted_groups: Ints, t
             if records[record + column]:
                 move(at, records[record + column], 32)
             at += 32
-        while marks[number] & _MARK_MASK != END:
-            if marks[number] & _MARK_MASK == PART:
+        while marks[number] & _MARK_MASK != m.END:
+            if marks[number] & _MARK_MASK == m.PART:
                 start = marks[number] >> MARK_BITS
                 size = (marks[number + 1] >> MARK_BITS) - start
                 at = move(put32(at, size), start, size)

@@ -11,10 +11,12 @@ import numpy as np
 
 from lumen_etl.chain.addresses import key_bytes
 from lumen_etl.chain.headers import Header
+from lumen_etl.chain.networks import Network
 from lumen_etl.errors import XdrError
 from lumen_etl.native.jit import Buffer, Ints
 from lumen_etl.native.slices import address_of, scratch
-from lumen_etl.xdr import records, walker
+from lumen_etl.xdr import marks, records, walker
+from lumen_etl.xdr.details.scanner import Details, DetailScanner
 from lumen_etl.xdr.program import Program, compile_type
 from lumen_etl.xdr.versions import KNOWN_TAGS
 
@@ -51,12 +53,14 @@ class ScannedLedger:
     payload: Buffer
     wasms: tuple[bytes, ...] = ()
     """The WASM modules that the ledger uploaded or restored."""
+    details: Details | None = None
+    """Its transactions, calls, trades, account balances and lifetimes. None if they were not read."""
 
 
 @cache
 def ledger_program() -> Program:
     """Returns the walker's program for one LedgerCloseMeta."""
-    return compile_type("LedgerCloseMeta", records.MARKS, records.SILENT, KNOWN_TAGS)
+    return compile_type("LedgerCloseMeta", marks.MARKS, marks.INSIDE, KNOWN_TAGS)
 
 
 @cache
@@ -75,10 +79,10 @@ def check_values(values: Sequence[bytes]) -> None:
 def split_ledgers(metas: bytes) -> list[bytes]:
     """Cuts consecutive LedgerCloseMeta values apart."""
     program, base = ledger_program(), address_of(np.frombuffer(metas, np.uint8))
-    stack, marks, ends = scratch(walker.STACK_SLOTS), scratch(len(metas) // 2), [0]
+    stack, found, ends = scratch(walker.STACK_SLOTS), scratch(len(metas) // 2), [0]
     while ends[-1] < len(metas):
         if (
-            end := records.walk_ledger(program.code, program.entry, base + ends[-1], base + len(metas), stack, marks)
+            end := records.walk_ledger(program.code, program.entry, base + ends[-1], base + len(metas), stack, found)
         ) < 0:
             raise _error(end)
         ends.append(end - base)
@@ -91,11 +95,13 @@ class Scanner:
     It also keeps what other contracts did in the same operations. It reuses its buffers, so each thread needs its own.
     """
 
-    def __init__(self, contracts: Collection[str] = ()) -> None:
+    def __init__(self, contracts: Collection[str] = (), network: Network | None = None) -> None:
+        """With a `network`, which transaction hashes and assets' addresses depend on, it reads `details` too."""
         words = (np.frombuffer(key_bytes(contract), ">i8").tolist() for contract in contracts)
         self._wanted = np.array(sorted(words), np.int64).reshape(-1)
         self._stack = scratch(walker.STACK_SLOTS)
-        self._header = scratch(records.HEADER_END + 1)
+        self._header = scratch(marks.HEADER_END + 1)
+        self._details = DetailScanner(network, self._wanted) if network else None
         self._allocate(_USUAL_BYTES)
 
     def _allocate(self, size: int) -> None:
@@ -153,11 +159,13 @@ class Scanner:
         if count < 0:
             raise _error(count)
         kept, size = records.copy_payloads(self._marks, self._records, count, self._groups, address_of(self._payload))
+        header = self._read_header()
         return ScannedLedger(
-            self._read_header(),
+            header,
             self._records[: kept * records.WIDTH].reshape(-1, records.WIDTH).copy(),
             self._payload[:size].copy(),
             tuple(map(self._read_opaque, self._codes[1 : 1 + self._codes[0]].tolist())),
+            self._details.scan(self._input, self._marks, header) if self._details else None,
         )
 
     def _read_opaque(self, address: int) -> bytes:
@@ -172,15 +180,15 @@ class Scanner:
         def field(mark: int, size: int) -> bytes:
             return bytes(data[offsets[mark] : offsets[mark] + size])
 
-        close_time = int.from_bytes(field(records.CLOSE_TIME, 8))
+        close_time = int.from_bytes(field(marks.CLOSE_TIME, 8))
         header = Header(
-            sequence=int.from_bytes(field(records.SEQUENCE, 4)),
-            hash=field(records.HASH, 32),
-            previous_hash=field(records.PARENT, 32),
+            sequence=int.from_bytes(field(marks.SEQUENCE, 4)),
+            hash=field(marks.HASH, 32),
+            previous_hash=field(marks.PARENT, 32),
             close_time=close_time,
-            protocol=int.from_bytes(field(records.PROTOCOL, 4), signed=True),
+            protocol=int.from_bytes(field(marks.PROTOCOL, 4), signed=True),
         )
-        if hashlib.sha256(data[offsets[records.PROTOCOL] : offsets[records.HEADER_END]]).digest() != header.hash:
+        if hashlib.sha256(data[offsets[marks.PROTOCOL] : offsets[marks.HEADER_END]]).digest() != header.hash:
             raise XdrError(f"the header of ledger {header.sequence} does not match its hash")
         if close_time > _LAST_CLOSE_TIME:
             raise XdrError(f"ledger {header.sequence} has an impossible close time")

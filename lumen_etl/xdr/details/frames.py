@@ -1,0 +1,215 @@
+"""Turns the details of some scanned ledgers into Polars frames, one for each input that plugins can name.
+
+Every frame is in chain order. It starts with `ledger`, `position`, `ledger_closed_at`, `contract_id` and `tx_hash`.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+
+import numpy as np
+import polars as pl
+
+from lumen_etl.chain.addresses import contract_address
+from lumen_etl.chain.headers import Header
+from lumen_etl.native.jit import Ints
+from lumen_etl.native.slices import Slices, address_of, new_buffer
+from lumen_etl.xdr import render, tags
+from lumen_etl.xdr.definitions import enum_members
+from lumen_etl.xdr.details import rows, transactions
+from lumen_etl.xdr.details.balances import ABSENT
+from lumen_etl.xdr.details.scanner import Details
+from lumen_etl.xdr.identifiers import contract_addresses
+from lumen_etl.xdr.records import DURABILITIES
+
+_TIMESTAMP = pl.Datetime("us", "UTC")
+_CONTRACT_DATA = (6).to_bytes(4)
+
+
+def detail_frames(headers: Sequence[Header], details: Sequence[Details]) -> dict[str, pl.DataFrame]:
+    """Returns the frames of these ledgers by name."""
+    payloads = [ledger.payload for ledger in details]
+    payload = np.concatenate(payloads, out=new_buffer(sum(map(len, payloads))))
+    table = np.concatenate([ledger.rows for ledger in details])
+    owners = np.repeat(np.arange(len(details)), [len(ledger.rows) for ledger in details])
+    table[:, rows.PAYLOAD] += np.cumsum([address_of(payload), *map(len, payloads)])[owners]
+    ledgers = _ledgers(headers, details)
+    frames = {"ledgers": ledgers, "lifetime_changes": _lifetime_changes(ledgers, details)}
+    for name, (kind, field_count, build) in _BUILDERS.items():
+        chosen = table[:, rows.KIND] == kind
+        columns = np.ascontiguousarray(table[chosen].T)
+        starts = columns[rows.PAYLOAD]
+        every_field = Slices(starts, starts, payload).fields(np.full(len(starts), field_count))
+        fields = [every_field.take(np.arange(index, len(every_field), field_count)) for index in range(field_count)]
+        numbers = columns[rows.FIRST_NUMBER : rows.THIRD_NUMBER + 1]
+        frames[name] = _placed(ledgers, owners[chosen], columns[rows.POSITION]).hstack(build(numbers, fields))
+    return frames
+
+
+def _placed(ledgers: pl.DataFrame, owners: Ints, positions: Ints) -> pl.DataFrame:
+    """Returns the first three columns of a frame. `owners` has each row's index in `ledgers`."""
+    columns = ledgers["ledger"][owners], pl.Series("position", positions), ledgers["ledger_closed_at"][owners]
+    return pl.DataFrame(columns)
+
+
+def _ledgers(headers: Sequence[Header], details: Sequence[Details]) -> pl.DataFrame:
+    closed_at = pl.Series([(header.close_time or 0) * 1_000_000 for header in headers], dtype=pl.Int64).cast(_TIMESTAMP)
+    return pl.select(
+        ledger=pl.Series([header.sequence for header in headers], dtype=pl.Int32),
+        position=pl.lit(0, pl.Int64),
+        ledger_closed_at=closed_at,
+        contract_id=pl.lit(""),
+        tx_hash=pl.lit(None, pl.Binary),
+        closed_at=closed_at,
+        hash=pl.Series([(header.hash or b"").hex() for header in headers]),
+        protocol=pl.Series([header.protocol for header in headers], dtype=pl.Int64),
+        transaction_count=pl.Series([ledger.transaction_count for ledger in details], dtype=pl.Int64),
+        has_diagnostics=pl.Series([ledger.has_diagnostics for ledger in details]),
+    )
+
+
+def _lifetime_changes(ledgers: pl.DataFrame, details: Sequence[Details]) -> pl.DataFrame:
+    changes = [change for ledger in details for change in ledger.lifetimes]
+    owners = np.repeat(np.arange(len(details)), [len(ledger.lifetimes) for ledger in details])
+    schema = {"contract_id": pl.String, "durability": pl.String, "key": pl.Binary, "wasm_hash": pl.String}
+    keys = pl.DataFrame([_parts_of_key(change.ledger_key) for change in changes], schema, orient="row")
+    return _placed(ledgers, owners, np.array([change.position for change in changes], np.int64)).with_columns(
+        keys["contract_id"],
+        tx_hash=pl.Series([change.tx_hash for change in changes], dtype=pl.Binary),
+        change_type=pl.Series([change.change_type for change in changes], dtype=pl.String),
+        ledger_key_hash=pl.Series([change.ledger_key_hash.hex() for change in changes], dtype=pl.String),
+        live_until_ledger=pl.Series([change.live_until for change in changes], dtype=pl.Int64),
+        **{name: keys[name] for name in ("durability", "key", "wasm_hash")},
+    )
+
+
+def _parts_of_key(ledger_key: bytes) -> tuple[str, str, bytes | None, str | None]:
+    """Returns the contract, durability, storage key and WASM hash that a LedgerKey names. WASM has no contract."""
+    if ledger_key.startswith(_CONTRACT_DATA):
+        return contract_address(ledger_key[8:40]), DURABILITIES[ledger_key[-1] != 0], ledger_key[40:-4], None
+    return "", "persistent", None, ledger_key[4:].hex()
+
+
+@cache
+def _names(enum: str, prefix: str = "") -> dict[int, str]:
+    """Returns an XDR enum's members by value, in snake case and without the prefix: `txBAD_SEQ` is `tx_bad_seq`."""
+    members = enum_members(enum).items()
+    return {value: re.sub("^(tx|op)", r"\1_", name.removeprefix(prefix)).lower() for value, name in members}
+
+
+def _named(values: Ints, names: Mapping[int, str]) -> pl.Series:
+    return pl.Series(values).replace_strict(names, default=None, return_dtype=pl.String)
+
+
+def _addresses(values: Slices) -> pl.Series:
+    return render.to_text(values, tags.ADDRESS)
+
+
+def _unless(values: Ints, absent: int) -> pl.Series:
+    """Returns the values as a series in which `absent` is null."""
+    return pl.Series(values).replace(absent, None)
+
+
+def _transactions(numbers: Ints, fields: Sequence[Slices]) -> pl.DataFrame:
+    code, fee, memo_type = numbers
+    tx_hash, contract, source, fee_account, memo, operations = fields
+    types, names = operations.binary(), _names("OperationType")
+    as_json = {
+        xdr: "[" + ",".join(f'"{names[kind]}"' for kind in np.frombuffer(xdr, ">i4").tolist()) + "]"
+        for xdr in types.drop_nulls().unique().to_list()
+    }
+    return pl.DataFrame(
+        {
+            "contract_id": contract_addresses(contract),
+            "tx_hash": tx_hash.binary(),
+            "source_account": _addresses(source),
+            "fee_account": _addresses(fee_account),
+            "successful": (code == 0) | (code == 1),
+            "result_code": _named(code, _names("TransactionResultCode")),
+            "fee_charged": fee,
+            "memo_type": _named(memo_type, _names("MemoType", "MEMO_")),
+            "memo": render.to_text(memo, tags.STRING, tags.U64, tags.BYTES),
+            "operation_types": types.replace_strict(as_json, default=None, return_dtype=pl.String)
+            if as_json
+            else types.cast(pl.String),
+        }
+    )
+
+
+@cache
+def _call_codes() -> dict[int, str]:
+    enums = {
+        transactions.TRANSACTION_CODES: _names("TransactionResultCode"),
+        transactions.OPERATION_CODES: _names("OperationResultCode"),
+        transactions.INVOCATION_CODES: _names("InvokeHostFunctionResultCode", "INVOKE_HOST_FUNCTION_"),
+    }
+    return {offset + value: name for offset, names in enums.items() for value, name in names.items()}
+
+
+def _calls(numbers: Ints, fields: Sequence[Slices]) -> pl.DataFrame:
+    depth, successful, code = numbers
+    tx_hash, contract, function, caller, signers, args, result, error, message, raised_by = fields
+    # One address can sign several authorizations of a transaction.
+    distinct = render.to_json(signers).str.strip_chars("[]").str.split(",").list.unique(maintain_order=True)
+    return pl.DataFrame(
+        {
+            "contract_id": contract_addresses(contract),
+            "tx_hash": tx_hash.binary(),
+            "depth": depth,
+            "function": render.to_text(function, tags.SYMBOL, tags.STRING),
+            "caller": _addresses(caller),
+            "signers": "[" + distinct.list.join(",") + "]",
+            "successful": successful != 0,
+            "result_code": _named(np.where(depth == 0, code, -999), _call_codes()),
+            "args": render.to_json(args),
+            "result": render.to_json(result),
+            "error": render.to_json(error).str.strip_prefix('{"error":').str.replace(r"\}\}$", "}"),
+            "error_message": render.to_text(message, tags.STRING),
+            "raised_by": _addresses(raised_by),
+            "args_xdr": args.binary(),
+            "result_xdr": result.binary(),
+        }
+    )
+
+
+def _trades(numbers: Ints, fields: Sequence[Slices]) -> pl.DataFrame:
+    sell_amount, buy_amount, offer = numbers
+    tx_hash, taker, maker, sell_token, buy_token = fields
+    return pl.DataFrame(
+        {
+            "contract_id": pl.repeat("", len(offer), eager=True),
+            "tx_hash": tx_hash.binary(),
+            "venue": pl.Series(["order_book", "pool"]).gather((offer == transactions.NO_OFFER).astype(np.uint32)),
+            "taker": _addresses(taker),
+            "maker": _addresses(maker),
+            "sell_token": contract_addresses(sell_token),
+            "buy_token": contract_addresses(buy_token),
+            "sell_amount": sell_amount,
+            "buy_amount": buy_amount,
+            "offer_id": _unless(offer, transactions.NO_OFFER),
+        }
+    )
+
+
+def _account_changes(numbers: Ints, fields: Sequence[Slices]) -> pl.DataFrame:
+    amount, previous_amount, _ = numbers
+    contract, holder, asset = fields
+    return pl.DataFrame(
+        {
+            "contract_id": contract_addresses(contract),
+            "tx_hash": pl.repeat(None, len(amount), dtype=pl.Binary, eager=True),
+            "holder": _addresses(holder),
+            "asset": render.to_text(asset, tags.STRING),
+            "amount": _unless(amount, ABSENT),
+            "previous_amount": _unless(previous_amount, ABSENT),
+        }
+    )
+
+
+# For each frame, this gives the kind of its rows, their number of fields, and the function that names them.
+_BUILDERS: dict[str, tuple[int, int, Callable[[Ints, Sequence[Slices]], pl.DataFrame]]] = {
+    "transactions": (rows.TRANSACTION, 6, _transactions),
+    "calls": (rows.CALL, 10, _calls),
+    "trades": (rows.TRADE, 5, _trades),
+    "account_changes": (rows.BALANCE, 3, _account_changes),
+}
