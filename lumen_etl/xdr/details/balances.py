@@ -33,8 +33,8 @@ def write_balances(out: Output, marks: Ints, wanted: Ints, assets: Ints, native:
     All changed balances are numbered in the order of holder and contract, so that ids depend on neither the node nor
     the filter. `assets` has the asset table's entry for each mark of an asset, and `native` is the native asset's
     entry.
+    `most` is the number of marks of accounts and trustlines, which bounds the number of balances.
     """
-    most = int(marks[0])
     balances, sort_keys = scratch(most * _WIDTH), np.empty(most, f"S{2 * KEY_BYTES}")
     slots = np.zeros(1 << most.bit_length(), np.int64)
     count = _net_balances(marks, assets, native, slots, balances, address_of(sort_keys))
