@@ -15,7 +15,7 @@ def first_admin_key(settings: Settings) -> Path | None:
     """
     with open_database(settings) as database, database.connect() as connection:
         path = settings.lumen_home / f"admin-{connection.info.dbname.replace('/', '_')}.key"
-        if not any("admin" in key.scopes for key in api_keys.listed(connection)):
+        if not any("admin" in key.scopes for key in api_keys.list_keys(connection)):
             settings.lumen_home.mkdir(parents=True, exist_ok=True)
             path.unlink(missing_ok=True)
             with (
@@ -23,5 +23,5 @@ def first_admin_key(settings: Settings) -> Path | None:
                 os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file,
             ):
                 file.write(api_keys.create(connection, "admin", rate_limit_per_min=0, scopes=["admin"])[0] + "\n")
-        usable = {key.key_hash for key in api_keys.listed(connection, only_usable=True)}
-    return path if path.exists() and api_keys.hashed(path.read_text().strip()) in usable else None
+        usable = {key.key_hash for key in api_keys.list_keys(connection, only_usable=True)}
+    return path if path.exists() and api_keys.hash_key(path.read_text().strip()) in usable else None

@@ -24,7 +24,7 @@ from lumen_etl.store.access import api_keys
 from lumen_etl.store.access.api_keys import ApiKey
 
 F = TypeVar("F", bound=Callable[..., Any])
-Need = api_keys.Scope | Literal["nothing", "feed"]
+Need = api_keys.KeyScope | Literal["nothing", "feed"]
 """What a route requires of its caller: a key's scope, `nothing`, or `feed`, which is `read` but needs a key remotely.
 """
 
@@ -116,7 +116,7 @@ class Gate:
 
     def key_of(self, text: str) -> ApiKey | None:
         """Returns the usable API key with this text, or None. Either answer is cached for two seconds."""
-        key_hash = api_keys.hashed(text)
+        key_hash = api_keys.hash_key(text)
         with self._lock:
             try:
                 return self._keys_by_hash[key_hash]
@@ -129,7 +129,7 @@ class Gate:
             if shares.current_ticket()
             else shares.temporary_ticket(self._shares.admit(name, _MAX_REQUESTS))
         ):
-            key = self._pool.write(lambda connection: api_keys.use(connection, key_hash))
+            key = self._pool.write(lambda connection: api_keys.authenticate(connection, key_hash))
         with self._lock:
             self._keys_by_hash[key_hash] = key
         return key

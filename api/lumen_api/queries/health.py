@@ -10,8 +10,8 @@ from lumen_api.reader import Reader
 from lumen_etl import __version__
 from lumen_etl.chain.networks import SIMULATED_PASSPHRASE
 from lumen_etl.chain.ranges import Ranges
+from lumen_etl.store.coverage.notices import read_notices
 from lumen_etl.store.coverage.progress import read_progress
-from lumen_etl.store.coverage.status import read_notices
 
 _DEGRADED_LAG, _DEGRADED_AGE_SECS = 100, 120
 _RANGES_SHOWN = 20

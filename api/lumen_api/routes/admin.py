@@ -23,7 +23,7 @@ class NewKey(Parameters):
     tier: _Label = "free"
     rate_limit_per_min: int = Field(api_keys.DEFAULT_RATE_LIMIT, ge=0, lt=2**31, strict=True)
     """0 is unlimited."""
-    scopes: list[api_keys.Scope] | None = None
+    scopes: list[api_keys.KeyScope] | None = None
     """All but `admin` unless given."""
     expires_at: Time | None = None
 
@@ -60,7 +60,7 @@ def create_key(body: NewKey) -> Response:
 @routes.output(shapes.ApiKeys)
 def list_keys() -> Response:
     """Every key, newest first."""
-    return reply({"data": [key.shown() for key in backend().db.write(api_keys.listed)]})
+    return reply({"data": [key.shown() for key in backend().db.write(api_keys.list_keys)]})
 
 
 @routes.post("/admin/keys/<prefix>/revoke")

@@ -31,10 +31,11 @@ from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.dates import parse_bound, resolve_span
 from lumen_etl.sources.rpc import TIP_SKEW
 from lumen_etl.store.coverage.gaps import record_wanted
+from lumen_etl.store.coverage.notices import hole_advice
 from lumen_etl.store.coverage.progress import read_progress
 from lumen_etl.store.coverage.records import ALL_LEDGERS, read_pruned
 from lumen_etl.store.coverage.scope import Scope
-from lumen_etl.store.coverage.status import TableStatus, hole_advice
+from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.schema.declarations import forget_extensions
 from lumen_etl.store.schema.tables import EVENTS
 

@@ -10,8 +10,9 @@ from lumen_etl.cli.terminal import printable
 from lumen_etl.config.environment import expose_to_plugins
 from lumen_etl.config.settings import Settings
 from lumen_etl.store.coverage.headers import protocol_notice
+from lumen_etl.store.coverage.notices import hole_advice, read_notices
 from lumen_etl.store.coverage.progress import IndexerProgress, read_progress
-from lumen_etl.store.coverage.status import TableStatus, hole_advice, read_notices, read_table_statuses
+from lumen_etl.store.coverage.status import TableStatus, read_table_statuses
 from lumen_etl.store.postgres.database import Connection, Lock, lock_holders, open_database, scalar
 from lumen_etl.store.schema.declarations import declared_tables
 

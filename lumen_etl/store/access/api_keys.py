@@ -9,8 +9,8 @@ from uuid import UUID
 
 from lumen_etl.store.postgres.database import Connection
 
-Scope = Literal["read", "rpc", "webhooks", "admin"]
-USUAL_SCOPES: tuple[Scope, ...] = ("read", "rpc", "webhooks")
+KeyScope = Literal["read", "rpc", "webhooks", "admin"]
+USUAL_SCOPES: tuple[KeyScope, ...] = ("read", "rpc", "webhooks")
 DEFAULT_RATE_LIMIT = 60
 PREFIX_DIGITS = 12
 _COLUMNS = """key_hash, owner, name, tier, rate_limit_per_min, scopes, expires_at, created_at, last_used_at,
@@ -30,7 +30,7 @@ class ApiKey(NamedTuple):
     name: str
     tier: str
     rate_limit_per_min: int
-    scopes: list[Scope]
+    scopes: list[KeyScope]
     expires_at: datetime | None
     created_at: datetime
     last_used_at: datetime | None
@@ -43,11 +43,11 @@ class ApiKey(NamedTuple):
         del fields["owner"]
         return {"key_hash_prefix": fields.pop("key_hash")[:PREFIX_DIGITS], **fields}
 
-    def allows(self, scope: Scope) -> bool:
+    def allows(self, scope: KeyScope) -> bool:
         return scope in self.scopes or "admin" in self.scopes
 
 
-def hashed(text: str) -> str:
+def hash_key(text: str) -> str:
     """Returns the hash under which a key's text is stored."""
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -58,7 +58,7 @@ def create(
     *,
     tier: str = "free",
     rate_limit_per_min: int = DEFAULT_RATE_LIMIT,
-    scopes: Sequence[Scope] = USUAL_SCOPES,
+    scopes: Sequence[KeyScope] = USUAL_SCOPES,
     expires_at: datetime | None = None,
     owner: UUID | None = None,
 ) -> tuple[str, ApiKey]:
@@ -67,12 +67,12 @@ def create(
     rows = connection.execute(
         f"""insert into lumen.api_keys (key_hash, owner, name, tier, rate_limit_per_min, scopes, expires_at)
             values (%s, coalesce(%s, gen_random_uuid()), %s, %s, %s, %s, %s) returning {_COLUMNS}""",
-        [hashed(text), owner, name, tier, rate_limit_per_min, list(scopes), expires_at],
+        [hash_key(text), owner, name, tier, rate_limit_per_min, list(scopes), expires_at],
     )
     return text, ApiKey(*rows.fetchall()[0])
 
 
-def use(connection: Connection, key_hash: str) -> ApiKey | None:
+def authenticate(connection: Connection, key_hash: str) -> ApiKey | None:
     """Returns the key with this hash if it is usable now, or None. It updates `last_used_at` at most once a minute."""
     query = f"select {_COLUMNS} from lumen.api_keys where key_hash = %s and {USABLE}"
     if row := connection.execute(query, [key_hash]).fetchone():
@@ -84,7 +84,7 @@ def use(connection: Connection, key_hash: str) -> ApiKey | None:
     return ApiKey(*row) if row else None
 
 
-def listed(connection: Connection, *, only_usable: bool = False) -> list[ApiKey]:
+def list_keys(connection: Connection, *, only_usable: bool = False) -> list[ApiKey]:
     """Returns the keys, newest first. `only_usable` leaves out those that have expired or been revoked."""
     query = f"select {_COLUMNS} from lumen.api_keys where not %s or {USABLE} order by created_at desc, key_hash"
     return [ApiKey(*row) for row in connection.execute(query, [only_usable])]
@@ -93,7 +93,7 @@ def listed(connection: Connection, *, only_usable: bool = False) -> list[ApiKey]
 def find(connection: Connection, prefix: str) -> ApiKey | None:
     """Returns the one key whose hash starts with `prefix`, or None. The prefix needs at least PREFIX_DIGITS digits."""
     found = [
-        key for key in listed(connection) if len(prefix) >= PREFIX_DIGITS and key.key_hash.startswith(prefix.lower())
+        key for key in list_keys(connection) if len(prefix) >= PREFIX_DIGITS and key.key_hash.startswith(prefix.lower())
     ]
     return found[0] if len(found) == 1 else None
 

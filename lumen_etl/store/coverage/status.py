@@ -11,7 +11,6 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from lumen_etl.chain.ranges import FIRST_LEDGER, Ranges, Span
-from lumen_etl.store.coverage.headers import protocol_notice
 from lumen_etl.store.coverage.records import (
     ALL_LEDGERS,
     Coverage,
@@ -23,13 +22,11 @@ from lumen_etl.store.coverage.records import (
 )
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT, Scope
 from lumen_etl.store.postgres.database import Connection, Lock, lock_holders
-from lumen_etl.store.schema.compatibility import stale_notice
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
 LedgerState = Literal["held", "stale", "filling", "skipped", "pruned", "unrequested"]
 
-_CONTRACTS_ADVISED = 3
 # Reads what does not depend on the contract: the known ledgers, both kinds of skips, and two fields of the progress.
 _TABLE_WIDE_QUERY = """
 select (select range_agg(ledgers) from (select ledgers from lumen.wanted where table_name = %(events)s union all
@@ -224,37 +221,3 @@ def read_table_statuses(connection: Connection) -> list[TableStatus]:
     with connection.transaction():
         connection.execute("set transaction isolation level repeatable read")
         return [TableStatus.read(connection, spec) for spec in declared_tables(connection).values() if spec.public]
-
-
-def read_notices(connection: Connection, tables: Sequence[TableStatus]) -> list[str]:
-    """What the operator should know, in sentences."""
-    notices = *hole_advice(tables), protocol_notice(connection)
-    # A latest table is rebuilt with its append table, so it is named only if that one is hidden.
-    names = {table.spec.name for table in tables}
-    stale = [stale_notice(t.spec, t.coverage) for t in tables if t.states.stale and t.spec.latest_of not in names]
-    return [notice for notice in (*notices, *stale) if notice]
-
-
-def hole_advice(tables: Sequence[TableStatus]) -> list[str]:
-    """Names the holes, and the ways past the first of each kind."""
-    advice = []
-    events = [table for table in tables if table.spec == EVENTS]
-    if holes := Ranges.union(table.holes for table in events):
-        advice.append(_ways_past(holes, "are not asked for, so readers of the feed stop there", ""))
-    if stateless := Ranges.union(table.holes for table in tables) - holes:
-        problem = "were read without storage changes, so readers of the tables built from those stop there"
-        advice.append(_ways_past(stateless, problem, "", "STATE_INDEXING=true "))
-    by_contract = [own for table in events for own in table.holes_by_contract.items()]
-    for contract, holes in by_contract[:_CONTRACTS_ADVISED]:
-        problem = f"are asked for only for other contracts, so readers that name {contract} stop there"
-        advice.append(_ways_past(holes, problem, f" --contract {contract}"))
-    return advice
-
-
-def _ways_past(holes: Ranges, problem: str, option: str, setting: str = "") -> str:
-    first, last = next(iter(holes))
-    return (
-        f"Ledgers {holes} lie between indexed ranges and {problem}. "
-        f"Fill them with `{setting}lumen-etl backfill --from {first} --to {last}{option}`, "
-        f"give them up with `lumen-etl skip --from {first} --to {last}`, or start those readers at ledger {last + 1}."
-    )

@@ -1,0 +1,55 @@
+"""Writes the notices that tell an operator about holes, stale tables and a protocol that is newer than was tested.
+
+A *hole* is a run of ledgers that are not wanted, between ledgers that are. Readers of the feed stop at one. A table is
+*stale* where its rows were built by another version of its code.
+"""
+
+from collections.abc import Sequence
+
+from lumen_etl.chain.ranges import Ranges
+from lumen_etl.store.coverage.headers import protocol_notice
+from lumen_etl.store.coverage.status import TableStatus
+from lumen_etl.store.postgres.database import Connection
+from lumen_etl.store.schema.compatibility import stale_notice
+from lumen_etl.store.schema.tables import EVENTS
+
+_MAX_CONTRACTS_ADVISED = 3
+
+
+def read_notices(connection: Connection, tables: Sequence[TableStatus]) -> list[str]:
+    """Returns every notice for these tables, each as text that is ready to show."""
+    notices = *hole_advice(tables), protocol_notice(connection)
+    # A latest table is rebuilt with its append table, so it is named only if that one is hidden.
+    names = {table.spec.name for table in tables}
+    stale = [stale_notice(t.spec, t.coverage) for t in tables if t.states.stale and t.spec.latest_of not in names]
+    return [notice for notice in (*notices, *stale) if notice]
+
+
+def hole_advice(tables: Sequence[TableStatus]) -> list[str]:
+    """Returns a notice for each kind of hole, with the commands that fill or skip the first one.
+
+    The kinds are ledgers not wanted at all, ledgers read without storage changes, and ledgers wanted only for other
+    contracts.
+    """
+    advice = []
+    events = [table for table in tables if table.spec == EVENTS]
+    if holes := Ranges.union(table.holes for table in events):
+        advice.append(_describe_holes(holes, "are not asked for, so readers of the feed stop there", ""))
+    if without_state := Ranges.union(table.holes for table in tables) - holes:
+        problem = "were read without storage changes, so readers of the tables built from those stop there"
+        advice.append(_describe_holes(without_state, problem, "", "STATE_INDEXING=true "))
+    by_contract = [pair for table in events for pair in table.holes_by_contract.items()]
+    for contract, holes in by_contract[:_MAX_CONTRACTS_ADVISED]:
+        problem = f"are asked for only for other contracts, so readers that name {contract} stop there"
+        advice.append(_describe_holes(holes, problem, f" --contract {contract}"))
+    return advice
+
+
+def _describe_holes(holes: Ranges, problem: str, option: str, setting: str = "") -> str:
+    """Words one notice. `option` is added after the backfill command that it suggests, and `setting` before it."""
+    first, last = next(iter(holes))
+    return (
+        f"Ledgers {holes} lie between indexed ranges and {problem}. "
+        f"Fill them with `{setting}lumen-etl backfill --from {first} --to {last}{option}`, "
+        f"give them up with `lumen-etl skip --from {first} --to {last}`, or start those readers at ledger {last + 1}."
+    )
