@@ -19,7 +19,7 @@ def is_loopback(bind_addr: str) -> bool:
     return ipaddress.ip_address(socket.getaddrinfo(*host_and_port(bind_addr))[0][4][0]).is_loopback
 
 
-def own_hosts(settings: Settings, bind_addr: str) -> re.Pattern[str]:
+def allowed_host_pattern(settings: Settings, bind_addr: str) -> re.Pattern[str]:
     """Returns a pattern that fully matches the `Host` headers that a server on `bind_addr` should accept.
 
     A page that rebinds its site's name to loopback still sends that name, and so does not match. A server that listens

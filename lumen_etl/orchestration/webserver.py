@@ -14,7 +14,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lumen_etl.config.settings import Settings, host_and_port
-from lumen_etl.net.hosts import REFUSAL, is_foreign_page, own_hosts
+from lumen_etl.net.hosts import REFUSAL, allowed_host_pattern, is_foreign_page
 from lumen_etl.orchestration import internals
 from lumen_etl.orchestration.process import process_settings
 from lumen_etl.orchestration.storage import open_instance
@@ -22,7 +22,7 @@ from lumen_etl.orchestration.storage import open_instance
 
 def refuse_other_sites(app: ASGIApp, settings: Settings) -> ASGIApp:
     """Wraps an application so that it answers 400 to an unknown Host header, and to calls from other origins."""
-    hosts = own_hosts(settings, settings.dagster_bind_addr)
+    hosts = allowed_host_pattern(settings, settings.dagster_bind_addr)
 
     def reason_to_refuse(scope: Scope, headers: Headers) -> str | None:
         if not hosts.fullmatch(headers.get("host", "")):

@@ -19,7 +19,7 @@ from lumen_api.access.shares import Shares, Ticket
 from lumen_api.connections import Pool
 from lumen_api.http.errors import BadRequestError, UnauthorizedError
 from lumen_etl.config.settings import Settings
-from lumen_etl.net.hosts import REFUSAL, is_foreign_page, own_hosts
+from lumen_etl.net.hosts import REFUSAL, allowed_host_pattern, is_foreign_page
 from lumen_etl.store.access import api_keys
 from lumen_etl.store.access.api_keys import ApiKey
 
@@ -172,7 +172,7 @@ def install(app: Flask, settings: Settings, request_gate: Gate) -> None:
     """Makes every request to `app` pass `request_gate` before its route runs."""
     app.extensions["gate"] = request_gate
     app.wsgi_app = shares.closing_tickets(app.wsgi_app)  # type: ignore[assignment,method-assign]
-    hosts = own_hosts(settings, settings.api_bind_addr)
+    hosts = allowed_host_pattern(settings, settings.api_bind_addr)
     origins = {origin.rstrip("/").lower() for origin in settings.cors_allowed_origins}
 
     @app.before_request
