@@ -88,9 +88,7 @@ def test_the_api_serves_the_rest_without_the_built_in_plugins(bare_site, moves_l
     with site.api(webhook_allow_private_targets="loopback") as api:
         events = walk(api, f"/contracts/{feeds.A}/events", order="asc")
         assert [int(row["decoded_value"]) for row in events] == [move[4] for move in expected]
-        fed = api.get(
-            "/v1/tables/events/rows", params={"from_start": True, "contract_id": feeds.A, "limit": 100}
-        ).json()
+        fed = api.get("/v1/tables/events/rows", params={"from_ledger": 10, "contract_id": feeds.A, "limit": 100}).json()
         assert [row["event_id"] for row in fed["rows"]] == [row["event_id"] for row in events]
         assert failure(api.get(f"/contracts/{feeds.A}/interface")) == (404, "spec_unavailable")
         hook = api.post("/webhooks", json={"url": receiver.url}, headers={"x-api-key": site.new_key()})

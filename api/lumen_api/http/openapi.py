@@ -38,7 +38,7 @@ def document(blueprints: Blueprints, declared: Mapping[str, TableSpec]) -> dict[
     spec["paths"] |= {path: item for path, item in by_table["paths"].items() if path not in spec["paths"]}
     # APIFlask lists only the blueprints' tags, and a plugin's route can have one of its own.
     used = [tag for item in spec["paths"].values() for operation in item.values() for tag in operation.get("tags", ())]
-    listed = [tag["name"] for tag in (*spec["tags"], *by_table["tags"])]
+    listed = [tag["name"] for tag in spec["tags"]]
     spec["tags"] = [{"name": name} for name in dict.fromkeys([*listed, *used])]
     schemas = by_table.get("components", {}).get("schemas", {}) | spec["components"]["schemas"]
     spec["components"] = {"schemas": schemas | {"Error": shapes.Error.model_json_schema()}, "securitySchemes": _SCHEMES}

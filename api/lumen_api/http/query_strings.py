@@ -64,6 +64,6 @@ def with_every_value(parameters: F) -> F:
 
     APIFlask keeps only the first value of a repeated parameter, but a filter matches any of them.
     """
-    for name in parameters.wanted:
-        parameters.wanted[name] = request.args.getlist(name)
+    for name in parameters.column_filters:
+        parameters.column_filters[name] = request.args.getlist(name)
     return parameters

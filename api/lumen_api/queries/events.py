@@ -178,7 +178,7 @@ def transaction_events(reader: Reader, tx_hash: str, filters: TransactionFilters
     """Returns the matching events of one transaction, in chain order."""
     if not re.fullmatch("[0-9a-fA-F]{64}", tx_hash):
         raise BadRequestError("invalid transaction hash: expected 64 hex digits")
-    row_filter = Filter(EVENTS, filters.wanted, other_names=type(filters).model_fields)
+    row_filter = Filter(EVENTS, filters.column_filters, other_names=type(filters).model_fields)
     query = f"""select ledger, position, {COLUMNS} from lumen_rows.events
                 where ledger = any(%s::int4[]) and tx_hash = %s order by ledger, position limit %s"""
     wanted, size, span = bytes.fromhex(tx_hash), reader.database.segment_ledgers, ALL_LEDGERS

@@ -14,7 +14,7 @@ from lumen_etl.store.postgres.database import scalar
 from lumen_etl.store.read.paging import is_storable
 from lumen_etl.store.schema.views import search_views_first
 
-_UNKNOWN_TOKEN: Row = dict.fromkeys(("name", "symbol", "decimals", "asset"))
+_TOKEN_DEFAULTS: Row = {"name": "", "symbol": "", "decimals": None, "asset": None}
 
 
 class Lookups:
@@ -94,8 +94,15 @@ def describe_tokens(reader: Reader, contracts: Iterable[str | None]) -> dict[str
     found: dict[str, Row] = {}
     for source in reader.extensions.of_kind(TokenSource):
         if unknown := asked - found.keys():
-            found |= {contract: _UNKNOWN_TOKEN | row for contract, row in source.find(Lookups(reader), unknown).items()}
+            found |= {
+                contract: _TOKEN_DEFAULTS | _without_nulls(row)
+                for contract, row in source.find(Lookups(reader), unknown).items()
+            }
     return found
+
+
+def _without_nulls(row: Row) -> Row:
+    return {name: value for name, value in row.items() if value is not None}
 
 
 def find_creation(reader: Reader, contract: str) -> Creation | None:

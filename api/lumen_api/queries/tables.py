@@ -32,7 +32,10 @@ def title_of(spec: TableSpec) -> str:
 def filter_of(spec: TableSpec, contract: str | None, paging: Paging, party: Party | None = None) -> Filter:
     """Returns one filter for all that the request asks of the rows: its filters, bounds, contract and party."""
     row_filter = Filter(
-        spec, paging.wanted, contract=contract, other_names=type(paging).model_fields if paging.wanted else ()
+        spec,
+        paging.column_filters,
+        contract=contract,
+        other_names=type(paging).model_fields if paging.column_filters else (),
     )
     for column, operator, bound in (
         ("ledger", Operator.AT_LEAST, paging.from_ledger),

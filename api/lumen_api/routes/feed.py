@@ -63,7 +63,7 @@ class Reading(Filtered):
 
     def query(self, name: str | None) -> FeedQuery:
         """Returns the feed query that the parameters describe. `name` is the table in the route's path, if any."""
-        where, repeated = self.where or {}, with_every_value(self).wanted
+        where, repeated = self.where or {}, with_every_value(self).column_filters
         if twice := where.keys() & repeated.keys():
             raise BadRequestError(f"{min(twice)[:40]} is given twice")
         where = where | repeated
@@ -201,7 +201,9 @@ def contract_stream(contract_id: str, parameters: EventStreaming) -> Response:
             yield encode_frame(data, id=f"{row['ledger']}:{row['event_id']}")
 
     wanted = {
-        name: values for name, values in with_every_value(parameters).wanted.items() if (name, values) != _ANY_NAME
+        name: values
+        for name, values in with_every_value(parameters).column_filters.items()
+        if (name, values) != _ANY_NAME
     }
     query = events_of(contract_id, wanted, EventStreaming.model_fields)
     return streams.stream(

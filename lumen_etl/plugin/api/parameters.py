@@ -89,12 +89,13 @@ class LedgerBounds(Parameters):
 
 
 class Filtered(Parameters):
-    """Every name that is not one of its fields is a filter, which `Filter` checks."""
+    """Every name that is not one of its fields is a filter, which is checked when the table is read."""
 
     model_config = ConfigDict(extra="allow")
 
     @property
-    def wanted(self) -> dict[str, Any]:
+    def column_filters(self) -> dict[str, Any]:
+        """The values of the filters, by name."""
         assert self.model_extra is not None
         return self.model_extra
 
