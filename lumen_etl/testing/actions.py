@@ -1,9 +1,9 @@
-"""Builds what a simulated transaction does. Each *action*, an event or a storage write, takes one line."""
+"""Builds the *effects* of a simulated transaction, each in one line: events, and changes to ledger entries."""
 
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from stellar_sdk import Address, StrKey, xdr
@@ -11,7 +11,7 @@ from stellar_sdk import scval as sdk
 
 from lumen_etl.chain.addresses import ANY_ADDRESS
 
-Action = xdr.ContractEvent | xdr.LedgerEntryChange
+Effect = xdr.ContractEvent | xdr.LedgerEntryChange
 INSTANCE_KEY = xdr.SCVal(xdr.SCValType.SCV_LEDGER_KEY_CONTRACT_INSTANCE)
 
 
@@ -23,6 +23,17 @@ def account(name: str) -> str:
 def contract(name: str) -> str:
     """Returns a contract address that is always the same for this name."""
     return StrKey.encode_contract(hashlib.sha256(f"contract {name}".encode()).digest())
+
+
+def pool(name: str) -> str:
+    """Returns the address of a classic liquidity pool that is always the same for this name."""
+    return StrKey.encode_liquidity_pool(hashlib.sha256(f"pool {name}".encode()).digest())
+
+
+@lru_cache(maxsize=4096)
+def sc_address(address: str) -> xdr.SCAddress:
+    """Returns an address as XDR. The object is shared, so do not change it."""
+    return Address(address).to_xdr_sc_address()
 
 
 def scval(value: Any) -> xdr.SCVal:
@@ -43,7 +54,7 @@ def scval(value: Any) -> xdr.SCVal:
         case bytes():
             return sdk.to_bytes(value)
         case str() if re.fullmatch(ANY_ADDRESS, value):
-            return sdk.to_address(value)
+            return xdr.SCVal(xdr.SCValType.SCV_ADDRESS, address=sc_address(value))
         case str():
             return sdk.to_symbol(value) if re.fullmatch(r"[A-Za-z0-9_]{0,32}", value) else sdk.to_string(value)
         case list() | tuple():
@@ -58,7 +69,7 @@ def event(emitter: str | None, topics: Sequence[Any], value: Any = None, *, syst
     """Returns an event that a contract emits. `scval` converts the topics and the value."""
     return xdr.ContractEvent(
         xdr.ExtensionPoint(0),
-        xdr.ContractID(xdr.Hash(StrKey.decode_contract(emitter))) if emitter else None,
+        sc_address(emitter).contract_id if emitter else None,
         xdr.ContractEventType.SYSTEM if system else xdr.ContractEventType.CONTRACT,
         xdr.ContractEventBody(0, xdr.ContractEventV0([scval(topic) for topic in topics], scval(value))),
     )
@@ -90,8 +101,12 @@ def _durability(temporary: bool) -> xdr.ContractDataDurability:
     return xdr.ContractDataDurability.TEMPORARY if temporary else xdr.ContractDataDurability.PERSISTENT
 
 
-def _entry(data: xdr.LedgerEntryData, kind: str) -> xdr.LedgerEntryChange:
-    """Wraps an entry's data in a change of this kind: `created`, `updated` or `restored`."""
+def _kind_of_write(created: bool, restored: bool) -> str:
+    return "created" if created else "restored" if restored else "updated"
+
+
+def entry_change(data: xdr.LedgerEntryData, kind: str) -> xdr.LedgerEntryChange:
+    """Wraps an entry's data in a change of this kind: `created`, `updated`, `restored` or `state`."""
     entry = xdr.LedgerEntry(xdr.Uint32(0), data, xdr.LedgerEntryExt(0))
     return xdr.LedgerEntryChange(xdr.LedgerEntryChangeType[f"LEDGER_ENTRY_{kind.upper()}"], **{kind: entry})  # type: ignore[arg-type]
 
@@ -100,10 +115,10 @@ def write(
     owner: str, key: Any, value: Any, *, created: bool = False, restored: bool = False, temporary: bool = False
 ) -> xdr.LedgerEntryChange:
     """Returns a write to a contract's storage. It is an update, unless it is `created` or `restored`."""
-    address = Address(owner).to_xdr_sc_address()
+    address = sc_address(owner)
     data = xdr.ContractDataEntry(xdr.ExtensionPoint(0), address, scval(key), _durability(temporary), scval(value))
-    kind = "created" if created else "restored" if restored else "updated"
-    return _entry(xdr.LedgerEntryData(xdr.LedgerEntryType.CONTRACT_DATA, contract_data=data), kind)
+    kind = _kind_of_write(created, restored)
+    return entry_change(xdr.LedgerEntryData(xdr.LedgerEntryType.CONTRACT_DATA, contract_data=data), kind)
 
 
 def instance(
@@ -125,12 +140,12 @@ def instance(
 def upload(module: bytes) -> xdr.LedgerEntryChange:
     """Returns the upload of a WASM module."""
     code = xdr.ContractCodeEntry(xdr.ContractCodeEntryExt(0), xdr.Hash(hashlib.sha256(module).digest()), module)
-    return _entry(xdr.LedgerEntryData(xdr.LedgerEntryType.CONTRACT_CODE, contract_code=code), "created")
+    return entry_change(xdr.LedgerEntryData(xdr.LedgerEntryType.CONTRACT_CODE, contract_code=code), "created")
 
 
 def evict(owner: str, key: Any, *, temporary: bool = False) -> xdr.LedgerKey:
     """Returns the eviction of a storage entry. Give it to `Chain.close`, since it belongs to no transaction."""
-    data = xdr.LedgerKeyContractData(Address(owner).to_xdr_sc_address(), scval(key), _durability(temporary))
+    data = xdr.LedgerKeyContractData(sc_address(owner), scval(key), _durability(temporary))
     return xdr.LedgerKey(xdr.LedgerEntryType.CONTRACT_DATA, contract_data=data)
 
 
@@ -139,21 +154,64 @@ def remove(owner: str, key: Any, *, temporary: bool = False) -> xdr.LedgerEntryC
     return xdr.LedgerEntryChange(xdr.LedgerEntryChangeType.LEDGER_ENTRY_REMOVED, removed=removed)
 
 
-@dataclass(frozen=True)
-class Transaction:
-    """A transaction for `Chain.close`. Make one with `transaction`, or from the meta of a real one."""
-
-    meta: xdr.TransactionMeta
-    failed: bool = False
-    hash: bytes | None = None
+def evict_wasm(wasm_hash: bytes) -> xdr.LedgerKey:
+    """Returns the eviction of a WASM module. Give it to `Chain.close`, since it belongs to no transaction."""
+    return xdr.LedgerKey(
+        xdr.LedgerEntryType.CONTRACT_CODE, contract_code=xdr.LedgerKeyContractCode(xdr.Hash(wasm_hash))
+    )
 
 
-def transaction(*actions: Action, fee: xdr.ContractEvent | None = None, failed: bool = False) -> Transaction:
-    """Returns a transaction whose one operation does the actions. A failed one keeps only its `fee` event."""
-    changes = xdr.LedgerEntryChanges([action for action in actions if isinstance(action, xdr.LedgerEntryChange)])
-    events = [action for action in actions if isinstance(action, xdr.ContractEvent)]
-    operations = [] if failed else [xdr.OperationMetaV2(xdr.ExtensionPoint(0), changes, events)]
-    fees = [xdr.TransactionEvent(xdr.TransactionEventStage.TRANSACTION_EVENT_STAGE_BEFORE_ALL_TXS, fee)] if fee else []
-    nothing = xdr.LedgerEntryChanges([])
-    meta = xdr.TransactionMetaV4(xdr.ExtensionPoint(0), nothing, operations, nothing, None, fees, [])
-    return Transaction(xdr.TransactionMeta(4, v4=meta), failed)
+class LifetimeWrite(xdr.LedgerEntryChange):
+    """A change to a TTL entry. It keeps the `key` whose hash the entry holds, for the transaction's footprint."""
+
+    def __init__(self, key: xdr.LedgerKey, live_until: int | None, kind: str) -> None:
+        self.key, key_hash = key, xdr.Hash(hashlib.sha256(key.to_xdr_bytes()).digest())
+        if live_until is None:
+            removed = xdr.LedgerKey(xdr.LedgerEntryType.TTL, ttl=xdr.LedgerKeyTtl(key_hash))
+            super().__init__(xdr.LedgerEntryChangeType.LEDGER_ENTRY_REMOVED, removed=removed)
+        else:
+            data = xdr.LedgerEntryData(xdr.LedgerEntryType.TTL, ttl=xdr.TTLEntry(key_hash, xdr.Uint32(live_until)))
+            super().__init__(**vars(entry_change(data, kind)))
+
+
+def lifetime(
+    owner: str,
+    key: Any,
+    live_until: int | None,
+    *,
+    created: bool = False,
+    restored: bool = False,
+    temporary: bool = False,
+) -> xdr.LedgerEntryChange:
+    """Returns a write of the last ledger in which a storage entry is live. None removes the lifetime.
+
+    It is an extension, unless it is `created` or `restored`. The key of a contract's instance is `INSTANCE_KEY`.
+    """
+    return LifetimeWrite(evict(owner, key, temporary=temporary), live_until, _kind_of_write(created, restored))
+
+
+def wasm_lifetime(
+    wasm_hash: bytes, live_until: int, *, created: bool = False, restored: bool = False
+) -> xdr.LedgerEntryChange:
+    """Returns a write of the last ledger in which a WASM module is live."""
+    return LifetimeWrite(evict_wasm(wasm_hash), live_until, _kind_of_write(created, restored))
+
+
+def key_of(change: xdr.LedgerEntryChange) -> xdr.LedgerKey | None:
+    """Returns the key of the storage entry or WASM module that a change concerns, and None for other entries."""
+    if isinstance(change, LifetimeWrite):
+        return change.key
+    if change.removed:
+        return change.removed if change.removed.contract_data else None
+    entry = change.created or change.updated or change.restored
+    if entry and (data := entry.data.contract_data):
+        place = xdr.LedgerKeyContractData(data.contract, data.key, data.durability)
+        return xdr.LedgerKey(xdr.LedgerEntryType.CONTRACT_DATA, contract_data=place)
+    return evict_wasm(entry.data.contract_code.hash.hash) if entry and entry.data.contract_code else None
+
+
+def diagnostic(reporter: str | None, topics: Sequence[Any], value: Any = None) -> xdr.ContractEvent:
+    """Returns an event that the host reports for debugging, while `reporter` is the running contract."""
+    report = event(reporter, topics, value)
+    report.type = xdr.ContractEventType.DIAGNOSTIC
+    return report

@@ -1,15 +1,17 @@
 """Builds a chain of real LedgerCloseMeta XDR, with stellar-sdk's own classes."""
 
+import copy
 import hashlib
 from typing import Protocol
 
 from stellar_sdk import xdr
 
-from lumen_etl.chain.networks import SIMULATED_PASSPHRASE, Network
+from lumen_etl.chain.networks import Network
 from lumen_etl.chain.ranges import FIRST_LEDGER
-from lumen_etl.testing.actions import Action, Transaction, transaction
+from lumen_etl.testing.accounts import Accounts
+from lumen_etl.testing.envelopes import outcome_of, seal, transaction_set
+from lumen_etl.testing.transactions import SIMULATED, Action, Transaction, transaction
 
-SIMULATED = Network(SIMULATED_PASSPHRASE)
 _NO_HASH = xdr.Hash(bytes(32))
 _FIRST_PROTOCOL_WITH_MILLISECONDS = 30
 _NO_SIGNATURE = xdr.LedgerCloseValueSignature(
@@ -33,7 +35,7 @@ class Ledgers(Protocol):
 class Chain:
     """A simulated chain that grows by one ledger at each `close`.
 
-    Transaction sets and results are left empty, since indexing reads only headers and meta.
+    With `diagnostics` off, its ledgers are those of a node that records no diagnostic events.
     """
 
     def __init__(
@@ -44,9 +46,11 @@ class Chain:
         genesis_time: int = 1_800_000_000,
         interval: float = 5,
         protocol: int = 30,
+        diagnostics: bool = True,
     ) -> None:
         self.network, self.first = network, first
-        self.protocol = protocol
+        self.protocol, self.diagnostics = protocol, diagnostics
+        self._accounts = Accounts(network)
         self._genesis_time, self._interval = genesis_time, interval
         self._hash = hashlib.sha256(network.id).digest()
         self._ledgers: list[bytes] = []
@@ -62,13 +66,27 @@ class Chain:
         """Closes the next ledger and returns its sequence. A bare action is a transaction of its own."""
         sequence = self.latest + 1
         evicted = [item for item in items if isinstance(item, xdr.LedgerKey)]
-        transactions = [item for item in items if not isinstance(item, xdr.LedgerKey)]
-        applied = [
-            _applied(item if isinstance(item, Transaction) else transaction(item), self._hash + position.to_bytes(4))
-            for position, item in enumerate(transactions)
+        transactions = [
+            item if isinstance(item, Transaction) else transaction(item, network=self.network)
+            for item in items
+            if not isinstance(item, xdr.LedgerKey)
         ]
-        header = self._header(sequence)
-        tx_set = xdr.GeneralizedTransactionSet(1, xdr.TransactionSetV1(xdr.Hash(self._hash), []))
+        # As on a real network, every fee is charged before the first transaction is applied.
+        fees = [self._accounts.charge_fee(tx.meta) if tx.request and tx.request.fee else [] for tx in transactions]
+        applied, envelopes = [], {}
+        for position, tx in enumerate(transactions):
+            seed = hashlib.sha256(self._hash + position.to_bytes(4)).digest()
+            if tx.request and not tx.hash:
+                envelope, result = seal(tx.request, tx.failed, self.network, int.from_bytes(seed[:7]))
+                envelopes[result.transaction_hash.hash] = envelope
+            else:
+                outcome = xdr.TransactionResult(xdr.Int64(100), outcome_of(tx.failed, []), xdr.TransactionResultExt(0))
+                result = xdr.TransactionResultPair(xdr.Hash(tx.hash or seed), outcome)
+            charged, refunded = xdr.LedgerEntryChanges(fees[position]), xdr.LedgerEntryChanges([])
+            applied.append(
+                xdr.TransactionResultMetaV1(xdr.ExtensionPoint(0), result, charged, self._apply(tx), refunded)
+            )
+        header, tx_set = self._header(sequence), transaction_set(self._hash, envelopes)
         self._hash = hashlib.sha256(header.to_xdr_bytes()).digest()
         entry = xdr.LedgerHeaderHistoryEntry(xdr.Hash(self._hash), header, xdr.LedgerHeaderHistoryEntryExt(0))
         meta = xdr.LedgerCloseMetaV2(xdr.LedgerCloseMetaExt(0), entry, tx_set, applied, [], [], xdr.Uint64(0), evicted)
@@ -79,6 +97,16 @@ class Chain:
         for _ in range(count):
             self.close()
         return self.latest
+
+    def _apply(self, tx: Transaction) -> xdr.TransactionMeta:
+        """Returns a transaction's meta as this chain's node records it, with the accounts' balances filled in."""
+        if not (tx.request and tx.meta.v4):
+            return tx.meta
+        meta = copy.copy(tx.meta.v4)
+        meta.operations = [self._accounts.apply(one, follows_events=tx.request.fee > 0) for one in meta.operations]
+        if not self.diagnostics:
+            meta.diagnostic_events = []
+        return xdr.TransactionMeta(4, v4=meta)
 
     def _consensus_value(self, sequence: int) -> xdr.StellarValue:
         """Returns the header's consensus value, which holds the close time in the form of the chain's protocol."""
@@ -107,14 +135,3 @@ class Chain:
             skip_list=[_NO_HASH] * 4,
             ext=xdr.LedgerHeaderExt(0),
         )
-
-
-def _applied(tx: Transaction, seed: bytes) -> xdr.TransactionResultMetaV1:
-    """Returns a transaction's result and meta. Unless the transaction has a hash, it is derived from `seed`."""
-    code = xdr.TransactionResultCode.txFAILED if tx.failed else xdr.TransactionResultCode.txSUCCESS
-    result = xdr.TransactionResult(
-        xdr.Int64(100), xdr.TransactionResultResult(code, results=[]), xdr.TransactionResultExt(0)
-    )
-    pair = xdr.TransactionResultPair(xdr.Hash(tx.hash or hashlib.sha256(seed).digest()), result)
-    nothing = xdr.LedgerEntryChanges([])
-    return xdr.TransactionResultMetaV1(xdr.ExtensionPoint(0), pair, nothing, tx.meta, nothing)

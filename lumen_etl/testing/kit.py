@@ -15,8 +15,8 @@ from lumen_etl.pipeline.transform.detached import json_rows
 from lumen_etl.pipeline.transform.runner import Constants, newest_rows, run_plugins
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
 from lumen_etl.store.schema.kinds import ColumnKind
-from lumen_etl.testing.actions import Action, Transaction
 from lumen_etl.testing.chain import Chain, Ledgers
+from lumen_etl.testing.transactions import Action, Transaction
 from lumen_etl.xdr.scan import Scanner
 
 Declaration = AppendTable | LatestTable | Extension

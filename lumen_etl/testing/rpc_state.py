@@ -10,7 +10,7 @@ from stellar_sdk import Address, xdr
 
 from lumen_etl.pipeline.batch import Batch, in_batches
 from lumen_etl.testing import actions
-from lumen_etl.testing.actions import Action, scval
+from lumen_etl.testing.actions import Effect, diagnostic, scval
 from lumen_etl.testing.chain import Ledgers
 from lumen_etl.xdr.scan import Scanner
 
@@ -23,7 +23,7 @@ class Returns:
     """A simulated function's result, with the events and writes that it makes."""
 
     value: Any = None
-    effects: Sequence[Action] = ()
+    effects: Sequence[Effect] = ()
 
 
 class ContractError(Exception):
@@ -107,11 +107,11 @@ class State:
             result = function(*call.args)
         except ContractError as failure:
             code = xdr.SCError(xdr.SCErrorType.SCE_CONTRACT, contract_code=xdr.Uint32(failure.code))
-            note = _diagnostic(failure.raised_by or contract, ["error", xdr.SCVal(xdr.SCValType.SCV_ERROR, error=code)])
+            note = diagnostic(failure.raised_by or contract, ["error", xdr.SCVal(xdr.SCValType.SCV_ERROR, error=code)])
             error = f"HostError: Error(Contract, #{failure.code})\n\nEvent log (newest first):\n"
             return {"error": error, "events": [xdr.DiagnosticEvent(False, note).to_xdr()], "latestLedger": latest}
         result = result if isinstance(result, Returns) else Returns(result)
-        events = [_diagnostic(None, ["fn_call"]), *(e for e in result.effects if isinstance(e, xdr.ContractEvent))]
+        events = [diagnostic(None, ["fn_call"]), *(e for e in result.effects if isinstance(e, xdr.ContractEvent))]
         return {
             "latestLedger": latest,
             "minResourceFee": str(50_000 + 5_000 * len(result.effects)),
@@ -122,10 +122,7 @@ class State:
 
     def _change(self, change: xdr.LedgerEntryChange) -> Json:
         """Returns a simulated write as one of the reply's `stateChanges`."""
-        after, key = change.created or change.updated, change.removed
-        if after and (data := after.data.contract_data):
-            place = xdr.LedgerKeyContractData(data.contract, data.key, data.durability)
-            key = xdr.LedgerKey(xdr.LedgerEntryType.CONTRACT_DATA, contract_data=place)
+        after, key = change.created or change.updated, actions.key_of(change)
         assert key
         before = self.find(key)
         kind = "deleted" if not after else "updated" if before else "created"
@@ -135,9 +132,3 @@ class State:
             "before": before and before[0].to_xdr(),
             "after": after and after.to_xdr(),
         }
-
-
-def _diagnostic(contract: str | None, topics: list[Any]) -> xdr.ContractEvent:
-    event = actions.event(contract, topics)
-    event.type = xdr.ContractEventType.DIAGNOSTIC
-    return event

@@ -1,4 +1,7 @@
-"""Simulates the demo's contracts: a token that is upgraded, a pool with a price, and an NFT collection."""
+"""Simulates the demo's contracts: a token that is upgraded, a pool with a price, and an NFT collection.
+
+Beside them there are classic trades, calls that fail, and a relayer that pays some of the fees.
+"""
 
 import random
 from collections import Counter
@@ -7,24 +10,34 @@ from stellar_sdk import scval as sdk
 from stellar_sdk import xdr
 
 from lumen_etl.testing.actions import (
-    Action,
-    Transaction,
+    INSTANCE_KEY,
+    Effect,
+    account,
     contract,
     event,
     instance,
+    lifetime,
     mint,
-    transaction,
+    pool,
     transfer,
     upgrade,
     upload,
+    wasm_lifetime,
     write,
 )
+from lumen_etl.testing.calls import call
+from lumen_etl.testing.classic import trade
 from lumen_etl.testing.economy import USDC, USDC_ASSET, USERS, XLM
 from lumen_etl.testing.rpc_state import ContractError, Function, Returns
 from lumen_etl.testing.specs import wasm, wasm_hash
+from lumen_etl.testing.transactions import Action, Transaction, transaction
 
 COIN, PAIR, BADGES = (contract(f"simulated {name}") for name in ("coin", "pair", "badges"))
 DEPLOYED_AT, UPGRADED_AT = 2, 550
+DEPLOYER, RELAYER, CLASSIC_POOL = account("simulated deployer"), account("simulated relayer"), pool("simulated")
+LIFETIME = 4096
+"""The number of ledgers for which an entry lives after it is created or extended."""
+_CALL_FEE = 41_250
 
 _TOKEN_SPEC = (
     "balance(id: Address) -> i128",
@@ -66,37 +79,53 @@ class Showcase:
     def transactions(self, sequence: int) -> list[Transaction]:
         rng = random.Random(-sequence)
         user, other = rng.sample(USERS, 2)
+        live_until = sequence + LIFETIME
         if sequence == DEPLOYED_AT:
             deployments = [
                 instance(COIN, wasm_hash(_OLD_COIN), _COIN_STORAGE, created=True),
                 instance(BADGES, wasm_hash(_BADGES), _BADGE_STORAGE, created=True),
                 self._pair_instance(created=True),
+                *(lifetime(deployed, INSTANCE_KEY, live_until, created=True) for deployed in (COIN, BADGES, PAIR)),
             ]
-            return [transaction(*map(upload, (_OLD_COIN, _PAIR, _BADGES))), transaction(*deployments)]
+            uploads = _uploads(live_until, _OLD_COIN, _PAIR, _BADGES)
+            return [uploads, transaction(*deployments, source=DEPLOYER, fee=_CALL_FEE)]
         if sequence == UPGRADED_AT:
-            change = upgrade(COIN, wasm_hash(_OLD_COIN), wasm_hash(_NEW_COIN))
-            return [
-                transaction(upload(_NEW_COIN)),
-                transaction(change, instance(COIN, wasm_hash(_NEW_COIN), _COIN_STORAGE)),
-            ]
-        done = [self._pay(user, other, int(rng.lognormvariate(17, 1)))] if rng.random() < 0.6 else []
+            old, new = wasm_hash(_OLD_COIN), wasm_hash(_NEW_COIN)
+            effects = upgrade(COIN, old, new), instance(COIN, new, _COIN_STORAGE)
+            upgrading = transaction(call(COIN, "upgrade", new), *effects, source=DEPLOYER, fee=_CALL_FEE)
+            return [_uploads(live_until, _NEW_COIN), upgrading]
+        calls = [self._pay(user, other, int(rng.lognormvariate(17, 1)), live_until)] if rng.random() < 0.6 else []
         if rng.random() < 0.5:
-            done.append(self._swap(user, rng.randrange(2), rng.uniform(0.0002, 0.006)))
+            swap = self._swap(user, rng.randrange(2), rng.uniform(0.0002, 0.006))
+            calls.append([*swap, lifetime(PAIR, INSTANCE_KEY, live_until)])
         if rng.random() < 0.05:
-            done.append([event(BADGES, ["mint", user], {"token_id": sdk.to_uint32(len(self._owners))})])
+            number = sdk.to_uint32(len(self._owners))
+            minted = event(BADGES, ["mint", user], {"token_id": number})
+            calls.append([call(BADGES, "mint", user, result=number, signers=[user]), minted])
             self._owners.append(user)
-        return [transaction(*actions) for actions in done]
+        if rng.random() < 0.1:
+            calls.append([call(COIN, "transfer", user, other, self._balances[user] + 1, error=1, signers=[user])])
+        relayer = RELAYER if rng.random() < 0.2 else None
+        done = [transaction(*actions, source=user, fee=_CALL_FEE, fee_account=relayer) for actions in calls]
+        if rng.random() < 0.2:
+            maker, sold = rng.choice([other, CLASSIC_POOL]), int(rng.lognormvariate(19, 1))
+            bought = sold * self._reserves[1] // self._reserves[0]
+            fill = trade(user, maker, "native", sold, USDC_ASSET, bought, offer_id=sequence)
+            done.append(transaction(fill, memo=f"order {sequence}"))
+        return done
 
-    def _pay(self, sender: str, recipient: str, amount: int) -> list[Action]:
+    def _pay(self, sender: str, recipient: str, amount: int, live_until: int) -> list[Action]:
         """Returns the actions of a payment, or of a mint to the sender if their balance is too small."""
+        extension = lifetime(COIN, ["Balance", sender], live_until)
         if self._balances[sender] < amount:
             self._balances[sender] += 5 * amount
-            return [mint(COIN, sender, 5 * amount), write(COIN, ["Balance", sender], self._balances[sender])]
+            minted = mint(COIN, sender, 5 * amount), write(COIN, ["Balance", sender], self._balances[sender])
+            return [call(COIN, "mint", sender, 5 * amount, signers=[DEPLOYER]), *minted, extension]
         effects = self._transfer(sender, recipient, amount)
         self._balances.update({sender: -amount, recipient: amount})
-        return effects
+        return [call(COIN, "transfer", sender, recipient, amount, signers=[sender]), *effects, extension]
 
-    def _transfer(self, sender: str, recipient: str, amount: int) -> list[Action]:
+    def _transfer(self, sender: str, recipient: str, amount: int) -> list[Effect]:
         if not 0 <= amount <= self._balances[sender]:
             raise ContractError(1)
         gains = Counter({sender: -amount})
@@ -122,7 +151,12 @@ class Showcase:
         amounts = {f"amount_{side}_{way}": 0 for side in "01" for way in ("in", "out")}
         amounts |= {f"amount_{sold}_in": paid, f"amount_{bought}_out": received}
         tokens, assets = (XLM, USDC), ("native", USDC_ASSET)
+        legs = [
+            call(tokens[sold], "transfer", trader, PAIR, paid),
+            call(tokens[bought], "transfer", PAIR, trader, received),
+        ]
         return [
+            call(PAIR, "swap", trader, tokens[sold], paid, result=received, signers=[trader], calls=legs),
             transfer(tokens[sold], trader, PAIR, paid, asset=assets[sold]),
             transfer(tokens[bought], PAIR, trader, received, asset=assets[bought]),
             event(PAIR, [sdk.to_string("SoroswapPair"), "swap"], {**amounts, "to": trader}),
@@ -132,3 +166,8 @@ class Showcase:
     def _pair_instance(self, *, created: bool = False) -> xdr.LedgerEntryChange:
         storage = [(sdk.to_uint32(number), item) for number, item in enumerate((XLM, USDC, *self._reserves))]
         return instance(PAIR, wasm_hash(_PAIR), storage, created=created)
+
+
+def _uploads(live_until: int, *modules: bytes) -> Transaction:
+    lifetimes = (wasm_lifetime(wasm_hash(module), live_until, created=True) for module in modules)
+    return transaction(*map(upload, modules), *lifetimes, source=DEPLOYER, fee=_CALL_FEE)
