@@ -19,7 +19,7 @@ from lumen_etl.store.schema.tables import RAW_TABLES
 from lumen_etl.testing import Chain, account, contract, event, write_lake
 from tests.docs.test_docs import python_examples
 from tests.support import feeds
-from tests.support.harness import failure, wait_until, walk
+from tests.support.harness import failure, walk
 from tests.support.receivers import followed
 from tests.support.reference_pages import DOCS
 
@@ -123,6 +123,8 @@ def test_the_documented_plugin_adds_routes_a_tool_a_field_and_a_tab(bare_site):
     add_plugin(site, "spenders", python_examples("plugin-routes.md")[0])
     described = f"{{{TOKEN!r}: {{'symbol': '<b>', 'decimals': 2}}}}"
     add_plugin(site, "names", returning(f"TokenSource(lambda reader, contracts: {described})"))
+    lookup = f"lambda reader, parameters: reader.find('allowances', ['amount'], spender={SPENDERS[1:]})"
+    add_plugin(site, "lookup", returning(f"route('/lookup')({lookup})"))
     site.catalog = load_catalog(site.options["plugins_dir"])
     for spender, amount in zip([*SPENDERS, SPENDERS[0]], (500, 700, 1234), strict=True):
         chain.close(event(TOKEN, ["approve", OWNER, spender], [amount, 0]))
@@ -131,7 +133,8 @@ def test_the_documented_plugin_adds_routes_a_tool_a_field_and_a_tab(bare_site):
     with site.api() as api:
         assert api.get(f"/contracts/{TOKEN}/spenders").json() == {"data": []}
         site.load(write_lake(chain, site.folder / "lake"), 2, 4)
-        wait_until(lambda: api.get(f"/contracts/{TOKEN}/spenders").json() == {"data": totals})
+        assert api.get(f"/contracts/{TOKEN}/spenders").json() == {"data": totals}
+        assert api.get("/lookup").json() == [{"amount": "700"}]
         assert failure(api.get(f"/contracts/{TOKEN}/spenders?limit=1")) == (400, "bad_request")
         assert failure(api.get("/contracts/nonsense/spenders")) == (400, "bad_request")
 

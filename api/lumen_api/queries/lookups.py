@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from psycopg import Cursor, sql
+from psycopg import sql
 from psycopg.rows import dict_row
 from psycopg.types.string import TextLoader
 
@@ -12,6 +12,8 @@ from lumen_etl.plugin.api import BadRequestError, Creation, CreationSource, Fetc
 from lumen_etl.store.interfaces import specs
 from lumen_etl.store.postgres.database import scalar
 from lumen_etl.store.read.paging import is_storable
+from lumen_etl.store.schema.kinds import ColumnKind
+from lumen_etl.store.schema.tables import TableSpec
 from lumen_etl.store.schema.views import search_views_first
 
 _TOKEN_DEFAULTS: Row = {"name": "", "symbol": "", "decimals": None, "asset": None}
@@ -29,19 +31,15 @@ class Lookups:
     def find(self, table: str, columns: Sequence[str], **equal: Any) -> list[Row]:
         if not equal:
             raise TypeError("find needs the value of at least one column; use page to list a table")
-        if not self.has_table(table):
+        if (spec := self._reader.tables().get(table)) is None:
             return []
         check_parameters(equal.values())
-        conditions = [
-            sql.SQL("{} = any(%s)" if isinstance(value, list) else "{} = %s").format(sql.Identifier(column))
-            for column, value in equal.items()
-        ]
-        statement = sql.SQL("select {} from {} where {}").format(
-            sql.SQL(", ").join(map(sql.Identifier, columns)),
-            sql.Identifier("lumen_rows", table),
-            sql.SQL(" and ").join(conditions),
-        )
-        return self._cursor().execute(statement, list(equal.values())).fetchall()
+        conditions = tuple((column, isinstance(value, list)) for column, value in equal.items())
+        # A page can make a lookup for each of its rows, and composing the statement takes longer than running it.
+        key = "find", table, tuple(columns), conditions
+        statement = self._reader.cached(key, lambda: _find_statement(spec, columns, conditions))
+        found = self._reader.connection.execute(statement, list(equal.values()))
+        return [dict(zip(columns, row, strict=True)) for row in found.fetchall()]
 
     def query(self, statement: str, *parameters: Any) -> list[Row]:
         check_parameters(parameters)
@@ -50,7 +48,9 @@ class Lookups:
             # The API's own statements are each written for one index, so its connections have these plans turned off.
             connection.execute("set local enable_seqscan = on; set local enable_bitmapscan = on")
             search_views_first(connection)
-            rows: list[Row] = plain(self._cursor().execute(statement, parameters or None).fetchall())
+            cursor = connection.cursor(row_factory=dict_row)
+            cursor.adapters.register_loader("numeric", TextLoader)
+            rows: list[Row] = plain(cursor.execute(statement, parameters or None).fetchall())
         return rows
 
     def first_ledger(self, table: str, contract: str) -> int | None:
@@ -70,11 +70,16 @@ class Lookups:
     def fetched_instances(self, contracts: Collection[str]) -> Mapping[str, FetchedInstance]:
         return specs.read_instances(self._reader.connection, contracts)
 
-    def _cursor(self) -> Cursor[Row]:
-        """Returns a cursor that gives rows as dicts, and amounts as decimal text."""
-        cursor = self._reader.connection.cursor(row_factory=dict_row)
-        cursor.adapters.register_loader("numeric", TextLoader)
-        return cursor
+
+def _find_statement(spec: TableSpec, columns: Sequence[str], conditions: Sequence[tuple[str, bool]]) -> str:
+    """Returns the SQL of `find`. Each condition is a column, and whether it is compared with a list of values."""
+    amounts = {column.name for column in spec.columns if column.kind == ColumnKind.AMOUNT}
+    selected = [sql.SQL("{}::text" if name in amounts else "{}").format(sql.Identifier(name)) for name in columns]
+    tests = [
+        sql.SQL("{} = any(%s)" if is_list else "{} = %s").format(sql.Identifier(name)) for name, is_list in conditions
+    ]
+    parts = sql.SQL(", ").join(selected), sql.Identifier("lumen_rows", spec.name), sql.SQL(" and ").join(tests)
+    return sql.SQL("select {} from {} where {}").format(*parts).as_string()
 
 
 def check_parameters(parameters: Iterable[Any]) -> None:

@@ -22,7 +22,7 @@ from lumen_etl.plugin.api import (
     route,
 )
 from lumen_plugins.serving import formats, read_template, shapes
-from lumen_plugins.serving.archival import is_archived
+from lumen_plugins.serving.archival import are_archived
 
 _LEFT_OUT = "A G account's XLM and classic assets are not in contract storage, so they are not listed."
 _BALANCE_FIELDS = ("contract_id", "holder", "amount", "authorized", "ledger", "as_of_ledger", "archived")
@@ -70,12 +70,21 @@ def _balances(reader: TableReader, paging: AsOfPaging, contract: str | None, hol
     left_out = {"left_out": None if holder and not holder.startswith("G") else _LEFT_OUT}
     if not reader.has_table("balances"):
         return Listing([], None, ListCoverage(None, is_complete=False), {"not_indexed": [], **left_out})
+
+    def archived_then(balance: Row) -> Row:
+        return {"archived": are_archived(reader, [balance], paging.ledger)[0]}
+
+    # As of a ledger, each balance may need a search of its entry's history, which must count towards the page's time
+    # limit. Otherwise one lookup serves the whole page.
     listing = reader.history("balances", _BALANCE_RULES).page(
         paging,
         contract=contract,
         party=Party(["holder"], holder) if holder else None,
-        annotate=lambda balance: {"archived": is_archived(reader, balance, paging.ledger)},
+        annotate=None if paging.ledger is None else archived_then,
     )
+    if paging.ledger is None:
+        for row, is_archived in zip(listing.rows, are_archived(reader, listing.rows, None), strict=True):
+            row["archived"] = is_archived
     tokens = reader.tokens(row["contract_id"] for row in listing.rows)
     rows = [
         {name: row[name] for name in _BALANCE_FIELDS}
