@@ -1,4 +1,4 @@
-"""The asset `dumps`."""
+"""Builds the asset `dumps`, which exports the append tables to DUMP_URL as Parquet files."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from pydantic import Field
 
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.errors import LumenError
-from lumen_etl.orchestration.assets import asset_tables
+from lumen_etl.orchestration.graph import asset_tables
 from lumen_etl.orchestration.names import Names
 from lumen_etl.orchestration.partitions import span_of
 from lumen_etl.orchestration.resources import pipeline_of
@@ -16,7 +16,7 @@ from lumen_etl.pipeline.plugins.catalog import Catalog
 
 
 class DumpConfig(dg.Config):
-    tables: list[str] | None = Field(default=None, description="Unset, every table of history.")
+    tables: list[str] | None = Field(default=None, description="Dump only these tables. Unset, every append table.")
 
 
 def build_dumps(names: Names, catalog: Catalog) -> dg.AssetsDefinition:
@@ -43,7 +43,8 @@ def build_dumps(names: Names, catalog: Catalog) -> dg.AssetsDefinition:
             metadata[table] = "; ".join([summary, *dumped.omissions()])
             gaps = (dumped.states.stale | dumped.states.filling) & Ranges([partition])
             if gaps or not dumped.ledgers.span_of(partition.last):
-                problem = f"{table}: not every ledger up to {partition.last} is indexed"
+                lacking = gaps | (Ranges([partition]) - dumped.ledgers)
+                problem = f"{table}: not every ledger up to {partition.last} is indexed; it lacks ledgers {lacking}"
                 problems.append("; ".join([problem, *dumped.omissions(partition)]))
         if problems:
             raise dg.Failure("\n".join(problems), metadata)

@@ -4,16 +4,25 @@ Each function here exists because Dagster 1.13 has no public way to do its job. 
 keeps such uses out of every other module, and fails when a new Dagster changes something that is used here.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import dagster as dg
+from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
+from dagster._core.definitions.partitions.context import partition_loading_context
 from dagster._core.definitions.reconstruct import ReconstructableRepository
-from dagster._core.storage.event_log.schema import DynamicPartitionsTable
+from dagster._core.instance.utils import RUNLESS_RUN_ID
+from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus
+from dagster._core.storage.event_log.schema import (
+    AssetCheckExecutionsTable,
+    DynamicPartitionsTable,
+    SqlEventLogStorageTable,
+)
 from dagster._core.storage.event_log.sql_event_log import SqlEventLogStorage
 from dagster._core.storage.noop_compute_log_manager import NoOpComputeLogManager as NoOpComputeLogManager
+from dagster._core.storage.partition_status_cache import AssetPartitionStatus
 from dagster._core.storage.tags import PARTITION_NAME_TAG as PARTITION_NAME_TAG
 from dagster._core.storage.tags import WILL_RETRY_TAG
 from dagster._core.workspace.context import WorkspaceProcessContext
@@ -37,6 +46,14 @@ class RunError(NamedTuple):
     """True if the error wraps another one, whose message is then the one given here."""
     is_interruption: bool
     """True if a signal or a cancellation stopped the step."""
+
+
+class PartitionStates(NamedTuple):
+    """The keys of an asset's partitions, by the state that the UI shows. A key that is in no set is missing."""
+
+    materialized: set[str]
+    failed: set[str]
+    running: set[str]
 
 
 def load_instance(home: Path) -> dg.DagsterInstance:
@@ -135,6 +152,86 @@ def append_partitions(instance: dg.DagsterInstance, name: str, keys: Sequence[st
     with _event_log_transaction(instance) as connection:
         connection.execute(table.delete().where(table.c.partitions_def_name == name, table.c.partition.in_(keys)))
         connection.execute(table.insert(), [{"partitions_def_name": name, "partition": key} for key in keys])
+
+
+def partition_states(
+    instance: dg.DagsterInstance,
+    asset: dg.AssetKey,
+    partitions_def: dg.PartitionsDefinition[str],
+    keys: Collection[str],
+) -> PartitionStates:
+    """Returns the states of these partitions. The method that gives them is public, but their type is not."""
+    status_by_key = instance.get_status_by_partition(asset, list(keys), partitions_def) or {}
+    statuses = AssetPartitionStatus.MATERIALIZED, AssetPartitionStatus.FAILED, AssetPartitionStatus.IN_PROGRESS
+    return PartitionStates(*({key for key, found in status_by_key.items() if found is status} for status in statuses))
+
+
+def show_as_missing(
+    instance: dg.DagsterInstance, asset: dg.AssetKey, partitions_def: dg.PartitionsDefinition[str], keys: set[str]
+) -> None:
+    """Takes these partitions out of the cache from which Dagster reads an asset's green and red partitions.
+
+    Only Dagster+ can wipe single partitions, and wiping the asset would lose its history and fail a backfill that is
+    running. Dagster rebuilds the cache from the events whenever the list of partitions changes, so this must then be
+    called again.
+    """
+    for record in instance.get_asset_records([asset]):
+        if cached := record.asset_entry.cached_status:
+            with partition_loading_context(dynamic_partitions_store=instance):
+                removed = partitions_def.empty_subset().with_partition_keys(keys)
+                materialized = cached.deserialize_materialized_partition_subsets(partitions_def) - removed
+                failed = cached.deserialize_failed_partition_subsets(partitions_def) - removed
+                corrected = cached._replace(
+                    serialized_materialized_partition_subset=materialized.serialize(),
+                    serialized_failed_partition_subset=failed.serialize(),
+                )
+            instance.update_asset_cached_status_data(asset, corrected)
+
+
+def replace_observation(instance: dg.DagsterInstance, observation: dg.AssetObservation) -> None:
+    """Reports an observation without a run, and deletes the partition's earlier ones, which would grow for ever."""
+    instance.report_runless_asset_event(observation)
+    same_partition = dg.AssetRecordsFilter(observation.asset_key, asset_partitions=[str(observation.partition)])
+    _newest, *earlier = instance.fetch_observations(same_partition, limit=10).records
+    if ids := [record.storage_id for record in earlier if record.run_id == RUNLESS_RUN_ID]:
+        with _event_log_transaction(instance) as connection:
+            connection.execute(SqlEventLogStorageTable.delete().where(SqlEventLogStorageTable.c.id.in_(ids)))
+
+
+def check_results(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> dict[str | None, bool | None]:
+    """Returns whether the check last passed in each partition. None means that its last run has given no result."""
+    passed = {AssetCheckExecutionRecordStatus.SUCCEEDED: True, AssetCheckExecutionRecordStatus.FAILED: False}
+    records = instance.event_log_storage.get_asset_check_partition_info([check])
+    return {record.partition_key: passed.get(record.latest_execution_status) for record in records}
+
+
+def newest_check_failed(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> bool:
+    newest = instance.get_latest_asset_check_evaluation_record(check)
+    return newest is not None and newest.status == AssetCheckExecutionRecordStatus.FAILED
+
+
+def report_check(instance: dg.DagsterInstance, result: dg.AssetCheckResult, partition: str | None) -> None:
+    """Reports a check's result without a run, in place of the partition's previous such result.
+
+    Dagster has room for only one of them. It also ignores one that does not name the newest materialization.
+    """
+    asset, name, table = result.asset_key, result.check_name, AssetCheckExecutionsTable
+    assert asset
+    assert name
+    with _event_log_transaction(instance) as connection:
+        same_check = table.c.asset_key == asset.to_string(), table.c.check_name == name
+        connection.execute(
+            table.delete().where(*same_check, table.c.run_id == RUNLESS_RUN_ID, table.c.partition == partition)
+        )
+    same_partition = dg.AssetRecordsFilter(asset, asset_partitions=[partition] if partition else None)
+    target = None
+    for newest in instance.fetch_materializations(same_partition, limit=1).records:
+        target = AssetCheckEvaluationTargetMaterializationData(
+            storage_id=newest.storage_id, run_id=newest.run_id, timestamp=newest.timestamp
+        )
+    instance.report_runless_asset_event(
+        dg.AssetCheckEvaluation(asset, name, result.passed, result.metadata, target, partition=partition)
+    )
 
 
 @contextmanager

@@ -44,7 +44,7 @@ def unfinished_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
 
 
 def fail_abandoned_runs(instance: dg.DagsterInstance, connection: Connection) -> None:
-    """Fails each unfinished run whose process no longer holds its lock."""
+    """Ends each unfinished run whose process no longer holds its lock. It fails, unless it was being canceled."""
     runs = unfinished_runs(instance)
     live_keys = lock_holders(connection, Lock.RUN_PROCESS)
     for run in runs:
@@ -53,5 +53,7 @@ def fail_abandoned_runs(instance: dg.DagsterInstance, connection: Connection) ->
             continue
         # The process may have finished the run and exited since the runs were listed.
         current = instance.get_run_by_id(run.run_id)
-        if current and not current.is_finished:
+        if current and current.status == _STATUS.CANCELING:
+            internals.cancel_run(instance, run.run_id)
+        elif current and not current.is_finished:
             internals.fail_run(instance, current, "The process of this run was killed.")

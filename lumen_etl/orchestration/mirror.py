@@ -1,65 +1,222 @@
-"""Tells Dagster of partitions that were completed outside its runs: by the follower, or just before a crash."""
+"""Makes the partitions and checks that Dagster shows agree with the database's coverage.
+
+Dagster knows only what its runs report. Coverage also changes without a run: the follower completes partitions, a new
+version of a plugin makes them stale, a new filter leaves them incomplete, and a crash loses Dagster's last records.
+`contents` defines a complete partition. The mirror keeps these rules:
+
+- A partition is green if it is complete.
+- It is red only if its last run failed and it still has a gap. Any other partition is missing.
+- A partly filled partition at the edge of the stored ledgers has an observation that says what it holds.
+- The latest result of a `no_gaps` check is true of the table as it is now.
+"""
 
 import hashlib
-from typing import Any
+import math
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import takewhile
 
 import dagster as dg
 
-from lumen_etl.chain.ranges import Ranges, Span
-from lumen_etl.orchestration import partitions
-from lumen_etl.orchestration.assets import asset_tables, row_counts, upstream_of
-from lumen_etl.orchestration.checks import checks_of
+from lumen_etl.chain.ranges import Ranges
+from lumen_etl.orchestration import internals, partitions
+from lumen_etl.orchestration.checks import NO_GAPS, Check, checks_of
+from lumen_etl.orchestration.contents import PartitionContents, complete_ledgers
+from lumen_etl.orchestration.graph import asset_tables, upstream_of
+from lumen_etl.orchestration.locks import DagsterLock, locked_connection
 from lumen_etl.orchestration.names import Names
 from lumen_etl.pipeline.ingest import Pipeline
+from lumen_etl.store.coverage.followed import read_followed_contracts
 from lumen_etl.store.coverage.progress import read_progress
 from lumen_etl.store.coverage.status import TableStatus
-from lumen_etl.store.postgres.database import Lock
+from lumen_etl.store.postgres.database import Connection, scalar
+from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
+_OBSERVED_PARTITIONS = 4  # Of each table, newest first.
+_OBSERVE_EVERY_SECS = 30
+_DATA_VERSION_TAG = "dagster/data_version"
 
-def mirror(instance: dg.DagsterInstance, names: Names, pipeline: Pipeline) -> None:
-    database = pipeline.database
-    with database.connect() as connection:
-        # Dagster refuses a second result of one check, so two processes must not report the same partition.
-        connection.execute("select pg_advisory_lock(%s, 3)", [Lock.SCHEMA.value])
-        progress = read_progress(connection)
-        if progress.last_ledger is None:
+
+def mirror(instance: dg.DagsterInstance, names: Names, pipeline: Pipeline, time_limit_secs: float = math.inf) -> None:
+    """Lists the partitions that have ledgers, and corrects every table's partitions and checks.
+
+    Green that is wrong is always taken away. Reporting an event takes milliseconds for each table and partition, so
+    what is not reported within the time limit is left for the next call.
+    """
+    deadline = time.monotonic() + time_limit_secs
+    with locked_connection(pipeline.database, DagsterLock.MIRROR) as connection:
+        _list_partitions(instance, names, pipeline, connection)
+        listed = set(instance.get_dynamic_partitions(names.partitions))
+        for spec in _shown_tables(instance, names, pipeline, connection):
+            table = _TableMirror.read(instance, names, pipeline, connection, spec, listed)
+            table.clear_wrong_states()
+            table.report_complete_partitions(deadline)
+            table.correct_checks(deadline)
+            table.observe_edges(deadline)
+
+
+def mirror_run(
+    instance: dg.DagsterInstance,
+    names: Names,
+    pipeline: Pipeline,
+    key: str,
+    selected: Iterable[TableSpec],
+    also_written: Iterable[TableSpec],
+) -> None:
+    """Corrects one partition as its run ends: for the selected tables, and for the others that the run wrote."""
+    with locked_connection(pipeline.database, DagsterLock.MIRROR) as connection:
+        listed = set(instance.get_dynamic_partitions(names.partitions))
+        for spec in selected:
+            _TableMirror.read(instance, names, pipeline, connection, spec, listed).clear_wrong_states()
+        for spec in also_written:
+            table = _TableMirror.read(instance, names, pipeline, connection, spec, listed)
+            if key in table.complete:
+                table.report_materialization(key)
+
+
+def _list_partitions(instance: dg.DagsterInstance, names: Names, pipeline: Pipeline, connection: Connection) -> None:
+    """Lists the partitions with wanted or stored ledgers and the follower's open one, but not those that are pruned."""
+    database, events = pipeline.database, TableStatus.read(connection, EVENTS)
+    progress = read_progress(connection)
+    follower = Ranges.of([progress.follower_next] if progress.follower_next else [])
+    first_kept = partitions.first_whole_partition(progress.retention_floor, database.partition_ledgers)
+    kept = (events.known | follower) - Ranges([(0, first_kept - 1)])
+    if spans := list(kept | events.gaps):
+        partitions.register(instance, names, database, spans)
+    partitions.remove_pruned(instance, names, database, events.gaps | follower)
+
+
+def _shown_tables(
+    instance: dg.DagsterInstance, names: Names, pipeline: Pipeline, connection: Connection
+) -> list[TableSpec]:
+    """Returns the tables that Dagster knows, upstream first, at the versions that the database declares."""
+    declared = {name: spec for name, spec in declared_tables(connection).items() if spec.public}
+    loaded = [declared.pop(spec.name) for spec in asset_tables(pipeline.catalog) if spec.name in declared]
+    return loaded + [spec for name, spec in declared.items() if instance.has_asset_key(names.asset_key(name))]
+
+
+@dataclass(frozen=True)
+class _TableMirror:
+    """One table's partitions as Dagster shows them and as the database has them, with the ways to correct Dagster."""
+
+    instance: dg.DagsterInstance
+    names: Names
+    pipeline: Pipeline
+    connection: Connection
+    spec: TableSpec
+    shown: internals.PartitionStates
+    status: TableStatus
+    complete: set[str]
+    """The keys of the listed partitions that are complete."""
+    with_gaps: set[str]
+    """The keys of the listed partitions that have a gap."""
+    listed: set[str]
+
+    @classmethod
+    def read(
+        cls,
+        instance: dg.DagsterInstance,
+        names: Names,
+        pipeline: Pipeline,
+        connection: Connection,
+        spec: TableSpec,
+        listed: set[str],
+    ) -> "_TableMirror":
+        # Dagster is read first. A run that ends between the two reads then counts as running, and is left alone.
+        shown = internals.partition_states(instance, names.asset_key(spec.name), names.partitions_def, listed)
+        status, size = TableStatus.read(connection, spec), pipeline.database.partition_ledgers
+        complete = partitions.keys_within(complete_ledgers(status, read_followed_contracts(connection)), size)
+        with_gaps = set(partitions.keys_of(status.gaps, size))
+        return cls(
+            instance, names, pipeline, connection, spec, shown, status, complete & listed, with_gaps & listed, listed
+        )
+
+    @property
+    def asset(self) -> dg.AssetKey:
+        return self.names.asset_key(self.spec.name)
+
+    def clear_wrong_states(self) -> None:
+        """Shows as missing each green partition that is not complete, and each red one that has no gap."""
+        if wrong := (self.shown.materialized | (self.shown.failed - self.with_gaps)) - self.complete:
+            internals.show_as_missing(self.instance, self.asset, self.names.partitions_def, wrong)
+
+    def report_complete_partitions(self, deadline: float) -> None:
+        for key in _newest_first(self.complete - self.shown.materialized - self.shown.running, deadline):
+            self.report_materialization(key)
+
+    def report_materialization(self, key: str) -> None:
+        """Turns a partition green without a run, and evaluates its checks."""
+        contents = PartitionContents.read(self.connection, self.spec, partitions.span_of(key))
+        metadata = contents.metadata(self.connection, self.pipeline.database)
+        event = dg.AssetMaterialization(self.asset, partition=key, metadata=metadata, tags=self._version_tags(key))
+        self.instance.report_runless_asset_event(event)
+        for check in checks_of(self.spec):
+            self._report_check(check, key)
+
+    def _version_tags(self, key: str) -> dict[str, str]:
+        """Returns the tags by which Dagster tells whether a materialization without a run is up to date."""
+        tags = {"dagster/code_version": self.spec.code_version}
+        for upstream in map(self.names.asset_key, upstream_of(self.pipeline.catalog, self.spec)):
+            newest = self.instance.fetch_materializations(dg.AssetRecordsFilter(upstream, asset_partitions=[key]), 1)
+            for record in newest.records:
+                assert record.asset_materialization
+                name, upstream_tags = upstream.to_user_string(), record.asset_materialization.tags or {}
+                tags[f"dagster/input_data_version/{name}"] = upstream_tags.get(_DATA_VERSION_TAG, "")
+                tags[f"dagster/input_event_pointer/{name}"] = str(record.storage_id)
+        tags[_DATA_VERSION_TAG] = hashlib.sha256(repr((key, tags)).encode()).hexdigest()
+        return tags
+
+    def correct_checks(self, deadline: float) -> None:
+        """Evaluates again each check whose latest result is no longer true, or whose run ended before giving one."""
+        if time.monotonic() >= deadline:
             return
-        # The unfinished partition is not offered, since a backfill that included it could only end as failed.
-        newest = (progress.follower_next or progress.last_ledger + 1) - database.partition_ledgers
-        if newest >= progress.retention_floor:
-            partitions.register(instance, names, database, [Span(newest, newest)])
-        partitions.remove_pruned(instance, names, database, TableStatus.read(connection, EVENTS).gaps)
-        for spec in asset_tables(pipeline.catalog):
-            standing = TableStatus.read(connection, spec)
-            held = standing.coverage.held_for_any
-            large = [span for span in held if span.size + 2 >= database.partition_ledgers]
-            listed = instance.get_dynamic_partitions(names.partitions)
-            states = instance.get_status_by_partition(names.asset_key(spec.name), listed, names.partitions_def) or {}
-            known = {key for key, state in states.items() if state}
-            for key in sorted(set(partitions.keys_of(large, database.partition_ledgers)) - known):
-                span = partitions.span_of(key)
-                if TableStatus.read(connection, spec, span).complete == Ranges([span]):
-                    partitions.register(instance, names, database, [span])
-                    _report(instance, pipeline, spec, key)
-                    for check in checks_of(spec):
-                        passed = not check.find_bad_ledgers(connection, spec, span)
-                        evaluation = dg.AssetCheckEvaluation(dg.AssetKey(spec.name), check.name, passed, partition=key)
-                        instance.report_runless_asset_event(evaluation)
+        for check in checks_of(self.spec):
+            results = internals.check_results(self.instance, self.names.check_key(self.spec.name, check.name))
+            by_key = {key: passed for key, passed in results.items() if key and key in self.listed}
+            outdated = {key for key, passed in by_key.items() if passed is None}
+            if check is NO_GAPS:
+                outdated |= {key for key, passed in by_key.items() if passed == (key in self.with_gaps)}
+            for key in _newest_first(outdated - self.shown.running, deadline):
+                self._report_check(check, key)
+        self._correct_newest_result()
+
+    def _correct_newest_result(self) -> None:
+        """Makes the newest `no_gaps` result fail exactly if the table has a gap. The asset graph shows only it."""
+        check_key = self.names.check_key(self.spec.name, NO_GAPS.name)
+        shows_gap = internals.newest_check_failed(self.instance, check_key)
+        if shows_gap != bool(self.status.gaps) and not self.shown.running:
+            self._report_check(NO_GAPS, max(self.with_gaps, default=None))
+
+    def _report_check(self, check: Check, key: str | None) -> None:
+        internals.report_check(self.instance, check.evaluate(self.connection, self.names, self.spec, key), key)
+
+    def observe_edges(self, deadline: float) -> None:
+        """Says what the partly filled partitions at the ends of the stored ranges hold. The follower's is one."""
+        size, stored = self.pipeline.database.partition_ledgers, self.status.coverage.held_for_any
+        edges = {partitions.key_of(ledger, size) for span in stored for ledger in span}
+        partly_filled = sorted((edges & self.listed) - self.complete)[-_OBSERVED_PARTITIONS:]
+        for key in _newest_first(partly_filled, deadline):
+            self._observe(key)
+
+    def _observe(self, key: str) -> None:
+        """Reports an observation, unless the previous one is recent or still true."""
+        contents = PartitionContents.read(self.connection, self.spec, partitions.span_of(key))
+        description = f"Partly filled: holds {contents.summary}."
+        previous = self.instance.fetch_observations(dg.AssetRecordsFilter(self.asset, asset_partitions=[key]), 1)
+        for record in previous.records:
+            is_recent = time.time() - record.timestamp < _OBSERVE_EVERY_SECS
+            if is_recent or (record.asset_observation and record.asset_observation.description == description):
+                return
+        metadata = contents.metadata(self.connection, self.pipeline.database)
+        newest_ledger = max((span.last for span in contents.status.coverage.held_for_any), default=0)
+        query = "select closed_at from lumen.ledgers where sequence <= %s order by sequence desc limit 1"
+        if closed_at := scalar(self.connection, query, [newest_ledger]):
+            metadata["newest ledger closed at"] = dg.MetadataValue.timestamp(closed_at)
+        internals.replace_observation(self.instance, dg.AssetObservation(self.asset, description, metadata, key))
 
 
-def _report(instance: dg.DagsterInstance, pipeline: Pipeline, spec: TableSpec, key: str) -> None:
-    """Dagster judges a runless materialization stale or fresh by these tags."""
-    tags = {"dagster/code_version": spec.code_version}
-    for upstream in upstream_of(pipeline.catalog, spec):
-        found = instance.fetch_materializations(dg.AssetRecordsFilter(dg.AssetKey(upstream), asset_partitions=[key]), 1)
-        for record in found.records:
-            assert record.asset_materialization
-            tags[f"dagster/input_data_version/{upstream}"] = (record.asset_materialization.tags or {}).get(
-                "dagster/data_version", ""
-            )
-            tags[f"dagster/input_event_pointer/{upstream}"] = str(record.storage_id)
-    tags["dagster/data_version"] = hashlib.sha256(repr((key, tags)).encode()).hexdigest()
-    span = partitions.span_of(key)
-    metadata: dict[str, Any] = {"ledgers": str(span), **({} if spec.latest_of else row_counts(pipeline, spec, span))}
-    instance.report_runless_asset_event(dg.AssetMaterialization(spec.name, partition=key, metadata=metadata, tags=tags))
+def _newest_first(keys: Iterable[str], deadline: float) -> Iterator[str]:
+    """Yields the keys from the newest partition to the oldest, until the monotonic clock reaches the deadline."""
+    return takewhile(lambda _: time.monotonic() < deadline, sorted(keys, reverse=True))

@@ -46,13 +46,26 @@ def keys_of(spans: Iterable[Span], size: int) -> list[str]:
     return sorted({key_of(piece.first, size) for span in spans for piece in span.split(size)})
 
 
+def keys_within(ledgers: Ranges, size: int) -> set[str]:
+    """Returns the keys of the partitions that lie wholly within these ledgers."""
+    keys: set[str] = set()
+    for span in ledgers:
+        first = 0 if span.first <= FIRST_LEDGER else first_whole_partition(span.first, size)
+        keys.update(key_of(start, size) for start in range(first, span.last - size + 2, size))
+    return keys
+
+
+def first_whole_partition(ledger: int, size: int) -> int:
+    """Returns the first ledger of the first partition that starts at or after this ledger."""
+    return -(-ledger // size) * size
+
+
 def register(instance: dg.DagsterInstance, names: Names, database: Database, spans: Sequence[Span]) -> None:
     """Lists the partitions of the spans. All earlier ones that retention keeps are listed too, unless too many."""
     size = database.partition_ledgers
     with locked_connection(database, DagsterLock.PARTITIONS) as connection:
-        retention_floor = read_progress(connection).retention_floor
-        first_whole_partition = -(-retention_floor // size) * size
-        from_start = Span(min(first_whole_partition, min(spans).first), max(span.last for span in spans))
+        first_kept = first_whole_partition(read_progress(connection).retention_floor, size)
+        from_start = Span(min(first_kept, min(spans).first), max(span.last for span in spans))
         to_list = [from_start] if from_start.size <= MAX_OFFERED * size else spans
         listed = instance.get_dynamic_partitions(names.partitions)
         if new := set(keys_of(to_list, size)).difference(listed):
@@ -62,8 +75,8 @@ def register(instance: dg.DagsterInstance, names: Names, database: Database, spa
             internals.append_partitions(instance, names.partitions, sorted(new | later))
 
 
-def remove_pruned(instance: dg.DagsterInstance, names: Names, database: Database, gaps: Ranges) -> None:
-    """Unlists the partitions that retention has cut into, except those with gaps, which still need a run.
+def remove_pruned(instance: dg.DagsterInstance, names: Names, database: Database, keep: Ranges) -> None:
+    """Unlists the partitions that retention has cut into, except those with a ledger in `keep`.
 
     It does nothing while a backfill command is running, because that may be loading ledgers which retention will drop.
     """
@@ -71,9 +84,9 @@ def remove_pruned(instance: dg.DagsterInstance, names: Names, database: Database
         retention_floor = read_progress(connection).retention_floor
         if not retention_floor or lock_holders(connection, Lock.BACKFILL):
             return
+        size, first_kept_key = database.partition_ledgers, f"{retention_floor:010d}"
         for key in instance.get_dynamic_partitions(names.partitions):
-            has_gaps = is_key(key, database.partition_ledgers) and gaps & Ranges([span_of(key)])
-            if key < f"{retention_floor:010d}" and not has_gaps:
+            if key < first_kept_key and not (is_key(key, size) and keep & Ranges([span_of(key)])):
                 instance.delete_dynamic_partition(names.partitions, key)
 
 

@@ -1,25 +1,50 @@
-"""Fills the gaps in the wanted ranges, and nothing beyond them."""
+"""The sensor that keeps Dagster's view of the database current, and launches runs to fill gaps.
 
-import json
+A gap is a ledger that is wanted and not held. The sensor never loads a ledger that nobody asked for.
+"""
+
 import time
 
 import dagster as dg
+import msgspec
 
-from lumen_etl.chain.ranges import Ranges
+from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.errors import LumenError
-from lumen_etl.orchestration import partitions
+from lumen_etl.orchestration import internals, partitions
 from lumen_etl.orchestration.assets import IngestConfig
+from lumen_etl.orchestration.cancellation import settle_requests
+from lumen_etl.orchestration.graph import asset_tables
 from lumen_etl.orchestration.liveness import fail_abandoned_runs, unfinished_runs
+from lumen_etl.orchestration.locks import DagsterLock
+from lumen_etl.orchestration.mirror import mirror
 from lumen_etl.orchestration.names import Names
 from lumen_etl.orchestration.resources import pipeline_of
 from lumen_etl.pipeline.ingest import Pipeline
+from lumen_etl.store.coverage.followed import record_followed_contracts
+from lumen_etl.store.coverage.progress import read_progress
 from lumen_etl.store.coverage.status import TableStatus
-from lumen_etl.store.postgres.database import Lock, lock_holders
+from lumen_etl.store.postgres.database import Connection, Lock, lock_holders
 from lumen_etl.store.schema.declarations import declared_tables
 
-_RUNS_AHEAD = 4
+_MAX_UNFINISHED_RUNS = 4  # WORKER_RUNS raises it.
 _FIRST_RETRY_SECS, _LAST_RETRY_SECS = 60, 6 * 3600
-_LISTING_SECS = 3600
+_LIST_LAKE_EVERY_SECS = 3600
+_MIRROR_SECS = 5
+
+
+class _Retry(msgspec.Struct):
+    """When a partition whose gap outlasted its run may be launched again."""
+
+    delay: float
+    next: float
+
+
+class _Cursor(msgspec.Struct):
+    """What the sensor keeps between ticks, as JSON."""
+
+    listed_lake_at: float = msgspec.field(default=0, name="listed")
+    retries: dict[str, _Retry] = msgspec.field(default_factory=dict, name="tries")
+    """By partition key."""
 
 
 def build_gap_sensor(names: Names) -> dg.SensorDefinition:
@@ -31,50 +56,74 @@ def build_gap_sensor(names: Names) -> dg.SensorDefinition:
         required_resource_keys={names.pipeline_resource},
     )
     def fill_gaps(context: dg.SensorEvaluationContext) -> dg.SensorResult:
-        """Launches a run for each partition with ledgers that were asked for and are missing, newest first."""
-        return _evaluate(context, names, pipeline_of(context, names))
+        """Keeps the partitions' states current, and launches a run for each partition with a gap, newest first."""
+        pipeline, cursor = pipeline_of(context, names), msgspec.json.decode(context.cursor or "{}", type=_Cursor)
+        instance, connection = context.instance, pipeline.prepare_database()
+        if time.time() - cursor.listed_lake_at > _LIST_LAKE_EVERY_SECS:
+            cursor.listed_lake_at = time.time()
+            _offer_lake(context, names, pipeline)
+        fail_abandoned_runs(instance, connection)
+        # The runs are listed before the requests are settled, so that a run which is canceled in between still counts.
+        running = {run.tags.get(internals.PARTITION_NAME_TAG) for run in unfinished_runs(instance)}
+        is_command_running = bool(lock_holders(connection, Lock.BACKFILL))
+        settle_requests(instance, connection)
+        _stand_in_for_follower(pipeline, connection)
+        # Waiting for another process's mirror could outlast the time that Dagster gives a tick.
+        if DagsterLock.MIRROR not in lock_holders(connection, Lock.SCHEMA):
+            mirror(instance, names, pipeline, _MIRROR_SECS)
+        if is_command_running or lock_holders(connection, Lock.BACKFILL):
+            requests, skip_reason = list[dg.RunRequest](), "`lumen-etl backfill` is running."
+        else:
+            requests, skip_reason = _request_runs(instance, names, pipeline, running, cursor)
+        return dg.SensorResult(requests, None if requests else skip_reason, msgspec.json.encode(cursor).decode())
 
     return fill_gaps
 
 
-def _evaluate(context: dg.SensorEvaluationContext, names: Names, pipeline: Pipeline) -> dg.SensorResult:
-    """Launches a run for each partition with ledgers that were asked for and are missing, newest first."""
-    instance, connection, now = context.instance, pipeline.prepare_database(), time.time()
-    memory = json.loads(context.cursor or '{"listed": 0, "tries": {}}')
-    if now - memory["listed"] > _LISTING_SECS:
-        memory["listed"] = now
-        _offer_partitions(context, names, pipeline)
-    fail_abandoned_runs(instance, connection)
-    if pipeline.settings.rpc_url and not lock_holders(connection, Lock.FOLLOWER) and pipeline.interface_fetcher:
-        pipeline.interface_fetcher.catch_up(rounds=5)
-    if lock_holders(connection, Lock.BACKFILL):
-        return dg.SensorResult(skip_reason="`lumen-etl backfill` is running.", cursor=json.dumps(memory))
-
-    # A table that another process has moved to a newer version is not ours to fill.
-    declared = declared_tables(connection)
-    ours = [spec for spec in pipeline.catalog.specs if spec.public and declared.get(spec.name) == spec]
-    gaps = Ranges.union(TableStatus.read(connection, spec).gaps for spec in ours)
+def _request_runs(
+    instance: dg.DagsterInstance, names: Names, pipeline: Pipeline, running: set[str | None], cursor: _Cursor
+) -> tuple[list[dg.RunRequest], str]:
+    """Returns the runs to launch, and the reason to give if there are none. It updates the cursor's retries."""
+    connection, now = pipeline.connection, time.time()
+    # A table that another process has moved to another version is left to that process.
+    declared, tables = declared_tables(connection), asset_tables(pipeline.catalog)
+    gaps = Ranges.union(TableStatus.read(connection, spec).gaps for spec in tables if declared.get(spec.name) == spec)
     keys = partitions.keys_of(gaps, pipeline.database.partition_ledgers)
-    tries = memory["tries"] = {key: memory["tries"][key] for key in keys if key in memory["tries"]}
-    running = {run.tags.get("dagster/partition") for run in unfinished_runs(instance)}
-    due = [key for key in reversed(keys) if key not in running and (key not in tries or now >= tries[key]["next"])]
+    retries = cursor.retries = {key: cursor.retries[key] for key in keys if key in cursor.retries}
+    due = [key for key in reversed(keys) if key not in running and (key not in retries or now >= retries[key].next)]
+    free_places = max(_MAX_UNFINISHED_RUNS, pipeline.settings.worker_runs) - len(running)
+    # A run loads the plugins again. Naming the assets keeps it from building one that the UI does not have yet.
+    assets = [names.asset_key(spec.name) for spec in tables]
+    config = dg.RunConfig({names.ingest_op: IngestConfig(only_gaps=True)})
     requests = []
-    for key in due[: max(max(_RUNS_AHEAD, pipeline.settings.worker_runs) - len(running), 0)]:
-        delay = min(2 * tries[key]["delay"], _LAST_RETRY_SECS) if key in tries else _FIRST_RETRY_SECS
-        tries[key] = {"delay": delay, "next": now + delay}
-        partitions.register(instance, names, pipeline.database, [partitions.span_of(key)])
-        requests.append(
-            dg.RunRequest(partition_key=key, run_config=dg.RunConfig({names.ingest_op: IngestConfig(only_gaps=True)}))
-        )
-    reason = None if requests else f"Waiting to fill the gaps at ledgers {gaps}." if gaps else "There are no gaps."
-    return dg.SensorResult(requests, skip_reason=reason, cursor=json.dumps(memory))
+    for key in due[: max(free_places, 0)]:
+        if instance.has_dynamic_partition(names.partitions, key):  # Otherwise the next mirror lists it.
+            delay = min(2 * retries[key].delay, _LAST_RETRY_SECS) if key in retries else _FIRST_RETRY_SECS
+            retries[key] = _Retry(delay, now + delay)
+            requests.append(dg.RunRequest(partition_key=key, run_config=config, asset_selection=assets))
+    return requests, f"Waiting to fill the gaps at ledgers {gaps}." if gaps else "There are no gaps."
 
 
-def _offer_partitions(context: dg.SensorEvaluationContext, names: Names, pipeline: Pipeline) -> None:
-    """Lets the UI launch a backfill of any partition up to the source's newest, before anything is indexed."""
-    if pipeline.settings.lake_url and not pipeline.settings.rpc_url and not pipeline.settings.retention_ledgers:
-        try:
-            if extent := pipeline.sources.extent():
-                partitions.register(context.instance, names, pipeline.database, [extent])
-        except LumenError as error:
-            context.log.warning(f"No partitions were added for the lake: {error}")
+def _stand_in_for_follower(pipeline: Pipeline, connection: Connection) -> None:
+    """Does two of the follower's jobs while there is none: naming the followed contracts, and fetching interfaces."""
+    if lock_holders(connection, Lock.FOLLOWER):
+        return
+    if read_progress(connection).follower_next is None:
+        record_followed_contracts(connection, pipeline.settings.contract_ids)
+    if pipeline.settings.rpc_url and pipeline.interface_fetcher:
+        pipeline.interface_fetcher.catch_up(rounds=5)
+
+
+def _offer_lake(context: dg.SensorEvaluationContext, names: Names, pipeline: Pipeline) -> None:
+    """Lists the lake's partitions, so that the UI can backfill them. Of a very long lake it lists the newest."""
+    settings, database = pipeline.settings, pipeline.database
+    if settings.retention_ledgers:  # Retention would drop the ledgers, and the mirror would unlist their partitions.
+        return
+    try:
+        if extent := pipeline.sources.lake and pipeline.sources.lake.extent():
+            oldest_offered = extent.last - (partitions.MAX_OFFERED - 1) * database.partition_ledgers
+            partitions.register(
+                context.instance, names, database, [Span(max(extent.first, oldest_offered), extent.last)]
+            )
+    except LumenError as error:
+        context.log.warning(f"No partitions were added for the lake: {error}")

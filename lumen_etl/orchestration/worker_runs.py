@@ -14,6 +14,7 @@ import dagster as dg
 
 from lumen_etl.orchestration import internals
 from lumen_etl.orchestration.assets import IngestConfig
+from lumen_etl.orchestration.cancellation import RunCanceledError
 from lumen_etl.orchestration.home import WORKER_START_SECS
 from lumen_etl.orchestration.liveness import fail_abandoned_runs
 from lumen_etl.orchestration.names import DEFINITIONS_MODULE, NO_PREFIX
@@ -44,7 +45,7 @@ def run_on_workers(
 ) -> Generator[RunOutcome]:
     """Launches a run for each partition, `at_once` at a time, and yields their outcomes as they end.
 
-    Closing the generator cancels the runs that have not ended.
+    If one run is canceled, or the generator is closed, the runs that have not ended are canceled.
     """
     assets, ingest_config = frozenset(map(NO_PREFIX.asset_key, tables)), run_config(NO_PREFIX, config, "INFO")
     remaining_keys, active_ids = iter(keys), set[str]()
@@ -96,7 +97,7 @@ def _outcome_of(instance: dg.DagsterInstance, run: dg.DagsterRun) -> RunOutcome:
     if run.is_success:
         return RunOutcome(partition)
     if run.status == dg.DagsterRunStatus.CANCELED:
-        return RunOutcome(partition, "it was canceled", is_fatal=True)
+        raise RunCanceledError(f"the run of the partition {partition} was canceled, and so is this command")
     for error in internals.run_errors(instance, run):
         if not error.is_interruption:
             # The step gives a cause only for an error that stopped all of its tables, such as a source's.

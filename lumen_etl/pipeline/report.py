@@ -38,7 +38,7 @@ class TableReport:
         if self.changed_at:
             return f"changed at ledger {self.changed_at}"
         if not self.redone:
-            return "new"
+            return "new" if self.is_partly_new else "nothing to write"
         return "partly new, the rest the same" if self.is_partly_new else "identical"
 
 

@@ -14,7 +14,13 @@ _PROTOCOL = Text("protocol", "Whose event shape it has. Anyone can emit any shap
 _EVENT_NAME = Text("raw_event_name", "What the pool called the event.")
 
 
-@table(columns=[Text("protocol", "Whose factory it is."), Address("pool"), Json("tokens", "Its tokens, if named.")])
+@table(
+    columns=[
+        Text("protocol", "Whose factory it is."),
+        Address("pool", "The pool's contract."),
+        Json("tokens", "Its tokens, if named."),
+    ]
+)
 def pool_announcements() -> None:
     """One row for each pool that a known factory announces."""
 
@@ -31,7 +37,7 @@ _VERIFIED = listed_in(pools, "verified", "A known factory's announcement of this
         Address("sell_token", "What the pool took in. Null if neither the event nor its operation tells."),
         Address("buy_token", "What the pool paid out. Likewise."),
         Amount("sell_amount", "Fees included."),
-        Amount("buy_amount"),
+        Amount("buy_amount", "How much of `buy_token` the pool paid out."),
         _EVENT_NAME,
         _VERIFIED,
     ],
@@ -47,10 +53,10 @@ def swaps() -> None:
         _PROTOCOL,
         Text("event_kind", "`add` or `remove`."),
         Address("provider", "Whose liquidity it is. Null if neither the event nor its operation tells."),
-        Address("token_a"),
+        Address("token_a", "The first token that was added or removed."),
         Address("token_b", "Null, with its amount, for a one-sided change."),
-        Amount("amount_a"),
-        Amount("amount_b"),
+        Amount("amount_a", "How much of `token_a`."),
+        Amount("amount_b", "How much of `token_b`."),
         Amount("shares", "Minted or burned. In a concentrated pool, units of liquidity."),
         Json("extra_tokens", "A third and later token."),
         Json("extra_amounts", "Their amounts, as decimal strings."),

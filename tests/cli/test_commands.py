@@ -16,16 +16,16 @@ from lumen_etl.store.postgres.database import Lock, connect
 from lumen_etl.testing import DevRpc, write_lake
 from lumen_etl.testing.economy import POOL, TOKEN, simulated_transactions
 from tests.support import oracle
+from tests.support.dagster_states import partitions_in_state
 from tests.support.harness import simulated_chain, wait_until
 
 BLOCKED = "select count(*) from pg_locks where not granted"
 RUNS = "select status, count(*) from lumen_dagster.runs group by 1"
-GREEN = """select distinct partition from lumen_dagster.event_logs
-           where dagster_event_type = 'ASSET_MATERIALIZATION' and asset_key = %s order by 1"""
 
 
 def green(site, asset):
-    return [int(row["partition"][:10]) for row in site.query(GREEN, json.dumps([asset]))]
+    """Returns the first ledger of each partition that Dagster shows as materialized."""
+    return partitions_in_state(site, asset, "MATERIALIZED")
 
 
 def test_backfill_resumes_redoes_and_marks_only_whole_partitions(site, lake, chain):
@@ -131,7 +131,7 @@ def test_follow_mirrors_prunes_and_starts_over_after_a_reset(site):
         with site.background("follow", "--rpc", rpc.url, start_ledger=2, retention_ledgers=40) as follower:
             wait_until(lambda: "at the tip" in follower.log() and green(site, "transfers") == [20, 40])
             chain.close_empty(15)
-            wait_until(lambda: green(site, "transfers") == green(site, "nft_owners") == [20, 40, 60])
+            wait_until(lambda: green(site, "transfers") == green(site, "nft_owners") == [40, 60])  # 20 is pruned.
             wait_until(
                 lambda: (
                     site.value("select count(*) from lumen_dagster.asset_check_executions where partition ~ '60'") > 3

@@ -32,10 +32,11 @@ def test_the_asset_graph():
     graph = {spec.key.path[0]: sorted(dep.asset_key.path[0] for dep in spec.deps) for spec in assets.specs}
     assert graph == {
         "events": [],
+        "storage_changes": [],
         "transfers": ["events"],
-        "mint_records": ["events"],
-        "mint_writes": ["events"],
-        "swapped_tokens": ["events"],
+        "mint_records": ["storage_changes"],
+        "mint_writes": ["events", "storage_changes"],
+        "swapped_tokens": ["events", "storage_changes"],
         "large_transfers": ["events", "transfers"],
         "last_receipts": ["transfers"],
     }

@@ -18,7 +18,9 @@ from lumen_etl.cli.progress import console, showing_progress
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError, LumenError, MissingLedgerError
 from lumen_etl.orchestration import partitions
-from lumen_etl.orchestration.assets import IngestConfig, asset_tables
+from lumen_etl.orchestration.assets import IngestConfig
+from lumen_etl.orchestration.cancellation import request_of_command
+from lumen_etl.orchestration.graph import asset_tables, job_table
 from lumen_etl.orchestration.mirror import mirror
 from lumen_etl.orchestration.names import NO_PREFIX
 from lumen_etl.orchestration.runs import backfilling, run_partitions
@@ -30,7 +32,6 @@ from lumen_etl.pipeline.plan import Job, WriteStep, plan
 from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.dates import parse_bound, resolve_span
 from lumen_etl.sources.rpc import TIP_SKEW
-from lumen_etl.store.coverage.gaps import record_wanted
 from lumen_etl.store.coverage.notices import hole_advice
 from lumen_etl.store.coverage.progress import read_progress
 from lumen_etl.store.coverage.records import ALL_LEDGERS, read_pruned
@@ -57,11 +58,10 @@ def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> No
             _check_disk_space(pipeline, to_read)
         partitions.keys_of([scope.span], pipeline.database.partition_ledgers)  # This refuses too many partitions.
         pipeline.claim_tables(job.tables)
-        record_wanted(pipeline.connection, scope, with_state=sources.gives_state)
         config = IngestConfig(
             from_ledger=scope.span.first, to_ledger=scope.span.last, contract_ids=sorted(scope.contracts), force=force
         )
-        with pipeline.fetching_interfaces():
+        with request_of_command(pipeline.database, job), pipeline.fetching_interfaces():
             _execute(pipeline, job, steps, config, f"Ledgers {scope.span} are covered already; --force redoes them.")
         if pipeline.interface_fetcher:
             pipeline.interface_fetcher.catch_up()
@@ -83,6 +83,7 @@ def run_rebuild(settings: Settings, table: str | None, *, force: bool) -> None:
         pipeline.claim_tables(job.tables, insist=True)
         pipeline.wait_for_readers(job.tables)
         steps = plan(pipeline.connection, catalog, job)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         _execute(pipeline, job, steps, IngestConfig(contract_ids=[], force=force), "Nothing is stale or missing.")
         _report_what_needs_a_source(pipeline, {name for step in steps for name in step.plugins})
 
@@ -141,14 +142,14 @@ def _execute(pipeline: Pipeline, job: Job, steps: list[WriteStep], config: Inges
     `nothing_to_do` is the message for when there are no steps.
     """
     os.nice(10)  # The follower and the API get the CPU first.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     database, started = pipeline.database, time.monotonic()
     keys = partitions.keys_of((step.scope.span for step in steps), database.partition_ledgers)
-    assets = [spec.name for spec in asset_tables(pipeline.catalog) if (spec.latest_of or spec.name) in job.tables]
+    assets = [spec.name for spec in asset_tables(pipeline.catalog) if job_table(spec) in job.tables]
     with open_instance(pipeline.settings) as instance, backfilling(instance, database) as connection:
         try:
             if keys:
                 partitions.register(instance, NO_PREFIX, database, [step.scope.span for step in steps])
+                mirror(instance, NO_PREFIX, pipeline, time_limit_secs=0)  # What is stale must not look green meanwhile.
                 if at_once := pipeline.settings.worker_runs:
                     outcomes = run_on_workers(instance, connection, keys, assets, config, at_once)
                     _wait_for_workers(outcomes, len(keys), at_once)
@@ -160,8 +161,7 @@ def _execute(pipeline: Pipeline, job: Job, steps: list[WriteStep], config: Inges
             pipeline.finish_latest_tables(job.tables, pipeline.totals)
         finally:
             _print_summary(pipeline, started)
-        if not (keys and pipeline.settings.worker_runs):
-            mirror(instance, NO_PREFIX, pipeline)
+        mirror(instance, NO_PREFIX, pipeline)
     if not keys and not pipeline.totals.problems:
         print(nothing_to_do)
     for problem in pipeline.totals.problems:

@@ -17,8 +17,16 @@ from lumen_etl.store.postgres.database import open_database
 
 _HISTORY, _BACKFILL_FROM, _PARTITION_LEDGERS, _RPC_RETENTION = 700, 400, 100, 150
 _INTERVAL_SECS = 3
-# The demo ignores the user's other settings, so that it cannot touch a real database, source or bucket.
-_KEPT_SETTINGS = {"lumen_home", "api_bind_addr", "api_workers", "dagster_bind_addr", "min_free_disk_mb"}
+# The demo ignores the user's other settings, so that it cannot touch a real database or source.
+_KEPT_SETTINGS = {
+    "lumen_home",
+    "api_bind_addr",
+    "api_workers",
+    "dagster_bind_addr",
+    "min_free_disk_mb",
+    "plugins_dir",
+    "dump_url",
+}
 IGNORED_SETTINGS = Settings.model_fields.keys() - _KEPT_SETTINGS
 
 
@@ -41,6 +49,11 @@ def run_demo(settings: Settings) -> None:
             "start_ledger": _HISTORY,
             "webhook_allow_private_targets": "loopback",
         }
+        if settings.dump_url:
+            # A dump folder belongs to one database, so each demo keeps out of the real one's files and the last demo's.
+            subfolder = time.strftime("demo-%Y%m%d-%H%M%S")
+            simulated["dump_url"] = f"{settings.dump_url.rstrip('/')}/{subfolder}"
+            log("lumen", f"The demo's dumps go to the subfolder {subfolder} of DUMP_URL.")
         _run_services(settings.model_copy(update=simulated), rpc)
 
 

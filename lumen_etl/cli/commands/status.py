@@ -9,6 +9,7 @@ from lumen_etl.cli.status.text import wrap
 from lumen_etl.cli.terminal import printable
 from lumen_etl.config.environment import expose_to_plugins
 from lumen_etl.config.settings import Settings
+from lumen_etl.store.coverage.followed import read_followed_contracts
 from lumen_etl.store.coverage.headers import protocol_notice
 from lumen_etl.store.coverage.notices import hole_advice, read_notices
 from lumen_etl.store.coverage.progress import IndexerProgress, read_progress
@@ -22,6 +23,7 @@ def show_status(settings: Settings, *, as_json: bool) -> None:
         if database.network:  # A table's version can depend on this variable, and every writer sets it.
             expose_to_plugins(network=database.network.passphrase)
         progress, tables = read_progress(connection), read_table_statuses(connection)
+        followed = read_followed_contracts(connection)
         is_following = bool(lock_holders(connection, Lock.FOLLOWER))
         findings = _find_problems(settings, connection, progress, tables, is_following=is_following)
         notices = read_notices(connection, tables) if as_json else []
@@ -31,6 +33,7 @@ def show_status(settings: Settings, *, as_json: bool) -> None:
             "network_passphrase": database.network and database.network.passphrase,
             "partition_ledgers": database.partition_ledgers,
             "following": is_following,
+            "followed_contracts": sorted(followed),
             "last_processed_ledger": progress.last_ledger,
             "chain_tip_ledger": progress.chain_tip,
             "lag_ledgers": progress.lag,

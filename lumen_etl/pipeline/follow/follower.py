@@ -20,6 +20,7 @@ from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job
 from lumen_etl.sources.rpc import TIP_SKEW, RpcError
 from lumen_etl.store.coverage import progress
+from lumen_etl.store.coverage.followed import record_followed_contracts
 from lumen_etl.store.coverage.gaps import record_wanted
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
@@ -143,6 +144,7 @@ class Follower:
         if start and (first := max(start, floor)) < next_ledger:
             self._record_wanted(connection, Span(first, next_ledger - 1))
         progress.record_follower(connection, next_ledger)
+        record_followed_contracts(connection, self._settings.contract_ids)
         progress.record_following(connection, max(next_ledger, tip))
         return next_ledger
 

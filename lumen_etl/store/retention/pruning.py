@@ -188,11 +188,13 @@ def erase(connection: Connection) -> None:
         connection.execute(
             """truncate lumen.coverage, lumen.wanted, lumen.skipped, lumen.pruned, lumen.summaries, lumen.contracts,
                lumen.locators, lumen.sightings, lumen.versions, lumen.instances, lumen.unsorted_changes,
-               lumen.locator_checksums, lumen.unmerged, lumen.tombstone_sweeps, lumen.first_rows"""
+               lumen.locator_checksums, lumen.unmerged, lumen.tombstone_sweeps, lumen.first_rows, lumen.requests"""
         )
         for spec in declared:
             rewinds.record(connection, rewinds.Rewind(rewinds.RewindTarget(spec.name)))
-        connection.execute("update lumen.progress set followed_from = null, retention_floor = 0")
+        connection.execute(
+            "update lumen.progress set followed_from = null, followed_contracts = null, retention_floor = 0"
+        )
     for spec in declared:
         if spec.latest_of:
             connection.execute(sql.SQL("truncate {}").format(physical(spec.name)))

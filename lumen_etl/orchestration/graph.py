@@ -1,0 +1,49 @@
+"""Decides which tables are assets, and describes each with its columns and the assets that it is built from."""
+
+import dagster as dg
+
+from lumen_etl.orchestration.names import Names
+from lumen_etl.pipeline.plugins.catalog import Catalog
+from lumen_etl.store.schema.tables import EVENTS, RAW_TABLES, TableSpec
+
+# The public tables that are read from a source and not built by a plugin. One write stores them all.
+RAW_ASSETS = [spec for spec in RAW_TABLES if spec.public]
+
+
+def asset_tables(catalog: Catalog) -> list[TableSpec]:
+    """Returns the public tables, each after those that it is built from."""
+    specs = [*RAW_ASSETS, *(table.spec for table in catalog.appends.values()), *catalog.latests.values()]
+    return [spec for spec in specs if spec.public]
+
+
+def job_table(spec: TableSpec) -> str:
+    """Returns the name that a pipeline `Job` must include in order to write this table."""
+    return EVENTS.name if spec in RAW_ASSETS else spec.latest_of or spec.name
+
+
+def upstream_of(catalog: Catalog, spec: TableSpec) -> list[str]:
+    """Returns the names of the assets that a table is built from."""
+    if spec in RAW_ASSETS:
+        return []
+    append_table = catalog.appends.get(spec.latest_of or spec.name)
+    if append_table is None:  # Its plugin did not load.
+        return [spec.raw_table]
+    if spec.latest_of and append_table.spec.public:
+        return [spec.latest_of]
+    inputs = {spec.raw_table, *(name for rule in append_table.rules for name in rule.inputs)}
+    return [*(raw.name for raw in RAW_ASSETS if raw.name in inputs), *append_table.upstream]
+
+
+def asset_spec(names: Names, catalog: Catalog, spec: TableSpec) -> dg.AssetSpec:
+    columns = [dg.TableColumn(column.name, column.traits.view_type, column.description) for column in spec.view_columns]
+    return dg.AssetSpec(
+        names.asset_key(spec.name),
+        description=spec.description,
+        deps=[names.asset_key(table) for table in upstream_of(catalog, spec)],
+        group_name=names.tables_group,
+        kinds={"postgres", "python" if spec in RAW_ASSETS else "polars"},
+        code_version=spec.code_version,
+        partitions_def=names.partitions_def,
+        skippable=True,
+        metadata={"dagster/column_schema": dg.TableSchema(columns), "dagster/table_name": spec.name},
+    )
