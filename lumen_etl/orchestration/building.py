@@ -1,5 +1,7 @@
 """Builds Lumen ETL's Dagster definitions. They set no executor, so they can be merged with a team's own."""
 
+from typing import Any
+
 import dagster as dg
 
 from lumen_etl.config.settings import Settings
@@ -20,17 +22,20 @@ def definitions_for(names: Names, settings: Settings) -> dg.Definitions:
     assets = [build_assets(names, catalog, _unloaded_tables(installation))]
     if settings.dump_url:
         assets.append(build_dumps(names, catalog))
-    job = dg.define_asset_job(
+    return dg.Definitions(
+        assets=assets,
+        jobs=[build_tables_job(names)],
+        sensors=[build_gap_sensor(names)],
+        resources={names.pipeline_resource: build_pipeline_resource(settings, installation)},
+    )
+
+
+def build_tables_job(names: Names) -> Any:
+    return dg.define_asset_job(
         names.tables_job,
         dg.AssetSelection.groups(names.tables_group),
         description="Every table, for one partition.",
         executor_def=dg.in_process_executor,  # The job has one step, so another process would only be slower.
-    )
-    return dg.Definitions(
-        assets=assets,
-        jobs=[job],
-        sensors=[build_gap_sensor(names)],
-        resources={names.pipeline_resource: build_pipeline_resource(settings, installation)},
     )
 
 
