@@ -194,7 +194,7 @@ class _TableMirror:
 
     def observe_edges(self, deadline: float) -> None:
         """Says what the partly filled partitions at the ends of the stored ranges hold. The follower's is one."""
-        size, stored = self.pipeline.database.partition_ledgers, self.status.coverage.held_for_any
+        size, stored = self.pipeline.database.partition_ledgers, self.status.coverage.stored_for_any
         edges = {partitions.key_of(ledger, size) for span in stored for ledger in span}
         partly_filled = sorted((edges & self.listed) - self.complete)[-_OBSERVED_PARTITIONS:]
         for key in _newest_first(partly_filled, deadline):
@@ -210,7 +210,7 @@ class _TableMirror:
             if is_recent or (record.asset_observation and record.asset_observation.description == description):
                 return
         metadata = contents.metadata(self.connection, self.pipeline.database)
-        newest_ledger = max((span.last for span in contents.status.coverage.held_for_any), default=0)
+        newest_ledger = max((span.last for span in contents.status.coverage.stored_for_any), default=0)
         query = "select closed_at from lumen.ledgers where sequence <= %s order by sequence desc limit 1"
         if closed_at := scalar(self.connection, query, [newest_ledger]):
             metadata["newest ledger closed at"] = dg.MetadataValue.timestamp(closed_at)

@@ -158,7 +158,7 @@ class KeyHistory:
         if contracts := row_filter.search.contracts:
             held = Ranges.union(self._reader.watched(self._latest, contract) for contract in contracts)
         else:
-            held = self._reader.status(self._latest).coverage.held_for_any
+            held = self._reader.status(self._latest).coverage.stored_for_any
         if not held.span_of(ledger):
             raise NotIndexedError(f"ledger {ledger} is not indexed with state; backfill it")
         return row_filter.selection_by({*self._latest.key, *self._rules.constant})

@@ -100,7 +100,9 @@ def _report_what_needs_a_source(pipeline: Pipeline, rebuilt: set[str]) -> None:
         print(f"Ledgers {gaps} are not stored. Start with `lumen-etl backfill --from {first} --to {last}`.")
     for spec in (spec for spec in pipeline.catalog.latests.values() if spec.latest_of in rebuilt):
         assert spec.latest_of
-        dropped = read_pruned(connection, spec.latest_of).held_for_any - TableStatus.read(connection, spec).states.held
+        dropped = (
+            read_pruned(connection, spec.latest_of).stored_for_any - TableStatus.read(connection, spec).states.held
+        )
         for first, last in dropped.hull:
             print(
                 f"{spec.name} keeps its earlier rows from ledgers {dropped}, which retention has dropped. "

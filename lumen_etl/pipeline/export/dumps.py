@@ -206,7 +206,7 @@ class _DumpUpdate:
             can_be_indexed = not lacking - self.states.stale - self.states.filling - self.states.unrequested
             remedy = (
                 "they must be indexed again first, as by `lumen-etl rebuild`"
-                if can_be_indexed and not lacking & self._pruned.held_for_any
+                if can_be_indexed and not lacking & self._pruned.stored_for_any
                 else "retention has dropped them; choose another folder"
             )
             raise OutdatedDumpError(

@@ -71,7 +71,7 @@ class Verifier:
         Each is returned in whole, even if the span covers only a part, because a summary counts a whole segment.
         """
         database, connection = self._pipeline.database, self._pipeline.connection
-        stored = read_coverage(connection, EVENTS.name, span).held_for_any
+        stored = read_coverage(connection, EVENTS.name, span).stored_for_any
         firsts = [piece.first for part in stored for piece in part.split(database.segment_ledgers)]
         return sorted(set(map(database.segment_of, [*firsts, *summaries.segments_in(connection, span)])))
 

@@ -49,7 +49,7 @@ class Coverage:
         return self._union(EVERY_CONTRACT) | self._union(contract)
 
     @property
-    def held_for_any(self) -> Ranges:
+    def stored_for_any(self) -> Ranges:
         """The ledgers that are stored for at least one contract, at any version."""
         return Ranges.union(entry.ledgers for entry in self.entries)
 

@@ -100,8 +100,8 @@ def record_late_rows(
     names = {"span": to_multirange(span), "table": spec.name, "raw": spec.raw_table}
     if late := to_ranges(scalar(connection, query, names)):
         pruned = read_pruned(connection, spec.name)
-        added = (late & pruned.held_for_any) - pruned.current(UNVERSIONED, scope.contracts)
-        for kind, ledgers in ((RewindKind.ROWS, late - pruned.held_for_any), (RewindKind.PRUNED, added)):
+        added = (late & pruned.stored_for_any) - pruned.current(UNVERSIONED, scope.contracts)
+        for kind, ledgers in ((RewindKind.ROWS, late - pruned.stored_for_any), (RewindKind.PRUNED, added)):
             for first, last in ledgers:
                 record(connection, Rewind(RewindTarget(spec.name, kind), first, last, _contracts_to_name(contracts)))
 

@@ -162,7 +162,7 @@ class TableStatus:
     @cached_property
     def known(self) -> Ranges:
         """The ledgers that are wanted or stored, for any contract."""
-        return Ranges.union([*self.wanted.values(), self.coverage.held_for_any])
+        return Ranges.union([*self.wanted.values(), self.coverage.stored_for_any])
 
     @property
     def complete(self) -> Ranges:
@@ -175,11 +175,11 @@ class TableStatus:
     @cached_property
     def states(self) -> LedgerStates:
         """The states for a reader that names no contract, and so reads whichever ones are wanted in each ledger."""
-        version, stored = self.spec.code_version, self.coverage.held_for_any
+        version, stored = self.spec.code_version, self.coverage.stored_for_any
         current = Ranges.union(entry.ledgers for entry in self.coverage.entries if entry.version == version)
         missing = Ranges.union(self._missing.values())
         unstored = Ranges.union(gaps - self.coverage.stored_for(c) for c, gaps in self.gaps_by_contract.items())
-        given_up = self._table_skips | self._raw_skips - self._raw_coverage.held_for_any
+        given_up = self._table_skips | self._raw_skips - self._raw_coverage.stored_for_any
         held, skipped = current - missing, (missing | given_up) - self.gaps
         return self._partition(held=held, skipped=skipped, filling=unstored | self._ahead_of_follower, stale=stored)
 

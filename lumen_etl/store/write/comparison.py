@@ -42,7 +42,7 @@ class WriteOutcome:
     ) -> "WriteOutcome":
         """Works out the outcome from the coverage before the write, and each contract's `differing` ledgers."""
         changed = Ranges.union(ledgers & coverage.stored_for(contract) for contract, ledgers in differing.items())
-        passed = list(Ranges.union(differing.values()) & coverage.held_for_any)
+        passed = list(Ranges.union(differing.values()) & coverage.stored_for_any)
         rewind = Rewind(RewindTarget(table), passed[0].first, passed[-1].last, sorted(differing)) if passed else None
         is_partly_new = any(Ranges([scope.span]) - coverage.stored_for(contract) for contract in scope.coverage_keys)
         changed_at = next((span.first for span in changed), None)
