@@ -19,12 +19,14 @@ def expose_to_plugins(**overrides: str) -> None:
 
 
 def expose_env_file_to_plugins() -> None:
-    """Puts the variables of `.env` into this process's environment, except those that it has already."""
+    """Puts the settings in `.env` into this process's environment, except those that it has already.
+
+    The file's other variables are left out. They may be another program's secrets, or would redirect our libraries.
+    """
     already_set = {name.upper() for name in os.environ}
     for name, text in dotenv_values(ENV_FILE, encoding="utf-8-sig").items():
-        if text is not None and name.upper() not in already_set:
-            is_setting = name.lower() in Settings.model_fields
-            os.environ[name.upper() if is_setting else name] = text
+        if text is not None and name.lower() in Settings.model_fields and name.upper() not in already_set:
+            os.environ[name.upper()] = text
 
 
 def child_environment(settings: Settings) -> dict[str, str]:

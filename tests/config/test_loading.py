@@ -59,11 +59,11 @@ def test_a_child_in_another_folder_loads_the_same_settings(tmp_path, monkeypatch
     assert (in_child["lake_url"], in_child["rpc_headers"]) == (str(tmp_path / "lake"), "")
 
 
-def test_a_plugin_finds_the_env_file_and_the_options_in_its_environment(site):
+def test_a_plugin_finds_the_settings_and_the_options_in_its_environment(site):
     (site.folder / ".env").write_text("page_size=7\nNETWORK=futurenet\nTHRESHOLD=5\nCOLOUR=red\n")
     (folder := site.folder / "plugins").mkdir()
     (folder / "reader.py").write_text(
-        "import os\nprint(*(os.environ[name] for name in ('PAGE_SIZE', 'NETWORK', 'THRESHOLD', 'COLOUR')))\n"
+        "import os\nprint(*(os.getenv(name) for name in ('PAGE_SIZE', 'NETWORK', 'THRESHOLD', 'COLOUR')))\n"
     )
     output = site.command("plugins", "new", "mine", "--network", "testnet", plugins_dir=folder, colour="blue")
-    assert "7 testnet 5 blue" in output
+    assert "7 testnet None blue" in output
