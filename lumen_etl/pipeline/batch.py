@@ -1,12 +1,12 @@
-"""Turns scanned ledgers into batches: the events and storage changes of consecutive ledgers, as Polars frames.
+"""Turns scanned ledgers into batches: the events, storage changes and details of consecutive ledgers, as Polars frames.
 
 A row's `position` orders it within its ledger. It packs three numbers: the transaction, the operation, and the row's
 index in the operation. A slot is a position without that index. Under a contract filter, the context tables store what
 other contracts did in the same operations as the wanted contracts, so that plugins can later be rebuilt.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
@@ -20,6 +20,7 @@ from lumen_etl.store.postgres.wire import TIMESTAMP
 from lumen_etl.store.schema.tables import CHANGE_CONTEXT, CHANGES, EVENT_CONTEXT, EVENTS
 from lumen_etl.xdr import records, render, tags
 from lumen_etl.xdr.compose import SUCCESS_FLAGS
+from lumen_etl.xdr.details.frames import detail_frames
 from lumen_etl.xdr.identifiers import contract_addresses
 from lumen_etl.xdr.scan import ScannedLedger
 
@@ -38,10 +39,10 @@ OPERATION_ID = pl.when(TX_INDEX.is_between(1, LAST_TRANSACTION - 1) & (OP_INDEX 
 
 @dataclass(frozen=True)
 class Batch:
-    """The events and storage changes of a span of whole ledgers.
+    """The raw inputs of a span of whole ledgers.
 
-    Each frame is in chain order, and has its raw table's undecoded columns. It also has the column `wanted`, which is
-    false for a row that is only context: what another contract did in an operation of a wanted contract.
+    Each frame is in chain order. Events and changes have their raw tables' undecoded columns, and the column `wanted`,
+    which is false for a row that is only context: what another contract did in an operation of a wanted contract.
     """
 
     span: Span
@@ -49,9 +50,15 @@ class Batch:
     changes: pl.DataFrame
     headers: Sequence[Header] = ()
     """The ledgers' headers, or nothing if the batch was read back from the database."""
+    details: Mapping[str, pl.DataFrame] = field(default_factory=dict)
+    """The frame of each detail table, such as `transactions`, by name. One that was not read is left out."""
+    contracts: frozenset[str] = frozenset()
+    """The contract filter. An empty set means every contract."""
+    has_details: pl.Expr | None = None
+    """If details are held for only some of the ledgers and contracts, an expression that is true for those rows."""
 
     @classmethod
-    def of(cls, ledgers: Sequence[ScannedLedger]) -> "Batch":
+    def of(cls, ledgers: Sequence[ScannedLedger], contracts: frozenset[str] = frozenset()) -> "Batch":
         """Builds a batch from consecutive scanned ledgers, of which there must be at least one."""
         headers = [ledger.header for ledger in ledgers]
         payloads = [ledger.payload for ledger in ledgers]
@@ -66,7 +73,14 @@ class Batch:
             _Records(table[rows], ledger_indexes[rows], headers, payload)
             for rows in (order[is_event], order[~is_event])
         )
-        return cls(Span(headers[0].sequence, headers[-1].sequence), events.as_events(), changes.as_changes(), headers)
+        details = [ledger.details for ledger in ledgers if ledger.details]
+        frames = detail_frames(headers, details) if details else {}
+        span = Span(headers[0].sequence, headers[-1].sequence)
+        return cls(span, events.as_events(), changes.as_changes(), headers, frames, contracts)
+
+    def frame(self, name: str) -> pl.DataFrame | None:
+        """Returns the frame of the raw input with this name, or None if it was not read."""
+        return {"events": self.events, "changes": self.changes, **self.details}.get(name)
 
     def raw_rows(self) -> dict[str, pl.DataFrame]:
         """Returns the rows to store in each raw table, by name, with the decoded columns added."""
@@ -74,6 +88,7 @@ class Batch:
         topics, counts = flattened(events["topics"])
         texts = grouped(render.json_of(topics), counts)
         rows = {
+            **self.details,
             EVENTS.name: events.with_columns(
                 topic_texts=texts,
                 decoded_topics="[" + texts.list.join(",") + "]",
@@ -152,6 +167,7 @@ def in_batches(ledgers: Iterable[ScannedLedger]) -> Iterator[list[ScannedLedger]
         for ledger in ledgers:
             group.append(ledger)
             rows, size = rows + len(ledger.records), size + len(ledger.payload) + sum(map(len, ledger.wasms))
+            size += len(ledger.details.payload) if ledger.details else 0
             if rows >= MAX_BATCH_ROWS or size >= _MAX_BATCH_BYTES or len(group) >= _MAX_BATCH_LEDGERS:
                 yield group
                 group, rows, size = [], 0, 0

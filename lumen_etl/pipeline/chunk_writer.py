@@ -22,7 +22,8 @@ from lumen_etl.sources.rpc import TooOldError
 from lumen_etl.store.coverage import progress
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection, Database, Lock, lock_holders
-from lumen_etl.store.schema.tables import EVENTS, RAW_TABLES
+from lumen_etl.store.schema.declarations import raw_tables_in
+from lumen_etl.store.schema.tables import EVENTS
 from lumen_etl.store.write import merging
 from lumen_etl.store.write.writer import SegmentWriter
 
@@ -80,14 +81,14 @@ class ChunkWriter:
         """
         specs = [self._catalog.appends[name].spec for name in plugins]
         if source:
-            specs = [spec for spec in (*RAW_TABLES, *specs) if source.has_state or not spec.needs_state]
+            specs = [spec for spec in (*raw_tables_in(connection), *specs) if source.has_state or not spec.needs_state]
         encoder = Encoder(self._database, constants, specs, self._catalog.needed_for(spec.name for spec in specs))
         with ExitStack() as stack:
             if source:
                 ledgers = stack.enter_context(closing(source.read(scope)))
                 reconciler = Reconciler.read(self._database, connection, scope, has_state=source.has_state)
                 checked_ledgers = check_ledgers(ledgers, constants.settings.max_protocol)
-                batches = encoder.from_source(checked_ledgers, reconciler.for_writing)
+                batches = encoder.from_source(checked_ledgers, scope.contracts, reconciler.for_writing)
             else:
                 batches = encoder.from_database(scope)
             stack.enter_context(closing(batches))

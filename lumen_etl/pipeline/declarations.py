@@ -55,7 +55,7 @@ class Declarations:
         self.refused = still_blocked | declare_tables(connection, specs, claims)
         self._unmet_claims = claims & self.refused.keys()
         self.stored = declared_tables(connection)
-        for spec in RAW_TABLES:  # Nothing can be written without them.
+        for spec in (spec for spec in self._specs if spec in RAW_TABLES):  # Nothing can be written without them.
             if isinstance(error := self.refused.get(spec.name), TableBusyError):
                 error.wait(connection)
                 self.update(connection)

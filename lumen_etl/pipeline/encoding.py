@@ -19,7 +19,7 @@ from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.interfaces.contract_versions import Observations
 from lumen_etl.store.postgres.database import Database
-from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.schema.tables import DETAIL_TABLES, TableSpec
 from lumen_etl.store.write.loading import EncodedRows
 from lumen_etl.xdr.scan import ScannedLedger
 
@@ -54,12 +54,22 @@ class Encoder:
     """The plugin tables to compute: those in `specs`, and the ones that they are built from."""
 
     def from_source(
-        self, ledgers: Iterable[ScannedLedger], reconcile: Callable[[Batch], Batch] | None = None
+        self,
+        ledgers: Iterable[ScannedLedger],
+        contracts: frozenset[str] = frozenset(),
+        reconcile: Callable[[Batch], Batch] | None = None,
     ) -> Generator[EncodedBatch]:
-        """Yields the encoded batches of these ledgers. `reconcile` may alter each batch before the plugins see it."""
+        """Yields the encoded batches of ledgers that were scanned for these contracts.
+
+        `reconcile` may alter each batch before the plugins see it.
+        """
+        stored = {spec.name for spec in self.specs if spec in DETAIL_TABLES}
 
         def encode(group: list[ScannedLedger]) -> EncodedBatch:
-            batch = reconcile(Batch.of(group)) if reconcile else Batch.of(group)
+            batch = Batch.of(group, contracts)
+            # A plugin gets only the details that are stored, so that a rebuild gives it the same.
+            batch = replace(batch, details={name: rows for name, rows in batch.details.items() if name in stored})
+            batch = reconcile(batch) if reconcile else batch
             codes = [_read_code(wasm) for ledger in group for wasm in ledger.wasms]
             return replace(self._encode(batch), observations=observations_in(batch), codes=codes)
 

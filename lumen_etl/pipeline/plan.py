@@ -7,15 +7,16 @@ append tables from them, and a latest table keeps the newest row for each key of
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cache
 
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.pipeline.plugins.catalog import Catalog
-from lumen_etl.store.coverage.records import read_coverage
+from lumen_etl.store.coverage.records import Coverage, read_coverage
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.postgres.database import Connection
-from lumen_etl.store.schema.declarations import declared_tables
-from lumen_etl.store.schema.tables import CHANGES, EVENTS
+from lumen_etl.store.schema.declarations import declared_tables, raw_tables_in
+from lumen_etl.store.schema.tables import CHANGES, EVENTS, TableSpec
 from lumen_etl.store.write import latest
 
 
@@ -45,6 +46,11 @@ class WriteStep:
     """If True, the ledgers are read from a source and the raw tables written too. If False, stored rows are read."""
 
 
+def _one_detail_table(connection: Connection) -> list[TableSpec]:
+    """Returns a list of at most one detail table. They are written together, so its coverage is that of them all."""
+    return [spec for spec in raw_tables_in(connection) if spec.details][:1]
+
+
 def gap_jobs(connection: Connection, span: Span, tables: frozenset[str]) -> list[Job]:
     """Returns jobs that fill these tables' gaps in the span.
 
@@ -53,11 +59,12 @@ def gap_jobs(connection: Connection, span: Span, tables: frozenset[str]) -> list
     specs = declared_tables(connection)
     jobs = []
     if EVENTS.name in tables:
-        for raw in (CHANGES, EVENTS):
+        for raw in (*_one_detail_table(connection), CHANGES, EVENTS):
             jobs += [
-                Job(scope, tables, with_state=raw == CHANGES)
+                Job(scope, tables, with_state=raw.needs_state)
                 for scope in TableStatus.read(connection, raw, span).gap_scopes()
             ]
+        jobs = list(dict.fromkeys(jobs))
     tables_by_scope: dict[Scope, set[str]] = defaultdict(set)
     # A latest table also has a gap where ledgers wait to be merged into it. A job for its append table merges them.
     unmerged = [spec for spec in latest.all_latest_tables(specs.values()) if latest.is_queued(connection, [spec], span)]
@@ -76,21 +83,33 @@ def plan(connection: Connection, catalog: Catalog, job: Job) -> list[WriteStep]:
     or out of date is built from the stored raw rows.
     """
     span, contracts = job.scope.span, job.scope.contracts
-    raw_coverage = {spec.name: read_coverage(connection, spec.name, span) for spec in (EVENTS, CHANGES)}
+    raw_coverage = cache(lambda name: read_coverage(connection, name, span))
     plugins = job.tables - {EVENTS.name}
     to_read = Ranges()
     if EVENTS.name in job.tables:
-        raw_spec = CHANGES if job.with_state else EVENTS  # Storage changes never come without their events.
-        held = Ranges() if job.force else raw_coverage[raw_spec.name].current(raw_spec.code_version, contracts)
-        to_read = Ranges([span]) - held
-    steps = [WriteStep(Scope(part, contracts), plugins, from_source=True) for part in to_read]
+        # Storage changes never come without their events.
+        for raw in (CHANGES, *_one_detail_table(connection)) if job.with_state else (EVENTS,):
+            held = Ranges() if job.force else raw_coverage(raw.name).current(raw.code_version, contracts)
+            to_read |= Ranges([span]) - held
+    scopes = [Scope(part, contracts) for part in to_read]
+    if contracts and job.with_state and (mixing := [name for name in plugins if catalog.appends[name].mixes_contracts]):
+        stored = raw_coverage(catalog.appends[mixing[0]].spec.raw_table)
+        scopes = [part for scope in scopes for part in _with_stored_contracts(scope, stored)]
+    steps = [WriteStep(scope, plugins, from_source=True) for scope in scopes]
 
     tables_by_scope: dict[Scope, set[str]] = defaultdict(set)
     for name in plugins if to_read.size < span.size else ():
         spec, coverage = catalog.appends[name].spec, read_coverage(connection, name, span)
-        for stored in raw_coverage[spec.raw_table].scopes(job.scope):
-            done = Ranges() if job.force else coverage.current(spec.code_version, stored.contracts)
-            for part in Ranges([stored.span]) - to_read - done:
-                tables_by_scope[Scope(part, stored.contracts)].add(name)
+        for scope in raw_coverage(spec.raw_table).scopes(job.scope.of_rows_in(spec)):
+            done = Ranges() if job.force else coverage.current(spec.code_version, scope.contracts)
+            for part in Ranges([scope.span]) - to_read - done:
+                tables_by_scope[Scope(part, scope.contracts)].add(name)
     steps += [WriteStep(scope, frozenset(names), from_source=False) for scope, names in tables_by_scope.items()]
     return sorted(steps, key=lambda step: step.scope.span)
+
+
+def _with_stored_contracts(scope: Scope, coverage: Coverage) -> list[Scope]:
+    """Splits a scope under a contract filter, and adds to each part the contracts that are stored there already."""
+    stored = list(coverage.scopes(Scope(scope.span)))
+    widened = [Scope(part.span, part.contracts and part.contracts | scope.contracts) for part in stored]
+    return widened + [Scope(span, scope.contracts) for span in Ranges([scope.span]) - coverage.held_for_any]

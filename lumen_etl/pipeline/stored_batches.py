@@ -17,27 +17,22 @@ import polars as pl
 from psycopg import sql
 
 from lumen_etl.chain.positions import LAST_INDEX
-from lumen_etl.chain.ranges import Span
+from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.pipeline.batch import MAX_BATCH_ROWS, OPERATION_ID, Batch
 from lumen_etl.pipeline.plugins.catalog import PluginTable
+from lumen_etl.pipeline.raw_inputs import OPERATION_INPUTS, RAW_INPUTS, RawInput
 from lumen_etl.plugin.tables import Rule
 from lumen_etl.runtime.concurrency import ordered_map
 from lumen_etl.store.audit import locator_audit
+from lumen_etl.store.coverage.records import Coverage, read_coverage
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.locators import locator_index
 from lumen_etl.store.postgres import wire
 from lumen_etl.store.postgres.database import Connection, Database
 from lumen_etl.store.schema.columns import ORIGIN, Column
 from lumen_etl.store.schema.ddl import physical
-from lumen_etl.store.schema.tables import (
-    CHANGE_CONTEXT,
-    CHANGES,
-    EVENT_CONTEXT,
-    EVENTS,
-    RAW_CHANGE_COLUMNS,
-    RAW_EVENT_COLUMNS,
-    TableSpec,
-)
+from lumen_etl.store.schema.declarations import raw_tables_in
+from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
 R = TypeVar("R")
 
@@ -45,11 +40,6 @@ R = TypeVar("R")
 _MAX_PROBES = 200_000
 _ROWS_WORTH_A_PROBE = 10
 _SMALLEST_SHARE_TO_LOCATE = 1 / 20  # Checking a segment's locators costs about as much as reading this part of it.
-# Each tuple has the name of a rule's input, its raw table, that table's context table, and the columns to read.
-_RAW_INPUTS = (
-    ("events", EVENTS, EVENT_CONTEXT, RAW_EVENT_COLUMNS),
-    ("changes", CHANGES, CHANGE_CONTEXT, RAW_CHANGE_COLUMNS),
-)
 _SESSION_SETTINGS = "set jit = off; set max_parallel_workers_per_gather = 0; set work_mem = '64MB'"
 
 
@@ -69,7 +59,7 @@ def map_batches(
     with database.connect() as connection:
         segment = database.segment_of(scope.span.first)
         located = _locate(connection, segment, scope, tables) if use_locators else None
-        reader = _Reader(scope, tables, located)
+        reader = _Reader(scope, tables, located, _held_details(connection, scope, tables))
         spans = list(reader.batch_spans(connection))
     local, opened = threading.local(), ExitStack()
 
@@ -81,6 +71,26 @@ def map_batches(
 
     with opened, closing(ordered_map(read_and_apply, spans, threads=threads, ahead=threads + 1, wait=True)) as results:
         yield from results
+
+
+def _held_details(connection: Connection, scope: Scope, tables: Sequence[PluginTable]) -> dict[str, Coverage]:
+    """Returns the coverage of each detail table that these tables take and that holds any of the scope, by name."""
+    names = {name for table in tables for name in (*table.spec.details, *table.spec.optional_details)}
+    stored = [spec.name for spec in raw_tables_in(connection) if spec.name in names] if names else []
+    coverages = {name: read_coverage(connection, name, scope.span) for name in stored}
+    return {name: coverage for name, coverage in coverages.items() if any(coverage.scopes(scope))}
+
+
+def _is_covered(coverage: Coverage, scope: Scope) -> pl.Expr | None:
+    """Returns an expression that is true for the scope's covered rows, or None if all of them are covered."""
+    if not any(Ranges([scope.span]) - coverage.stored_for(key) for key in scope.coverage_keys):
+        return None
+    conditions = [
+        pl.col("ledger").is_between(*part.span)
+        & (pl.col("contract_id").is_in(part.contracts) if part.contracts else True)
+        for part in coverage.scopes(scope)
+    ]
+    return pl.any_horizontal(pl.lit(False), *conditions)
 
 
 def _locate(
@@ -130,16 +140,28 @@ def _contracts_with_events(connection: Connection, segment: Span) -> frozenset[s
 
 
 class _Reader:
-    """Reads the stored events and storage changes that some plugin tables take as input."""
+    """Reads the stored raw rows that some plugin tables take as input."""
 
-    def __init__(self, scope: Scope, tables: Sequence[PluginTable], located: list[tuple[int, str]] | None) -> None:
-        """`located` lists the only ledgers and contracts to look for events in. None means all of the scope."""
-        self._scope, self._located = scope, located
+    def __init__(
+        self,
+        scope: Scope,
+        tables: Sequence[PluginTable],
+        located: list[tuple[int, str]] | None,
+        details: dict[str, Coverage],
+    ) -> None:
+        """`located` lists the only ledgers and contracts to look for events in. None means all of the scope.
+
+        `details` has the coverage of each detail table to read.
+        """
+        self._scope, self._located, self._details = scope, located, details
         self._rules = [rule for table in tables for rule in table.rules]
         self._tables_taking_operations = [table for table in tables if any(map(_takes_operations, table.rules))]
 
-    def _select_matching(self, input_name: str, spec: TableSpec, span: Span) -> sql.Composed:
-        """Returns a query for the raw table's rows in the span that any rule wants as its input `input_name`."""
+    def _select_matching(self, input_name: str, span: Span) -> sql.Composed:
+        """Returns a query for the stored rows in the span that any rule wants as its raw input `input_name`."""
+        spec = RAW_INPUTS[input_name].table
+        if spec.spans_contracts:
+            return sql.SQL("select * from {} where {}").format(physical(spec.name), Scope(span).condition)
         conditions: list[sql.Composable] = [sql.Literal(False)]
         for rule in (rule for rule in self._rules if input_name in rule.inputs):
             filters = {"contract_id": rule.contracts, "event_name": rule.event_names if input_name == "events" else ()}
@@ -160,9 +182,9 @@ class _Reader:
     def batch_spans(self, connection: Connection) -> Iterator[Span]:
         """Splits the scope's ledgers into spans that each have about one batch of rows."""
         span = self._scope.span
-        queries = [self._select_matching("changes", CHANGES, span)]
+        queries = [self._select_matching(name, span) for name in ("changes", *self._details)]
         if self._located is not None:
-            queries.append(self._select_matching("events", EVENTS, span))
+            queries.append(self._select_matching("events", span))
         elif any("events" in rule.inputs for rule in self._rules):  # Counting them all needs only the index.
             queries.append(sql.SQL("select * from {} where {}").format(physical(EVENTS.name), Scope(span).condition))
         counts: Counter[int] = Counter()
@@ -179,22 +201,29 @@ class _Reader:
 
     def read_batch(self, connection: Connection, span: Span) -> Batch:
         """Reads the span's matching rows and, if a rule takes whole operations, the other rows of their operations."""
-        frames = [
-            wire.read_frame(connection, (*ORIGIN, *columns), self._select_matching(input_name, spec, span))
-            for input_name, spec, _, columns in _RAW_INPUTS
-        ]
+        frames = [self._read_input(connection, raw, span) for raw in OPERATION_INPUTS.values()]
+        details = {name: self._read_input(connection, RAW_INPUTS[name], span) for name in self._details}
         if self._tables_taking_operations:
-            operations = self._needed_operations(*frames)
+            operations = self._needed_operations(frames[0], frames[1], details)
             frames = [
-                pl.concat([frame, *self._read_operations(connection, span, operations, spec, context, columns)])
-                for frame, (_, spec, context, columns) in zip(frames, _RAW_INPUTS, strict=True)
+                pl.concat([frame, *self._read_operations(connection, span, operations, raw)])
+                for frame, raw in zip(frames, OPERATION_INPUTS.values(), strict=True)
             ]
             frames = [frame.unique(["ledger", "position"]) for frame in frames]
         wanted = pl.col("contract_id").is_in(list(self._scope.contracts)) if self._scope.contracts else pl.lit(True)
         events, changes = (frame.sort("ledger", "position").with_columns(wanted=wanted) for frame in frames)
-        return Batch(span, events, changes)
+        details = {name: frame.sort("ledger", "position") for name, frame in details.items()}
+        # The detail tables are written together, so any one's coverage is that of them all.
+        coverage, scope = next(iter(self._details.values()), None), Scope(span, self._scope.contracts)
+        has_details = _is_covered(coverage, scope) if coverage else None
+        return Batch(span, events, changes, (), details, scope.contracts, has_details)
 
-    def _needed_operations(self, events: pl.DataFrame, changes: pl.DataFrame) -> list[tuple[int, int]]:
+    def _read_input(self, connection: Connection, raw: RawInput, span: Span) -> pl.DataFrame:
+        return raw.typed(wire.read_frame(connection, (*ORIGIN, *raw.columns), self._select_matching(raw.name, span)))
+
+    def _needed_operations(
+        self, events: pl.DataFrame, changes: pl.DataFrame, details: dict[str, pl.DataFrame]
+    ) -> list[tuple[int, int]]:
         """Returns the ledger and first position of each operation that a rule will need in whole."""
         rules = [rule for table in self._tables_taking_operations for rule in table.rules if _takes_operations(rule)]
         # If every such rule names its events and no other table feeds it, the other events' operations are not needed.
@@ -204,17 +233,13 @@ class _Reader:
             events = events.filter(pl.col("event_name").is_in([name for rule in rules for name in rule.event_names]))
             changes = changes if any("changes" in rule.inputs for rule in rules) else changes.clear()
         first = pl.col("position") // (LAST_INDEX + 1) * (LAST_INDEX + 1)
-        places = (frame.filter(OPERATION_ID.is_not_null()).select("ledger", first) for frame in (events, changes))
+        taken = {name for table in self._tables_taking_operations for name in table.spec.details}
+        frames = events, changes, *(frame for name, frame in details.items() if name in taken)
+        places = (frame.filter(OPERATION_ID.is_not_null()).select("ledger", first) for frame in frames)
         return pl.concat(places).unique().sort("ledger", "position").rows()
 
     def _read_operations(
-        self,
-        connection: Connection,
-        span: Span,
-        operations: list[tuple[int, int]],
-        spec: TableSpec,
-        context: TableSpec,
-        columns: tuple[Column, ...],
+        self, connection: Connection, span: Span, operations: list[tuple[int, int]], raw: RawInput
     ) -> list[pl.DataFrame]:
         """Returns every stored row of these operations, in two frames with the same columns.
 
@@ -227,14 +252,15 @@ class _Reader:
             inside = f"ledger = a and position between b and b + {LAST_INDEX}"
             return wire.read_frame(connection, columns, _probes(rows, inside, operations, "int8"))
 
-        indexed = read(spec, Scope(span), (*ORIGIN, *columns))
-        others = read(context, Scope(span, self._scope.contracts), context.stored_columns)
+        assert raw.context
+        indexed = read(raw.table, Scope(span), (*ORIGIN, *raw.columns))
+        others = read(raw.context, Scope(span, self._scope.contracts), raw.context.stored_columns)
         return [indexed, others.with_columns(contract_id="actual_contract_id").select(indexed.columns)]
 
 
 def _takes_operations(rule: Rule) -> bool:
     """Returns whether the rule has the input `operation_events` or `operation_changes`."""
-    return any(name.startswith("operation_") for name in rule.inputs)
+    return any(name in OPERATION_INPUTS for name in rule.inputs)
 
 
 def _probes(rows: sql.Composed, condition: str, pairs: Sequence[tuple[int, object]], sql_type: str) -> sql.Composed:

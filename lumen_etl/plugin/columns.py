@@ -1,6 +1,7 @@
 """Defines the column types that a plugin's table can have.
 
-Each is called with a name and an optional description: `Amount("fee", "In stroops.")`.
+Each is called with a name and an optional description: `Amount("fee", "In stroops.")`. With `optional=True`, the column
+is one that is null unless the function gets its optional inputs, and a table can gain it without a new version.
 """
 
 from dataclasses import dataclass
@@ -15,8 +16,8 @@ class ColumnType:
 
     kind: ColumnKind
 
-    def __call__(self, name: str, description: str = "") -> Column:
-        return Column(name, self.kind, description)
+    def __call__(self, name: str, description: str = "", *, optional: bool = False) -> Column:
+        return Column(name, self.kind, description, optional)
 
 
 Text = ColumnType(ColumnKind.TEXT)

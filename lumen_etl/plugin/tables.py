@@ -7,6 +7,7 @@ function that adds rows to such a table. A *latest table* has the newest row of 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import polars as pl
 
@@ -41,7 +42,16 @@ class Rule:
     @property
     def inputs(self) -> tuple[str, ...]:
         """The names of the function's parameters, each of which names an input such as `events`."""
-        return tuple(inspect.signature(self.transform).parameters)
+        return tuple(self._parameters)
+
+    @property
+    def optional_inputs(self) -> tuple[str, ...]:
+        """The names of the parameters whose default is None. The function can do without those inputs."""
+        return tuple(name for name, parameter in self._parameters.items() if parameter.default is None)
+
+    @cached_property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.transform).parameters
 
 
 @dataclass(frozen=True)
@@ -93,9 +103,12 @@ def table(
 ) -> Callable[[Transform], AppendTable]:
     """Declares an append table whose rows the decorated function makes. Its name and docstring are the table's.
 
-    The function's parameters name its inputs, and it returns a frame with `event_id` (or `change_id`) and the
-    `columns`. A function without parameters leaves the rows to extensions. `events` and `contracts` narrow the input by
-    event name and contract. `key` names the columns that tell apart several rows of one event.
+    The function's parameters name its inputs, and it returns a frame with the `columns` and the id of its first
+    input, such as `event_id`. A function without parameters leaves the rows to extensions. `events` and `contracts`
+    narrow the input by event name and contract. `key` names the columns that tell apart several rows of one event.
+
+    An input such as `transactions` or `calls` is optional if its default is None. The table is then built also where
+    the database does not hold that input, and built again there once it does.
 
     An installed package must raise `version` whenever the same ledgers would give other rows. For code that is not in
     such a package, any edit makes the table stale, unless `fingerprint` is the one that `lumen-etl plugins list` shows

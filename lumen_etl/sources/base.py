@@ -15,7 +15,7 @@ class Source(Protocol):
     kind: str
     """The source's name. Coverage records it, since sources give different events before protocol 23."""
     has_state: bool
-    """Whether the source gives whole ledgers, with their storage changes, and not only events."""
+    """Whether the source gives whole ledgers, with their storage changes and details, and not only events."""
     is_live: bool
     """Whether the source can move to another chain under the same passphrase, as at a testnet reset."""
 

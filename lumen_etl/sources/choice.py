@@ -79,7 +79,7 @@ class Sources:
     @cached_property
     def rpc_ledgers(self) -> RpcLedgers:
         assert self.rpc
-        return RpcLedgers(self.rpc)
+        return RpcLedgers(self.rpc, self.network)
 
     @cached_property
     def rpc_events(self) -> RpcEvents:

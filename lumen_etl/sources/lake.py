@@ -112,7 +112,7 @@ class Lake:
 
         def scan(span: Span, download: tuple[str, memoryview] | None = None) -> list[ScannedLedger]:
             if not hasattr(local, "scanner"):
-                local.scanner, local.zstd = Scanner(scope.contracts), zstandard.ZstdDecompressor()
+                local.scanner, local.zstd = Scanner(scope.contracts, self.network), zstandard.ZstdDecompressor()
             return self._scan(span, *(download or self._fetch(span)), local.scanner, local.zstd)
 
         if self._objects.is_local:

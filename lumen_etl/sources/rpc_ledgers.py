@@ -10,6 +10,7 @@ import msgspec
 import pybase64
 
 from lumen_etl.chain.headers import Header
+from lumen_etl.chain.networks import Network
 from lumen_etl.chain.ranges import Span
 from lumen_etl.errors import ProtocolError, SourceError, XdrError
 from lumen_etl.runtime.concurrency import ordered_flat_map
@@ -43,8 +44,9 @@ class RpcLedgers:
     has_state = True
     is_live = True
 
-    def __init__(self, client: RpcClient) -> None:
-        self._client = client
+    def __init__(self, client: RpcClient, network: Network | None = None) -> None:
+        """Without a `network`, the ledgers' details are not read."""
+        self._client, self._network = client, network
         self._page = PageSize(5, _MAX_PAGE_LEDGERS)
 
     def header(self, sequence: int) -> Header:
@@ -61,7 +63,7 @@ class RpcLedgers:
 
         def read_span(span: Span) -> Iterator[ScannedLedger]:
             if not hasattr(local, "scanner"):
-                local.scanner = Scanner(scope.contracts)
+                local.scanner = Scanner(scope.contracts, self._network)
             first = span.first
             while first <= span.last:  # A page can be short: a node may be behind, or the size may have shrunk.
                 for ledger in self._fetch(Span(first, span.last)):

@@ -15,8 +15,9 @@ from lumen_etl.errors import ConfigError, PluginError
 from lumen_etl.pipeline.plugins import validation
 from lumen_etl.pipeline.plugins.discovery import load_plugins
 from lumen_etl.pipeline.plugins.fingerprints import fingerprint_of
+from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS, OPERATION_INPUTS, RAW_INPUTS, optional_details
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable, Rule
-from lumen_etl.store.schema.tables import CHANGES, EVENTS, RAW_TABLES, TableSpec
+from lumen_etl.store.schema.tables import EVENTS, RAW_TABLES, TableSpec
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,16 @@ class PluginTable:
     """The names of the plugin tables that its function takes as input."""
     rules: tuple[Rule, ...]
     """Its own function, if that takes input, and its extensions. If several make rows of an event, the first wins."""
+    raw_inputs: frozenset[str]
+    """The names of the raw inputs that it is built from, directly or through other tables."""
+
+    @property
+    def mixes_contracts(self) -> bool:
+        """Whether its rows are shared between contract filters, and yet depend on rows that only one filter keeps.
+
+        Such a table must be built for all of a ledger's stored contracts at once.
+        """
+        return self.spec.spans_contracts and not all(RAW_INPUTS[name].table.spans_contracts for name in self.raw_inputs)
 
 
 class Catalog:
@@ -49,7 +60,7 @@ class Catalog:
         appends = {table.name: table for table in tables if isinstance(table, AppendTable)}
         validation.check_appends(appends, extensions)
         upstream = {
-            name: [input_name for input_name in table.inputs if input_name in appends]
+            name: [other for other in table.inputs if other in appends and other not in optional_details(table)]
             for name, table in appends.items()
         }
         try:
@@ -74,7 +85,9 @@ class Catalog:
 
         A table with lookup columns comes last, because its view refers to the latest tables that it looks up.
         """
-        specs = [*RAW_TABLES, *(table.spec for table in self.appends.values()), *self.latests.values()]
+        # A plugin's table keeps its name if a detail table has the same one.
+        raw = [spec for spec in RAW_TABLES if spec.name not in self.appends and spec.name not in self.latests]
+        specs = [*raw, *(table.spec for table in self.appends.values()), *self.latests.values()]
         return sorted(specs, key=lambda spec: bool(spec.lookups))
 
     @property
@@ -87,7 +100,7 @@ class Catalog:
 
         Raises ConfigError for an unknown name.
         """
-        known = {EVENTS.name: EVENTS.name} | {name: name for name in self.appends}
+        known = {spec.name: EVENTS.name for spec in RAW_TABLES if spec.public} | {name: name for name in self.appends}
         known |= {name: spec.latest_of for name, spec in self.latests.items() if spec.latest_of}
         if unknown := set(names) - known.keys():
             raise ConfigError(f"there is no table {', '.join(sorted(unknown))}; the tables are {', '.join(known)}")
@@ -112,21 +125,26 @@ class Catalog:
         The table inherits their versions, settings and fingerprints, so that a change to one makes it stale too.
         """
         parents = [self.appends[name].spec for name in upstream]
-        row_inputs = {"events": EVENTS, "changes": CHANGES} | {parent.name: parent for parent in parents}
-        # The first input that has rows decides whether this table's rows carry the id of an event or of a change. A
-        # table whose function takes no input gets all its rows from extensions, which take events.
-        main_input = next(
-            (row_inputs[name] for name in table.inputs if name in row_inputs), None if table.inputs else EVENTS
-        )
+        row_inputs = {name: raw.table for name, raw in RAW_INPUTS.items()} | {p.name: p for p in parents}
+        # The first required input that has rows decides which id this table's rows carry. A table whose function takes
+        # no input gets all its rows from extensions, which take events.
+        required = [name for name in table.inputs if name in row_inputs and name not in optional_details(table)]
+        main_input = next((row_inputs[name] for name in required), None if table.inputs else EVENTS)
         rules = (*([table] if table.inputs else []), *extensions)
         inputs = {name for rule in rules for name in rule.inputs}
-        uses_operations = table.needs_state and any(name.startswith("operation_") for name in inputs)
-        validation.require(
-            main_input != CHANGES or not extensions, table.name, "only a table of events can be extended"
+        uses_operations = table.needs_state and any(name in OPERATION_INPUTS for name in inputs)
+        is_extensible = main_input == EVENTS or (main_input in parents and not (main_input and main_input.details))
+        validation.require(is_extensible or not extensions, table.name, "only a table of events can be extended")
+        needed = {name for rule in rules for name in rule.inputs if name not in optional_details(rule)} - set(upstream)
+        details = (needed & DETAIL_INPUTS).union(*(parent.details for parent in parents))
+        optional = set().union(*map(optional_details, rules), *(parent.optional_details for parent in parents))
+        raw_inputs = frozenset(inputs & RAW_INPUTS.keys() - set(upstream)).union(
+            (OPERATION_INPUTS[name].name for name in inputs & OPERATION_INPUTS.keys()),
+            *(self.appends[name].raw_inputs for name in upstream),
         )
         versions = {(f"{table.name}.{e.name}", e.version) for e in extensions}.union(*(p.extensions for p in parents))
         if main_input is None:
-            raise PluginError(f"table {table.name}: its function must take events, changes or another table")
+            raise PluginError(f"table {table.name}: its function must take events, changes or another input of rows")
         by_function = {
             f"{table.name}.{rule.name}" if isinstance(rule, Extension) else table.name: fingerprint_of(rule)
             for rule in rules
@@ -149,15 +167,18 @@ class Catalog:
             id_column=main_input.id_column,
             key=table.key,
             indexes=table.indexes,
-            needs_state="changes" in inputs or uses_operations or any(p.needs_state for p in parents),
+            needs_state="changes" in inputs or bool(details) or uses_operations or any(p.needs_state for p in parents),
             public=not table.newest_per,
             lookups=table.lookups,
             extensions=tuple(sorted(versions)),
             settings=tuple(sorted(settings.union(*(parent.settings for parent in parents)))),
             unreleased=tuple(sorted(unreleased.union(*(parent.unreleased for parent in parents)))),
             fingerprints=tuple(sorted(fingerprints.union(*(parent.fingerprints for parent in parents)))),
+            details=tuple(sorted(details)),
+            optional_details=tuple(sorted(optional - details)),
         )
-        return PluginTable(table, spec, tuple(upstream), rules)
+        validation.check_resolved(spec)
+        return PluginTable(table, spec, tuple(upstream), rules, raw_inputs)
 
     def _resolve_latest(self, table: LatestTable) -> TableSpec:
         """Checks a latest table and returns its table spec, which has the columns and version of its append table."""

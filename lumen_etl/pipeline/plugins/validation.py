@@ -10,19 +10,21 @@ from collections.abc import Collection, Iterable, Mapping
 
 from lumen_etl.chain.addresses import is_contract
 from lumen_etl.errors import PluginError
+from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS, OPERATION_INPUTS, RAW_INPUTS
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable, Rule
 from lumen_etl.store.schema.columns import ORIGIN, Column
 from lumen_etl.store.schema.tables import RAW_TABLES, SHARED_COLUMN_NAMES, TableSpec
 
 # A function can take these by naming them as parameters, as well as any public append table.
-INPUTS = ("events", "changes", "operation_events", "operation_changes", "network", "settings")
+INPUTS = (*RAW_INPUTS, *OPERATION_INPUTS, "network", "settings")
 
 MAX_NAME_CHARS = 36
 _NAME = re.compile(f"[a-z][a-z0-9_]{{0,{MAX_NAME_CHARS - 1}}}")
 _ORIGIN_COLUMNS = {column.name for column in ORIGIN}
 RESERVED_COLUMNS = SHARED_COLUMN_NAMES
 RESERVED_COLUMNS |= {"tableoid", "xmin", "xmax", "cmin", "cmax", "ctid"}  # These are PostgreSQL's system columns.
-_RESERVED_TABLES = {*INPUTS[:-1], *(spec.name for spec in RAW_TABLES)}
+# The detail tables are newer than some plugins, which keep their tables' names.
+_RESERVED_TABLES = {*INPUTS, *(spec.name for spec in RAW_TABLES)} - {"settings", *DETAIL_INPUTS}
 
 
 def check_names(tables: Iterable[AppendTable | LatestTable], extensions: Iterable[Extension]) -> None:
@@ -41,6 +43,15 @@ def check_appends(appends: dict[str, AppendTable], extensions: Iterable[Extensio
         _check_append(table, appends)
     for extension in extensions:
         _check_extension(extension, appends)
+
+
+def check_resolved(spec: TableSpec) -> None:
+    """Checks what depends on the inputs of an append table."""
+    names = {column.name for column in spec.declared_columns}
+    require(spec.id_column not in names, spec.name, f"the column {spec.id_column} is added to it; leave it out")
+    has_optional_columns = any(column.is_optional for column in spec.columns)
+    problem = "an optional column needs an optional input, such as `transactions=None`"
+    require(spec.optional_details or not has_optional_columns, spec.name, problem)
 
 
 def check_latest(table: LatestTable, append_names: Collection[str]) -> None:
@@ -76,6 +87,8 @@ def _check_append(table: AppendTable, appends: dict[str, AppendTable]) -> None:
         require(name not in RESERVED_COLUMNS, table.name, f"the column {name} is added to every table; leave it out")
     _check_rule(table, table.name, [*INPUTS, *(name for name, other in appends.items() if not other.newest_per)])
     _check_references(table, table.columns)
+    is_optional = [column.is_optional for column in table.columns]
+    require(is_optional == sorted(is_optional), table.name, "its optional columns must come after the others")
 
 
 def _check_references(table: AppendTable | LatestTable, columns: Iterable[Column]) -> None:

@@ -20,12 +20,13 @@ from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.plugins.catalog import PluginTable
 from lumen_etl.pipeline.plugins.fingerprints import settings_for
+from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS, OPERATION_INPUTS
 from lumen_etl.pipeline.transform.inputs import InputRows, Inputs
 from lumen_etl.plugin.tables import Extension, Rule
 from lumen_etl.store.postgres.wire import polars_type
 from lumen_etl.store.schema.columns import ORIGIN, Column
 from lumen_etl.store.schema.kinds import ColumnKind, PolarsFamily
-from lumen_etl.store.schema.tables import CHANGES, EVENTS, TableSpec
+from lumen_etl.store.schema.tables import CHANGES, EVENTS, SHARED_COLUMN_NAMES, TableSpec
 
 _ORIGIN = [column.name for column in ORIGIN]
 
@@ -46,16 +47,24 @@ def run_plugins(
     Each of `tables` must come after those that it is built from. A table fails if one of those has failed.
     """
     results: dict[str, pl.DataFrame | PluginError] = {}
-    inputs = Inputs(batch)
+    inputs, id_columns = Inputs(batch), {table.spec.name: table.spec.id_column for table in tables}
     for table in tables:
         name = table.spec.name
-        upstream = {parent: rows for parent in table.upstream if isinstance(rows := results[parent], pl.DataFrame)}
+        upstream = {
+            parent: InputRows(rows, id_columns[parent], has_unique_ids=False)
+            for parent in table.upstream
+            if isinstance(rows := results[parent], pl.DataFrame)
+        }
         if failed := [parent for parent in table.upstream if parent not in upstream]:
             results[name] = PluginError(f"{name} is held back by the failure of {', '.join(failed)}")
             continue
         try:
-            runs = (_RuleRun(table.spec, rule, inputs, upstream, constants) for rule in table.rules)
-            results[name] = _combine(table, [run.run() for run in runs if run.has_input])
+            parts = [
+                _RuleRun(table.spec, rule, inputs, input_rows, constants).run()
+                for rule in table.rules
+                for input_rows in inputs.for_calls(table.spec, rule, upstream)
+            ]
+            results[name] = _combine(table, parts)
         except PluginError as error:
             results[name] = error
     return results
@@ -91,16 +100,12 @@ class _RuleRun:
     """One run of one rule on one batch."""
 
     def __init__(
-        self, spec: TableSpec, rule: Rule, inputs: Inputs, upstream: Mapping[str, pl.DataFrame], constants: Constants
+        self, spec: TableSpec, rule: Rule, inputs: Inputs, input_rows: Mapping[str, InputRows], constants: Constants
     ) -> None:
-        """`upstream` has this batch's rows of the tables that this table is built from, by name."""
+        """`input_rows` has the rows of each input by name. An optional input that is not held is left out."""
         self._spec, self._rule, self._inputs, self._constants = spec, rule, inputs, constants
         self._input_names = rule.inputs
-        self._input_rows = {name: InputRows(rows) for name, rows in upstream.items() if name in self._input_names}
-        self._input_rows |= {
-            name: inputs.select(name, rule) for name in ("events", "changes") if name in self._input_names
-        }
-        self.has_input = any(len(part.rows) for part in self._input_rows.values())
+        self._input_rows = input_rows
 
     def run(self) -> pl.DataFrame:
         """Returns the function's checked rows, or raises a PluginError that names the input that it fails on."""
@@ -115,8 +120,11 @@ class _RuleRun:
         def argument(name: str) -> object:
             if name in input_rows:
                 return input_rows[name].plugin_frame.clone()  # A function may change its frame in place.
-            if name.startswith("operation_"):
-                return self._inputs.in_operations(name, input_rows.values())
+            if name in DETAIL_INPUTS:
+                return None
+            if name in OPERATION_INPUTS:
+                selected = [part for other, part in input_rows.items() if not self._is_beside(other)]
+                return self._inputs.in_operations(name, selected)
             return settings_for(self._rule, self._constants.settings) if name == "settings" else self._constants.network
 
         try:
@@ -126,19 +134,22 @@ class _RuleRun:
         except (Exception, SystemExit, pl.exceptions.PanicException) as error:
             return error
 
+    def _is_beside(self, name: str) -> bool:
+        """Returns whether an input is a detail table that only adds to the function's events or storage changes."""
+        return name in DETAIL_INPUTS and self._input_rows[name].id_column != self._spec.id_column
+
     def _diagnose(self, error: BaseException) -> PluginError:
         """Returns an error for the plugin's author, which names the failing input and the line in the function's file.
 
         The input is narrowed down by halving it, for as long as the function still fails on one half.
         """
-        places = pl.concat(part.rows.select("ledger", "position") for part in self._input_rows.values()).unique()
+        halved = {name: part for name, part in self._input_rows.items() if not self._is_beside(name)}
+        places = pl.concat(part.rows.select("ledger", "position") for part in halved.values()).unique()
         places = places.sort("ledger", "position")
         while len(places) > 1:
             for half in (places[: len(places) // 2], places[len(places) // 2 :]):
-                rows = {
-                    name: InputRows(part.rows.join(half, on=half.columns, how="semi", maintain_order="left"))
-                    for name, part in self._input_rows.items()
-                }
+                is_in_half = pl.struct("ledger", "position").is_in(half.to_struct().implode())
+                rows = {**self._input_rows, **{name: part.filter(is_in_half) for name, part in halved.items()}}
                 if isinstance(outcome := self._call(rows), BaseException):
                     places, error = half, outcome
                     break
@@ -160,14 +171,15 @@ class _RuleRun:
         frame = result.collect() if isinstance(result, pl.LazyFrame) else result
         if not isinstance(frame, pl.DataFrame):
             raise PluginError(f"it returned {type(result).__name__}, not a Polars frame")
-        if isinstance(self._rule, Extension):
-            frame = frame.with_columns(pl.lit(None).alias(c.name) for c in spec.columns if c.name not in frame.columns)
+        nullable = [c.name for c in spec.columns if c.is_optional or isinstance(self._rule, Extension)]
+        if left_out := [name for name in nullable if name not in frame.columns]:
+            frame = frame.with_columns(pl.lit(None).alias(name) for name in left_out)
         if missing := [name for name in (spec.id_column, *(c.name for c in spec.columns)) if name not in frame.columns]:
             raise PluginError(f"its result has no column {', '.join(missing)}; it has {', '.join(frame.columns)}")
 
         # A function that takes both events and changes can tie a row to the other kind of input, by that kind's id.
         other_id = EVENTS.id_column if spec.id_column == CHANGES.id_column else CHANGES.id_column
-        if other_id in frame.columns and frame[spec.id_column].null_count():
+        if spec.id_column in SHARED_COLUMN_NAMES and other_id in frame.columns and frame[spec.id_column].null_count():
             by_other = frame[spec.id_column].is_null()
             parts = [(frame.filter(~by_other), spec.id_column), (frame.filter(by_other), other_id)]
             rows = pl.concat(self._with_origins(part, id_column, input_rows) for part, id_column in parts)
@@ -181,15 +193,15 @@ class _RuleRun:
 
     def _with_origins(self, frame: pl.DataFrame, id_column: str, input_rows: Mapping[str, InputRows]) -> pl.DataFrame:
         """Returns the table's columns at their types, joined with the origin of the input row that each id names."""
-        origins = [
-            part.rows.select(id_column, *_ORIGIN) for part in input_rows.values() if id_column in part.rows.columns
-        ]
+        origins = {
+            n: part.rows.select(id_column, *_ORIGIN) for n, part in input_rows.items() if part.id_column == id_column
+        }
         if not origins:
             raise PluginError(f"it returned a null {self._spec.id_column}")
-        is_raw = len(input_rows) == 1 and input_rows.keys() <= {"events", "changes"}
         columns = [frame[id_column].cast(pl.String), *(_cast_to_column(frame[c.name], c) for c in self._spec.columns)]
-        # Ids are unique in one raw input, but can repeat in an upstream table or across several inputs.
-        known = origins[0] if is_raw else pl.concat(origins).unique(id_column)
+        known = pl.concat(origins.values())
+        if not all(input_rows[name].has_unique_ids for name in origins):
+            known = known.unique(id_column)
         rows = pl.DataFrame(columns).join(known, on=id_column, how="left", maintain_order="left")
         if rows["ledger"].null_count():
             unknown_id = rows.filter(pl.col("ledger").is_null())[id_column][0]

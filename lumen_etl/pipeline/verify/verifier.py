@@ -197,7 +197,7 @@ class Verifier:
             reconciler = Reconciler.read(pipeline.database, pipeline.connection, part, has_state=True)
             with closing(source.read(part)) as ledgers:
                 checked_ledgers = check_ledgers(ledgers, pipeline.settings.max_protocol)
-                yield from self._encoder(specs).from_source(checked_ledgers, reconciler.for_comparing)
+                yield from self._encoder(specs).from_source(checked_ledgers, scope.contracts, reconciler.for_comparing)
             first = span.last + 1
 
     def _compare(

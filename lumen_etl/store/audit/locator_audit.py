@@ -44,7 +44,7 @@ def entries_of_rows(
     connection: Connection, spec: TableSpec, table: str, condition: sql.Composable, segment: int
 ) -> Iterator[dict[str, Ints]]:
     """Yields the entries, by lookup, for a physical table's rows that meet the condition, a batch of rows at a time."""
-    located = _EVENT_COLUMNS if spec == EVENTS else [Column(name, ColumnKind.TEXT) for name in spec.located_columns]
+    located = _EVENT_COLUMNS if spec == EVENTS else [c for c in spec.stored_columns if c.name in spec.located_columns]
     if not located:
         return
     columns = [LEDGER, CONTRACT_ID, *located]

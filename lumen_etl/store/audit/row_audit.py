@@ -10,7 +10,7 @@ import polars as pl
 from psycopg import sql
 
 from lumen_etl.chain.ranges import Ranges, Span
-from lumen_etl.store.coverage.records import read_coverage, to_ranges
+from lumen_etl.store.coverage.records import read_coverage, read_pruned, to_ranges
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT, Scope
 from lumen_etl.store.postgres import wire
 from lumen_etl.store.postgres.database import Connection, scalar
@@ -21,6 +21,7 @@ from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
 from lumen_etl.store.write.latest import RANK, qualified
 
+_LEDGERS_PER_READ = 250
 _LEDGER_FIELD = slice(30, 34)  # In a COPY row, `ledger` follows the field count, `position` and `ledger_closed_at`.
 
 
@@ -39,11 +40,15 @@ def has_checkable_digests(spec: TableSpec) -> bool:
 
     Rows with JSON or amounts do not, because PostgreSQL normalizes those values.
     """
-    return all(column.traits.keeps_bytes for column in spec.columns)
+    return all(column.traits.keeps_bytes and not column.is_optional for column in spec.columns)
 
 
 def altered_ledgers(connection: Connection, spec: TableSpec, span: Span) -> Ranges:
-    """Returns the ledgers with rows that no longer match their digest. The table's digests must be checkable."""
+    """Returns the ledgers with rows that no longer match their digest. Only a raw table's can all be checked."""
+    if not has_checkable_digests(spec):
+        # Amounts are encoded again from their digits, since PostgreSQL keeps them in another form than it was sent.
+        parts = (checked_rows(connection, spec, Scope(part).condition) for part in span.split(_LEDGERS_PER_READ))
+        return Ranges.of({ledger for rows in parts for ledger in rows.filter(~pl.col("is_intact"))["ledger"]})
     query = sql.SQL("select {} from {} where {}").format(
         names(sent_columns(spec)), physical(spec.name), Scope(span).condition
     )
@@ -52,13 +57,19 @@ def altered_ledgers(connection: Connection, spec: TableSpec, span: Span) -> Rang
 
 def intact_rows(connection: Connection, raw: TableSpec, condition: sql.Composable) -> pl.DataFrame:
     """Returns the rows of a raw table that meet the condition and still match their digest."""
+    return checked_rows(connection, raw, condition).filter("is_intact").drop("is_intact")
+
+
+def checked_rows(connection: Connection, raw: TableSpec, condition: sql.Composable) -> pl.DataFrame:
+    """Returns the rows of a raw table that meet the condition, with a column `is_intact` for a matching digest."""
     columns = raw.stored_columns
     lists = [
         sql.SQL("{} is not null").format(sql.Identifier(c.name)) for c in columns if c.kind == ColumnKind.BYTES_LIST
     ]
     rows = sql.SQL("select * from {} where {}").format(physical(raw.name), sql.SQL(" and ").join([condition, *lists]))
     frame = wire.read_frame(connection, [*columns, DIGEST], rows)
-    return frame.filter(frame["digest"] == pl.Series(wire.encode_rows(frame, columns)[1])) if len(frame) else frame
+    digests = pl.Series(wire.encode_rows(frame, columns)[1]) if len(frame) else frame["digest"]
+    return frame.with_columns(is_intact=frame["digest"] == digests)
 
 
 def find_miscounts(connection: Connection, spec: TableSpec, segment: Span) -> Miscounts:
@@ -76,7 +87,8 @@ def find_miscounts(connection: Connection, spec: TableSpec, segment: Span) -> Mi
     coverage, changed, misstated = read_coverage(connection, spec.name, segment), Ranges(), {}
     for contract, first, last, rows_differ in rows:
         ledgers = Ranges([(first, last)]) & Ranges([segment]) or Ranges([segment])
-        if rows_differ and (covered := ledgers & coverage.stored_for(contract)):
+        stored = coverage.held_for_any if spec.spans_contracts else coverage.stored_for(contract)
+        if rows_differ and (covered := ledgers & stored):
             changed |= covered
         else:
             misstated[contract] = ledgers
@@ -85,7 +97,11 @@ def find_miscounts(connection: Connection, spec: TableSpec, segment: Span) -> Mi
 
 def uncovered_ledgers(connection: Connection, spec: TableSpec, segment: Span) -> dict[str, Ranges]:
     """Returns, by contract, the ledgers that have rows but no coverage. Pruned ledgers do not count."""
-    rest = Ranges([segment]) - read_coverage(connection, spec.name, segment).stored_for(EVERY_CONTRACT)
+    coverage = read_coverage(connection, spec.name, segment)
+    if spec.spans_contracts:
+        rest = Ranges([segment]) - coverage.held_for_any - read_pruned(connection, spec.name).held_for_any
+    else:
+        rest = Ranges([segment]) - coverage.stored_for(EVERY_CONTRACT)
     query = sql.SQL(
         """select contract_id, range_agg(int4range(ledger, ledger + 1)) - coalesce(
                (select range_agg(ledgers) from
@@ -156,7 +172,7 @@ def wrong_latest_ledgers(connection: Connection, latest: TableSpec, scope: Scope
     ).format(
         history=physical(latest.latest_of),
         latest=physical(latest.name),
-        scope=scope.condition,
+        scope=scope.of_rows_in(latest).condition,
         columns=names(sent_columns(latest)),
         key=names(latest.key),
         is_current=tombstones.not_dropped_condition(connection, latest, "history") or sql.SQL("true"),

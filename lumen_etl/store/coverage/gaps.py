@@ -10,24 +10,24 @@ from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.publishing import publishing
-from lumen_etl.store.schema.tables import CHANGES, EVENTS, RAW_TABLES, TableSpec
+from lumen_etl.store.schema.tables import CHANGES, EVENTS, RAW_TABLES, WANTED_DETAILS, TableSpec
 
 
-def record_wanted(connection: Connection, scope: Scope, *, with_state: bool) -> None:
-    """Records that the scope's events are wanted, and its storage changes too if `with_state` is true.
+def record_wanted(connection: Connection, scope: Scope, *, with_state: bool, with_details: bool = True) -> None:
+    """Records that the scope's events are wanted, and the rest of its ledgers too if `with_state` is true.
 
-    Wanting ledgers below the retention floor resets that floor.
+    The rest is the storage changes and, unless `with_details` is false, the detail tables. Wanting ledgers below the
+    retention floor resets that floor.
     """
+    names = [EVENTS.name]
+    if with_state:
+        names += [CHANGES.name, WANTED_DETAILS] if with_details else [CHANGES.name]
     with publishing(connection):
         connection.execute(
             """insert into lumen.wanted as asked select name, contract, %s
                from unnest(%s::text[]) as name, unnest(%s::text[]) as contract
                on conflict (table_name, contract_id) do update set ledgers = asked.ledgers + excluded.ledgers""",
-            [
-                to_multirange(scope.span),
-                [EVENTS.name, CHANGES.name] if with_state else [EVENTS.name],
-                scope.coverage_keys,
-            ],
+            [to_multirange(scope.span), names, scope.coverage_keys],
         )
         connection.execute(
             "update lumen.progress set retention_floor = 0 where retention_floor > %s", [scope.span.first]

@@ -19,6 +19,7 @@ from lumen_etl.store.schema.tables import TableSpec
 
 ALL_LEDGERS = Span(FIRST_LEDGER, LAST_LEDGER)
 OUTDATED = "outdated"  # The version of rows whose inputs changed after they were built.
+PLUGIN_SOURCE = "plugin"  # Coverage names this as the source of rows that were built from other rows.
 UNVERSIONED = ""  # The version of what retention has dropped.
 
 
@@ -181,3 +182,9 @@ def record_coverage(connection: Connection, table: str, scope: Scope, version: s
     )
     if displaced.rowcount:
         connection.execute("delete from lumen.coverage where table_name = %s and isempty(ledgers)", [table])
+
+
+def mark_outdated(connection: Connection, table: str, scope: Scope) -> None:
+    """Marks what a plugin's table stores of the scope as stale. Call it under the publish lock."""
+    for stored in list(read_coverage(connection, table, scope.span).scopes(scope)):
+        record_coverage(connection, table, stored, OUTDATED, PLUGIN_SOURCE)

@@ -94,10 +94,10 @@ def record_late_rows(
     """
     query = """with stored as (select coalesce(range_agg(ledgers), '{}') as ledgers
                              from lumen.coverage where table_name = %(table)s),
-               passable as (select ledgers from lumen.skipped where table_name in (%(table)s, %(raw)s) union all
+               passable as (select ledgers from lumen.skipped where table_name = any(%(skips)s) union all
                             select int4multirange(int4range(0, coalesce(upper(ledgers), 0))) from stored)
                select %(span)s * range_agg(ledgers) - (select ledgers from stored) from passable"""
-    names = {"span": to_multirange(span), "table": spec.name, "raw": spec.raw_table}
+    names = {"span": to_multirange(span), "table": spec.name, "skips": [spec.name, *spec.skipped_with]}
     if late := to_ranges(scalar(connection, query, names)):
         pruned = read_pruned(connection, spec.name)
         added = (late & pruned.stored_for_any) - pruned.current(UNVERSIONED, scope.contracts)

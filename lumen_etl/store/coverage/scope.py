@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from psycopg import sql
 
 from lumen_etl.chain.ranges import Span
+from lumen_etl.store.schema.tables import TableSpec
 
 EVERY_CONTRACT = "*"  # Stands for all contracts in `lumen.coverage`, `lumen.wanted` and `lumen.pruned`.
 
@@ -16,6 +17,10 @@ class Scope:
     span: Span
     contracts: frozenset[str] = frozenset()
     """An empty set means every contract."""
+
+    def of_rows_in(self, spec: TableSpec) -> "Scope":
+        """Returns the scope of the rows that a write of this scope replaces in a table."""
+        return Scope(self.span) if spec.spans_contracts else self
 
     @property
     def coverage_keys(self) -> list[str]:

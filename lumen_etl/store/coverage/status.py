@@ -32,7 +32,7 @@ _TABLE_WIDE_QUERY = """
 select (select range_agg(ledgers) from (select ledgers from lumen.wanted where table_name = %(events)s union all
                                         select ledgers from lumen.coverage where table_name = %(events)s) as known),
        (select ledgers * %(bounds)s from lumen.skipped where table_name = %(table)s),
-       (select ledgers * %(bounds)s from lumen.skipped where table_name = %(raw)s),
+       (select range_agg(ledgers) * %(bounds)s from lumen.skipped where table_name = any(%(raw)s)),
        retention_floor, follower_next
 from lumen.progress"""
 
@@ -112,10 +112,10 @@ class TableStatus:
         name, bounds = spec.latest_of or spec.name, to_multirange(within)
         rows = connection.execute(
             "select contract_id, ledgers * %s from lumen.wanted where table_name = %s order by 1",
-            [bounds, spec.raw_table],
+            [bounds, spec.wanted_as],
         )
         wanted = {contract: to_ranges(ledgers) for contract, ledgers in rows if ledgers}
-        names = {"events": EVENTS.name, "table": name, "raw": spec.raw_table, "bounds": bounds}
+        names = {"events": EVENTS.name, "table": name, "raw": spec.skipped_with, "bounds": bounds}
         *sets, floor, follower_next = connection.execute(_TABLE_WIDE_QUERY, names).fetchall()[0]
         known, table_skips, raw_skips = (to_ranges(ledgers or []) for ledgers in sets)
         extent = known.hull & Ranges([within])
@@ -205,7 +205,9 @@ class TableStatus:
     @cached_property
     def holes(self) -> Ranges:
         """The ledgers that are not wanted, and lie between two that are wanted or stored."""
-        return self.states.unrequested & self.known.hull
+        # Repairing an old ledger stores its details too, but readers start at the first that is wanted.
+        bounds = self.wanted_for(()) if self.spec.details else self.known
+        return self.states.unrequested & bounds.hull
 
     @cached_property
     def holes_by_contract(self) -> dict[str, Ranges]:

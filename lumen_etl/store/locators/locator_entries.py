@@ -50,7 +50,13 @@ def entries_of(spec: TableSpec, frame: pl.DataFrame, segment: int) -> dict[str, 
 
     every_row = np.arange(len(frame))
     if spec != EVENTS:
-        return {f"{spec.name}.{name}": pack(Slices.of(frame[name]), every_row) for name in spec.located_columns}
+        by_lookup = defaultdict(list)
+        for name, shared_name in spec.located_columns.items():
+            by_lookup[f"{spec.name}.{shared_name}"].append(pack(Slices.of(frame[name]), every_row))
+        return {
+            lookup: _distinct(np.sort(np.concatenate(parts))) if parts[1:] else parts[0]
+            for lookup, parts in by_lookup.items()
+        }
 
     # The topics of all the events are put in one column. `rows` has each topic's event.
     texts, counts = flattened(frame["topic_texts"])

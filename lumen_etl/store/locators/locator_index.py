@@ -76,9 +76,9 @@ def topic_key(contract: str, place: int, json_text: str) -> LocatorKey:
     return LocatorKey(TOPICS, hash_bytes(json_text.encode(), hash_bytes(contract.encode()) ^ place))
 
 
-def column_key(table: str, column: str, value: str, contract: str | None) -> LocatorKey:
-    """Returns the key for a value of a plugin's indexed column, in one contract's rows or, given None, in any."""
-    return LocatorKey(f"{table}.{column}", hash_bytes(value.encode()), contract)
+def column_key(table: str, column: str, value: str | bytes, contract: str | None) -> LocatorKey:
+    """Returns the key for a value in the locators named after `column`, for one contract or, given None, for any."""
+    return LocatorKey(f"{table}.{column}", hash_bytes(value.encode() if isinstance(value, str) else value), contract)
 
 
 def locate(connection: Connection, terms: Sequence[Term], span: Span, segment_ledgers: int) -> Iterator[Located]:
@@ -222,7 +222,9 @@ def compact(connection: Connection, lookup: str, segment: int) -> None:
 
 def lookups_of(spec: TableSpec) -> list[str]:
     """Returns the names of the lookups that a table has locators for."""
-    return [TOPICS, TRANSACTIONS] if spec == EVENTS else [f"{spec.name}.{name}" for name in spec.located_columns]
+    if spec == EVENTS:
+        return [TOPICS, TRANSACTIONS]
+    return [f"{spec.name}.{name}" for name in dict.fromkeys(spec.located_columns.values())]
 
 
 def ledgers_without_locators(

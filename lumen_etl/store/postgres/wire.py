@@ -52,20 +52,32 @@ def encode_rows(frame: pl.DataFrame, columns: Sequence[Column]) -> tuple[Buffer,
     """Returns the frame's columns as binary COPY rows that each end with their digest, and an array of the digests."""
     fields = [_encode(frame[column.name], column.kind) for column in columns]
     rows, data = join_fields([*fields, Slices.of_fixed(scratch(len(frame)))])
-    digests = _digests(rows)
+    digests = _digests(rows, data, sum(column.is_optional for column in columns))
     _put_last_words(rows.addresses + rows.sizes, digests)
     return data, digests
 
 
-def _digests(rows: Slices) -> Ints:
-    """Returns the hash of each encoded row, leaving out the field that holds the digest."""
-    return hash_slices(Slices(rows.addresses, rows.sizes - _DIGEST_FIELD, rows.owner))
+def _digests(rows: Slices, data: Buffer, optional_fields: int) -> Ints:
+    """Returns the hash of each encoded row in `data`, leaving out the field that holds the digest.
+
+    A row whose last `optional_fields` are all null is hashed as it was before its table had those columns.
+    """
+    sizes = rows.sizes - _DIGEST_FIELD
+    if not optional_fields:
+        return hash_slices(Slices(rows.addresses, sizes, rows.owner))
+    starts, null_bytes = rows.addresses - address_of(data), 4 * optional_fields
+    is_short = (data[(starts + sizes)[:, None] - np.arange(1, null_bytes + 1)] == 0xFF).all(axis=1)
+    field_counts = starts[is_short] + 1  # This is the low byte of the count with which a row starts.
+    data[field_counts] -= optional_fields
+    digests = hash_slices(Slices(rows.addresses, sizes - null_bytes * is_short, rows.owner))
+    data[field_counts] += optional_fields
+    return digests
 
 
 def altered_rows(connection: Connection, query: sql.Composed) -> Iterator[bytes]:
     """Yields, in binary COPY form, the query's rows that no longer hash to the digest in their last column.
 
-    It is reliable only for columns whose kind has the trait `keeps_bytes`.
+    It is reliable only for columns that are not optional, and whose kind has the trait `keeps_bytes`.
     """
     with connection.cursor().copy(sql.SQL("copy ({}) to stdout (format binary)").format(query)) as copy:
         messages = (bytes(message).removeprefix(_SIGNATURE) for message in copy)
@@ -73,7 +85,8 @@ def altered_rows(connection: Connection, query: sql.Composed) -> Iterator[bytes]
         while chunk := list(islice(rows, _ROWS_PER_CHECK)):
             series = pl.Series(chunk)
             stored_digests = series.bin.tail(8).bin.reinterpret(dtype=pl.Int64, endianness="big")
-            yield from series.filter(stored_digests != pl.Series(_digests(Slices.of(series))))
+            hashed = hash_slices(Slices.of(series.bin.head(-_DIGEST_FIELD)))
+            yield from series.filter(stored_digests != pl.Series(hashed))
 
 
 def join_fields(fields: Sequence[Slices]) -> tuple[Slices, Buffer]:

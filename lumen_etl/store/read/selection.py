@@ -84,13 +84,11 @@ class Selection:
 
         The term is empty if the column has no locators. The selection itself is not changed.
         """
-        is_located = not self.spec.latest_of and column in self.spec.located_columns
-        term = [
-            locator_index.column_key(self.spec.name, column, value, self.contract) for value in values if is_located
-        ]
+        lookup = None if self.spec.latest_of else self.spec.located_columns.get(column)
+        term = [locator_index.column_key(self.spec.name, lookup, value, self.contract) for value in values if lookup]
         # Appending '' keeps PostgreSQL off the column's index, which holds the value's rows of every ledger. The
         # contract's index is better, since the contract has few rows in the ledgers that the locators name.
-        compared = f'"{column}"' + (" || ''" if is_located and self.contract else "")
+        compared = f'"{column}"' + (" || ''" if lookup and self.contract else "")
         if len(values) == 1:
             return Condition(f"{compared} = %s", values, column), term
         return Condition(f"{compared} = any(%s)", [list(values)], column), term

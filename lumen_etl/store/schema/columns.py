@@ -15,6 +15,9 @@ class Column:
     name: str
     kind: ColumnKind
     description: str = ""
+    is_optional: bool = False
+    """Whether the column is null wherever its table's optional inputs are not held. Such columns come last, and adding
+    one changes neither the table's version nor the digests of its older rows."""
 
     @property
     def traits(self) -> KindTraits:

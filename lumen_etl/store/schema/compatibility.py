@@ -34,7 +34,9 @@ def check_replacement(spec: TableSpec, old: TableSpec, *, may_override: bool) ->
                 f"{spec.name} has rows from version {version} of the extension {name}, which is not loaded; install it "
                 f"and restart, or drop its rows with `lumen-etl rebuild {name.partition('.')[0]} --force`"
             )
-    if spec.layout != old.layout and spec.version == old.version:
+    old_names = {column.name for column in old.columns}
+    without_added = replace(spec, columns=tuple(c for c in spec.columns if c.name in old_names or not c.is_optional))
+    if without_added.layout != old.layout and spec.version == old.version:
         raise PluginError(f"the columns, key or indexes of {spec.name} differ from the database's; {remedy}")
     is_newer = (spec.versions, spec.extensions) != (old.versions, old.extensions)
     # Release 0.3.0 stored no fingerprints, so a table without any accepts whatever code is declared first.

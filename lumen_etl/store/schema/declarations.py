@@ -15,7 +15,8 @@ import psycopg
 from psycopg import errors
 
 from lumen_etl.errors import PluginError, StoreError
-from lumen_etl.store.coverage.records import read_coverage
+from lumen_etl.store.coverage.records import ALL_LEDGERS, mark_outdated, read_coverage
+from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.interfaces.instance_rows import takes_instances
 from lumen_etl.store.interfaces.specs import reread_instances
 from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transaction
@@ -23,7 +24,7 @@ from lumen_etl.store.postgres.table_locks import SHORT_LOCK_TIMEOUT, try_change
 from lumen_etl.store.publishing import publishing
 from lumen_etl.store.schema import alterations, segments
 from lumen_etl.store.schema.compatibility import check_replacement, keep_coverage_current, stale_notice, stale_reason
-from lumen_etl.store.schema.tables import RAW_TABLES, TableSpec
+from lumen_etl.store.schema.tables import DETAIL_TABLES, RAW_TABLES, TableSpec
 from lumen_etl.store.write import latest
 
 _log = logging.getLogger(__name__)
@@ -33,6 +34,13 @@ def declared_tables(connection: Connection) -> dict[str, TableSpec]:
     """Returns the table specs that the database has, by name."""
     rows = connection.execute("select name, declaration from lumen.tables order by name")
     return {name: msgspec.convert(declaration, TableSpec) for name, declaration in rows}
+
+
+def raw_tables_in(connection: Connection) -> list[TableSpec]:
+    """Returns the raw tables that the database has. It lacks a detail table if a plugin's table had the name first."""
+    query = "select name from lumen.tables where declaration->'details' ? name"
+    details = {name for (name,) in connection.execute(query)}
+    return [spec for spec in RAW_TABLES if not spec.details or spec.name in details]
 
 
 def declare_tables(
@@ -49,6 +57,8 @@ def declare_tables(
     for append in (spec for spec in specs if not spec.latest_of):
         family = [append, *(spec for spec in specs if spec.latest_of == append.name)]
         may_override = append.name in claimed
+        if append in DETAIL_TABLES and not _is_detail_table(declared.get(append.name, append)):
+            continue  # A plugin's table had the name first, and keeps it.
         try:
             # This check is repeated under the locks. It comes first so that a refusal need not wait for them.
             if _changed_specs(connection, family, declared, may_override=may_override):
@@ -62,6 +72,10 @@ def declare_tables(
                 raise StoreError(_error_message(append, error)) from error
             refused[append.name] = PluginError(_error_message(append, error))
     return refused
+
+
+def _is_detail_table(spec: TableSpec) -> bool:
+    return spec.name in spec.details
 
 
 def _error_message(spec: TableSpec, error: psycopg.Error) -> str:
@@ -87,6 +101,10 @@ def _changed_specs(
             continue
         if absent := [lookup.within for lookup in spec.lookups if lookup.within not in declared]:
             raise PluginError(f"{spec.name} needs the table {absent[0]}")
+        if taken := [name for name in spec.details if not _is_detail_table(declared.get(name, spec))]:
+            raise PluginError(f"{spec.name} needs the built-in table {taken[0]}, but a plugin's table has that name")
+        if old and _is_detail_table(old) and not _is_detail_table(spec):
+            raise PluginError(f"the database has a built-in table named {spec.name}; choose another name")
         if old:
             check_replacement(spec, old, may_override=may_override)
             alterations.check_dependents(connection, spec, old)
@@ -150,6 +168,11 @@ def _supersede(connection: Connection, spec: TableSpec, old: TableSpec) -> Table
         return replace(spec, last_change=base.last_change)
     keep_coverage_current(connection, spec, old)
     reason = stale_reason(spec, old)
+    if not reason and (spec.optional_details, spec.shape) != (old.optional_details, old.shape):
+        # The rows stay the same except in the ledgers that have the optional inputs.
+        for name in {*spec.optional_details, *old.optional_details} & {raw.name for raw in raw_tables_in(connection)}:
+            for scope in list(read_coverage(connection, name).scopes(Scope(ALL_LEDGERS))):
+                mark_outdated(connection, spec.name, scope)
     spec = replace(spec, last_change=reason or old.last_change)
     if reason and (notice := stale_notice(spec, read_coverage(connection, spec.name))):
         _log.warning("%s", notice)

@@ -2,7 +2,8 @@
 
 A table spec is plain data that is saved in the database, so that readers need no plugin's code. A *raw table* is filled
 straight from the ledgers, and plugins build their tables from it. To add one, list its own columns in a `TableSpec` and
-add that to `RAW_TABLES`; the shared columns come from `store.schema.columns`.
+add that to `RAW_TABLES`; the shared columns come from `store.schema.columns`. The *detail tables* are the raw tables of
+a ledger's transactions, calls, trades, account balances and lifetimes. They are always written together.
 """
 
 import hashlib
@@ -61,6 +62,12 @@ class TableSpec:
     """Why rows of the version before this one are stale."""
     is_dropped: bool = False
     """Whether `lumen-etl plugins drop` has begun to remove the table."""
+    details: tuple[str, ...] = ()
+    """The detail tables without which this table cannot be built. A detail table names itself."""
+    optional_details: tuple[str, ...] = ()
+    """The detail tables that add to this table's rows in the ledgers that they hold. It is built in the others too."""
+    locators: tuple[tuple[str, ...], ...] = ()
+    """The columns that have locators and no index. Those in one group share their locators, named after the first."""
 
     @property
     def code_version(self) -> str:
@@ -80,7 +87,27 @@ class TableSpec:
     @property
     def raw_table(self) -> str:
         """The name of the raw table that must hold a ledger before this table can."""
+        if self.details:
+            return self.name if self.name in self.details else self.details[0]
         return CHANGES.name if self.needs_state else EVENTS.name
+
+    @property
+    def wanted_as(self) -> str:
+        """The name under which `lumen.wanted` records the ledgers that are wanted of this table."""
+        return WANTED_DETAILS if self.details else self.raw_table
+
+    @property
+    def skipped_with(self) -> list[str]:
+        """The raw tables whose skipped ledgers are skipped in this table too."""
+        return [self.raw_table, CHANGES.name] if self.details else [self.raw_table]
+
+    @property
+    def spans_contracts(self) -> bool:
+        """Whether a contract filter keeps rows whose `contract_id` is outside it, as it keeps a contract's trades.
+
+        Several filters can then keep the same row, so a write replaces all of such a table's rows in its ledgers.
+        """
+        return self.id_column in _IDS_SPANNING_CONTRACTS
 
     @property
     def shape(self) -> set[tuple[str, ColumnKind]]:
@@ -112,13 +139,15 @@ class TableSpec:
         return row_id_column(self.id_column), *SHOWN_ORIGIN, *self.declared_columns, POSITION, CREATED_AT
 
     @property
-    def located_columns(self) -> tuple[str, ...]:
-        """The names of the text columns that lead an index.
+    def located_columns(self) -> dict[str, str]:
+        """The columns that have locators, each with the column after which its locators are named.
 
-        An append table keeps locators for them, which find a value's ledgers without visiting every segment.
+        They are the text columns that lead an index, and those in `locators`. An append table's locators find a value's
+        ledgers without visiting every segment.
         """
         leading = {index[0] for index in self.indexes}
-        return tuple(c.name for c in self.columns if c.name in leading and c.traits.is_locatable)
+        indexed = {c.name: c.name for c in self.columns if c.name in leading and c.traits.is_locatable}
+        return indexed | {name: group[0] for group in self.locators for name in group}
 
 
 def _digest(value: object) -> str:
@@ -176,12 +205,123 @@ def _context_table(name: str, columns: tuple[Column, ...]) -> TableSpec:
 
 EVENT_CONTEXT = _context_table("event_context", RAW_EVENT_COLUMNS)
 CHANGE_CONTEXT = _context_table("change_context", RAW_CHANGE_COLUMNS)
-RAW_TABLES = (EVENTS, CHANGES, EVENT_CONTEXT, CHANGE_CONTEXT)
+
+
+def _detail_table(
+    name: str,
+    id_column: str,
+    description: str,
+    *columns: Column,
+    locators: tuple[tuple[str, ...], ...] = (),
+    public: bool = True,
+) -> TableSpec:
+    """Returns the table spec of a detail table.
+
+    It has no index on its own columns. A ledger has only hundreds of its rows, so locators are enough to find them.
+    """
+    return TableSpec(
+        name,
+        description,
+        columns,
+        id_column=id_column,
+        public=public,
+        needs_state=True,
+        details=(name,),
+        locators=locators,
+    )
+
+
+TRANSACTIONS = _detail_table(
+    "transactions",
+    "transaction_id",
+    "One row for each transaction, failed or not. Its `contract_id` is the contract that it invoked, or empty.",
+    Column("fee_charged", ColumnKind.AMOUNT, "In stroops, after any refund."),
+    Column("source_account", ColumnKind.ADDRESS, "The transaction's source; the inner one's for a fee bump."),
+    Column("fee_account", ColumnKind.ADDRESS, "Who paid the fee."),
+    Column("successful", ColumnKind.BOOLEAN, "Whether its operations took effect."),
+    Column("result_code", ColumnKind.TEXT, "Such as `tx_success`, `tx_failed` or `tx_fee_bump_inner_failed`."),
+    Column("memo_type", ColumnKind.TEXT, "`none`, `text`, `id`, `hash` or `return`."),
+    Column("memo", ColumnKind.TEXT, "The text, the id in decimal, or the hash in hex."),
+    Column("operation_types", ColumnKind.DECODED, "Each operation's type, such as `payment`, as a JSON array."),
+    locators=(("tx_hash",), ("source_account", "fee_account")),
+)
+CALLS = _detail_table(
+    "calls",
+    "call_id",
+    "One row for each contract invocation, failed or not, in the order made. Its `contract_id` is the callee.",
+    Column("depth", ColumnKind.INTEGER, "0 for the transaction's own call. Deeper ones come from diagnostics."),
+    Column("function", ColumnKind.TEXT, "The function's name."),
+    Column("caller", ColumnKind.ADDRESS, "The operation's source at depth 0, and otherwise the calling contract."),
+    Column("signers", ColumnKind.DECODED, "The addresses that authorized it, as a JSON array. Only at depth 0."),
+    Column("successful", ColumnKind.BOOLEAN, "Whether it returned, and was not rolled back."),
+    Column("result_code", ColumnKind.TEXT, "Such as `success` or `trapped`. Only at depth 0."),
+    Column("args", ColumnKind.DECODED, "The arguments as a JSON array."),
+    Column("result", ColumnKind.DECODED, "The return value as JSON."),
+    Column("error", ColumnKind.DECODED, "Why it failed, as JSON. From diagnostics."),
+    Column("error_message", ColumnKind.TEXT, "The host's message for the error."),
+    Column("raised_by", ColumnKind.ADDRESS, "The contract whose error it is."),
+    Column("args_xdr", ColumnKind.BYTES, "The arguments' XDR, as one Vec."),
+    Column("result_xdr", ColumnKind.BYTES, "The return value's XDR."),
+    locators=(("tx_hash",), ("function",), ("caller",)),
+)
+TRADES = _detail_table(
+    "trades",
+    "trade_id",
+    "One row for each fill on the order book or in a classic pool, from the taker's side. Its `contract_id` is empty.",
+    Column("offer_id", ColumnKind.INTEGER, "The maker's offer. Null for a pool."),
+    Column("venue", ColumnKind.TEXT, "`order_book` or `pool`."),
+    Column("taker", ColumnKind.ADDRESS, "The operation's source."),
+    Column("maker", ColumnKind.ADDRESS, "The offer's owner, or the pool."),
+    Column("sell_token", ColumnKind.ADDRESS, "The contract of the asset that the taker gave."),
+    Column("buy_token", ColumnKind.ADDRESS, "The contract of the asset that the taker got."),
+    Column("sell_amount", ColumnKind.AMOUNT, "In the asset's smallest unit."),
+    Column("buy_amount", ColumnKind.AMOUNT, "Likewise."),
+    locators=(("tx_hash",), ("taker", "maker"), ("sell_token", "buy_token")),
+)
+LEDGERS = _detail_table(
+    "ledgers",
+    "ledger_id",
+    "One row for each ledger that was read in whole. Its `contract_id` is empty.",
+    Column("closed_at", ColumnKind.TIMESTAMP, "When it closed."),
+    Column("protocol", ColumnKind.INTEGER, "The protocol's version."),
+    Column("transaction_count", ColumnKind.INTEGER, "Its number of transactions, whatever the contract filter."),
+    Column("has_diagnostics", ColumnKind.BOOLEAN, "False if its source was seen to lack inner calls and errors."),
+    Column("hash", ColumnKind.TEXT, "In hex."),
+)
+# Its positions never collide with those of storage changes, so the two share an id column.
+ACCOUNT_CHANGES = _detail_table(
+    "account_changes",
+    CHANGES.id_column,
+    "One row for each XLM or trustline balance of a G account that a ledger changed, under the asset's contract.",
+    Column("holder", ColumnKind.ADDRESS, "The account."),
+    Column("asset", ColumnKind.TEXT, "`native` or `CODE:ISSUER`."),
+    Column("amount", ColumnKind.AMOUNT, "The balance after the ledger. Null if the account or trustline is gone."),
+    Column("previous_amount", ColumnKind.AMOUNT, "The balance before it. Null if the account or trustline is new."),
+    public=False,
+)
+LIFETIME_CHANGES = _detail_table(
+    "lifetime_changes",
+    "lifetime_change_id",
+    "One row for each storage entry or WASM whose lifetime a ledger changed. For WASM, `contract_id` is empty.",
+    Column("live_until_ledger", ColumnKind.INTEGER, "The last ledger in which it is live. Null once it is gone."),
+    Column("change_type", ColumnKind.TEXT, "`created`, `updated`, `removed`, `restored` or `evicted`."),
+    Column("ledger_key_hash", ColumnKind.TEXT, "The SHA-256 of its LedgerKey, in hex."),
+    Column("durability", ColumnKind.TEXT, "`persistent` or `temporary`."),
+    Column("key", ColumnKind.BYTES, "The storage key's XDR. Null for WASM."),
+    Column("wasm_hash", ColumnKind.TEXT, "In hex. Null for a storage entry."),
+    public=False,
+)
+DETAIL_TABLES = (TRANSACTIONS, CALLS, TRADES, LEDGERS, ACCOUNT_CHANGES, LIFETIME_CHANGES)
+_IDS_SPANNING_CONTRACTS = {spec.id_column for spec in (TRANSACTIONS, TRADES, LEDGERS, LIFETIME_CHANGES)}
+WANTED_DETAILS = "detail tables"
+"""The one name under which `lumen.wanted` records all the detail tables. No table can have it."""
+
+RAW_TABLES = (EVENTS, CHANGES, EVENT_CONTEXT, CHANGE_CONTEXT, *DETAIL_TABLES)
 
 SHARED_COLUMN_NAMES = frozenset(
-    [*(column.name for column in (*ORIGIN, DIGEST, CREATED_AT)), *(spec.id_column for spec in RAW_TABLES)]
+    [*(column.name for column in (*ORIGIN, DIGEST, CREATED_AT)), EVENTS.id_column, CHANGES.id_column]
 )
-"""The names of the columns that are added to tables, which a plugin therefore cannot declare."""
+"""The names that no plugin can give a column. Another id column's name is taken only in the tables that have it."""
 
 _FEED_FIELDS = {"cursor", "row_id", "labels", "event_type", "table"}
 

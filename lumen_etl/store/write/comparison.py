@@ -63,7 +63,7 @@ def _temporary_table(connection: Connection, spec: TableSpec, rows: Buffer | Non
 
 def differing_ledgers(connection: Connection, spec: TableSpec, scope: Scope, expected: Buffer | None) -> Ranges:
     """Returns the ledgers of the scope whose stored rows differ from the `expected` ones, encoded for COPY."""
-    condition = scope.condition
+    condition = scope.of_rows_in(spec).condition
     if spec in (EVENT_CONTEXT, CHANGE_CONTEXT):
         # Whether one indexed contract is in another's context depends on whether they were read together.
         condition += sql.SQL(" and actual_contract_id <> all({}::text[])").format(sorted(scope.contracts))

@@ -85,7 +85,9 @@ def upsert_newest(
 
 
 def has_rows(connection: Connection, spec: TableSpec, scope: Scope) -> bool:
-    query = sql.SQL("select exists (select from {} where {})").format(physical(spec.name), scope.condition)
+    query = sql.SQL("select exists (select from {} where {})").format(
+        physical(spec.name), scope.of_rows_in(spec).condition
+    )
     return bool(scalar(connection, query))
 
 
@@ -98,7 +100,7 @@ def enqueue(connection: Connection, spec: TableSpec, scopes: Iterable[Scope], *,
     connection.cursor().executemany(
         """insert into lumen.unmerged (table_name, first_ledger, last_ledger, contract_ids, rewinds_lookups)
            values (%s, %s, %s, %s, %s)""",
-        [(spec.name, *scope.span, sorted(scope.contracts), rewinds_lookups) for scope in scopes],
+        [(spec.name, *scope.span, sorted(scope.of_rows_in(spec).contracts), rewinds_lookups) for scope in scopes],
     )
 
 

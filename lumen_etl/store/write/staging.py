@@ -19,7 +19,7 @@ from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.schema import segments
 from lumen_etl.store.schema.ddl import all_columns, index_statements, physical
-from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.schema.tables import DETAIL_TABLES, TableSpec
 from lumen_etl.store.schema.user_objects import UserIndex, user_indexes
 from lumen_etl.store.write import summaries
 from lumen_etl.store.write.comparison import WriteOutcome, differences
@@ -175,7 +175,7 @@ class Replacement:
             new.entries.store(connection, replace=self._replaces_all_rows)
         if self._comparison.summaries_agree:
             return dict.fromkeys(new.summary["contract_id"], 0)
-        if self.outcome.redone or self._plan.distrust:
+        if self.outcome.redone or self._plan.replaced_rows or self._plan.distrust:
             return summaries.recount(connection, self.spec.name, target.segment.first, target.scope, self.current_table)
         return summaries.add(connection, self.spec.name, target.segment.first, new.summary) if new.count else {}
 
@@ -203,7 +203,7 @@ def prepare_replacement(
     summaries are believed. Until it is committed, the staged table is visible only to `new.connection`.
     """
     old_table = next(iter(segments.attached(connection, spec.name, segment.first)), None)
-    target = _Target(spec, segment, scope, new, old_table)
+    target = _Target(spec, segment, scope.of_rows_in(spec), new, old_table)
     coverage = read_coverage(connection, spec.name, scope.span)
     plan = _make_plan(connection, target, coverage, distrust=distrust)
 
@@ -211,7 +211,7 @@ def prepare_replacement(
     is_rewrite = (coverage.entries or distrust) and (new.count or plan.replaced_rows)
     if plan.should_swap or new.is_staged or is_rewrite:
         new.stage_all()
-    comparison = _compare(target, plan, coverage)
+    comparison = _compare(target, plan, coverage, scope)
 
     if plan.should_swap and old_table:
         _copy_survivors(target, plan)
@@ -260,20 +260,26 @@ def _make_plan(connection: Connection, target: _Target, coverage: Coverage, *, d
     return _Plan(distrust, overlaps, has_indexes, can_merge, should_swap, old_summaries, replaced, surviving)
 
 
-def _compare(target: _Target, plan: _Plan, coverage: Coverage) -> _Comparison:
-    """Compares the staged rows with the old ones: by their summaries first, and by ledger if those disagree."""
+def _compare(target: _Target, plan: _Plan, coverage: Coverage, scope: Scope) -> _Comparison:
+    """Compares the staged rows with the old ones: by their summaries first, and by ledger if those disagree.
+
+    `scope` is what the write covers, which for a table that spans contracts is narrower than the rows replaced.
+    """
     spec, new = target.spec, target.new
     # A context table, which is not public, holds the rows that a scope leaves out. So it differs between scopes even
     # when nothing has changed.
-    is_comparable = bool(coverage.entries and (new.count or plan.replaced_rows) and spec.public)
+    is_comparable = bool(
+        coverage.entries and (new.count or plan.replaced_rows) and (spec.public or spec in DETAIL_TABLES)
+    )
     summaries_agree = is_comparable and bool(new.count) and set(new.summary.rows()) == set(plan.old_summaries or ())
     differing: dict[str, Ranges] = {}
     if is_comparable and not summaries_agree:
         old, staged = physical(target.old_table or spec.name), physical(new.table)
         differing = differences(new.connection, spec, target.scope.condition, old, staged, by_content=plan.distrust)
-    outcome = WriteOutcome.of(spec.name, new.count, target.scope, coverage, differing)
+    outcome = WriteOutcome.of(spec.name, new.count, scope, coverage, differing)
     is_current = all(entry.version == spec.code_version for entry in coverage.entries)
-    return _Comparison(outcome, summaries_agree, is_comparable and outcome.redone and is_current and not differing)
+    was_stored = outcome.redone or spec.spans_contracts
+    return _Comparison(outcome, summaries_agree, is_comparable and was_stored and is_current and not differing)
 
 
 def _copy_survivors(target: _Target, plan: _Plan) -> None:

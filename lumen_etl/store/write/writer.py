@@ -24,7 +24,13 @@ from lumen_etl.errors import StoreError
 from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.store.coverage import headers, progress, rewinds
 from lumen_etl.store.coverage.gaps import end_skips
-from lumen_etl.store.coverage.records import OUTDATED, read_coverage, record_coverage, watched_ledgers
+from lumen_etl.store.coverage.records import (
+    PLUGIN_SOURCE,
+    mark_outdated,
+    read_coverage,
+    record_coverage,
+    watched_ledgers,
+)
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.interfaces import contract_versions, specs
 from lumen_etl.store.interfaces.enrichment_rewinds import EnrichmentWatch
@@ -39,7 +45,6 @@ from lumen_etl.store.write.comparison import WriteOutcome
 from lumen_etl.store.write.loading import EncodedRows, NewRows, RejectedRowsError, rejecting_bad_rows
 from lumen_etl.store.write.staging import Replacement, prepare_replacement
 
-PLUGIN_SOURCE = "plugin"  # Coverage names this as the source of rows that were built from other rows.
 _ROWS_WORTH_A_CONNECTION = 50_000
 _MAX_INDEX_BUILDERS = 6
 _SWAP_ATTEMPTS = 5
@@ -225,8 +230,8 @@ class SegmentWriter:
                     _check_declaration(table.spec, declared)
                     self._record_table(table, scope, source if source and table.spec in RAW_TABLES else PLUGIN_SOURCE)
                     self._record_latest_tables(table, scope, declared.values(), updated)
-                if any(outcomes[spec.name].changed_at for spec in RAW_TABLES if spec.name in outcomes):
-                    self._mark_outdated(declared.keys() - outcomes.keys() - {spec.name for spec in RAW_TABLES}, scope)
+                if self._headers:
+                    self._mark_outdated([spec for name, spec in declared.items() if name not in outcomes], scope)
                 if self._headers:
                     self._record_code(scope, gains[EVENTS.name])
                     enrichment.record_rewinds()
@@ -243,11 +248,15 @@ class SegmentWriter:
         summaries.update_contracts(self._connection, event_gains)
         progress.record_write(self._connection, scope.span.last, events_written, sum(event_gains.values()))
 
-    def _mark_outdated(self, tables: Iterable[str], scope: Scope) -> None:
-        """Marks what these tables store of the scope as stale, because the raw rows behind it have changed."""
-        for name in tables:
-            for stored in list(read_coverage(self._connection, name, scope.span).scopes(scope)):
-                record_coverage(self._connection, name, stored, OUTDATED, PLUGIN_SOURCE)
+    def _mark_outdated(self, unwritten: Iterable[TableSpec], scope: Scope) -> None:
+        """Marks the plugin tables that this write left out as stale in the scope, if their raw rows have changed."""
+        raw = {name: table.outcome for name, table in self._replacements.items() if table.spec in RAW_TABLES}
+        has_changed = any(outcome.changed_at for outcome in raw.values())
+        for spec in unwritten:
+            gains_input = any(raw[name].is_partly_new for name in spec.optional_details if name in raw)
+            gains_rows = spec.spans_contracts and any(raw[name].rewind for name in spec.details if name in raw)
+            if (has_changed or gains_input or gains_rows) and spec not in RAW_TABLES:
+                mark_outdated(self._connection, spec.name, scope.of_rows_in(spec))
 
     def _record_table(self, table: Replacement, scope: Scope, origin: str) -> None:
         """Records one table's coverage, and rewinds the readers that have passed ledgers whose rows changed."""
@@ -271,9 +280,8 @@ class SegmentWriter:
                 if table.outcome.rows and table.current_table:
                     latest.lock_rows(connection, spec)
                     with rejecting_bad_rows(table.spec):
-                        latest.upsert_newest(
-                            connection, spec, latest.newest_rows(spec, table.current_table, scope.condition)
-                        )
+                        written = scope.of_rows_in(spec).condition
+                        latest.upsert_newest(connection, spec, latest.newest_rows(spec, table.current_table, written))
                 updated.add(spec)
         return updated
 
