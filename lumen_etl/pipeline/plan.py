@@ -112,4 +112,4 @@ def _with_stored_contracts(scope: Scope, coverage: Coverage) -> list[Scope]:
     """Splits a scope under a contract filter, and adds to each part the contracts that are stored there already."""
     stored = list(coverage.scopes(Scope(scope.span)))
     widened = [Scope(part.span, part.contracts and part.contracts | scope.contracts) for part in stored]
-    return widened + [Scope(span, scope.contracts) for span in Ranges([scope.span]) - coverage.held_for_any]
+    return widened + [Scope(span, scope.contracts) for span in Ranges([scope.span]) - coverage.stored_for_any]

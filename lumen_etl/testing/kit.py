@@ -11,10 +11,12 @@ from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.plugins.discovery import load_plugins
+from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS
 from lumen_etl.pipeline.transform.detached import json_rows
 from lumen_etl.pipeline.transform.runner import Constants, newest_rows, run_plugins
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
 from lumen_etl.store.schema.kinds import ColumnKind
+from lumen_etl.store.schema.tables import DETAIL_TABLES
 from lumen_etl.testing.chain import Chain, Ledgers
 from lumen_etl.testing.transactions import Action, Transaction
 from lumen_etl.xdr.scan import Scanner
@@ -28,9 +30,9 @@ def rows_of(
 ) -> list[Row]:
     """Returns the rows that a table gets from a chain, or from events and transactions, each in a ledger of its own.
 
-    A row has `contract_id` and the table's stored columns, with amounts as ints. Installed plugins are loaded too,
-    and `also` adds what is not installed. Raises AssertionError if the rows differ between two runs, or depend on
-    how ledgers are grouped into batches.
+    `table` can also name a detail table, such as `calls`. A row has `contract_id` and the table's stored columns, with
+    amounts as ints. Installed plugins are loaded too, and `also` adds what is not installed. Raises AssertionError if
+    the rows differ between two runs, or depend on how ledgers are grouped into batches.
     """
     chain = _as_chain(given)
     uninstalled = [*also, *([] if isinstance(table, str) else [table])]
@@ -42,17 +44,21 @@ def rows_of(
         }.values()
     )
     name = table if isinstance(table, str) else table.of if isinstance(table, Extension) else table.name
-    (base,) = catalog.select([name])
-    spec = catalog.latests.get(name) or catalog.appends[name].spec
+    if name not in DETAIL_INPUTS:
+        catalog.select([name])  # This refuses an unknown name.
+    spec = next(spec for spec in catalog.specs if spec.name == name)
     constants = Constants(chain.network, Settings.model_construct())
-    ledgers = list(map(Scanner().scan_one, map(chain.meta, range(chain.first, chain.latest + 1))))
+    ledgers = list(map(Scanner(network=chain.network).scan_one, map(chain.meta, range(chain.first, chain.latest + 1))))
 
     def rows(batch_size: int) -> list[Row]:
         frames = []
+        result: pl.DataFrame | PluginError
         for start in range(0, len(ledgers), batch_size):
-            result = run_plugins(catalog.needed_for([base]), Batch.of(ledgers[start : start + batch_size]), constants)[
-                base
-            ]
+            batch, base = Batch.of(ledgers[start : start + batch_size]), spec.latest_of or name
+            if spec in DETAIL_TABLES:
+                result = batch.details[name].with_columns(pl.lit(None).alias(spec.id_column))
+            else:
+                result = run_plugins(catalog.needed_for([base]), batch, constants)[base]
             if isinstance(result, PluginError):
                 raise result
             frames.append(result)

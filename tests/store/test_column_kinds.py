@@ -102,5 +102,7 @@ def test_each_kind_is_offered_to_plugins_or_used_by_a_raw_table():
 
 def test_the_shared_columns_are_reserved_and_described():
     for spec in RAW_TABLES:
-        assert {column.name for column in spec.view_columns if column not in spec.columns} <= SHARED_COLUMN_NAMES
+        assert {column.name for column in spec.view_columns if column not in spec.columns} <= SHARED_COLUMN_NAMES | {
+            spec.id_column
+        }
     assert list(Placed.model_fields) == [column.name for column in SHOWN_ORIGIN]

@@ -34,7 +34,7 @@ def unbroken(new_site, lake, chain):
     site.install(*ALL_TABLES)
     site.load(lake, 2, 99)
     assert site.rows("events") == oracle.of_chain(chain)
-    assert [name for name, rows in site.dump().items() if not rows] == ["versions"]
+    assert [name for name, rows in site.dump().items() if not rows] == ["trades", "versions"]
     return site.dump()
 
 

@@ -12,7 +12,7 @@ from functools import partial
 
 import psycopg
 
-from lumen_etl.chain.ranges import FIRST_LEDGER, Span
+from lumen_etl.chain.ranges import FIRST_LEDGER, Ranges, Span
 from lumen_etl.errors import ConfigError, SourceError, StoreError
 from lumen_etl.pipeline.follow.background import BackgroundTask
 from lumen_etl.pipeline.follow.pacing import Pacer
@@ -23,9 +23,10 @@ from lumen_etl.store.coverage import progress
 from lumen_etl.store.coverage.followed import record_followed_contracts
 from lumen_etl.store.coverage.gaps import record_wanted
 from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
 from lumen_etl.store.schema import latest_indexes
-from lumen_etl.store.schema.tables import EVENTS
+from lumen_etl.store.schema.tables import CHANGES, EVENTS
 from lumen_etl.store.write import merging
 
 _log = logging.getLogger(__name__)
@@ -142,7 +143,7 @@ class Follower:
             raise ConfigError(f"START_LEDGER {start} has not closed yet; the RPC server is at {tip}")
         floor = state.retention_floor if self._settings.retention_ledgers else 0
         if start and (first := max(start, floor)) < next_ledger:
-            self._record_wanted(connection, Span(first, next_ledger - 1))
+            self._want_history(connection, Span(first, next_ledger - 1))
         progress.record_follower(connection, next_ledger)
         record_followed_contracts(connection, self._settings.contract_ids)
         progress.record_following(connection, max(next_ledger, tip))
@@ -176,6 +177,18 @@ class Follower:
 
     def _record_wanted(self, connection: Connection, span: Span) -> None:
         record_wanted(connection, Scope(span, self._settings.contract_ids), with_state=self._sources.gives_state)
+
+    def _want_history(self, connection: Connection, span: Span) -> None:
+        """Records ledgers before the follower's position as wanted.
+
+        Where storage changes are wanted already, the detail tables are not added. A database from before those tables
+        would otherwise read its whole history again.
+        """
+        scope, with_state = Scope(span, self._settings.contract_ids), self._sources.gives_state
+        known = TableStatus.read(connection, CHANGES, span).wanted_for(scope.coverage_keys)
+        for part in Ranges([span]) - known:
+            self._record_wanted(connection, part)
+        record_wanted(connection, scope, with_state=with_state, with_details=False)
 
     def _log_progress(self, span: Span, tip: int, events: int) -> None:
         """Logs every step while the follower is behind, and only now and then while it is at the tip."""

@@ -23,7 +23,7 @@ from lumen_etl.store.audit import row_audit
 from lumen_etl.store.coverage import headers, rewinds
 from lumen_etl.store.coverage.records import coverage_of, read_coverage
 from lumen_etl.store.coverage.scope import Scope
-from lumen_etl.store.schema.declarations import declared_tables
+from lumen_etl.store.schema.declarations import declared_tables, raw_tables_in
 from lumen_etl.store.schema.tables import CHANGE_CONTEXT, CHANGES, EVENT_CONTEXT, EVENTS, RAW_TABLES, TableSpec
 from lumen_etl.store.write import comparison, latest, summaries
 
@@ -111,12 +111,13 @@ class Verifier:
     def _check_raw_tables(self, found: Findings) -> None:
         """Records the ledgers whose raw rows disagree with their digests, the chain, the summaries or the coverage."""
         connection, segment = self._pipeline.connection, found.segment
-        for spec in RAW_TABLES:
+        raw_tables = raw_tables_in(connection)
+        for spec in raw_tables:
             found.bad[spec.name] = row_audit.altered_ledgers(connection, spec, segment)
         if self._against_chain:
             self._compare_with_chain(found)
         is_compared = self._against_chain and not found.unsourced and not found.other_source
-        for spec in RAW_TABLES:
+        for spec in raw_tables:
             self._check_counts(spec, found, is_compared=is_compared and spec.public)
         found.other_source -= found.bad_raw
 
@@ -233,7 +234,8 @@ class Verifier:
         for job in self._reread_jobs(reread, found):
             self._require_complete_source(job.scope, found)
             self._run_job(job)
-        for spec in RAW_TABLES:  # This comes before the rebuilds, because they use the locators of events.
+        # This comes before the rebuilds, because they use the locators of events.
+        for spec in raw_tables_in(self._pipeline.connection):
             derived_data.restore(self._pipeline.connection, spec, segment)
         for name, ledgers in found.by_table:
             if name in catalog.appends or name in catalog.latests:

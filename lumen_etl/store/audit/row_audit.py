@@ -87,7 +87,7 @@ def find_miscounts(connection: Connection, spec: TableSpec, segment: Span) -> Mi
     coverage, changed, misstated = read_coverage(connection, spec.name, segment), Ranges(), {}
     for contract, first, last, rows_differ in rows:
         ledgers = Ranges([(first, last)]) & Ranges([segment]) or Ranges([segment])
-        stored = coverage.held_for_any if spec.spans_contracts else coverage.stored_for(contract)
+        stored = coverage.stored_for_any if spec.spans_contracts else coverage.stored_for(contract)
         if rows_differ and (covered := ledgers & stored):
             changed |= covered
         else:
@@ -99,7 +99,7 @@ def uncovered_ledgers(connection: Connection, spec: TableSpec, segment: Span) ->
     """Returns, by contract, the ledgers that have rows but no coverage. Pruned ledgers do not count."""
     coverage = read_coverage(connection, spec.name, segment)
     if spec.spans_contracts:
-        rest = Ranges([segment]) - coverage.held_for_any - read_pruned(connection, spec.name).held_for_any
+        rest = Ranges([segment]) - coverage.stored_for_any - read_pruned(connection, spec.name).stored_for_any
     else:
         rest = Ranges([segment]) - coverage.stored_for(EVERY_CONTRACT)
     query = sql.SQL(

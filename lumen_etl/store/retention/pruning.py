@@ -20,7 +20,7 @@ from lumen_etl.store.publishing import publishing
 from lumen_etl.store.retention import tombstones
 from lumen_etl.store.schema import segments
 from lumen_etl.store.schema.ddl import physical
-from lumen_etl.store.schema.declarations import declared_tables
+from lumen_etl.store.schema.declarations import declared_tables, raw_tables_in
 from lumen_etl.store.schema.key_lifecycle import KeyLifecycle
 from lumen_etl.store.schema.tables import CHANGES, EVENTS, RAW_TABLES, TableSpec
 from lumen_etl.store.schema.user_objects import dependents
@@ -164,19 +164,19 @@ def _record_pruned(connection: Connection, floor: int, tables: Collection[str], 
 def _unfilled_gaps(connection: Connection, span: Span, tables: Collection[str]) -> dict[tuple[str, str], Ranges]:
     """Returns the wanted ledgers that some table has never stored, and that must therefore be read again.
 
-    The keys are a raw table's name and a contract. A plugin's table does not need the ledgers from before it was first
-    built, and ledgers that are stored but stale do not count as missing.
+    The keys are a name in `lumen.wanted` and a contract. A plugin's table does not need the ledgers from before it was
+    first built, and ledgers that are stored but stale do not count as missing.
     """
     unfilled: dict[tuple[str, str], Ranges] = defaultdict(Ranges)
     plugins = [spec for name, spec in declared_tables(connection).items() if name in tables and spec not in RAW_TABLES]
-    for spec in (EVENTS, CHANGES, *plugins):
+    for spec in (*(raw for raw in raw_tables_in(connection) if raw.public), *plugins):
         status, needed = TableStatus.read(connection, spec, span), Ranges([span])
         if spec in plugins and status.gaps:
             query = """select min(lower(ledgers)) from (select table_name, ledgers from lumen.coverage union all
                        select table_name, ledgers from lumen.pruned) as built where table_name = %s"""
             needed &= Ranges([(scalar(connection, query, [spec.name]) or span.last + 1, span.last)])
         for contract, gaps in status.gaps_by_contract.items():
-            for raw in {EVENTS.name, spec.raw_table}:
+            for raw in {EVENTS.name, spec.wanted_as, *([CHANGES.name] if spec.needs_state else [])}:
                 unfilled[raw, contract] |= needed & gaps - status.coverage.stored_for(contract)
     return unfilled
 
