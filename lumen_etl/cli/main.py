@@ -249,12 +249,13 @@ def devnet(
     retention: Annotated[int, typer.Option(min=1, help="How many ledgers the RPC server keeps.")] = 120_960,
     fault_rate: Annotated[float, typer.Option(min=0, max=1, help="The share of requests that fail.")] = 0,
     write_lake: Annotated[str | None, typer.Option(help="Also write the simulated ledgers to this folder.")] = None,
+    write_archive: Annotated[str | None, typer.Option(help="Also write a history archive to this folder.")] = None,
     genesis: Annotated[int | None, typer.Option(help="The Unix time of ledger 1, to reproduce the same chain.")] = None,
 ) -> None:
     """Serve a simulated Stellar RPC server, for development and tests."""
     from lumen_etl.cli.commands.devnet import run_devnet
 
-    run_devnet(bind, lake, history, interval, retention, fault_rate, write_lake, genesis)
+    run_devnet(bind, lake, history, interval, retention, fault_rate, write_lake, write_archive, genesis)
 
 
 @app.command()

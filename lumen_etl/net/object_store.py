@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ _PUBLIC_BUCKET, _PUBLIC_REGION = "aws-public-blockchain", "us-east-2"
 _PUBLIC_ENDPOINT = f"https://{_PUBLIC_BUCKET}.s3.{_PUBLIC_REGION}.amazonaws.com"
 _AMAZON_HOST = re.compile(r"(?:(?P<bucket>.+)\.)?s3(?:\.dualstack)?(?:[.-](?P<region>[a-z0-9-]+))?\.amazonaws\.com")
 _ATTEMPTS = 6
+_RANGE_BYTES = 16 << 20
 # obstore's retries are off. ObjectStore retries whole downloads, which also covers a body that is cut short.
 _CLOUD_OPTIONS: dict[str, Any] = {
     "retry_config": {"max_retries": 0},
@@ -93,6 +94,44 @@ class ObjectStore:
         if result.meta["size"] > MAX_OBJECT_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_OBJECT_BYTES >> 20} MiB")
         return memoryview(result.bytes())
+
+    def size(self, key: str) -> int | None:
+        """Returns the object's size, 0 if a web server does not tell it, or None if there is no such object."""
+        with self._translate_errors(f"read {key} from"):
+            try:
+                return self._fetch_size(key)
+            except FileNotFoundError:
+                return None
+
+    @stamina.retry(on=(GenericError, TransientError), attempts=_ATTEMPTS, timeout=None)
+    def _fetch_size(self, key: str) -> int:
+        return self._store.size(key) if isinstance(self._store, WebFolder) else self._store.head(key)["size"]
+
+    def stream(self, key: str, start: int = 0) -> Iterator[bytes]:
+        """Yields the object's bytes from `start` on, in pieces, whatever its size.
+
+        A broken download goes on from where it stopped. It fails only when several attempts in a row bring no byte.
+        """
+        with self._translate_errors(f"read {key} from"):
+            while True:
+                piece, rest = self._start_stream(key, start)
+                with suppress(GenericError, TransientError):
+                    while piece:
+                        yield piece
+                        start += len(piece)
+                        piece = next(rest, b"")
+                    return
+
+    @stamina.retry(on=(GenericError, TransientError), attempts=_ATTEMPTS, timeout=None)
+    def _start_stream(self, key: str, start: int) -> tuple[bytes, Iterator[bytes]]:
+        """Returns the piece at `start`, which is empty at the object's end, and the pieces after it."""
+        store = self._store
+        if isinstance(store, WebFolder):
+            pieces = store.stream(key, start)
+        else:
+            offsets = range(start, store.head(key)["size"], _RANGE_BYTES)
+            pieces = (bytes(store.get_range(key, start=offset, length=_RANGE_BYTES)) for offset in offsets)
+        return next(pieces, b""), pieces
 
     def put(self, key: str, content: bytes | Path) -> None:
         """Stores the bytes or the file atomically: readers see either the old object or the whole new one."""

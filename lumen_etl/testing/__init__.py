@@ -21,6 +21,7 @@ from lumen_etl.testing.actions import (
     wasm_lifetime,
     write,
 )
+from lumen_etl.testing.archives import write_archive
 from lumen_etl.testing.calls import call
 from lumen_etl.testing.chain import Chain
 from lumen_etl.testing.classic import payment, trade
@@ -64,5 +65,6 @@ __all__ = [
     "wasm_hash",
     "wasm_lifetime",
     "write",
+    "write_archive",
     "write_lake",
 ]

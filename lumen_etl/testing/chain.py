@@ -9,6 +9,7 @@ from stellar_sdk import xdr
 from lumen_etl.chain.networks import Network
 from lumen_etl.chain.ranges import FIRST_LEDGER
 from lumen_etl.testing.accounts import Accounts
+from lumen_etl.testing.bucket_list import LedgerState
 from lumen_etl.testing.envelopes import outcome_of, seal, transaction_set
 from lumen_etl.testing.transactions import SIMULATED, Action, Transaction, transaction
 
@@ -35,7 +36,8 @@ class Ledgers(Protocol):
 class Chain:
     """A simulated chain that grows by one ledger at each `close`.
 
-    With `diagnostics` off, its ledgers are those of a node that records no diagnostic events.
+    With `diagnostics` off, its ledgers are those of a node that records no diagnostic events. With `archive` on, it
+    keeps its state in bucket lists, whose hash goes in each header, so that `write_archive` can write it.
     """
 
     def __init__(
@@ -47,10 +49,12 @@ class Chain:
         interval: float = 5,
         protocol: int = 30,
         diagnostics: bool = True,
+        archive: bool = False,
     ) -> None:
         self.network, self.first = network, first
         self.protocol, self.diagnostics = protocol, diagnostics
         self._accounts = Accounts(network)
+        self.state = LedgerState() if archive else None
         self._genesis_time, self._interval = genesis_time, interval
         self._hash = hashlib.sha256(network.id).digest()
         self._ledgers: list[bytes] = []
@@ -87,6 +91,8 @@ class Chain:
                 xdr.TransactionResultMetaV1(xdr.ExtensionPoint(0), result, charged, self._apply(tx), refunded)
             )
         header, tx_set = self._header(sequence), transaction_set(self._hash, envelopes)
+        if self.state:
+            header.bucket_list_hash = xdr.Hash(self.state.apply(sequence, self.protocol, applied, evicted))
         self._hash = hashlib.sha256(header.to_xdr_bytes()).digest()
         entry = xdr.LedgerHeaderHistoryEntry(xdr.Hash(self._hash), header, xdr.LedgerHeaderHistoryEntryExt(0))
         meta = xdr.LedgerCloseMetaV2(xdr.LedgerCloseMetaExt(0), entry, tx_set, applied, [], [], xdr.Uint64(0), evicted)

@@ -36,7 +36,7 @@ class UnknownTagError(XdrError):
     """The XDR has a union tag that the scanner does not know, because of a protocol upgrade or corruption."""
 
 
-def _error(fault: int, place: str = "") -> XdrError:
+def fault_error(fault: int, place: str = "") -> XdrError:
     """Returns the exception for one of the walker's faults. `place` is appended to its message."""
     return (UnknownTagError if fault == walker.UNKNOWN_TAG else XdrError)(_FAULTS[fault] + place)
 
@@ -73,7 +73,7 @@ def check_values(values: Sequence[bytes]) -> None:
     vec = np.frombuffer(len(values).to_bytes(4) + b"".join(values), np.uint8)
     program, base, stack = _values_program(), address_of(vec), scratch(walker.STACK_SLOTS)
     if (end := records.walk_ledger(program.code, program.entry, base, base + len(vec), stack, scratch(1))) < 0:
-        raise _error(end)
+        raise fault_error(end)
 
 
 def split_ledgers(metas: bytes) -> list[bytes]:
@@ -84,9 +84,15 @@ def split_ledgers(metas: bytes) -> list[bytes]:
         if (
             end := records.walk_ledger(program.code, program.entry, base + ends[-1], base + len(metas), stack, found)
         ) < 0:
-            raise _error(end)
+            raise fault_error(end)
         ends.append(end - base)
     return [metas[start:end] for start, end in pairwise(ends)]
+
+
+def wanted_words(contracts: Collection[str]) -> Ints:
+    """Returns these contracts' hashes in the form that `records.is_wanted` searches."""
+    words = (np.frombuffer(key_bytes(contract), ">i8").tolist() for contract in contracts)
+    return np.array(sorted(words), np.int64).reshape(-1)
 
 
 class Scanner:
@@ -97,8 +103,7 @@ class Scanner:
 
     def __init__(self, contracts: Collection[str] = (), network: Network | None = None) -> None:
         """With a `network`, which transaction hashes and assets' addresses depend on, it reads `details` too."""
-        words = (np.frombuffer(key_bytes(contract), ">i8").tolist() for contract in contracts)
-        self._wanted = np.array(sorted(words), np.int64).reshape(-1)
+        self._wanted = wanted_words(contracts)
         self._stack = scratch(walker.STACK_SLOTS)
         self._header = scratch(marks.HEADER_END + 1)
         self._details = DetailScanner(network, self._wanted) if network else None
@@ -132,7 +137,7 @@ class Scanner:
                 start, count = end - base, count - 1
                 continue
             if end != walker.CUT_SHORT:
-                raise _error(end, f" (byte {self._stack[0] - base - start} of a ledger)")
+                raise fault_error(end, f" (byte {self._stack[0] - base - start} of a ledger)")
             unread = self._input[start:filled]
             if len(unread) == len(self._input):
                 if len(unread) >= MAX_LEDGER_BYTES:
@@ -143,7 +148,7 @@ class Scanner:
             while filled < len(self._input) and (size := read_into(self._input[filled:].data)):
                 filled += size
             if filled == len(unread):
-                raise _error(end)
+                raise fault_error(end)
         if start < filled or read_into(self._input.data):
             raise XdrError("there are extra bytes after the last ledger")
 
@@ -157,9 +162,9 @@ class Scanner:
             self._marks, self._wanted, self._header, self._records, self._groups, self._codes
         )
         if count < 0:
-            raise _error(count)
+            raise fault_error(count)
         kept, size = records.copy_payloads(self._marks, self._records, count, self._groups, address_of(self._payload))
-        header = self._read_header()
+        header = read_header(self._input.data, (self._header - address_of(self._input)).tolist())
         return ScannedLedger(
             header,
             self._records[: kept * records.WIDTH].reshape(-1, records.WIDTH).copy(),
@@ -173,23 +178,23 @@ class Scanner:
         data = self._input.data[address - address_of(self._input) :]
         return bytes(data[4 : 4 + int.from_bytes(data[:4])])
 
-    def _read_header(self) -> Header:
-        """Returns the header of the ledger that was just walked, after checking it against its hash."""
-        offsets, data = (self._header - address_of(self._input)).tolist(), self._input.data
 
-        def field(mark: int, size: int) -> bytes:
-            return bytes(data[offsets[mark] : offsets[mark] + size])
+def read_header(data: memoryview, offsets: Sequence[int]) -> Header:
+    """Returns a walked header, after checking it against its hash. `offsets` has the place of each mark in `data`."""
 
-        close_time = int.from_bytes(field(marks.CLOSE_TIME, 8))
-        header = Header(
-            sequence=int.from_bytes(field(marks.SEQUENCE, 4)),
-            hash=field(marks.HASH, 32),
-            previous_hash=field(marks.PARENT, 32),
-            close_time=close_time,
-            protocol=int.from_bytes(field(marks.PROTOCOL, 4), signed=True),
-        )
-        if hashlib.sha256(data[offsets[marks.PROTOCOL] : offsets[marks.HEADER_END]]).digest() != header.hash:
-            raise XdrError(f"the header of ledger {header.sequence} does not match its hash")
-        if close_time > _LAST_CLOSE_TIME:
-            raise XdrError(f"ledger {header.sequence} has an impossible close time")
-        return header
+    def field(mark: int, size: int) -> bytes:
+        return bytes(data[offsets[mark] : offsets[mark] + size])
+
+    close_time = int.from_bytes(field(marks.CLOSE_TIME, 8))
+    header = Header(
+        sequence=int.from_bytes(field(marks.SEQUENCE, 4)),
+        hash=field(marks.HASH, 32),
+        previous_hash=field(marks.PARENT, 32),
+        close_time=close_time,
+        protocol=int.from_bytes(field(marks.PROTOCOL, 4), signed=True),
+    )
+    if hashlib.sha256(data[offsets[marks.PROTOCOL] : offsets[marks.HEADER_END]]).digest() != header.hash:
+        raise XdrError(f"the header of ledger {header.sequence} does not match its hash")
+    if close_time > _LAST_CLOSE_TIME:
+        raise XdrError(f"ledger {header.sequence} has an impossible close time")
+    return header
