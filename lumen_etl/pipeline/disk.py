@@ -24,7 +24,7 @@ _BYTES_PER_LEDGER = 200
 
 
 def estimate_bytes(sources: Sources, scopes: Sequence[Scope]) -> int:
-    """Returns roughly how many bytes these scopes would take once stored, from a few ledgers of the longest one."""
+    """Estimates the stored size of these ranges of ledgers and their contracts, by sampling the longest range."""
     if not scopes:
         return 0
     ledgers = sum(scope.span.size for scope in scopes)

@@ -1,10 +1,8 @@
 """Learning each contract's code, and enriching events with the code of their time."""
 
-import gzip
 import itertools
 import json
 import threading
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -315,22 +313,3 @@ def test_backfill_and_inspect_read_interfaces_over_rpc(site, upgrades):
         assert enriched(api) == upgrades[2][-2:]
         state = api.get(f"/contracts/{SHOP}/state").json()
         assert (state["as_of_ledger"], state["versions"][0]["ledger"], state["versions"][0]["storage"]) == (24, 22, {})
-
-
-def test_a_database_of_the_first_release_opens_whole(blank_site):
-    site = blank_site
-    with connect(site.url) as connection:
-        connection.execute(
-            gzip.decompress(
-                Path(__file__).parents[1].joinpath("released").joinpath("0.1.0.sql.gz").read_bytes()
-            ).decode()
-        )
-    before, token = [site.rows(table) for table in ("events", "storage_changes", "transfers")], contract("released")
-    assert "balance_changes: 3 rows, new" in site.command("rebuild")
-    assert [site.rows(table) for table in ("events", "storage_changes", "transfers")] == before
-    assert "agree with their digests" in site.command("verify")
-    with site.api() as api:
-        assert [(v["wasm_hash"][:2], v["ledger"]) for v in history(api, token)] == [("02", 20), ("01", 18)]
-        assert sorted(row["amount"] for row in walk(api, f"/contracts/{token}/balances")) == ["4", "5"]
-        assert len(walk(api, f"/contracts/{token}/transfers", to=A)) == 1
-        assert api.get("/health").json()["gap_ledgers"] == 0

@@ -165,6 +165,7 @@ def search() -> Redirect:
 @routes.route("/explorer/contracts/<contract_id>", methods=["GET"])
 @routes.route("/explorer/contracts/<contract_id>/<tab>", methods=["GET", "POST"])
 def contract(contract_id: str, tab: str = "events") -> str:
+    """Renders one tab of a contract's page. The tab is one of the API's own, or one that a plugin added."""
     plugin_tab = _panels().contract_tabs.get(tab)
     if plugin_tab is None and tab not in tabs.CORE_TABS:
         abort(404)

@@ -51,16 +51,18 @@ def _activity_chart(reader: Reader, contract: str) -> Chart | None:
 
 
 def _load_events(backend: Backend, contract: str) -> Row:
-    newest = backend.db.read(Reader.list_coverage, "events", None).ledgers
+    """Returns a page of a contract's events, its chart, and the id after which the browser streams new events."""
+    indexed = backend.db.read(Reader.list_coverage, "events", None).ledgers
     filters = PanelRequest(contract, request.args).parameters(Paging, "event_name")
-    filters.to_ledger = newest and newest.last  # The live list takes over from there.
+    filters.to_ledger = indexed and indexed.last  # Later events reach the browser through its stream.
     listing = backend.db.read(tables.rows, "events", contract, filters)
     chart = None if filters.after else backend.db.read(_activity_chart, contract)
-    live_after = format_id(newest.last, LAST_POSITION) if newest and listing.rows and not filters.after else None
+    live_after = format_id(indexed.last, LAST_POSITION) if indexed and listing.rows and not filters.after else None
     return {"listing": listing, "rows": plain(listing.rows), "chart": chart, "live_after": live_after}
 
 
 def _load_interface(backend: Backend, contract: str) -> Row:
+    """Returns a contract's versions, and its functions, events and types as signatures with their docs."""
     interface = interfaces.interface_of(backend, contract).interface
     groups: dict[str, Any] = {
         "Functions": interface.functions,

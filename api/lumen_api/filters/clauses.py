@@ -170,6 +170,7 @@ def param(search: Selection, wanted: dict[str, Any]) -> Clause:
         values = {name: parameter["value"] for name, parameter in enriched["params"].items()}
         return json_values.contains(values, wanted) or json_values.contains(enriched, wanted)
 
+    # Locators record an address under the index of each of the first topics, or under OTHER_ADDRESSES for elsewhere.
     addresses, places = addresses_in(list(wanted.values())), range(locator_index.OTHER_ADDRESSES + 1)
     conditions = [Condition("strpos(decoded_topics || decoded_value, %s) > 0", [one]) for one in addresses]
     terms = [[key for place in places for key in _topic_keys(search, place, [one])] for one in addresses]

@@ -126,6 +126,10 @@ class Filter:
         self.search.terms += clause.terms
 
     def _add_all(self, pairs: list[tuple[str, Any]], other_names: Collection[str]) -> None:
+        """Adds a condition for each name and value, and raises BadRequestError for an unknown name or a bad value.
+
+        `other_names` are the route's other parameters, which the error may suggest.
+        """
         fields = fields_of(self.spec)
         for name, _ in pairs:
             if name not in fields:

@@ -57,6 +57,10 @@ class KeyHistory:
         return sorted(rows, key=itemgetter(self._latest.id_column), reverse=True)
 
     def versions(self, newest: Row, limit: int, ledger: int | None) -> list[Row]:
+        """Returns up to `limit` values that one key has had, newest first, as of `ledger` if that is given.
+
+        `newest` is the key's row in the latest table. Older values come from the append table, one for each ledger.
+        """
         rows = [newest] if ledger is None or newest["ledger"] <= ledger else []
         below = newest["ledger"] if ledger is None else min(newest["ledger"], ledger + 1)
         while len(rows) < limit:
@@ -74,6 +78,12 @@ class KeyHistory:
         return rows
 
     def valid_at(self, contract: str, seen_at: int | None, ledger: int | None, what: str) -> int:
+        """Returns the ledger at which a value that last changed at `seen_at` is known to hold: `ledger`, or the
+        newest.
+
+        It raises if there is no value, or if unindexed ledgers could hide a later change. `what` names the value in
+        that error.
+        """
         if seen_at is None:
             if ledger is None:
                 raise NotFoundError(f"no {what} is indexed")
@@ -98,6 +108,7 @@ class KeyHistory:
         recent_first: bool = False,
         annotate: Callable[[Row], Row] | None = None,
     ) -> Listing:
+        """Returns a page of the keys' values. With `recent_first`, a default first page has the latest changes."""
         row_filter = tables.filter_of(self._latest, contract, paging, party)
         if not recent_first or any((paging.sort, paging.order, paging.after, paging.offset, paging.ledger)):
             return self._page_of_values(row_filter, paging, annotate)

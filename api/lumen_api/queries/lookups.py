@@ -29,6 +29,7 @@ class Lookups:
         return table in self._reader.tables()
 
     def find(self, table: str, columns: Sequence[str], **equal: Any) -> list[Row]:
+        """Returns these columns of the rows that equal the given values. A list matches any of its values."""
         if not equal:
             raise TypeError("find needs the value of at least one column; use page to list a table")
         if (spec := self._reader.tables().get(table)) is None:

@@ -137,6 +137,7 @@ def describe_tables(reader: Reader) -> list[Row]:
 
 
 def _describe_table(reader: Reader, spec: TableSpec) -> Row:
+    """Returns a table's entry in the list of tables: its columns, its version and the ledgers that it holds."""
     status = reader.status(spec)
     current = [entry for entry in status.coverage.entries if entry.version == spec.code_version]
     contracts = dict.fromkeys(entry.contract for entry in current)

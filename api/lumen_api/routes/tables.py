@@ -65,6 +65,7 @@ def documented_routes(declared: Mapping[str, TableSpec]) -> APIBlueprint:
 
 
 def _add_table_route(routes: APIBlueprint, endpoint: str, route: TableRoute, declared: Mapping[str, TableSpec]) -> None:
+    """Registers a paged list of a table's rows at the path that a plugin asked for."""
     row = shapes.row_of(declared[route.table]) if route.table in declared else shapes.Placed
 
     @routes.get(route.path, endpoint=endpoint)

@@ -63,7 +63,10 @@ class SqlSink(ABC):
         on_rollback: Undo | None = None,
         append_only: bool = False,
     ) -> None:
-        """`tables` hold rows that belong to a ledger, and must exist. A fold is not one of them: see `on_rollback`."""
+        """Makes a sink for these `tables`, which must exist and whose rows each belong to one ledger.
+
+        Leave out tables of running totals, and correct those in `on_rollback`.
+        """
         if not tables or isinstance(tables, str):
             raise SinkError("`tables` must be a list of one or more tables")
         self._database, self._checkpoint, self._on_rollback = str(database), checkpoint, on_rollback
@@ -94,6 +97,7 @@ class SqlSink(ABC):
             raise SinkError(f"the sink's database failed: {error}") from error
 
     def open(self) -> str | None:
+        """Connects, locks the checkpoint, checks that each table has the ledger column, and returns the cursor."""
         try:
             is_alone = self._connect()
         except (self._errors, OSError) as error:

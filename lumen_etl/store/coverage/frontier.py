@@ -135,6 +135,7 @@ class Frontier:
         return found
 
     def _compute_readable(self, parts: Sequence[Part], policy: GapPolicy) -> ReadableLedgers:
+        """Works out which ledgers a reader of these tables and contracts can scan without waiting, under its policy."""
         views, starts = list[LedgerStates](), list[int]()
         kept = Ranges([(self.retention_floor, self.newest)])
         for table, contracts in parts:

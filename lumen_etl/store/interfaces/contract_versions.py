@@ -19,7 +19,7 @@ from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.publishing import publishing
 from lumen_etl.store.schema.tables import CHANGES, EVENTS
 
-Observations = Mapping[str, Iterable[Observation]]  # The keys are subjects.
+Observations = Mapping[str, Iterable[Observation]]  # Each key is a contract's address or a reference to code.
 
 
 class ContractVersion(NamedTuple):

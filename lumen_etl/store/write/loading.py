@@ -94,6 +94,10 @@ class NewRows:
         self._copying = ExitStack()
 
     def add(self, rows: EncodedRows) -> None:
+        """Adds a batch of rows.
+
+        Once there are enough, they start to go to a staging table over a separate connection.
+        """
         self.count += rows.count
         self._buffered.append(rows.data)
         if not self.is_staged and sum(map(len, self._buffered)) >= _BYTES_WORTH_A_CONNECTION:

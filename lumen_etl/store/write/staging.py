@@ -43,6 +43,7 @@ class _Target:
     """The attached table that holds the segment's rows now, or None if the segment does not exist yet."""
 
     def execute(self, connection: Connection, template: str) -> psycopg.Cursor[tuple[Any, ...]]:
+        """Runs an SQL template in which `{parent}`, `{new}`, `{old}`, `{scope}` and the like describe this write."""
         return connection.execute(
             sql.SQL(template).format(
                 parent=physical(self.spec.name),

@@ -1,11 +1,7 @@
 """Creates the tables of contracts' code and interfaces.
 
-`lumen.sightings` holds observations, which are the places where a contract's code was seen. This fills it from the
-events and storage changes that are already stored.
+`lumen.sightings` holds observations, which are the places where a contract's code was seen.
 """
-
-from itertools import groupby
-from typing import Any
 
 from alembic import op
 
@@ -60,7 +56,6 @@ create table lumen.instances (
 );
 create index on lumen.instances (due_at) where due_at is not null;
 comment on table lumen.instances is 'Instance entries read from RPC, and those waiting to be.';
-insert into lumen.instances (contract_id, has_events) select contract_id, true from lumen.contracts;
 
 create table lumen.pruned (
     table_name text not null,
@@ -76,44 +71,6 @@ create table lumen.counters (
 );
 """
 
-# Each query selects the contract, the operation, an event's index, and the code before and after. Code that is given
-# by a reference is selected as an empty string, which means unknown.
-_MOMENT = "contract_id, (ledger::int8 << 32) | (position >> 31)"
-_IN_TOPIC = """case decoded_topics::jsonb -> {0} ->> 0 when 'StellarAsset' then 'asset'
-               when 'Wasm' then substr(decoded_topics::jsonb -> {0} ->> 1, 3) else '' end"""
-_IN_INSTANCE = "case get_byte(value, 7) when 0 then encode(substr(value, 9, 32), 'hex') when 1 then 'asset' else '' end"
-_QUERIES = {
-    "events": f"""select {_MOMENT}, position & 2147483647, {_IN_TOPIC.format(1)}, {_IN_TOPIC.format(2)}
-                  from {{}} where event_type = 'system' and event_name = 'executable_update' order by 1, 2, 3""",
-    "storage_changes": f"""select {_MOMENT}, null, case change_type when 'created' then {_IN_INSTANCE} end,
-                                  {_IN_INSTANCE}
-                           from {{}} where key = '\\x00000014' and value is not null order by 1, 2""",
-}
-
 
 def upgrade() -> None:
     op.execute(SCHEMA)
-    connection: Any = op.get_bind().connection.driver_connection
-    segments = connection.execute(
-        """select relname::text from pg_class where relnamespace = 'lumen_rows'::regnamespace and relispartition
-           and relkind = 'r' and split_part(relname, '$', 1) = any(%s) order by 1""",
-        [list(_QUERIES)],
-    ).fetchall()
-    upgrades = set()
-    # Segments of events sort first. Where an operation has an upgrade event, its storage changes are then ignored.
-    for (name,) in segments:
-        with connection.transaction(force_rollback=True):  # Rolling back frees the segment's lock.
-            rows = connection.execute(_QUERIES[name.split("$")[0]].format(f'lumen_rows."{name}"')).fetchall()
-        sightings = []
-        for (contract, moment), group in groupby(rows, lambda row: row[:2]):
-            first, *others = group
-            last = (first, *others)[-1]
-            if (contract, moment) not in upgrades:
-                sightings += [(contract, moment, first[3], None)] * (first[3] is not None)
-                sightings += [(contract, moment + 1, last[4], last[2])]
-            if last[2] is not None:
-                upgrades.add((contract, moment))
-        connection.cursor().executemany(
-            "insert into lumen.sightings values (%s, %s, %s, %s, %s) on conflict do nothing",
-            [(contract, moment, moment, executable, index) for contract, moment, executable, index in sightings],
-        )
