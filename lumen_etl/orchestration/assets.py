@@ -2,10 +2,10 @@
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import dagster as dg
-from pydantic import Field
 
 from lumen_etl.chain.addresses import is_contract
 from lumen_etl.chain.ranges import Span
@@ -29,20 +29,39 @@ from lumen_etl.store.schema.tables import EVENTS, TableSpec
 warnings.filterwarnings("ignore", category=dg.PreviewWarning)  # Checks with partitions are a preview feature.
 
 
-class IngestConfig(dg.Config):
-    """What a run stores of its partition."""
+@dataclass(frozen=True)
+class IngestConfig:
+    """What a run stores of its partition. `_CONFIG_SCHEMA` describes each field."""
 
-    from_ledger: int | None = Field(default=None, description="Leave out the ledgers before this one.")
-    to_ledger: int | None = Field(
-        default=None, description="Leave out the ledgers after this one. Unset, the run goes as far as the source does."
-    )
-    contract_ids: list[str] | None = Field(
-        default=None, description="Store only these contracts. Empty means every contract. Unset, CONTRACT_IDS applies."
-    )
-    force: bool = Field(default=False, description="Redo the ledgers that are held already.")
-    only_gaps: bool = Field(
-        default=False, description="Fill what was asked for earlier and is missing, and nothing else."
-    )
+    from_ledger: int | None = None
+    to_ledger: int | None = None
+    contract_ids: list[str] | None = None
+    force: bool = False
+    only_gaps: bool = False
+
+    def run_config(self, names: Names) -> dict[str, Any]:
+        return {"ops": {names.ingest_op: {"config": asdict(self)}}}
+
+
+# A `dg.Config` class would be shorter, but the launchpad leaves out those of its fields that default to None.
+_CONFIG_SCHEMA = {
+    name: dg.Field(config_type, default_value=getattr(IngestConfig(), name), description=description)
+    for name, config_type, description in [
+        ("from_ledger", dg.Noneable(int), "Leave out the ledgers before this one."),
+        (
+            "to_ledger",
+            dg.Noneable(int),
+            "Leave out the ledgers after this one. With null, go as far as the source does.",
+        ),
+        (
+            "contract_ids",
+            dg.Noneable([str]),
+            "Store only these contracts. [] is all of them, and null is CONTRACT_IDS.",
+        ),
+        ("force", bool, "Redo the ledgers that are held already."),
+        ("only_gaps", bool, "Fill what was asked for earlier and is missing, and nothing else."),
+    ]
+}
 
 
 class UnloadedTables(NamedTuple):
@@ -60,12 +79,13 @@ def build_assets(names: Names, catalog: Catalog, unloaded: UnloadedTables | None
         name=names.ingest_op,
         specs=[asset_spec(names, catalog, spec) for spec in tables],
         check_specs=[check.spec(names, spec) for spec in tables for check in checks_of(spec)],
+        config_schema=_CONFIG_SCHEMA,
         can_subset=True,
         required_resource_keys={names.pipeline_resource},
         # With no backfill policy, each partition has its own run. A run for a range would lose the checks' partitions.
     )
-    def ingest(context: dg.AssetExecutionContext, config: IngestConfig) -> Iterator[Any]:
-        pipeline = pipeline_of(context, names)
+    def ingest(context: dg.AssetExecutionContext) -> Iterator[Any]:
+        pipeline, config = pipeline_of(context, names), IngestConfig(**context.op_execution_context.op_config)
         key = _partition_key(context, pipeline.database.partition_ledgers)
         selected = [spec for spec in tables if names.asset_key(spec.name) in context.selected_asset_keys]
         problems: list[LumenError] = []
@@ -80,7 +100,7 @@ def build_assets(names: Names, catalog: Catalog, unloaded: UnloadedTables | None
         for spec in tables:
             for check in checks_of(spec):
                 if names.check_key(spec.name, check.name) in context.selected_asset_check_keys:
-                    yield check.evaluate(pipeline.connection, names, spec, key)
+                    yield check.evaluate(pipeline.connect(), names, spec, key)
         if left_out := ", ".join(spec.name for spec in selected if spec in unloaded_tables):
             problems.append(PluginError(f"{left_out} could not be built: {load_error}"))
         if fatal:
@@ -158,7 +178,7 @@ def _outcomes(
     Dagster fails a backfill and skips the downstream assets unless there is a materialization, so a partly filled
     partition gets one too. The mirror then takes that partition's green away.
     """
-    key, connection = context.partition_key, pipeline.connection
+    key, connection = context.partition_key, pipeline.connect()
     has_incomplete = False
     for spec in specs:
         contents = PartitionContents.read(connection, spec, span_of(key))

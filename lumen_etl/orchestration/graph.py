@@ -9,6 +9,8 @@ from lumen_etl.store.schema.tables import EVENTS, RAW_TABLES, TableSpec
 # The public tables that are read from a source and not built by a plugin. One write stores them all.
 RAW_ASSETS = [spec for spec in RAW_TABLES if spec.public]
 
+_CONFIG_TEMPLATE = "ops: {%s: {config: {from_ledger: null, to_ledger: null, contract_ids: null, force: false}}}"
+
 
 def asset_tables(catalog: Catalog) -> list[TableSpec]:
     """Returns the public tables, each after those that it is built from."""
@@ -36,6 +38,8 @@ def upstream_of(catalog: Catalog, spec: TableSpec) -> list[str]:
 
 def asset_spec(names: Names, catalog: Catalog, spec: TableSpec) -> dg.AssetSpec:
     columns = [dg.TableColumn(column.name, column.traits.view_type, column.description) for column in spec.view_columns]
+    # Dagster's editor for a backfill's config always opens empty, so the asset's page offers something to paste in.
+    config = _CONFIG_TEMPLATE % names.ingest_op
     return dg.AssetSpec(
         names.asset_key(spec.name),
         description=spec.description,
@@ -45,5 +49,9 @@ def asset_spec(names: Names, catalog: Catalog, spec: TableSpec) -> dg.AssetSpec:
         code_version=spec.code_version,
         partitions_def=names.partitions_def,
         skippable=True,
-        metadata={"dagster/column_schema": dg.TableSchema(columns), "dagster/table_name": spec.name},
+        metadata={
+            "dagster/column_schema": dg.TableSchema(columns),
+            "dagster/table_name": spec.name,
+            "config for a backfill": config,
+        },
     )

@@ -175,6 +175,7 @@ def show_as_missing(
     running. Dagster rebuilds the cache from the events whenever the list of partitions changes, so this must then be
     called again.
     """
+    instance.get_status_by_partition(asset, [], partitions_def)  # This adds the newest events to the cache.
     for record in instance.get_asset_records([asset]):
         if cached := record.asset_entry.cached_status:
             with partition_loading_context(dynamic_partitions_store=instance):

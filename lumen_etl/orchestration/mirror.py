@@ -201,20 +201,27 @@ class _TableMirror:
             self._observe(key)
 
     def _observe(self, key: str) -> None:
-        """Reports an observation, unless the previous one is recent or still true."""
+        """Reports an observation, unless the partition's last event is recent or still true."""
         contents = PartitionContents.read(self.connection, self.spec, partitions.span_of(key))
-        description = f"Partly filled: holds {contents.summary}."
-        previous = self.instance.fetch_observations(dg.AssetRecordsFilter(self.asset, asset_partitions=[key]), 1)
-        for record in previous.records:
-            is_recent = time.time() - record.timestamp < _OBSERVE_EVERY_SECS
-            if is_recent or (record.asset_observation and record.asset_observation.description == description):
+        same_partition = dg.AssetRecordsFilter(self.asset, asset_partitions=[key])
+        materializations = self.instance.fetch_materializations(same_partition, 1).records
+        observations = self.instance.fetch_observations(same_partition, 1).records
+        if not materializations:
+            # The UI shows a partition's observations only below a materialization.
+            description = "Partly filled. The observations say with which ledgers."
+            event = dg.AssetMaterialization(self.asset, description, partition=key, tags=self._version_tags(key))
+            self.instance.report_runless_asset_event(event)
+            internals.show_as_missing(self.instance, self.asset, self.names.partitions_def, {key})
+        elif last := max([*materializations, *observations], key=lambda record: record.storage_id).asset_event:
+            is_recent = observations and time.time() - observations[0].timestamp < _OBSERVE_EVERY_SECS
+            if is_recent or last.metadata.get("holds") == dg.MetadataValue.text(contents.summary):
                 return
         metadata = contents.metadata(self.connection, self.pipeline.database)
         newest_ledger = max((span.last for span in contents.status.coverage.stored_for_any), default=0)
         query = "select closed_at from lumen.ledgers where sequence <= %s order by sequence desc limit 1"
         if closed_at := scalar(self.connection, query, [newest_ledger]):
             metadata["newest ledger closed at"] = dg.MetadataValue.timestamp(closed_at)
-        internals.replace_observation(self.instance, dg.AssetObservation(self.asset, description, metadata, key))
+        internals.replace_observation(self.instance, dg.AssetObservation(self.asset, "Partly filled.", metadata, key))
 
 
 def _newest_first(keys: Iterable[str], deadline: float) -> Iterator[str]:

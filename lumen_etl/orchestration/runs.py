@@ -16,8 +16,7 @@ from lumen_etl.store.postgres.database import Connection, Database, Lock
 
 
 def run_config(names: Names, config: IngestConfig, log_level: str) -> dict[str, object]:
-    ops = {names.ingest_op: {"config": config.model_dump(exclude_none=True)}}
-    return {"ops": ops, "loggers": {"console": {"config": {"log_level": log_level}}}}
+    return config.run_config(names) | {"loggers": {"console": {"config": {"log_level": log_level}}}}
 
 
 @contextmanager

@@ -94,7 +94,7 @@ def _request_runs(
     free_places = max(_MAX_UNFINISHED_RUNS, pipeline.settings.worker_runs) - len(running)
     # A run loads the plugins again. Naming the assets keeps it from building one that the UI does not have yet.
     assets = [names.asset_key(spec.name) for spec in tables]
-    config = dg.RunConfig({names.ingest_op: IngestConfig(only_gaps=True)})
+    config = IngestConfig(only_gaps=True).run_config(names)
     requests = []
     for key in due[: max(free_places, 0)]:
         if instance.has_dynamic_partition(names.partitions, key):  # Otherwise the next mirror lists it.
