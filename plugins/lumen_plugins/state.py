@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from lumen_etl.plugin import AppendTable, Json, LatestTable, Settings, Text, hookimpl, key, latest, table, value
+from lumen_plugins.lifetimes import DELETED_WHEN, lifetime_history, lifetimes
 
 if TYPE_CHECKING:
     from lumen_etl.plugin.api import ApiExtension
@@ -106,9 +107,10 @@ def register_tables() -> list[AppendTable | LatestTable]:
             key=["contract_id", "key_hash", "durability"],
             indexes=[("contract_id", "ledger"), ("contract_id", "label", "key_hash"), "ledger_key_hash"],
             created_when={"change_type": "created"},
-            # An evicted persistent entry is archived, and can be restored.
-            deleted_when=[{"change_type": "removed"}, {"change_type": "evicted", "durability": "temporary"}],
+            deleted_when=DELETED_WHEN,
         ),
+        lifetime_history,
+        lifetimes,
     ]
 
 

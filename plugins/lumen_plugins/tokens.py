@@ -1,4 +1,4 @@
-"""Builds the tables of tokens' names and decimals, and of the balances that tokens keep in contract storage."""
+"""Builds the tables of tokens' names and decimals, and of their holders' balances."""
 
 from typing import TYPE_CHECKING
 
@@ -32,24 +32,34 @@ _ASSET_DECIMALS = 7
 
 @table(
     version=2,
-    fingerprint="49aa39f8",
+    fingerprint="abdf9d5b",
     columns=[
         Address("holder", "Whose balance it is."),
         Amount("amount", "In the token's smallest unit. Null once removed."),
-        Boolean("authorized", "A Stellar Asset Contract's flag. Null for other tokens."),
+        Boolean("authorized", "A Stellar Asset Contract's flag. Null for other tokens, and for a G account."),
         Text("change_type", "`created`, `updated`, `restored` or `removed`. An eviction changes no balance."),
     ],
     indexes=["holder"],
 )
-def balance_changes(changes: pl.DataFrame, settings: Settings) -> pl.DataFrame:
-    """One row for each change to a balance in contract storage. A G account's XLM and classic assets are not there."""
+def balance_changes(
+    changes: pl.DataFrame, settings: Settings, account_changes: pl.DataFrame | None = None
+) -> pl.DataFrame:
+    """One row for each change to a balance. A G account's XLM or trustline has one for its net change in a ledger."""
     held = changes.filter(durability="persistent").with_columns(holder=holder(settings)).drop_nulls("holder")
     # Evictions are left out, since the holder of an evicted balance still owns it. An eviction also shows only the
     # key, and an NFT collection keeps a count under the same key.
-    return held.with_columns(
+    in_storage = held.with_columns(
         amount=pl.coalesce(value().i128(), value().field("amount").i128()),
         authorized=value().field("authorized").boolean(),
     ).filter(pl.col("amount").is_not_null() | (pl.col("change_type") == "removed"))
+    if account_changes is None:
+        return in_storage
+    was_absent, is_absent = pl.col("previous_amount").is_null(), pl.col("amount").is_null()
+    change_type = pl.when(is_absent).then(pl.lit("removed")).when(was_absent).then(pl.lit("created"))
+    in_accounts = account_changes.select(
+        "change_id", "holder", pl.col("amount").cast(pl.Int128), change_type=change_type.otherwise(pl.lit("updated"))
+    )
+    return pl.concat([in_storage.select(*in_accounts.columns, "authorized"), in_accounts], how="diagonal")
 
 
 @table(
@@ -104,7 +114,9 @@ def register_tables() -> list[AppendTable | LatestTable]:
             of=balance_changes,
             key=["contract_id", "holder"],
             indexes=[("contract_id", "ledger"), ("holder", "ledger"), ("contract_id", "amount", "holder")],
-            description="Each holder's newest balance of each token, where contract storage holds it.",
+            description="Each holder's newest balance of each token.",
+            created_when={"change_type": "created"},
+            deleted_when={"change_type": "removed"},
         ),
         token_sightings,
         latest(

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from lumen_etl.plugin import Address, Amount, AppendTable, Network, Text, hookimpl, table, topic, value
+from lumen_etl.plugin import Address, Amount, AppendTable, Network, Text, Value, hookimpl, table, topic, value
 from lumen_plugins.token_events import NAMES, fungible_moves, verified_asset
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @table(
     version=1,
-    fingerprint="f040c632",
+    fingerprint="73112f9f",
     events=NAMES,
     columns=[
         Text("kind", "`transfer`, `mint`, `burn` or `clawback`."),
@@ -22,15 +22,33 @@ if TYPE_CHECKING:
         Amount("amount", "In the token's smallest unit."),
         Text("to_muxed_id", "The recipient's muxed id or the payment's memo, if there is one."),
         Text("asset", "`native` or `CODE:ISSUER`, only if the contract provably is that asset's."),
+        Text("operation_type", "Such as `payment`. Null where `transactions` is not indexed.", optional=True),
+        Text(
+            "to_muxed_id_type", "`id`, `text` or `hash`. Null too where `transactions` is not indexed.", optional=True
+        ),
     ],
     indexes=["from_addr", "to_addr"],
 )
-def transfers(events: pl.DataFrame, network: Network) -> pl.DataFrame:
+def transfers(events: pl.DataFrame, network: Network, transactions: pl.DataFrame | None = None) -> pl.DataFrame:
     """One row for each transfer, mint, burn or clawback of a fungible token."""
-    moves = fungible_moves(events).with_columns(
-        claimed=topic(-1).string(), to_muxed_id=value().field("to_muxed_id").text()
-    )
-    return moves.with_columns(asset=verified_asset(moves, "claimed", network))
+    moves = fungible_moves(events).with_columns(claimed=topic(-1).string(), muxed=value().field("to_muxed_id").raw)
+    muxed = Value(pl.col("muxed"))
+    moves = moves.with_columns(asset=verified_asset(moves, "claimed", network), to_muxed_id=muxed.text())
+    if transactions is None:
+        return moves
+    muxed_types = {"id": muxed.u64(), "text": muxed.string(), "hash": muxed.bytes()}
+    muxed_type = pl.coalesce(pl.when(found.is_not_null()).then(pl.lit(name)) for name, found in muxed_types.items())
+    typed = moves.with_columns(to_muxed_id_type=muxed_type)
+    return typed.join(_operation_types(transactions), on="operation_id", how="left", maintain_order="left")
+
+
+def _operation_types(transactions: pl.DataFrame) -> pl.DataFrame:
+    """Returns the `operation_id` and `operation_type` of each operation of these transactions."""
+    types = pl.col("operation_types").str.json_decode(pl.List(pl.String))
+    listed = transactions.drop_nulls("operation_types").select("operation_id", operation_type=types)
+    # A transaction has the id of its first operation.
+    first, count = pl.col("operation_id"), pl.col("operation_type").list.len()
+    return listed.with_columns(operation_id=pl.int_ranges(first, first + count)).explode(listed.columns)
 
 
 @hookimpl
