@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from lumen_etl.plugin import Address, Amount, AppendTable, Network, Text, Value, hookimpl, table, topic, value
+from lumen_plugins.signers import call_signers
 from lumen_plugins.token_events import NAMES, fungible_moves, verified_asset
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def _operation_types(transactions: pl.DataFrame) -> pl.DataFrame:
 
 @hookimpl
 def register_tables() -> list[AppendTable]:
-    return [transfers]
+    return [transfers, call_signers]
 
 
 @hookimpl

@@ -36,7 +36,7 @@ def test_accounts_balances_are_rows_beside_those_in_storage():
     assert picked(
         rows_of("balance_changes", *changes, balance(ALICE, 0, USD)), "contract_id", "amount", "change_type"
     ) == [
-        (usd, 70, "updated"),
+        (usd, 70, "created"),
         (TOKEN, 5, "updated"),
         (usd, None, "removed"),
         (usd, 0, "created"),
@@ -47,8 +47,8 @@ def test_a_transfer_has_the_type_of_its_operation_and_of_its_muxed_id():
     mixed = transaction(payment(ALICE, BOB, 5), trade(ALICE, BOB, "native", 100, USD, 25))
     assert picked(rows_of("transfers", mixed), "amount", "operation_type", "to_muxed_id_type") == [
         (5, "payment", None),
-        (100, "manage_sell_offer", None),
-        (25, "manage_sell_offer", None),
+        (100, "path_payment_strict_send", None),
+        (25, "path_payment_strict_send", None),
     ]
     ids = [scval.to_uint64(7), scval.to_string("7"), b"\7" * 32]
     events = [event(TOKEN, ["transfer", ALICE, BOB], {"amount": 1, "to_muxed_id": one}) for one in ids]
@@ -56,6 +56,11 @@ def test_a_transfer_has_the_type_of_its_operation_and_of_its_muxed_id():
     assert picked(rows, "operation_type", "to_muxed_id_type") == [
         ("invoke_host_function", kind) for kind in ("id", "text", "hash")
     ]
+
+
+def test_only_a_signer_behind_a_relayer_gets_a_row():
+    sent = [transaction(call(TOKEN, "pay", signers=signers), source=BOB) for signers in ([ALICE, BOB], [BOB], [])]
+    assert picked(rows_of("call_signers", *sent), "signer", "caller") == [(ALICE, BOB)]
 
 
 def test_lifetimes_keeps_each_entrys_newest():

@@ -35,6 +35,7 @@ def upgraded(blank_site):
     assert site.value("select version_num from lumen.alembic_version") == "0004"
     before = [site.rows(table) for table in ("events", "storage_changes", "transfers", "balances")]
     site.command("rebuild")
+    before[2] = [row | {"operation_type": None, "to_muxed_id_type": None} for row in before[2]]
     assert [site.rows(table) for table in ("events", "storage_changes", "transfers", "balances")] == before
     site.options["webhook_allow_private_targets"] = "loopback"
     return site, json.loads((site.folder / "kept.json").read_text())

@@ -96,7 +96,7 @@ def record_absent(connection: Connection, contracts: Collection[str]) -> None:
 def want_instances(connection: Connection, contracts: Collection[str], *, unbroken_since: int | None = None) -> None:
     """Queues a fetch of the instances that have never been asked for.
 
-    With `unbroken_since`, the contracts have events in coverage that runs unbroken from that ledger. An instance is
+    With `unbroken_since`, the contracts have events or calls in coverage that runs unbroken from there. An instance is
     then also fetched again if it was absent until its first event, or was last read before that ledger.
     """
     connection.execute(

@@ -38,7 +38,7 @@ from lumen_etl.store.postgres.database import Connection, Database, Lock
 from lumen_etl.store.postgres.table_locks import SHORT_LOCK_TIMEOUT, TableBusyError, lasting_lock_holders
 from lumen_etl.store.publishing import publishing
 from lumen_etl.store.schema.declarations import declared_tables
-from lumen_etl.store.schema.tables import EVENTS, RAW_TABLES, TableSpec
+from lumen_etl.store.schema.tables import CALLS, EVENTS, RAW_TABLES, TableSpec
 from lumen_etl.store.schema.user_objects import dependents
 from lumen_etl.store.write import latest, summaries
 from lumen_etl.store.write.comparison import WriteOutcome
@@ -233,7 +233,7 @@ class SegmentWriter:
                 if self._headers:
                     self._mark_outdated([spec for name, spec in declared.items() if name not in outcomes], scope)
                 if self._headers:
-                    self._record_code(scope, gains[EVENTS.name])
+                    self._record_code(scope, {*gains[EVENTS.name], *gains.get(CALLS.name, ())})
                     enrichment.record_rewinds()
             # Dropping a segment locks readers out, so it comes last and gives up quickly.
             if any(table.replaces_segment for table in self._replacements.values()):
@@ -303,14 +303,14 @@ class SegmentWriter:
             elif has_new_rows:
                 rewinds.record_listing(connection, spec, scope, declared)
 
-    def _record_code(self, scope: Scope, emitters: Iterable[str]) -> None:
-        """Stores what the ledgers showed of contracts' code, and queues a fetch of the instances of `emitters`, the
-        contracts that have events in the scope."""
+    def _record_code(self, scope: Scope, active: Iterable[str]) -> None:
+        """Stores what the ledgers showed of contracts' code, and queues a fetch of the instances of `active`, the
+        contracts that have events or calls in the scope."""
         specs.record_specs(self._connection, self._codes.values())
         contract_versions.record(self._connection, self._observations)
         watched = watched_ledgers(self._connection, EVENTS, scope.coverage_keys).values()
         since = max(unbroken.first for ledgers in watched if (unbroken := ledgers.span_of(scope.span.first)))
-        specs.want_instances(self._connection, list(emitters), unbroken_since=since)
+        specs.want_instances(self._connection, list(active), unbroken_since=since)
 
 
 def _check_declaration(spec: TableSpec, declared: Mapping[str, TableSpec]) -> None:
