@@ -1,7 +1,7 @@
 """Builds the tables of lifetimes, which the `state` plugin registers.
 
 The *lifetime* of a storage entry or of a WASM module is the last ledger in which it is live. After that it has
-*expired*, and some time later the network *evicts* it. A persistent entry is then archived, and a temporary one is gone.
+*expired*, and later the network *evicts* it. A persistent entry is then archived, and a temporary one is gone.
 """
 
 import polars as pl
