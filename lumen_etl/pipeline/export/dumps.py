@@ -5,11 +5,11 @@ record that some ledgers' rows have changed, and the files of those ledgers are 
 which ledgers a table holds. A frontier is the coverage and the newest rewind, as read in one snapshot.
 """
 
+import dataclasses
 import hashlib
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -53,7 +53,7 @@ class OutdatedDumpError(ConfigError):
     """A dump's files are out of date, and the database does not hold what would replace them."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Dumped:
     """The result of updating one table's dump."""
 
@@ -196,6 +196,9 @@ class _DumpUpdate:
         if any(rewind.is_reset and rewind.target.table == EVENTS.name for rewind in newer_rewinds):
             self._is_new_chain = True
             return
+        # A dump does not gain optional columns. That would rewrite every file, which retention may not allow.
+        kept = [c for c in self._spec.columns if not c.is_optional or feed_name(self._spec, c.name) in old.columns]
+        self._spec = dataclasses.replace(self._spec, columns=tuple(kept))
         # A new version alone changes no file, since its rebuild logs a rewind wherever rows differ.
         changed = Ranges((rewind.first, rewind.last) for rewind in newer_rewinds if rewind.target.table == table)
         if (old.columns, old.key) != (parquet.columns_of(self._spec), self._key):
