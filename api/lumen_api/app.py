@@ -42,20 +42,31 @@ _CORS_EXPOSED_HEADERS = [
 _PATH_CHECKS = {"contract_id": checked_contract, "address": checked_address}
 
 
-def create_app(settings: Settings, database: Database, catalog: Catalog | None = None) -> APIFlask:
-    """Returns the API as a WSGI application. `catalog` replaces the catalog of the installed plugins."""
+def create_app(
+    settings: Settings, database: Database, catalog: Catalog | None = None, *, previous: APIFlask | None = None
+) -> APIFlask:
+    """Returns the API as a WSGI application. `catalog` replaces the catalog of the installed plugins.
+
+    `previous` is the application that this one replaces in a running worker. They share their connections, rate
+    limits and metrics.
+    """
     app = openapi.new_app(__name__)
     app.config["MAX_CONTENT_LENGTH"] = settings.api_max_body_bytes
     app.url_map.merge_slashes = False
     installation = load_installation(settings.plugins_dir)
     installation.log_problems()
     errors.install(app)
-    count_enriched = metrics.install(app)
-    extensions = Extensions.load(installation.plugins)
-    db = DatabaseAccess.open(database, extensions, count_enriched)
-    gate = guard.Gate(settings, db.pools.admission)
+    extensions, catalog = Extensions.load(installation.plugins), catalog or installation.catalog
+    if previous:
+        request_metrics, gate = previous.extensions["metrics"], previous.extensions["gate"]
+        app.extensions["lumen"] = previous.extensions["lumen"].with_plugins(catalog, extensions)
+    else:
+        request_metrics = metrics.RequestMetrics()
+        db = DatabaseAccess.open(database, extensions, request_metrics.count_enriched)
+        gate = guard.Gate(settings, db.pools.admission)
+        app.extensions["lumen"] = Backend.build(settings, db, catalog, gate.admit_to_rpc)
+    request_metrics.install(app)
     guard.install(app, settings, gate)
-    app.extensions["lumen"] = Backend.build(settings, db, catalog or installation.catalog, gate.admit_to_rpc)
     if origins := [origin.rstrip("/") for origin in settings.cors_allowed_origins]:
         # flask-cors would take an origin with brackets or a star for a pattern, so each is escaped.
         exact = "*" if "*" in origins else [re.compile(re.escape(origin) + "$", re.IGNORECASE) for origin in origins]

@@ -1,7 +1,7 @@
 """Gathers the services that all of a worker's requests share. Each service has its own module."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self, cast
 
 from flask import current_app
@@ -9,6 +9,7 @@ from flask import current_app
 from lumen_api.access.server_keys import ServerKeys
 from lumen_api.commits import CommitWatcher
 from lumen_api.database_access import DatabaseAccess
+from lumen_api.extensions import Extensions
 from lumen_api.outbound import OutboundLimit, RpcGateway
 from lumen_etl.config.settings import Settings
 from lumen_etl.pipeline.plugins.catalog import Catalog
@@ -35,6 +36,10 @@ class Backend:
         outbound = OutboundLimit()
         rpc = RpcGateway(settings, db, outbound, admit_to_rpc)
         return cls(settings, catalog, db, CommitWatcher(db.database), ServerKeys(settings, db), outbound, rpc)
+
+    def with_plugins(self, catalog: Catalog, extensions: Extensions) -> Self:
+        """Returns a backend with these plugins' tables and API extensions, which shares this one's other services."""
+        return replace(self, catalog=catalog, db=self.db.with_extensions(extensions))
 
     def close(self) -> None:
         """Ends the open streams and closes every connection to the database."""

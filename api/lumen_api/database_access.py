@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
+from psycopg import errors
+
 from lumen_api.caches import WorkerCache
 from lumen_api.connections import Pool, Pools
 from lumen_api.extensions import Extensions
@@ -15,6 +17,18 @@ from lumen_etl.store.postgres.database import Connection, Database, identity
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+
+def _with_current_columns(
+    query: Callable[Concatenate[Reader, P], T], reader: Reader, /, *args: P.args, **kwargs: P.kwargs
+) -> T:
+    """Returns `query(reader, ...)`, and runs it again if a plugin has dropped or retyped a column meanwhile."""
+    try:
+        return query(reader, *args, **kwargs)
+    except (errors.UndefinedColumn, errors.UndefinedFunction, errors.DatatypeMismatch):
+        if not reader.refresh():
+            raise
+        return query(reader, *args, **kwargs)
 
 
 class DatabaseAccess:
@@ -40,6 +54,10 @@ class DatabaseAccess:
         pools.open()
         return cls(database, pools, extensions, count_enriched)
 
+    def with_extensions(self, extensions: Extensions) -> Self:
+        """Returns access through the same pools for other plugins. Its cache is new, since filter rules are cached."""
+        return type(self)(self.database, self.pools, extensions, self._count_enriched)
+
     def close(self) -> None:
         self.pools.close()
 
@@ -55,7 +73,9 @@ class DatabaseAccess:
     def read(self, query: Callable[Concatenate[Reader, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Returns `query(reader, ...)`. The query is run again if it meets a lock or a lost connection."""
         database = self.identify()
-        return self.pools.readers.read(lambda connection: query(self._reader(connection, database), *args, **kwargs))
+        return self.pools.readers.read(
+            lambda connection: _with_current_columns(query, self._reader(connection, database), *args, **kwargs)
+        )
 
     def read_page(self, query: Callable[Concatenate[Reader, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Like `read`, but saves a round trip for a quick query of one page.
@@ -70,11 +90,13 @@ class DatabaseAccess:
                 connection, database, self.cache, self.extensions, self._count_enriched, optimistic=True
             )
             pager, assumed_revision = reader.pager, reader.revision
-            result = query(reader, *args, **kwargs)
+            result = _with_current_columns(query, reader, *args, **kwargs)
             if pager.is_revision_confirmed:
                 return result
             reader.refresh()
-            return result if reader.revision == assumed_revision else query(reader, *args, **kwargs)
+            if reader.revision == assumed_revision:
+                return result
+            return _with_current_columns(query, reader, *args, **kwargs)
 
         return self.pools.readers.read(run)
 

@@ -44,7 +44,7 @@ class Extensions:
         found: list[tuple[str, ApiExtension]] = []
         for plugin in plugins:
             try:
-                found += [(plugin.name, extension) for extension in _call_hook(plugin)]
+                found += [(plugin.name, extension) for extension in extensions_of(plugin)]
             except Exception as error:
                 _log.error("extend_api of the plugin %s failed, so it adds nothing to the API: %r", plugin.name, error)
         return cls(found)
@@ -63,7 +63,8 @@ class Extensions:
         return _SpecWithRules(**{field.name: getattr(spec, field.name) for field in fields(spec)}, filter_rules=rules)
 
 
-def _call_hook(plugin: Plugin) -> list[ApiExtension]:
+def extensions_of(plugin: Plugin) -> list[ApiExtension]:
+    """Calls the plugin's hook `extend_api`. Raises whatever that raises, or TypeError if it returns something else."""
     extensions = [extension for returned in plugin.hooks.extend_api() for extension in returned]
     for extension in extensions:
         if not isinstance(extension, ApiExtension):

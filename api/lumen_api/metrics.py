@@ -17,7 +17,7 @@ from prometheus_flask_exporter import PrometheusMetrics
 from lumen_api.access.guard import needs
 from lumen_api.backend import backend
 from lumen_api.http import shapes
-from lumen_api.reader import EnrichmentCounter, Reader
+from lumen_api.reader import Reader
 from lumen_api.webhooks import deliveries
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.store.coverage.progress import TABLE_FAILURES, read_counts, read_progress
@@ -85,53 +85,57 @@ def _read_stored_metrics(reader: Reader) -> Iterator[Metric]:
     yield from (gaps, holes, states, lags, failures)
 
 
-def install(app: APIFlask) -> EnrichmentCounter:
-    """Counts and times the application's requests. Returns the function with which queries count enriched events."""
-    registry = CollectorRegistry()
-    exporter = PrometheusMetrics(app, path=None, export_defaults=False, registry=registry)
-    requests = Counter(_PREFIX + "api_requests", "Requests answered.", registry=registry)
-    labels = ["route", "method"]
-    durations = Histogram(
-        _PREFIX + "http_request_duration_ms", "Time to answer.", labels, buckets=_BUCKETS_MS, registry=registry
-    )
-    # This is a gauge, because a counter's name would gain `_total`, and Lumenqraph's dashboards use this one.
-    statuses = Gauge(
-        _PREFIX + "http_request_status",
-        "Requests by status.",
-        [*labels, "status"],
-        multiprocess_mode="sum",
-        registry=registry,
-    )
+class RequestMetrics:
+    """A worker's counts and timings of requests. They go on when its application is replaced."""
 
-    enriched = Counter(_PREFIX + "events_enriched", "Events served with `enriched`.", registry=registry)
-    not_enriched = Counter(_PREFIX + "events_not_enriched", "Events served without it.", registry=registry)
+    def __init__(self) -> None:
+        registry, labels = CollectorRegistry(), ["route", "method"]
+        self.exporter = PrometheusMetrics(None, path=None, export_defaults=False, registry=registry)
+        self._requests = Counter(_PREFIX + "api_requests", "Requests answered.", registry=registry)
+        durations = Histogram(
+            _PREFIX + "http_request_duration_ms", "Time to answer.", labels, buckets=_BUCKETS_MS, registry=registry
+        )
+        # This is a gauge, because a counter's name would gain `_total`, and Lumenqraph's dashboards use this one.
+        statuses = Gauge(
+            _PREFIX + "http_request_status",
+            "Requests by status.",
+            [*labels, "status"],
+            multiprocess_mode="sum",
+            registry=registry,
+        )
+        self._enriched = Counter(_PREFIX + "events_enriched", "Events served with `enriched`.", registry=registry)
+        self._not_enriched = Counter(_PREFIX + "events_not_enriched", "Events served without it.", registry=registry)
 
-    def count_enriched(with_field: int, without_field: int) -> None:
-        for counter, count in ((enriched, with_field), (not_enriched, without_field)):
+        @cache
+        def series(route: str, method: str, status: int) -> tuple[Histogram, Gauge]:
+            """Returns the duration and status series for these labels. Looking them up is slow, so they are cached."""
+            return durations.labels(route, method), statuses.labels(route, method, status)
+
+        self._series = series
+
+    def count_enriched(self, with_field: int, without_field: int) -> None:
+        """Counts events that were served with and without the field `enriched`."""
+        for counter, count in ((self._enriched, with_field), (self._not_enriched, without_field)):
             if count:
                 counter.inc(count)
 
-    @cache
-    def series(route: str, method: str, status: int) -> tuple[Histogram, Gauge]:
-        """Returns the duration and status series for these labels. They are cached because looking them up is slow."""
-        return durations.labels(route, method), statuses.labels(route, method, status)
+    def install(self, app: APIFlask) -> None:
+        """Counts and times the application's requests."""
+        app.extensions["metrics"] = self
 
-    @app.before_request
-    def start_clock() -> None:
-        request.environ[_STARTED] = time.perf_counter()
+        @app.before_request
+        def start_clock() -> None:
+            request.environ[_STARTED] = time.perf_counter()
 
-    @app.after_request
-    def count(response: Response) -> Response:
-        rule, environ = request.url_rule, request.environ
-        method = environ["REQUEST_METHOD"] if environ["REQUEST_METHOD"] in _METHODS else "other"
-        duration, status = series(rule.rule if rule else "unmatched", method, response.status_code)
-        requests.inc()
-        duration.observe((time.perf_counter() - environ[_STARTED]) * 1000)
-        status.inc()
-        return response
-
-    app.extensions["metrics"] = exporter
-    return count_enriched
+        @app.after_request
+        def count(response: Response) -> Response:
+            rule, environ = request.url_rule, request.environ
+            method = environ["REQUEST_METHOD"] if environ["REQUEST_METHOD"] in _METHODS else "other"
+            duration, status = self._series(rule.rule if rule else "unmatched", method, response.status_code)
+            self._requests.inc()
+            duration.observe((time.perf_counter() - environ[_STARTED]) * 1000)
+            status.inc()
+            return response
 
 
 @routes.get("/metrics")
@@ -139,5 +143,5 @@ def install(app: APIFlask) -> EnrichmentCounter:
 @routes.output(shapes.Text, content_type="text/plain")
 def metrics() -> Response:
     """Prometheus metrics."""
-    served, _ = current_app.extensions["metrics"].generate_metrics()
+    served, _ = current_app.extensions["metrics"].exporter.generate_metrics()
     return Response(served.encode() + generate_latest(_DatabaseCollector()), content_type="text/plain; version=0.0.4")

@@ -38,11 +38,15 @@ def _share_one_heap() -> None:
 
 def _load_worker_app(settings: Settings, database: Database, failure: Path) -> Any:
     """Builds the application in a worker. If that fails, it writes the error to `failure` and stops the server."""
-    from lumen_api.app import create_app  # prometheus_client reads its folder from the environment on import.
+    # These imports are late because prometheus_client reads its folder from the environment on import.
+    from lumen_api.app import create_app
+    from lumen_api.reloading import ReloadingApp
+    from lumen_etl.pipeline.plugins.handover import current_handover
 
     _share_one_heap()
     try:
-        app = create_app(settings, database)
+        handover = current_handover()
+        app = ReloadingApp(settings, database, handover) if handover else create_app(settings, database)
     except LumenError as error:  # Another worker would only fail in the same way.
         failure.write_text(str(error))
         os.kill(os.getppid(), signal.SIGTERM)

@@ -8,12 +8,30 @@ import logging
 from collections.abc import Collection, Sequence
 
 from lumen_etl.errors import PluginError
+from lumen_etl.pipeline.plugins.handover import is_under_dev
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.postgres.table_locks import TableBusyError
 from lumen_etl.store.schema.declarations import declare_tables, declared_tables
 from lumen_etl.store.schema.tables import RAW_TABLES, TableSpec
 
 _log = logging.getLogger(__name__)
+
+
+def _declare_only_raw_tables(
+    connection: Connection, specs: Sequence[TableSpec], claimed: Collection[str]
+) -> dict[str, PluginError]:
+    """Declares the raw tables, and refuses each plugin table that differs from the one in the database.
+
+    Under `dev`, only the process that applies a save declares plugin tables. One that still has the earlier code could
+    otherwise put back a key or an extension that the save has removed.
+    """
+    refused = declare_tables(connection, [spec for spec in specs if spec in RAW_TABLES], claimed)
+    declared = declared_tables(connection)
+    for spec in specs:
+        if spec not in RAW_TABLES and declared.get(spec.name) != spec:
+            name = spec.latest_of or spec.name
+            refused[name] = PluginError(f"{name} is left alone, because the database has another version of it")
+    return refused
 
 
 class Declarations:
@@ -52,7 +70,8 @@ class Declarations:
         left_out = self.dropped | still_blocked.keys()
         specs = [spec for spec in self._specs if spec.name not in left_out and spec.latest_of not in left_out]
         claims = self._unmet_claims.union(claimed)
-        self.refused = still_blocked | declare_tables(connection, specs, claims)
+        declare = _declare_only_raw_tables if is_under_dev() else declare_tables
+        self.refused = still_blocked | declare(connection, specs, claims)
         self._unmet_claims = claims & self.refused.keys()
         self.stored = declared_tables(connection)
         for spec in (spec for spec in self._specs if spec in RAW_TABLES):  # Nothing can be written without them.

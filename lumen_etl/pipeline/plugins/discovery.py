@@ -4,10 +4,11 @@ A declaration is an append table, a latest table or an extension, as a plugin's 
 """
 
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -16,8 +17,16 @@ from typing import Any
 import pluggy
 
 from lumen_etl import hookspecs
-from lumen_etl.errors import ConfigError, PluginError
-from lumen_etl.pipeline.plugins.reachable_code import read_source
+from lumen_etl.errors import PluginError
+from lumen_etl.pipeline.plugins.handover import current_handover
+from lumen_etl.pipeline.plugins.snapshots import (
+    FILE_MODULE_PREFIX,
+    SourceLoader,
+    activate,
+    active_snapshot,
+    is_installed,
+    require_folder,
+)
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
 
 Declaration = AppendTable | LatestTable | Extension
@@ -27,6 +36,7 @@ _DECLARATION_HOOKS = {
     "register_tables": ((AppendTable, LatestTable), "@table and latest() make"),
     "extend_tables": ((Extension,), "@extends makes"),
 }
+_LIBRARIES = ("<", f"{sysconfig.get_path('stdlib')}/", f"{Path(hookspecs.__file__).parent}/")
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,12 @@ def load_plugins(folder: Path | None = None) -> list[Plugin]:
 
 
 def try_plugins(folder: Path | None) -> tuple[list[Plugin], list[PluginError]]:
-    """Returns the plugins that load, and an error for each one that does not. `folder` is PLUGINS_DIR."""
+    """Returns the plugins that load, and an error for each one that does not. `folder` is PLUGINS_DIR.
+
+    A service of `up` or `dev` loads the code that its supervisor has published, and not the files as they are now.
+    """
+    if not active_snapshot() and (handover := current_handover()):
+        activate(handover.published())
     plugins: dict[str, Plugin] = {}
     problems = []
     for name, origin, load in _find_plugins(folder):
@@ -76,11 +91,7 @@ def _load(name: str, origin: str, load: Callable[[], Any]) -> Plugin:
         manager.check_pending()
         returned = {hook: [x for items in getattr(manager.hook, hook)() for x in items] for hook in _DECLARATION_HOOKS}
     except (Exception, SystemExit) as error:  # A script that was left in the folder may call sys.exit().
-        last = traceback.extract_tb(error.__traceback__)[-1]
-        place = "" if isinstance(error, SyntaxError) else f" ({last.filename}, line {last.lineno})"
-        raise PluginError(
-            f"the plugin {name} ({origin}) did not load: {type(error).__name__}: {error}{place}"
-        ) from error
+        raise PluginError(f"the plugin {name} ({origin}) did not load: {describe_error(error)}") from error
     for hook, (kinds, makers) in _DECLARATION_HOOKS.items():
         if not all(isinstance(item, kinds) for item in returned[hook]):
             raise PluginError(f"{hook} of the plugin {name} ({origin}) must return a list of what {makers}")
@@ -91,18 +102,42 @@ def _find_plugins(folder: Path | None) -> Iterator[tuple[str, str, Callable[[], 
     """Yields each plugin's name, its origin and a function that imports it. Packages come first, and then files."""
     for entry in sorted(entry_points(group=hookspecs.PROJECT), key=lambda entry: entry.name):
         yield entry.name, f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value, entry.load
-    if folder and not folder.is_dir():
-        raise ConfigError(f"PLUGINS_DIR: {folder} is not a folder")
-    for path in sorted(folder.glob("[!_.]*.py")) if folder else ():
+    if not folder:
+        return
+    folder = folder.absolute()
+    if snapshot := active_snapshot():
+        paths = [path for path in map(Path, snapshot.files) if path.parent == folder]
+    else:
+        require_folder(folder)
+        paths = list(folder.iterdir())
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # Plugins can import helpers from the folder. It comes last, to shadow nothing.
+    for path in sorted(path for path in paths if path.match("[!_.]*.py")):
         yield path.stem, str(path), partial(_import_file, path)
 
 
-@cache
 def _import_file(path: Path) -> Any:
-    """Imports a plugin file under a prefixed module name, so that a file called `json.py` shadows no other module."""
-    spec = spec_from_file_location(f"lumen_plugin_file_{path.stem}", path)
+    """Imports a plugin file under a prefixed module name, unless this process has done so already."""
+    name = FILE_MODULE_PREFIX + path.stem
+    if name in sys.modules and sys.modules[name].__file__ == str(path):
+        return sys.modules[name]
+    loader = SourceLoader(name, str(path))
+    spec = spec_from_file_location(name, path, loader=loader)
     assert spec
-    module = sys.modules[spec.name] = module_from_spec(spec)
-    # The source is compiled here, because the loader's cached bytecode can miss an edit made within the same second.
-    exec(compile(read_source(path), path, "exec"), vars(module))
+    module = sys.modules[name] = module_from_spec(spec)
+    try:
+        loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
     return module
+
+
+def describe_error(error: BaseException) -> str:
+    """Returns the error's type and message, with the innermost file and line that are not a library's."""
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
+    frames = traceback.extract_tb(error.__traceback__)
+    editable = [f for f in frames if not f.filename.startswith(_LIBRARIES) and not is_installed(Path(f.filename))]
+    place = "".join(f" ({frame.filename}, line {frame.lineno})" for frame in (editable or frames)[-1:])
+    return f"{type(error).__name__}: {error}{place}"

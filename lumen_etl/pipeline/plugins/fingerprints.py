@@ -28,13 +28,13 @@ from lumen_etl.pipeline.plugins.reachable_code import (
     read_source,
     walk,
 )
+from lumen_etl.pipeline.plugins.snapshots import FILE_MODULE_PREFIX, is_installed
 from lumen_etl.plugin.tables import Rule
 
 # The network is no part of a version, because a database has only one, whether or not the setting names it.
 _FIXED_SETTINGS = {"network"}
 # Code that uses one of these may read a setting whose name it holds as a string.
 _READS_BY_NAME = {"getattr", "vars", "model_dump", "as_environment"}
-_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,14 @@ def fingerprint_of(rule: Rule) -> Fingerprint:
     packages = {(module.name.partition(".")[0], module.path.parent) for module, _ in roots[:1]}
 
     def is_in_package(name: str, path: Path) -> bool:
-        """Returns whether the module is in the function's package, or in the same folder as the function's file."""
-        return any(name.partition(".")[0] == package or path.parent == folder for package, folder in packages)
+        """Returns whether the module is in the function's package, or is a helper beside the function's file."""
+        top_level = name.partition(".")[0]
+        return any(
+            top_level == package
+            or path.parent == folder
+            or (package.startswith(FILE_MODULE_PREFIX) and folder / top_level in path.parents)
+            for package, folder in packages
+        )
 
     def may_read_settings(name: str, path: Path) -> bool:
         """Returns whether to search the module for settings. That includes other packages that mention settings."""
@@ -97,14 +103,13 @@ def fingerprint_of(rule: Rule) -> Fingerprint:
     parts = sorted(map(canonical_text, package_code.statements))
     parts += sorted(f"{item.module}:{item.name}" for item in package_code.external_imports)
     code = _digest(ascii([parts, captured, sorted(rule.event_names), sorted(rule.contracts)]))
-    is_installed = not roots or bool(_INSTALL_FOLDERS.intersection(roots[0][0].path.parts))
     # A function's bytecode lists the names that it uses, even when its source is missing.
     bytecode_names = {
         name for function in functions for name in function.__code__.co_names if "settings" in rule.inputs
     }
     return Fingerprint(
         code=code,
-        is_released=is_installed or rule.fingerprint == code,
+        is_released=not roots or is_installed(roots[0][0].path) or rule.fingerprint == code,
         settings=_settings_read(settings_code, bytecode_names),
         variables=_variables_read(package_code),
     )

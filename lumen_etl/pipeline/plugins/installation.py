@@ -38,7 +38,7 @@ class Installation:
         for problem in self.problems:
             _log.error("%s", problem)
         if self.problems:
-            _log.error("The tables that need it are held back, and the others go on. Mend it, and start this again.")
+            _log.error("The tables that need it are held back, and the others go on. Mend it, and load it again.")
 
 
 def load_installation(folder: Path | None) -> Installation:

@@ -3,7 +3,7 @@
 import ast
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -20,6 +20,13 @@ def read_source(path: Path) -> bytes:
     if path not in _sources:
         _sources[path] = path.read_bytes()
     return _sources[path]
+
+
+def replace_sources(sources: Mapping[Path, bytes]) -> None:
+    """Forgets every file that has been read, and makes `read_source` return these contents for these paths."""
+    _sources.clear()
+    _sources.update(sources)
+    module_at.cache_clear()
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ Throughout, `spec` is the new table spec and `old` is the one in the database. R
 another version of the table's code or settings. A *fingerprint* is a digest of a plugin function's code.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from lumen_etl.errors import PluginError
@@ -11,12 +12,15 @@ from lumen_etl.store.coverage.records import OUTDATED, Coverage
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.schema.tables import TableSpec
 
+_RESHAPED = "reshaped"  # The version of rows that were built before their table's columns, key or indexes changed.
 
-def check_replacement(spec: TableSpec, old: TableSpec, *, may_override: bool) -> None:
+
+def check_replacement(spec: TableSpec, old: TableSpec, *, may_override: bool, is_draft: bool = False) -> None:
     """Raises PluginError if `spec` may not replace `old`.
 
     Versions only rise, so that a process still running old code cannot undo the work of a new one. Settings and edited
-    code have no such order, so they replace the database's only if `may_override` is set.
+    code have no such order, so they replace the database's only if `may_override` is set. With
+    `is_draft`, the columns, key and indexes may change without a new version.
     """
     if old.is_dropped:
         raise PluginError(f"{spec.name} is being dropped; if that was interrupted, run `lumen-etl plugins drop` again")
@@ -34,9 +38,7 @@ def check_replacement(spec: TableSpec, old: TableSpec, *, may_override: bool) ->
                 f"{spec.name} has rows from version {version} of the extension {name}, which is not loaded; install it "
                 f"and restart, or drop its rows with `lumen-etl rebuild {name.partition('.')[0]} --force`"
             )
-    old_names = {column.name for column in old.columns}
-    without_added = replace(spec, columns=tuple(c for c in spec.columns if c.name in old_names or not c.is_optional))
-    if without_added.layout != old.layout and spec.version == old.version:
+    if _is_reshaped(spec, old) and not is_draft:
         raise PluginError(f"the columns, key or indexes of {spec.name} differ from the database's; {remedy}")
     is_newer = (spec.versions, spec.extensions) != (old.versions, old.extensions)
     # Release 0.3.0 stored no fingerprints, so a table without any accepts whatever code is declared first.
@@ -48,6 +50,16 @@ def check_replacement(spec: TableSpec, old: TableSpec, *, may_override: bool) ->
             f"{spec.name} is left alone, so that its rows are not mixed: {'; '.join(found)}. Restart this process "
             f"with the database's settings and code, or run `lumen-etl rebuild {spec.name}` with the ones that you want"
         )
+
+
+def _is_reshaped(spec: TableSpec, old: TableSpec) -> bool:
+    """Returns whether an append table's columns, key or indexes have changed although its version has not.
+
+    A new optional column does not count.
+    """
+    old_names = {column.name for column in old.columns}
+    without_added = replace(spec, columns=tuple(c for c in spec.columns if c.name in old_names or not c.is_optional))
+    return not spec.latest_of and without_added.layout != old.layout and spec.version == old.version
 
 
 def _differing_settings(spec: TableSpec, old: TableSpec) -> list[tuple[str, str, str]]:
@@ -82,6 +94,8 @@ def stale_reason(spec: TableSpec, old: TableSpec) -> str:
         reasons.append("its extensions changed")
     else:
         reasons += [f"the code of {name} was edited" for name in _edited_functions(spec, old)]
+    if _is_reshaped(spec, old):
+        reasons.append("its columns, key or indexes changed")
     return "; ".join(reasons)
 
 
@@ -108,6 +122,28 @@ def keep_coverage_current(connection: Connection, spec: TableSpec, old: TableSpe
         # Any rows that already have the new name were built by other code.
         _rename_version(connection, spec.name, renamed, OUTDATED)
         _rename_version(connection, spec.name, old.code_version, renamed)
+
+
+def outdate_reshaped_rows(
+    connection: Connection, spec: TableSpec, old: TableSpec, declared: Iterable[TableSpec]
+) -> None:
+    """Makes all of a table's rows stale if its columns changed without a new version, and those built from them too.
+
+    `code_version` does not show such a change. Rows of an earlier `code_version` are marked as well, since undoing an
+    edit would otherwise make them current again, without the values of a column that was dropped in between. Call it
+    under the publish lock.
+    """
+    if not _is_reshaped(spec, old):
+        return
+    # A table inherits the fingerprints of the tables that it is built from.
+    functions = dict(old.fingerprints).keys()
+    dependants = [
+        t.name for t in declared if not t.latest_of and functions and functions <= dict(t.fingerprints).keys()
+    ]
+    for table in {spec.name, *dependants}:
+        versions = connection.execute("select distinct version from lumen.coverage where table_name = %s", [table])
+        for version in {version for (version,) in versions} - {_RESHAPED}:
+            _rename_version(connection, table, version, _RESHAPED)
 
 
 def _rename_version(connection: Connection, table: str, old: str, new: str) -> None:

@@ -23,7 +23,13 @@ from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transac
 from lumen_etl.store.postgres.table_locks import SHORT_LOCK_TIMEOUT, try_change
 from lumen_etl.store.publishing import publishing
 from lumen_etl.store.schema import alterations, segments
-from lumen_etl.store.schema.compatibility import check_replacement, keep_coverage_current, stale_notice, stale_reason
+from lumen_etl.store.schema.compatibility import (
+    check_replacement,
+    keep_coverage_current,
+    outdate_reshaped_rows,
+    stale_notice,
+    stale_reason,
+)
 from lumen_etl.store.schema.tables import DETAIL_TABLES, RAW_TABLES, TableSpec
 from lumen_etl.store.write import latest
 
@@ -44,26 +50,28 @@ def raw_tables_in(connection: Connection) -> list[TableSpec]:
 
 
 def declare_tables(
-    connection: Connection, specs: Sequence[TableSpec], claimed: Collection[str] = ()
+    connection: Connection, specs: Sequence[TableSpec], claimed: Collection[str] = (), drafts: Collection[str] = ()
 ) -> dict[str, PluginError]:
     """Declares the tables, and returns an error for each append table that cannot be declared now.
 
     Tables that are not in `specs` are left alone. An append table and its latest tables change together or not at all.
     For the append tables named in `claimed`, this process's settings and edited code replace the database's. For the
-    others, such a difference is an error.
+    others, such a difference is an error. Those in `drafts` are being edited, so their columns, key and indexes may
+    change without a new version. Their rows then become stale.
     """
     declared = declared_tables(connection)
     refused: dict[str, PluginError] = {}
     for append in (spec for spec in specs if not spec.latest_of):
         family = [append, *(spec for spec in specs if spec.latest_of == append.name)]
-        may_override = append.name in claimed
+        may_override, is_draft = append.name in claimed, append.name in drafts
         if append in DETAIL_TABLES and not _is_detail_table(declared.get(append.name, append)):
             continue  # A plugin's table had the name first, and keeps it.
         try:
             # This check is repeated under the locks. It comes first so that a refusal need not wait for them.
-            if _changed_specs(connection, family, declared, may_override=may_override):
+            if _changed_specs(connection, family, declared, may_override=may_override, is_draft=is_draft):
                 relations = segments.with_segments(connection, [spec.name for spec in family])
-                try_change(connection, append.name, relations, partial(_declare, connection, family, may_override))
+                change = partial(_declare, connection, family, may_override=may_override, is_draft=is_draft)
+                try_change(connection, append.name, relations, change)
                 declared = declared_tables(connection)
         except PluginError as error:
             refused[append.name] = error
@@ -86,7 +94,12 @@ def _error_message(spec: TableSpec, error: psycopg.Error) -> str:
 
 
 def _changed_specs(
-    connection: Connection, family: Sequence[TableSpec], declared: Mapping[str, TableSpec], *, may_override: bool
+    connection: Connection,
+    family: Sequence[TableSpec],
+    declared: Mapping[str, TableSpec],
+    *,
+    may_override: bool,
+    is_draft: bool,
 ) -> list[TableSpec]:
     """Returns the family's table specs that differ from those in `declared`, which are the database's.
 
@@ -106,20 +119,20 @@ def _changed_specs(
         if old and _is_detail_table(old) and not _is_detail_table(spec):
             raise PluginError(f"the database has a built-in table named {spec.name}; choose another name")
         if old:
-            check_replacement(spec, old, may_override=may_override)
+            check_replacement(spec, old, may_override=may_override, is_draft=is_draft)
             alterations.check_dependents(connection, spec, old)
         changed.append(spec)
     return changed
 
 
-def _declare(connection: Connection, family: Sequence[TableSpec], may_override: bool) -> None:
+def _declare(connection: Connection, family: Sequence[TableSpec], *, may_override: bool, is_draft: bool) -> None:
     """Alters a family's tables and stores their table specs, in the caller's transaction.
 
     The publish lock is taken last, so that no writer of another table waits while this waits for a reader.
     """
     _lock_without_timeout(connection, Lock.SCHEMA)
     declared = declared_tables(connection)
-    changed = _changed_specs(connection, family, declared, may_override=may_override)
+    changed = _changed_specs(connection, family, declared, may_override=may_override, is_draft=is_draft)
     for spec in changed:
         alterations.create_or_alter(connection, spec, declared.get(spec.name))
     if not any(alterations.locks_out_readers(spec, declared[spec.name]) for spec in changed if spec.name in declared):
@@ -167,6 +180,7 @@ def _supersede(connection: Connection, spec: TableSpec, old: TableSpec) -> Table
             reread_instances(connection)
         return replace(spec, last_change=base.last_change)
     keep_coverage_current(connection, spec, old)
+    outdate_reshaped_rows(connection, spec, old, declared_tables(connection).values())
     reason = stale_reason(spec, old)
     if not reason and (spec.optional_details, spec.shape) != (old.optional_details, old.shape):
         # The rows stay the same except in the ledgers that have the optional inputs.
