@@ -4,7 +4,7 @@ import dagster as dg
 
 from lumen_etl.orchestration.names import Names
 from lumen_etl.pipeline.plugins.catalog import Catalog
-from lumen_etl.store.schema.tables import EVENTS, RAW_TABLES, TableSpec
+from lumen_etl.store.schema.tables import CHANGES, EVENTS, LEDGERS, RAW_TABLES, TableSpec
 
 # The public tables that are read from a source and not built by a plugin. One write stores them all.
 RAW_ASSETS = [spec for spec in RAW_TABLES if spec.public]
@@ -12,9 +12,14 @@ RAW_ASSETS = [spec for spec in RAW_TABLES if spec.public]
 _CONFIG_TEMPLATE = "ops: {%s: {config: {from_ledger: null, to_ledger: null, contract_ids: null, force: false}}}"
 
 
+def _raw_assets(catalog: Catalog) -> list[TableSpec]:
+    """Returns the raw assets, except any whose name a plugin's table has."""
+    return [spec for spec in RAW_ASSETS if spec.name not in catalog.appends and spec.name not in catalog.latests]
+
+
 def asset_tables(catalog: Catalog) -> list[TableSpec]:
     """Returns the public tables, each after those that it is built from."""
-    specs = [*RAW_ASSETS, *(table.spec for table in catalog.appends.values()), *catalog.latests.values()]
+    specs = [*_raw_assets(catalog), *(table.spec for table in catalog.appends.values()), *catalog.latests.values()]
     return [spec for spec in specs if spec.public]
 
 
@@ -29,11 +34,13 @@ def upstream_of(catalog: Catalog, spec: TableSpec) -> list[str]:
         return []
     append_table = catalog.appends.get(spec.latest_of or spec.name)
     if append_table is None:  # Its plugin did not load.
-        return [spec.raw_table]
+        return [CHANGES.name if spec.needs_state else EVENTS.name]
     if spec.latest_of and append_table.spec.public:
         return [spec.latest_of]
     inputs = {spec.raw_table, *(name for rule in append_table.rules for name in rule.inputs)}
-    return [*(raw.name for raw in RAW_ASSETS if raw.name in inputs), *append_table.upstream]
+    if spec.details and not any(raw.name in spec.details for raw in RAW_ASSETS):
+        inputs.add(LEDGERS.name)  # Its input is hidden, and is stored together with this table.
+    return [*(raw.name for raw in _raw_assets(catalog) if raw.name in inputs), *append_table.upstream]
 
 
 def asset_spec(names: Names, catalog: Catalog, spec: TableSpec) -> dg.AssetSpec:

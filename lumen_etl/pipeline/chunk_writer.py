@@ -7,8 +7,9 @@ is a span of ledgers and a set of contracts. The follower is the process that st
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 
-from lumen_etl.chain.ranges import Span
+from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.errors import ChainError, LumenError, SourceError
 from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.encoding import EncodedBatch, Encoder
@@ -16,6 +17,7 @@ from lumen_etl.pipeline.follow.chain_guard import ChainGuard
 from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.reconciliation import Reconciler
 from lumen_etl.pipeline.report import Report
+from lumen_etl.pipeline.stored_details import StoredDetails
 from lumen_etl.pipeline.transform.runner import Constants
 from lumen_etl.sources.base import Source, check_ledgers
 from lumen_etl.sources.rpc import TooOldError
@@ -25,7 +27,7 @@ from lumen_etl.store.postgres.database import Connection, Database, Lock, lock_h
 from lumen_etl.store.schema.declarations import raw_tables_in
 from lumen_etl.store.schema.tables import EVENTS
 from lumen_etl.store.write import merging
-from lumen_etl.store.write.writer import SegmentWriter
+from lumen_etl.store.write.writer import InputsChangedError, SegmentWriter
 
 # With a slow source, this bounds the work that a crash can lose.
 _COMMIT_EVERY_SECS = 120
@@ -80,22 +82,35 @@ class ChunkWriter:
         committed. Unless something was committed, the connection is left closed.
         """
         specs = [self._catalog.appends[name].spec for name in plugins]
+        raw_tables = raw_tables_in(connection)
         if source:
-            specs = [spec for spec in (*raw_tables_in(connection), *specs) if source.has_state or not spec.needs_state]
+            specs = [spec for spec in (*raw_tables, *specs) if source.has_state or not spec.needs_state]
+        has_details = source.has_state if source else any(spec.details or spec.optional_details for spec in specs)
+        details = StoredDetails.read(self._database, connection, scope, raw_tables if has_details else [])
+        is_mixing = any(self._catalog.appends[name].mixes_contracts for name in plugins)
+        if is_mixing and details.ledgers_of_other_contracts(scope.span):
+            raise InputsChangedError(f"ledgers {scope.span} gained contracts after the write was planned")
         encoder = Encoder(self._database, constants, specs, self._catalog.needed_for(spec.name for spec in specs))
         with ExitStack() as stack:
             if source:
                 ledgers = stack.enter_context(closing(source.read(scope)))
                 reconciler = Reconciler.read(self._database, connection, scope, has_state=source.has_state)
                 checked_ledgers = check_ledgers(ledgers, constants.settings.max_protocol)
-                batches = encoder.from_source(checked_ledgers, scope.contracts, reconciler.for_writing)
+                batches = encoder.from_source(
+                    checked_ledgers, scope.contracts, [reconciler.for_writing, details.for_writing]
+                )
             else:
                 batches = encoder.from_database(scope)
             stack.enter_context(closing(batches))
             writer = stack.enter_context(SegmentWriter(self._database, connection, specs, scope.span.first))
-            last, source_error = self._load(batches, writer, report, constants.settings.min_free_disk_mb)
+            diagnostics: dict[int, bool] = {}
+            last, source_error = self._load(batches, writer, report, diagnostics, constants.settings.min_free_disk_mb)
             if last:
                 loaded = Scope(Span(scope.span.first, last), scope.contracts)
+                writer.undiagnosed = details.undiagnosed(diagnostics, last, source.kind) if source else Ranges()
+                # A reading of every contract, with diagnostics, has all that another writer can have stored meanwhile.
+                if not source or scope.contracts or writer.undiagnosed:
+                    writer.inputs_have_changed = partial(details.has_changed, connection, loaded.span)
                 self._commit(writer, loaded, source, report, is_repair=is_repair)
         if last and plugins:
             # This skips a latest table that another session is merging. The end of the job merges what is left, and
@@ -107,11 +122,17 @@ class ChunkWriter:
         return last
 
     def _load(
-        self, batches: Iterator[EncodedBatch], writer: SegmentWriter, report: Report, min_free_disk_mb: int
+        self,
+        batches: Iterator[EncodedBatch],
+        writer: SegmentWriter,
+        report: Report,
+        diagnostics: dict[int, bool],
+        min_free_disk_mb: int,
     ) -> tuple[int, LumenError | None]:
         """Passes batches to the writer until they end or it is time to commit. A table whose plugin fails is left out.
 
         Returns the last ledger loaded (0 if none), and the source's error if that is what ended the load.
+        `diagnostics` is updated with what each batch shows of them.
         """
         deadline, last = time.monotonic() + _COMMIT_EVERY_SECS, 0
         while time.monotonic() < deadline or not last:
@@ -127,6 +148,7 @@ class ChunkWriter:
                 report.tables[name].fail(failure)
                 writer.withdraw(name)
             writer.add(batch.headers, batch.rows)
+            diagnostics |= batch.diagnostics
             writer.add_code(batch.observations, batch.codes)
             last, events = batch.span.last, batch.rows.get(EVENTS.name)
             self._on_progress(batch.span.size, events.count if events else 0)

@@ -14,6 +14,7 @@ from lumen_etl.pipeline import stored_batches
 from lumen_etl.pipeline.batch import Batch, in_batches
 from lumen_etl.pipeline.interfaces.observations import observations_in
 from lumen_etl.pipeline.plugins.catalog import PluginTable
+from lumen_etl.pipeline.stored_details import diagnostics_seen
 from lumen_etl.pipeline.transform.runner import Constants, run_plugins
 from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.store.coverage.scope import Scope
@@ -40,6 +41,8 @@ class EncodedBatch:
     observations: Observations = field(default_factory=dict)
     codes: Sequence[Code] = ()
     """The contract code that was uploaded in these ledgers."""
+    diagnostics: dict[int, bool] = field(default_factory=dict)
+    """Whether the source had diagnostics, for each ledger that shows it."""
 
 
 @dataclass(frozen=True)
@@ -57,21 +60,25 @@ class Encoder:
         self,
         ledgers: Iterable[ScannedLedger],
         contracts: frozenset[str] = frozenset(),
-        reconcile: Callable[[Batch], Batch] | None = None,
+        reconcilers: Sequence[Callable[[Batch], Batch]] = (),
     ) -> Generator[EncodedBatch]:
         """Yields the encoded batches of ledgers that were scanned for these contracts.
 
-        `reconcile` may alter each batch before the plugins see it.
+        The `reconcilers` may alter each batch before the plugins see it.
         """
         stored = {spec.name for spec in self.specs if spec in DETAIL_TABLES}
 
         def encode(group: list[ScannedLedger]) -> EncodedBatch:
             batch = Batch.of(group, contracts)
+            diagnostics = diagnostics_seen(batch)
             # A plugin gets only the details that are stored, so that a rebuild gives it the same.
             batch = replace(batch, details={name: rows for name, rows in batch.details.items() if name in stored})
-            batch = reconcile(batch) if reconcile else batch
+            for reconcile in reconcilers:
+                batch = reconcile(batch)
             codes = [_read_code(wasm) for ledger in group for wasm in ledger.wasms]
-            return replace(self._encode(batch), observations=observations_in(batch), codes=codes)
+            return replace(
+                self._encode(batch), observations=observations_in(batch), codes=codes, diagnostics=diagnostics
+            )
 
         return ordered_map(encode, in_batches(ledgers), threads=_THREADS, ahead=_THREADS + 1)
 

@@ -11,6 +11,7 @@ from functools import cache
 
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.pipeline.plugins.catalog import Catalog
+from lumen_etl.store.coverage.details import leading_detail_table
 from lumen_etl.store.coverage.records import Coverage, read_coverage
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
@@ -28,7 +29,7 @@ class Job:
     tables: frozenset[str]
     """Names of append tables. The name `events` stands for all the raw tables."""
     with_state: bool = True
-    """If True, storage changes are needed too, so ledgers that were stored with events alone are read again."""
+    """If True, storage changes and the detail tables are needed too, so ledgers that lack them are read again."""
     force: bool = False
     """If True, ledgers that the tables hold already are written again."""
     is_repair: bool = False
@@ -48,7 +49,8 @@ class WriteStep:
 
 def _one_detail_table(connection: Connection) -> list[TableSpec]:
     """Returns a list of at most one detail table. They are written together, so its coverage is that of them all."""
-    return [spec for spec in raw_tables_in(connection) if spec.details][:1]
+    table = leading_detail_table(raw_tables_in(connection))
+    return [table] if table else []
 
 
 def gap_jobs(connection: Connection, span: Span, tables: frozenset[str]) -> list[Job]:
@@ -92,9 +94,9 @@ def plan(connection: Connection, catalog: Catalog, job: Job) -> list[WriteStep]:
             held = Ranges() if job.force else raw_coverage(raw.name).current(raw.code_version, contracts)
             to_read |= Ranges([span]) - held
     scopes = [Scope(part, contracts) for part in to_read]
-    if contracts and job.with_state and (mixing := [name for name in plugins if catalog.appends[name].mixes_contracts]):
-        stored = raw_coverage(catalog.appends[mixing[0]].spec.raw_table)
-        scopes = [part for scope in scopes for part in _with_stored_contracts(scope, stored)]
+    if contracts and any(catalog.appends[name].mixes_contracts for name in plugins):
+        for raw in _one_detail_table(connection):
+            scopes = [part for scope in scopes for part in _with_stored_contracts(scope, raw_coverage(raw.name))]
     steps = [WriteStep(scope, plugins, from_source=True) for scope in scopes]
 
     tables_by_scope: dict[Scope, set[str]] = defaultdict(set)

@@ -90,10 +90,13 @@ def _format_value(value: object) -> str:
 
 def drop_table(settings: Settings, name: str, *, confirmed: bool) -> None:
     """Deletes a table that no plugin declares any longer, with its latest tables. It asks first, unless `confirmed`."""
-    if name in {spec.name for spec in load_catalog(settings.plugins_dir).specs}:
-        raise ConfigError(f"{name} is still loaded, and would be made again; uninstall its plugin first")
+    loaded = {spec.name: spec for spec in load_catalog(settings.plugins_dir).specs}
     with open_database(settings) as database, database.connect() as connection:
         declared = declared_tables(connection)
+        # A plugin's table may have had a built-in table's name first, and dropping it makes way for that one.
+        is_in_the_way = name in loaded and name in declared and loaded[name].details and not declared[name].details
+        if name in loaded and not is_in_the_way:
+            raise ConfigError(f"{name} is still loaded, and would be made again; uninstall its plugin first")
         if name not in declared:
             raise ConfigError(f"there is no table {name}; `lumen-etl status` shows them")
         to_drop = [spec for spec in declared.values() if spec.latest_of == name] + [declared[name]]

@@ -60,7 +60,10 @@ def _missing_lines(table: TableStatus) -> tuple[_Line, ...]:
     missing = {"gaps": table.gaps - table.states.stale, "skipped": table.states.skipped, "holes": table.holes}
     lines = [_Line(label, tuple(ledgers), f"{ledgers.size:,} ledgers") for label, ledgers in missing.items() if ledgers]
     if unrequested := table.states.unrequested - table.holes:
-        lines.append(_Line("lacks", tuple(unrequested), "read without state; see STATE_INDEXING"))
+        reason = "read without state; see STATE_INDEXING"
+        if table.spec.details:
+            reason = "read by an earlier version, or with getEvents; a backfill of whole ledgers adds them"
+        lines.append(_Line("lacks", tuple(unrequested), reason))
     return tuple(lines)
 
 

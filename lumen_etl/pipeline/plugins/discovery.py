@@ -7,7 +7,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
@@ -27,6 +27,7 @@ from lumen_etl.pipeline.plugins.snapshots import (
     is_installed,
     require_folder,
 )
+from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS, optional_details
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
 
 Declaration = AppendTable | LatestTable | Extension
@@ -79,7 +80,29 @@ def try_plugins(folder: Path | None) -> tuple[list[Plugin], list[PluginError]]:
             plugins[name] = _load(name, origin, load)
         except PluginError as problem:
             problems.append(problem)
-    return list(plugins.values()), problems
+    return _yield_taken_names(list(plugins.values())), problems
+
+
+def _yield_taken_names(plugins: list[Plugin]) -> list[Plugin]:
+    """Leaves out each built-in table that is built from a detail table, if another plugin has a table of its name.
+
+    Those built-in tables, such as `lifetimes`, are newer than some plugins, whose tables keep their names.
+    """
+    built_in = [plugin for plugin in plugins if plugin.origin.startswith("lumen-etl ")]
+    others = (item for plugin in plugins if plugin not in built_in for item in plugin.declarations)
+    taken = {item.name for item in others if not isinstance(item, Extension)}
+
+    def yields(item: Declaration) -> bool:
+        append = item.of if isinstance(item, LatestTable) else item
+        needs_details = DETAIL_INPUTS.intersection(append.inputs) - optional_details(append)
+        return bool(needs_details and taken & {item.name, append.name, *needs_details})
+
+    return [
+        replace(plugin, declarations=[item for item in plugin.declarations if not yields(item)])
+        if plugin in built_in
+        else plugin
+        for plugin in plugins
+    ]
 
 
 def _load(name: str, origin: str, load: Callable[[], Any]) -> Plugin:

@@ -17,18 +17,31 @@ from lumen_etl.pipeline.encoding import EncodedBatch, Encoder
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job
 from lumen_etl.pipeline.reconciliation import Reconciler
-from lumen_etl.pipeline.verify import derived_data
+from lumen_etl.pipeline.stored_details import StoredDetails
+from lumen_etl.pipeline.verify import balances, derived_data
 from lumen_etl.sources.base import check_ledgers
 from lumen_etl.store.audit import row_audit
 from lumen_etl.store.coverage import headers, rewinds
 from lumen_etl.store.coverage.records import coverage_of, read_coverage
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.schema.declarations import declared_tables, raw_tables_in
-from lumen_etl.store.schema.tables import CHANGE_CONTEXT, CHANGES, EVENT_CONTEXT, EVENTS, RAW_TABLES, TableSpec
+from lumen_etl.store.schema.tables import (
+    ACCOUNT_CHANGES,
+    CALLS,
+    CHANGE_CONTEXT,
+    CHANGES,
+    DETAIL_TABLES,
+    EVENT_CONTEXT,
+    EVENTS,
+    RAW_TABLES,
+    TRANSACTIONS,
+    TableSpec,
+)
 from lumen_etl.store.write import comparison, latest, summaries
 
 _MAX_SEPARATE_REPAIRS = 20
 _MAX_CHECKS = 3
+_BALANCES = "sums of events and balances"
 # From this protocol on, all sources give the same events. Only some have added classic and fee events before it.
 UNIFORM_SINCE_PROTOCOL = 23
 
@@ -50,7 +63,7 @@ class Findings:
     @property
     def bad_raw(self) -> Ranges:
         """The ledgers that are damaged in any raw table."""
-        return Ranges.union(self.bad[spec.name] for spec in RAW_TABLES)
+        return Ranges.union([self.bad[_BALANCES], *(self.bad[spec.name] for spec in RAW_TABLES)])
 
     @property
     def by_table(self) -> list[tuple[str, Ranges]]:
@@ -94,8 +107,8 @@ class Verifier:
         return found
 
     def _raw_scopes(self, span: Span) -> list[Scope]:
-        """Returns the scopes of the span that are stored in `events`, followed by those in `storage_changes`."""
-        return [*self._stored_scopes(EVENTS, span), *self._stored_scopes(CHANGES, span)]
+        """Returns the scopes of the span that are stored in `events`, then in `storage_changes`, then in `calls`."""
+        return [scope for spec in (EVENTS, CHANGES, CALLS) for scope in self._stored_scopes(spec, span)]
 
     def _check_once(self, segment: Span) -> Findings:
         """Checks the raw tables, then the plugins' tables, then the derived data of each table that is sound."""
@@ -118,8 +131,12 @@ class Verifier:
             self._compare_with_chain(found)
         is_compared = self._against_chain and not found.unsourced and not found.other_source
         for spec in raw_tables:
-            self._check_counts(spec, found, is_compared=is_compared and spec.public)
+            self._check_counts(spec, found, is_compared=is_compared and (spec.public or spec in DETAIL_TABLES))
         found.other_source -= found.bad_raw
+        if ACCOUNT_CHANGES in raw_tables and TRANSACTIONS in raw_tables:
+            for span in Ranges([segment]) - found.bad_raw:
+                for scope in self._stored_scopes(ACCOUNT_CHANGES, span):
+                    found.bad[_BALANCES] |= balances.unbalanced_ledgers(connection, scope)
 
     def _check_plugin_tables(self, declared: list[TableSpec], found: Findings) -> None:
         """Records the ledgers where a plugin's table differs from a rebuild, or a latest table from its append table.
@@ -131,8 +148,13 @@ class Verifier:
         # What a hidden table keeps depends on where its batches happened to end, so only its digests are checked.
         rebuilt = [spec for spec in installed if spec.public]
         for span in Ranges([segment]) - found.bad_raw if rebuilt else ():
-            for scope in self._stored_scopes(EVENTS, span):
-                self._compare(self._encoder(rebuilt).from_database(scope, use_locators=False), rebuilt, scope, found)
+            tables: dict[Scope, list[TableSpec]] = defaultdict(list)
+            for spec in rebuilt:
+                source_table = spec.raw_table if spec.details else EVENTS.name
+                for scope in read_coverage(connection, source_table, span).scopes(Scope(span)):
+                    tables[scope].append(spec)
+            for scope, specs in tables.items():
+                self._compare(self._encoder(specs).from_database(scope, use_locators=False), specs, scope, found)
         for spec in (spec for spec in declared if not spec.latest_of and spec not in RAW_TABLES):
             if not spec.public and row_audit.has_checkable_digests(spec):
                 found.bad[spec.name] |= row_audit.altered_ledgers(connection, spec, segment) - self._stale_ledgers(
@@ -181,6 +203,9 @@ class Verifier:
         for scope in self._stored_scopes(CHANGES, found.segment):
             if scope.contracts:
                 tables[scope] += EVENT_CONTEXT, CHANGE_CONTEXT
+        for spec in raw_tables_in(self._pipeline.connection):
+            for scope in self._stored_scopes(spec, found.segment) if spec.details else ():
+                tables[scope].append(spec)
         for scope, specs in tables.items():
             self._compare(self._read_from_chain(scope, specs, found), specs, scope, found)
 
@@ -196,9 +221,12 @@ class Verifier:
                 continue
             part = Scope(span, scope.contracts)
             reconciler = Reconciler.read(pipeline.database, pipeline.connection, part, has_state=True)
+            details = StoredDetails.read(pipeline.database, pipeline.connection, part, list(specs))
             with closing(source.read(part)) as ledgers:
                 checked_ledgers = check_ledgers(ledgers, pipeline.settings.max_protocol)
-                yield from self._encoder(specs).from_source(checked_ledgers, scope.contracts, reconciler.for_comparing)
+                yield from self._encoder(specs).from_source(
+                    checked_ledgers, scope.contracts, [reconciler.for_comparing, details.for_comparing]
+                )
             first = span.last + 1
 
     def _compare(
@@ -222,8 +250,9 @@ class Verifier:
                                 comparison.differing_ledgers(connection, spec, stored, rows.data if rows else None)
                                 & current
                             )
-                            found.bad[spec.name] |= differing - early
-                            found.other_source |= differing & early
+                            excused = Ranges() if spec in DETAIL_TABLES else differing & early
+                            found.bad[spec.name] |= differing - excused
+                            found.other_source |= excused
 
     def repair(self, found: Findings) -> None:
         """Rewrites what a check found damaged: raw rows from a source, and everything else from the raw rows.

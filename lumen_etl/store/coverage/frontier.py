@@ -141,7 +141,9 @@ class Frontier:
         for table, contracts in parts:
             status = self.statuses[table]
             views += map(status.states_of, contracts) if contracts else [status.states]
-            known = status.wanted_for(contracts) & kept or status.extent & kept
+            known = status.wanted_for(contracts) & kept
+            # A database can be older than the detail tables, so their readers wait for the first ledger that has them.
+            known = known or (Ranges() if status.spec.details and not status.wanted else status.extent & kept)
             starts += [span.first for span in known][:1]
         states = LedgerStates.combine(views, needs_all=policy is GapPolicy.STRICT)
         # The ledgers before the database's first have no state yet.

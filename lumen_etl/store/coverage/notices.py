@@ -28,16 +28,19 @@ def read_notices(connection: Connection, tables: Sequence[TableStatus]) -> list[
 def hole_advice(tables: Sequence[TableStatus]) -> list[str]:
     """Returns a notice for each kind of hole, with the commands that fill or skip the first one.
 
-    The kinds are ledgers not wanted at all, ledgers read without storage changes, and ledgers wanted only for other
-    contracts.
+    The kinds are ledgers not wanted at all, ledgers read without storage changes or without details, and ledgers
+    wanted only for other contracts.
     """
     advice = []
     events = [table for table in tables if table.spec == EVENTS]
     if holes := Ranges.union(table.holes for table in events):
         advice.append(_describe_holes(holes, "are not asked for, so readers of the feed stop there", ""))
-    if without_state := Ranges.union(table.holes for table in tables) - holes:
+    if without_state := Ranges.union(table.holes for table in tables if not table.spec.details) - holes:
         problem = "were read without storage changes, so readers of the tables built from those stop there"
         advice.append(_describe_holes(without_state, problem, "", "STATE_INDEXING=true "))
+    if without_details := Ranges.union(table.holes for table in tables) - holes - without_state:
+        problem = "were stored before there were tables of transactions, calls and trades, whose readers stop there"
+        advice.append(_describe_holes(without_details, problem, ""))
     by_contract = [pair for table in events for pair in table.holes_by_contract.items()]
     for contract, holes in by_contract[:_MAX_CONTRACTS_ADVISED]:
         problem = f"are asked for only for other contracts, so readers that name {contract} stop there"

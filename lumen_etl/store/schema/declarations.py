@@ -31,6 +31,7 @@ from lumen_etl.store.schema.compatibility import (
     stale_reason,
 )
 from lumen_etl.store.schema.tables import DETAIL_TABLES, RAW_TABLES, TableSpec
+from lumen_etl.store.schema.views import with_free_view
 from lumen_etl.store.write import latest
 
 _log = logging.getLogger(__name__)
@@ -133,6 +134,10 @@ def _declare(connection: Connection, family: Sequence[TableSpec], *, may_overrid
     _lock_without_timeout(connection, Lock.SCHEMA)
     declared = declared_tables(connection)
     changed = _changed_specs(connection, family, declared, may_override=may_override, is_draft=is_draft)
+    changed = [
+        replace(spec, view=declared[spec.name].view) if spec.name in declared else with_free_view(connection, spec)
+        for spec in changed
+    ]
     for spec in changed:
         alterations.create_or_alter(connection, spec, declared.get(spec.name))
     if not any(alterations.locks_out_readers(spec, declared[spec.name]) for spec in changed if spec.name in declared):

@@ -45,7 +45,7 @@ def _mark_dropped(connection: Connection, specs: Sequence[TableSpec]) -> None:
     """
     for spec in specs:
         if spec.public:
-            connection.execute(sql.SQL("drop view if exists {}").format(view_name(connection, spec.name)))
+            connection.execute(sql.SQL("drop view if exists {}").format(view_name(connection, spec)))
     with publishing(connection):
         for spec in specs:
             for table in ("coverage", "skipped", "pruned", "unmerged"):

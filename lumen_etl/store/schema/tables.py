@@ -68,6 +68,8 @@ class TableSpec:
     """The detail tables that add to this table's rows in the ledgers that they hold. It is built in the others too."""
     locators: tuple[tuple[str, ...], ...] = ()
     """The columns that have locators and no index. Those in one group share their locators, named after the first."""
+    view: str = field(default="", compare=False)
+    """The view's name, if a user's object had the table's own name first. Otherwise empty."""
 
     @property
     def code_version(self) -> str:

@@ -10,8 +10,10 @@ from lumen_etl.store.schema.views import view_schema
 # and a segment's part of a partitioned index is not worth naming beside the index itself.
 _DEPENDENTS = """
 with ours as (select pg_class.oid, relname, relkind from pg_class join pg_namespace on pg_namespace.oid = relnamespace
-              where relname = any(%(relations)s::name[])
-                and (nspname = 'lumen_rows' or nspname = %(views)s and relkind = 'v'))
+              where nspname = 'lumen_rows' and relname = any(%(relations)s::name[])
+                 or nspname = %(views)s and relkind = 'v' and relname = any(array(
+                        select coalesce(nullif(declaration->>'view', ''), name)::name from lumen.tables
+                        where name::name = any(%(relations)s::name[]))))
 select distinct object.type || ' ' || object.identity
 from pg_depend join ours on (refclassid, refobjid) = ('pg_class'::regclass, ours.oid)
 left join pg_attribute on (attrelid, attnum) = (refobjid, refobjsubid)

@@ -41,9 +41,9 @@ def create_view(connection: Connection, spec: TableSpec) -> None:
 
 def describe_view(connection: Connection, spec: TableSpec) -> None:
     """Sets the comments on a table's view and its columns to their descriptions."""
-    connection.execute(sql.SQL("comment on view {} is {}").format(view_name(connection, spec.name), spec.description))
+    connection.execute(sql.SQL("comment on view {} is {}").format(view_name(connection, spec), spec.description))
     for column in spec.view_columns:
-        name = view_name(connection, spec.name, column.name)
+        name = view_name(connection, spec, column.name)
         connection.execute(sql.SQL("comment on column {} is {}").format(name, column.description))
 
 
@@ -55,7 +55,7 @@ def changing_view(connection: Connection, spec: TableSpec, old: TableSpec, remov
     view. Where a user's view prevents that, the column stays as a null named `removed$N`, until a later change can drop
     the view.
     """
-    view = view_name(connection, spec.name)
+    view = view_name(connection, spec)
     exists = old.public and bool(_null_columns(connection, view))
     if exists:
         # This also locks the view before its table, which is the order in which readers lock them.
@@ -110,7 +110,7 @@ def _define_view(
     connection.execute(
         sql.SQL("{} view {}{} as select {} from {} as {}").format(
             sql.SQL(verb),
-            view_name(connection, spec.name),
+            view_name(connection, spec),
             sql.SQL(options),
             columns,
             readable_rows(spec),
@@ -121,7 +121,7 @@ def _define_view(
 
 def _replace_view(connection: Connection, spec: TableSpec, values: dict[str, sql.Composable]) -> None:
     """Replaces the view in place. Its present columns keep their order, and are null unless `values` has them."""
-    view = view_name(connection, spec.name)
+    view = view_name(connection, spec)
     _define_view(
         connection,
         spec,
@@ -136,7 +136,7 @@ def _recreate_view(connection: Connection, spec: TableSpec) -> bool:
 
     Returns False, with nothing changed, if something depends on the view.
     """
-    view, values = view_name(connection, spec.name), _expressions(spec)
+    view, values = view_name(connection, spec), _expressions(spec)
     named = {"view": view.as_string()}
     privileges, options = connection.execute(_PRIVILEGES, named).fetchall(), _options_clause(connection, view)
     owner = scalar(connection, "select relowner::regrole::text from pg_class where oid = %(view)s::regclass", named)

@@ -1,12 +1,14 @@
 """Finds and moves the schema that holds the tables' views. The database records it, so that every process agrees."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import psycopg
 from psycopg import errors, sql
 
 from lumen_etl.errors import ConfigError, StoreError
+from lumen_etl.store.schema.tables import TableSpec
 
 _log = logging.getLogger(__name__)
 
@@ -18,13 +20,26 @@ def view_schema(connection: psycopg.Connection[Any]) -> str:
     return str(connection.execute("select name from lumen.view_schema").fetchall()[0][0])
 
 
-def view_name(connection: psycopg.Connection[Any], table: str, *column: str) -> sql.Identifier:
+def view_name(connection: psycopg.Connection[Any], spec: TableSpec, *column: str) -> sql.Identifier:
     """Returns the qualified name of a table's view, or of one of its columns, for use in DDL.
 
     It takes a lock that keeps the views in their schema until the caller's transaction ends.
     """
     schema = connection.execute("select name from lumen.view_schema for share").fetchall()[0][0]
-    return sql.Identifier(schema, table, *column)
+    return sql.Identifier(schema, spec.view or spec.name, *column)
+
+
+def with_free_view(connection: psycopg.Connection[Any], spec: TableSpec) -> TableSpec:
+    """Returns the table spec of a new table, with another name for its view if a user's object has the usual one.
+
+    Only the detail tables, and those built from them, do that. An upgrade adds them to a schema that is already in use.
+    """
+    query = "select to_regclass(%(name)s) is not null or to_regtype(%(name)s) is not null"
+    name = {"name": view_name(connection, spec).as_string()}
+    if not (spec.details and spec.public and connection.execute(query, name).fetchall()[0][0]):
+        return spec
+    _log.warning("The name %s is taken in the views' schema, so that table's view is lumen_%s.", spec.name, spec.name)
+    return replace(spec, view=f"lumen_{spec.name}")
 
 
 def search_views_first(connection: psycopg.Connection[Any]) -> None:
@@ -52,7 +67,10 @@ def move_views(connection: psycopg.Connection[Any], schema: str) -> None:
             # CREATE SCHEMA IF NOT EXISTS would need the right to create one even where it exists.
             if not connection.execute("select from pg_namespace where nspname = %s", [schema]).rowcount:
                 connection.execute(sql.SQL("create schema {}").format(target))
-            tables = connection.execute("select name from lumen.tables where declaration['public']::bool").fetchall()
+            tables = connection.execute(
+                "select coalesce(nullif(declaration->>'view', ''), name) from lumen.tables "
+                "where declaration['public']::bool"
+            ).fetchall()
             for (table,) in tables:
                 statement = sql.SQL("alter view if exists {} set schema {}")
                 connection.execute(statement.format(sql.Identifier(old, table), target))

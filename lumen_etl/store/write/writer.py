@@ -8,7 +8,7 @@ are merged into it. That transaction also gives a few new rows to the latest tab
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from types import TracebackType
@@ -17,12 +17,13 @@ from typing import Self
 from psycopg import errors, sql
 
 from lumen_etl.chain.headers import Header
-from lumen_etl.chain.ranges import LAST_LEDGER, Span
+from lumen_etl.chain.ranges import LAST_LEDGER, Ranges, Span
 from lumen_etl.contracts.spec import Code
 from lumen_etl.contracts.timeline import Observation
 from lumen_etl.errors import StoreError
 from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.store.coverage import headers, progress, rewinds
+from lumen_etl.store.coverage.details import record_call_coverage
 from lumen_etl.store.coverage.gaps import end_skips
 from lumen_etl.store.coverage.records import (
     PLUGIN_SOURCE,
@@ -58,7 +59,7 @@ set default_transaction_isolation = 'read committed'
 
 
 class InputsChangedError(StoreError):
-    """Raw rows were rewritten while a plugin's table was being built from them. Planning again will work."""
+    """Raw rows were rewritten while other rows were being built from them. Planning again will work."""
 
 
 class SegmentWriter:
@@ -72,6 +73,10 @@ class SegmentWriter:
         self, database: Database, connection: Connection, tables: Sequence[TableSpec], first_ledger: int
     ) -> None:
         self.segment = database.segment_of(first_ledger)
+        self.undiagnosed = Ranges()
+        """The ledgers for which the source had no diagnostics. Set it before publishing."""
+        self.inputs_have_changed: Callable[[], bool] = lambda: False
+        """Tells whether stored rows that went into the new ones have changed. It is called under the segment's lock."""
         self._database = database
         self._connection = connection
         self._specs = {spec.name: spec for spec in tables}
@@ -131,8 +136,8 @@ class SegmentWriter:
         for rows in self._rows.values():
             rows.end_copy()
         self._connection.execute("select pg_advisory_lock(%s, %s)", [Lock.SEGMENT.value, self.segment.first])
-        if not self._headers and self._inputs_changed(scope):
-            raise InputsChangedError(f"ledgers {scope.span} were rewritten during a rebuild; run it again")
+        if self.inputs_have_changed() or (not self._headers and self._raw_rows_changed(scope)):
+            raise InputsChangedError(f"ledgers {scope.span} were rewritten during this write; run it again")
         self._replacements = {
             name: prepare_replacement(self._connection, self._specs[name], self.segment, scope, rows, distrust=distrust)
             for name, rows in self._rows.items()
@@ -202,7 +207,7 @@ class SegmentWriter:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _inputs_changed(self, scope: Scope) -> bool:
+    def _raw_rows_changed(self, scope: Scope) -> bool:
         """Returns whether the raw rows that a rebuild read have since been rewritten, or dropped by retention."""
         raw, now = [rewinds.RewindTarget(spec.name) for spec in RAW_TABLES], rewinds.generation(self._connection)
         since = rewinds.between(self._connection, self._starting_generation, now, raw)
@@ -266,7 +271,10 @@ class SegmentWriter:
         if spec.public and outcome.rows:
             contracts, firsts, lasts, *_ = (column.to_list() for column in self._rows[spec.name].summary)
             rewinds.record_late_rows(connection, spec, scope, Span(min(firsts), max(lasts)), contracts)
-        record_coverage(connection, spec.name, scope, spec.code_version, origin)
+        if spec == CALLS:
+            record_call_coverage(connection, scope, origin, self.undiagnosed)
+        else:
+            record_coverage(connection, spec.name, scope, spec.code_version, origin)
         end_skips(connection, spec, scope.span)
 
     def _update_latest_tables(self, scope: Scope) -> set[TableSpec]:
