@@ -45,6 +45,15 @@ def framed(records: Iterable[bytes]) -> bytes:
     return b"".join((len(record) | 1 << 31).to_bytes(4) + record for record in records)
 
 
+def unframed(content: bytes) -> Iterator[bytes]:
+    """Yields the XDR values in an archive's unpacked file."""
+    start = 0
+    while start < len(content):
+        end = start + 4 + (int.from_bytes(content[start : start + 4]) ^ 1 << 31)
+        yield content[start + 4 : end]
+        start = end
+
+
 @dataclass(frozen=True)
 class Bucket:
     """Records by the XDR of their keys. `meta` is the record that starts the file."""
