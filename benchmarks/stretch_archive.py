@@ -181,7 +181,7 @@ def stretch(real: Path, folder: Path, total: int) -> dict[str, int]:
     hot = BucketWriter(folder, "hot", xdr.BucketListType.HOT_ARCHIVE)
     counts: dict[str, int] = defaultdict(int, wasm=len(wasms), lifetime=len(wasms))
     families = total // 5000 + 1
-    for kind, template in ((kind, template) for kind in SHARES for template in templates[kind]):
+    for kind, template in ((name, one) for name in SHARES for one in templates[name]):
         of_template = total * SHARES[kind] / len(templates[kind])
         for bucket in range(BUCKETS):
             in_bucket = round(of_template / 2 ** (BUCKETS - bucket))

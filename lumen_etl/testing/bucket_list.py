@@ -75,7 +75,9 @@ Levels = Sequence[tuple[Bucket, Bucket]]
 """The newer and the older bucket of each level, which a state file calls `curr` and `snap`."""
 
 
-class _BucketList:
+class BucketList:
+    """One bucket list, either the live one or the hot archive."""
+
     def __init__(self, kind: xdr.BucketListType) -> None:
         self._kind = kind
         self._curr, self._snap = [Bucket()] * _LEVELS, [Bucket()] * _LEVELS
@@ -130,8 +132,8 @@ class LedgerState:
     """
 
     def __init__(self) -> None:
-        self._live_list = _BucketList(xdr.BucketListType.LIVE)
-        self._hot_list = _BucketList(xdr.BucketListType.HOT_ARCHIVE)
+        self._live_list = BucketList(xdr.BucketListType.LIVE)
+        self._hot_list = BucketList(xdr.BucketListType.HOT_ARCHIVE)
         self._live: dict[bytes, bytes] = {}
         self._archived: set[bytes] = set()
         self.checkpoints: dict[int, tuple[Levels, Levels | None]] = {}

@@ -20,9 +20,10 @@ class BucketFiles:
 
     def __init__(self, store: ObjectStore, sizes: Mapping[str, int], cache: Path) -> None:
         """`sizes` has the size of each bucket's file by its hash, or 0 where the server does not tell."""
-        self._store, self._sizes = store, sizes
+        self._store, self.sizes = store, sizes
         # Two archives can compress one bucket differently, so neither can finish the other's download.
         self._folder = cache / sha256(store.name.encode()).hexdigest()[:16]
+        self._resumed: set[str] = set()
 
     @contextmanager
     def reserve(self) -> Iterator[None]:
@@ -41,8 +42,9 @@ class BucketFiles:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise SourceError(f"another process is already downloading {self._store.name}") from None
-            self._remove_all_but(self._sizes)
-            missing = sum(max(size - self._cached_size(bucket), 0) for bucket, size in self._sizes.items())
+            self._remove_all_but(self.sizes)
+            self._resumed = set(filter(self._cached_size, self.sizes))
+            missing = sum(max(size - self._cached_size(bucket), 0) for bucket, size in self.sizes.items())
             require_room(self._folder, missing)
             yield
             self._remove_all_but(())
@@ -58,16 +60,19 @@ class BucketFiles:
             file.seek(0)
             while piece := file.read(_PIECE_BYTES):
                 yield piece
-            if not 0 < self._sizes[bucket] <= file.tell():
+            if not 0 < self.sizes[bucket] <= file.tell():
                 for piece in self._store.stream(bucket_key(bucket), file.tell()):
                     require_room(self._folder, len(piece))
                     file.write(piece)
                     yield piece
 
-    def discard(self, bucket: str) -> None:
-        """Removes a damaged download, so that the next read fetches it again."""
+    def discard(self, bucket: str) -> bool:
+        """Removes a damaged download. Returns True if an earlier read began it, so the archive's copy may be sound."""
         if not self._store.is_local:
             self._path(bucket).unlink(missing_ok=True)
+        was_resumed = bucket in self._resumed
+        self._resumed.discard(bucket)
+        return was_resumed
 
     def _path(self, bucket: str) -> Path:
         return self._folder / f"{bucket}.xdr.gz"

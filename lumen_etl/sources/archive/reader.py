@@ -29,6 +29,10 @@ Progress = Callable[[int, int], None]
 """Takes the number of gzipped bytes that have been read, and the number in all the checkpoint's buckets."""
 
 
+class _DamagedCacheError(Exception):
+    """An earlier read left a damaged download, which has now been removed. The read must start again."""
+
+
 class HistoryArchive:
     """A history archive at a path, or at an `https://`, `s3://` or `gs://` URL."""
 
@@ -87,32 +91,57 @@ class HistoryArchive:
         """
         sizes = {bucket: self._size_of(bucket) for bucket in checkpoint.live_buckets + checkpoint.hot_buckets}
         files = BucketFiles(self._store, sizes, self._cache)
+        with files.reserve():
+            while True:
+                with closing(EntryCollector(checkpoint.header, self._cache)) as collector:
+                    try:
+                        self._collect(checkpoint, contracts, files, collector, progress)
+                    except _DamagedCacheError:
+                        continue
+                    yield from collector.batches()
+                    return
+
+    def _collect(
+        self,
+        checkpoint: Checkpoint,
+        contracts: Collection[str],
+        files: BucketFiles,
+        collector: EntryCollector,
+        progress: Progress | None,
+    ) -> None:
+        """Reads every bucket of the checkpoint, and gives its wanted records to the collector."""
         scanner = BucketScanner(checkpoint.network, contracts)
         buckets = [(bucket, False) for bucket in checkpoint.live_buckets]
         buckets += [(bucket, True) for bucket in checkpoint.hot_buckets]
-        done, total = 0, sum(sizes[bucket] for bucket, _ in buckets)
-        with files.reserve(), closing(EntryCollector(checkpoint.header, self._cache)) as collector:
-            for bucket, is_hot_archive in buckets:
-                with self._open_bucket(files, bucket) as stream, closing(stream.pieces()) as pieces:
-                    for records in scanner.scan(pieces, is_hot_archive=is_hot_archive):
-                        collector.add(records)
-                        if progress:
-                            progress(min(done + stream.packed_bytes_read, total), total)
-                done += sizes[bucket]
-            yield from collector.batches()
+        done, total = 0, sum(files.sizes[bucket] for bucket, _ in buckets)
+        for bucket, is_hot_archive in buckets:
+            with self._open_bucket(files, bucket) as stream, closing(stream.pieces()) as pieces:
+                for records in scanner.scan(pieces, is_hot_archive=is_hot_archive):
+                    collector.add(records)
+                    if progress:
+                        progress(min(done + stream.packed_bytes_read, total), total)
+            done += files.sizes[bucket]
 
     @contextmanager
     def _open_bucket(self, files: BucketFiles, bucket: str) -> Iterator[GzipStream]:
-        """Lends a bucket's stream to a block that reads all of it, and then checks the bucket's hash."""
+        """Lends a bucket's stream to a block that scans it, and then checks the bucket's hash.
+
+        The hash is checked even if the scan fails, since that tells a damaged file from one of a newer protocol.
+        """
         with self._naming_damage(checkpoints.bucket_key(bucket)), closing(files.read(bucket)) as packed:
-            stream = GzipStream(packed)
+            stream, scan_error = GzipStream(packed), None
             try:
                 yield stream
-                if stream.hash.hexdigest() != bucket:
-                    raise XdrError("its content does not have the hash in its name")
+            except XdrError as error:
+                scan_error = error
+            try:
+                stream.check_hash(bucket)
             except XdrError:
-                files.discard(bucket)
+                if files.discard(bucket):
+                    raise _DamagedCacheError from None
                 raise
+            if scan_error:
+                raise scan_error
 
     def _read_state(self, key: str, ledger: int | None) -> StateFile:
         """Returns the state file at `key`, which must be that of `ledger` unless that is None."""

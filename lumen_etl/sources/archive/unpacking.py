@@ -20,7 +20,8 @@ class GzipStream:
     def __init__(self, packed: Iterator[bytes]) -> None:
         self._packed = _PieceReader(packed)
         self._file = igzip.IGzipFile(fileobj=self._packed, mode="rb")  # type: ignore[no-untyped-call]
-        self.hash = sha256()
+        self._hash = sha256()
+        self._damage: str | None = None
 
     @property
     def packed_bytes_read(self) -> int:
@@ -28,14 +29,24 @@ class GzipStream:
 
     def read(self, size: int) -> bytes:
         """Returns the next `size` unpacked bytes, or fewer at the end of the file."""
-        try:
-            data: bytes = self._file.read(size)
-        except EOFError:
-            raise XdrError("it is cut short") from None
-        except (OSError, IsalError) as error:  # type: ignore[misc]  # Its stub calls the class an instance.
-            raise XdrError(f"it is not valid gzip ({error})") from None
-        self.hash.update(data)
-        return data
+        if self._damage is None:
+            try:
+                data: bytes = self._file.read(size)
+            except EOFError:
+                self._damage = "it is cut short"
+            except (OSError, IsalError) as error:  # type: ignore[misc]  # Its stub calls the class an instance.
+                self._damage = f"it is not valid gzip ({error})"
+            else:
+                self._hash.update(data)
+                return data
+        raise XdrError(self._damage)
+
+    def check_hash(self, expected: str) -> None:
+        """Reads what is left of the file, and raises unless the whole has this SHA-256 when unpacked."""
+        while self.read(_PIECE_BYTES):
+            pass
+        if self._hash.hexdigest() != expected:
+            raise XdrError("its content does not have the hash in its name")
 
     def pieces(self) -> Generator[bytes, None, None]:
         """Yields the rest of the unpacked file. A thread unpacks each piece while the caller uses the one before."""
