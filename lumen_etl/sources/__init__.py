@@ -1,4 +1,4 @@
-"""Reads ledgers from their sources: a data lake, or a Stellar RPC server."""
+"""Reads ledgers from their sources: a data lake, or a Stellar RPC server. `archive` reads a history archive."""
 
 import logging
 

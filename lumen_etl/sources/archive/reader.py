@@ -85,9 +85,10 @@ class HistoryArchive:
         An asset's contract brings that asset's accounts or trustlines. All buckets are read, with calls to `progress`,
         before the first batch. So a missing or damaged one raises a SourceError that names it, and yields nothing.
 
-        Memory is bounded: the wanted records wait in nameless temporary files in the cache folder, which take about as
-        much room as the buckets when everything is wanted. A remote archive's buckets are saved in that folder too.
-        They are removed once the last batch has been taken, and otherwise stay for the next read to resume from.
+        Memory is bounded: the wanted records wait in nameless temporary files in the cache folder, which take about
+        twice the room of the gzipped buckets when everything is wanted. A remote archive's buckets are saved in that
+        folder too. They are removed once the generator is exhausted, and otherwise stay for the next read to resume
+        from. A read stops with a SourceError rather than leave less than 256 MiB of the disk free.
         """
         sizes = {bucket: self._size_of(bucket) for bucket in checkpoint.live_buckets + checkpoint.hot_buckets}
         files = BucketFiles(self._store, sizes, self._cache)

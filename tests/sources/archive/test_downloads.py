@@ -29,7 +29,7 @@ class Files(BaseHTTPRequestHandler):
 
     def do_GET(self):
         server, body = self.server, self.start_reply()
-        if "bucket-" in self.path:
+        if "bucket-" in unquote(self.path):
             body = body[: min(server.bytes_per_reply, server.bytes_left)]
             server.bytes_left -= len(body)
             server.bytes_sent += len(body)
