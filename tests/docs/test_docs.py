@@ -61,10 +61,16 @@ def test_the_example_plugin_installs_and_builds_from_stored_events(site):
 
 
 def test_the_dev_network_example_runs(tmp_path):
-    (example,) = python_examples("testing.md")
+    example, _ = python_examples("testing.md")
     output = subprocess.check_output([sys.executable, "-c", example], cwd=tmp_path, text=True)
     assert output.startswith("http://127.0.0.1:")
     assert len(list(tmp_path.glob("lake/*/*.xdr.zst"))) == 2
+
+
+def test_the_history_archive_example_runs(tmp_path):
+    _, example = python_examples("testing.md")
+    subprocess.check_call([sys.executable, "-c", example], cwd=tmp_path)
+    assert len(list(tmp_path.glob("archive/history/**/history-0000003f.json"))) == 1
 
 
 def test_the_example_extension_and_test_run(tmp_path):
