@@ -2,10 +2,10 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import dagster as dg
+from pydantic import Field
 
 from lumen_etl.chain.addresses import is_contract
 from lumen_etl.chain.ranges import Span
@@ -29,39 +29,28 @@ from lumen_etl.store.schema.tables import EVENTS, TableSpec
 warnings.filterwarnings("ignore", category=dg.PreviewWarning)  # Checks with partitions are a preview feature.
 
 
-@dataclass(frozen=True)
-class IngestConfig:
-    """What a run stores of its partition. `_CONFIG_SCHEMA` describes each field."""
+_FROM_SETTINGS = ["CONTRACT_IDS"]
 
-    from_ledger: int | None = None
-    to_ledger: int | None = None
-    contract_ids: list[str] | None = None
-    force: bool = False
-    only_gaps: bool = False
+
+class IngestConfig(dg.Config):
+    """What a run stores of its partition."""
+
+    # No default is None, because the launchpad would then leave that field out. None is accepted as the default.
+    from_ledger: int | None = Field(default=0, description="Leave out the ledgers before this one.")
+    to_ledger: int | None = Field(
+        default=0, description="Leave out the ledgers after this one. With 0, go as far as the source does."
+    )
+    contract_ids: list[str] | None = Field(
+        default=_FROM_SETTINGS,
+        description="Store only these contracts. [] is every contract, and [CONTRACT_IDS] is those of that setting.",
+    )
+    force: bool = Field(default=False, description="Redo the ledgers that are held already.")
+    only_gaps: bool = Field(
+        default=False, description="Fill what was asked for earlier and is missing, and nothing else."
+    )
 
     def run_config(self, names: Names) -> dict[str, Any]:
-        return {"ops": {names.ingest_op: {"config": asdict(self)}}}
-
-
-# A `dg.Config` class would be shorter, but the launchpad leaves out those of its fields that default to None.
-_CONFIG_SCHEMA = {
-    name: dg.Field(config_type, default_value=getattr(IngestConfig(), name), description=description)
-    for name, config_type, description in [
-        ("from_ledger", dg.Noneable(int), "Leave out the ledgers before this one."),
-        (
-            "to_ledger",
-            dg.Noneable(int),
-            "Leave out the ledgers after this one. With null, go as far as the source does.",
-        ),
-        (
-            "contract_ids",
-            dg.Noneable([str]),
-            "Store only these contracts. [] is all of them, and null is CONTRACT_IDS.",
-        ),
-        ("force", bool, "Redo the ledgers that are held already."),
-        ("only_gaps", bool, "Fill what was asked for earlier and is missing, and nothing else."),
-    ]
-}
+        return {"ops": {names.ingest_op: {"config": self.model_dump()}}}
 
 
 class UnloadedTables(NamedTuple):
@@ -79,13 +68,12 @@ def build_assets(names: Names, catalog: Catalog, unloaded: UnloadedTables | None
         name=names.ingest_op,
         specs=[asset_spec(names, catalog, spec) for spec in tables],
         check_specs=[check.spec(names, spec) for spec in tables for check in checks_of(spec)],
-        config_schema=_CONFIG_SCHEMA,
         can_subset=True,
         required_resource_keys={names.pipeline_resource},
         # With no backfill policy, each partition has its own run. A run for a range would lose the checks' partitions.
     )
-    def ingest(context: dg.AssetExecutionContext) -> Iterator[Any]:
-        pipeline, config = pipeline_of(context, names), IngestConfig(**context.op_execution_context.op_config)
+    def ingest(context: dg.AssetExecutionContext, config: IngestConfig) -> Iterator[Any]:
+        pipeline = pipeline_of(context, names)
         key = _partition_key(context, pipeline.database.partition_ledgers)
         selected = [spec for spec in tables if names.asset_key(spec.name) in context.selected_asset_keys]
         problems: list[LumenError] = []
@@ -145,11 +133,12 @@ def _write(
 
 def _requested_job(pipeline: Pipeline, config: IngestConfig, partition: Span, tables: frozenset[str]) -> Job | None:
     """Returns the job that the run's config asks for, or None if its ledgers are all in other partitions."""
-    contracts = pipeline.settings.contract_ids if config.contract_ids is None else frozenset(config.contract_ids)
+    is_default = config.contract_ids in (None, _FROM_SETTINGS)
+    contracts = pipeline.settings.contract_ids if is_default else frozenset(config.contract_ids or [])
     if wrong := [contract for contract in contracts if not is_contract(contract)]:
         raise ConfigError(f"contract_ids: {wrong[0]!r} is not a contract address")
-    first, last = config.from_ledger or 0, partition.last if config.to_ledger is None else config.to_ledger
-    if config.to_ledger is not None and first > last:
+    first, last = config.from_ledger or 0, config.to_ledger or partition.last
+    if config.to_ledger and first > last:
         raise ConfigError(f"from_ledger {first} is after to_ledger {last}")
     span = Span(max(first, partition.first), min(last, partition.last))
     if span.size < 1:
@@ -158,7 +147,7 @@ def _requested_job(pipeline: Pipeline, config: IngestConfig, partition: Span, ta
         if not TableStatus.read(pipeline.connection, EVENTS, span).coverage.entries:
             raise ConfigError(f"ledgers {span} have no events to build from yet; materialize `events` too")
         return Job(Scope(span, contracts), tables, force=config.force)
-    available = pipeline.sources.clip(span) if config.to_ledger is None else span
+    available = span if config.to_ledger else pipeline.sources.clip(span)
     if available.size < 1:
         raise SourceError(f"the source has none of the ledgers {span}")
     return Job(Scope(available, contracts), tables, pipeline.sources.gives_state, config.force)

@@ -57,7 +57,7 @@ class PartitionContents:
     def metadata(self, connection: Connection, database: Database) -> dict[str, Any]:
         """Returns the metadata of a materialization or an observation."""
         spec, complete = self.status.spec, complete_ledgers(self.status, self.followed)
-        metadata: dict[str, Any] = {"ledgers": str(complete), "holds": self.summary}
+        metadata: dict[str, Any] = {"ledgers": str(complete), "holds": self.summary, "version": spec.code_version}
         if lacking := Ranges([self.partition]) - complete:
             metadata["incomplete ledgers"] = str(lacking)
             metadata["followed contracts"] = _list(sorted(self.followed)) or "every contract"
