@@ -26,17 +26,36 @@ def answers(url: str) -> bool:
         return False
 
 
-def require_free_ports(settings: Settings) -> None:
+def require_free_ports(settings: Settings, *, with_dagster: bool = True) -> None:
     require_free(settings.api_bind_addr, "the API", "API_BIND_ADDR")
-    require_free(settings.dagster_bind_addr, "the Dagster UI", "DAGSTER_BIND_ADDR")
+    if with_dagster:
+        require_free(settings.dagster_bind_addr, "the Dagster UI", "DAGSTER_BIND_ADDR")
 
 
-def start_services(settings: Settings, supervisor: Supervisor) -> None:
+def start_services(settings: Settings, supervisor: Supervisor, *, with_dagster: bool = True) -> None:
     """Starts the follower, the API, the dispatcher and Dagster, and logs their URLs once they answer."""
-    api, ui, home = local_url(settings.api_bind_addr), local_url(settings.dagster_bind_addr), dagster_home(settings)
+    api, ui = local_url(settings.api_bind_addr), local_url(settings.dagster_bind_addr)
     supervisor.start(Service("follower", own_command("follow")))
     supervisor.start(Service("api", own_command("serve")))
     supervisor.start(Service("webhooks", own_command("dispatch")))
+    if with_dagster:
+        _start_dagster(settings, supervisor)
+        supervisor.run_until(lambda: answers(f"{ui}/server_info"))
+    supervisor.run_until(lambda: answers(f"{api}/livez"))
+    log("lumen", f"Explorer    {api}/")
+    if with_dagster:
+        log("lumen", f"Dagster UI  {ui}/asset-groups")
+    else:
+        log("lumen", f"Dagster     yours, in {settings.dagster_home}; keep it running, since its sensor fills gaps")
+    if key_file := first_admin_key(settings):
+        log("lumen", f"Admin key   {key_file}")
+    log("lumen", f"API         curl {api}/health")
+    for contract in sorted(settings.contract_ids)[:1]:
+        log("lumen", f"            curl {api}/contracts/{contract}/events")
+
+
+def _start_dagster(settings: Settings, supervisor: Supervisor) -> None:
+    home = dagster_home(settings)
     # Dagster lets a .env in its working folder override the environment, so it runs in its home folder.
     in_dagster_home = partial(Service, folder=home, variables={"DAGSTER_HOME": str(home)})
     dagster = prepare_servers(supervisor.folder)
@@ -44,11 +63,3 @@ def start_services(settings: Settings, supervisor: Supervisor) -> None:
     supervisor.run_until(dagster.code_socket.exists)
     supervisor.start(in_dagster_home("dagster", dagster.web_server))
     supervisor.start(in_dagster_home("daemon", dagster.daemon))
-    supervisor.run_until(lambda: answers(f"{api}/livez") and answers(f"{ui}/server_info"))
-    log("lumen", f"Explorer    {api}/")
-    log("lumen", f"Dagster UI  {ui}/asset-groups")
-    if key_file := first_admin_key(settings):
-        log("lumen", f"Admin key   {key_file}")
-    log("lumen", f"API         curl {api}/health")
-    for contract in sorted(settings.contract_ids)[:1]:
-        log("lumen", f"            curl {api}/contracts/{contract}/events")

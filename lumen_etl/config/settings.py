@@ -176,6 +176,12 @@ class Settings(BaseSettings):
     """How long delivered and failed deliveries are kept."""
     dagster_bind_addr: str = "127.0.0.1:3000"
     """The host and port on which the Dagster UI of `up` and `demo` listens."""
+    dagster_home: Path | None = None
+    """The folder of your own Dagster instance. If that instance runs Lumen ETL's definitions, commands record their
+    runs in it, and `up` starts no Dagster of its own."""
+    dagster_key_prefix: str | None = Field(None, pattern=r"^[A-Za-z0-9_/]+$")
+    """The `key_prefix` of `build_definitions`, with slashes between its parts, or `/` for none. Commands need it only
+    until the instance of `DAGSTER_HOME` has run those definitions. A value that differs from theirs is an error."""
     readyz_lag_threshold: int = Field(100, ge=0)
     """`/readyz` fails when the index is this many ledgers behind the tip."""
     readyz_max_age_secs: int = Field(120, ge=0)
@@ -268,7 +274,7 @@ class Settings(BaseSettings):
         host_and_port(value)
         return value
 
-    @field_validator("lumen_home", "plugins_dir")
+    @field_validator("lumen_home", "plugins_dir", "dagster_home")
     @classmethod
     def _resolve_folder(cls, value: Path | None) -> Path | None:
         return value and value.expanduser().resolve()

@@ -26,7 +26,7 @@ def definitions_for(names: Names, settings: Settings) -> dg.Definitions:
         assets=assets,
         jobs=[build_tables_job(names)],
         sensors=[build_gap_sensor(names)],
-        resources={names.pipeline_resource: build_pipeline_resource(settings, installation)},
+        resources={names.pipeline_resource: build_pipeline_resource(names, settings, installation)},
     )
 
 

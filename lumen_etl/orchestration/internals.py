@@ -4,7 +4,7 @@ Each function here exists because Dagster 1.13 has no public way to do its job. 
 keeps such uses out of every other module, and fails when a new Dagster changes something that is used here.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -13,6 +13,7 @@ import dagster as dg
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 from dagster._core.definitions.partitions.context import partition_loading_context
 from dagster._core.definitions.reconstruct import ReconstructableRepository
+from dagster._core.instance.ref import InstanceRef
 from dagster._core.instance.utils import RUNLESS_RUN_ID
 from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus
 from dagster._core.storage.event_log.schema import (
@@ -61,6 +62,31 @@ def load_instance(home: Path) -> dg.DagsterInstance:
     return dg.DagsterInstance.from_config(str(home))
 
 
+def load_instance_without_output_capture(home: Path) -> dg.DagsterInstance:
+    """Opens the instance of a folder, but leaves this process's output alone. Capturing it breaks the progress bar."""
+    no_capture = {"compute_logs": {"module": __name__, "class": NoOpComputeLogManager.__name__}}
+    return dg.DagsterInstance.from_ref(InstanceRef.from_dir(str(home), overrides=no_capture))
+
+
+def close_instance(instance: dg.DagsterInstance) -> None:
+    instance.dispose()
+
+
+def storage_id(instance: dg.DagsterInstance) -> str:
+    """Returns the id of the instance's storage, which is the same from every machine and DAGSTER_HOME that uses it."""
+    return str(instance.run_storage.get_run_storage_id())  # type: ignore[attr-defined]
+
+
+def has_storage(instance: dg.DagsterInstance, storage_class: type) -> bool:
+    """Returns whether the instance's dagster.yaml names this class as its storage."""
+    storage = instance.get_ref().storage_data
+    return storage is not None and storage.class_name == storage_class.__name__
+
+
+def is_in_memory(instance: dg.DagsterInstance) -> bool:
+    return instance.is_ephemeral
+
+
 def add_run_tags(instance: dg.DagsterInstance, run_id: str, tags: Mapping[str, str]) -> None:
     instance.add_run_tags(run_id, tags)
 
@@ -78,6 +104,13 @@ def cancel_run(instance: dg.DagsterInstance, run_id: str) -> bool:
     if run.status != dg.DagsterRunStatus.STARTED:
         instance.report_run_canceled(run)
     return True
+
+
+def assets_of_run(instance: dg.DagsterInstance, run: dg.DagsterRun) -> Set[dg.AssetKey]:
+    """Returns the assets that a run is to materialize. A run of a whole job names them only in its plan."""
+    if run.asset_selection or not run.execution_plan_snapshot_id:
+        return run.asset_selection or set()
+    return instance.get_execution_plan_snapshot(run.execution_plan_snapshot_id).asset_selection
 
 
 def instance_of_launcher(launcher: Any) -> dg.DagsterInstance:

@@ -39,6 +39,14 @@ def liveness_tag(run_id: str) -> dict[str, str]:
     return {_PROCESS_TAG: f"{run_id} {key}"}
 
 
+def restore_liveness_tag(instance: dg.DagsterInstance, run: dg.DagsterRun) -> None:
+    """Gives a run back the tag that it had before this process tied the run to itself, which is usually none.
+
+    Under a team's executor, the process of our step exits while the run goes on with the team's steps.
+    """
+    internals.add_run_tags(instance, run.run_id, {_PROCESS_TAG: run.tags.get(_PROCESS_TAG, "")})
+
+
 def unfinished_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
     return [record.dagster_run for record in instance.get_run_records(dg.RunsFilter(statuses=_UNFINISHED))]
 

@@ -3,9 +3,13 @@
 A key prefix changes them all, so that the definitions can share a code location with a team's own.
 """
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import dagster as dg
+
+from lumen_etl.errors import ConfigError
 
 # The module whose `defs` is Lumen ETL's own code location, and the name of that location.
 DEFINITIONS_MODULE = "lumen_etl.orchestration.definitions"
@@ -18,6 +22,21 @@ class Names:
 
     key_prefix: tuple[str, ...] = ()
     """The parts that come before a table's name in its asset key."""
+
+    @classmethod
+    def parse(cls, key_prefix: str | Sequence[str]) -> "Names":
+        """Returns the names for a prefix, given as its parts or as text with slashes between them."""
+        parts = tuple(filter(None, key_prefix.split("/")) if isinstance(key_prefix, str) else key_prefix)
+        if wrong := [part for part in parts if not re.fullmatch(r"\w+", part, re.ASCII)]:
+            raise ConfigError(
+                f"a key prefix has only letters, digits and underscores in each part, unlike {wrong[0]!r}"
+            )
+        return cls(parts)
+
+    @property
+    def prefix_text(self) -> str:
+        """The prefix as DAGSTER_KEY_PREFIX takes it. A lone slash is no prefix."""
+        return "/".join(self.key_prefix) or "/"
 
     def asset_key(self, table: str) -> dg.AssetKey:
         return dg.AssetKey([*self.key_prefix, table])
@@ -43,7 +62,7 @@ class Names:
 
     @property
     def tables_group(self) -> str:
-        return self._prefixed("stellar")
+        return self._prefixed("tables") if self.key_prefix else "stellar"
 
     @property
     def exports_group(self) -> str:

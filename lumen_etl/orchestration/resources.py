@@ -8,7 +8,8 @@ import dagster as dg
 
 from lumen_etl.config.settings import Settings
 from lumen_etl.orchestration import internals
-from lumen_etl.orchestration.liveness import liveness_tag
+from lumen_etl.orchestration.key_prefixes import record_names
+from lumen_etl.orchestration.liveness import liveness_tag, restore_liveness_tag
 from lumen_etl.orchestration.names import Names
 from lumen_etl.orchestration.process import process_database
 from lumen_etl.pipeline.ingest import Pipeline
@@ -16,7 +17,7 @@ from lumen_etl.pipeline.plugins.installation import Installation
 from lumen_etl.sources.choice import Sources
 
 
-def build_pipeline_resource(settings: Settings, installation: Installation) -> dg.ResourceDefinition:
+def build_pipeline_resource(names: Names, settings: Settings, installation: Installation) -> dg.ResourceDefinition:
     """Returns the resource. It uses the plugins that the assets were made from, so it builds no other table."""
 
     @dg.resource(description="The database, the sources and the plugins, as Lumen ETL's settings name them.")
@@ -28,13 +29,20 @@ def build_pipeline_resource(settings: Settings, installation: Installation) -> d
             for problem in installation.problems:
                 context.log.warning(f"{problem}. Only the tables that need it are held back.")
         database = process_database()
+        if instance:
+            with database.connect() as connection:
+                record_names(connection, instance, names)
         sources = Sources(settings, database.network)
         with closing(Pipeline(settings, database, installation.catalog, sources)) as pipeline:
             # A run has the settings that Dagster was started with, which may be older than the database's.
             pipeline.may_claim_tables = False
             if instance and run:
                 pipeline.on_progress = partial(_stop_if_canceled, instance, run.run_id)
-            yield pipeline
+            try:
+                yield pipeline
+            finally:
+                if instance and run:
+                    restore_liveness_tag(instance, run)
 
     return pipeline_resource
 

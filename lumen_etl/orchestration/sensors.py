@@ -64,7 +64,7 @@ def build_gap_sensor(names: Names) -> dg.SensorDefinition:
             _offer_lake(context, names, pipeline)
         fail_abandoned_runs(instance, connection)
         # The runs are listed before the requests are settled, so that a run which is canceled in between still counts.
-        running = {run.tags.get(internals.PARTITION_NAME_TAG) for run in unfinished_runs(instance)}
+        running = {run.tags.get(internals.PARTITION_NAME_TAG) for run in _ingest_runs(instance, names, pipeline)}
         is_command_running = bool(lock_holders(connection, Lock.BACKFILL))
         settle_requests(instance, connection)
         _stand_in_for_follower(pipeline, connection)
@@ -78,6 +78,16 @@ def build_gap_sensor(names: Names) -> dg.SensorDefinition:
         return dg.SensorResult(requests, None if requests else skip_reason, msgspec.json.encode(cursor).decode())
 
     return fill_gaps
+
+
+def _ingest_runs(instance: dg.DagsterInstance, names: Names, pipeline: Pipeline) -> list[dg.DagsterRun]:
+    """Returns the unfinished runs that write our tables. A team's other runs must not hold back the gaps."""
+    tables = {names.asset_key(spec.name) for spec in asset_tables(pipeline.catalog)}
+    return [
+        run
+        for run in unfinished_runs(instance)
+        if run.job_name in (names.tables_job, names.command_job) or tables & internals.assets_of_run(instance, run)
+    ]
 
 
 def _request_runs(

@@ -20,11 +20,10 @@ from lumen_etl.errors import ConfigError, LumenError, MissingLedgerError
 from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.assets import IngestConfig
 from lumen_etl.orchestration.cancellation import request_of_command
+from lumen_etl.orchestration.command_instance import open_command_instance
 from lumen_etl.orchestration.graph import asset_tables, job_table
 from lumen_etl.orchestration.mirror import mirror
-from lumen_etl.orchestration.names import NO_PREFIX
 from lumen_etl.orchestration.runs import backfilling, run_partitions
-from lumen_etl.orchestration.storage import open_instance
 from lumen_etl.orchestration.worker_runs import RunOutcome, run_on_workers
 from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.ingest import Pipeline
@@ -147,23 +146,25 @@ def _execute(pipeline: Pipeline, job: Job, steps: list[WriteStep], config: Inges
     database, started = pipeline.database, time.monotonic()
     keys = partitions.keys_of((step.scope.span for step in steps), database.partition_ledgers)
     assets = [spec.name for spec in asset_tables(pipeline.catalog) if job_table(spec) in job.tables]
-    with open_instance(pipeline.settings) as instance, backfilling(instance, database) as connection:
+    dagster = open_command_instance(pipeline.settings, for_workers=bool(pipeline.settings.worker_runs))
+    names = dagster.read_names()
+    with dagster.instance as instance, backfilling(instance, database) as connection:
         try:
             if keys:
-                partitions.register(instance, NO_PREFIX, database, [step.scope.span for step in steps])
-                mirror(instance, NO_PREFIX, pipeline, time_limit_secs=0)  # What is stale must not look green meanwhile.
+                partitions.register(instance, names, database, [step.scope.span for step in steps])
+                mirror(instance, names, pipeline, time_limit_secs=0)  # What is stale must not look green meanwhile.
                 if at_once := pipeline.settings.worker_runs:
                     outcomes = run_on_workers(instance, connection, keys, assets, config, at_once)
                     _wait_for_workers(outcomes, len(keys), at_once)
                 else:
                     with showing_progress(pipeline, sum(step.scope.span.size for step in steps)):
-                        run_partitions(instance, NO_PREFIX, pipeline, keys, assets, config)
+                        run_partitions(instance, names, pipeline, keys, assets, config)
             else:
                 pipeline.run(job)  # This writes nothing, but it reports a table that the database refuses.
             pipeline.finish_latest_tables(job.tables, pipeline.totals)
         finally:
             _print_summary(pipeline, started)
-        mirror(instance, NO_PREFIX, pipeline)
+        mirror(instance, names, pipeline)
     if not keys and not pipeline.totals.problems:
         print(nothing_to_do)
     for problem in pipeline.totals.problems:

@@ -5,9 +5,8 @@ import threading
 
 from lumen_etl.cli.pipelines import find_sources, open_with_plugins
 from lumen_etl.config.settings import Settings
+from lumen_etl.orchestration.command_instance import open_command_instance
 from lumen_etl.orchestration.mirror import mirror
-from lumen_etl.orchestration.names import NO_PREFIX
-from lumen_etl.orchestration.storage import open_instance
 from lumen_etl.pipeline.follow.follower import Follower
 from lumen_etl.pipeline.follow.housekeeping import Housekeeper
 from lumen_etl.pipeline.plugins.installation import load_installation
@@ -19,8 +18,10 @@ def run_follower(settings: Settings) -> None:
     try:
         installation = load_installation(settings.plugins_dir)
         with open_with_plugins(settings, find_sources(settings, live=True), installation) as pipeline:
-            instance = open_instance(pipeline.settings)
-            housekeeper = Housekeeper(pipeline, installation, lambda: mirror(instance, NO_PREFIX, pipeline))
+            dagster = open_command_instance(pipeline.settings)
+            housekeeper = Housekeeper(
+                pipeline, installation, lambda: mirror(dagster.instance, dagster.read_names(), pipeline)
+            )
             housekeeper.start()
             with pipeline.fetching_interfaces():
                 Follower(pipeline, threading.Event(), housekeeper.advanced_to).run()

@@ -5,8 +5,7 @@ import typer
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.orchestration import partitions
-from lumen_etl.orchestration.names import NO_PREFIX
-from lumen_etl.orchestration.storage import open_instance
+from lumen_etl.orchestration.command_instance import open_command_instance
 from lumen_etl.store.postgres.database import Lock, lock_holders, open_database, scalar
 from lumen_etl.store.retention.pruning import erase
 from lumen_etl.store.schema.declarations import declared_tables
@@ -22,7 +21,8 @@ def reset_database(settings: Settings, *, confirmed: bool) -> None:
             raise ConfigError("a follower or a backfill is writing to this database; stop it first")
         if not confirmed:
             typer.confirm(f"Delete everything indexed from {database.network}?", abort=True)
-        with open_instance(settings.model_copy(update={"network": database.network.passphrase})) as instance:
-            partitions.forget_everything(instance, NO_PREFIX, declared_tables(connection))
+        dagster = open_command_instance(settings.model_copy(update={"network": database.network.passphrase}))
+        with dagster.instance as instance:
+            partitions.forget_everything(instance, dagster.read_names(), declared_tables(connection))
         erase(connection)
     print(f"Deleted everything indexed from {database.network}. `lumen-etl up` starts over.")

@@ -7,6 +7,7 @@ from lumen_etl.cli.pipelines import find_sources
 from lumen_etl.cli.services import require_free_ports, start_services
 from lumen_etl.cli.supervisor import Supervisor, log
 from lumen_etl.config.settings import Settings
+from lumen_etl.orchestration.command_instance import has_team_instance
 from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.plugins.installation import load_installation
 from lumen_etl.sources.choice import Sources
@@ -17,7 +18,7 @@ _LEDGERS_A_DAY = 15_000
 
 
 def run_up(settings: Settings) -> None:
-    require_free_ports(settings)
+    require_free_ports(settings, with_dagster=not settings.dagster_home)
     load_installation(settings.plugins_dir)  # This reports a wrong PLUGINS_DIR once, rather than in every service.
     sources = find_sources(settings, live=True)
     sources.rpc_to_follow()  # This raises if there is no RPC server.
@@ -26,7 +27,9 @@ def run_up(settings: Settings) -> None:
     if not settings.rpc_url:  # The headers may hold a key, which the public servers must not be sent.
         settings = settings.model_copy(update={"rpc_url": sources.rpc_urls, "rpc_headers": {}})
     with open_database(settings), Supervisor(settings) as supervisor:
-        start_services(settings, supervisor)
+        with_dagster = not has_team_instance(settings)  # An instance must not have a second daemon.
+        require_free_ports(settings, with_dagster=with_dagster)
+        start_services(settings, supervisor, with_dagster=with_dagster)
         supervisor.run_until(lambda: False)
 
 
