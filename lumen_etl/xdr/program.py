@@ -12,10 +12,11 @@ import numpy as np
 
 from lumen_etl.native.jit import Ints
 from lumen_etl.xdr.definitions import Array, Field, Fixed, Named, Opaque, Struct, Type, Union, definitions
-from lumen_etl.xdr.walker import ARRAY, CALL, MARK, OPAQUE, REPEAT, RETURN, SWITCH
+from lumen_etl.xdr.walker import ARRAY, CALL, EITHER, MARK_BITS, NONE, OPAQUE, PASS, REPEAT, RETURN, SWITCH
 
-# Large types used in many places. Calling them keeps the program small; all else is inlined.
-_SUBROUTINES = {"SCVal", "LedgerEntry", "LedgerEntryChanges", "TransactionEnvelope", "Operation", "OperationResult"}
+# These types are recursive, or large and used in many places, so they are called. All others are inlined.
+_SUBROUTINES = {"SCVec", "SCMap", "SCContractInstance", "LedgerEntryChanges", "TransactionEnvelope", "OperationResult"}
+_SKIP, _MARK, _ZERO, _WIDTH = 1, 5, 6, 7
 
 Marks = Mapping[str, int]
 
@@ -53,7 +54,7 @@ def value_program() -> Program:
 class _Compiler:
     """Compiles a type from back to front, so that each instruction can name its successor.
 
-    Runs of fixed-size fields then fold into the next instruction's skip and cost nothing. In these methods,
+    Fixed-size fields, marks and unions of one arm then fold into the next instruction. In these methods,
     `following` is the instruction to run afterwards, `marks` are the marks in force, and the result is the first
     instruction of the compiled code.
     """
@@ -79,20 +80,46 @@ class _Compiler:
             self._copy(body, entry)
         return self._subroutines[key]
 
-    def _emit(self, operation: int, following: int, a: int = 0, b: int = 0, skip: int = 0) -> int:
+    def _emit(self, operation: int, following: int, a: int = 0, b: int = 0) -> int:
         """Appends one instruction and returns its index."""
-        self.code += [operation, skip, following, a, b]
-        return len(self.code) - 5
+        self.code += [operation, 0, following, a, b, NONE, NONE]
+        return len(self.code) - _WIDTH
 
     def _copy(self, instruction: int, slot: int) -> None:
-        self.code[slot : slot + 5] = self.code[instruction : instruction + 5]
+        self.code[slot : slot + _WIDTH] = self.code[instruction : instruction + _WIDTH]
+
+    def _after_skipping(self, size: int, following: int) -> int:
+        """Emits a copy of the instruction `following` that first skips `size` more bytes, and returns its index."""
+        code, copy = self.code, len(self.code)
+        code += code[following : following + _WIDTH]
+        code[copy + _SKIP] += size
+        if code[copy + _MARK] != NONE:
+            code[copy + _MARK] += size << MARK_BITS
+        if code[copy + _ZERO] != NONE:
+            code[copy + _ZERO] += size
+        return copy
 
     def _mark(self, place: str, following: int, marks: Marks) -> int:
-        """Emits a MARK if this place has one. Otherwise it returns `following` unchanged."""
+        """Returns an instruction that notes this place's mark and goes on as `following`, if the place has a mark."""
         if place not in marks:
             return following
         self.places_seen.add(place)
-        return self._emit(MARK, following, marks[place])
+        has_room = self.code[following + _MARK] == NONE
+        instruction = self._after_skipping(0, following) if has_room else self._emit(PASS, following)
+        self.code[instruction + _MARK] = marks[place]
+        return instruction
+
+    def _switch(self, targets: Mapping[int, int]) -> int:
+        """Emits the instruction that reads a union's tag, and goes on to that tag's target."""
+        if list(targets) == [0] and self.code[targets[0] + _ZERO] == NONE:
+            instruction = self._after_skipping(4, targets[0])
+            self.code[instruction + _ZERO] = 0
+            return instruction
+        if sorted(targets) == [0, 1]:
+            return self._emit(EITHER, targets[0], 1, targets[1])
+        table, tags = len(self.code), range(min(targets), max(targets) + 1)
+        self.code += [len(tags), *(targets.get(tag, 0) for tag in tags[1:])]
+        return self._emit(SWITCH, targets[tags[0]], tags[0], table)
 
     def _field(self, field: Field, parent: str, following: int, marks: Marks) -> int:
         """Compiles one field of a struct or union, between the marks for its start and its end."""
@@ -119,8 +146,7 @@ class _Compiler:
             node = self._with_known_arms(node, place)
         match node:
             case Fixed(size):
-                operation, skip, successor, a, b = self.code[following : following + 5]
-                return self._emit(operation, successor, a, b, skip + size) if size else following
+                return self._after_skipping(size, following) if size else following
             case Opaque(limit):
                 return self._emit(OPAQUE, following, limit)
             case Named(name) if name in _SUBROUTINES or name in self._inlining:
@@ -136,10 +162,7 @@ class _Compiler:
                 return following
             case Union(arms):
                 entries = {arm: self._field(arm, place, following, marks) for arm in dict.fromkeys(dict(arms).values())}
-                targets = {tag: entries[arm] for tag, arm in arms}
-                table, tags = len(self.code), range(min(targets), max(targets) + 1)
-                self.code += [len(tags), *(targets.get(tag, 0) for tag in tags[1:])]
-                return self._emit(SWITCH, targets[tags[0]], tags[0], table)
+                return self._switch({tag: entries[arm] for tag, arm in arms})
             case Array(item, limit):
                 # The item's code is not compiled yet, so its first instruction gets a slot to be copied into.
                 body = self._emit(RETURN, 0)

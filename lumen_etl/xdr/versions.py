@@ -1,7 +1,7 @@
-"""The versions of ledger meta whose events and storage changes the scanner knows how to number.
+"""The arms of XDR unions that the scanner knows how to read, such as the versions of ledger meta.
 
-A later stellar-sdk can parse a new version, but the scanner would then miss its events or give them wrong ids. So any
-other tag in these places stops the scan, until it is added here together with its rule in `records`.
+A later stellar-sdk can parse a new arm, but the scanner would then miss rows, or give them wrong ids or values. So any
+other tag in these places stops the scan, until it is added here together with its rule in `records` or `details`.
 """
 
 KNOWN_TAGS = {
@@ -17,4 +17,16 @@ KNOWN_TAGS = {
     "ContractDataEntry.ext": (0,),
     "ContractEvent.ext": (0,),
     "ContractEvent.body": (0,),
+    # The `details` package hashes these, reads them by their layout, or tells their arms apart.
+    "TransactionEnvelope": (0, 2, 5),
+    "FeeBumpTransaction.innerTx": (2,),
+    "Transaction.ext": (0, 1),
+    "PublicKey": (0,),
+    "MuxedAccount": (0, 256),
+    "Memo": (0, 1, 2, 3, 4),
+    "HostFunction": (0, 1, 2, 3),
+    "SorobanCredentials": (0, 1, 2, 3),
+    "ClaimAtom": (0, 1, 2),
+    "Asset": (0, 1, 2),
+    "TrustLineAsset": (0, 1, 2, 3),
 }

@@ -15,8 +15,9 @@ from lumen_etl.native.slices import Slices, address_of, scratch
 from lumen_etl.xdr import render, tags, walker
 from lumen_etl.xdr.buckets import marks, records
 from lumen_etl.xdr.definitions import enum_members
-from lumen_etl.xdr.details.assets import AssetTable
+from lumen_etl.xdr.details.assets import ASSET_MARKS, AssetTable
 from lumen_etl.xdr.details.rows import ACCOUNT_ADDRESS, KEY_BYTES
+from lumen_etl.xdr.details.selection import MarkSelector
 from lumen_etl.xdr.identifiers import contract_addresses
 from lumen_etl.xdr.program import Program, compile_type
 from lumen_etl.xdr.scan import fault_error, wanted_words
@@ -70,7 +71,7 @@ class BucketScanner:
 
     def __init__(self, network: Network, contracts: Collection[str] = ()) -> None:
         self._wanted = wanted_words(contracts)
-        self._assets = AssetTable(network)
+        self._assets, self._selector = AssetTable(network), MarkSelector(ASSET_MARKS)
         self._work = scratch(walker.STACK_SLOTS), scratch(_MARKS_PER_RECORD)
         self._marks = self._rows = scratch(0)
         self._position = 0
@@ -94,7 +95,8 @@ class BucketScanner:
 
     def _collect(self, data: bytes, is_hot_archive: bool) -> BucketRecords:
         """Returns the wanted records among those that were just walked, which lie in `data`."""
-        assets, places = self._assets.look_up(self._marks), np.zeros(marks.COUNT, np.int64)
+        asset_marks, _, _ = self._selector.select(self._marks)
+        assets, places = self._assets.look_up(self._marks, asset_marks), np.zeros(marks.COUNT, np.int64)
         count, walked = records.select_records(
             self._marks, assets, self._assets.native, self._wanted, places, self._rows
         )

@@ -11,11 +11,13 @@ import numpy as np
 from lumen_etl.chain.addresses import account_address
 from lumen_etl.chain.networks import Network
 from lumen_etl.native.jit import Ints, kernel
-from lumen_etl.native.memory import get_i32, get_u32, move
+from lumen_etl.native.memory import get_i32, move
 from lumen_etl.native.slices import address_of, scratch
 from lumen_etl.xdr import marks as m
 from lumen_etl.xdr import tags
-from lumen_etl.xdr.details.rows import address_at, is_equal, kind_of, size_at
+from lumen_etl.xdr.details.rows import address_at, hash_of, is_equal, size_at
+
+ASSET_MARKS = (m.TRUSTLINE_ASSET, m.TRADE_ASSET)
 
 # An entry holds the asset's XDR, padded with zeros, then its contract's hash, then a field with its name as an ScVal.
 _XDR_BYTES = 52
@@ -23,7 +25,7 @@ CONTRACT, NAME = _XDR_BYTES, _XDR_BYTES + 32
 _ENTRY_BYTES = 168
 _XDR_SIZES = (4, 44, 52)  # These are the sizes of the native asset, and of those with short and long codes.
 _POOL_SHARE = 3
-_FIRST_CAPACITY = 1024
+_FIRST_CAPACITY, _KEPT_CAPACITY = 1024, 16_384
 
 
 class AssetTable:
@@ -39,19 +41,22 @@ class AssetTable:
         self._slots = np.zeros(2 * capacity, np.int64)
         self._count = 0
         self._describe_up_to(1)
-
-    @property
-    def native(self) -> int:
+        self.native = address_of(self._entries)
         """The address of the native asset's entry."""
-        return address_of(self._entries)
 
-    def look_up(self, marks: Ints) -> Ints:
-        """Returns an array that gives, for each mark of an asset, the address of its entry, or 0 for a pool share."""
+    def look_up(self, marks: Ints, chosen: Ints) -> Ints:
+        """Returns an array that gives, for each mark of an asset, the address of its entry, or 0 for a pool share.
+
+        `chosen` has the numbers of the ledger's ASSET_MARKS.
+        """
         if len(self._entry_of_mark) < len(marks):
             self._entry_of_mark = scratch(len(marks))
-        while (count := _find_entries(marks, self.native, self._count, self._slots, self._entry_of_mark)) < 0:
-            self._start_over(4 * len(self._entries))
-        self._describe_up_to(count)
+        while (count := _find_entries(marks, chosen, self.native, self._count, self._slots, self._entry_of_mark)) < 0:
+            # A large table grows only if one ledger fills it, so that a long scan does not keep every asset.
+            must_grow = len(self._entries) < _KEPT_CAPACITY or self._count == 1
+            self._start_over(len(self._entries) * (4 if must_grow else 1))
+        if count > self._count:
+            self._describe_up_to(count)
         return self._entry_of_mark
 
     def _describe_up_to(self, count: int) -> None:
@@ -73,19 +78,18 @@ def _describe(network: Network, asset_xdr: bytes) -> bytes:
 
 
 @kernel
-def _find_entries(marks: Ints, entries: int, count: int, slots: Ints, entry_of_mark: Ints) -> int:
+def _find_entries(marks: Ints, chosen: Ints, entries: int, count: int, slots: Ints, entry_of_mark: Ints) -> int:
     """Gives each mark of an asset the address of its entry, and adds entries after the `count` at `entries`.
 
     `slots` is a hash table of entries' addresses. Returns the new count, or -1 if the table is full.
     """
-    for number in range(1, marks[0] + 1):
-        if kind_of(marks, number) != m.TRUSTLINE_ASSET and kind_of(marks, number) != m.TRADE_ASSET:
-            continue
+    for number in chosen:
         at, size = address_at(marks, number), size_at(marks, number)
         if get_i32(at) == 0 or get_i32(at) == _POOL_SHARE:
             entry_of_mark[number] = 0 if get_i32(at) else entries
             continue
-        slot = (get_u32(at + 4) << 32 ^ get_u32(at + 8) << 16 ^ get_u32(at + size - 4)) * 0x5851F42D4C957F2D >> 32
+        # The first sixteen bytes hold the code, and the last eight are part of the issuer.
+        slot = hash_of(at, 16) ^ hash_of(at + size - 8, 8)
         while slots[slot & len(slots) - 1] and not is_equal(at, slots[slot & len(slots) - 1], size):
             slot += 1
         if not slots[slot & len(slots) - 1]:

@@ -17,6 +17,10 @@ from lumen_etl.xdr.details.assets import CONTRACT, NAME
 from lumen_etl.xdr.details.rows import KEY_BYTES, Output, address_at, kind_of
 from lumen_etl.xdr.records import is_wanted
 
+BALANCE_MARKS = (
+    *(m.FEE_CHANGES, m.APPLY_CHANGES, m.REFUND_CHANGES, m.UPGRADES),
+    *(m.OLD_ACCOUNT, m.NEW_ACCOUNT, m.NO_ACCOUNT, m.OLD_TRUSTLINE, m.NEW_TRUSTLINE, m.NO_TRUSTLINE),
+)
 ABSENT = -1
 """The amount of an account or trustline that does not exist."""
 
@@ -27,17 +31,16 @@ _WIDTH = 6
 _FEES, _TRANSACTIONS, _REFUNDS, _UPGRADES = range(4)
 
 
-def write_balances(out: Output, marks: Ints, wanted: Ints, assets: Ints, native: int, most: int) -> None:
+def write_balances(out: Output, marks: Ints, chosen: Ints, wanted: Ints, assets: Ints, native: int) -> None:
     """Writes the changed balances of the wanted assets.
 
     All changed balances are numbered in the order of holder and contract, so that ids depend on neither the node nor
-    the filter. `assets` has the asset table's entry for each mark of an asset, and `native` is the native asset's
-    entry.
-    `most` is the number of marks of accounts and trustlines, which bounds the number of balances.
+    the filter. `chosen` has the numbers of the ledger's BALANCE_MARKS. `assets` has the asset table's entry for each
+    mark of an asset, and `native` is the native asset's entry.
     """
-    balances, sort_keys = scratch(most * _WIDTH), np.empty(most, f"S{2 * KEY_BYTES}")
-    slots = np.zeros(1 << most.bit_length(), np.int64)
-    count = _net_balances(marks, assets, native, slots, balances, address_of(sort_keys))
+    balances, sort_keys = scratch(len(chosen) * _WIDTH), np.empty(len(chosen), f"S{2 * KEY_BYTES}")
+    slots = np.zeros(1 << len(chosen).bit_length(), np.int64)
+    count = _net_balances(marks, chosen, assets, native, slots, balances, address_of(sort_keys))
     _write_in_order(out, wanted, balances, np.argsort(sort_keys[:count]))
 
 
@@ -47,26 +50,28 @@ def _is_balance_of(balances: Ints, row: int, holder: int, asset: int) -> bool:
 
 
 @kernel
-def _net_balances(marks: Ints, assets: Ints, native: int, slots: Ints, balances: Ints, sort_keys: int) -> int:
+def _net_balances(
+    marks: Ints, chosen: Ints, assets: Ints, native: int, slots: Ints, balances: Ints, sort_keys: int
+) -> int:
     """Fills `balances` with those that changed, writes the holder and contract of each at `sort_keys`, and counts them.
 
     `slots` is an empty hash table with more slots than there are balances. It holds a balance's number plus one.
     """
     count, phase, mask = 0, _FEES, len(slots) - 1
-    for number in range(1, marks[0] + 1):
+    for number in chosen:
         mark, at = kind_of(marks, number), address_at(marks, number)
         if m.FEE_CHANGES <= mark <= m.REFUND_CHANGES:
             phase = mark - m.FEE_CHANGES
         elif mark == m.UPGRADES:
             phase = _UPGRADES
-        if not m.OLD_ACCOUNT <= mark <= m.NO_TRUSTLINE or mark == m.TRUSTLINE_ASSET:
+        if not m.OLD_ACCOUNT <= mark <= m.NO_TRUSTLINE:
             continue
         holder, asset = at - KEY_BYTES, native
         if mark > m.TRUSTLINE_ASSET:
             holder, asset = address_at(marks, number - 1) - KEY_BYTES, assets[number - 1]
         if asset == 0:
             continue
-        slot = (get_i64(holder) ^ get_i64(holder + 24) ^ asset) * 0x5851F42D4C957F2D >> 32 & mask
+        slot = (rows.hash_of(holder, KEY_BYTES) ^ get_u32(asset + CONTRACT)) & mask
         while slots[slot] and not _is_balance_of(balances, (slots[slot] - 1) * _WIDTH, holder, asset):
             slot = slot + 1 & mask
         is_new = slots[slot] == 0

@@ -21,14 +21,23 @@ _SOURCE_CREDENTIALS = 0
 _ERROR_BYTES = 12
 
 
-def _symbol_start(name: bytes) -> tuple[int, int]:
-    """Returns a Symbol's length and first eight bytes, which is enough to tell the host's own topics apart."""
-    return len(name), int.from_bytes(name[:8].ljust(8, b"\0"))
+def _outline(text: bytes) -> tuple[int, int]:
+    """Returns a text's length and first eight bytes, which is enough to tell the host's own texts apart."""
+    return len(text), int.from_bytes(text[:8].ljust(8, b"\0"))
 
 
 _FN_CALL, _FN_RETURN, _ERROR_TOPIC, _HOST_FN_FAILED = map(
-    _symbol_start, (b"fn_call", b"fn_return", b"error", b"host_fn_failed")
+    _outline, (b"fn_call", b"fn_return", b"error", b"host_fn_failed")
 )
+_CHECK_AUTH, _AUTH_FAILED, _TRY_CALL_FAILED = map(
+    _outline, (b"__check_auth", b"failed account authentication with error", b"contract try_call failed")
+)
+
+
+@helper
+def _is_text(at: int, tag: int, text: tuple[int, int]) -> bool:
+    """Tells whether the ScVal at an address, which may be 0, is this Symbol or String of the host's."""
+    return at != 0 and get_i32(at) == tag and get_u32(at + 4) == text[0] and get_i64(at + 8) == text[1]
 
 
 @helper
@@ -39,10 +48,8 @@ def _is_host_event(marks: Ints, event: int, name: tuple[int, int], topics: int) 
     for topic in range(topics):
         if kind_of(marks, event + 2 + topic) != m.DIAGNOSTIC_TOPIC:
             return False
-    at = address_at(marks, event + 2)
-    if kind_of(marks, event + 2 + topics) != m.DIAGNOSTIC_DATA or get_i32(at) != tags.SYMBOL:
-        return False
-    return get_u32(at + 4) == name[0] and get_i64(at + 8) == name[1]
+    is_named = _is_text(address_at(marks, event + 2), tags.SYMBOL, name)
+    return is_named and kind_of(marks, event + 2 + topics) == m.DIAGNOSTIC_DATA
 
 
 @helper
@@ -86,7 +93,11 @@ def _note_error(marks: Ints, event: int, frames: Ints, current: int) -> int:
     """
     error, reporter = address_at(marks, event + 3), contract_in(address_at(marks, event))
     message, raised_by = _message_in(address_at(marks, event + 4)), 0
-    outer = _innermost(frames, current, reporter)
+    is_caught = _is_text(message, tags.STRING, _TRY_CALL_FAILED)
+    # A smart account can ask for its own authorization. This report is then not from the `__check_auth` that failed.
+    in_check = current != 0 and _is_text(address_at(marks, frames[current + _CALL] + 4), tags.SYMBOL, _CHECK_AUTH)
+    ends_check = in_check and _is_text(message, tags.STRING, _AUTH_FAILED)
+    outer = _innermost(frames, frames[current + _PARENT] if ends_check else current, reporter)
     while True:
         if is_equal(frames[current + _ERROR], error, _ERROR_BYTES):
             message, raised_by = frames[current + _MESSAGE], frames[current + _RAISED_BY]
@@ -95,6 +106,8 @@ def _note_error(marks: Ints, event: int, frames: Ints, current: int) -> int:
             frames[current + _ERROR], frames[current + _MESSAGE] = error, message
             frames[current + _RAISED_BY] = raised_by
         if current == outer:
+            if is_caught:  # The caller goes on, and an error that it raises later is its own, whatever the code.
+                frames[outer + _ERROR] = frames[outer + _MESSAGE] = frames[outer + _RAISED_BY] = 0
             return outer
         current = frames[current + _PARENT]
 
@@ -238,7 +251,8 @@ def write_calls(
         rows.put_field(out, tx_hash, KEY_BYTES)
         rows.put_field(out, frames[frame + _CONTRACT], KEY_BYTES)
         rows.put_field(out, address_at(marks, event + 4), size_at(marks, event + 4))
-        rows.put_address(out, rows.CONTRACT_ADDRESS, contract_in(address_at(marks, event)))
+        caller = contract_in(address_at(marks, event))  # No contract calls the constructor of an account's deployment.
+        rows.put_address(out, rows.CONTRACT_ADDRESS if caller else rows.ACCOUNT_ADDRESS, caller or source)
         rows.put_word(out, -1)
         _put_reported_arguments(out, address_at(marks, event + 5), size_at(marks, event + 5))
         rows.put_field(out, address_at(marks, returned + 4) if returned else 0, size_at(marks, returned + 4))

@@ -6,23 +6,25 @@ import numpy as np
 
 from lumen_etl.chain.networks import Network
 from lumen_etl.errors import XdrError
-from lumen_etl.native.jit import Ints, kernel
-from lumen_etl.native.memory import get_i64
-from lumen_etl.native.slices import address_of
+from lumen_etl.native.jit import Buffer, Ints, helper, kernel
+from lumen_etl.native.memory import get_i64, get_u32
+from lumen_etl.native.slices import address_of, scratch
 from lumen_etl.xdr import marks as m
 from lumen_etl.xdr.details.outline import END, FIRST_MARK, START, WANTED, WIDTH
-from lumen_etl.xdr.details.rows import KEY_BYTES, is_equal
-from lumen_etl.xdr.walker import MARK_BITS
+from lumen_etl.xdr.details.rows import KEY_BYTES, address_at, is_equal, kind_of
 
 NO_ENVELOPE, UNWANTED = -1, -2
 
 _TRANSACTION, _FEE_BUMP = (2).to_bytes(4), (5).to_bytes(4)
-_USUAL_CLASSIC_BYTES = 400
+_PAYER_SLOTS = 1 << 13
+_WANTED_ENVELOPES, _LIKELY_ENVELOPES, _OTHER_ENVELOPES = range(3)
+_HASHED = -1  # This replaces an envelope's WANTED flag once it has been hashed.
 
 
 class EnvelopeMatcher:
     def __init__(self, network: Network) -> None:
         self._network = network
+        self._payers: Buffer = np.empty(_PAYER_SLOTS, np.uint8)
         # An old envelope is hashed as a new one, whose source account starts with a tag of zero.
         prefixes = {m.BODY: _TRANSACTION, m.BODY_V0: _TRANSACTION + bytes(4), m.FEE_BUMP: _FEE_BUMP}
         self._prefixes = {mark: network.id + prefix for mark, prefix in prefixes.items()}
@@ -34,49 +36,100 @@ class EnvelopeMatcher:
         the wanted transactions are found. A simulated ledger can leave envelopes out, which gives NO_ENVELOPE. But if
         there are envelopes that match no result, the data is wrong.
         """
-        matches = np.where(transactions[:, WANTED], NO_ENVELOPE, UNWANTED)
-        is_wanted = envelopes[:, WANTED] != 0
-        # Contracts' transactions are the larger ones, and are more often the ones that are wanted.
-        is_large = envelopes[:, END] - envelopes[:, START] > _USUAL_CLASSIC_BYTES
-        for number, group in enumerate((is_wanted, is_large & ~is_wanted, ~(is_large | is_wanted))):
-            rows = group.nonzero()[0]
-            hashes = np.frombuffer(self._hashes(data, base, marks, envelopes[rows]), np.uint8)
-            slots = np.zeros(2 << len(rows).bit_length(), np.int64)
-            if not _pair(address_of(hashes), rows, number == 0, slots, transactions.reshape(-1), matches):
+        prefixes, matches = self._prefixes, scratch(len(transactions) // WIDTH)
+        rows, places = scratch(len(envelopes) // WIDTH), scratch(len(envelopes))
+        for group in (_WANTED_ENVELOPES, _LIKELY_ENVELOPES, _OTHER_ENVELOPES):
+            count = _choose(group, marks, base, (envelopes, transactions), matches, self._payers, rows, places)
+            numbers = iter(places[: 3 * count].tolist())
+            triples = zip(numbers, numbers, numbers, strict=True)
+            digests = b"".join([sha256(prefixes[kind] + data[start:end]).digest() for kind, start, end in triples])
+            hashes, slots = np.frombuffer(digests, np.uint8), np.zeros(2 << count.bit_length(), np.int64)
+            paired, missing = _pair(address_of(hashes), rows[:count], group, slots, transactions, matches)
+            if group == _WANTED_ENVELOPES and paired < count:
+                raise self._mismatch()
+            if not missing:
                 return matches
-        missing = (transactions[matches == NO_ENVELOPE, START] - base).tolist()
-        if len(envelopes) + len(missing) > len(transactions):
-            tx_hash = data[missing[0] : missing[0] + KEY_BYTES].hex()
-            raise XdrError(f"transaction {tx_hash} has no envelope, so the data is damaged or not of {self._network}")
+        if len(rows) + missing > len(matches):
+            raise self._mismatch()
         return matches
 
-    def _hashes(self, data: memoryview, base: int, marks: Ints, envelopes: Ints) -> bytes:
-        """Returns the transaction hashes of these envelopes, one after another."""
-        prefixes, kinds = self._prefixes, marks[envelopes[:, FIRST_MARK]] % (1 << MARK_BITS)
-        places = zip(kinds.tolist(), (envelopes[:, START : END + 1] - base).tolist(), strict=True)
-        return b"".join([sha256(prefixes[kind] + data[start:end]).digest() for kind, (start, end) in places])
+    def _mismatch(self) -> XdrError:
+        return XdrError(f"a transaction's envelope matches no result, so the data is damaged or not of {self._network}")
+
+
+@helper
+def _payer_at(marks: Ints, number: int) -> int:
+    """Returns a few bits of the key of the account that ends at a mark."""
+    return get_u32(address_at(marks, number) - 4) % _PAYER_SLOTS
 
 
 @kernel
-def _pair(hashes: int, rows: Ints, are_wanted: bool, slots: Ints, transactions: Ints, matches: Ints) -> int:
+def _choose(
+    group: int,
+    marks: Ints,
+    base: int,
+    outlines: tuple[Ints, Ints],
+    matches: Ints,
+    payers: Buffer,
+    rows: Ints,
+    places: Ints,
+) -> int:
+    """Lists the envelopes of a group that are not yet hashed in `rows`, and returns their count.
+
+    `places` gets the kind of each one's first mark, and the offsets from `base` of the bytes to hash. The first group
+    also sets `matches` up. An envelope is *likely* if its payer seems to be charged for a transaction that lacks its
+    envelope. `payers` is scratch space for those accounts.
+    """
+    envelopes, transactions = outlines
+    for slot in range(len(payers) if group == _LIKELY_ENVELOPES else 0):
+        payers[slot] = 0
+    for index in range(len(matches)):
+        if group == _WANTED_ENVELOPES:
+            matches[index] = NO_ENVELOPE if transactions[index * WIDTH + WANTED] else UNWANTED
+        elif group == _LIKELY_ENVELOPES and matches[index] == NO_ENVELOPE:
+            number = transactions[index * WIDTH + FIRST_MARK]
+            while kind_of(marks, number) not in (m.OLD_ACCOUNT, m.APPLY_CHANGES):
+                number += 1
+            payers[_payer_at(marks, number)] = 1
+    count = 0
+    for row in range(0, len(envelopes), WIDTH):
+        first, state = envelopes[row + FIRST_MARK], envelopes[row + WANTED]
+        is_chosen = state != 0 or group == _OTHER_ENVELOPES
+        if group == _LIKELY_ENVELOPES:
+            is_chosen = payers[_payer_at(marks, first + 1)] != 0
+        if is_chosen and state != _HASHED:
+            rows[count], envelopes[row + WANTED] = row // WIDTH, _HASHED
+            places[3 * count] = kind_of(marks, first)
+            places[3 * count + 1], places[3 * count + 2] = envelopes[row + START] - base, envelopes[row + END] - base
+            count += 1
+    return count
+
+
+@helper
+def _slot_of(tx_hash: int, hashes: int, slots: Ints) -> int:
+    """Returns the slot that stands for the hash at this address, or else the empty slot where it belongs."""
+    slot = get_i64(tx_hash) & len(slots) - 1
+    while slots[slot] and not is_equal(tx_hash, hashes + (abs(slots[slot]) - 1) * KEY_BYTES, KEY_BYTES):
+        slot = slot + 1 & len(slots) - 1
+    return slot
+
+
+@kernel
+def _pair(hashes: int, rows: Ints, group: int, slots: Ints, transactions: Ints, matches: Ints) -> tuple[int, int]:
     """Fills `matches` for the transactions whose hash is one of those at `hashes`, which belong to the envelope `rows`.
 
-    An UNWANTED transaction is matched only if these envelopes `are_wanted`. `slots` is an empty hash table. Returns the
-    number of wanted transactions that still have NO_ENVELOPE.
+    An UNWANTED transaction is matched only in the `group` of wanted envelopes. `slots` is an empty hash table, which
+    gets each hash's index plus one, negated once it is paired. Returns the number of pairs made, and the number of
+    wanted transactions that still have NO_ENVELOPE.
     """
-    mask, missing = len(slots) - 1, 0
+    paired = missing = 0
     for index in range(len(rows)):
-        slot = get_i64(hashes + index * KEY_BYTES) & mask
-        while slots[slot]:
-            slot = slot + 1 & mask
-        slots[slot] = index + 1
+        slots[_slot_of(hashes + index * KEY_BYTES, hashes, slots)] = index + 1
     for number in range(len(matches)):
-        if matches[number] == NO_ENVELOPE or (matches[number] == UNWANTED and are_wanted):
-            tx_hash = transactions[number * WIDTH + START]
-            slot = get_i64(tx_hash) & mask
-            while slots[slot] and not is_equal(tx_hash, hashes + (slots[slot] - 1) * KEY_BYTES, KEY_BYTES):
-                slot = slot + 1 & mask
-            if slots[slot]:
-                matches[number] = rows[slots[slot] - 1]
+        if matches[number] == NO_ENVELOPE or (matches[number] == UNWANTED and group == _WANTED_ENVELOPES):
+            slot = _slot_of(transactions[number * WIDTH + START], hashes, slots)
+            if slots[slot] > 0:
+                matches[number], slots[slot] = rows[slots[slot] - 1], -slots[slot]
+                paired += 1
             missing += matches[number] == NO_ENVELOPE
-    return missing
+    return paired, missing

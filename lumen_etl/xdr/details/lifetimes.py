@@ -8,14 +8,18 @@ import hashlib
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from lumen_etl.chain.positions import INDEX_BITS, LAST_TRANSACTION, OPERATION_BITS
 from lumen_etl.native.jit import Ints, helper, kernel
 from lumen_etl.native.memory import get_i32, get_u32
 from lumen_etl.native.slices import scratch
 from lumen_etl.xdr import marks as m
-from lumen_etl.xdr.details.rows import address_at, contract_in, kind_of
+from lumen_etl.xdr.details.rows import address_at, contract_in, hash_of, is_equal, kind_of
 from lumen_etl.xdr.records import CHANGE_TYPES, is_wanted
 from lumen_etl.xdr.tags import LEDGER_KEY_NONCE
+
+LIFETIME_MARKS = (m.TRANSACTION, m.EVICTIONS, m.OWNER, m.CODE_KEY, m.FOOTPRINT_OWNER, m.FOOTPRINT_CODE, m.TTL, m.NO_TTL)
 
 _EVICTIONS = LAST_TRANSACTION << OPERATION_BITS + INDEX_BITS
 _KEY_WIDTH, _WRITE_WIDTH = 3, 5
@@ -35,23 +39,23 @@ class LifetimeChange(NamedTuple):
     """The last ledger in which the entry is live. None once it is removed or evicted."""
 
 
-def lifetime_changes(data: memoryview, base: int, marks: Ints, wanted: Ints) -> list[LifetimeChange]:
+def lifetime_changes(data: memoryview, base: int, marks: Ints, chosen: Ints, wanted: Ints) -> list[LifetimeChange]:
     """Returns the changes for the wanted contracts' entries and for all WASM, which any contract may run.
 
-    `data` is the ledger's XDR, whose address is `base`. Changes are numbered before any is left out, and in the order
-    of their keys, so that ids depend on neither the filter nor the node. Nonces are left out, as in `storage_changes`.
+    `data` is the ledger's XDR, whose address is `base`, and `chosen` has the numbers of its LIFETIME_MARKS. Changes are
+    numbered before any is left out, and in the order of their keys, so that ids depend on neither the filter nor the
+    node. Nonces are left out, as in `storage_changes`.
     """
-    found_keys, found_writes = scratch(marks[0] * _KEY_WIDTH), scratch(marks[0] * _WRITE_WIDTH)
-    key_count, write_count = _find_lifetimes(marks, wanted, base, found_keys, found_writes)
-    places = found_keys[: key_count * _KEY_WIDTH].reshape(-1, _KEY_WIDTH)
-    roles = places[:, 2]
+    found_keys, found_writes = scratch(len(chosen) * _KEY_WIDTH), scratch(len(chosen) * _WRITE_WIDTH)
+    slots = np.zeros(2 << len(chosen).bit_length(), np.int64)
+    key_count, write_count = _find_lifetimes(marks, chosen, wanted, base, slots, found_keys, found_writes)
+    places = found_keys[: key_count * _KEY_WIDTH].reshape(-1, _KEY_WIDTH).tolist()
     writes = found_writes[: write_count * _WRITE_WIDTH].reshape(-1, _WRITE_WIDTH).tolist()
     changes: dict[bytes, LifetimeChange] = {}
 
-    in_footprints = places[roles == _IN_FOOTPRINT].tolist() if writes else ()
-    footprints = {data[start:end].tobytes() for start, end, _ in in_footprints}
+    footprints = [data[start:end].tobytes() for start, end, role in places if role == _IN_FOOTPRINT] if writes else ()
     keys = {_key_hash(key): key for key in footprints}
-    hashes = [bytes(data[write[0] : write[0] + 32]) for write in writes]
+    hashes = [data[write[0] : write[0] + 32].tobytes() for write in writes] if keys else ()
     if not keys.keys().isdisjoint(hashes):
         indexes = {key_hash: index for index, key_hash in enumerate(sorted(set(hashes)))}
         for key_hash, (_, kind, live_until, position, tx_hash) in zip(hashes, writes, strict=True):
@@ -61,11 +65,10 @@ def lifetime_changes(data: memoryview, base: int, marks: Ints, wanted: Ints) -> 
                 change = LifetimeChange(position + indexes[key_hash], made_by, key, key_hash, CHANGE_TYPES[kind], lasts)
                 changes[key_hash] = _combined(changes.get(key_hash), change)
 
-    if (roles == _EVICTED).any():
-        evicted = sorted((bytes(data[start:end]), role) for start, end, role in places[roles != _IN_FOOTPRINT].tolist())
-        for index, (key, role) in enumerate(evicted):
-            if role == _EVICTED:
-                changes[_key_hash(key)] = LifetimeChange(_EVICTIONS + index, None, key, _key_hash(key), "evicted", None)
+    evicted = sorted((data[start:end].tobytes(), role) for start, end, role in places if role != _IN_FOOTPRINT)
+    for index, (key, role) in enumerate(evicted):
+        if role == _EVICTED:
+            changes[_key_hash(key)] = LifetimeChange(_EVICTIONS + index, None, key, _key_hash(key), "evicted", None)
     return sorted(changes.values())
 
 
@@ -84,44 +87,52 @@ def _combined(earlier: LifetimeChange | None, later: LifetimeChange) -> Lifetime
 
 
 @helper
-def _add_key(keys: Ints, count: int, start: int, end: int, role: int) -> int:
-    keys[count * _KEY_WIDTH], keys[count * _KEY_WIDTH + 1], keys[count * _KEY_WIDTH + 2] = start, end, role
-    return count + 1
+def _is_new(slots: Ints, start: int, size: int) -> bool:
+    """Adds the LedgerKey at an address to a hash table of such addresses, and tells whether it was not there yet."""
+    slot = hash_of(start, size) & len(slots) - 1
+    while slots[slot] and not is_equal(start, slots[slot], size):
+        slot = slot + 1 & len(slots) - 1
+    is_new = slots[slot] == 0
+    slots[slot] = start
+    return bool(is_new)
 
 
 @kernel
-def _find_lifetimes(marks: Ints, wanted: Ints, base: int, keys: Ints, writes: Ints) -> tuple[int, int]:
+def _find_lifetimes(
+    marks: Ints, chosen: Ints, wanted: Ints, base: int, slots: Ints, keys: Ints, writes: Ints
+) -> tuple[int, int]:
     """Fills two tables, with places as offsets from `base`, and returns their numbers of rows.
 
-    `keys` gets the start, end and role of each wanted LedgerKey in a footprint, and of each evicted one. `writes` gets,
-    for each change to a TTL entry, its key hash, its type, its new value, its operation's position and its transaction.
+    `keys` gets the start, end and role of each distinct wanted LedgerKey in the footprints, and of each evicted one.
+    `writes` gets, for each change to a TTL entry, its key hash, its type, its new value, its operation's position and
+    its transaction. `slots` is an empty hash table.
     """
-    key_count = write_count = transaction = tx_hash = change_type = 0
+    key_count = write_count = transaction = tx_hash = 0
     is_evicting = False
-    for number in range(1, marks[0] + 1):
+    for number in chosen:
         mark, at = kind_of(marks, number), address_at(marks, number)
+        start, end, role = at - _TYPE_BYTES, 0, _EVICTED if is_evicting else _IN_FOOTPRINT
         if mark == m.FOOTPRINT_OWNER or (mark == m.OWNER and is_evicting):
             contract = contract_in(at)
             if contract and get_i32(address_at(marks, number + 1)) != LEDGER_KEY_NONCE:
-                end = address_at(marks, number + (3 if is_evicting else 2))
                 if is_wanted(contract, wanted):
-                    role = _EVICTED if is_evicting else _IN_FOOTPRINT
-                    key_count = _add_key(keys, key_count, at - _TYPE_BYTES - base, end - base, role)
+                    end = address_at(marks, number + (3 if is_evicting else 2))
                 elif is_evicting:
-                    key_count = _add_key(keys, key_count, at - _TYPE_BYTES - base, end - base, _EVICTED_UNWANTED)
+                    end, role = address_at(marks, number + 3), _EVICTED_UNWANTED
         elif mark == m.FOOTPRINT_CODE or (mark == m.CODE_KEY and is_evicting):
-            role = _EVICTED if is_evicting else _IN_FOOTPRINT
-            key_count = _add_key(keys, key_count, at - _TYPE_BYTES - base, address_at(marks, number + 1) - base, role)
-        elif m.CREATED <= mark <= m.RESTORED:
-            change_type = mark - m.CREATED
+            end = address_at(marks, number + 1)
         elif mark == m.TRANSACTION:
             transaction, tx_hash = transaction + 1, at
         elif mark == m.EVICTIONS:
             is_evicting = True
         elif mark in (m.TTL, m.NO_TTL) and tx_hash and not is_evicting:
-            row = write_count * _WRITE_WIDTH
+            row, change_type = write_count * _WRITE_WIDTH, kind_of(marks, number - 1) - m.CREATED
             writes[row], writes[row + 1], writes[row + 4] = at - base, change_type, tx_hash - base
             writes[row + 2] = get_u32(address_at(marks, number + 1)) if mark == m.TTL else 0
             writes[row + 3] = transaction << OPERATION_BITS + INDEX_BITS  # A Soroban transaction has one operation.
             write_count += 1
+        if end and (is_evicting or _is_new(slots, start, end - start)):
+            row = key_count * _KEY_WIDTH
+            keys[row], keys[row + 1], keys[row + 2] = start - base, end - base, role
+            key_count += 1
     return key_count, write_count

@@ -7,7 +7,7 @@ The helpers take `out`, a pair of arrays: the rows, and a cursor with the slots 
 """
 
 from lumen_etl.native.jit import Ints, helper
-from lumen_etl.native.memory import get_i32, get_u32, move, put32
+from lumen_etl.native.memory import get_i32, get_i64, move, put32
 from lumen_etl.xdr import tags
 from lumen_etl.xdr.walker import MARK_BITS
 
@@ -21,6 +21,7 @@ COUNT, START, NEXT, LIMIT, OVERFLOWED = range(5)
 
 ACCOUNT_ADDRESS, CONTRACT_ADDRESS, POOL_ADDRESS = 0, 1, 4
 KEY_BYTES = 32
+_MULTIPLIER = 0x5851F42D4C957F2D
 
 
 @helper
@@ -41,13 +42,25 @@ def size_at(marks: Ints, number: int) -> int:
 
 @helper
 def is_equal(one: int, other: int, size: int) -> bool:
-    """Compares the bytes at two addresses. An address of 0 equals nothing."""
+    """Compares `size` bytes, which is at least eight, at two addresses. An address of 0 equals nothing.
+
+    It reads no further than the first eight bytes that differ.
+    """
     if one == 0 or other == 0:
         return False
-    difference = 0
-    for offset in range(0, size, 4):
-        difference |= get_u32(one + offset) ^ get_u32(other + offset)
-    return difference == 0
+    offset = 0
+    while offset < size - 8 and get_i64(one + offset) == get_i64(other + offset):
+        offset += 8
+    return offset >= size - 8 and get_i64(one + size - 8) == get_i64(other + size - 8)
+
+
+@helper
+def hash_of(at: int, size: int) -> int:
+    """Returns a hash of at least eight bytes at an address, whose low bits can choose a slot of a hash table."""
+    mixed = get_i64(at + size - 8)
+    for offset in range(0, size - 8, 8):
+        mixed = (mixed ^ mixed >> 29) * _MULTIPLIER + get_i64(at + offset)
+    return (mixed ^ mixed >> 29) * _MULTIPLIER >> 32
 
 
 @helper

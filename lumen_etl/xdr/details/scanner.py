@@ -10,11 +10,12 @@ from lumen_etl.errors import XdrError
 from lumen_etl.native.jit import Buffer, Ints
 from lumen_etl.native.slices import address_of, scratch
 from lumen_etl.xdr.details import outline, rows
-from lumen_etl.xdr.details.assets import AssetTable
-from lumen_etl.xdr.details.balances import write_balances
+from lumen_etl.xdr.details.assets import ASSET_MARKS, AssetTable
+from lumen_etl.xdr.details.balances import BALANCE_MARKS, write_balances
 from lumen_etl.xdr.details.calls import FRAME_WIDTH
 from lumen_etl.xdr.details.envelopes import EnvelopeMatcher
-from lumen_etl.xdr.details.lifetimes import LifetimeChange, lifetime_changes
+from lumen_etl.xdr.details.lifetimes import LIFETIME_MARKS, LifetimeChange, lifetime_changes
+from lumen_etl.xdr.details.selection import MarkSelector
 from lumen_etl.xdr.details.transactions import write_transactions
 
 
@@ -37,6 +38,11 @@ class DetailScanner:
     def __init__(self, network: Network, wanted: Ints) -> None:
         self._wanted = wanted
         self._assets, self._matcher = AssetTable(network), EnvelopeMatcher(network)
+        native = np.frombuffer(network.asset_contract_hash(bytes(4)), ">i8").tolist()
+        wants_native = not len(wanted) or native in wanted.reshape(-1, 4).tolist()
+        outlined = outline.OUTLINE_MARKS + (outline.NATIVE_MARKS if wants_native else ())
+        self._selector = MarkSelector(ASSET_MARKS, outlined, LIFETIME_MARKS)
+        self._balance_selector = MarkSelector(BALANCE_MARKS)
         self._totals = scratch(outline.TOTALS)
         self._allocate(0)
 
@@ -47,32 +53,35 @@ class DetailScanner:
         self._envelopes, self._transactions = scratch(most * outline.WIDTH), scratch(most * outline.WIDTH)
         self._frames, self._rows = scratch(most * FRAME_WIDTH), scratch(most * rows.WIDTH)
         self._payload: Buffer = np.empty(4 * size, np.uint8)
+        self._payload_start = address_of(self._payload)
 
     def scan(self, data: Buffer, marks: Ints, header: Header) -> Details:
         """Returns the details of the ledger that lies in `data` and left these marks."""
         if self._size < len(data):
             self._allocate(len(data))
-        base, start, wanted = address_of(data), address_of(self._payload), self._wanted
+        base, start, wanted = address_of(data), self._payload_start, self._wanted
         cursor = np.array([0, start, start, start + len(self._payload), 0], np.int64)
         out = self._rows, cursor
 
-        assets = self._assets.look_up(marks)
-        native, outlines = self._assets.native, (self._envelopes, self._transactions)
-        outline.outline_ledger(marks, wanted, assets, native, *outlines, self._totals)
-        envelope_count, transaction_count, balance_marks, lacks_diagnostics = self._totals.tolist()
-        envelopes = self._envelopes[: envelope_count * outline.WIDTH].reshape(-1, outline.WIDTH)
-        transactions = self._transactions[: transaction_count * outline.WIDTH].reshape(-1, outline.WIDTH)
-        if envelopes[:, outline.WANTED].any() or transactions[:, outline.WANTED].any():
+        asset_marks, outline_marks, lifetime_marks = self._selector.select(marks)
+        assets = self._assets.look_up(marks, asset_marks)
+        outlines = self._envelopes, self._transactions
+        outline.outline_ledger(marks, outline_marks, wanted, assets, *outlines, self._totals)
+        envelope_count, transaction_count, has_wanted_row, has_wanted_balance, lacks_diagnostics = self._totals.tolist()
+        if has_wanted_row:
+            envelopes = self._envelopes[: envelope_count * outline.WIDTH]
+            transactions = self._transactions[: transaction_count * outline.WIDTH]
             envelope_rows = self._matcher.match(data.data, base, marks, envelopes, transactions)
             write_transactions(out, marks, wanted, assets, outlines, envelope_rows, self._frames, header.protocol or 0)
-        if balance_marks:
-            write_balances(out, marks, wanted, assets, native, balance_marks)
+        if has_wanted_balance:
+            balance_marks, _, _ = self._balance_selector.select(marks)
+            write_balances(out, marks, balance_marks, wanted, assets, self._assets.native)
         if cursor[rows.OVERFLOWED]:
             raise XdrError(f"the calls of ledger {header.sequence} repeat more data than any real ledger's can")
         return Details(
             self._rows[: cursor[rows.COUNT] * rows.WIDTH].reshape(-1, rows.WIDTH).copy(),
             self._payload[: cursor[rows.NEXT] - start].copy(),
-            lifetime_changes(data.data, base, marks, wanted),
+            lifetime_changes(data.data, base, marks, lifetime_marks, wanted),
             transaction_count,
             not lacks_diagnostics,
         )

@@ -40,27 +40,24 @@ def _account_at(marks: Ints, number: int) -> int:
 
 
 @helper
-def _operation_source(marks: Ints, envelope: tuple[int, int], operation: int) -> int:
-    """Returns the address of the key of an operation's source account, which by default is the transaction's."""
-    for number in range(envelope[0], envelope[1]):
-        if kind_of(marks, number) == m.OPERATION_SOURCE:
-            if operation == 0 and get_i32(address_at(marks, number)):
-                return _account_at(marks, number + 1)
-            operation -= 1
-    return _account_at(marks, _find(marks, envelope, m.SOURCE))
+def _operation_source(marks: Ints, operation: int, source: int) -> int:
+    """Returns the address of the key of an operation's source account, which by default is the transaction's `source`.
+
+    `operation` is the operation's first mark, or 0 if it is not known.
+    """
+    return _account_at(marks, operation + 1) if operation and get_i32(address_at(marks, operation)) else source
 
 
 @helper
-def _fee_paid(marks: Ints, meta: tuple[int, int]) -> int:
-    """Returns what the changes to accounts before and after a transaction's operations took: its fee, less refunds."""
-    paid, is_fee = 0, False
+def _refund(marks: Ints, meta: tuple[int, int]) -> int:
+    """Returns what accounts gained after a transaction's operations, which is the refund of its fee."""
+    gained, is_after = 0, False
     for number in range(meta[0], meta[1]):
         mark = kind_of(marks, number)
-        if mark in (m.FEE_CHANGES, m.APPLY_CHANGES, m.AFTER_OPERATIONS):
-            is_fee = mark != m.APPLY_CHANGES
-        elif is_fee and mark in (m.OLD_ACCOUNT, m.NEW_ACCOUNT):
-            paid += get_i64(address_at(marks, number)) * (1 if mark == m.OLD_ACCOUNT else -1)
-    return paid
+        is_after |= mark == m.AFTER_OPERATIONS
+        if is_after and mark in (m.OLD_ACCOUNT, m.NEW_ACCOUNT):
+            gained += get_i64(address_at(marks, number)) * (1 if mark == m.NEW_ACCOUNT else -1)
+    return gained
 
 
 @helper
@@ -90,9 +87,9 @@ def _write_transaction(
     memo, call = _find(marks, envelope, m.MEMO), _find(marks, envelope, m.CALLEE)
     source, fee_source = _find(marks, envelope, m.SOURCE), _find(marks, envelope, m.FEE_SOURCE)
     fee, code = get_i64(address_at(marks, meta[0] + 1)), get_i32(address_at(marks, meta[0] + 2))
-    if protocol == _PROTOCOL_WITH_WRONG_FEES and fee_source and _find(marks, meta, m.FEE_CHANGES):
-        # In this protocol, the result of a Soroban fee bump misreports its fee (stellar-core issue 4188).
-        fee = _fee_paid(marks, meta) or fee
+    if protocol == _PROTOCOL_WITH_WRONG_FEES and fee_source:
+        # In this protocol, the result of a Soroban fee bump leaves its refund out (stellar-core issue 4188).
+        fee -= _refund(marks, meta)
     memo_type = get_i32(address_at(marks, memo)) if memo else NO_MEMO_TYPE
     rows.start_row(out, rows.TRANSACTION, position, code, fee, memo_type)
     rows.put_field(out, address_at(marks, meta[0]), KEY_BYTES)
@@ -125,13 +122,19 @@ def _write_trades(
     and the offer's id. Its fields are the transaction's hash, the taker, the maker, and the contracts of the two
     assets.
     """
-    operation, index = -1, 0
+    operation, index, taker = -1, 0, 0
+    source, searched = _account_at(marks, _find(marks, envelope, m.SOURCE)), envelope[0]
     for number in range(meta[0], meta[1]):
         mark = kind_of(marks, number)
         if mark == m.FEE_CHANGES:
             break
         if mark == m.OPERATION_RESULT:
             operation, index = operation + 1, 0
+            first_mark = _find(marks, (searched, envelope[1]), m.OPERATION_SOURCE)
+            taker, searched = (
+                _operation_source(marks, first_mark, source),
+                first_mark + 1 if first_mark else envelope[1],
+            )
         elif mark in (m.OFFER, m.POOL):
             buy_token, buy_amount = assets[number + 1] + CONTRACT, get_i64(address_at(marks, number + 2))
             sell_token, sell_amount = assets[number + 3] + CONTRACT, get_i64(address_at(marks, number + 4))
@@ -141,7 +144,7 @@ def _write_trades(
                 place = position | operation << INDEX_BITS | index
                 rows.start_row(out, rows.TRADE, place, sell_amount, buy_amount, offer)
                 rows.put_field(out, address_at(marks, meta[0]), KEY_BYTES)
-                rows.put_address(out, rows.ACCOUNT_ADDRESS, _operation_source(marks, envelope, operation))
+                rows.put_address(out, rows.ACCOUNT_ADDRESS, taker)
                 maker_kind = rows.ACCOUNT_ADDRESS if mark == m.OFFER else rows.POOL_ADDRESS
                 rows.put_address(out, maker_kind, _account_at(marks, number))
                 rows.put_field(out, sell_token, KEY_BYTES)
@@ -196,7 +199,9 @@ def write_transactions(
         _write_transaction(out, marks, meta, envelope, position, protocol)
         if succeeded:
             _write_trades(out, marks, wanted, assets, meta, envelope, position)
-        invocation = _find(marks, envelope, m.CALLEE), envelope[1], _operation_source(marks, envelope, 0)
+        source = _account_at(marks, _find(marks, envelope, m.SOURCE))
+        caller = _operation_source(marks, _find(marks, envelope, m.OPERATION_SOURCE), source)
+        invocation = _find(marks, envelope, m.CALLEE), envelope[1], caller
         write_calls(
             out, marks, wanted, frames, meta, invocation, position, (succeeded, _most_specific_code(marks, meta))
         )
