@@ -39,7 +39,8 @@ def call(
     """Returns a call of a contract's function. `scval` converts the arguments and the result.
 
     `signers` authorize an outermost call. `calls` are those that the function makes. With `error`, a code of the
-    contract's error enum, it fails after them. A caller catches the failure, unless it has the same `error`.
+    contract's error enum, it fails after them. Its caller catches the failure, unless this is the caller's last
+    call and it has the same `error`.
     """
     if isinstance(error, int):
         error = xdr.SCError(xdr.SCErrorType.SCE_CONTRACT, contract_code=xdr.Uint32(error))
@@ -70,6 +71,11 @@ def callees_of(made: Call) -> list[str]:
     return [made.contract, *(callee for inner in made.calls for callee in callees_of(inner))]
 
 
+def _passes_on(caller: Call) -> Call | None:
+    """Returns the call whose failure makes its caller fail too, if there is one."""
+    return caller.calls[-1] if caller.error and caller.calls and caller.calls[-1].error == caller.error else None
+
+
 def diagnostics_of(made: Call, caller: Call | None = None, *, is_undone: bool = False) -> Iterator[xdr.DiagnosticEvent]:
     """Yields the host's reports of a call, in order. `is_undone` says that a call around this one fails."""
     is_undone = is_undone or made.error is not None
@@ -84,11 +90,10 @@ def diagnostics_of(made: Call, caller: Call | None = None, *, is_undone: bool = 
         yield xdr.DiagnosticEvent(not is_undone, diagnostic(made.contract, ["fn_return", name], made.result))
         return
     error = xdr.SCVal(xdr.SCValType.SCV_ERROR, error=made.error)
-    is_passed_on = bool(made.calls) and made.calls[-1].error == made.error
-    message = "escalating error to VM trap from failed host function call: call" if is_passed_on else made.message
+    message = "escalating error to VM trap from failed host function call: call" if _passes_on(made) else made.message
     yield xdr.DiagnosticEvent(False, diagnostic(made.contract, ["error", error], sdk.to_string(message)))
     if caller:
-        problem = "contract call failed" if caller.error == made.error else "contract try_call failed"
+        problem = "contract call failed" if _passes_on(caller) is made else "contract try_call failed"
         yield xdr.DiagnosticEvent(False, diagnostic(caller.contract, ["error", error], [problem, name, made.args]))
     else:
         yield xdr.DiagnosticEvent(False, diagnostic(None, ["host_fn_failed", error]))

@@ -112,4 +112,6 @@ def _invocation_result(call: Call | None, failed: bool) -> xdr.OperationResultTr
 def _footprint(call: Call | None, changes: Sequence[xdr.LedgerEntryChange]) -> xdr.LedgerFootprint:
     """Returns a footprint that reads the instance of each contract called, and writes each entry changed."""
     read = [evict(callee, INSTANCE_KEY) for callee in dict.fromkeys(callees_of(call))] if call else []
-    return xdr.LedgerFootprint(read, [key for change in changes if (key := key_of(change))])
+    written = {key.to_xdr_bytes(): key for change in changes if (key := key_of(change))}
+    # The keys are sorted, so that the transaction's hash does not depend on the order of its changes.
+    return xdr.LedgerFootprint(read, [written[encoded] for encoded in sorted(written)])

@@ -68,7 +68,7 @@ def body(meta_xdr):
     return (meta.v0, meta.v1, meta.v2)[meta.v]
 
 
-def _closed_at(ledger):
+def closed_at(ledger):
     return datetime.fromtimestamp(ledger.ledger_header.header.scp_value.close_time.time_point.uint64, UTC)
 
 
@@ -77,7 +77,7 @@ def _meta(applied):
     return meta.v, getattr(meta, f"v{meta.v}", None) or meta
 
 
-def _sited_events(applied, number):
+def sited_events(applied, number):
     version, meta = _meta(applied)
     if version == 3 and meta.soroban_meta:
         yield from ((number, 0, event) for event in meta.soroban_meta.events)
@@ -93,7 +93,7 @@ def events(ledger):
     header, seen, rows = ledger.ledger_header.header, Counter(), []
     sequence = header.ledger_seq.uint32
     for number, applied in enumerate(ledger.tx_processing, 1):
-        for tx, operation, event in _sited_events(applied, number):
+        for tx, operation, event in sited_events(applied, number):
             topics, value = event.body.v0.topics, event.body.v0.data
             named = topics and topics[0].type in (T.SCV_SYMBOL, T.SCV_STRING)
             rows.append(
@@ -103,7 +103,7 @@ def events(ledger):
                     if event.contract_id
                     else "",
                     "ledger": sequence,
-                    "ledger_closed_at": _closed_at(ledger),
+                    "ledger_closed_at": closed_at(ledger),
                     "tx_hash": applied.result.transaction_hash.hash.hex(),
                     "event_type": event.type.name.lower(),
                     "in_successful_call": applied.result.result.result.code.name
@@ -145,7 +145,7 @@ def changes(ledger):
         {
             "contract_id": Address.from_xdr_sc_address(data.contract).address,
             "ledger": ledger.ledger_header.header.ledger_seq.uint32,
-            "ledger_closed_at": _closed_at(ledger),
+            "ledger_closed_at": closed_at(ledger),
             "tx_hash": tx_hash,
             "change_type": kind,
             "durability": data.durability.name.lower(),
