@@ -9,7 +9,7 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from lumen_api.app import create_app
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import LumenError
-from lumen_etl.pipeline.plugins.handover import Handover, is_under_dev
+from lumen_etl.pipeline.plugins.handover import Handover
 from lumen_etl.pipeline.plugins.snapshots import activate
 from lumen_etl.store.postgres.database import Database
 
@@ -27,14 +27,13 @@ class ReloadingApp:
 
     def __init__(self, settings: Settings, database: Database, handover: Handover) -> None:
         self._settings, self._database, self._handover = settings, database, handover
-        self._is_under_dev = is_under_dev()
         self._lock = threading.Lock()
         self._next_check_at = 0.0
         self._loaded_id = handover.published_id()
         self._app = create_app(settings, database)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        if not self._is_under_dev:
+        if not self._handover.is_for_dev:
             # Under `up`, a request pays for no system call, and does not wait while another one reloads.
             if (now := time.monotonic()) >= self._next_check_at:
                 self._next_check_at = now + _CHECK_SECS

@@ -65,6 +65,32 @@ def up(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract: Co
 
 
 @app.command()
+def dev(
+    network: Network = None,
+    rpc: Rpc = None,
+    lake: Lake = None,
+    contract: Contracts = None,
+    follow: Annotated[
+        bool | None,
+        typer.Option(
+            "--follow/--no-follow",
+            help="Whether to index new ledgers. By default it does, unless the database holds only a backfill and no "
+            "RPC server is given.",
+        ),
+    ] = None,
+    timeout: Annotated[
+        float,
+        typer.Option(min=1, max=86_400, help="Seconds after which one call of a plugin's code counts as endless."),
+    ] = 20,
+) -> None:
+    """Run what `up` runs, and apply each save of a plugin: show its row diff, rebuild its tables and reload."""
+    from lumen_etl.cli.commands.dev import run_dev
+
+    settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract)
+    run_dev(settings, follow=follow, timeout_secs=timeout)
+
+
+@app.command()
 def backfill(
     start: Annotated[str, typer.Option("--from", envvar="BACKFILL_FROM", help=_BOUND_HELP)],
     end: Annotated[str, typer.Option("--to", envvar="BACKFILL_TO", help=f"{_BOUND_HELP} It is included.")],

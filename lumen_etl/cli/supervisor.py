@@ -18,7 +18,8 @@ from lumen_etl.config.environment import child_environment
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import NEEDS_A_PERSON, LumenError
 
-_STOP_SECS = 10
+_STOP_SECS, _RELOAD_STOP_SECS = 10, 3
+_TICK_SECS = 0.03
 _MAX_RESTART_DELAY_SECS = 30
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 # Dagster prints every step of every run at DEBUG, and has no setting for that. We drop those lines; its UI has them.
@@ -47,9 +48,11 @@ class Service:
     restart_at: float | None = field(default=None, init=False)
     muted: bool = field(default=False, init=False)
     restart_delay: float = field(default=0.5, init=False)
+    kill_at: float | None = field(default=None, init=False)
+    """When to kill the process, if it has been asked to stop."""
 
     def start(self, environment: Mapping[str, str]) -> None:
-        self.started_at, self.restart_at = time.monotonic(), None
+        self.started_at, self.restart_at, self.kill_at, self.muted = time.monotonic(), None, None, False
         self.process = subprocess.Popen(
             [*_DIE_WITH_PARENT, *self.command],
             cwd=self.folder,
@@ -80,18 +83,34 @@ class Service:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, number)
 
+    def stop(self) -> None:
+        """Asks the process to end, without waiting for that. The service stays stopped until `restart`."""
+        self.restart_at = None
+        if self.process and not self.kill_at:
+            self.kill_at, self.muted = time.monotonic() + _RELOAD_STOP_SECS, True
+            self.signal_group(signal.SIGTERM)
+
+    def restart(self) -> None:
+        """Has the supervisor start a new process as soon as the present one, if any, has ended."""
+        self.stop()
+        self.restart_at, self.restart_delay = time.monotonic(), 0.5
+
     def restart_if_ended(self, environment: Mapping[str, str]) -> None:
         """Schedules a restart if the process has ended, and starts it once that is due. It is called repeatedly.
 
         The delay doubles with each quick failure. A process that exits with NEEDS_A_PERSON is not restarted.
         """
-        if self.restart_at and time.monotonic() >= self.restart_at:
+        if self.process is None and self.restart_at and time.monotonic() >= self.restart_at:
             self.start(environment)
+        if self.kill_at and time.monotonic() >= self.kill_at:
+            self.signal_group(signal.SIGKILL)
         if self.process is None or (status := self.process.poll()) is None:
             return
         self.signal_group(signal.SIGKILL)
         self.relay.join(1)
         self.process = None
+        if self.kill_at:
+            return
         if status == NEEDS_A_PERSON:
             log("lumen", f"{self.name} has stopped and needs you; see its message above. The rest keeps running.")
             return
@@ -116,6 +135,8 @@ class Supervisor:
         self._environment = child_environment(settings)
         self._services: list[Service] = []
         self._stopping = False
+        self.on_tick: Callable[[], None] = lambda: None
+        """This is called many times a second while `run_until` runs."""
 
     def __enter__(self) -> Self:
         self.folder = Path(tempfile.mkdtemp(prefix="lumen-"))  # Its path is short enough for a Unix socket.
@@ -152,7 +173,8 @@ class Supervisor:
         while not condition():
             for service in self._services:
                 service.restart_if_ended(self._environment)
-            time.sleep(0.1)
+            self.on_tick()
+            time.sleep(_TICK_SECS)
             if self._stopping:
                 raise StopRequestedError
 

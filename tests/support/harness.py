@@ -194,7 +194,7 @@ class Site:
         """The process, with `.log()` giving its output so far."""
         arguments, environment = list(map(str, arguments)), self.environment(**variables)
         path = self.folder / f"{arguments[0]}-{time.monotonic_ns()}.log"
-        if self.python or "pythonpath" in variables or arguments[0] == "up":
+        if self.python or "pythonpath" in variables or arguments[0] in ("up", "dev"):
             with path.open("w") as log:
                 command = [self.python or sys.executable, "-m", "lumen_etl", *arguments]
                 process = subprocess.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log)

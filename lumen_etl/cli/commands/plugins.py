@@ -4,18 +4,16 @@ An append table has rows for each event. A latest table keeps the newest of thos
 function that adds rows to another plugin's table.
 """
 
-import json
-
 import typer
 
 from lumen_etl.chain.ranges import Span
-from lumen_etl.cli.terminal import printable
+from lumen_etl.cli.row_diffs import format_preview
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.pipeline.plugins.catalog import Catalog, load_catalog
 from lumen_etl.pipeline.plugins.discovery import load_plugins
 from lumen_etl.pipeline.plugins.fingerprints import fingerprint_of
-from lumen_etl.pipeline.transform.preview import Preview, preview
+from lumen_etl.pipeline.transform.preview import preview
 from lumen_etl.pipeline.transform.runner import Constants
 from lumen_etl.plugin.tables import Extension, Rule
 from lumen_etl.store.postgres.database import open_database
@@ -66,26 +64,8 @@ def show_preview(settings: Settings, name: str, first: int, last: int, examples:
             raise ConfigError("nothing has been indexed yet, so there is nothing to build from")
         for table in sorted(tables):
             constants = Constants(database.network, settings)
-            _print_preview(table, preview(database, constants, catalog, table, Span(first, last), examples))
-
-
-def _print_preview(table: str, found: Preview) -> None:
-    counts = ", ".join(f"{found.counts[kind]:,} {kind}" for kind in ("added", "changed", "removed", "unchanged"))
-    print(f"{table}: {counts}, in ledgers {found.ledgers}")
-    for kind, sign in (("added", "+"), ("changed", "~"), ("removed", "-")):
-        for place, old, new in found.examples[kind]:
-            if kind == "changed":
-                names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
-                detail = ", ".join(
-                    f"{name}: {_format_value(old.get(name))} -> {_format_value(new.get(name))}" for name in names
-                )
-            else:
-                detail = ", ".join(f"{name}: {_format_value(value)}" for name, value in (new or old).items())
-            print(f"  {sign} {place}  {detail}")
-
-
-def _format_value(value: object) -> str:
-    return printable(json.dumps(value, ensure_ascii=False, default=str)[:200])
+            found = preview(database, constants, catalog, table, Span(first, last), examples)
+            print("\n".join(format_preview(table, found)))
 
 
 def drop_table(settings: Settings, name: str, *, confirmed: bool) -> None:

@@ -9,7 +9,7 @@ from lumen_etl.cli.supervisor import Supervisor, log
 from lumen_etl.config.settings import Settings
 from lumen_etl.orchestration.command_instance import has_team_instance
 from lumen_etl.pipeline import disk
-from lumen_etl.pipeline.plugins.installation import load_installation
+from lumen_etl.pipeline.plugins.snapshots import require_folder
 from lumen_etl.sources.choice import Sources
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import open_database
@@ -19,18 +19,30 @@ _LEDGERS_A_DAY = 15_000
 
 def run_up(settings: Settings) -> None:
     require_free_ports(settings, with_dagster=not settings.dagster_home)
-    load_installation(settings.plugins_dir)  # This reports a wrong PLUGINS_DIR once, rather than in every service.
+    if settings.plugins_dir:
+        require_folder(settings.plugins_dir)
+    settings = settings_to_follow(settings)
+    with open_database(settings), Supervisor(settings) as supervisor:
+        start_services(settings, supervisor, with_dagster=needs_own_dagster(settings))
+        supervisor.run_until(lambda: False)
+
+
+def needs_own_dagster(settings: Settings) -> bool:
+    """Returns False if DAGSTER_HOME names a team's instance, which must not get a second daemon. Checks the ports."""
+    with_dagster = not has_team_instance(settings)
+    require_free_ports(settings, with_dagster=with_dagster)
+    return with_dagster
+
+
+def settings_to_follow(settings: Settings) -> Settings:
+    """Returns the settings with the network and the RPC servers filled in, and logs the disk space that a day takes."""
     sources = find_sources(settings, live=True)
     sources.rpc_to_follow()  # This raises if there is no RPC server.
     log("lumen", f"Indexing {sources.network} takes about {decimal(_daily_bytes(sources, settings))} of disk a day")
     settings = settings.model_copy(update={"network": sources.network.passphrase})
     if not settings.rpc_url:  # The headers may hold a key, which the public servers must not be sent.
         settings = settings.model_copy(update={"rpc_url": sources.rpc_urls, "rpc_headers": {}})
-    with open_database(settings), Supervisor(settings) as supervisor:
-        with_dagster = not has_team_instance(settings)  # An instance must not have a second daemon.
-        require_free_ports(settings, with_dagster=with_dagster)
-        start_services(settings, supervisor, with_dagster=with_dagster)
-        supervisor.run_until(lambda: False)
+    return settings
 
 
 def _daily_bytes(sources: Sources, settings: Settings) -> int:

@@ -30,6 +30,10 @@ class Handover:
     """How long `dev` lets one call of a plugin's code run. None under `up`."""
 
     @property
+    def is_for_dev(self) -> bool:
+        return self.timeout_secs is not None
+
+    @property
     def variables(self) -> dict[str, str]:
         """The environment variables from which `current_handover` makes this object again in a service."""
         return {_FOLDER_VARIABLE: str(self.folder), _TIMEOUT_VARIABLE: str(self.timeout_secs or "")}

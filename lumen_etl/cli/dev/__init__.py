@@ -1,0 +1,1 @@
+"""Applies each save of a plugin while `lumen-etl dev` runs."""
