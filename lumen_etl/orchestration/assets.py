@@ -11,7 +11,7 @@ from lumen_etl.chain.addresses import is_contract
 from lumen_etl.chain.ranges import Span
 from lumen_etl.errors import ConfigError, LumenError, PluginError, SourceError, StoreError
 from lumen_etl.orchestration import cancellation
-from lumen_etl.orchestration.checks import checks_of
+from lumen_etl.orchestration.checks import checks_of, without_partition
 from lumen_etl.orchestration.contents import PartitionContents
 from lumen_etl.orchestration.graph import asset_spec, asset_tables, job_table
 from lumen_etl.orchestration.mirror import mirror_run
@@ -88,7 +88,8 @@ def build_assets(names: Names, catalog: Catalog, unloaded: UnloadedTables | None
         for spec in tables:
             for check in checks_of(spec):
                 if names.check_key(spec.name, check.name) in context.selected_asset_check_keys:
-                    yield check.evaluate(pipeline.connect(), names, spec, key)
+                    result = check.evaluate(pipeline.connect(), names, spec, key)
+                    yield result if key else without_partition(result)
         if left_out := ", ".join(spec.name for spec in selected if spec in unloaded_tables):
             problems.append(PluginError(f"{left_out} could not be built: {load_error}"))
         if fatal:

@@ -50,3 +50,10 @@ _HASHES_LINK = Check(
 
 def checks_of(spec: TableSpec) -> list[Check]:
     return [NO_GAPS, _HASHES_LINK] if spec == EVENTS else [NO_GAPS]
+
+
+def without_partition(result: dg.AssetCheckResult) -> dg.AssetCheckEvaluation:
+    """Converts the result of a run that has no partition. Dagster's own conversion would ask for the partition."""
+    assert result.asset_key
+    assert result.check_name
+    return dg.AssetCheckEvaluation(result.asset_key, result.check_name, result.passed, result.metadata)

@@ -7,6 +7,7 @@ import time
 import psycopg
 import pytest
 
+from lumen_etl.chain.ranges import Ranges
 from lumen_etl.cli.ports import unused_address
 from lumen_etl.config.settings import Settings, load_settings
 from lumen_etl.errors import ConfigError
@@ -68,16 +69,18 @@ def test_kill_9_at_random_moments_and_the_same_command_again(site, new_site, tmp
     assert {row["status"] for row in site.query(RUNS)} == {"SUCCESS", "FAILURE"}
 
 
-def test_ctrl_c_ends_a_backfill_cleanly(site, lake):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_ends_a_backfill_cleanly_and_withdraws_it_unlike_sigterm(site, lake, stop):
     site.load(lake, 2, 3)
     blocker = psycopg.connect(site.url)
     blocker.execute("lock table lumen.summaries in exclusive mode")
     with blocker, site.background("backfill", "--lake", lake, "--from", 2, "--to", 99) as process:
         wait_until(lambda: site.value(BLOCKED))
-        process.send_signal(signal.SIGINT)
+        process.send_signal(stop)
         assert process.wait(30) == 130
         assert "Traceback" not in process.log()
     assert [row["status"] in ("FAILURE", "CANCELED") for row in site.query(RUNS)] == [True]
+    assert site.standing("events").gaps == Ranges([(4, 99)] if stop == signal.SIGTERM else [])
 
 
 def test_a_writer_pauses_at_the_floor_and_resumes(tmp_path, monkeypatch, caplog):

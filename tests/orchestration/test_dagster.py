@@ -21,6 +21,7 @@ from lumen_etl.testing import DevRpc
 from lumen_etl.testing.economy import USDC
 from lumen_etl.testing.showcase import COIN
 from tests.cli.test_commands import BLOCKED, green
+from tests.pipeline.test_broken_plugins import MINE
 from tests.support import oracle
 from tests.support.example_tables import ALL_TABLES
 from tests.support.harness import browser, wait_until
@@ -152,6 +153,9 @@ def test_a_backfill_launched_in_the_ui_of_a_wheels_demo_turns_its_partitions_gre
     site = blank_site
     site.python = installed(built_wheel(site.folder / "dist"), site.folder / "venv")
     api, ui = unused_address(), unused_address()
+    (site.folder / "plugins").mkdir()
+    (site.folder / "plugins/mine.py").write_text(MINE)
+    site.options |= {"plugins_dir": site.folder / "plugins", "dump_url": site.folder / "dumps"}
     with browser() as page, site.background("demo", api_bind_addr=api, dagster_bind_addr=ui) as demo:
         wait_until(lambda: "Ctrl-C stops" in demo.log(), 180)
         for url in re.findall(r"curl '?([^'\s]+)", demo.log()):
@@ -168,7 +172,11 @@ def test_a_backfill_launched_in_the_ui_of_a_wheels_demo_turns_its_partitions_gre
         page.goto(f"http://{api}/explorer/contracts/{COIN}/call?function=supply")
         page.get_by_role("button", name="Call").click()
         expect(page.locator("#outcome")).to_contain_text("holders", timeout=60_000)
-        page.goto(f"http://{ui}/asset-groups")
+        page.goto(f"http://{ui}/assets/dumps")
+        expect(page.get_by_text("Parquet files and manifests").first).to_be_visible(timeout=60_000)
+        page.goto(f"http://{ui}/assets/mine?view=partitions")
+        expect(page.get_by_text(re.compile(r"Materialized \([34]\)"))).to_be_visible(timeout=60_000)
+        page.goto(f"http://{ui}/locations/lumen_etl/asset-groups/stellar/lineage")
         page.get_by_role("button", name="Materialize all").click(timeout=60_000)
         page.get_by_role("button", name="Missing", exact=True).click()
         page.get_by_role("button", name="Launch backfill").click()
@@ -177,7 +185,7 @@ def test_a_backfill_launched_in_the_ui_of_a_wheels_demo_turns_its_partitions_gre
         expect(page.get_by_text(re.compile(r"Materialized \([78]\)"))).to_be_visible(timeout=60_000)
         expect(page.get_by_text("Failed (0)")).to_be_visible()
         page.screenshot(path=site.folder / "partitions.png")
-        page.goto(f"http://{ui}/asset-groups")
+        page.goto(f"http://{ui}/assets/events?view=lineage")
         expect(page.get_by_text("2 / 2 Passed")).to_be_visible(timeout=60_000)
         health = httpx.get(f"http://{api}/health", trust_env=False).json()
         assert (health["simulated"], health["gap_ledgers"]) == (True, 0)

@@ -34,6 +34,8 @@ INSTANCE_METHODS = {
     "report_run_canceled": ["dagster_run"],
     "create_run_for_job": ["job_def", "run_config", "tags", "job_code_origin", "parent_run_id", "root_run_id"],
     "launch_run": ["run_id", "workspace"],
+    "update_asset_cached_status_data": ["asset_key", "cache_values"],
+    "get_latest_asset_check_evaluation_record": ["asset_check_key"],
 }
 
 
@@ -86,6 +88,32 @@ def test_partitions_are_listed_in_the_order_of_appending(instance):
     instance.add_dynamic_partitions("ledgers", ["a", "c", "d"])
     internals.append_partitions(instance, "ledgers", ["b", "c", "d"])
     assert instance.get_dynamic_partitions("ledgers") == ["a", "b", "c", "d"]
+
+
+def test_a_partition_shown_as_missing_stays_so_until_it_is_materialized_again(instance):
+    asset, ledgers = dg.AssetKey("table"), dg.DynamicPartitionsDefinition(name="ledgers")
+    instance.add_dynamic_partitions("ledgers", ["a", "b", "c"])
+
+    def green_after(*keys):
+        for key in keys:
+            instance.report_runless_asset_event(dg.AssetMaterialization(asset, partition=key))
+        return internals.partition_states(instance, asset, ledgers, ["a", "b", "c"]).materialized
+
+    assert green_after("a", "b") == {"a", "b"}
+    internals.show_as_missing(instance, asset, ledgers, {"a"})
+    assert [green_after(), green_after("c"), green_after("a")] == [{"b"}, {"b", "c"}, {"a", "b", "c"}]
+
+
+def test_a_check_and_an_observation_replace_the_partitions_earlier_ones(instance):
+    asset = dg.AssetKey("table")
+    for passed in (True, False):
+        internals.report_check(instance, dg.AssetCheckResult(passed=passed, asset_key=asset, check_name="sound"), "a")
+        internals.replace_observation(instance, dg.AssetObservation(asset, str(passed), partition="a"))
+        assert internals.check_results(instance, dg.AssetCheckKey(asset, "sound")) == {"a": passed}
+        assert internals.newest_check_failed(instance, dg.AssetCheckKey(asset, "sound")) != passed
+    assert [record.asset_observation.description for record in instance.fetch_observations(asset, 9).records] == [
+        "False"
+    ]
 
 
 def test_a_runs_errors_and_its_retry_are_read(instance):

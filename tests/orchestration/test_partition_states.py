@@ -209,3 +209,16 @@ def test_a_prefix_changes_every_name_and_leaves_a_teams_events_alone(site, lake)
             5,
             [],
         )
+
+
+def test_checks_run_without_a_partition_judge_the_whole_table(operator):
+    operator.tick()
+    operator.materialize(20, ["events"])
+    with operator.resources() as resources:
+        definitions = dg.Definitions([build_assets(NO_PREFIX, operator.site.catalog)], resources=resources)
+        checks = {NO_PREFIX.check_key(name, "no_gaps") for name in ("events", "copies")}
+        job = definitions.resolve_implicit_global_asset_job_def()
+        only_checks = job.get_subset(asset_selection=set(), asset_check_selection=checks)
+        result = only_checks.execute_in_process(instance=operator.instance)
+    found = {e.asset_key.path[0]: (e.passed, e.metadata["ledgers"].value) for e in result.get_asset_check_evaluations()}
+    assert found == {"events": (True, "none"), "copies": (False, "20-39")}
