@@ -221,12 +221,14 @@ def test_every_transaction_of_stellar_expert_agrees(real_data):
             if one["type"] in ("accountCredited", "accountDebited") and "balance" in one
         }
         amounts = {(row["holder"], row["asset"]): row["amount"] for row in found["account_changes"]}
+        if tx["operation_types"] == ["invoke_host_function"]:  # An effect's balance is the one before the fee's refund.
+            last.pop((tx["fee_account"], "XLM"), None)
         for (holder, asset), amount in last.items():
             if amounts.get((holder, asset_named(asset))) is not None:
                 assert amounts[holder, asset_named(asset)] == int(amount), name
                 checked["balances"] += 1
     least = {"feeCharged": 8, "trade": 10, "contractInvoked": 30, "errors of calls": 3, "lifetimes": 10, "balances": 20}
-    assert checked >= Counter(least)
+    assert checked >= Counter(least), checked
 
 
 def unmuxed(address):

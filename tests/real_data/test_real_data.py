@@ -116,7 +116,8 @@ def test_every_other_ledger_equals_the_sdk(new_site, real_data):
     paths = [path for path in real_data.glob("ledgers/*/*.zst") if not FIRST <= int(path.name.split(".")[0]) <= LAST]
     assert len(paths) >= 9
     for path in paths:
-        assert_equals_the_sdk(new_site(), Recorded(MAINNET, int(path.name.split(".")[0]), [unzipped(path)[12:]]))
+        network = MAINNET if path.parent.name == "pubnet" else Network.named("testnet")
+        assert_equals_the_sdk(new_site(), Recorded(network, int(path.name.split(".")[0]), [unzipped(path)[12:]]))
 
 
 def test_a_published_object_with_the_old_suffix(site, real_data, tmp_path):

@@ -14,6 +14,7 @@ from lumen_etl.testing import Chain
 from lumen_etl.testing.economy import simulated_transactions
 from lumen_etl.testing.showcase import Showcase
 from lumen_etl.xdr import navigate
+from lumen_etl.xdr.buckets.scanner import BucketScanner
 from lumen_etl.xdr.scan import Scanner
 
 
@@ -21,11 +22,12 @@ def run_prepare(settings: Settings) -> None:
     """Installs the private PostgreSQL, and encodes a few simulated ledgers so that Numba compiles every kernel."""
     with ThreadPoolExecutor(1) as background:
         postgres = None if settings.database_url else background.submit(install_postgres)
-        chain, scanner, catalog = Chain(), Scanner(), load_catalog()
-        showcase = Showcase()
+        chain, showcase, catalog = Chain(), Showcase(), load_catalog()
+        scanner = Scanner(network=chain.network)
         for sequence in range(2, 12):
             chain.close(*simulated_transactions(sequence), *showcase.transactions(sequence))
         ledgers = [scanner.scan_one(chain.meta(sequence)) for sequence in range(2, 12)]
+        list(BucketScanner(chain.network).scan([b""], is_hot_archive=False))
         navigate.vec_items(pl.Series([b""]))
         unconnected = Database("", chain.network, DEFAULT_PARTITION_LEDGERS)
         list(
