@@ -11,7 +11,7 @@ from psycopg import sql
 
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
 from lumen_etl.store.schema.ddl import managed_indexes, physical
-from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.schema.tables import ACCOUNT_CHANGES, LEDGERS, TRADES, TableSpec
 
 # Dropping a segment locks its whole table, and readers queue behind a drop that waits, so it gives up soon.
 BRIEF_LOCK_WAIT = "set local lock_timeout = '200ms'"
@@ -36,7 +36,9 @@ def indexes(spec: TableSpec) -> list[tuple[str, ...]]:
     """
     located = {(name,) for name in spec.located_columns}
     declared = [index if index in located else (*index, "ledger") for index in spec.indexes]
-    return [("ledger", "position", *spec.key), ("contract_id", "ledger"), *declared]
+    # Trades and ledgers have no contract, and account changes are only ever read by ledger.
+    by_contract = [] if spec in (TRADES, LEDGERS, ACCOUNT_CHANGES) else [("contract_id", "ledger")]
+    return [("ledger", "position", *spec.key), *by_contract, *declared]
 
 
 def attached(connection: Connection, table: str, segment: int | None = None) -> list[str]:
