@@ -1,0 +1,123 @@
+"""A database of 0.3.0 gains the tables of transactions, calls and trades from then on, and loses nothing to them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from lumen_etl.chain.ranges import Ranges
+from lumen_etl.pipeline.plan import gap_jobs
+from lumen_etl.store.coverage.details import ledgers_without_optional_inputs
+from lumen_etl.store.coverage.records import ALL_LEDGERS
+from lumen_etl.store.postgres.database import connect
+from lumen_etl.testing import DevRpc, write_lake
+from tests.pipeline.test_follower import catch_up, following
+from tests.released.chain import released_chain
+from tests.support.feeds import LAST
+
+# What 0.3.0 would have made of a plugin's table with the columns of `balance_changes`, under another name.
+RENAME = """
+insert into lumen.tables select '{name}', declaration || '{{"name": "{name}", "indexes": [], "version": 1}}'
+from lumen.tables where name = 'balance_changes';
+create table lumen_rows.{name} (like lumen_rows.balance_changes including defaults) partition by range (ledger);
+create view public.{name} as select * from lumen_rows.{name};
+"""
+PLUGIN = """
+import polars as pl
+from lumen_etl.plugin import Address, Amount, Boolean, Text, hookimpl, table
+
+@table(name="{name}", columns=[Address("holder"), Amount("amount"), Boolean("authorized"), Text("change_type")])
+def mine(changes):
+    return changes.with_columns(holder=pl.lit("me"), amount=1, authorized=True)
+
+@hookimpl
+def register_tables():
+    return [mine]
+"""
+
+
+@pytest.fixture(scope="module")
+def chain():
+    return released_chain()
+
+
+@pytest.fixture(scope="module")
+def lake(chain, tmp_path_factory):
+    return write_lake(chain, tmp_path_factory.mktemp("lake"))
+
+
+@pytest.fixture
+def site(blank_site):
+    """Ledgers 2-29 and 35-44 are held, 30-34 are skipped, and the follower's next ledger is 40."""
+    shutil.unpack_archive(Path(__file__).parent / "0.3.0.tar.gz", blank_site.folder, filter="data")
+    with connect(blank_site.url) as connection:
+        connection.execute((blank_site.folder / "database.sql").read_text())
+    return blank_site
+
+
+def feed(api, cursor=None):
+    return api.get("/v1/feed", params={"table": "ledgers", **({"cursor": cursor} if cursor else {})}).json()
+
+
+def test_following_stores_them_from_then_on_and_a_backfill_adds_history(site, chain, lake):
+    with site.pipeline() as pipeline:
+        pipeline.prepare_database()
+    with site.api() as api:
+        first_page = feed(api)
+    assert (first_page["data"], first_page["next_cursor"]) == ([], None)
+
+    with DevRpc(chain) as rpc, following(site, rpc, start_ledger=2):
+        catch_up(site, chain)
+    with site.pipeline() as pipeline:
+        assert not gap_jobs(pipeline.prepare_database(), ALL_LEDGERS, site.catalog.everything)
+        transfers = site.catalog.appends["transfers"].spec
+        assert ledgers_without_optional_inputs(pipeline.connection, transfers) == Ranges([(2, 29), (35, 39)])
+    status = json.loads(site.command("status", "--json"))
+    assert not any(table["gaps"] or table["holes"] for table in status["tables"].values())
+    assert site.standing("transactions").states.held == Ranges([(40, LAST)])
+    assert "2-29, 35-39 (read by an earlier version" in " ".join(site.command("status").split())
+    with site.api() as api:
+        assert [row["ledger"] for row in feed(api)["data"]] == list(range(40, LAST + 1))
+
+    before = site.rows("events"), site.rows("storage_changes")
+    site.command("backfill", "--lake", lake, "--from", 2, "--to", 29)
+    assert site.standing("transactions").states.held == Ranges([(2, 29), (40, LAST)])
+    assert (site.rows("events"), site.rows("storage_changes")) == before
+    rewound = {row["table_name"] for row in site.query("select table_name from lumen.rewinds")}
+    assert rewound == {"ledgers", "transactions"}
+    assert "Ledgers 35-39 lie between indexed ranges and were stored before" in " ".join(site.command("status").split())
+    site.command("verify", "--lake", lake)
+
+
+@pytest.mark.parametrize("name", ["transactions", "lifetimes"])
+def test_a_plugin_keeps_its_tables_name(site, lake, name):
+    site.query(RENAME.format(name=name))
+    (plugins := site.folder / "plugins").mkdir()
+    (plugins / "mine.py").write_text(PLUGIN.format(name=name))
+    site.command("backfill", "--lake", lake, "--from", 45, "--to", 49, plugins_dir=plugins)
+    rows = site.query(f"select * from {name}")
+    assert {row["holder"] for row in rows} == {"me"}
+    assert site.standing("calls").states.held == Ranges([(45, 49)])
+    site.command("verify", "--lake", lake, plugins_dir=plugins)
+
+    # Without its plugin, the table is still left alone, until it is dropped.
+    site.load(lake, 50, 52)
+    assert site.query(f"select * from {name}") == rows
+    assert site.standing("transfers").states.held.span_of(52)
+    site.command("plugins", "drop", name, "--yes")
+    assert not site.load(lake, 45, 55).problems
+    assert site.standing(name).states.held == Ranges([(45, 55)])
+
+
+def test_a_users_table_or_view_keeps_its_name(site, lake):
+    site.query("create table public.ledgers as select 1 as mine; create view public.lifetimes as select 2 as mine")
+    assert not site.load(lake, 45, 49).problems
+    assert site.value("select count(*) from lumen_ledgers") == 5
+    site.load(lake, 50, 50, database_schema="stellar")
+    assert site.query("select * from public.ledgers union all select * from public.lifetimes") == [
+        {"mine": 1},
+        {"mine": 2},
+    ]
+    assert site.value("select count(*) from stellar.lumen_ledgers") == 6
+    assert site.value("select count(*) from stellar.lumen_lifetimes") == 0
