@@ -14,6 +14,7 @@ from lumen_etl.errors import ChainError, LumenError, SourceError
 from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.encoding import EncodedBatch, Encoder
 from lumen_etl.pipeline.follow.chain_guard import ChainGuard
+from lumen_etl.pipeline.plan import Job
 from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.reconciliation import Reconciler
 from lumen_etl.pipeline.report import Report
@@ -72,8 +73,7 @@ class ChunkWriter:
         plugins: list[str],
         source: Source | None,
         report: Report,
-        *,
-        is_repair: bool,
+        job: Job,
     ) -> int:
         """Commits the scope, or its start if the source is slow, and returns the last ledger committed.
 
@@ -85,7 +85,8 @@ class ChunkWriter:
         raw_tables = raw_tables_in(connection)
         if source:
             specs = [spec for spec in (*raw_tables, *specs) if source.has_state or not spec.needs_state]
-        has_details = source.has_state if source else any(spec.details or spec.optional_details for spec in specs)
+            specs = [spec for spec in specs if job.with_details or not spec.details]
+        has_details = any(spec.details or (spec.optional_details and not source) for spec in specs)
         details = StoredDetails.read(self._database, connection, scope, raw_tables if has_details else [])
         is_mixing = any(self._catalog.appends[name].mixes_contracts for name in plugins)
         if is_mixing and details.ledgers_of_other_contracts(scope.span):
@@ -111,7 +112,7 @@ class ChunkWriter:
                 # A reading of every contract, with diagnostics, has all that another writer can have stored meanwhile.
                 if not source or scope.contracts or writer.undiagnosed:
                     writer.inputs_have_changed = partial(details.has_changed, connection, loaded.span)
-                self._commit(writer, loaded, source, report, is_repair=is_repair)
+                self._commit(writer, loaded, source, report, is_repair=job.is_repair)
         if last and plugins:
             # This skips a latest table that another session is merging. The end of the job merges what is left, and
             # reports any failure.

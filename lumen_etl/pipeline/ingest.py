@@ -248,9 +248,7 @@ class Pipeline:
                     with_state = job.with_state or self._has_stored_changes(Scope(span, step.scope.contracts))
                     source, span = self.sources.pick(span, with_state=with_state)
                 chunk = Scope(self._writer.first_chunk(self.connection, span), step.scope.contracts)
-                committed = self._writer.write(
-                    self.connection, self.constants, chunk, plugins, source, report, is_repair=job.is_repair
-                )
+                committed = self._writer.write(self.connection, self.constants, chunk, plugins, source, report, job)
                 first = committed + 1
                 too_old_count = 0
             except UnavailableError as error:

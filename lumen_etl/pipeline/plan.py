@@ -34,6 +34,8 @@ class Job:
     """If True, ledgers that the tables hold already are written again."""
     is_repair: bool = False
     """If True, the stored rows may be damaged, so they are compared by content and not by digest."""
+    with_details: bool = True
+    """If False, the detail tables are left out. A repair of ledgers that never had them does not add them."""
 
 
 @dataclass(frozen=True)

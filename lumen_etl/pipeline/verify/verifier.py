@@ -9,7 +9,7 @@ of contracts.
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.errors import SourceError, UnavailableError
@@ -287,13 +287,24 @@ class Verifier:
         for span in ledgers:
             with_state = bool(self._stored_scopes(CHANGES, span) or found.uncovered[CHANGES.name])
             for scope in self._stored_scopes(EVENTS, span):
-                yield Job(scope, tables, with_state, force=True, is_repair=True)
+                yield from self._by_details(Job(scope, tables, with_state, force=True, is_repair=True), found)
         if lost := found.uncovered[EVENTS.name]:
             for span in _coalesce_if_many(Ranges.union(lost.values())):
                 # An event without a contract is only kept when every contract is.
                 scope = Scope(span, frozenset() if "" in lost else frozenset(lost))
                 with_state = bool(self._stored_scopes(CHANGES, span) or found.uncovered[CHANGES.name])
-                yield Job(scope, tables, with_state, force=True, is_repair=True)
+                yield from self._by_details(Job(scope, tables, with_state, force=True, is_repair=True), found)
+
+    def _by_details(self, job: Job, found: Findings) -> Iterator[Job]:
+        """Splits a job so that it writes the detail tables only in the ledgers that have any of their rows."""
+        connection, span = self._pipeline.connection, job.scope.span
+        had_them = Ranges()
+        for spec in (spec for spec in raw_tables_in(connection) if spec.details):
+            had_them |= read_coverage(connection, spec.name, span).stored_for_any
+            had_them |= Ranges.union(found.uncovered[spec.name].values()) & Ranges([span])
+        for ledgers, with_details in ((had_them, True), (Ranges([span]) - had_them, False)):
+            for part in ledgers:
+                yield replace(job, scope=Scope(part, job.scope.contracts), with_details=with_details)
 
     def _require_complete_source(self, scope: Scope, found: Findings) -> None:
         """Raises if a repair of the scope would lose stored events of an early protocol, as the source lacks them."""
