@@ -54,8 +54,8 @@ class Batch:
     """The frame of each detail table, such as `transactions`, by name. One that was not read is left out."""
     contracts: frozenset[str] = frozenset()
     """The contract filter. An empty set means every contract."""
-    has_details: pl.Expr | None = None
-    """If details are held for only some of the ledgers and contracts, an expression that is true for those rows."""
+    partly_held: Mapping[str, pl.Expr] = field(default_factory=dict)
+    """For each detail table that holds only some of the ledgers and contracts, an expression that is true for those."""
 
     @classmethod
     def of(cls, ledgers: Sequence[ScannedLedger], contracts: frozenset[str] = frozenset()) -> "Batch":

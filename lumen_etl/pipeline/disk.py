@@ -14,13 +14,15 @@ from lumen_etl.chain.ranges import Span
 from lumen_etl.errors import SourceError
 from lumen_etl.sources.choice import Sources
 from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.xdr.scan import ScannedLedger
 
 _log = logging.getLogger(__name__)
 
 _SAMPLES = 5
-# These two were measured on mainnet ledgers, with every table and index.
+# These were measured on mainnet ledgers, with every table and index.
 _STORED_PER_SCANNED_BYTE = 3.55
-_BYTES_PER_LEDGER = 200
+_STORED_PER_DETAIL_BYTE = 3.5
+_BYTES_PER_LEDGER = 500
 
 
 def estimate_bytes(sources: Sources, scopes: Sequence[Scope]) -> int:
@@ -29,13 +31,19 @@ def estimate_bytes(sources: Sources, scopes: Sequence[Scope]) -> int:
         return 0
     ledgers = sum(scope.span.size for scope in scopes)
     longest = max(scopes, key=lambda scope: scope.span.size)
-    sizes: list[int] = []
+    sizes: list[float] = []
     for ledger in {longest.span.first + longest.span.size * n // _SAMPLES for n in range(_SAMPLES)}:
         with suppress(SourceError):  # The load itself reports the error, after storing the earlier ledgers.
             source, span = sources.pick(Span(ledger, ledger), with_state=False)
-            sizes += [len(scanned.payload) for scanned in source.read(Scope(span, longest.contracts))]
+            sizes += map(_stored_bytes, source.read(Scope(span, longest.contracts)))
     mean_size = sum(sizes) / max(len(sizes), 1)
-    return int(ledgers * (_BYTES_PER_LEDGER + _STORED_PER_SCANNED_BYTE * mean_size))
+    return int(ledgers * (_BYTES_PER_LEDGER + mean_size))
+
+
+def _stored_bytes(ledger: ScannedLedger) -> float:
+    """Estimates the size of a ledger's rows, including those that the built-in plugins make of them."""
+    details = len(ledger.details.payload) if ledger.details else 0
+    return _STORED_PER_SCANNED_BYTE * len(ledger.payload) + _STORED_PER_DETAIL_BYTE * details
 
 
 def free_bytes(folder: Path) -> int:

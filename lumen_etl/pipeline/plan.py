@@ -11,7 +11,7 @@ from functools import cache
 
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.pipeline.plugins.catalog import Catalog
-from lumen_etl.store.coverage.details import leading_detail_table
+from lumen_etl.store.coverage.details import read_detail_coverage
 from lumen_etl.store.coverage.records import Coverage, read_coverage
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
@@ -49,10 +49,8 @@ class WriteStep:
     """If True, the ledgers are read from a source and the raw tables written too. If False, stored rows are read."""
 
 
-def _one_detail_table(connection: Connection) -> list[TableSpec]:
-    """Returns a list of at most one detail table. They are written together, so its coverage is that of them all."""
-    table = leading_detail_table(raw_tables_in(connection))
-    return [table] if table else []
+def _detail_tables(connection: Connection) -> list[TableSpec]:
+    return [spec for spec in raw_tables_in(connection) if spec.details]
 
 
 def gap_jobs(connection: Connection, span: Span, tables: frozenset[str]) -> list[Job]:
@@ -63,7 +61,7 @@ def gap_jobs(connection: Connection, span: Span, tables: frozenset[str]) -> list
     specs = declared_tables(connection)
     jobs = []
     if EVENTS.name in tables:
-        for raw in (*_one_detail_table(connection), CHANGES, EVENTS):
+        for raw in (*_detail_tables(connection), CHANGES, EVENTS):
             jobs += [
                 Job(scope, tables, with_state=raw.needs_state)
                 for scope in TableStatus.read(connection, raw, span).gap_scopes()
@@ -92,13 +90,15 @@ def plan(connection: Connection, catalog: Catalog, job: Job) -> list[WriteStep]:
     to_read = Ranges()
     if EVENTS.name in job.tables:
         # Storage changes never come without their events.
-        for raw in (CHANGES, *_one_detail_table(connection)) if job.with_state else (EVENTS,):
-            held = Ranges() if job.force else raw_coverage(raw.name).current(raw.code_version, contracts)
-            to_read |= Ranges([span]) - held
+        first = CHANGES if job.with_state else EVENTS
+        held = Ranges() if job.force else raw_coverage(first.name).current(first.code_version, contracts)
+        for raw in _detail_tables(connection) if held and job.with_state else ():
+            held &= raw_coverage(raw.name).current(raw.code_version, contracts)
+        to_read = Ranges([span]) - held
     scopes = [Scope(part, contracts) for part in to_read]
     if contracts and any(catalog.appends[name].mixes_contracts for name in plugins):
-        for raw in _one_detail_table(connection):
-            scopes = [part for scope in scopes for part in _with_stored_contracts(scope, raw_coverage(raw.name))]
+        details = read_detail_coverage(connection, _detail_tables(connection), span)
+        scopes = [part for scope in scopes for part in _with_stored_contracts(scope, details)]
     steps = [WriteStep(scope, plugins, from_source=True) for scope in scopes]
 
     tables_by_scope: dict[Scope, set[str]] = defaultdict(set)

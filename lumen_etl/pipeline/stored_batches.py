@@ -213,10 +213,10 @@ class _Reader:
         wanted = pl.col("contract_id").is_in(list(self._scope.contracts)) if self._scope.contracts else pl.lit(True)
         events, changes = (frame.sort("ledger", "position").with_columns(wanted=wanted) for frame in frames)
         details = {name: frame.sort("ledger", "position") for name, frame in details.items()}
-        # The detail tables are written together, so any one's coverage is that of them all.
-        coverage, scope = next(iter(self._details.values()), None), Scope(span, self._scope.contracts)
-        has_details = _is_covered(coverage, scope) if coverage else None
-        return Batch(span, events, changes, (), details, scope.contracts, has_details)
+        scope = Scope(span, self._scope.contracts)
+        covered = {name: _is_covered(coverage, scope) for name, coverage in self._details.items()}
+        partly_held = {name: condition for name, condition in covered.items() if condition is not None}
+        return Batch(span, events, changes, (), details, scope.contracts, partly_held)
 
     def _read_input(self, connection: Connection, raw: RawInput, span: Span) -> pl.DataFrame:
         return raw.typed(wire.read_frame(connection, (*ORIGIN, *raw.columns), self._select_matching(raw.name, span)))

@@ -16,8 +16,8 @@ from lumen_etl.errors import SourceError, StoreError
 from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.raw_inputs import RAW_INPUTS
 from lumen_etl.store.audit import row_audit
-from lumen_etl.store.coverage.details import WITHOUT_DIAGNOSTICS, leading_detail_table, without_diagnostics
-from lumen_etl.store.coverage.records import Coverage, read_coverage
+from lumen_etl.store.coverage.details import WITHOUT_DIAGNOSTICS, read_detail_coverage, without_diagnostics
+from lumen_etl.store.coverage.records import Coverage
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection, Database
 from lumen_etl.store.schema.tables import CALLS, LEDGERS, TRANSACTIONS, TableSpec
@@ -45,17 +45,15 @@ class StoredDetails:
 
     database: Database
     scope: Scope
-    table: TableSpec | None
-    """The detail table whose coverage stands for them all, or None if the write involves no details."""
+    tables: list[TableSpec]
+    """The tables that the write involves. Only the detail tables among them count."""
     coverage: Coverage
-    """Its coverage for every contract, from the ledger before the scope."""
+    """Their coverage for every contract, from the ledger before the scope."""
 
     @classmethod
-    def read(
-        cls, database: Database, connection: Connection, scope: Scope, raw_tables: list[TableSpec]
-    ) -> "StoredDetails":
-        table, span = leading_detail_table(raw_tables), Span(scope.span.first - 1, scope.span.last)
-        return cls(database, scope, table, read_coverage(connection, table.name, span) if table else Coverage([]))
+    def read(cls, database: Database, connection: Connection, scope: Scope, tables: list[TableSpec]) -> "StoredDetails":
+        span = Span(scope.span.first - 1, scope.span.last)
+        return cls(database, scope, tables, read_detail_coverage(connection, tables, span))
 
     def has_changed(self, connection: Connection, span: Span) -> bool:
         """Returns whether another writer has since added contracts or diagnostics to these ledgers."""
@@ -63,8 +61,7 @@ class StoredDetails:
         def essentials(coverage: Coverage) -> tuple[set[Scope], Ranges]:
             return set(coverage.scopes(Scope(span))), without_diagnostics(coverage) & Ranges([span])
 
-        now = read_coverage(connection, self.table.name, span) if self.table else self.coverage
-        return essentials(now) != essentials(self.coverage)
+        return essentials(read_detail_coverage(connection, self.tables, span)) != essentials(self.coverage)
 
     def ledgers_of_other_contracts(self, span: Span) -> Ranges:
         """Returns the ledgers of the span that are stored for a contract outside the scope."""

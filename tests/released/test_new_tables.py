@@ -7,11 +7,15 @@ from pathlib import Path
 import pytest
 
 from lumen_etl.chain.ranges import Ranges
+from lumen_etl.orchestration.graph import asset_tables
 from lumen_etl.pipeline.plan import gap_jobs
+from lumen_etl.pipeline.plugins.catalog import load_catalog
 from lumen_etl.store.coverage.details import ledgers_without_optional_inputs
 from lumen_etl.store.coverage.records import ALL_LEDGERS
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.testing import DevRpc, write_lake
+from tests.api.test_feed import page
+from tests.pipeline.test_detail_tables import damage
 from tests.pipeline.test_follower import catch_up, following
 from tests.released.chain import released_chain
 from tests.support.feeds import LAST
@@ -21,7 +25,7 @@ RENAME = """
 insert into lumen.tables select '{name}', declaration || '{{"name": "{name}", "indexes": [], "version": 1}}'
 from lumen.tables where name = 'balance_changes';
 create table lumen_rows.{name} (like lumen_rows.balance_changes including defaults) partition by range (ledger);
-create view public.{name} as select * from lumen_rows.{name};
+create view public.{name} as select *, '' as change_id from lumen_rows.{name};
 """
 PLUGIN = """
 import polars as pl
@@ -56,16 +60,11 @@ def site(blank_site):
     return blank_site
 
 
-def feed(api, cursor=None):
-    return api.get("/v1/feed", params={"table": "ledgers", **({"cursor": cursor} if cursor else {})}).json()
-
-
 def test_following_stores_them_from_then_on_and_a_backfill_adds_history(site, chain, lake):
-    with site.pipeline() as pipeline:
-        pipeline.prepare_database()
+    assert not site.load(None, 2, 44, tables=site.catalog.appends).problems  # This is the upgrade's `rebuild`.
     with site.api() as api:
-        first_page = feed(api)
-    assert (first_page["data"], first_page["next_cursor"]) == ([], None)
+        first_page = page(api, path="/v1/tables/ledgers/rows")
+    assert (first_page["rows"], first_page["next_cursor"]) == ([], None)
 
     with DevRpc(chain) as rpc, following(site, rpc, start_ledger=2):
         catch_up(site, chain)
@@ -78,16 +77,18 @@ def test_following_stores_them_from_then_on_and_a_backfill_adds_history(site, ch
     assert site.standing("transactions").states.held == Ranges([(40, LAST)])
     assert "2-29, 35-39 (read by an earlier version" in " ".join(site.command("status").split())
     with site.api() as api:
-        assert [row["ledger"] for row in feed(api)["data"]] == list(range(40, LAST + 1))
+        assert [row["ledger"] for row in page(api, path="/v1/tables/ledgers/rows", limit=100)["rows"]] == list(
+            range(40, LAST + 1)
+        )
 
     before = site.rows("events"), site.rows("storage_changes")
-    site.command("backfill", "--lake", lake, "--from", 2, "--to", 29)
+    assert not site.load(lake, 2, 29).problems
     assert site.standing("transactions").states.held == Ranges([(2, 29), (40, LAST)])
     assert (site.rows("events"), site.rows("storage_changes")) == before
     rewound = {row["table_name"] for row in site.query("select table_name from lumen.rewinds")}
     assert rewound == {"ledgers", "transactions"}
     assert "Ledgers 35-39 lie between indexed ranges and were stored before" in " ".join(site.command("status").split())
-    site.command("verify", "--lake", lake)
+    assert damage(site, lake) == {}
 
 
 @pytest.mark.parametrize("name", ["transactions", "lifetimes"])
@@ -95,13 +96,16 @@ def test_a_plugin_keeps_its_tables_name(site, lake, name):
     site.query(RENAME.format(name=name))
     (plugins := site.folder / "plugins").mkdir()
     (plugins / "mine.py").write_text(PLUGIN.format(name=name))
-    site.command("backfill", "--lake", lake, "--from", 45, "--to", 49, plugins_dir=plugins)
+    built_in, site.catalog = site.catalog, load_catalog(plugins)
+    assert not site.load(lake, 45, 49).problems
+    assert [spec.name for spec in asset_tables(site.catalog)].count(name) == 1
     rows = site.query(f"select * from {name}")
     assert {row["holder"] for row in rows} == {"me"}
     assert site.standing("calls").states.held == Ranges([(45, 49)])
-    site.command("verify", "--lake", lake, plugins_dir=plugins)
+    assert damage(site, lake) == {}
 
     # Without its plugin, the table is still left alone, until it is dropped.
+    site.catalog = built_in
     site.load(lake, 50, 52)
     assert site.query(f"select * from {name}") == rows
     assert site.standing("transfers").states.held.span_of(52)

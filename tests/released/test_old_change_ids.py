@@ -65,10 +65,19 @@ def test_they_verify_alone_and_against_another_node(old, other_lake):
 
 @pytest.mark.parametrize(("first", "last", "contracts"), [(2, 3, []), (2, 7, [X])])
 def test_reading_them_again_from_another_node_changes_nothing(old, other_lake, first, last, contracts):
-    before = rebuilt(old).dump(), rewinds(old)
+    # Reading them again adds the detail tables, which that release did not have.
+    added = {spec.name for spec in old.catalog.specs if spec.details}
+
+    def earlier_contents():
+        tables = {name: rows for name, rows in old.dump().items() if name not in added}
+        tables["summaries"] = [row for row in tables["summaries"] if row["table_name"] not in added]
+        return tables, [row for row in rewinds(old) if row["table_name"] not in added]
+
+    rebuilt(old)
+    before = earlier_contents()
     report = old.load(other_lake, first, last, contracts=contracts, force=True)
     assert report.tables["storage_changes"].comparison == "identical"
-    assert (old.dump(), rewinds(old)) == before
+    assert earlier_contents() == before
 
 
 @pytest.mark.parametrize("additions", [[[Y], [Z]], [[Z], []], [[]]])

@@ -33,6 +33,11 @@ def differences(scenario, clean, site, sink, received, consumed_from):
             key, size = locator_index.transaction_key(tx_hash), scenario.partition_ledgers
             if not any(ledger in own.ledgers for own in locator_index.locate(connection, [[key]], ALL_LEDGERS, size)):
                 yield f"the locator of ledger {ledger}"
+        for row in found["transactions"]:
+            key = locator_index.column_key("transactions", "tx_hash", bytes.fromhex(row["tx_hash"]), None)
+            located = locator_index.locate(connection, [[key]], ALL_LEDGERS, scenario.partition_ledgers)
+            if not any(row["ledger"] in own.ledgers for own in located):
+                yield f"the locator of a transaction in ledger {row['ledger']}"
     yield from _sink(clean, sink, consumed_from)
     for name, (terms, _) in WEBHOOKS.items():
         contracts, rows = terms.get("contract_ids"), expected[terms.get("table", "events")]
@@ -58,7 +63,7 @@ def _tables(scenario, site, expected, found):
             newest = standing.states.held.span_of(scenario.chain.latest)
             if not newest or newest.size < scenario.retention:
                 yield f"the retention of {spec.name}"
-        if scenario.retention and spec.name == "contract_data_latest":
+        if scenario.retention and spec.name in ("contract_data_latest", "balances", "lifetimes"):
             # Retention may drop the row that says a key was removed, once it has dropped that ledger.
             pruned = [row for row in rows if not standing.states.held.span_of(row["ledger"])]
             gone = [row for row in pruned if row["change_type"] == "removed" and row not in found[spec.name]]

@@ -4,8 +4,8 @@ import random
 from dataclasses import dataclass, field
 
 from lumen_etl.chain.ranges import Ranges, Span
-from lumen_etl.testing import Chain, event, evict, remove, transaction, write
-from lumen_etl.testing.economy import POOL, TOKEN, USDC, USERS, XLM, simulated_transactions
+from lumen_etl.testing import Chain, call, event, evict, lifetime, remove, trade, transaction, wasm_lifetime, write
+from lumen_etl.testing.economy import POOL, TOKEN, USDC, USDC_ASSET, USERS, XLM, simulated_transactions
 from lumen_etl.testing.showcase import DEPLOYED_AT, Showcase
 
 SERVICES = "follow", "operator", "serve", "dispatch", "consume"
@@ -95,9 +95,25 @@ def _chain(rng):
         storage = transaction(*(_change(rng, ["Balance", user]) for user in rng.sample(USERS[:8], rng.randint(1, 3))))
         odd = event(TOKEN, [_value(rng) for _ in range(rng.randrange(4))], _value(rng))
         evicted = [evict(TOKEN, ["Balance", rng.choice(USERS[:8])])] * (rng.random() < 0.2)
-        own = [*simulated_transactions(rng.getrandbits(32)), storage, odd, *evicted] if rng.random() < 0.85 else []
+        own = [*simulated_transactions(rng.getrandbits(32)), storage, odd, *_details(rng, ledger), *evicted]
+        own = own if rng.random() < 0.85 else []
         chain.close(*contracts.transactions(ledger), *own)
     return chain
+
+
+def _details(rng, ledger):
+    """A trade, and a call that may fail, whose rows belong to several contracts' filters or to none."""
+    taker, maker = rng.sample(USERS[:8], 2)
+    error = rng.choice([None, None, 4])
+    invocation = call(POOL, "deposit", ledger, calls=[call(TOKEN, "burn", taker, error=error)], error=error)
+    extended = (
+        lifetime(TOKEN, ["Balance", taker], ledger + 100),
+        wasm_lifetime(bytes([rng.randrange(3)]) * 32, ledger + 50),
+    )
+    return [
+        transaction(trade(taker, maker, "native", rng.randint(1, 999), USDC_ASSET, rng.randint(1, 999))),
+        transaction(invocation, *extended, source=taker, fee=100),
+    ]
 
 
 def _change(rng, key):

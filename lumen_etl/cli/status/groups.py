@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.cli.status.text import wrap
+from lumen_etl.store.coverage.details import without_diagnostics
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.schema.tables import EVENTS, RAW_TABLES
@@ -59,6 +60,8 @@ def _missing_lines(table: TableStatus) -> tuple[_Line, ...]:
     """Returns a line for each reason that the table lacks ledgers. Stale ledgers are not repeated as gaps."""
     missing = {"gaps": table.gaps - table.states.stale, "skipped": table.states.skipped, "holes": table.holes}
     lines = [_Line(label, tuple(ledgers), f"{ledgers.size:,} ledgers") for label, ledgers in missing.items() if ledgers]
+    if undiagnosed := without_diagnostics(table.coverage):
+        lines.append(_Line("partial", tuple(undiagnosed), "read without diagnostics, so with no inner calls or errors"))
     if unrequested := table.states.unrequested - table.holes:
         reason = "read without state; see STATE_INDEXING"
         if table.spec.details:

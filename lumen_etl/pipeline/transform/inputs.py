@@ -62,7 +62,8 @@ class Inputs:
         raw = [name for name in raw if name not in optional or name in self.batch.details]
         beside = [name for name in raw if RAW_INPUTS[name].table.spans_contracts and not spec.spans_contracts]
         given |= {name: self.select(name, rule) for name in raw if name not in beside}
-        if optional and not spec.details and (has_details := self.batch.has_details) is not None:
+        if not spec.details and (partly_held := optional & self.batch.partly_held.keys()):
+            has_details = pl.all_horizontal(self.batch.partly_held[name] for name in partly_held)
             without = {name: rows.filter(~has_details) for name, rows in given.items() if name not in optional}
             if _has_rows(without):
                 yield without

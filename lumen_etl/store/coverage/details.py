@@ -1,24 +1,41 @@
 """Reads and records the coverage of the detail tables: transactions, calls, trades, ledgers, balances and lifetimes.
 
-They are written together, so one table's coverage is that of them all. Inner calls and errors come from *diagnostics*,
-which a node need not record. Where its source had none, the coverage of `calls` says so in the source's name.
+They are written together. Inner calls and errors come from *diagnostics*, which a node need not record. Where its
+source had none, the coverage of `calls` says so in the source's name.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from lumen_etl.chain.ranges import Ranges, Span
-from lumen_etl.store.coverage.records import ALL_LEDGERS, Coverage, read_coverage, record_coverage, watched_ledgers
+from lumen_etl.store.coverage.records import (
+    ALL_LEDGERS,
+    Coverage,
+    CoverageEntry,
+    read_coverage,
+    record_coverage,
+    to_multirange,
+    to_ranges,
+    watched_ledgers,
+)
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT, Scope
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.schema.declarations import raw_tables_in
-from lumen_etl.store.schema.tables import CALLS, TableSpec
+from lumen_etl.store.schema.tables import CALLS, DETAIL_TABLES, TableSpec
 
 WITHOUT_DIAGNOSTICS = " without diagnostics"
 
 
-def leading_detail_table(raw_tables: Collection[TableSpec]) -> TableSpec | None:
-    """Returns the one of a database's raw tables whose coverage stands for all the detail tables, or None."""
-    return CALLS if CALLS in raw_tables else next((spec for spec in raw_tables if spec.details), None)
+def read_detail_coverage(connection: Connection, tables: Iterable[TableSpec], within: Span = ALL_LEDGERS) -> Coverage:
+    """Returns the coverage entries of all the detail tables among `tables`, together."""
+    names = [spec.name for spec in tables if spec in DETAIL_TABLES]
+    query = """select contract_id, version, source, range_agg(ledgers * %s) from lumen.coverage
+               where table_name = any(%s) group by 1, 2, 3"""
+    rows = connection.execute(query, [to_multirange(within), names]).fetchall() if names else []
+    return Coverage(
+        CoverageEntry(contract, version, source, to_ranges(ledgers))
+        for contract, version, source, ledgers in rows
+        if ledgers
+    )
 
 
 def without_diagnostics(coverage: Coverage, contracts: Collection[str] = ()) -> Ranges:
@@ -50,7 +67,7 @@ def ledgers_without_optional_inputs(connection: Connection, spec: TableSpec, con
     inputs = [raw for raw in raw_tables_in(connection) if raw.name in spec.optional_details]
     if len(inputs) < len(spec.optional_details):
         return built
-    return built - watched_ledgers(connection, inputs[0], [contract])[contract]
+    return Ranges.union(built - watched_ledgers(connection, raw, [contract])[contract] for raw in inputs)
 
 
 def record_call_coverage(connection: Connection, scope: Scope, source: str, undiagnosed: Ranges) -> None:

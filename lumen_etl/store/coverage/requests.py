@@ -6,7 +6,7 @@ A *request* is the ledgers that one backfill or run made wanted, and that were n
 from typing import NamedTuple
 
 from lumen_etl.chain.ranges import Ranges
-from lumen_etl.store.coverage.details import leading_detail_table
+from lumen_etl.store.coverage.details import read_detail_coverage
 from lumen_etl.store.coverage.gaps import record_wanted
 from lumen_etl.store.coverage.records import read_coverage, to_multirange, to_ranges
 from lumen_etl.store.coverage.scope import Scope
@@ -43,8 +43,7 @@ def withdraw_request(connection: Connection, request: list[RequestPart]) -> Rang
     """Makes the request's ledgers unwanted again, except those that are stored by now. Returns those it withdrew."""
     with publishing(connection):
         coverage = {table: read_coverage(connection, table) for table in {part.table for part in request}}
-        if WANTED_DETAILS in coverage and (details := leading_detail_table(raw_tables_in(connection))):
-            coverage[WANTED_DETAILS] = read_coverage(connection, details.name)
+        coverage[WANTED_DETAILS] = read_detail_coverage(connection, raw_tables_in(connection))
         unstored = [
             part._replace(ledgers=part.ledgers - coverage[part.table].stored_for(part.contract)) for part in request
         ]
