@@ -21,7 +21,7 @@ from lumen_api.http import parameters
 from lumen_api.http.errors import BadRequestError, NotFoundError, to_api_error
 from lumen_api.http.parameters import Filtered, Paging, Parameters, clamped, unknown_name
 from lumen_api.http.replies import Listing, Row
-from lumen_api.queries import calls, events, interfaces, stats, tables
+from lumen_api.queries import calls, events, interfaces, stats, tables, transactions
 from lumen_api.queries.plugin_reader import run_handler
 from lumen_api.reader import Reader
 from lumen_etl import __version__
@@ -158,6 +158,20 @@ def get_transaction_events(backend: Backend, given: Any) -> Row:
     rows = [_brief_event(row, given) for row in listing.rows]
     summary = {name: listing.extra[name] for name in ("tx_hash", "count", "has_more")}
     return summary | {"complete": listing.coverage.is_complete, "events": rows}
+
+
+@_tool(tx_hash=str)
+def get_transaction(backend: Backend, given: Any) -> Row:
+    """A transaction, failed or not, with its fee and the tree of its contract calls, their arguments and errors."""
+    body: Row = backend.db.read(transactions.transaction, given.tx_hash).body
+    return body
+
+
+@_tool(Paging, "calls", **_CONTRACT, **_LIMIT)
+def query_calls(backend: Backend, given: Any) -> Row:
+    """The calls of a contract, newest first. Set `successful` to false to see why they fail."""
+    listing = backend.db.read(tables.rows, "calls", given.contract_id, given)
+    return _contract_page(given.contract_id, "calls", listing, listing.rows)
 
 
 @_tool()

@@ -13,13 +13,15 @@ from lumen_api.http.errors import NotFoundError
 from lumen_api.http.replies import ListCoverage
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.contracts.timeline import CodePeriod
-from lumen_etl.store.coverage.records import ALL_LEDGERS, watched_ledgers
+from lumen_etl.store.coverage import details
+from lumen_etl.store.coverage.records import ALL_LEDGERS, read_coverage, watched_ledgers
+from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.interfaces import contract_versions, specs
 from lumen_etl.store.postgres.database import Connection, Database, scalar
 from lumen_etl.store.read.paging import Pager
 from lumen_etl.store.schema.declarations import declared_tables
-from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.schema.tables import CALLS, DETAIL_TABLES, EVENTS, LEDGERS, TableSpec
 
 T = TypeVar("T")
 
@@ -114,12 +116,18 @@ class Reader:
             raise NotFoundError(f"there is no table {name[:40]}; /v1/tables lists them")
         return tables[name]
 
+    def has_detail_table(self, name: str) -> bool:
+        """Returns whether a table such as `trades` is the built-in one. An older plugin's table can have its name."""
+        return name in self.tables() and name in self.tables()[name].details
+
     def status(self, spec: TableSpec) -> TableStatus:
         """Returns which of the table's ledgers are wanted, held and missing."""
         return self.cached(("status", spec.name), lambda: TableStatus.read(self.connection, spec))
 
     def covered(self, spec: TableSpec, contract: str | None) -> Ranges:
         """Returns the ledgers that the table holds for `contract`, or for every contract if that is None."""
+        if spec == LEDGERS:  # Its rows are the same under every contract filter.
+            return self.status(spec).coverage.stored_for_any
         return self.cached(
             ("covered", spec.name, contract),
             lambda: self.status(spec).coverage.current(spec.code_version, [contract] if contract else ()),
@@ -129,6 +137,27 @@ class Reader:
         """Returns the ledgers that have gone into the table for this contract, even if retention has dropped them."""
         key = "watched", spec.name, contract
         return self.cached(key, lambda: watched_ledgers(self.connection, spec, [contract])[contract])
+
+    def without_optional_inputs(self, spec: TableSpec, contract: str | None) -> Ranges:
+        """Returns the ledgers whose events were indexed without the table's optional inputs.
+
+        They are those of one contract, or of any if `contract` is None.
+        """
+
+        def read() -> Ranges:
+            missing, key = Ranges(), contract or EVERY_CONTRACT
+            for raw in (raw for raw in DETAIL_TABLES if raw.name in spec.optional_details):
+                missing |= self.watched(EVENTS, key) - self.watched(raw, key)
+                if contract is None:
+                    stored = read_coverage(self.connection, raw.name).stored_for_any
+                    missing |= self.status(EVENTS).coverage.stored_for_any - stored
+            return missing
+
+        return self.cached(("without optional inputs", spec.name, contract), read)
+
+    def without_diagnostics(self, contract: str | None) -> Ranges:
+        """Returns the ledgers in which `calls` may lack inner calls and errors, of one contract or else of any."""
+        return details.without_diagnostics(self.status(CALLS).coverage, [contract] if contract else ())
 
     def list_coverage(
         self, name: str, contract: str | None, span: Span = ALL_LEDGERS, *, bounded_below: bool = False

@@ -11,6 +11,8 @@ from lumen_etl.client.transport import Repeated, Transport, decoded
 from lumen_etl.formats.feed import Row, Types
 
 _PAGE_ROWS = 1000
+_ACTIVITY_TABLES = {"transfer": "transfers", "swap": "swaps", "trade": "trades", "fee": "transactions"}
+_ACTIVITY_TABLES |= {"call": "calls", "signed_call": "calls"}
 Contracts = str | list[str] | None
 
 
@@ -121,6 +123,26 @@ class Rest:
         rows = self._list_for("balances", "", contract_id, account, filters)
         return (row | {"amount": row["amount"] and int(row["amount"])} for row in rows)
 
+    def calls(self, contract_id: Contracts = None, **filters: Any) -> Iterator[Row]:
+        return self.rows("calls", contract_id, **filters)
+
+    def trades(self, contract_id: Contracts = None, **filters: Any) -> Iterator[Row]:
+        """Lists trades on the order book and in classic pools. `contract_id` is a token on either side."""
+        return self.rows("trades", contract_id, **filters)
+
+    def activity(self, account: str, *, type: str | list[str] | None = None, **filters: Any) -> Iterator[Row]:
+        """Lists an address's transfers, swaps, trades, calls and fees, newest first. `details` is a table's row."""
+        filters |= {"type": ",".join(type) if isinstance(type, list) else type}
+        return map(self._typed_activity, self._list("/accounts/{address}/activity", account, filters=filters))
+
+    def _typed_activity(self, row: Row) -> Row:
+        restore_types([row["details"]], self._types(_ACTIVITY_TABLES[row["type"]]))
+        return row | {"ledger_closed_at": row["details"]["ledger_closed_at"]}
+
+    def lifetimes(self, contract_id: str, **filters: Any) -> Iterator[Row]:
+        """Lists a contract's storage entries, instance and code, those that expire soonest first."""
+        return self._list("/contracts/{contract_id}/lifetimes", contract_id, filters=filters)
+
     def data(self, contract_id: str, **filters: Any) -> Iterator[Row]:
         return self._list("/contracts/{contract_id}/data", contract_id, filters=filters, rows="keys")
 
@@ -135,6 +157,15 @@ class Rest:
         """Returns a transaction's events. `data` has the first 1,000 of them, in chain order."""
         found = self._get("transactions", tx_hash, "events", limit=_PAGE_ROWS, successful_only=successful_only)
         restore_types(found["data"], self._types("events"))
+        return found
+
+    def transaction_details(self, tx_hash: str) -> Row:
+        """Returns a transaction, failed or not. `calls` is the tree of its contract calls."""
+        restore_types([found := self._get("transactions", tx_hash)], self._types("transactions"))
+        calls = list(found["calls"])
+        for call in calls:
+            calls += call["calls"]
+        restore_types(calls, self._types("calls"))
         return found
 
     def stats(self, contract_id: str, **parameters: Any) -> Row:

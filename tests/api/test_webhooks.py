@@ -10,7 +10,7 @@ import pytest
 from stellar_sdk import scval
 from werkzeug.wrappers import Response
 
-from lumen_api.webhooks import queueing, targets
+from lumen_api.webhooks import deliveries, queueing, targets
 from lumen_etl.client import ApiError, IntegrityError, verify_webhook
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.store.retention.pruning import erase, prune
@@ -160,7 +160,7 @@ def test_upgrades_and_parameters(site, receiver, tmp_path):
 
 
 def test_pause_replay_rewind_retention_and_reset(site, hooks, receiver, moves_lake, changed_lake, monkeypatch):
-    monkeypatch.setattr(queueing, "MAX_PENDING", 5)
+    monkeypatch.setattr(deliveries, "MAX_PENDING", 5)
     hook, other = (hooks.create_webhook(f"{receiver.url}/{name}", contract_id=B, **TRANSFERS) for name in "ab")
     seen = 0
 

@@ -32,7 +32,7 @@ from lumen_api.feed.pages import FeedResult
 from lumen_api.http.errors import ApiError, BadRequestError, UnauthorizedError, to_api_error
 from lumen_api.http.parameters import ContractPaging, TransactionFilters
 from lumen_api.http.replies import Row, plain
-from lumen_api.queries import events
+from lumen_api.queries import events, transactions
 from lumen_api.queries.health import read_health
 from lumen_api.queries.lookups import describe_tokens
 from lumen_api.queries.plugin_reader import run_handler
@@ -42,7 +42,7 @@ from lumen_etl.chain.networks import SIMULATED_PASSPHRASE
 from lumen_etl.chain.positions import parse_id
 from lumen_etl.config.settings import host_and_port
 from lumen_etl.formats.feed import encode_frame
-from lumen_etl.plugin.api import PanelRequest, TableReader
+from lumen_etl.plugin.api import NotFoundError, NotIndexedError, PanelRequest, TableReader
 from lumen_etl.plugin.api.display import clipped
 
 routes = APIBlueprint(
@@ -216,8 +216,20 @@ def account(address: str) -> str:
 @routes.get("/explorer/transactions/<tx_hash>")
 def transaction(tx_hash: str) -> str:
     listing = backend().db.read(events.transaction_events, tx_hash, TransactionFilters(limit=1000))
-    rows = plain(listing.rows)
-    return _render("transaction", tx_hash=tx_hash, rows=rows, listing=listing, tokens=tabs.tokens_in(backend(), rows))
+    rows, found, absence = plain(listing.rows), None, None
+    try:
+        found = plain(backend().db.read(transactions.transaction, tx_hash).body)
+    except (NotFoundError, NotIndexedError) as error:
+        absence = error
+    calls = list(_every_call(found["calls"])) if found else []
+    variables = {"transaction": found, "absence": absence, "calls": calls, "rows": rows, "listing": listing}
+    return _render("transaction", tx_hash=tx_hash, tokens=tabs.tokens_in(backend(), rows + calls), **variables)
+
+
+def _every_call(tree: list[Row]) -> Iterator[Row]:
+    for call in tree:
+        yield call
+        yield from _every_call(call["calls"])
 
 
 @routes.get("/explorer/events/<event_id>")

@@ -15,7 +15,7 @@ from lumen_api.http.errors import BadRequestError, NotFoundError
 from lumen_api.queries import events
 from lumen_etl.store.coverage.rewinds import RewindTarget
 from lumen_etl.store.schema.columns import SHOWN_ORIGIN
-from lumen_etl.store.schema.tables import EVENTS, TableSpec, feed_name
+from lumen_etl.store.schema.tables import CALLS, EVENTS, TableSpec, feed_name
 
 MAX_LABELS, MAX_TABLES = 8, 16
 ALWAYS_SHOWN = ("cursor", "ledger", "event_type")
@@ -29,6 +29,7 @@ def field_names(spec: TableSpec) -> list[str]:
     if spec == EVENTS:
         return ["cursor", "row_id", *events.EventRow.__struct_fields__]
     shared = [*ALWAYS_SHOWN, "row_id", spec.id_column, *(c.name for c in SHOWN_ORIGIN if c.name not in ALWAYS_SHOWN)]
+    shared += ["enriched"] if spec == CALLS else []
     return [*shared, *(feed_name(spec, column.name) for column in spec.declared_columns)]
 
 

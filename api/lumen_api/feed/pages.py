@@ -84,7 +84,7 @@ def frontier_of(reader: Reader, query: FeedQuery) -> Frontier:
 def readable(frontier: Frontier, query: FeedQuery, policy: GapPolicy = GapPolicy.STRICT) -> ReadableLedgers:
     """Returns the ledgers that this query can read without waiting, given its tables and contracts."""
     return frontier.readable(
-        ((table_filter.spec.name, table_filter.search.contracts) for table_filter in query.filters), policy
+        ((table_filter.spec.name, table_filter.contracts) for table_filter in query.filters), policy
     )
 
 

@@ -14,7 +14,6 @@ import msgspec
 from lumen_api.filters import Filter
 from lumen_api.http.replies import Row
 from lumen_api.queries import events, tables
-from lumen_api.queries.layouts import layout_of
 from lumen_api.reader import Reader
 from lumen_etl.chain.ranges import Span
 from lumen_etl.formats.cursors import Cursor, row_ids
@@ -114,7 +113,7 @@ def _serialize(reader: Reader, spec: TableSpec, found: Sequence[tuple[Any, ...]]
     if spec == EVENTS:
         rows = list(map(msgspec.structs.asdict, events.serialize(reader, found)))
     else:
-        rows = layout_of(reader, spec).rows(found)
+        rows = tables.serialize(reader, spec, found)
     for column in (column.name for column in spec.declared_columns if feed_name(spec, column.name) != column.name):
         for row in rows:
             row[feed_name(spec, column)] = row.pop(column)

@@ -25,7 +25,9 @@ from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.read.selection import Selection
 from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.kinds import ColumnKind
-from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.schema.tables import TRADES, TableSpec
+
+_TRADED_TOKENS = ("sell_token", "buy_token")
 
 
 class Filter:
@@ -52,7 +54,13 @@ class Filter:
         kept and not refused.
         """
         self.spec, self.label, self._is_stored = spec, label, is_stored
-        self.search = Selection(spec, contract)
+        self.contracts = frozenset[str]()
+        """The contracts that the rows must be about, and so must be indexed. An empty set means every contract."""
+        self.traded_tokens: list[frozenset[str]] = []
+        """The tokens that filters name for either side of a trade. It is enough that one of the sets is indexed."""
+        self.party: str | None = None
+        """The address that `require_party` was given."""
+        self.search = Selection(spec)
         """The part of `selection` that needs no query: the contracts, ledger bounds, SQL and locator terms."""
         self.clauses: list[Clause] = []
         self.params: list[list[dict[str, Any]]] = []
@@ -62,6 +70,8 @@ class Filter:
         self.bounds: dict[tuple[str, Operator], Any] = {}
         """The tightest lower and upper bound on each column."""
         self._times: list[Sequence[datetime]] = []
+        if contract:
+            self._require_contracts(frozenset([contract]))
         if pairs := list(wanted.items() if isinstance(wanted, Mapping) else wanted):
             self._add_all(pairs, other_names)
 
@@ -88,6 +98,7 @@ class Filter:
 
     def require_party(self, columns: Sequence[str], address: str) -> None:
         """Adds the condition that at least one of `columns` holds the address."""
+        self.party = address
         if is_muxed_account(address):
             columns = [name for name in columns if muxed_id_column(self.spec, name)] or columns
             try:
@@ -177,6 +188,8 @@ class Filter:
             return self._require_contracts(frozenset(wanted))
         if column.name == "ledger":
             self.search.narrow_to(Ranges.of(wanted))
+        elif self.spec == TRADES and column.name in _TRADED_TOKENS:
+            self.traded_tokens.append(frozenset(wanted))
         elif column.name == "ledger_closed_at":
             self._times.append(wanted)
         elif any(lookup.name == column.name for lookup in self.spec.lookups):
@@ -187,12 +200,16 @@ class Filter:
 
     def _require_contracts(self, named: frozenset[str]) -> None:
         """Narrows the contracts to those in `named`. Raises ValueError if that leaves none."""
-        if not (contracts := named & (self.search.contracts or named)):
+        if not (contracts := named & (self.contracts or named)):
             raise ValueError("names none of the contracts that are asked for elsewhere in the request")
+        self.contracts = contracts
+        if self.spec == TRADES:  # A trade belongs to no contract, so it counts as a row of both its tokens.
+            sides = (Column(name, ColumnKind.ADDRESS) for name in _TRADED_TOKENS)
+            return self._add(clauses.either([clauses.equal(self.search, side, sorted(contracts)) for side in sides]))
         is_one = len(contracts) == 1
         self.search.contract = min(contracts) if is_one else None
         self.search.several_contracts = frozenset() if is_one else contracts
-        self._add(Clause(frozenset(["contract_id"]), lambda row: row["contract_id"] in contracts, None))
+        return self._add(Clause(frozenset(["contract_id"]), lambda row: row["contract_id"] in contracts, None))
 
     def _check_muxed(self, column: str, address: str) -> None:
         """Raises ValueError if the table has no muxed id for this column, so that an `M…` address could never match."""

@@ -20,7 +20,7 @@ from lumen_etl.plugin.api import TextFormat
 from lumen_etl.store.read.paging import is_storable
 from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.kinds import ColumnKind
-from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.schema.tables import RAW_TABLES, TableSpec
 
 MAX_VALUES = 100
 
@@ -31,6 +31,8 @@ _RAW_FORMATS = {
         "change_type": TextFormat.one_of("created", "updated", "restored", "removed", "evicted"),
         "durability": TextFormat.one_of("persistent", "temporary"),
     },
+    "trades": {"venue": TextFormat.one_of("order_book", "pool")},
+    "transactions": {"memo_type": TextFormat.one_of("none", "text", "id", "hash", "return")},
 }
 
 
@@ -64,7 +66,7 @@ def check_possible(spec: TableSpec, column: Column, value: Any) -> None:
         if not 0 <= value <= LAST_LEDGER:
             raise ValueError("no ledger has that number")
     elif column.kind == ColumnKind.TEXT:
-        formats = _RAW_FORMATS.get(spec.name) or filter_rules_of(spec).formats
+        formats = _RAW_FORMATS.get(spec.name, {}) if spec in RAW_TABLES else filter_rules_of(spec).formats
         if (expected := formats.get(column.name)) and not re.fullmatch(expected.pattern, value):
             raise ValueError(f"expected {expected.description}")
 

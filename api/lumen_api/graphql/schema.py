@@ -18,14 +18,14 @@ from lumen_api.graphql.cost import MAX_FIRST, page_size
 from lumen_api.graphql.size import with_plain_scalars
 from lumen_api.http.parameters import ContractPaging, Paging
 from lumen_api.http.replies import Listing, Row
-from lumen_api.queries import events, tables
+from lumen_api.queries import events, tables, transactions
 from lumen_api.queries.plugin_reader import run_handler
 from lumen_etl.errors import PluginError
-from lumen_etl.plugin.api import GraphQLField, GraphQLRowType
+from lumen_etl.plugin.api import GraphQLField, GraphQLRowType, NotFoundError
 from lumen_etl.store.interfaces.instance_rows import takes_instances
-from lumen_etl.store.schema.tables import EVENTS, TableSpec
+from lumen_etl.store.schema.tables import CALLS, EVENTS, TableSpec
 
-_CORE_FIELDS = ("contracts", "events")
+_CORE_FIELDS = ("contracts", "events", "transaction")
 _CORE_TYPES = """
 scalar JSON
 scalar DateTime
@@ -34,6 +34,16 @@ scalar Long
 type Query {
   "All of them, busiest first. With an argument, a page by id: `after` is the last `contractId` of the page before."
   contracts(limit: Int, after: String, sort: String): [ContractStat!]!
+  "Null if the indexed ledgers do not have it, and an error if they may."
+  transaction(txHash: String!): TransactionWithCalls
+}
+type TransactionWithCalls {
+  transactionId: String! contractId: String! ledger: Int! ledgerClosedAt: DateTime! txHash: String!
+  feeCharged: String sourceAccount: String feeAccount: String successful: Boolean resultCode: String
+  memoType: String memo: String operationTypes: JSON
+  "The tree of calls, as REST gives it." calls: JSON!
+  "`complete`, `partial` or `unknown`." innerCalls: String!
+  callsNextCursor: String
 }
 enum Order { asc desc }
 type ContractStat { contractId: String! eventCount: Long! firstSeenLedger: Int lastSeenLedger: Int }
@@ -96,15 +106,29 @@ def _resolve_contracts(*_: Any, **arguments: Any) -> list[Row]:
     return _nodes(backend().db.read(events.contracts, paging).rows)
 
 
+def _resolve_transaction(*_: Any, **arguments: Any) -> Row | None:
+    try:
+        return _nodes([backend().db.read(transactions.transaction, arguments["txHash"]).body])[0]
+    except NotFoundError:
+        return None
+
+
 def _plugin_field(field: GraphQLField, specs: Mapping[str, TableSpec]) -> _QueryField:
     filters = FilterArguments(specs.get(field.filtered_table or ""), field.excluded_filters)
 
-    def resolve(*_: Any, **arguments: Any) -> list[Row]:
-        given = _given(arguments, *field.arguments)
-        return _nodes(run_handler(backend().db, field.resolve, given, filters.wanted(arguments)))
+    def resolve(*_: Any, **arguments: Any) -> list[Row] | Row:
+        given = _given(arguments, *field.arguments, "after")
+        if field.is_paged:
+            given["first"] = page_size(arguments.get("first"), field.default_rows, field.max_rows)
+        found = run_handler(backend().db, field.resolve, given, filters.wanted(arguments))
+        return _connection(found) if isinstance(found, Listing) else _nodes(found)
 
-    row_type = f"type {field.row_type} {{ {field.row_fields} }}"
-    return _QueryField(field.name, {**field.arguments, **filters.types}, f"[{field.row_type}!]!", row_type, resolve)
+    node, arguments = field.row_type, {**field.arguments, **filters.types}
+    row_type = f"type {node} {{ {field.row_fields} }}"
+    if not field.is_paged:
+        return _QueryField(field.name, arguments, f"[{node}!]!", row_type, resolve)
+    arguments |= {"first": "Int", "after": "String"}
+    return _QueryField(field.name, arguments, f"{node}Connection!", f"{_CONNECTION.format(node)} {row_type}", resolve)
 
 
 def _table_field(name: str, row_type: GraphQLRowType, spec: TableSpec | None) -> _QueryField:
@@ -129,6 +153,7 @@ def _derived_row_type(spec: TableSpec) -> GraphQLRowType:
     """Returns a type with a field for each of the table's columns."""
     name = camel(spec.name)
     columns = " ".join(f"{camel(column.name)}: {column.traits.graphql_type}" for column in spec.declared_columns)
+    columns += " enriched: JSON" if spec == CALLS else ""
     # An instance that was fetched over RPC can be from a ledger whose time is not known.
     closed_at = "DateTime" if takes_instances(spec) else "DateTime!"
     shared = f"contractId: String! ledger: Int! ledgerClosedAt: {closed_at} txHash: String"
@@ -147,13 +172,14 @@ def build_schema(declared: tuple[TableSpec, ...], extensions: Extensions) -> Gra
     derived = {name: _derived_row_type(spec) for name, spec in specs.items() if name not in written}
     for table, row_type in (written | derived).items():
         name = camel(table)
-        if name == "contracts" or name in plugin_fields:  # The table gives way, and is served as `nameRows`.
+        if name in ("contracts", "transaction", *plugin_fields):  # The table gives way, and is served as `nameRows`.
             if f"{table}_rows" in specs:
                 continue
             name += "Rows"
         fields.append(_table_field(name, row_type, specs.get(table)))
     query = QueryType()
     query.set_field("contracts", _resolve_contracts)
+    query.set_field("transaction", _resolve_transaction)
     for field in fields:
         query.set_field(field.name, field.resolve)
     return make_executable_schema([_CORE_TYPES, *(field.definition() for field in fields)], query)

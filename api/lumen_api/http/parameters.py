@@ -1,6 +1,7 @@
 """Defines the parameters that several routes share. A limit out of range is clamped, and a wrong type is refused."""
 
 import difflib
+import re
 from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
@@ -10,6 +11,7 @@ from pydantic import (
     WithJsonSchema,
 )
 
+from lumen_etl.plugin.api import BadRequestError
 from lumen_etl.plugin.api.parameters import MAX_LIMIT as MAX_LIMIT
 from lumen_etl.plugin.api.parameters import MAX_OFFSET as MAX_OFFSET
 from lumen_etl.plugin.api.parameters import AsOf as AsOf
@@ -23,6 +25,13 @@ from lumen_etl.plugin.api.parameters import Time as Time
 from lumen_etl.plugin.api.parameters import checked_address as checked_address
 from lumen_etl.plugin.api.parameters import checked_contract as checked_contract
 from lumen_etl.plugin.api.parameters import clamped as clamped
+
+
+def checked_tx_hash(tx_hash: str) -> str:
+    """Returns the transaction hash, or raises BadRequestError if it is not one."""
+    if not re.fullmatch("[0-9a-fA-F]{64}", tx_hash):
+        raise BadRequestError("invalid transaction hash: expected 64 hex digits")
+    return tx_hash
 
 
 def unknown_name(complaint: str, name: str, known: Collection[str]) -> str:

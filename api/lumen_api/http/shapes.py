@@ -4,7 +4,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, RootModel, create_model
+from pydantic import BaseModel, ConfigDict, Field, RootModel, create_model
 
 from lumen_api.http.feed_shapes import LedgerRange
 from lumen_api.queries.tables import title_of
@@ -13,7 +13,7 @@ from lumen_etl.plugin.api import Paged
 from lumen_etl.store.interfaces.instance_rows import takes_instances
 from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.kinds import ColumnKind
-from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.schema.tables import CALLS, TRANSACTIONS, TableSpec
 
 
 class Text(RootModel[str]):
@@ -60,6 +60,8 @@ def row_of(spec: TableSpec) -> type[BaseModel]:
         f"column_{c.name}": (c.traits.python_type | None, _field_for(c)) for c in spec.declared_columns
     }
     fields = {spec.id_column: str, **columns}
+    if spec == CALLS:
+        fields["enriched"] = EnrichedCall | None
     if takes_instances(spec):  # A row that was fetched over RPC can be from a ledger whose time is unknown.
         fields["ledger_closed_at"] = datetime | None
     tagged = {"json_schema_extra": {"x-table": spec.name}}
@@ -81,6 +83,34 @@ class Param(BaseModel):
 class Enriched(BaseModel):
     event: str
     params: dict[str, Param]
+
+
+class EnrichedCall(BaseModel):
+    """A call's parts, named by the interfaces in force. Each is null if it is not known."""
+
+    args: dict[str, Param] | None
+    result: Param | None
+    error: str | None
+
+
+class CallNode(row_of(CALLS)):  # type: ignore[misc]
+    """A call, with the calls that it made."""
+
+    model_config = ConfigDict(json_schema_extra={})
+
+    calls: list["CallNode"]
+
+
+class Transaction(row_of(TRANSACTIONS)):  # type: ignore[misc]
+    """A transaction, with the tree of its contract calls."""
+
+    model_config = ConfigDict(json_schema_extra={})
+
+    calls: list[CallNode]
+    inner_calls: Literal["complete", "partial", "unknown"] = Field(
+        description="`partial` if only some contracts are indexed, and `unknown` if the source had no diagnostics."
+    )
+    calls_next_cursor: str | None = Field(description="If the tree was cut short, the `after` of `/tables/calls`.")
 
 
 class Event(Placed):

@@ -1,16 +1,53 @@
-"""Works out whether a list from a latest table can lack a key.
+"""Works out whether a list can lack a row or a key.
 
 A latest table has the newest row for each key. A key that last changed in a ledger which is not indexed is missing.
 """
 
-from collections.abc import Collection
+from dataclasses import replace
 
-from lumen_api.queries.lookups import find_creation
+from lumen_api.filters import Filter
+from lumen_api.filters.fields import Operator
+from lumen_api.queries.lookups import Lookups, find_creation
 from lumen_api.reader import Reader
-from lumen_etl.chain.ranges import FIRST_LEDGER, Span
-from lumen_etl.plugin.api import ListCoverage
+from lumen_etl.chain.ranges import FIRST_LEDGER, Ranges, Span
+from lumen_etl.plugin.api import ListCoverage, OptionalRows
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT
-from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.schema.tables import CALLS, TableSpec
+
+
+def optional_rows_of(reader: Reader, spec: TableSpec) -> OptionalRows | None:
+    """Returns what a plugin says of the rows that a table gets from optional inputs, or None if it gets none."""
+    declared = reader.extensions.of_kind(OptionalRows)
+    return next((one for one in declared if one.table == (spec.latest_of or spec.name)), None)
+
+
+def _needs_optional_inputs(reader: Reader, row_filter: Filter, contract: str | None) -> bool:
+    """Returns whether the filter can match a row of this contract that comes from an optional input."""
+    optional = optional_rows_of(reader, row_filter.spec)
+    return optional is not None and optional.can_occur(Lookups(reader), contract, row_filter.party)
+
+
+def append_coverage(reader: Reader, row_filter: Filter, span: Span) -> ListCoverage:
+    """Returns the coverage of a list of an append table, for which the ledgers in `span` were searched."""
+    spec, bounds = row_filter.spec, row_filter.bounds
+    is_bounded = any((column, Operator.AT_LEAST) in bounds for column in ("ledger", "ledger_closed_at"))
+
+    def of_contract(contract: str | None) -> ListCoverage:
+        coverage = reader.list_coverage(spec.name, contract, span, bounded_below=is_bounded)
+        lacking = Ranges()
+        if spec == CALLS and bounds.get(("depth", Operator.AT_MOST)) != 0:
+            lacking = reader.without_diagnostics(contract)
+        elif _needs_optional_inputs(reader, row_filter, contract):
+            lacking = reader.without_optional_inputs(spec, contract)
+        lacks_rows = lacking and coverage.ledgers and lacking & Ranges([coverage.ledgers])
+        return replace(coverage, is_complete=False) if lacks_rows else coverage
+
+    def of_all(contracts: frozenset[str]) -> ListCoverage:
+        coverages = [of_contract(contract) for contract in contracts] or [of_contract(None)]
+        return next((coverage for coverage in coverages if not coverage.is_complete), coverages[0])
+
+    choices = [of_all(contracts) for contracts in (row_filter.contracts, *row_filter.traded_tokens)]
+    return next((coverage for coverage in choices if coverage.is_complete), choices[0])
 
 
 def first_possible_ledger(reader: Reader, spec: TableSpec, contract: str) -> int:
@@ -21,22 +58,23 @@ def first_possible_ledger(reader: Reader, spec: TableSpec, contract: str) -> int
     return creation.ledger if creation.has_wasm or spec.needs_state else FIRST_LEDGER
 
 
-def latest_coverage(
-    reader: Reader, spec: TableSpec, contracts: Collection[str], *, since: int = 0, as_of: int | None = None
-) -> ListCoverage:
-    """Returns the coverage of a list of these contracts' keys, or of every contract's if there are none.
+def latest_coverage(reader: Reader, row_filter: Filter, *, since: int = 0, as_of: int | None = None) -> ListCoverage:
+    """Returns the coverage of a list of the keys of the filter's contracts, or of every contract's if it names none.
 
     The list is complete only if every ledger from the contracts' creation on has gone into the table. `since` is the
     first ledger that the request's filters allow, and `as_of` the ledger whose values it asks for.
     """
+    spec = row_filter.spec
     if (indexed := reader.list_coverage(spec.name, None).ledgers) is None:
         return ListCoverage(None, is_complete=False)
     last = indexed.last if as_of is None else as_of
-    first_ledgers = {}
-    for contract in contracts or [EVERY_CONTRACT]:
-        if (first := max(first_possible_ledger(reader, spec, contract), since)) <= last:
-            first_ledgers[contract] = first
-    if not first_ledgers:
-        return ListCoverage(None, is_complete=True)
-    spans = (reader.watched(spec, contract).span_of(first) for contract, first in first_ledgers.items())
-    return ListCoverage(Span(min(first_ledgers.values()), last), all(span and span.last >= last for span in spans))
+    first_ledgers, is_complete = [], True
+    for contract in row_filter.contracts or [EVERY_CONTRACT]:
+        first, watched = first_possible_ledger(reader, spec, contract), reader.watched(spec, contract)
+        if _needs_optional_inputs(reader, row_filter, named := None if contract == EVERY_CONTRACT else contract):
+            # Such rows can be older than their contract, as an asset's trustlines are.
+            first, watched = FIRST_LEDGER, watched - reader.without_optional_inputs(spec, named)
+        if (first := max(first, since)) <= last:
+            first_ledgers.append(first)
+            is_complete &= not Ranges([(first, last)]) - watched
+    return ListCoverage(Span(min(first_ledgers), last) if first_ledgers else None, is_complete)

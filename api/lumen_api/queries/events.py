@@ -16,7 +16,7 @@ import msgspec
 from lumen_api.filters import Filter, json_values
 from lumen_api.filters.clauses import addresses_in
 from lumen_api.http.errors import BadRequestError, NotFoundError
-from lumen_api.http.parameters import ContractPaging, TransactionFilters
+from lumen_api.http.parameters import ContractPaging, TransactionFilters, checked_tx_hash
 from lumen_api.http.replies import Listing, Row
 from lumen_api.reader import Reader
 from lumen_etl.chain.addresses import is_contract
@@ -176,8 +176,7 @@ def event(reader: Reader, event_id: str) -> Any:
 
 def transaction_events(reader: Reader, tx_hash: str, filters: TransactionFilters) -> Listing:
     """Returns the matching events of one transaction, in chain order."""
-    if not re.fullmatch("[0-9a-fA-F]{64}", tx_hash):
-        raise BadRequestError("invalid transaction hash: expected 64 hex digits")
+    checked_tx_hash(tx_hash)
     row_filter = Filter(EVENTS, filters.column_filters, other_names=type(filters).model_fields)
     query = f"""select ledger, position, {COLUMNS} from lumen_rows.events
                 where ledger = any(%s::int4[]) and tx_hash = %s order by ledger, position limit %s"""

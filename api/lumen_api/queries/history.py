@@ -14,11 +14,11 @@ import msgspec
 
 from lumen_api.filters import Filter
 from lumen_api.queries import latest, tables
-from lumen_api.queries.completeness import first_possible_ledger, latest_coverage
+from lumen_api.queries.completeness import first_possible_ledger, latest_coverage, optional_rows_of
 from lumen_api.queries.layouts import layout_of
 from lumen_api.queries.lookups import check_parameters
 from lumen_api.reader import Reader
-from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.chain.ranges import FIRST_LEDGER, Ranges, Span
 from lumen_etl.plugin.api import (
     AsOfPaging,
     BadRequestError,
@@ -84,13 +84,20 @@ class KeyHistory:
         It raises if there is no value, or if unindexed ledgers could hide a later change. `what` names the value in
         that error.
         """
+        return self._valid_at(contract, seen_at, ledger, what, is_optional=False)
+
+    def _valid_at(self, contract: str, seen_at: int | None, ledger: int | None, what: str, *, is_optional: bool) -> int:
+        """Does the work of `valid_at`. `is_optional` says that the key's rows come from an optional input."""
+        unseen = self._reader.without_optional_inputs(self._latest, contract) if is_optional else Ranges()
         if seen_at is None:
             if ledger is None:
                 raise NotFoundError(f"no {what} is indexed")
-            if self._holds_every_change(contract, ledger):
+            first = FIRST_LEDGER if is_optional else first_possible_ledger(self._reader, self._latest, contract)
+            # Having no row means having no value only if every change up to that ledger is held.
+            if not Ranges([(first, ledger)]) - (self._reader.covered(self._latest, contract) - unseen):
                 raise NotFoundError(f"there was no {what} at ledger {ledger}")
             raise _not_indexed(ledger, "no earlier change is indexed")
-        following = self._reader.watched(self._latest, contract).span_of(seen_at + 1)
+        following = (self._reader.watched(self._latest, contract) - unseen).span_of(seen_at + 1)
         known_until = following.last if following else seen_at
         if ledger is not None and ledger > known_until:
             raise _not_indexed(ledger, f"ledgers {known_until + 1} to {ledger} are not all indexed")
@@ -119,6 +126,7 @@ class KeyHistory:
         """Reads a page of the latest table, and replaces each row by the key's row at the ledger asked for."""
         ledger, keys = paging.ledger, self._page_of_keys(row_filter, paging)
         first_page = paging.after.first_page if isinstance(paging.after, KeyCursor) else None
+        optional = optional_rows_of(self._reader, self._latest)
         rows: list[Row] = []
         unknown: list[tuple[Row, NotIndexedError]] = []
         next_cursor, deadline, bytes_left = keys.next_cursor, time.monotonic() + SCAN_SECS, MAX_PAGE_BYTES
@@ -130,8 +138,9 @@ class KeyHistory:
             if first_page and self._was_on(first_page, newest):
                 continue
             row = next(iter(self.versions(newest, 1, ledger)), None)
+            seen_at, is_optional = row["ledger"] if row else None, bool(optional and optional.is_optional(newest))
             try:
-                as_of = self.valid_at(newest["contract_id"], row["ledger"] if row else None, ledger, "value")
+                as_of = self._valid_at(newest["contract_id"], seen_at, ledger, "value", is_optional=is_optional)
             except NotIndexedError as error:
                 unknown.append(({"contract_id": newest["contract_id"], **self._identity(newest)}, error))
                 continue
@@ -154,7 +163,7 @@ class KeyHistory:
         else:
             selection = self._select_keys_as_of(row_filter, paging.ledger)
         since = row_filter.selection(self._reader.connection).span.first if row_filter.bounds else 0
-        coverage = latest_coverage(self._reader, self._latest, selection.contracts, since=since, as_of=paging.ledger)
+        coverage = latest_coverage(self._reader, row_filter, since=since, as_of=paging.ledger)
         return latest.page(self._reader, selection, paging, self._layout, coverage)
 
     def _select_present_keys(self, row_filter: Filter) -> Selection:
@@ -188,12 +197,6 @@ class KeyHistory:
             row[self._latest.id_column] >= first_page.oldest_id and row["created_at"] <= first_page.stored_at
             for row in self.versions(newest, 1, first_page.newest_ledger)
         )
-
-    def _holds_every_change(self, contract: str, ledger: int) -> bool:
-        """Returns whether every change of the contract up to that ledger is held, so that no row means no value."""
-        first = first_possible_ledger(self._reader, self._latest, contract)
-        held = self._reader.covered(self._latest, contract).span_of(first)
-        return ledger < first or (held is not None and held.last >= ledger)
 
     def _identity(self, row: Row) -> Row:
         return {column: row[column] for column in self._rules.identity}

@@ -8,7 +8,10 @@ from psycopg.rows import dict_row
 from psycopg.types.string import TextLoader
 
 from lumen_api.reader import Reader
+from lumen_etl.chain.ranges import Ranges
+from lumen_etl.contracts.timeline import ASSET, is_wasm
 from lumen_etl.plugin.api import BadRequestError, Creation, CreationSource, FetchedInstance, Row, TokenSource, plain
+from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.interfaces import specs
 from lumen_etl.store.postgres.database import scalar
 from lumen_etl.store.read.paging import is_storable
@@ -27,6 +30,9 @@ class Lookups:
 
     def has_table(self, table: str) -> bool:
         return table in self._reader.tables()
+
+    def has_detail_table(self, table: str) -> bool:
+        return self._reader.has_detail_table(table)
 
     def find(self, table: str, columns: Sequence[str], **equal: Any) -> list[Row]:
         """Returns these columns of the rows that equal the given values. A list matches any of its values."""
@@ -63,6 +69,26 @@ class Lookups:
     def holds(self, table: str, contract: str, ledger: int) -> bool:
         spec = self._reader.tables().get(table)
         return spec is not None and self._reader.covered(spec, contract).span_of(ledger) is not None
+
+    def indexed_ledgers(self, table: str, contract: str | None) -> Ranges:
+        if (spec := self._reader.tables().get(table)) is None:
+            return Ranges()
+        if contract:
+            return self._reader.watched(spec, contract)
+        return self._reader.watched(spec, EVERY_CONTRACT) | self._reader.status(spec).coverage.stored_for_any
+
+    def newest_ledger(self, table: str) -> int | None:
+        spec = self._reader.tables().get(table)
+        stored = self._reader.status(spec).coverage.stored_for_any if spec else ()
+        return max((span.last for span in stored), default=None)
+
+    def without_optional_inputs(self, table: str, contract: str | None) -> Ranges:
+        spec = self._reader.tables().get(table)
+        return self._reader.without_optional_inputs(spec, contract) if spec else Ranges()
+
+    def wasm_hash(self, contract: str) -> str | None:
+        periods = self._reader.timeline(contract)
+        return periods[-1].executable if periods and is_wasm(periods[-1].executable) else None
 
     def table_settings(self, table: str) -> Mapping[str, str]:
         spec = self._reader.tables().get(table)
@@ -109,6 +135,20 @@ def describe_tokens(reader: Reader, contracts: Iterable[str | None]) -> dict[str
 
 def _without_nulls(row: Row) -> Row:
     return {name: value for name, value in row.items() if value is not None}
+
+
+def is_asset(reader: Reader, contract: str) -> bool:
+    """Returns whether a contract is a Stellar Asset Contract, by its code, its address or what plugins know of it."""
+
+    def decide() -> bool:
+        if periods := reader.timeline(contract):
+            return periods[-1].executable == ASSET
+        network = reader.database.network
+        if network and contract == network.asset_contract("native"):
+            return True
+        return describe_tokens(reader, [contract]).get(contract, {}).get("asset") is not None
+
+    return reader.cached(("is asset", contract), decide)
 
 
 def find_creation(reader: Reader, contract: str) -> Creation | None:

@@ -6,7 +6,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from lumen_api.database_access import DatabaseAccess
 from lumen_api.queries import tables
 from lumen_api.queries.history import KeyHistory
-from lumen_api.queries.lookups import Lookups, describe_tokens
+from lumen_api.queries.lookups import Lookups, describe_tokens, is_asset
 from lumen_etl.plugin.api import BadRequestError, History, KeyRules, Listing, Paging, Party, Row, TableReader
 
 T = TypeVar("T")
@@ -26,6 +26,9 @@ class PluginReader(Lookups):
 
     def tokens(self, contracts: Iterable[str | None]) -> dict[str, Row]:
         return describe_tokens(self._reader, contracts)
+
+    def is_asset(self, contract: str) -> bool:
+        return is_asset(self._reader, contract)
 
 
 def run_handler(

@@ -1,15 +1,16 @@
 """Reads pages of any table, and describes the tables. Both need only the table spec that the database holds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 from lumen_api.filters import Filter, fields_of
 from lumen_api.filters.fields import FilterField, Operator
 from lumen_api.http.errors import BadRequestError
 from lumen_api.http.parameters import Paging
 from lumen_api.http.replies import ListCoverage, Listing, Row
-from lumen_api.queries import events, latest
-from lumen_api.queries.completeness import latest_coverage
+from lumen_api.queries import call_names, events, latest
+from lumen_api.queries.completeness import append_coverage, latest_coverage
 from lumen_api.queries.layouts import layout_of
 from lumen_api.reader import Reader
 from lumen_etl.chain.ranges import Ranges, Span
@@ -19,7 +20,7 @@ from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.read.paging import RowPage, RowPosition
 from lumen_etl.store.read.scanning import Scan, oldest_first
 from lumen_etl.store.read.selection import Selection
-from lumen_etl.store.schema.tables import EVENTS, TableSpec
+from lumen_etl.store.schema.tables import CALLS, EVENTS, TableSpec
 
 _NO_ROWS = Listing([], None, ListCoverage(None, is_complete=False))
 
@@ -69,7 +70,7 @@ def rows(
     selection = selection_of(reader, row_filter)
     # Coverage is read before the rows, so that it never claims more than they hold.
     if spec.latest_of:
-        coverage = latest_coverage(reader, spec, selection.contracts, since=selection.span.first)
+        coverage = latest_coverage(reader, row_filter, since=selection.span.first)
         return latest.page(reader, selection, paging, layout_of(reader, spec), coverage)
     reader.status(spec)  # This caches the coverage.
     if isinstance(after := paging.after, KeyCursor):
@@ -77,16 +78,21 @@ def rows(
     if paging.sort not in (None, "ledger"):
         raise BadRequestError(f"sort: {table} is sorted by ledger; only a latest table can be sorted otherwise")
     page, span = _append_page(reader, selection, paging, after, may_stop_early=may_stop_early)
-    is_bounded = any((column, Operator.AT_LEAST) in row_filter.bounds for column in ("ledger", "ledger_closed_at"))
-    coverages = [
-        reader.list_coverage(table, one, span, bounded_below=is_bounded) for one in selection.contracts or [None]
-    ]
+    coverage = append_coverage(reader, row_filter, span)
     return Listing(
-        events.serialize(reader, page.rows) if table == EVENTS.name else layout_of(reader, spec).rows(page.rows),
+        events.serialize(reader, page.rows) if table == EVENTS.name else serialize(reader, spec, page.rows),
         page.resume_at and format_cursor(page.resume_at),
-        next((coverage for coverage in coverages if not coverage.is_complete), coverages[0]),
+        coverage,
         cursors=partial(_cursors, page, after),
     )
+
+
+def serialize(reader: Reader, spec: TableSpec, found: Sequence[tuple[Any, ...]]) -> list[Row]:
+    """Turns stored rows of an append table other than `events` into the API's rows."""
+    shown = layout_of(reader, spec).rows(found)
+    if spec == CALLS:
+        call_names.add_names(reader, shown)
+    return shown
 
 
 def selection_of(reader: Reader, row_filter: Filter) -> Selection:

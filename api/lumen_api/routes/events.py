@@ -1,4 +1,4 @@
-"""Defines the routes that list contracts and their events."""
+"""Defines the routes that list contracts and their events, and those of one transaction."""
 
 from apiflask import APIBlueprint
 from flask import Response, request
@@ -8,7 +8,7 @@ from lumen_api.http import shapes
 from lumen_api.http.parameters import ContractPaging, Paging, TransactionFilters
 from lumen_api.http.query_strings import FILTERED_TABLE, with_every_value
 from lumen_api.http.replies import page_reply, reply
-from lumen_api.queries import events, stats, tables
+from lumen_api.queries import events, stats, tables, transactions
 
 routes = APIBlueprint("events", __name__)
 
@@ -47,6 +47,14 @@ def contract_stats(contract_id: str, filters: stats.StatsFilters) -> Response:
 def event(event_id: str) -> Response:
     """One event."""
     return reply(backend().db.read(events.event, event_id))
+
+
+@routes.get("/transactions/<tx_hash>")
+@routes.output(shapes.Transaction)
+def transaction(tx_hash: str) -> Response:
+    """A transaction, failed or not, with the tree of its contract calls."""
+    body, coverage = backend().db.read(transactions.transaction, tx_hash)
+    return reply(body, coverage=coverage)
 
 
 @routes.get("/transactions/<tx_hash>/events")

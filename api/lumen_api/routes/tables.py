@@ -18,7 +18,9 @@ from lumen_api.queries import tables
 from lumen_api.reader import Reader
 from lumen_api.routes.plugins import add_route, endpoint_name
 from lumen_etl.plugin.api import Paging, Party, Route, TableRoute
-from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.schema.tables import DETAIL_TABLES, TableSpec
+
+_DETAIL_TABLES = {spec.name for spec in DETAIL_TABLES if spec.public}
 
 
 def table_routes(extensions: Extensions, declared: Mapping[str, TableSpec]) -> APIBlueprint:
@@ -41,7 +43,8 @@ def table_routes(extensions: Extensions, declared: Mapping[str, TableSpec]) -> A
     @routes.input(Paging, "query", "paging")
     @routes.doc(hide=True)
     def any_table(table: str, paging: Paging, contract_id: str | None = None) -> Response:
-        backend().db.read(Reader.table, table)  # This raises NotFoundError for an unknown table.
+        if table not in _DETAIL_TABLES:  # An upgraded database gains those at its first write, and lists none before.
+            backend().db.read(Reader.table, table)  # This raises NotFoundError for an unknown table.
         return _list_rows(table, paging, contract_id)
 
     return routes

@@ -17,14 +17,13 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_v
 from lumen_api.access.guard import needs
 from lumen_api.backend import backend
 from lumen_api.feed import pages
-from lumen_api.feed.filters import FeedQuery
 from lumen_api.http import feed_shapes, shapes
 from lumen_api.http.errors import BadRequestError, NotFoundError, NotIndexedError
 from lumen_api.http.parameters import Parameters, Time, clamped
 from lumen_api.http.replies import Row, reply
 from lumen_api.reader import Reader
 from lumen_api.routes.admin import requested_grace_seconds
-from lumen_api.webhooks import deliveries, subscriptions, targets
+from lumen_api.webhooks import deliveries, expiries, subscriptions, targets
 from lumen_api.webhooks.subscriptions import Subscription
 from lumen_api.webhooks.terms import Terms
 from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
@@ -98,8 +97,8 @@ def _subscription_reply(subscription: Row) -> Response:
     return reply(backend().db.read(subscriptions.with_indexing_status, subscription))
 
 
-def _checked_query(terms: Terms, old: Terms | None = None) -> FeedQuery:
-    """Returns the feed query for `terms`, or raises `BadRequestError` if they are not valid.
+def _check_terms(terms: Terms, old: Terms | None = None) -> None:
+    """Raises `BadRequestError` if the terms are not valid.
 
     A URL with a forbidden IP address is refused here. A host name can only be checked each time a delivery is sent.
     `old` are the terms that these replace.
@@ -108,9 +107,10 @@ def _checked_query(terms: Terms, old: Terms | None = None) -> FeedQuery:
         if not targets.is_allowed(urlsplit(terms.url).hostname or "", backend().settings.webhook_allow_private_targets):
             raise BadRequestError(f"url: {targets.REFUSAL}")
     try:
-        declared = backend().db.read(Reader.tables)
-        terms.check(declared, old)
-        return terms.query(declared)
+        if terms.kind == "expiry":
+            backend().db.read(expiries.check_terms, terms)
+        else:
+            terms.check(backend().db.read(Reader.tables), old)
     except NotFoundError as error:
         raise BadRequestError(str(error)) from None
 
@@ -122,7 +122,8 @@ def _checked_query(terms: Terms, old: Terms | None = None) -> FeedQuery:
 def create(body: NewWebhook) -> Response:
     """Subscribes. The secret is shown only now."""
     terms, services = Terms.model_validate(body.model_dump(exclude={"since"})), backend()
-    start = services.db.read(subscriptions.starting_cursor, _checked_query(terms), body.since)
+    _check_terms(terms)
+    start = services.db.read(subscriptions.starting_cursor, terms, body.since)
     return _subscription_reply(
         services.db.write(subscriptions.create, g.key.owner, terms, start, services.keys.load_webhook_box())
     )
@@ -158,7 +159,7 @@ def change(webhook_id: str, body: Changes) -> Response:
         if (terms.kind, terms.table) != (old.kind, old.table):
             raise BadRequestError("kind and table cannot be changed; make another subscription")
         if terms != old:
-            _checked_query(terms, old)
+            _check_terms(terms, old)
         return subscription.change(terms, body.active)
 
     return _subscription_reply(_with_subscription(webhook_id, apply))
@@ -226,6 +227,8 @@ def replay(webhook_id: str, body: Replay) -> Response:
     span = Span(body.from_ledger, body.to_ledger)
 
     def start(reader: Reader, terms: Terms) -> Cursor:
+        if terms.kind == "expiry":
+            raise BadRequestError("a subscription of the kind `expiry` has no ledgers to replay; use redrive")
         query = terms.query(reader.tables())
         frontier = pages.frontier_of(reader, query)
         if missing := Ranges([span]) - pages.readable(frontier, query, GapPolicy.PASS_HOLES).readable:

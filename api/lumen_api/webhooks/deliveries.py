@@ -24,6 +24,8 @@ _ENDPOINT = (
     "subscription.id, terms ->> 'url', secret, case when previous_secret_valid_until > now() then previous_secret end"
 )
 _MAX_DELAY_SECS = 3600
+MAX_PENDING = 20_000  # A subscription with more pending deliveries waits, so a dead endpoint cannot fill the disk.
+REST_SECS = 30  # A subscription whose rows could not be read is left alone for this long.
 
 
 class Endpoint(NamedTuple):

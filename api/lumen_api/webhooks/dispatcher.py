@@ -22,6 +22,7 @@ import psycopg
 from lumen_api.database_access import DatabaseAccess
 from lumen_api.webhooks import deliveries
 from lumen_api.webhooks.deliveries import Attempt, Delivery
+from lumen_api.webhooks.expiries import ExpiryQueuer
 from lumen_api.webhooks.queueing import Queuer
 from lumen_api.webhooks.sending import Sender
 from lumen_api.webhooks.subscriptions import SUBSCRIPTIONS_CHANNEL
@@ -173,11 +174,11 @@ class _DeliveryLoop:
 
 def _run_queuer(settings: Settings, db: DatabaseAccess, listener: NotificationListener, stop: threading.Event) -> None:
     """Queues deliveries after each notification until `stop` is set, and deletes old ones now and then."""
-    queuer, prune_at = Queuer(db), 0.0
+    queuer, expiry_queuer, prune_at = Queuer(db), ExpiryQueuer(db), 0.0
     while not stop.is_set():
         seen, has_more = listener.count, False
         try:
-            has_more = queuer.advance()
+            has_more = queuer.advance() | expiry_queuer.advance()
             if time.monotonic() > prune_at and not db.write(deliveries.prune, settings.webhook_delivery_retention_days):
                 prune_at = time.monotonic() + _PRUNE_SECS
         except psycopg.errors.ForeignKeyViolation:  # A subscription was deleted meanwhile.

@@ -42,11 +42,9 @@ from lumen_etl.store.schema.tables import EVENTS
 
 _log = logging.getLogger(__name__)
 
-MAX_PENDING = 20_000  # A subscription with more pending deliveries waits, so a dead endpoint cannot fill the disk.
 _CATCH_UP_SECS = 0.05
 _ROWS_PER_INSERT = 5_000
 _INTERFACE_WAIT_SECS = 30  # An upgrade's message waits this long for the new interface, so as to carry the diff.
-_REST_SECS = 30  # A cursor that could not be read is left alone for this long.
 _SELECT_CURSORS = f"""select place.id, subscription.id, terms::text, cursor, to_ledger, created_at,
                      overtaken_at is not null
               from lumen.subscriptions as subscription
@@ -91,7 +89,7 @@ class Queuer:
         self._db = db
         self._queries: dict[str, tuple[Terms, FeedQuery]] = {}
         self._declared: object = None
-        self._resting: TTLCache[int, bool] = TTLCache(100_000, _REST_SECS)
+        self._resting: TTLCache[int, bool] = TTLCache(100_000, deliveries.REST_SECS)
 
     def advance(self) -> bool:
         """Queues the next deliveries, and returns whether there is more to do at once.
@@ -116,7 +114,7 @@ class Queuer:
             if len(self._queries) > 2 * len(cursors):
                 self._queries = {}
             cursors = [stored for stored in cursors if stored.is_live_after(near_tip) == at_tip]
-            backlogged = deliveries.backlogged(connection, MAX_PENDING) if cursors else set()
+            backlogged = deliveries.backlogged(connection, deliveries.MAX_PENDING) if cursors else set()
             cursors = [
                 stored for stored in cursors if stored.subscription not in backlogged and stored.id not in self._resting
             ]

@@ -24,6 +24,7 @@ from lumen_api.http.parameters import Time
 from lumen_api.http.replies import Row
 from lumen_api.queries import tables
 from lumen_api.reader import Reader
+from lumen_api.webhooks import expiries
 from lumen_api.webhooks.deliveries import DELIVERIES_CHANNEL
 from lumen_api.webhooks.terms import Terms
 from lumen_etl.chain.ranges import Span
@@ -38,15 +39,17 @@ SUBSCRIPTIONS_CHANNEL = "lumen_subscriptions"
 MAX_SUBSCRIPTIONS, MAX_REPLAYS, MAX_LAST_ROWS = 5_000, 20, 10_000
 _SELECT = """select id, terms, active, created_at, auto_disabled_at, auto_disabled_reason,
             (select cursor from lumen.subscription_cursors
-             where subscription_id = subscription.id and to_ledger is null)
+             where subscription_id = subscription.id and to_ledger is null),
+            (select checked_ledger from lumen.expiry_checks where subscription_id = subscription.id)
             from lumen.subscriptions as subscription where owner = %s"""
 _NOTIFY = f"notify {SUBSCRIPTIONS_CHANNEL}; notify {DELIVERIES_CHANNEL}"
 
 
 def _to_reply(row: Row) -> Row:
     """Turns a row of `_SELECT` into a subscription as the API shows it."""
-    cursor = row.pop("cursor")
-    return {"id": row["id"], **row.pop("terms"), **row, "next_ledger": cursor and Cursor.parse(cursor).ledger}
+    cursor, checked = row.pop("cursor"), row.pop("checked_ledger")
+    next_ledger = Cursor.parse(cursor).ledger if cursor else checked and checked + 1
+    return {"id": row["id"], "ledgers_ahead": None, **row.pop("terms"), **row, "next_ledger": next_ledger}
 
 
 def list_for_owner(connection: Connection, owner: UUID) -> list[Row]:
@@ -55,12 +58,18 @@ def list_for_owner(connection: Connection, owner: UUID) -> list[Row]:
     return list(map(_to_reply, rows))
 
 
-def starting_cursor(reader: Reader, query: FeedQuery, since: str | None) -> Cursor | None:
+def starting_cursor(reader: Reader, terms: Terms, since: str | None) -> Cursor | None:
     """Returns the cursor at which a new subscription starts. `since` is a ledger, a time, `last N` or None.
 
     Without `since` it starts at the tip. The result is None if no follower has run yet, because what backfills load
     before then is history. The dispatcher then sets the cursor once a follower starts.
     """
+    if terms.kind == "expiry":
+        if since is not None:
+            raise BadRequestError("since does not go with the kind `expiry`, which warns only of what is still to come")
+        newest = expiries.newest_ledger(reader)
+        return Cursor.before(newest) if newest else None
+    query = terms.query(reader.tables())
     frontier = pages.frontier_of(reader, query)
     if since is None:
         tip = scalar(
@@ -79,19 +88,31 @@ def starting_cursor(reader: Reader, query: FeedQuery, since: str | None) -> Curs
 def with_indexing_status(reader: Reader, subscription: Row) -> Row:
     """Adds the fields that explain why rows may not arrive: `not_indexed` contracts and `waiting_for` ledgers."""
     try:
+        if subscription["kind"] == "expiry":
+            return subscription | _expiry_status(reader, _terms_of(subscription), subscription["next_ledger"])
         query = _terms_of(subscription).query(reader.tables())
     except ApiError:  # Its table or column has been dropped.
         return subscription | {"not_indexed": [], "waiting_for": None}
     frontier, (row_filter,) = pages.frontier_of(reader, query), query.filters
     status, ledgers = frontier.statuses[row_filter.spec.name], pages.readable(frontier, query, GapPolicy.PASS_HOLES)
-    states = {
-        contract: status.states_of(contract).state_of(frontier.newest) for contract in row_filter.search.contracts
-    }
+    states = {contract: status.states_of(contract).state_of(frontier.newest) for contract in row_filter.contracts}
     next_ledger = subscription["next_ledger"]
     missing = next_ledger and not ledgers.passable_at(next_ledger) and ledgers.missing_at(next_ledger)
     return subscription | {
         "not_indexed": sorted(contract for contract, state in states.items() if state in (None, "unrequested")),
         "waiting_for": LedgerRange(*missing.ledgers) if missing else None,
+    }
+
+
+def _expiry_status(reader: Reader, terms: Terms, next_ledger: int | None) -> Row:
+    """Returns `not_indexed` and `waiting_for` of an `expiry` subscription."""
+    spec, newest = reader.table(expiries.expiry_source(reader).table), expiries.newest_ledger(reader) or 0
+    status = reader.status(spec)
+    states = {contract: status.states_of(contract).state_of(newest) for contract in terms.contracts}
+    gaps = expiries.gaps_since(reader, spec, terms, next_ledger - 1, newest) if next_ledger else ()
+    return {
+        "not_indexed": sorted(contract for contract, state in states.items() if state in (None, "unrequested")),
+        "waiting_for": next((LedgerRange(*gap) for gap in gaps), None),
     }
 
 
@@ -144,7 +165,11 @@ def create(connection: Connection, owner: UUID, terms: Terms, start: Cursor | No
             "insert into lumen.subscriptions (owner, terms, secret) values (%s, %s, %s) returning id",
             [owner, terms.model_dump_json(), bytes(box.encrypt(secret.encode()))],
         )
-        add_cursor(connection, subscription_id, start, None)
+        if terms.kind == "expiry":
+            expiries.start(connection, subscription_id, start.ledger if start else None)
+            connection.execute(_NOTIFY)
+        else:
+            add_cursor(connection, subscription_id, start, None)
     return Subscription(connection, owner, subscription_id).describe() | {"secret": secret}
 
 

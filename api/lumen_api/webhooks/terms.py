@@ -1,4 +1,4 @@
-"""Defines a subscription's *terms*: the URL to send to, and which events, upgrades or rows to send there."""
+"""Defines a subscription's *terms*: the URL to send to, and which events, upgrades, rows or warnings it gets."""
 
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -13,6 +13,7 @@ from lumen_etl.store.read.paging import is_storable
 from lumen_etl.store.schema.tables import EVENTS
 
 _MAX_FILTER_KEYS = 16
+_MAX_LEDGERS_AHEAD = 10_000_000
 _URL = TypeAdapter(HttpUrl)
 
 
@@ -37,7 +38,7 @@ class Terms(Parameters):
     model_config = ConfigDict(extra="forbid")  # Ignoring a misspelt filter would match every row.
 
     url: Annotated[_Text, AfterValidator(_checked_url)]
-    kind: Literal["event", "upgrade", "table"] = "event"
+    kind: Literal["event", "upgrade", "table", "expiry"] = "event"
     contract_id: _Text | None = None
     contract_ids: _Texts | None = None
     event_name: _Text | None = None
@@ -46,16 +47,25 @@ class Terms(Parameters):
     """For the kind `table`."""
     filter: Annotated[dict[_Text, _Scalar | list[_Scalar]], Field(max_length=_MAX_FILTER_KEYS)] | None = None
     """For events, values by `topicN` or parameter name. For a table, any of its filters."""
+    ledgers_ahead: Annotated[int, Field(ge=1, le=_MAX_LEDGERS_AHEAD, strict=True)] | None = None
+    """For the kind `expiry`: how many ledgers before an entry's last one to warn."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.kind == "table") != (self.table is not None):
             raise ValueError("table goes with the kind `table`, which needs it")
+        if (self.kind == "expiry") != (self.ledgers_ahead is not None):
+            raise ValueError("ledgers_ahead goes with the kind `expiry`, which needs it")
         if self.kind != "event" and (self.event_name is not None or self.event_names):
             raise ValueError(f"event_name does not go with the kind `{self.kind}`")
         if self.kind == "upgrade" and self.filter:
             raise ValueError("filter does not go with the kind `upgrade`")
         return self
+
+    @property
+    def contracts(self) -> list[str]:
+        """The contracts in `contract_id` and `contract_ids`. None at all means every contract."""
+        return self._contracts_and_names().get("contract_id", [])
 
     def query(self, declared: Tables) -> FeedQuery:
         """Returns the feed query for these terms, which must have passed `check` when they were stored."""

@@ -11,9 +11,12 @@ from lumen_etl.plugin.api.extensions import (
     ContractTab,
     Creation,
     CreationSource,
+    ExpirySource,
+    ExpiryWindow,
     FilterRules,
     GraphQLField,
     GraphQLRowType,
+    OptionalRows,
     PanelRequest,
     Reply,
     Route,
@@ -26,11 +29,13 @@ from lumen_etl.plugin.api.extensions import (
     tool,
 )
 from lumen_etl.plugin.api.listings import ListCoverage, Listing, Paged, Row, plain
-from lumen_etl.plugin.api.parameters import AsOf, AsOfPaging, ContractId, Paging, Parameters, clamped
+from lumen_etl.plugin.api.merging import merge_pages
+from lumen_etl.plugin.api.parameters import Address, AsOf, AsOfPaging, ContractId, Paging, Parameters, clamped
 from lumen_etl.plugin.api.reading import FetchedInstance, History, KeyRules, Party, RowFinder, TableReader
 
 __all__ = [
     "AccountSection",
+    "Address",
     "ApiExtension",
     "AsOf",
     "AsOfPaging",
@@ -40,6 +45,8 @@ __all__ = [
     "ContractTab",
     "Creation",
     "CreationSource",
+    "ExpirySource",
+    "ExpiryWindow",
     "FetchedInstance",
     "FilterRules",
     "GraphQLField",
@@ -50,6 +57,7 @@ __all__ = [
     "Listing",
     "NotFoundError",
     "NotIndexedError",
+    "OptionalRows",
     "Paged",
     "Paging",
     "PanelRequest",
@@ -67,6 +75,7 @@ __all__ = [
     "Tool",
     "clamped",
     "format_time",
+    "merge_pages",
     "plain",
     "route",
     "token_decimals",

@@ -120,7 +120,7 @@ class GraphQLField:
     """The name of the rows' type."""
     row_fields: str
     """That type's fields in GraphQL's schema language, such as `ledger: Int! amount: String`."""
-    resolve: Callable[[TableReader, Row, Row], list[Row]]
+    resolve: Callable[[TableReader, Row, Row], list[Row] | Listing]
     """Takes a reader, the field's own arguments that are not null, and the filters by their names in REST."""
     arguments: Mapping[str, str] = field(default_factory=dict)
     """The type of each of the field's own arguments, by name."""
@@ -130,6 +130,8 @@ class GraphQLField:
     default_rows: int = 20
     """How many rows the field returns without an argument `limit` or `first`. A query's cost is counted from it."""
     max_rows: int = 200
+    is_paged: bool = False
+    """Whether `resolve` returns a `Listing`. The field is then a connection, with the arguments `first` and `after`."""
 
 
 @dataclass(frozen=True)
@@ -204,6 +206,49 @@ class CreationSource:
     """Returns None if the creation is not indexed."""
 
 
+@dataclass(frozen=True)
+class OptionalRows:
+    """Says that some rows of an append table come from its optional inputs.
+
+    Where those are not indexed, a list that could have such rows is incomplete, and so is the history of their keys.
+    """
+
+    table: str
+    is_optional: Callable[[Row], bool]
+    """Returns whether a row came from an optional input."""
+    can_occur: Callable[[RowFinder, str | None, str | None], bool]
+    """Takes a reader, and the contract and the address that a list is of, or None for all."""
+
+
+@dataclass(frozen=True)
+class ExpiryWindow:
+    """The lifetimes that one subscription is to be warned of now: those whose last ledger is from `first` to `last`."""
+
+    first: int
+    last: int
+    ledger: int
+    """The newest indexed ledger."""
+    previous: "ExpiryWindow | None" = None
+    """A window that has been searched already. What was in it, and has not changed since its ledger, can be skipped."""
+
+    @property
+    def is_late(self) -> bool:
+        """Whether some ledgers went by unchecked, so that an entry can have expired without a warning."""
+        return self.ledger - self.first > 1
+
+
+@dataclass(frozen=True)
+class ExpirySource:
+    """Gives webhooks of the kind `expiry` their lifetimes, from a latest table."""
+
+    table: str
+    searches: Callable[[TableReader, str | None, ExpiryWindow], list[Row]]
+    """Returns the parameters of some lists of the table, which together have a contract's rows in the window. They may
+    have others too. A contract of None means all."""
+    warning: Callable[[TableReader, Row, ExpiryWindow], Row | None]
+    """Returns the fields of a row's warning, with `ledger_key_hash` and `live_until_ledger`, or None if none is due."""
+
+
 class TextFormat(NamedTuple):
     """What a text column can hold: a regular expression for a whole value, and its description for an error."""
 
@@ -237,5 +282,7 @@ ApiExtension = (
     | AccountSection
     | TokenSource
     | CreationSource
+    | OptionalRows
+    | ExpirySource
     | FilterRules
 )

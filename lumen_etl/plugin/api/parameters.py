@@ -68,6 +68,7 @@ Cursor = Annotated[
     Field(description="The page before's `next_cursor`."),
 ]
 ContractId = Annotated[str, AfterValidator(checked_contract)]
+Address = Annotated[str, AfterValidator(checked_address)]
 AsOf = Annotated[int | None, Field(ge=FIRST_LEDGER - 1, le=LAST_LEDGER, description="As of the end of this ledger.")]
 
 

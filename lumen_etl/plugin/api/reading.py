@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
+from lumen_etl.chain.ranges import Ranges
 from lumen_etl.plugin.api.listings import ListCoverage, Listing, Row
 from lumen_etl.plugin.api.parameters import AsOfPaging, Paging
 
@@ -102,6 +103,9 @@ class RowFinder(Protocol):
     def has_table(self, table: str) -> bool:
         """Returns whether the table has been created. That happens when it is first written."""
 
+    def has_detail_table(self, table: str) -> bool:
+        """Returns whether a table such as `trades` is the built-in one. An older plugin's table can have its name."""
+
     def find(self, table: str, columns: Sequence[str], **equal: Any) -> list[Row]:
         """Returns these columns of the stored rows that have the given values. A list means any one of its values.
 
@@ -116,6 +120,18 @@ class RowFinder(Protocol):
 
     def holds(self, table: str, contract: str, ledger: int) -> bool:
         """Returns whether the table holds the contract's rows of that ledger."""
+
+    def indexed_ledgers(self, table: str, contract: str | None) -> Ranges:
+        """Returns the ledgers that have gone into a table for the contract, or for any if that is None."""
+
+    def newest_ledger(self, table: str) -> int | None:
+        """Returns the newest ledger that the table stores for any contract, or None if it stores none."""
+
+    def without_optional_inputs(self, table: str, contract: str | None) -> Ranges:
+        """Returns the indexed ledgers that lack the table's optional inputs for the contract, or for any if None."""
+
+    def wasm_hash(self, contract: str) -> str | None:
+        """Returns the hash of the newest WASM that a contract is known to run, or None."""
 
     def table_settings(self, table: str) -> Mapping[str, str]:
         """Returns the settings that the table's rows were built with, by name, except those at their defaults."""
@@ -135,3 +151,6 @@ class TableReader(RowFinder, Protocol):
 
     def tokens(self, contracts: Iterable[str | None]) -> dict[str, Row]:
         """Returns the `name`, `symbol`, `decimals` and `asset` of those contracts that a `TokenSource` knows."""
+
+    def is_asset(self, contract: str) -> bool:
+        """Returns whether the contract is known to be a Stellar Asset Contract."""

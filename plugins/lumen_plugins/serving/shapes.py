@@ -1,4 +1,4 @@
-"""Defines the bodies of the storage and token routes for the OpenAPI document. The routes build them as dicts."""
+"""Defines the bodies of the built-in plugins' routes for the OpenAPI document. The routes build them as dicts."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -81,3 +81,36 @@ class Balances(Paged):
     data: list[Balance]
     not_indexed: list[dict[str, str]]
     left_out: str | None
+
+
+class Lifetime(BaseModel):
+    entry_type: Literal["instance", "data", "code"]
+    durability: Literal["persistent", "temporary"]
+    key: Any
+    ledger_key_hash: str
+    wasm_hash: str | None
+    live_until_ledger: int | None
+    ledger: int
+    status: Literal["live", "expired", "archived", "unknown"]
+    ledgers_left: int | None
+
+
+class Lifetimes(_OfContract, Paged):
+    data: list[Lifetime]
+    as_of_ledger: int | None
+    instance: Lifetime | None
+    code: Lifetime | None
+    not_indexed: list[Literal["instance", "code"]]
+
+
+class Activity(_OfContract):
+    type: Literal["transfer", "swap", "trade", "signed_call", "call", "fee"]
+    ledger: int
+    ledger_closed_at: datetime
+    tx_hash: str | None
+    details: dict[str, Any]
+
+
+class Activities(Paged):
+    data: list[Activity]
+    not_indexed: list[str]

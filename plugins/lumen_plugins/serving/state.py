@@ -15,12 +15,11 @@ from lumen_etl.plugin.api import (
     Reply,
     Row,
     TableReader,
-    TextFormat,
     plain,
     route,
     tool,
 )
-from lumen_plugins.serving import formats, read_template, shapes, storage
+from lumen_plugins.serving import formats, lifetimes, read_template, shapes, storage
 from lumen_plugins.serving.storage import EntryFilters, StateFilters
 
 _ENTRIES = "contract_data_latest"
@@ -105,6 +104,7 @@ def _load_tab(reader: TableReader, request: PanelRequest) -> Row:
 
 
 EXTENSIONS: list[ApiExtension] = [
+    *lifetimes.EXTENSIONS,
     _state_route,
     _data_route,
     _entry_route,
@@ -138,7 +138,7 @@ EXTENSIONS: list[ApiExtension] = [
         "contract_data",
         {
             "change_type": formats.CHANGE_TYPE,
-            "durability": TextFormat.one_of("persistent", "temporary"),
+            "durability": formats.DURABILITY,
             "key_hash": formats.HASH,
             "ledger_key_hash": formats.HASH,
         },

@@ -12,6 +12,7 @@ from lumen_etl.plugin.api import (
     ListCoverage,
     Listing,
     NotFoundError,
+    OptionalRows,
     PanelRequest,
     Parameters,
     Party,
@@ -24,7 +25,10 @@ from lumen_etl.plugin.api import (
 from lumen_plugins.serving import formats, read_template, shapes
 from lumen_plugins.serving.archival import are_archived
 
-_LEFT_OUT = "A G account's XLM and classic assets are not in contract storage, so they are not listed."
+_LEFT_OUT = (
+    "G accounts' XLM and trustlines are not indexed for {}, so some are not listed. "
+    "A backfill from a lake or with `getLedgers` adds them."
+)
 _BALANCE_FIELDS = ("contract_id", "holder", "amount", "authorized", "ledger", "as_of_ledger", "archived")
 _UNIT_FIELDS = ("symbol", "decimals", "asset")
 _BALANCE_RULES = KeyRules(identity=["holder"], deleted_when=[{"change_type": "removed"}])
@@ -61,15 +65,15 @@ def _token_route(reader: TableReader, parameters: Parameters, contract_id: str) 
 def _balances_route(
     reader: TableReader, paging: AsOfPaging, contract_id: str | None = None, address: str | None = None
 ) -> Listing:
-    """A page of the balances that contract storage holds, of one token or of one holder."""
+    """A page of the balances of one token or of one holder."""
     return _balances(reader, paging, contract_id, address)
 
 
 def _balances(reader: TableReader, paging: AsOfPaging, contract: str | None, holder: str | None) -> Listing:
     """Returns a page of balances, each with its token's symbol, decimals and asset."""
-    left_out = {"left_out": None if holder and not holder.startswith("G") else _LEFT_OUT}
     if not reader.has_table("balances"):
-        return Listing([], None, ListCoverage(None, is_complete=False), {"not_indexed": [], **left_out})
+        extra: Row = {"not_indexed": [], "left_out": _LEFT_OUT.format("any ledger")}
+        return Listing([], None, ListCoverage(None, is_complete=False), extra)
 
     def archived_then(balance: Row) -> Row:
         return {"archived": are_archived(reader, [balance], paging.ledger)[0]}
@@ -91,7 +95,24 @@ def _balances(reader: TableReader, paging: AsOfPaging, contract: str | None, hol
         | {name: tokens.get(row["contract_id"], {}).get(name) for name in _UNIT_FIELDS}
         for row in listing.rows
     ]
-    return replace(listing, rows=rows, extra=listing.extra | left_out)
+    left_out = None if listing.coverage.is_complete else _left_out(reader, contract, holder)
+    return replace(listing, rows=rows, extra=listing.extra | {"left_out": left_out})
+
+
+def _left_out(reader: TableReader, contract: str | None, holder: str | None) -> str | None:
+    """Returns a note if the list could have G accounts' balances that the indexed ledgers were read without."""
+    unseen = reader.without_optional_inputs("balances", contract)
+    return _LEFT_OUT.format(f"ledgers {unseen}") if unseen and _can_be_in_account(reader, contract, holder) else None
+
+
+def _is_in_account(balance: Row) -> bool:
+    """Returns whether a balance is a G account's XLM or trustline. Its row is a ledger's net change, so has no hash."""
+    return balance["tx_hash"] is None and balance["holder"].startswith("G")
+
+
+def _can_be_in_account(reader: RowFinder, contract: str | None, holder: str | None) -> bool:
+    """Returns whether a list can have a G account's XLM or trustline. A WASM token keeps all balances in storage."""
+    return (holder is None or holder.startswith("G")) and (contract is None or reader.wasm_hash(contract) is None)
 
 
 def _load_account_balances(reader: TableReader, request: PanelRequest) -> Row:
@@ -103,6 +124,7 @@ EXTENSIONS: list[ApiExtension] = [
     _token_route,
     _balances_route,
     TokenSource(_find_tokens),
+    OptionalRows("balance_changes", _is_in_account, _can_be_in_account),
     AccountSection("balances", _load_account_balances, read_template("balances.html"), order=10),
     FilterRules("balance_changes", {"change_type": formats.CHANGE_TYPE}, aliases={"contract_id": "token"}),
     FilterRules("token_sightings", {"asset": formats.ASSET}),
