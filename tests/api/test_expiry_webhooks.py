@@ -60,7 +60,7 @@ def test_two_dispatchers_warn_once_of_each_lifetime_at_the_tip(site, client, rec
     chain = Chain()
     chain.close(*deployment(), made("Past", 2), made("Soon", 7), made("Foreign", 7, OTHER))
     chain.close(made("Later", 12), made("Extended", 12), made("Removed", 12))
-    with DevRpc(chain) as rpc, following(site, rpc, contract_ids=[SHOP, OTHER]):
+    with DevRpc(chain) as rpc, following(site, rpc, "ledgers", contract_ids=[SHOP, OTHER]):
         catch_up(site, chain)
         hook = client.create_webhook(f"{receiver.url}/all", **EXPIRY)
         vital = client.create_webhook(f"{receiver.url}/vital", **EXPIRY, filter={"entry_type": ["instance", "code"]})
@@ -122,9 +122,10 @@ def test_no_warning_is_lost_or_doubled_by_a_crash_an_outage_a_gap_or_a_backfill(
         raise psycopg.OperationalError
 
     with queuer(site) as first:
-        with monkeypatch.context() as patch, pytest.raises(psycopg.OperationalError):
-            patch.setattr(expiries, "_finish", lose_the_connection)
+        monkeypatch.setattr(expiries, "_finish", lose_the_connection)
+        with pytest.raises(psycopg.OperationalError):
             first.advance()
+        monkeypatch.undo()
         assert queued(site) == []
         drain(first)
         assert warned(queued(site)) == [(6, "First")]

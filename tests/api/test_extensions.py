@@ -56,12 +56,9 @@ def returning(extensions):
 
 
 @contextmanager
-def mcp_server(site):
+def mcp_server(site, command=(sys.executable, "-c", WITHOUT_PACKAGES, "mcp")):
     """Yields the names of the server's tools, and a function that calls one."""
-    command, pipes = (
-        [sys.executable, "-c", WITHOUT_PACKAGES, "mcp"],
-        {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE},
-    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=site.environment(), cwd=site.folder, text=True, **pipes) as server:
 
         def send(method, **params):

@@ -193,6 +193,14 @@ def test_every_mcp_tool(showcase, api):
             "select event_name, count(*) from events where contract_id = %s group by 1 order by 2 desc limit 1", XLM
         )
         assert tool("get_contract_stats", XLM, limit=1)["counts"] == counted
+        called = tool("query_calls", limit=1)
+        assert called["calls"] == rest(f"/contracts/{COIN}/calls?limit=1")["data"]
+        paid = rest("/tables/transactions?limit=1")["data"][0]
+        assert tool("get_transaction", None, tx_hash=paid["tx_hash"]) == rest(f"/transactions/{paid['tx_hash']}")
+        payer = paid["fee_account"]
+        activity = tool("get_account_activity", None, address=payer)["activity"]
+        assert activity == rest(f"/accounts/{payer}/activity")["data"]
+        assert tool("get_contract_lifetimes")["lifetimes"] == rest(f"/contracts/{COIN}/lifetimes")["data"]
         assert used == {listed["name"] for listed in send("tools/list")["tools"]}
         assert "invalid contract id" in tool("query_events", "x")["error"]
         assert "no tool" in tool("absent")["error"]

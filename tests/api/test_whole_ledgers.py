@@ -5,23 +5,21 @@ import pytest
 
 from lumen_api.queries import tables
 from lumen_etl.store.postgres.database import connect
-from lumen_etl.testing import DevRpc, instance, transaction, upload, wasm_hash, write_lake
+from lumen_etl.testing import DevRpc, write_lake
 from tests.api.test_explorer import Visit
 from tests.pipeline.test_dumps import dump
 from tests.pipeline.test_follower import catch_up, following
 from tests.support.feeds import client_of
-from tests.support.harness import browser, failure, wait_until, walk
+from tests.support.harness import COMMAND, browser, failure, walk
 from tests.support.receivers import dispatching
 from tests.support.whole_ledgers import (
     ALICE,
     BOB,
     CAROL,
-    OTHER,
     RELAYER,
     SHOP,
     USD,
     VAULT,
-    VAULT_CODE,
     XLM,
     busy_ledger,
     purchase,
@@ -52,7 +50,7 @@ def filtered(new_site):
     """A follower of the shop and of one token, which has reached the tip, and its API."""
     site, chain = new_site(), shop_chain()
     site.options["webhook_allow_private_targets"] = "loopback"
-    with DevRpc(chain) as rpc, following(site, rpc, contract_ids=[SHOP, USD]), site.api() as api:
+    with DevRpc(chain) as rpc, following(site, rpc, "ledgers", contract_ids=[SHOP, USD]), site.api() as api:
         catch_up(site, chain)
         yield site, api
 
@@ -135,12 +133,11 @@ def test_none_is_told_from_not_known(whole, filtered):
 
 def test_calls_are_named_across_an_upgrade_and_for_a_contract_without_events(site):
     chain = shop_chain()
-    chain.close(transaction(upload(VAULT_CODE), instance(OTHER, wasm_hash(VAULT_CODE))))
     chain.close(purchase(), upgrade_shop(), purchase())
     with DevRpc(chain) as rpc, following(site, rpc, start_ledger=chain.latest), site.api() as api:
         catch_up(site, chain)
-        wait_until(lambda: all(row["enriched"] for row in walk(api, f"/contracts/{VAULT}/calls")))
-        wait_until(lambda: all(row["enriched"] for row in walk(api, f"/contracts/{SHOP}/calls")))
+        assert site.learn(rpc)
+        assert [list(row["enriched"]["args"]) for row in walk(api, f"/contracts/{VAULT}/calls")] == [["ids"]] * 2
         assert not site.query("select from events where contract_id = %s", VAULT)
         named = [list(row["enriched"]["args"]) for row in walk(api, f"/contracts/{SHOP}/calls")]
     assert named == [["customer", "count"], ["buyer", "tier"]]
@@ -303,7 +300,11 @@ def test_graphql_mcp_and_the_client_give_the_same(whole):
         assert [row["details"]["buy_amount"] for row in client.activity(ALICE, type=["trade"])] == [25, 25]
         assert [row["sell_amount"] for row in client.trades(USD)] == [100, 100]
         assert lifetimes(client.lifetimes(SHOP, expired=False)) == LIFETIMES[2:]
-    # MCP
+    with mcp_server(site, [*COMMAND, "mcp"]) as (_, tool):
+        assert tool("get_transaction", tx_hash=tx_hash) == found
+        assert tool("query_calls", contract_id=SHOP)["calls"] == walk(api, f"/contracts/{SHOP}/calls")
+        assert tool("get_account_activity", address=ALICE, limit=100)["activity"] == activity
+        assert lifetimes(tool("get_contract_lifetimes", contract_id=SHOP)["lifetimes"]) == LIFETIMES
 
 
 @pytest.mark.parametrize("table", NEW_TABLES)

@@ -27,7 +27,7 @@ from lumen_plugins.serving.archival import are_archived
 
 _LEFT_OUT = (
     "G accounts' XLM and trustlines are not indexed for {}, so some are not listed. "
-    "A backfill from a lake or with `getLedgers` adds them."
+    "A backfill of whole ledgers adds them; with CONTRACT_IDS over RPC, set STATE_INDEXING."
 )
 _BALANCE_FIELDS = ("contract_id", "holder", "amount", "authorized", "ledger", "as_of_ledger", "archived")
 _UNIT_FIELDS = ("symbol", "decimals", "asset")
