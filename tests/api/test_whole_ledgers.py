@@ -7,6 +7,7 @@ from lumen_api.queries import tables
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.testing import DevRpc, write_lake
 from tests.api.test_explorer import Visit
+from tests.api.test_extensions import mcp_server
 from tests.pipeline.test_dumps import dump
 from tests.pipeline.test_follower import catch_up, following
 from tests.support.feeds import client_of
