@@ -17,7 +17,7 @@ from tests.support.installs import PROJECT
 
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
 # These never end, so here only their options are checked. Other tests run them.
-SERVICES = {"up", "serve", "worker", "devnet"}
+SERVICES = {"up", "dev", "serve", "worker", "devnet"}
 # These need the network, a program that is no dependency, or minutes.
 NOT_RUN = "make ", "pip ", "pytest ", "python -m ", "duckdb ", "export ", "dagster-"
 # What a replayed lake cannot answer: it holds no contract's code, and none of the tutorial's tables.

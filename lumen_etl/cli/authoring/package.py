@@ -114,5 +114,5 @@ def create_plugin(settings: Settings, folder_name: str, contract: str | None) ->
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_text(text, encoding="utf-8")
     print(f"Wrote {folder}/src/{module}/__init__.py, with {', '.join(tables)}. Next:\n")
-    print(f"  pip install -e ./{folder} pytest\n  pytest {folder}\n  lumen-etl rebuild\n  lumen-etl serve")
+    print(f"  pip install -e ./{folder} pytest\n  pytest {folder}\n  lumen-etl dev")
     print(f"  curl {local_url(settings.api_bind_addr)}/tables/{tables[0]}")

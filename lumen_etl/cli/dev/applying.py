@@ -8,11 +8,14 @@ import gc
 import logging
 import multiprocessing
 import os
+import sys
 import threading
 import time
 from collections.abc import Mapping
 from contextlib import closing
+from io import TextIOWrapper
 from multiprocessing.connection import Connection as Pipe
+from typing import cast
 
 import psycopg
 
@@ -48,7 +51,9 @@ def apply_snapshot(attempt: Attempt, environment: Mapping[str, str], pipe: Pipe)
     os.environ.update(environment)
     gc.freeze()
     gc.set_threshold(50_000)
-    logging.disable(logging.ERROR)  # The libraries' notices would repeat ours, or advise what `dev` is doing already.
+    for source in (load_installation, declare_tables):  # Their notices would advise what `dev` is doing already.
+        logging.getLogger(source.__module__).disabled = True
+    cast(TextIOWrapper, sys.stdout).reconfigure(line_buffering=True)  # A plugin's prints must survive a kill.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     activate(attempt.snapshot)
     start_watchdog(attempt.handover, "apply")

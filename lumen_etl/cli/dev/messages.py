@@ -37,6 +37,8 @@ class Rejected:
     """The snapshot is broken."""
 
     errors: list[str]
+    is_fault: bool = False
+    """True if the process hung or crashed."""
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,12 @@ class Session:
         self._saved: set[str] = set()
         """The files of the newest save."""
         self._saved_at = time.monotonic()
+        self._shown: set[str] = set()
+        """The errors that have been shown since that save."""
+        self._left_out: set[str] = set()
+        """The files whose version on disk was found to be broken."""
+        self._faulty: set[str] = set()
+        """Those of them that hung or crashed."""
         self._published: Snapshot | None = None
         self._published_id: str | None = None
         self._running: Accepted | None = None
@@ -107,6 +113,13 @@ class Session:
             log("dev", f"Changed: {printable(', '.join(sorted(Path(path).name for path in saved)))}")
             self._end_child()
             self._is_falling_back = False
+            self._left_out -= saved
+            self._faulty -= saved
+            self._shown.clear()
+            # Trying a file that hangs takes long, so it is tried again only if a helper was saved, which may mend it.
+            is_helper_saved = any(b"hookimpl" not in snapshot.files.get(path, b"") for path in saved)
+            if self._faulty and self._published and not is_helper_saved:
+                snapshot = self._without(snapshot, self._faulty)
             self._start(snapshot)
 
     def _start(self, snapshot: Snapshot) -> None:
@@ -126,7 +139,7 @@ class Session:
             child.process.join()
             fault = take_fault(self._handover, "apply", child.attempt.snapshot.files)
             message = Rejected(
-                [fault or f"the process that ran the plugins ended with status {child.process.exitcode}"]
+                [fault or f"the process that ran the plugins ended with status {child.process.exitcode}"], is_fault=True
             )
         match message:
             case Accepted():
@@ -146,12 +159,12 @@ class Session:
                 self._end_child()
                 if not self._published:
                     raise PluginError("the tables could not be set up; see the message above")
-            case Rejected(errors):
+            case Rejected(errors, is_fault):
                 self._end_child()
                 if self._published and child.accepted and child.attempt.snapshot == self._published:
                     self._fall_back(errors)
                 else:
-                    self._leave_out(child.attempt, errors)
+                    self._leave_out(child.attempt, errors, is_fault=is_fault)
 
     def _end_child(self) -> None:
         """Kills the child, if there is one. Each write is a transaction, so the next child goes on from there."""
@@ -170,6 +183,8 @@ class Session:
             snapshot = self._child.attempt.snapshot
             self._fallback = snapshot if self._is_falling_back else self._published
             self._published, self._published_id, self._running = snapshot, published_id, self._child.accepted
+            self._left_out &= snapshot.changes_from(self._on_disk)
+            self._faulty &= self._left_out
             take_fault(self._handover, "follow", ())  # A fault of the earlier code no longer matters.
 
     def _reload_if_due(self) -> None:
@@ -177,24 +192,42 @@ class Session:
             self._is_reload_due = False
             self._services.reload()
 
-    def _leave_out(self, attempt: Attempt, errors: list[str]) -> None:
+    def _leave_out(self, attempt: Attempt, errors: list[str], *, is_fault: bool) -> None:
         """Shows why a snapshot failed its trial, and tries it again with the published versions of the broken files."""
-        _show(errors)
+        self._show(errors)
         snapshot = attempt.snapshot
         if not self._published:
             suspects = {path for path in attempt.changed if snapshot.files[path] != _STAND_IN}
             in_plugins_dir = {path for path in suspects if Path(path).parent == self._settings.plugins_dir}
             if not (broken := _named_in(errors, suspects) or in_plugins_dir):
                 raise PluginError("the installed plugins cannot be run; see the message above")
+            self._left_out |= broken
             self._start(snapshot.with_files(dict.fromkeys(broken, _STAND_IN)))
-        elif broken := _named_in(errors, attempt.changed) or attempt.changed & self._saved or attempt.changed:
-            names = printable(", ".join(sorted(Path(path).name for path in broken)))
-            log("dev", f"The change to {names} is not applied. The last good code goes on running.")
-            self._start(snapshot.with_files({path: self._published.files.get(path) for path in broken}))
+        elif broken := self._choose_broken(attempt.changed, errors):
+            self._left_out |= broken
+            if is_fault:
+                self._faulty |= broken
+            self._start(self._without(snapshot, broken))
+
+    def _choose_broken(self, changed: set[str], errors: list[str]) -> set[str]:
+        """Returns the changed files to blame for the errors.
+
+        An error can show in another file than the one that causes it. So files that were broken before are suspected
+        first, and the others only if the trial still fails without those.
+        """
+        named, broken_before = _named_in(errors, changed), changed & self._left_out
+        return named & broken_before or broken_before or named or changed & self._saved or changed
+
+    def _without(self, snapshot: Snapshot, broken: set[str]) -> Snapshot:
+        """Returns the snapshot with the published versions of the broken files, and tells the user so."""
+        assert self._published
+        names = printable(", ".join(sorted(Path(path).name for path in broken)))
+        log("dev", f"The change to {names} is not applied. The last good code goes on running.")
+        return snapshot.with_files({path: self._published.files.get(path) for path in broken})
 
     def _fall_back(self, errors: list[str]) -> None:
         """Shows how the published snapshot hung or crashed after its trial, and goes back to the one before it."""
-        _show(errors)
+        self._show(errors)
         published, fallback = self._published, self._fallback or self._published
         assert published
         assert fallback
@@ -204,14 +237,16 @@ class Session:
         if good_files:
             log("dev", "Going back to the last good code.")
             self._is_falling_back = True
+            self._left_out |= good_files.keys()
+            self._faulty |= good_files.keys()
             self._start(published.with_files(good_files))
+
+    def _show(self, errors: list[str]) -> None:
+        for error in (error for error in errors if error not in self._shown):
+            self._shown.add(error)
+            for line in f"error: {error}".splitlines():
+                log("dev", printable(line))
 
 
 def _named_in(errors: list[str], files: set[str]) -> set[str]:
     return {path for path in files if any(path in error for error in errors)}
-
-
-def _show(errors: list[str]) -> None:
-    for error in errors:
-        for line in f"error: {error}".splitlines():
-            log("dev", printable(line))

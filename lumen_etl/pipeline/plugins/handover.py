@@ -44,7 +44,10 @@ class Handover:
         file, link = self.folder / f"plugins-{uuid.uuid4().hex}", self.folder / f"link-{uuid.uuid4().hex}"
         file.write_bytes(msgspec.msgpack.encode(snapshot))
         link.symlink_to(file.name)
+        kept = {file.name, self.published_id()}  # A service may be opening the one that is being replaced.
         link.replace(self.folder / "plugins")
+        for old in [path for path in self.folder.glob("plugins-*") if path.name not in kept]:
+            old.unlink()
 
     def published_id(self) -> str | None:
         """Returns text that changes with each `publish`, or None before the first."""
