@@ -56,6 +56,8 @@ class Session:
         self._saved_at = time.monotonic()
         self._shown: set[str] = set()
         """The errors that have been shown since that save."""
+        self._shown_before: set[str] = set()
+        """The errors of the save before it."""
         self._left_out: set[str] = set()
         """The files whose version on disk was found to be broken."""
         self._faulty: set[str] = set()
@@ -115,7 +117,7 @@ class Session:
             self._is_falling_back = False
             self._left_out -= saved
             self._faulty -= saved
-            self._shown.clear()
+            self._shown_before, self._shown = self._shown, set()
             # Trying a file that hangs takes long, so it is tried again only if a helper was saved, which may mend it.
             is_helper_saved = any(b"hookimpl" not in snapshot.files.get(path, b"") for path in saved)
             if self._faulty and self._published and not is_helper_saved:
@@ -204,9 +206,9 @@ class Session:
             self._left_out |= broken
             self._start(snapshot.with_files(dict.fromkeys(broken, _STAND_IN)))
         elif broken := self._choose_broken(attempt.changed, errors):
-            self._left_out |= broken
             if is_fault:
-                self._faulty |= broken
+                self._faulty |= _named_in(errors, broken) or broken - self._left_out
+            self._left_out |= broken
             self._start(self._without(snapshot, broken))
 
     def _choose_broken(self, changed: set[str], errors: list[str]) -> set[str]:
@@ -216,7 +218,9 @@ class Session:
         first, and the others only if the trial still fails without those.
         """
         named, broken_before = _named_in(errors, changed), changed & self._left_out
-        return named & broken_before or broken_before or named or changed & self._saved or changed
+        # An error that was there before the newest save must come from an earlier one.
+        earlier = changed - self._saved if self._shown_before.intersection(errors) else set()
+        return named & broken_before or broken_before or earlier or named or changed & self._saved or changed
 
     def _without(self, snapshot: Snapshot, broken: set[str]) -> Snapshot:
         """Returns the snapshot with the published versions of the broken files, and tells the user so."""
