@@ -17,7 +17,7 @@ from lumen_api.extensions import Extensions
 from lumen_api.graphql import schema
 from lumen_api.http import errors, openapi
 from lumen_api.http.parameters import checked_address, checked_contract
-from lumen_api.http.replies import COMPLETE_HEADER, LEDGERS_HEADER
+from lumen_api.http.replies import COMPLETE_HEADER, HINT_HEADER, LEDGERS_HEADER
 from lumen_api.routes import admin, events, feed, graphql, health, interfaces, tables, webhooks
 from lumen_api.routes.plugins import flask_routes
 from lumen_etl.config.settings import Settings
@@ -31,6 +31,7 @@ from lumen_etl.store.schema.tables import TableSpec
 _REQUEST_ID = re.compile(r"[ -~]{1,200}")
 _CORS_EXPOSED_HEADERS = [
     COMPLETE_HEADER,
+    HINT_HEADER,
     LEDGERS_HEADER,
     FEED_HEADER,
     "x-request-id",

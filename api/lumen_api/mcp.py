@@ -188,6 +188,7 @@ def query_table(backend: Backend, given: Any) -> Row:
     backend.db.read(Reader.table, given.table)
     listing = backend.db.read(tables.rows, given.table, None, given)
     completeness = {"next_cursor": listing.next_cursor, "complete": listing.coverage.is_complete}
+    completeness |= {"hint": listing.coverage.hint} if listing.coverage.hint else {}
     return {"table": given.table, "count": len(listing.rows), "rows": listing.rows, **completeness}
 
 

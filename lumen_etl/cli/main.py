@@ -12,7 +12,7 @@ import typer
 
 from lumen_etl import __version__
 from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Span
-from lumen_etl.cli.options import Contracts, Lake, Network, Rpc
+from lumen_etl.cli.options import Archive, Contracts, Lake, Network, Rpc
 from lumen_etl.errors import NEEDS_A_PERSON, ChainError, LumenError
 
 if TYPE_CHECKING:
@@ -57,11 +57,21 @@ def demo() -> None:
 
 
 @app.command()
-def up(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract: Contracts = None) -> None:
+def up(
+    network: Network = None,
+    rpc: Rpc = None,
+    lake: Lake = None,
+    contract: Contracts = None,
+    snapshot: Annotated[bool, typer.Option("--snapshot", help="Also load a snapshot, unless there is one.")] = False,
+    archive: Archive = None,
+) -> None:
     """Run the database, the follower, the API, the webhook dispatcher and Dagster, until Ctrl-C."""
     from lumen_etl.cli.commands.up import run_up
 
-    run_up(_load_settings(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract))
+    settings = _load_settings(
+        network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract, history_archive_url=archive
+    )
+    run_up(settings, with_snapshot=snapshot)
 
 
 @app.command()
@@ -105,6 +115,24 @@ def backfill(
 
     settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract)
     run_backfill(settings, start, end, force=force)
+
+
+@app.command()
+def snapshot(
+    archive: Archive = None,
+    ledger: Annotated[
+        int | None, typer.Option(min=0, max=LAST_LEDGER, help="The checkpoint to load. By default, the newest.")
+    ] = None,
+    network: Network = None,
+    contract: Contracts = None,
+    force: Annotated[bool, typer.Option("--force", help="Load it even if it, or a later one, is loaded.")] = False,
+    if_missing: Annotated[bool, typer.Option("--if-missing", help="Do nothing if any snapshot is loaded.")] = False,
+) -> None:
+    """Fill the latest tables with every balance, storage entry and interface, from a history archive."""
+    from lumen_etl.cli.commands.snapshot import run_snapshot
+
+    settings = _load_settings(network=network, history_archive_url=archive, contract_ids=contract)
+    run_snapshot(settings, ledger, force=force, if_missing=if_missing)
 
 
 @app.command()

@@ -64,7 +64,11 @@ class Settings(BaseSettings):
     """A SEP-54 data lake: a path, `s3://`, `gs://` or `https://`. If it is unset, mainnet and testnet use the public
     lake."""
     lake_credentials: bool = False
-    """Sign S3 and GCS requests with the cloud's usual credentials. Otherwise they are anonymous."""
+    """Sign S3 and GCS requests to the lake and the history archive with the cloud's usual credentials. Otherwise they
+    are anonymous."""
+    history_archive_url: str | None = Field(None, repr=False)
+    """The history archive that `snapshot` reads: a path, `s3://`, `gs://` or `https://`. If it is unset, the network's
+    public archive is used."""
     rpc_url: Annotated[tuple[str, ...], NoDecode] = Field((), repr=False)
     """Stellar RPC servers, separated by commas. When one fails, the next is used. If it is unset, `up` and `follow` use
     the network's public servers, and so does `backfill` when it has no lake."""
@@ -282,7 +286,7 @@ class Settings(BaseSettings):
     def as_environment(self) -> dict[str, str]:
         """Returns each setting by field name, as the text of its variable. Paths are absolute, and unset is blank."""
         texts = {name: _as_text(value) for name, value in self}
-        for name in ("lake_url", "dump_url"):
+        for name in ("lake_url", "history_archive_url", "dump_url"):
             if texts[name] and "://" not in texts[name]:
                 texts[name] = str(Path(texts[name]).expanduser().resolve())
         texts["instance_mounts"] = ",".join(f"{name}={url}" for name, url in self.instance_mounts.items())

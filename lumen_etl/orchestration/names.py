@@ -69,6 +69,10 @@ class Names:
         return self._prefixed("exports")
 
     @property
+    def snapshots_group(self) -> str:
+        return self._prefixed("snapshots")
+
+    @property
     def tables_job(self) -> str:
         return self._prefixed("fill_gaps_job")
 

@@ -76,6 +76,11 @@ class Extension(Rule):
 
 
 @dataclass(frozen=True)
+class SeedRule(Extension):
+    """A function that gives the latest table `of` rows from a snapshot's entries. `seeds` makes one."""
+
+
+@dataclass(frozen=True)
 class LatestTable:
     """A latest table as a plugin declared it. `latest` makes one, and explains its fields."""
 
@@ -86,6 +91,7 @@ class LatestTable:
     indexes: tuple[tuple[str, ...], ...]
     lifetime: KeyLifecycle | None = None
     """Which rows create and delete a key. None if retention is to keep every key."""
+    snapshot: bool | None = None
 
 
 def table(
@@ -156,6 +162,17 @@ def extends(
     )
 
 
+def seeds(
+    of: str, *, version: int = 1, name: str | None = None, contracts: Names = ()
+) -> Callable[[Transform], Extension]:
+    """Declares rows that a snapshot gives the latest table named `of`, whose other rows come from events.
+
+    The function takes `changes`, and runs only on a snapshot's entries. Those of `contracts` are read under any
+    contract filter. A column that it leaves out is null. Return the result from the hook `extend_tables`.
+    """
+    return lambda transform: SeedRule(name or transform.__name__, version, (), _names(contracts), transform, None, of)
+
+
 def latest(
     name: str,
     *,
@@ -165,12 +182,17 @@ def latest(
     description: str = "",
     created_when: Patterns = (),
     deleted_when: Patterns = (),
+    snapshot: bool | None = None,
 ) -> LatestTable:
     """Declares a table with the newest row of `of` for each `key`. Rows with a null in the key are left out.
 
     `created_when` and `deleted_when` identify the rows that create and delete a key, by the values of Text columns.
     Each is a dict, or a list of dicts of which any may match. With them, retention drops deleted keys; without, it
     keeps every key.
+
+    A snapshot seeds the table if `of` is built from entries alone, and gives the same row for a new entry as for an
+    updated one. `snapshot=True` says that its rows are right without that check, and even without events.
+    `snapshot=False` is for a table that remembers what an entry used to hold.
     """
     lifetime = None
     if created_when or deleted_when:
@@ -178,7 +200,7 @@ def latest(
             raise ValueError(f"{name}: created_when and deleted_when go together, and need contract_id in the key")
         lifetime = KeyLifecycle(_patterns(of, created_when), _patterns(of, deleted_when))
     described = description or f"The newest row of {of.name} for each {', '.join(_names(key))}."
-    return LatestTable(name, described, of, _names(key), _indexes(indexes), lifetime)
+    return LatestTable(name, described, of, _names(key), _indexes(indexes), lifetime, snapshot)
 
 
 def _patterns(of: AppendTable, patterns: Patterns) -> tuple[Pattern, ...]:

@@ -73,6 +73,11 @@ class Value:
         items = self._apply(lambda values: navigate.vec_items(values), pl.List(pl.Binary))
         return pl.when(self._has_tag(tags.VEC)).then(items.list.eval(read(Value(pl.element()))))
 
+    def each_value(self, read: "Callable[[Value], pl.Expr]") -> pl.Expr:
+        """Returns a list of what `read` makes of each value of a Map, whatever its keys are."""
+        items = Value(pl.when(self.is_map()).then(self.raw))._apply(_map_values, pl.List(pl.Binary))
+        return pl.when(self.is_map()).then(items.list.eval(read(Value(pl.element()))))
+
     def storage(self) -> "Value":
         """Returns the storage of a contract instance, which is a Map."""
         return Value(self._apply(lambda values: navigate.instance_storage(values), pl.Binary()))
@@ -190,6 +195,12 @@ class Value:
     def _apply(self, function: Callable[[pl.Series], pl.Series], dtype: pl.DataType) -> pl.Expr:
         """Returns an expression that calls `function` on each batch of XDR, and whose result has the type `dtype`."""
         return self.raw.map_batches(function, dtype, is_elementwise=True)
+
+
+def _map_values(maps: pl.Series) -> pl.Series:
+    """Returns the list of each Map's values. A Map is laid out as a Vec in which keys and values alternate."""
+    vecs = [xdr and _u32s_xdr(tags.VEC, 1, 2 * int.from_bytes(xdr[8:12])) + xdr[12:] for xdr in maps]
+    return navigate.vec_items(pl.Series(vecs, dtype=pl.Binary)).list.gather_every(2, offset=1)
 
 
 def _u32s_xdr(*numbers: int) -> bytes:

@@ -55,4 +55,5 @@ lifetimes = latest(
     description="The newest lifetime of each storage entry and of each WASM. For WASM, `contract_id` is empty.",
     created_when={"change_type": "created"},
     deleted_when=DELETED_WHEN,
+    snapshot=True,
 )

@@ -99,6 +99,7 @@ def register_tables() -> list[AppendTable | LatestTable]:
             of=contract_state,
             key="contract_id",
             description="Each contract's newest instance entry, from the ledgers or fetched over RPC.",
+            snapshot=True,
         ),
         contract_data,
         latest(
@@ -108,6 +109,7 @@ def register_tables() -> list[AppendTable | LatestTable]:
             indexes=[("contract_id", "ledger"), ("contract_id", "label", "key_hash"), "ledger_key_hash"],
             created_when={"change_type": "created"},
             deleted_when=DELETED_WHEN,
+            snapshot=True,
         ),
         lifetime_history,
         lifetimes,

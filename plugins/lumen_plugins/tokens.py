@@ -117,6 +117,7 @@ def register_tables() -> list[AppendTable | LatestTable]:
             description="Each holder's newest balance of each token.",
             created_when={"change_type": "created"},
             deleted_when={"change_type": "removed"},
+            snapshot=True,
         ),
         token_sightings,
         latest(
@@ -125,6 +126,7 @@ def register_tables() -> list[AppendTable | LatestTable]:
             key="contract_id",
             description="Each token's name, symbol and decimals, from its instance or from a verified asset's events. "
             "An instance fetched over RPC counts too.",
+            snapshot=True,
         ),
     ]
 

@@ -53,6 +53,7 @@ _CONNECTION = """
 type {0}Connection {{
   edges: [{0}Edge!]! pageInfo: PageInfo!
   "Every ledger that this page spans is indexed." complete: Boolean!
+  "Names the command that would complete the list, if there is one besides a backfill." hint: String
 }}
 type {0}Edge {{ cursor: String! node: {0}! }}
 """
@@ -92,7 +93,7 @@ def _connection(listing: Listing) -> Row:
     ]
     end = listing.next_cursor or (edges[-1]["cursor"] if edges else None)
     page = {"hasNextPage": listing.next_cursor is not None, "endCursor": end}
-    return {"edges": edges, "pageInfo": page, "complete": listing.coverage.is_complete}
+    return {"edges": edges, "pageInfo": page, "complete": listing.coverage.is_complete, "hint": listing.coverage.hint}
 
 
 def _given(arguments: Row, *names: str) -> Row:

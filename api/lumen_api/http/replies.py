@@ -11,6 +11,7 @@ from lumen_etl.plugin.api.listings import Row as Row
 from lumen_etl.plugin.api.listings import plain as plain
 
 COMPLETE_HEADER, LEDGERS_HEADER = "X-Lumen-Complete", "X-Lumen-Ledgers"
+HINT_HEADER = "X-Lumen-Hint"
 
 
 def reply(body: Any, status: int = 200, *, coverage: ListCoverage | None = None) -> Response:
@@ -19,6 +20,8 @@ def reply(body: Any, status: int = 200, *, coverage: ListCoverage | None = None)
     response = Response(msgspec.json.encode(body), status, content_type="application/json", direct_passthrough=True)
     if coverage:
         response.headers.add(COMPLETE_HEADER, "true" if coverage.is_complete else "false")
+        if coverage.hint:
+            response.headers.add(HINT_HEADER, coverage.hint)
         if coverage.ledgers:
             response.headers.add(LEDGERS_HEADER, f"{coverage.ledgers.first}-{coverage.ledgers.last}")
     return response

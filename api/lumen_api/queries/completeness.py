@@ -1,10 +1,12 @@
 """Works out whether a list can lack a row or a key.
 
-A latest table has the newest row for each key. A key that last changed in a ledger which is not indexed is missing.
+A latest table has the newest row for each key. A key that last changed in a ledger which is not indexed is missing,
+unless a snapshot gave the table the chain's whole state at a later ledger, its checkpoint.
 """
 
 from dataclasses import replace
 
+from lumen_api.queries.snapshots import SNAPSHOT_HINT, TableSnapshots
 from lumen_api.filters import Filter
 from lumen_api.filters.fields import Operator
 from lumen_api.queries.lookups import Lookups, find_creation
@@ -61,20 +63,24 @@ def first_possible_ledger(reader: Reader, spec: TableSpec, contract: str) -> int
 def latest_coverage(reader: Reader, row_filter: Filter, *, since: int = 0, as_of: int | None = None) -> ListCoverage:
     """Returns the coverage of a list of the keys of the filter's contracts, or of every contract's if it names none.
 
-    The list is complete only if every ledger from the contracts' creation on has gone into the table. `since` is the
-    first ledger that the request's filters allow, and `as_of` the ledger whose values it asks for.
+    The list is complete only if every ledger has gone into the table, from the contracts' creation or from a snapshot
+    on. `since` is the first ledger that the request's filters allow, and `as_of` the ledger whose values it asks for.
     """
-    spec = row_filter.spec
-    if (indexed := reader.list_coverage(spec.name, None).ledgers) is None:
-        return ListCoverage(None, is_complete=False)
-    last = indexed.last if as_of is None else as_of
+    spec, contracts = row_filter.spec, row_filter.contracts or [EVERY_CONTRACT]
+    snapshots, indexed = TableSnapshots(reader, spec), reader.list_coverage(spec.name, None).ledgers
+    hint = SNAPSHOT_HINT if as_of is None and any(map(snapshots.would_help, contracts)) else None
+    if not (newest := max(indexed.last if indexed else 0, *map(snapshots.forgets_until, contracts))):
+        return ListCoverage(None, is_complete=False, hint=hint)
+    last = newest if as_of is None else as_of
     first_ledgers, is_complete = [], True
-    for contract in row_filter.contracts or [EVERY_CONTRACT]:
+    for contract in contracts:
         first, watched = first_possible_ledger(reader, spec, contract), reader.watched(spec, contract)
         if _needs_optional_inputs(reader, row_filter, named := None if contract == EVERY_CONTRACT else contract):
             # Such rows can be older than their contract, as an asset's trustlines are.
             first, watched = FIRST_LEDGER, watched - reader.without_optional_inputs(spec, named)
         if (first := max(first, since)) <= last:
             first_ledgers.append(first)
-            is_complete &= not Ranges([(first, last)]) - watched
-    return ListCoverage(Span(min(first_ledgers), last) if first_ledgers else None, is_complete)
+            # A snapshot does not tell exactly when a key changed, so it cannot answer for changes since a ledger.
+            is_complete &= not snapshots.ledgers_needed(contract, first, last, may_skip=since <= FIRST_LEDGER) - watched
+    span = Span(min(first_ledgers), last) if first_ledgers else None
+    return ListCoverage(span, is_complete, None if is_complete else hint)

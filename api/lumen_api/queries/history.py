@@ -7,6 +7,7 @@ which ledgers a table holds. A value is known at a ledger only if no ledger is m
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import dropwhile
 from operator import itemgetter
 from typing import Any
 
@@ -17,6 +18,7 @@ from lumen_api.queries import latest, tables
 from lumen_api.queries.completeness import first_possible_ledger, latest_coverage, optional_rows_of
 from lumen_api.queries.layouts import layout_of
 from lumen_api.queries.lookups import check_parameters
+from lumen_api.queries.snapshots import SNAPSHOT_HINT, TableSnapshots
 from lumen_api.reader import Reader
 from lumen_etl.chain.ranges import FIRST_LEDGER, Ranges, Span
 from lumen_etl.plugin.api import (
@@ -31,6 +33,7 @@ from lumen_etl.plugin.api import (
     Row,
 )
 from lumen_etl.plugin.api.page_cursors import FirstPage, KeyCursor, format_cursor
+from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.read.fetching import MAX_PAGE_BYTES
 from lumen_etl.store.read.key_paging import KeyPager, SortOrder
 from lumen_etl.store.read.paging import SCAN_SECS
@@ -46,6 +49,7 @@ class KeyHistory:
     def __init__(self, reader: Reader, latest_table: TableSpec, append_table: TableSpec, rules: KeyRules) -> None:
         self._reader, self._latest, self._append, self._rules = reader, latest_table, append_table, rules
         self._layout = layout_of(reader, latest_table, "created_at")
+        self._snapshots = TableSnapshots(reader, latest_table)
 
     def newest(self, contract: str, **equal: str) -> list[Row]:
         check_parameters(equal.values())
@@ -59,8 +63,31 @@ class KeyHistory:
     def versions(self, newest: Row, limit: int, ledger: int | None) -> list[Row]:
         """Returns up to `limit` values that one key has had, newest first, as of `ledger` if that is given.
 
-        `newest` is the key's row in the latest table. Older values come from the append table, one for each ledger.
+        `newest` is the key's row in the latest table. Older values come from the append table, one for each ledger,
+        and from the table's snapshot.
         """
+        rows, contract = self._changes(newest, limit, ledger), newest["contract_id"]
+        checkpoint = self._snapshots.checkpoint(contract)
+        if checkpoint is None or (rows and rows[-1]["ledger"] > checkpoint and len(rows) == limit):
+            return rows
+        if limit == 1 and rows and rows[0] is newest:
+            return rows
+        last = newest["ledger"] - 1 if ledger is None else min(newest["ledger"] - 1, ledger)
+        # A change that retention has dropped may have come after a seed.
+        after = max((span.last for span in self._pruned(contract, last)), default=0)
+        found = self._snapshots.displaced_seeds(self._layout, {"contract_id": contract, **self._identity(newest)})
+        seeds = {row["ledger"]: row for row in found if after <= row["ledger"] <= last}
+        rows = sorted(({row["ledger"]: row for row in rows} | seeds).values(), key=itemgetter("ledger"), reverse=True)
+
+        def is_overruled(row: Row) -> bool:
+            is_change = row is not newest and row["ledger"] not in seeds
+            return is_change and self._snapshots.is_superseded(contract, row["ledger"])
+
+        # From the checkpoint on, the snapshot tells the key's value, or that it had none.
+        return list(dropwhile(is_overruled, rows) if ledger and ledger >= checkpoint else rows)[:limit]
+
+    def _changes(self, newest: Row, limit: int, ledger: int | None) -> list[Row]:
+        """Returns what `versions` does, from the key's newest row and the append table alone."""
         rows = [newest] if ledger is None or newest["ledger"] <= ledger else []
         below = newest["ledger"] if ledger is None else min(newest["ledger"], ledger + 1)
         while len(rows) < limit:
@@ -91,12 +118,16 @@ class KeyHistory:
         unseen = self._reader.without_optional_inputs(self._latest, contract) if is_optional else Ranges()
         if seen_at is None:
             if ledger is None:
-                raise NotFoundError(f"no {what} is indexed")
+                hint = f". {SNAPSHOT_HINT}" if self._snapshots.would_help(contract) else ""
+                raise NotFoundError(f"no {what} is indexed{hint}")
             first = FIRST_LEDGER if is_optional else first_possible_ledger(self._reader, self._latest, contract)
             # Having no row means having no value only if every change up to that ledger is held.
-            if not Ranges([(first, ledger)]) - (self._reader.covered(self._latest, contract) - unseen):
+            needed = self._snapshots.ledgers_needed(contract, first, ledger, may_skip=not self._pruned(contract, ledger))
+            if not needed - (self._reader.covered(self._latest, contract) - unseen):
                 raise NotFoundError(f"there was no {what} at ledger {ledger}")
             raise _not_indexed(ledger, "no earlier change is indexed")
+        if (checkpoint := self._snapshots.checkpoint(contract)) and (ledger is None or ledger >= checkpoint):
+            seen_at = max(seen_at, checkpoint)
         following = (self._reader.watched(self._latest, contract) - unseen).span_of(seen_at + 1)
         known_until = following.last if following else seen_at
         if ledger is not None and ledger > known_until:
@@ -179,7 +210,7 @@ class KeyHistory:
             held = Ranges.union(self._reader.watched(self._latest, contract) for contract in contracts)
         else:
             held = self._reader.status(self._latest).coverage.stored_for_any
-        if not held.span_of(ledger):
+        if not held.span_of(ledger) and ledger not in map(self._snapshots.checkpoint, contracts or [EVERY_CONTRACT]):
             raise NotIndexedError(f"ledger {ledger} is not indexed with state; backfill it")
         return row_filter.selection_by({*self._latest.key, *self._rules.constant})
 
@@ -197,6 +228,11 @@ class KeyHistory:
             row[self._latest.id_column] >= first_page.oldest_id and row["created_at"] <= first_page.stored_at
             for row in self.versions(newest, 1, first_page.newest_ledger)
         )
+
+    def _pruned(self, contract: str, last: int) -> Ranges:
+        """Returns the ledgers up to `last` that went into the table, and whose rows retention has dropped."""
+        watched, held = self._reader.watched(self._latest, contract), self._reader.covered(self._latest, contract)
+        return (watched - held) & Ranges([(0, last)])
 
     def _identity(self, row: Row) -> Row:
         return {column: row[column] for column in self._rules.identity}

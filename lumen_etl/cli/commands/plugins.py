@@ -15,7 +15,7 @@ from lumen_etl.pipeline.plugins.discovery import load_plugins
 from lumen_etl.pipeline.plugins.fingerprints import fingerprint_of
 from lumen_etl.pipeline.transform.preview import preview
 from lumen_etl.pipeline.transform.runner import Constants
-from lumen_etl.plugin.tables import Extension, Rule
+from lumen_etl.plugin.tables import Extension, Rule, SeedRule
 from lumen_etl.store.postgres.database import open_database
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.removal import drop_tables
@@ -29,7 +29,8 @@ def show_plugins(settings: Settings) -> None:
         print(f"{plugin.name} ({plugin.origin})")
         for item in plugin.declarations:
             if isinstance(item, Extension):
-                print(f"  extends {item.of} ({item.name}, version {item.version}, {_describe_code(item)})")
+                verb = "seeds" if isinstance(item, SeedRule) else "extends"
+                print(f"  {verb} {item.of} ({item.name}, version {item.version}, {_describe_code(item)})")
                 continue
             spec = specs[item.name]
             details = [f"latest of {spec.latest_of}" if spec.latest_of else "append" if spec.public else "hidden"]

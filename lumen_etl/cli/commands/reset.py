@@ -19,6 +19,8 @@ def reset_database(settings: Settings, *, confirmed: bool) -> None:
         following = not scalar(connection, "select pg_try_advisory_lock(%s, 0)", [Lock.FOLLOWER.value])
         if following or lock_holders(connection, Lock.BACKFILL):
             raise ConfigError("a follower or a backfill is writing to this database; stop it first")
+        if not scalar(connection, "select pg_try_advisory_lock(%s, 0)", [Lock.SNAPSHOT.value]):
+            raise ConfigError("a snapshot is being loaded into this database; stop it first")
         if not confirmed:
             typer.confirm(f"Delete everything indexed from {database.network}?", abort=True)
         dagster = open_command_instance(settings.model_copy(update={"network": database.network.passphrase}))

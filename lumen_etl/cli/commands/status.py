@@ -16,6 +16,7 @@ from lumen_etl.store.coverage.progress import IndexerProgress, read_progress
 from lumen_etl.store.coverage.status import TableStatus, read_table_statuses
 from lumen_etl.store.postgres.database import Connection, Lock, lock_holders, open_database, scalar
 from lumen_etl.store.schema.declarations import declared_tables
+from lumen_etl.store.snapshots.status import read_snapshot_status
 
 
 def show_status(settings: Settings, *, as_json: bool) -> None:
@@ -26,6 +27,10 @@ def show_status(settings: Settings, *, as_json: bool) -> None:
         followed = read_followed_contracts(connection)
         is_following = bool(lock_holders(connection, Lock.FOLLOWER))
         findings = _find_problems(settings, connection, progress, tables, is_following=is_following)
+        snapshots = read_snapshot_status(connection)
+        is_loading = bool(lock_holders(connection, Lock.SNAPSHOT))
+        if snapshots.notice and not is_loading:
+            findings.append(snapshots.notice)
         notices = read_notices(connection, tables) if as_json else []
     if as_json:
         summary = {
@@ -38,6 +43,8 @@ def show_status(settings: Settings, *, as_json: bool) -> None:
             "chain_tip_ledger": progress.chain_tip,
             "lag_ledgers": progress.lag,
             "events": progress.events_stored,
+            "snapshots": [snapshot._asdict() for snapshot in snapshots.loaded],
+            "loading_snapshot": is_loading,
             "notices": notices,
             "attention": findings,
             "tables": {table.spec.name: _table_as_json(table) for table in tables},
@@ -45,6 +52,8 @@ def show_status(settings: Settings, *, as_json: bool) -> None:
         print(json.dumps(summary, default=list, indent=2))
         return
     lines = [f"Network: {database.network or 'none yet'}", *wrap(_describe_progress(progress, is_following))]
+    if described := [*map(str, snapshots.loaded), *(["one is being loaded"] if is_loading else [])]:
+        lines += wrap(f"Snapshot: {'; '.join(described)}")
     if findings:
         lines.append("Needs attention:")
         lines += [printable(line) for finding in findings for line in wrap(finding, "- ", "  ")]

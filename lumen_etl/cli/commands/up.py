@@ -4,12 +4,14 @@ from rich.filesize import decimal
 
 from lumen_etl.chain.ranges import Span
 from lumen_etl.cli.pipelines import find_sources
-from lumen_etl.cli.services import require_free_ports, start_services
-from lumen_etl.cli.supervisor import Supervisor, log
+from lumen_etl.cli.services import own_command, require_free_ports, start_services
+from lumen_etl.cli.supervisor import Service, Supervisor, log
 from lumen_etl.config.settings import Settings
+from lumen_etl.errors import LumenError
 from lumen_etl.orchestration.command_instance import has_team_instance
 from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.plugins.snapshots import require_folder
+from lumen_etl.sources.archive.reader import archive_url
 from lumen_etl.sources.choice import Sources
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import open_database
@@ -17,13 +19,18 @@ from lumen_etl.store.postgres.database import open_database
 _LEDGERS_A_DAY = 15_000
 
 
-def run_up(settings: Settings) -> None:
+def run_up(settings: Settings, *, with_snapshot: bool = False) -> None:
     require_free_ports(settings, with_dagster=not settings.dagster_home)
     if settings.plugins_dir:
         require_folder(settings.plugins_dir)
     settings = settings_to_follow(settings)
+    if with_snapshot:
+        url = archive_url(settings.history_archive_url, settings.chosen_network)
+        settings = settings.model_copy(update={"history_archive_url": url})
     with open_database(settings), Supervisor(settings) as supervisor:
         start_services(settings, supervisor, with_dagster=needs_own_dagster(settings))
+        if with_snapshot:
+            _load_snapshot(supervisor)
         supervisor.run_until(lambda: False)
 
 
@@ -43,6 +50,14 @@ def settings_to_follow(settings: Settings) -> Settings:
     if not settings.rpc_url:  # The headers may hold a key, which the public servers must not be sent.
         settings = settings.model_copy(update={"rpc_url": sources.rpc_urls, "rpc_headers": {}})
     return settings
+
+
+def _load_snapshot(supervisor: Supervisor) -> None:
+    """Loads a snapshot beside the running services, which go on if that fails."""
+    try:
+        supervisor.run_once(Service("snapshot", own_command("snapshot", "--if-missing")))
+    except LumenError as error:
+        log("lumen", f"{error}. The rest keeps running, and `lumen-etl snapshot` tries again.")
 
 
 def _daily_bytes(sources: Sources, settings: Settings) -> int:

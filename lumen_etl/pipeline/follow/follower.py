@@ -27,6 +27,7 @@ from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
 from lumen_etl.store.schema import latest_indexes
 from lumen_etl.store.schema.tables import CHANGES, EVENTS
+from lumen_etl.store.snapshots.following import want_ledgers_before
 from lumen_etl.store.write import merging
 
 _log = logging.getLogger(__name__)
@@ -144,6 +145,9 @@ class Follower:
         floor = state.retention_floor if self._settings.retention_ledgers else 0
         if start and (first := max(start, floor)) < next_ledger:
             self._want_history(connection, Span(first, next_ledger - 1))
+        if not state.follower_next:
+            contracts, with_state = self._settings.contract_ids, self._sources.gives_state
+            want_ledgers_before(connection, next_ledger, contracts, with_state=with_state)
         progress.record_follower(connection, next_ledger)
         record_followed_contracts(connection, self._settings.contract_ids)
         progress.record_following(connection, max(next_ledger, tip))

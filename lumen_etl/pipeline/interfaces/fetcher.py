@@ -17,7 +17,6 @@ import psycopg
 
 from lumen_etl.chain.positions import INDEX_BITS, OPERATION_BITS
 from lumen_etl.config.settings import Settings
-from lumen_etl.contracts.spec import Code
 from lumen_etl.contracts.timeline import is_reference
 from lumen_etl.contracts.wasm import read_code
 from lumen_etl.errors import LumenError
@@ -28,7 +27,7 @@ from lumen_etl.sources import rpc_entries
 from lumen_etl.sources.rpc import RpcClient
 from lumen_etl.store.coverage import progress
 from lumen_etl.store.interfaces import contract_versions, specs
-from lumen_etl.store.interfaces.enrichment_rewinds import EnrichmentWatch
+from lumen_etl.store.interfaces.enrichment_rewinds import publishing_interfaces
 from lumen_etl.store.postgres.database import Connection, Database
 from lumen_etl.store.publishing import publishing
 from lumen_etl.xdr.compose import loose_change
@@ -97,7 +96,7 @@ class InterfaceFetcher:
             codes = [read_code(wasm) for wasm in rpc_entries.read_wasms(self._rpc, hashes).values()]
         progress.add_counts(connection, {"spec_fetch_failures": len(hashes) - len(codes)})
         if codes:
-            with _publishing_interfaces(connection, {}, codes):
+            with publishing_interfaces(connection, {}, codes):
                 specs.record_specs(connection, codes)
 
     def read_instances(self, connection: Connection, contracts: Sequence[str]) -> Collection[str]:
@@ -118,7 +117,7 @@ class InterfaceFetcher:
         observations |= {name: [reading.observation(reading.value)] for name, reading in referred.items()}
         rows = self._plugin_rows({c: reading.value.to_xdr_bytes() for c, reading in instances.items()}, latest)
         if instances:  # Publishing clears every reader's cache, so it is skipped when nothing was found.
-            with _publishing_interfaces(connection, observations, []):
+            with publishing_interfaces(connection, observations, []):
                 contract_versions.record(connection, observations)
                 for contract, reading in instances.items():
                     specs.record_instance(connection, contract, reading.modified, reading.latest, rows[contract])
@@ -156,17 +155,3 @@ class InterfaceFetcher:
             failures = 0
         finally:
             progress.add_counts(connection, {**self._rpc.take_counts(), "spec_fetch_failures": failures})
-
-
-@contextmanager
-def _publishing_interfaces(
-    connection: Connection, observations: contract_versions.Observations, codes: Collection[Code]
-) -> Iterator[None]:
-    """Runs a block that stores these observations and codes, in a transaction that holds the publish lock.
-
-    If they change how stored events are enriched, a rewind is recorded, which tells readers to read those again.
-    """
-    with publishing(connection):
-        watch = EnrichmentWatch.start(connection, observations, codes)
-        yield
-        watch.record_rewinds()

@@ -39,7 +39,7 @@ _CodeChanges = dict[tuple[str, int], _CodeChange]
 def observations_in(batch: Batch) -> dict[str, list[Observation]]:
     """Returns each subject's observations in the batch, in order, with neighbours of the same code merged."""
     writes = batch.changes.filter("wanted", pl.col("value").is_not_null())
-    changes = _instance_writes(writes) | _reference_writes(writes)
+    changes = _instance_writes(writes) | reference_writes(writes)
     _add_upgrades(batch.events, changes)
 
     found = defaultdict(list)
@@ -67,7 +67,7 @@ def _instance_writes(writes: pl.DataFrame) -> _CodeChanges:
     return changes
 
 
-def _reference_writes(writes: pl.DataFrame) -> _CodeChanges:
+def reference_writes(writes: pl.DataFrame) -> _CodeChanges:
     """Returns the WASM hashes in the writes to the storage entries that references point at."""
     changes = {}
     if len(tagged := writes.filter(pl.col("key").bin.starts_with(tags.EXECUTABLE_TAG.to_bytes(4)))):

@@ -16,8 +16,8 @@ from lumen_etl.pipeline.plugins import validation
 from lumen_etl.pipeline.plugins.discovery import load_plugins
 from lumen_etl.pipeline.plugins.fingerprints import fingerprint_of
 from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS, OPERATION_INPUTS, RAW_INPUTS, optional_details
-from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable, Rule
-from lumen_etl.store.schema.tables import EVENTS, RAW_TABLES, TableSpec
+from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable, Rule, SeedRule
+from lumen_etl.store.schema.tables import ENTRY_DETAILS, EVENTS, RAW_TABLES, Seeding, TableSpec
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ class Catalog:
         tables = [item for item in declarations if not isinstance(item, Extension)]
         extensions = sorted((item for item in declarations if isinstance(item, Extension)), key=lambda e: e.name)
         validation.check_names(tables, extensions)
+        seed_rules = [rule for rule in extensions if isinstance(rule, SeedRule)]
+        extensions = [rule for rule in extensions if not isinstance(rule, SeedRule)]
         appends = {table.name: table for table in tables if isinstance(table, AppendTable)}
         validation.check_appends(appends, extensions)
         upstream = {
@@ -71,7 +73,17 @@ class Catalog:
         """The append tables by name, in building order."""
         for name in order:
             self.appends[name] = self._resolve(appends[name], upstream[name], [e for e in extensions if e.of == name])
-        self.latests = {table.name: self._resolve_latest(table) for table in tables if isinstance(table, LatestTable)}
+        latests = {table.name: table for table in tables if isinstance(table, LatestTable)}
+        for table in latests.values():
+            validation.check_latest(table, self.appends)
+        validation.check_seed_rules(seed_rules, latests)
+        self.seeders = {name: tuple(rule for rule in seed_rules if rule.of == name) for name in latests}
+        """The `seeds` functions of each latest table, by its name."""
+        self.unconfirmed_seeding = {n for n, t in latests.items() if t.snapshot is None and self._is_of_entries(t)}
+        """The latest tables that a snapshot seeds only if their functions turn out to suit it."""
+        self.self_seeding = self.unconfirmed_seeding | {name for name, table in latests.items() if table.snapshot}
+        """The latest tables that a snapshot seeds by running their append tables' functions."""
+        self.latests = {name: self._resolve_latest(table) for name, table in latests.items()}
         """The table specs of the latest tables, by name."""
         validation.check_lookups(appends.values(), self.latests)
 
@@ -180,9 +192,18 @@ class Catalog:
         validation.check_resolved(spec)
         return PluginTable(table, spec, tuple(upstream), rules, raw_inputs)
 
+    def _is_of_entries(self, table: LatestTable) -> bool:
+        """Returns whether a latest table needs nothing but changes to entries, which a snapshot can stand for."""
+        append = self.appends[table.of.name]
+        inputs = {name for needed in self.needed_for([table.of.name]) for rule in needed.rules for name in rule.inputs}
+        required = append.raw_inputs.difference(append.spec.optional_details)
+        return bool(required) and required <= {"changes", *ENTRY_DETAILS} and inputs.isdisjoint(OPERATION_INPUTS)
+
     def _resolve_latest(self, table: LatestTable) -> TableSpec:
-        """Checks a latest table and returns its table spec, which has the columns and version of its append table."""
-        validation.check_latest(table, self.appends)
+        """Returns a latest table's table spec, which has the columns and version of its append table."""
+        seeding = Seeding.PARTIAL if self.seeders[table.name] or table.name in self.self_seeding else Seeding.NONE
+        if table.name in self.self_seeding and self._is_of_entries(table):
+            seeding = Seeding.WHOLE
         base = self.appends[table.of.name].spec
         return replace(
             base,
@@ -192,6 +213,8 @@ class Catalog:
             indexes=table.indexes,
             latest_of=base.name,
             public=True,
+            seeding=seeding,
+            seeders=tuple((rule.name, rule.version) for rule in self.seeders[table.name]),
         )
 
 

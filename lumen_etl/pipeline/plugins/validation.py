@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 from lumen_etl.chain.addresses import is_contract
 from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS, OPERATION_INPUTS, RAW_INPUTS
-from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable, Rule
+from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable, Rule, SeedRule
 from lumen_etl.store.schema.columns import ORIGIN, Column
 from lumen_etl.store.schema.tables import RAW_TABLES, SHARED_COLUMN_NAMES, TableSpec
 
@@ -61,6 +61,15 @@ def check_latest(table: LatestTable, append_names: Collection[str]) -> None:
     _check_references(table, table.of.columns)
     newest_per = table.of.newest_per
     require(newest_per in ((), table.key), table.name, f"its key must be the `newest_per` of {table.of.name}")
+
+
+def check_seed_rules(rules: Iterable[SeedRule], latests: Collection[str]) -> None:
+    """Checks that each `seeds` function is for a latest table, and takes storage entries."""
+    for rule in rules:
+        label = f"{rule.of}, seeds function {rule.name}"
+        require(rule.of in latests, label, f"there is no such latest table; the tables are {', '.join(latests)}")
+        require("changes" in rule.inputs, label, "it must take changes")
+        _check_rule(rule, label, ["changes", "network"])
 
 
 def check_lookups(appends: Iterable[AppendTable], latests: Mapping[str, TableSpec]) -> None:

@@ -19,6 +19,8 @@ class ListCoverage:
     ledgers: Span | None
     """None if nothing is indexed, or if the request's bounds leave no ledger."""
     is_complete: bool
+    hint: str | None = None
+    """A sentence that names the command which would complete the list, if there is one besides a backfill."""
 
 
 @dataclass(frozen=True)

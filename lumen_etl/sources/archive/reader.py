@@ -33,6 +33,14 @@ class _DamagedCacheError(Exception):
     """An earlier read left a damaged download, which has now been removed. The read must start again."""
 
 
+def archive_url(url: str | None, network: Network | None) -> str:
+    """Returns `url`, or else that of the network's public archive. Raises ConfigError if there is neither."""
+    if not (url := url or PUBLIC_ARCHIVES.get(network.name if network else "")):
+        name = network or "an unnamed network"
+        raise ConfigError(f"{name} has no public history archive; give the URL of one with --archive")
+    return url
+
+
 class HistoryArchive:
     """A history archive at a path, or at an `https://`, `s3://` or `gs://` URL."""
 
@@ -44,9 +52,7 @@ class HistoryArchive:
         Without a `network`, the archive's own word is taken. `signed` uses the cloud's usual credentials. `cache` is
         the folder for downloads and temporary files, by default `buckets` in the user's cache folder for Lumen ETL.
         """
-        if not (url := url or PUBLIC_ARCHIVES.get(network.name if network else "")):
-            raise ConfigError(f"{network or 'an unnamed network'} has no public history archive; give the URL of one")
-        self._store = ObjectStore(url, signed=signed, noun="history archive")
+        self._store = ObjectStore(archive_url(url, network), signed=signed, noun="history archive")
         self._network = network
         self._cache = cache or platformdirs.user_cache_path("lumen-etl") / "buckets"
 

@@ -19,6 +19,9 @@ from lumen_etl.store.schema.columns import DIGEST
 from lumen_etl.store.schema.ddl import names, physical, sent_columns
 from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
+from lumen_etl.store.snapshots.records import read_snapshots
+from lumen_etl.store.snapshots.seeds import is_seed
+from lumen_etl.store.snapshots.superseded import Superseded
 from lumen_etl.store.write.latest import RANK, qualified
 
 _LEDGERS_PER_READ = 250
@@ -152,21 +155,27 @@ def before_protocol(connection: Connection, span: Span, protocol: int) -> Span |
 
 def beyond_last_ledger(connection: Connection, latest: TableSpec) -> Ranges:
     """Returns the ledgers of a latest table's rows that are newer than any ledger that was ever written."""
-    query = sql.SQL("select distinct ledger from {} where ledger > (select last_ledger from lumen.progress)")
-    return Ranges.of(ledger for (ledger,) in connection.execute(query.format(physical(latest.name))))
+    query = sql.SQL(
+        "select distinct ledger from {} where ledger > (select last_ledger from lumen.progress) and not {}"
+    ).format(physical(latest.name), is_seed())
+    return Ranges.of(ledger for (ledger,) in connection.execute(query))
 
 
 def wrong_latest_ledgers(connection: Connection, latest: TableSpec, scope: Scope) -> Ranges:
-    """Returns the ledgers where a latest table has a row that its append table lacks, or lacks a key's newest row."""
+    """Returns the ledgers where a latest table has a row that its append table lacks, or lacks a key's newest row.
+
+    A snapshot's rows are in no append table, and the rows that it supersedes are rightly lacking.
+    """
     assert latest.latest_of
 
     query = sql.SQL(
         """with history as not materialized (select * from {history} where {scope})
-           (select ledger from (select {columns} from {latest} where {scope}
+           (select ledger from (select {columns} from {latest} where {scope} and not {is_seed}
                                 except select {columns} from history where (ledger, position) in
                                     (select ledger, position from {latest} where {scope})) as strays)
            union
-           select max(ledger) from history where ({key}) is not null and {is_current} and not exists
+           select max(ledger) from history where ({key}) is not null and {is_current} and not {superseded}
+           and not exists
                (select from {latest} as kept where ({kept_key}) = ({history_key}) and ({kept_rank}) >= ({history_rank}))
            group by {key}"""
     ).format(
@@ -176,6 +185,8 @@ def wrong_latest_ledgers(connection: Connection, latest: TableSpec, scope: Scope
         columns=names(sent_columns(latest)),
         key=names(latest.key),
         is_current=tombstones.not_dropped_condition(connection, latest, "history") or sql.SQL("true"),
+        is_seed=is_seed(),
+        superseded=Superseded.read(connection, latest, read_snapshots(connection, latest)).condition,
         kept_key=qualified("kept", latest.key),
         history_key=qualified("history", latest.key),
         kept_rank=qualified("kept", RANK),

@@ -123,12 +123,12 @@ def read_coverage(connection: Connection, table: str, within: Span = ALL_LEDGERS
 def coverage_of(connection: Connection, spec: TableSpec, within: Span = ALL_LEDGERS) -> Coverage:
     """Returns any table's coverage. A latest table has its append table's, less the ledgers it has yet to merge."""
     coverage = read_coverage(connection, spec.latest_of or spec.name, within)
-    if not (unmerged := _unmerged_ledgers(connection, spec)):
+    if not (unmerged := unmerged_ledgers(connection, spec)):
         return coverage
     return Coverage(entry._replace(ledgers=rest) for entry in coverage.entries if (rest := entry.ledgers - unmerged))
 
 
-def _unmerged_ledgers(connection: Connection, spec: TableSpec) -> Ranges:
+def unmerged_ledgers(connection: Connection, spec: TableSpec) -> Ranges:
     """Returns the ledgers that a latest table has yet to merge. An append table has none.
 
     Call it after reading the coverage. Ledgers are queued in the commit that covers them, so in that order none is
@@ -155,7 +155,7 @@ def watched_ledgers(connection: Connection, spec: TableSpec, contracts: Collecti
            where table_name = %s and contract_id = any(%s) group by 1""",
         [spec.code_version, spec.latest_of or spec.name, [EVERY_CONTRACT, *contracts]],
     )
-    unmerged = _unmerged_ledgers(connection, spec)
+    unmerged = unmerged_ledgers(connection, spec)
     watched = {contract: to_ranges(ledgers) - unmerged for contract, ledgers in rows}
     general = watched.get(EVERY_CONTRACT, Ranges())
     return {contract: general | watched[contract] if contract in watched else general for contract in contracts}

@@ -6,7 +6,8 @@ start of an operation, and has its ledger in the bits above the lowest 32.
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
@@ -18,6 +19,7 @@ from lumen_etl.store.coverage.records import watched_ledgers
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.interfaces import contract_versions
 from lumen_etl.store.postgres.database import Connection, scalar
+from lumen_etl.store.publishing import publishing
 from lumen_etl.store.schema.tables import EVENTS
 
 _MAX_SEPARATE_REWINDS = 20
@@ -76,6 +78,20 @@ class EnrichmentWatch:
         for group in groups:
             first, last = min(missed[c][0].first for c in group), max(missed[c][-1].last for c in group)
             rewinds.record(self._connection, rewinds.Rewind(rewinds.ENRICHMENT, first, last, sorted(group)))
+
+
+@contextmanager
+def publishing_interfaces(
+    connection: Connection, observations: contract_versions.Observations, codes: Collection[Code]
+) -> Iterator[None]:
+    """Runs a block that stores these observations and codes, in a transaction that holds the publish lock.
+
+    If they change how stored events are enriched, a rewind is recorded, which tells readers to read those again.
+    """
+    with publishing(connection):
+        watch = EnrichmentWatch.start(connection, observations, codes)
+        yield
+        watch.record_rewinds()
 
 
 def _enrichable_periods(connection: Connection, contracts: Collection[str]) -> dict[str, list[CodePeriod]]:

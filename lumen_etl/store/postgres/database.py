@@ -41,6 +41,7 @@ class Lock(IntEnum):
     MERGE = 0x4C554D20
     LATEST_ROWS = 0x4C554D21
     INDEX_BUILD = 0x4C554D22
+    SNAPSHOT = 0x4C554D30
 
 
 @dataclass(frozen=True)

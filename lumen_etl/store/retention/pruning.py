@@ -188,7 +188,8 @@ def erase(connection: Connection) -> None:
         connection.execute(
             """truncate lumen.coverage, lumen.wanted, lumen.skipped, lumen.pruned, lumen.summaries, lumen.contracts,
                lumen.locators, lumen.sightings, lumen.versions, lumen.instances, lumen.unsorted_changes,
-               lumen.locator_checksums, lumen.unmerged, lumen.tombstone_sweeps, lumen.first_rows, lumen.requests"""
+               lumen.locator_checksums, lumen.unmerged, lumen.tombstone_sweeps, lumen.first_rows, lumen.requests,
+               lumen.snapshots, lumen.displaced_seeds"""
         )
         for spec in declared:
             rewinds.record(connection, rewinds.Rewind(rewinds.RewindTarget(spec.name)))

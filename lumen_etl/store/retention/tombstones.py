@@ -20,9 +20,9 @@ from psycopg.types.json import Jsonb
 
 from lumen_etl.chain.ranges import FIRST_LEDGER
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT
-from lumen_etl.store.postgres.database import Connection, scalar
+from lumen_etl.store.postgres.database import Connection, Lock, lock_holders, scalar
 from lumen_etl.store.schema import segments
-from lumen_etl.store.schema.ddl import names, physical
+from lumen_etl.store.schema.ddl import key_digest, names, physical
 from lumen_etl.store.schema.key_lifecycle import KeyLifecycle, Pattern
 from lumen_etl.store.schema.tables import TableSpec
 
@@ -107,7 +107,8 @@ def drop_batch(connection: Connection, spec: TableSpec) -> bool:
     if sweep is None:
         return False
     deleted_when, first, floor = sweep
-    if first >= floor:
+    # A snapshot that is loading relies on the tombstones to know which of its keys have been deleted since.
+    if first >= floor or lock_holders(connection, Lock.SNAPSHOT):
         return False
     step_end = _compose("select ledger from {table} where ledger >= %s order by ledger offset %s limit 1", spec)
     last = min(scalar(connection, step_end, [first, _ROWS_PER_STEP]) or floor, floor - 1)
@@ -116,15 +117,17 @@ def drop_batch(connection: Connection, spec: TableSpec) -> bool:
     return True
 
 
-def not_dropped_condition(connection: Connection, spec: TableSpec, alias: str) -> sql.Composable | None:
+def not_dropped_condition(
+    connection: Connection, spec: TableSpec, alias: str, *, after: int = 0
+) -> sql.Composable | None:
     """Returns an SQL condition that is false for the append table's rows that would bring a dropped key back.
 
-    It returns None if no key has been dropped. The row's table must have the name `alias`, and be the innermost table
-    of the query.
+    It returns None if no dropped key lived beyond the ledger `after`. The row's table must have the name `alias`, and
+    be the innermost table of the query.
     """
     query = """select deleted_when, lives::text from lumen.tombstone_sweeps
-               where table_name = %s and key = %s and not isempty(lives)"""
-    if (sweep := connection.execute(query, [spec.name, list(spec.key)]).fetchone()) is None:
+               where table_name = %s and key = %s and upper(lives) - 1 > %s"""
+    if (sweep := connection.execute(query, [spec.name, list(spec.key), after]).fetchone()) is None:
         return None
     deleted_when, lives = sweep
     identity = (*spec.key, "ledger")
@@ -155,13 +158,12 @@ def _matches(spec: TableSpec, patterns: Iterable[Pattern]) -> sql.Composed:
 
 def _compose(template: str, spec: TableSpec, **values: object) -> sql.Composed:
     """Fills in a template with `values` and the names that belong to a latest table. `{digest}` hashes a row's key."""
-    key = names(spec.key)
     return sql.SQL(template).format(
         name=spec.name,
         table=physical(spec.name),
         history=spec.latest_of,
-        key=key,
-        digest=sql.SQL("substr(sha256(convert_to(row({})::text, 'UTF8')), 1, 16)").format(key),
+        key=names(spec.key),
+        digest=key_digest(spec),
         every_contract=EVERY_CONTRACT,
         **values,
     )

@@ -37,6 +37,11 @@ def all_columns(spec: TableSpec) -> sql.Composed:
     return names(column_names(spec))
 
 
+def key_digest(spec: TableSpec) -> sql.Composed:
+    """Returns the SQL expression for a 16-byte hash of the key of a latest table's row."""
+    return sql.SQL("substr(sha256(convert_to(row({})::text, 'UTF8')), 1, 16)").format(names(spec.key))
+
+
 def column_value(spec: TableSpec, name: str) -> sql.Composable:
     """Returns the SQL expression for a column: its name, or a subquery if it is a lookup column.
 

@@ -32,6 +32,7 @@ from lumen_etl.store.schema.compatibility import (
 )
 from lumen_etl.store.schema.tables import DETAIL_TABLES, RAW_TABLES, TableSpec
 from lumen_etl.store.schema.views import with_free_view
+from lumen_etl.store.snapshots import records as snapshot_records
 from lumen_etl.store.write import latest
 
 _log = logging.getLogger(__name__)
@@ -148,6 +149,8 @@ def _declare(connection: Connection, family: Sequence[TableSpec], *, may_overrid
         for spec in changed:
             old = declared.get(spec.name)
             store_declaration(connection, _supersede(connection, spec, old) if old else spec)
+            if old and alterations.changes_key(spec, old):
+                snapshot_records.write_snapshots(connection, spec, {})  # Its seeds went with its other rows.
             if spec.latest_of and _needs_history(spec, old, declared.get(spec.latest_of)):
                 latest.enqueue_history(connection, spec)
 
@@ -183,6 +186,8 @@ def _supersede(connection: Connection, spec: TableSpec, old: TableSpec) -> Table
         if takes_instances(spec) and stale_reason(spec, old):
             # Instances that were fetched over RPC appear as rows of this table, so they are stale too.
             reread_instances(connection)
+        if not stale_reason(spec, old):
+            snapshot_records.keep_current(connection, spec, old)
         return replace(spec, last_change=base.last_change)
     keep_coverage_current(connection, spec, old)
     outdate_reshaped_rows(connection, spec, old, declared_tables(connection).values())

@@ -9,6 +9,7 @@ a ledger's transactions, calls, trades, account balances and lifetimes. They are
 import hashlib
 import json
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from lumen_etl.store.schema.columns import CREATED_AT, DIGEST, ORIGIN, POSITION, SHOWN_ORIGIN, Column, row_id_column
 from lumen_etl.store.schema.kinds import ColumnKind
@@ -26,6 +27,16 @@ class LookupColumn:
     within: str
     key: str
     by: str
+
+
+class Seeding(StrEnum):
+    """What a snapshot of the chain's state gives a latest table."""
+
+    NONE = ""
+    PARTIAL = "partial"
+    """Some of its keys. The others come from events, so a key that the snapshot lacks stays."""
+    WHOLE = "whole"
+    """All of its keys. One that has only older changes and that the snapshot lacks is gone."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +79,9 @@ class TableSpec:
     """The detail tables that add to this table's rows in the ledgers that they hold. It is built in the others too."""
     locators: tuple[tuple[str, ...], ...] = ()
     """The columns that have locators and no index. Those in one group share their locators, named after the first."""
+    seeding: Seeding = Seeding.NONE
+    seeders: tuple[tuple[str, int], ...] = ()
+    """The name and version of each function that gives this latest table rows only from a snapshot."""
     view: str = field(default="", compare=False)
     """The view's name, if a user's object had the table's own name first. Otherwise empty."""
 
@@ -314,6 +328,8 @@ LIFETIME_CHANGES = _detail_table(
     public=False,
 )
 DETAIL_TABLES = (TRANSACTIONS, CALLS, TRADES, LEDGERS, ACCOUNT_CHANGES, LIFETIME_CHANGES)
+ENTRY_DETAILS = frozenset([ACCOUNT_CHANGES.name, LIFETIME_CHANGES.name])
+"""The detail tables that are made of ledger entries, as `storage_changes` is, and that a snapshot therefore has."""
 _IDS_SPANNING_CONTRACTS = {spec.id_column for spec in (TRANSACTIONS, TRADES, LEDGERS, LIFETIME_CHANGES)}
 WANTED_DETAILS = "detail tables"
 """The one name under which `lumen.wanted` records all the detail tables. No table can have it."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from lumen_etl.store.postgres.database import Connection
+from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.schema.views import view_schema
 
 # A view depends on a table through its rule, so the rule stands for the view. Our own indexes are named `table$...`,
@@ -37,6 +37,34 @@ def dependents(connection: Connection, relations: Collection[str], columns: Coll
     parameters = {"relations": list(relations), "views": view_schema(connection)}
     rows = connection.execute(_DEPENDENTS, parameters | {"columns": None if columns is None else list(columns)})
     return [name for (name,) in rows]
+
+
+_IS_REPLACEABLE = """
+select (old.relowner, old.relacl::text, old.reloptions, old.reltablespace, old.relreplident, old.relrowsecurity)
+       is not distinct from
+       (new.relowner, new.relacl::text, new.reloptions, new.reltablespace, new.relreplident, new.relrowsecurity)
+   and not exists (select from pg_attribute where attrelid = old.oid and attacl is not null)
+   and not exists (select from pg_publication_tables where (schemaname, tablename) = ('lumen_rows', old.relname))
+   and not exists (
+       select from pg_depend where (refclassid, refobjid) = ('pg_class'::regclass, old.oid) and deptype <> 'i'
+       and classid <> 'pg_attrdef'::regclass and (classid, objid) not in (
+           select tableoid, oid from pg_class where relkind = 'i' and starts_with(relname, old.relname || '$')
+           union all select tableoid, oid from pg_constraint where conrelid = old.oid and contype = 'n'
+           union all select tableoid, oid from pg_rewrite
+                     where ev_class = to_regclass(format('%%I.%%I', %(views)s::text, old.relname))))
+from pg_class as old, pg_class as new
+where (old.relnamespace, old.relname, new.relnamespace, new.relname)
+    = ('lumen_rows'::regnamespace, %(old)s::name, 'lumen_rows'::regnamespace, %(new)s::name)"""
+
+
+def is_replaceable(connection: Connection, table: str, replacement: str) -> bool:
+    """Returns whether a new table can take a latest table's place with nothing lost.
+
+    It cannot if anything but the table's own view and indexes depends on it, or if it has been given grants, options or
+    a publication.
+    """
+    parameters = {"old": table, "new": replacement, "views": view_schema(connection)}
+    return bool(scalar(connection, _IS_REPLACEABLE, parameters))
 
 
 class UserIndex(NamedTuple):

@@ -2,20 +2,24 @@
 
 A small write of new ledgers updates them in its own transaction. Any other write queues its ledgers in
 `lumen.unmerged`, and `store.write.merging` works through the queue. A latest table's coverage leaves out the ledgers
-that are queued.
+that are queued. The package `store.snapshots` defines the *seeds* that a table may also have, and what they supersede.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from psycopg import sql
 
-from lumen_etl.chain.ranges import Span
+from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.store.coverage.records import ALL_LEDGERS, read_coverage
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import MAX_SEGMENT_LEDGERS, Connection, Lock, identity, scalar
 from lumen_etl.store.retention import tombstones
 from lumen_etl.store.schema.ddl import all_columns, column_names, names, physical
-from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.schema.tables import Seeding, TableSpec
+from lumen_etl.store.snapshots import seeds
+from lumen_etl.store.snapshots.records import read_snapshots
+from lumen_etl.store.snapshots.superseded import Superseded
 
 RANK = ("ledger", "position", "digest")
 """Orders the rows of one key. The digest settles a tie between rows of one event, the same way in every load order."""
@@ -57,20 +61,51 @@ def lock_rows(connection: Connection, spec: TableSpec) -> None:
 
 
 def upsert_newest(
-    connection: Connection, spec: TableSpec, rows: sql.Composable, *, are_fallbacks: bool = False
+    connection: Connection, spec: TableSpec, rows: sql.Composable, since: int, *, are_fallbacks: bool = False
 ) -> None:
     """Stores each row of a query, unless its key has a newer one. The order of the calls does not affect the result.
 
-    A key that retention has dropped stays dropped, unless the rows `are_fallbacks`: older rows that take the place of
-    rows which a rewrite removed.
+    No row is from before the ledger `since`. Those that a snapshot supersedes are left out. A key that retention has
+    dropped stays dropped, unless the rows `are_fallbacks`: older rows that take the place of rows which a rewrite
+    removed.
     """
     if not are_fallbacks and (is_current := tombstones.not_dropped_condition(connection, spec, "candidate")):
         rows = sql.SQL("select * from ({}) as candidate where {}").format(rows, is_current)
+    wins = sql.SQL("({}) <= ({})").format(qualified("stored", RANK), qualified("excluded", RANK))
+    if snapshots := read_snapshots(connection, spec):
+        if any(snapshot.ledger >= since for snapshot in snapshots.values()):
+            superseded = Superseded.read(connection, spec, snapshots).condition
+            rows = sql.SQL("select * from ({}) as candidate where not {}").format(rows, superseded)
+        # A seed's ledger is that of any change to its entry, which may be later than the last change to the row.
+        if all(snapshot.seeding == Seeding.WHOLE for snapshot in snapshots.values()):
+            wins = sql.SQL("({} or {})").format(seeds.is_seed("stored"), wins)
+        displaced = sql.SQL(
+            """select stored.* from {} as stored join ({}) as excluded using ({})
+               where {} and {} and stored.ledger <> excluded.ledger"""
+        ).format(physical(spec.name), rows, names(spec.key), seeds.is_seed("stored"), wins)
+        connection.execute(seeds.save_displaced(spec, displaced))
+    _upsert(connection, spec, rows, wins)
+
+
+def restore_seeds(connection: Connection, spec: TableSpec, keys: sql.Composable) -> None:
+    """Gives keys their displaced seeds back, after a rewrite has removed their newest rows and fallbacks are stored.
+
+    `keys` is a query for rows that have the table's key and `contract_id`.
+    """
+    newest = sql.SQL("select distinct on ({key}) {} from ({}) as seed order by {key}, ledger desc").format(
+        all_columns(spec), seeds.displaced_of(spec, keys), key=names(spec.key)
+    )
+    is_newer = sql.SQL("stored.ledger < excluded.ledger")
+    _upsert(connection, spec, newest, sql.SQL("false") if spec.seeding == Seeding.WHOLE else is_newer)
+
+
+def _upsert(connection: Connection, spec: TableSpec, rows: sql.Composable, wins: sql.Composable) -> None:
+    """Stores a query's rows. One replaces its key's row if the condition `wins` holds for `excluded` and `stored`."""
     connection.execute(
         sql.SQL(
             """insert into {table} as stored ({columns}) {rows}
                on conflict ({key}) do update set ({columns}) = ({new})
-               where ({stored_rank}) <= ({new_rank}) and ({stored}) is distinct from ({new})"""
+               where {wins} and ({stored}) is distinct from ({new})"""
         ).format(
             table=physical(spec.name),
             columns=all_columns(spec),
@@ -78,15 +113,15 @@ def upsert_newest(
             key=names(spec.key),
             stored=qualified("stored", column_names(spec)),
             new=qualified("excluded", column_names(spec)),
-            stored_rank=qualified("stored", RANK),
-            new_rank=qualified("excluded", RANK),
+            wins=wins,
         )
     )
 
 
 def has_rows(connection: Connection, spec: TableSpec, scope: Scope) -> bool:
-    query = sql.SQL("select exists (select from {} where {})").format(
-        physical(spec.name), scope.of_rows_in(spec).condition
+    """Returns whether a latest table has a row from its append table in the scope."""
+    query = sql.SQL("select exists (select from {} where {} and not {})").format(
+        physical(spec.name), scope.of_rows_in(spec).condition, seeds.is_seed()
     )
     return bool(scalar(connection, query))
 
@@ -106,13 +141,35 @@ def enqueue(connection: Connection, spec: TableSpec, scopes: Iterable[Scope], *,
 
 def enqueue_history(connection: Connection, spec: TableSpec) -> None:
     """Queues all that the append table holds, a segment at a time, in place of what was queued."""
-    assert spec.latest_of
     connection.execute("delete from lumen.unmerged where table_name = %s", [spec.name])
-    if network_and_size := identity(connection):
+    enqueue_stored(connection, spec, Ranges([ALL_LEDGERS]), rewinds_lookups=True)
+
+
+def enqueue_stored(connection: Connection, spec: TableSpec, ledgers: Ranges, *, rewinds_lookups: bool) -> None:
+    """Queues what the append table stores of these ledgers, a segment at a time."""
+    assert spec.latest_of
+    if ledgers and (network_and_size := identity(connection)):
         size = min(network_and_size[1], MAX_SEGMENT_LEDGERS)
-        stored = read_coverage(connection, spec.latest_of).scopes(Scope(ALL_LEDGERS))
+        coverage = read_coverage(connection, spec.latest_of)
+        stored = [scope for span in ledgers for scope in coverage.scopes(Scope(span))]
         pieces = [Scope(piece, scope.contracts) for scope in stored for piece in scope.span.split(size)]
-        enqueue(connection, spec, pieces, rewinds_lookups=True)
+        enqueue(connection, spec, pieces, rewinds_lookups=rewinds_lookups)
+
+
+@contextmanager
+def enqueuing_released(connection: Connection, declared: Iterable[TableSpec], since: int) -> Iterator[None]:
+    """Queues the ledgers that a snapshot no longer supersedes, once the block has recorded coverage from `since` on.
+
+    That happens when older ledgers come to be stored without a break up to a checkpoint. Hold the publish lock.
+    """
+    query = "select array_agg(distinct table_name) from lumen.snapshots where ledger >= %s"
+    seeded = scalar(connection, query, [since]) or []
+    snapshots = {spec: read_snapshots(connection, spec) for spec in all_latest_tables(declared) if spec.name in seeded}
+    before = {spec: Superseded.read(connection, spec, each) for spec, each in snapshots.items()}
+    yield
+    for spec, each in snapshots.items():
+        released = Superseded.read(connection, spec, each).released_since(before[spec])
+        enqueue_stored(connection, spec, released, rewinds_lookups=False)
 
 
 def is_queued(connection: Connection, specs: Iterable[TableSpec], span: Span = ALL_LEDGERS) -> bool:

@@ -27,6 +27,7 @@ from lumen_etl.store.schema import segments
 from lumen_etl.store.schema.ddl import all_columns, names, physical
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.snapshots import seeds
 from lumen_etl.store.write import latest
 from lumen_etl.store.write.latest import RANK, qualified
 from lumen_etl.store.write.loading import RejectedRowsError, rejecting_bad_rows
@@ -105,13 +106,18 @@ def _next_entry(
     connection: Connection, tables: Collection[str], span: Span, excluded: list[int], highest_id: int | None
 ) -> _Entry | None:
     """Returns the entry of these tables with the newest ledgers in the span, leaving out the `excluded` ids and any
-    above `highest_id`."""
+    above `highest_id`.
+
+    Up to a snapshot's checkpoint, any entry after the span's start qualifies. Older rows count there only because the
+    later ledgers are stored, so those must be merged first.
+    """
     row = connection.execute(
         """select id, table_name, first_ledger, last_ledger, contract_ids, rewinds_lookups from lumen.unmerged
-           where table_name = any(%s) and last_ledger >= %s and first_ledger <= %s
-             and id <> all(%s::int8[]) and id <= coalesce(%s, id)
+           where table_name = any(%s) and id <> all(%s::int8[]) and last_ledger >= %s
+             and (first_ledger <= %s and id <= coalesce(%s, id) or first_ledger <=
+                  (select max(ledger) from lumen.snapshots where snapshots.table_name = unmerged.table_name))
            order by last_ledger desc, id limit 1""",
-        [list(tables), *span, excluded, highest_id],
+        [list(tables), excluded, *span, highest_id],
     ).fetchone()
     return _Entry(row[0], row[1], Scope(Span(row[2], row[3]), frozenset(row[4])), row[5]) if row else None
 
@@ -159,9 +165,8 @@ class _Merge:
         steps = self._stage("candidates", candidates)
         for step in steps:
             with self._step():
-                latest.upsert_newest(
-                    connection, spec, self._sql('select {columns} from candidates where "$step" = {0}', step)
-                )
+                rows = self._sql('select {columns} from candidates where "$step" = {0}', step)
+                latest.upsert_newest(connection, spec, rows, scope.span.first)
         if is_rewrite:
             self._replace_orphans(history)
         with publishing(connection):
@@ -179,15 +184,16 @@ class _Merge:
     def _replace_orphans(self, history: list[str]) -> None:
         """Deletes the *orphans*, the latest table's rows in the scope that the append table no longer has.
 
-        Each orphan's key falls back to its newest row in the segments of `history`. That happens in the transaction
-        that deletes the orphan, so that readers never miss a key that still exists.
+        Each orphan's key falls back to its newest row in the segments of `history`, or to its row from a snapshot.
+        That happens in the transaction that deletes the orphan, so that readers never miss a key that still exists.
         """
         connection = self._connection
         orphans = self._sql(
-            """select {columns} from {table} as stored where {0}
+            """select {columns} from {table} as stored where {0} and not {2}
                and not exists (select from candidates where ({1}) = ({stored}))""",
             self._entry.scope.condition,
             qualified("candidates", (*self._spec.key, *RANK)),
+            seeds.is_seed(),
         )
         if not (steps := self._stage("orphans", orphans)):
             return
@@ -208,7 +214,10 @@ class _Merge:
             with self._step():
                 connection.execute(self._sql(delete, step, qualified("orphans", (*self._spec.key, *RANK))))
                 rows = self._sql('select {columns} from fallbacks where "$step" = {0}', step)
-                latest.upsert_newest(connection, self._spec, rows, are_fallbacks=True)
+                latest.upsert_newest(connection, self._spec, rows, ALL_LEDGERS.first, are_fallbacks=True)
+                latest.restore_seeds(
+                    connection, self._spec, self._sql('select * from orphans where "$step" = {0}', step)
+                )
 
     def _stage(self, name: str, rows: sql.Composable) -> range:
         """Copies the rows of a query to a temporary table, and returns the numbers of its steps."""

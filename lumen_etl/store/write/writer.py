@@ -231,10 +231,12 @@ class SegmentWriter:
                 if self._headers:
                     self._record_ledgers(scope, outcomes[EVENTS.name].rows, gains[EVENTS.name])
                     enrichment = EnrichmentWatch.start(connection, self._observations, self._codes.values(), scope)
-                for table in self._replacements.values():
-                    _check_declaration(table.spec, declared)
-                    self._record_table(table, scope, source if source and table.spec in RAW_TABLES else PLUGIN_SOURCE)
-                    self._record_latest_tables(table, scope, declared.values(), updated)
+                with latest.enqueuing_released(connection, declared.values(), scope.span.first):
+                    for table in self._replacements.values():
+                        _check_declaration(table.spec, declared)
+                        origin = source if source and table.spec in RAW_TABLES else PLUGIN_SOURCE
+                        self._record_table(table, scope, origin)
+                        self._record_latest_tables(table, scope, declared.values(), updated)
                 if self._headers:
                     self._mark_outdated([spec for name, spec in declared.items() if name not in outcomes], scope)
                 if self._headers:
@@ -288,8 +290,8 @@ class SegmentWriter:
                 if table.outcome.rows and table.current_table:
                     latest.lock_rows(connection, spec)
                     with rejecting_bad_rows(table.spec):
-                        written = scope.of_rows_in(spec).condition
-                        latest.upsert_newest(connection, spec, latest.newest_rows(spec, table.current_table, written))
+                        rows = latest.newest_rows(spec, table.current_table, scope.of_rows_in(spec).condition)
+                        latest.upsert_newest(connection, spec, rows, scope.span.first)
                 updated.add(spec)
         return updated
 

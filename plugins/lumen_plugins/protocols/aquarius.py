@@ -2,12 +2,13 @@
 
 import polars as pl
 
-from lumen_etl.plugin import Extension, Value, extends, hookimpl, topic, topic_count, topics, value
+from lumen_etl.plugin import Extension, Value, extends, hookimpl, key, seeds, topic, topic_count, topics, value
 from lumen_plugins.protocols.operations import (
     from_share_token,
     json_array,
     kind_of,
     nearest,
+    one_row_per_pool,
     spread,
     token_moves,
     with_stored,
@@ -109,6 +110,14 @@ def pools(events: pl.DataFrame) -> pl.DataFrame:
     return events.select("event_id", _PROTOCOL, pool=value().item(0).address(), tokens=tokens)
 
 
+@seeds("pools", name="aquarius", contracts=ROUTER)
+def listed_pools(changes: pl.DataFrame) -> pl.DataFrame:
+    """Returns the pools in the router's storage, which has a Map of them for each set of tokens."""
+    addresses = value().each_value(lambda pool: pool.field("address").address())
+    listings = changes.filter(key().item(0).symbol() == "TokensSetPools")
+    return one_row_per_pool(listings.select("change_id", _PROTOCOL, pool=addresses))
+
+
 @hookimpl
 def extend_tables() -> list[Extension]:
-    return [swaps, liquidity, pools]
+    return [swaps, liquidity, pools, listed_pools]

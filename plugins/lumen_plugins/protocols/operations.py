@@ -134,6 +134,11 @@ def spread(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.with_columns(*columns("token", "tokens"), *columns("amount", "amounts"))
 
 
+def one_row_per_pool(rows: pl.DataFrame) -> pl.DataFrame:
+    """Returns a row for each address in the list column `pool`."""
+    return rows.filter(pl.col("pool").list.len() > 0).explode("pool").drop_nulls("pool")
+
+
 def json_array(texts: pl.Expr) -> pl.Expr:
     """Returns a list of texts as a JSON array. They must be addresses or digits, which need no escaping."""
     return '["' + texts.list.join('","') + '"]'

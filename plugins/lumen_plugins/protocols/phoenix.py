@@ -4,8 +4,15 @@ from collections.abc import Callable, Mapping
 
 import polars as pl
 
-from lumen_etl.plugin import Extension, Value, extends, hookimpl, topic, topic_count, value
-from lumen_plugins.protocols.operations import from_share_token, token_moves, with_flows, with_pool_tokens, with_stored
+from lumen_etl.plugin import Extension, Value, extends, hookimpl, key, seeds, topic, topic_count, value
+from lumen_plugins.protocols.operations import (
+    from_share_token,
+    one_row_per_pool,
+    token_moves,
+    with_flows,
+    with_pool_tokens,
+    with_stored,
+)
 
 FACTORY = "CB4SVAWJA6TSRNOJZ7W2AWFW46D5VR4ZMFZKDIKXEINZCZEGZCJZCKMI"
 _PROTOCOL = pl.lit("phoenix").alias("protocol")
@@ -91,6 +98,13 @@ def pools(events: pl.DataFrame) -> pl.DataFrame:
     return events.filter(topic(1).string() == "liquidity_pool").select("event_id", _PROTOCOL, pool=value().address())
 
 
+@seeds("pools", name="phoenix", contracts=FACTORY)
+def listed_pools(changes: pl.DataFrame) -> pl.DataFrame:
+    """Returns the factory's Vec of pools. Its key is the u32 2, and early versions kept it in the instance."""
+    listed = Value(pl.when(key().u32() == 2).then(value().raw).otherwise(value().storage().entry(2).raw))
+    return one_row_per_pool(changes.select("change_id", _PROTOCOL, pool=listed.each(Value.address)))
+
+
 @hookimpl
 def extend_tables() -> list[Extension]:
-    return [swaps, deposits, withdrawals, pools]
+    return [swaps, deposits, withdrawals, pools, listed_pools]

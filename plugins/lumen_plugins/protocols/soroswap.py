@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from lumen_etl.plugin import Extension, Value, extends, hookimpl, topic, topic_count, value
+from lumen_etl.plugin import Extension, Value, extends, hookimpl, key, seeds, topic, topic_count, value
 from lumen_plugins.protocols.operations import as_swaps, json_array, kind_of, with_flows, with_pool_tokens
 
 FACTORY = "CA4HEQTL2WPEUYKYKCDOHCDNIV4QHNJ7EL4J4NQ6VADP7SYHVRYZ7AW2"
@@ -60,6 +60,14 @@ def pools(events: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+@seeds("pools", name="soroswap", contracts=FACTORY)
+def listed_pools(changes: pl.DataFrame) -> pl.DataFrame:
+    """Returns the pairs in the factory's storage, which has each under its number and under its two tokens."""
+    is_listing = key().item(0).symbol().is_in(["PairAddressesNIndexed", "PairAddressesByTokens"])
+    tokens = json_array(key().item(1).each(Value.address))
+    return changes.filter(is_listing).select("change_id", _PROTOCOL, pool=value().address(), tokens=tokens)
+
+
 @hookimpl
 def extend_tables() -> list[Extension]:
-    return [swaps, liquidity, pools]
+    return [swaps, liquidity, pools, listed_pools]

@@ -2,8 +2,14 @@
 
 import polars as pl
 
-from lumen_etl.plugin import Extension, Value, extends, hookimpl, topic, topic_count, value
-from lumen_plugins.protocols.operations import as_swaps, json_array, kind_of, with_flows, with_pool_tokens
+from lumen_etl.plugin import Extension, Value, extends, hookimpl, key, seeds, topic, topic_count, value
+from lumen_plugins.protocols.operations import (
+    as_swaps,
+    json_array,
+    kind_of,
+    with_flows,
+    with_pool_tokens,
+)
 
 FACTORY = "CD3KRKGDRVWPXVB3VXLUMQKMX6XZ6Q2H334IVZD4XXNAMKSRVQL5GLYF"
 _PROTOCOL = pl.lit("sushiswap_v3").alias("protocol")
@@ -77,6 +83,12 @@ def pools(events: pl.DataFrame) -> pl.DataFrame:
     return events.select("event_id", _PROTOCOL, pool=value().field("pool_address").address(), tokens=json_array(tokens))
 
 
+@seeds("pools", name="sushiswap_v3", contracts=FACTORY)
+def listed_pools(changes: pl.DataFrame) -> pl.DataFrame:
+    """Returns the pools in the factory's storage, which has each under `[GetPool, token, token, fee]`."""
+    return changes.filter(key().item(0).symbol() == "GetPool").select("change_id", _PROTOCOL, pool=value().address())
+
+
 @hookimpl
 def extend_tables() -> list[Extension]:
-    return [swaps, liquidity, pools]
+    return [swaps, liquidity, pools, listed_pools]

@@ -89,17 +89,22 @@ def _resolve_data(reader: TableReader, arguments: Row, filters: Row) -> list[Row
 
 
 def _load_tab(reader: TableReader, request: PanelRequest) -> Row:
-    """Returns the instance as `state` and a page of entries as `data`. Either is None if it is not indexed."""
-    variables: Row = {"state": None, "data": None}
+    """Returns the instance as `state` and a page of entries as `data`. Either is None if it is not indexed.
+
+    `no_entries` then says why there are no entries.
+    """
+    variables: Row = {"state": None, "data": None, "no_entries": None}
     with suppress(NotFoundError):
         filters = request.parameters(StateFilters, "ledger").model_copy(update={"limit": 1})
         listing = storage.instance_versions(reader, request.address, filters)
         variables["state"] = plain(listing.rows[0]) | listing.extra
-    with suppress(NotFoundError):
+    try:
         paging = request.parameters(AsOfPaging, "ledger")
         paging.sort = None if paging.ledger or paging.after else "ledger"
         listing = storage.entries(reader, request.address, paging)
         variables |= {"data": plain(listing.rows), "listing": listing}
+    except NotFoundError as error:
+        variables["no_entries"] = str(error)[0].upper() + str(error)[1:]
     return variables
 
 

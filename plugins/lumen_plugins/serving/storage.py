@@ -101,7 +101,8 @@ def entries(reader: TableReader, contract: str, paging: AsOfPaging) -> Listing:
     listing = history.page(paging, contract=contract, recent_first=True)
     if not listing.rows and not listing.next_cursor and not paging.after:
         matching = " that matches these filters" if paging.model_extra else ""
-        raise NotFoundError(f"no storage entry of this contract{matching} is indexed")
+        hint = f". {listing.coverage.hint}" if listing.coverage.hint else ""
+        raise NotFoundError(f"no storage entry of this contract{matching} is indexed{hint}")
     rows = [_key_fields(row) | _version(row, "value") | {"as_of_ledger": row["as_of_ledger"]} for row in listing.rows]
     return replace(listing, rows=rows, extra={"contract_id": contract, "count": len(rows), **listing.extra})
 
