@@ -38,7 +38,7 @@ def test_the_public_names():
         "topic_count",
         "value",
     }
-    others |= {"Extension", "Query", "Settings", "extends", "listed_in", "topics"}
+    others |= {"Extension", "Query", "Settings", "extends", "listed_in", "seeds", "topics"}
     assert set(plugin.__all__) == types | others
 
 

@@ -6,10 +6,10 @@ unless a snapshot gave the table the chain's whole state at a later ledger, its 
 
 from dataclasses import replace
 
-from lumen_api.queries.snapshots import SNAPSHOT_HINT, TableSnapshots
 from lumen_api.filters import Filter
 from lumen_api.filters.fields import Operator
 from lumen_api.queries.lookups import Lookups, find_creation
+from lumen_api.queries.snapshots import SNAPSHOT_HINT, TableSnapshots
 from lumen_api.reader import Reader
 from lumen_etl.chain.ranges import FIRST_LEDGER, Ranges, Span
 from lumen_etl.plugin.api import ListCoverage, OptionalRows

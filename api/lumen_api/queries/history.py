@@ -122,7 +122,9 @@ class KeyHistory:
                 raise NotFoundError(f"no {what} is indexed{hint}")
             first = FIRST_LEDGER if is_optional else first_possible_ledger(self._reader, self._latest, contract)
             # Having no row means having no value only if every change up to that ledger is held.
-            needed = self._snapshots.ledgers_needed(contract, first, ledger, may_skip=not self._pruned(contract, ledger))
+            needed = self._snapshots.ledgers_needed(
+                contract, first, ledger, may_skip=not self._pruned(contract, ledger)
+            )
             if not needed - (self._reader.covered(self._latest, contract) - unseen):
                 raise NotFoundError(f"there was no {what} at ledger {ledger}")
             raise _not_indexed(ledger, "no earlier change is indexed")

@@ -10,9 +10,9 @@ from typing import Any
 
 from psycopg import sql
 
-from lumen_etl.chain.ranges import Ranges
 from lumen_api.queries.layouts import Layout
 from lumen_api.reader import Reader
+from lumen_etl.chain.ranges import Ranges
 from lumen_etl.plugin.api import Row
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.schema.ddl import physical
