@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PREPARED := .venv/prepared
+DBT := .venv/dbt/installed
 
 .PHONY: install demo test pytest pytest-pooled check format pin clean
 
@@ -19,6 +20,12 @@ $(PREPARED): $(INSTALLED)
 	$(BIN)/lumen-etl prepare
 	touch $@
 
+# For the test of examples/dagster_project. dbt needs an older pathspec than mypy does, so it has a folder of its own.
+$(DBT): tests/orchestration/dbt-requirements.txt | $(INSTALLED)
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check --no-deps --target $(@D) --requirement $<
+	touch $@
+
 demo: $(PREPARED)
 	@exec $(BIN)/lumen-etl demo
 
@@ -26,7 +33,7 @@ test: check pytest
 	$(MAKE) pytest-pooled
 
 # More processes than cores, since many tests mostly wait.
-pytest: $(PREPARED)
+pytest: $(PREPARED) $(DBT)
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 # Backfill, follow and serve once more, through PgBouncer and with a publication for all tables.

@@ -1,0 +1,1 @@
+"""An example of a Dagster project that builds on Lumen ETL."""
