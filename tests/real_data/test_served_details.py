@@ -71,7 +71,7 @@ def test_the_activity_of_busy_accounts_equals_the_sdks(served):
         "signed_call": [set(row["signers"] or ()) - {row["caller"]} for row in expected["calls"]],
     }
     counts = {kind: Counter(address for row in rows for address in row) for kind, rows in parties.items()}
-    for address, _ in (counted.most_common(1)[0] for counted in counts.values()):
+    for address in [busiest for counted in counts.values() for busiest, _ in counted.most_common(1)]:
         found = Counter(row["type"] for row in walk(api, f"/accounts/{address}/activity", limit=20))
         assert {kind: found[kind] for kind in counts} == {kind: counted[address] for kind, counted in counts.items()}
 
