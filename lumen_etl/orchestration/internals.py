@@ -244,6 +244,12 @@ def newest_check_failed(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -
     return newest is not None and newest.status == AssetCheckExecutionRecordStatus.FAILED
 
 
+def newest_check_time(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> float | None:
+    """Returns when the check was last planned or evaluated in any partition, or None if it never was."""
+    newest = instance.get_latest_asset_check_evaluation_record(check)
+    return newest.create_timestamp if newest else None
+
+
 def report_check(instance: dg.DagsterInstance, result: dg.AssetCheckResult, partition: str | None) -> None:
     """Reports a check's result without a run, in place of the partition's previous such result.
 

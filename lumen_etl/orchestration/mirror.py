@@ -38,6 +38,10 @@ _OBSERVED_PARTITIONS = 4  # Of each table, newest first.
 _OBSERVE_EVERY_SECS = 30
 _DATA_VERSION_TAG = "dagster/data_version"
 
+# Reading a check's result for every partition is slow. So this holds, for each check whose results were all true, the
+# time of its newest result, the partitions with gaps and those with a run. It is read again when one of them changes.
+_found_correct: dict[dg.AssetCheckKey, tuple[float | None, set[str], set[str]]] = {}
+
 
 def mirror(instance: dg.DagsterInstance, names: Names, pipeline: Pipeline, time_limit_secs: float = math.inf) -> None:
     """Lists the partitions that have ledgers, and corrects every table's partitions and checks.
@@ -173,11 +177,17 @@ class _TableMirror:
         if time.monotonic() >= deadline:
             return
         for check in checks_of(self.spec):
-            results = internals.check_results(self.instance, self.names.check_key(self.spec.name, check.name))
+            check_key = self.names.check_key(self.spec.name, check.name)
+            inputs = internals.newest_check_time(self.instance, check_key), self.with_gaps, self.shown.running
+            if _found_correct.get(check_key) == inputs:
+                continue
+            results = internals.check_results(self.instance, check_key)
             by_key = {key: passed for key, passed in results.items() if key and key in self.listed}
             outdated = {key for key, passed in by_key.items() if passed is None}
             if check is NO_GAPS:
                 outdated |= {key for key, passed in by_key.items() if passed == (key in self.with_gaps)}
+            if not outdated:
+                _found_correct[check_key] = inputs
             for key in _newest_first(outdated - self.shown.running, deadline):
                 self._report_check(check, key)
         self._correct_newest_result()
