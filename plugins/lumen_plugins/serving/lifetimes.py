@@ -54,7 +54,9 @@ def _lifetimes(reader: TableReader, paging: LifetimePaging, contract: str) -> Li
         unknown = {"as_of_ledger": None, "instance": None, "code": None, "not_indexed": ["instance", "code"]}
         return Listing([], None, ListCoverage(None, is_complete=False), {"contract_id": contract, **unknown})
     bounds = {None: {}, False: {"min_expiry_ledger": now + 1}, True: {"max_expiry_ledger": now}}[paging.expired]
-    paging = paging.model_copy(update=bounds | _SOONEST_FIRST | paging.column_filters)
+    if repeated := bounds.keys() & paging.column_filters.keys():
+        raise BadRequestError(f"give `expired` or `{min(repeated)}`, not both")
+    paging = paging.model_copy(update=bounds | _SOONEST_FIRST)
     listing, code_key = reader.page(_TABLE, paging, contract=contract), _code_key(reader, contract)
     if code_key and code_key in _as_list(paging.column_filters.get("ledger_key_hash", code_key)):
         listing = _with_code(reader, listing, paging.model_copy(update={"ledger_key_hash": code_key}))
