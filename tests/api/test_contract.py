@@ -160,6 +160,8 @@ def test_limits_and_that_no_route_is_left_out(api):
         "sdk",
         "nfts/*/owner",
         "events/stream",
+        "/transactions/*",
+        "/accounts/*/activity",
     }  # They have files of their own.
 
 
