@@ -180,7 +180,8 @@ def test_every_mcp_tool(showcase, api):
         assert (brief["params"], brief["name"], brief["closed_at"]) == tuple(
             events[0][name] for name in ("enriched", "event_name", "ledger_closed_at")
         )
-        assert tool("get_transaction_events", None, tx_hash=events[0]["tx_hash"])["events"] == [brief]
+        with_fees = tool("get_transaction_events", None, tx_hash=events[0]["tx_hash"])["events"]
+        assert [event for event in with_fees if event["name"] != "fee"] == [brief]
         swapped = rest(f"/contracts/{PAIR}/swaps")["data"][0]["tx_hash"]
         assert tool("get_transaction_events", None, tx_hash=swapped, limit=1)["has_more"]
         paid = rest(f'/contracts/{COIN}/events?param={{"to":"{USERS[0]}"}}')["data"]
