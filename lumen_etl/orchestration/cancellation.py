@@ -5,8 +5,9 @@ killed keeps its request, which leaves a gap for the sensor. The sensor's own ru
 """
 
 import logging
+import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import dagster as dg
@@ -75,21 +76,33 @@ def request_of_command(database: Database, job: Job) -> Iterator[None]:
 
     SIGTERM stops the command too, but keeps the request, because it usually means that the machine is shutting down.
     """
-    is_terminated = False
-
-    def stop_on_sigterm(*_: object) -> None:
-        nonlocal is_terminated
-        is_terminated = True
-        raise KeyboardInterrupt
-
-    signal.signal(signal.SIGTERM, stop_on_sigterm)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with database.connect() as connection:
         request = make_request(connection, job.scope, with_state=job.with_state)
+    with _recording_signals() as received_signals:
+        try:
+            yield
+        except (KeyboardInterrupt, RunCanceledError):
+            if signal.SIGTERM not in received_signals():
+                with database.connect() as connection:
+                    if withdrawn := withdraw_request(connection, request):
+                        _log.warning("Canceled. Ledgers %s are no longer wanted; the same command resumes.", withdrawn)
+            raise
+
+
+@contextmanager
+def _recording_signals() -> Iterator[Callable[[], bytes]]:
+    """Yields a function that returns the numbers of the signals received so far.
+
+    A handler of ours could not record them, because Dagster installs its own for the length of each step.
+    """
+    reader, writer = os.pipe()
+    os.set_blocking(reader, False)
+    os.set_blocking(writer, False)
+    previous = signal.set_wakeup_fd(writer)
     try:
-        yield
-    except (KeyboardInterrupt, RunCanceledError):
-        if not is_terminated:
-            with database.connect() as connection:
-                if withdrawn := withdraw_request(connection, request):
-                    _log.warning("Canceled. Ledgers %s are no longer wanted; the same command resumes.", withdrawn)
-        raise
+        with os.fdopen(reader, "rb", buffering=0) as pipe:
+            yield lambda: pipe.read() or b""
+    finally:
+        signal.set_wakeup_fd(previous)
+        os.close(writer)
