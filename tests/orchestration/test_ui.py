@@ -71,8 +71,9 @@ class Ui:
         self.sees_after_reloading(path, f"Materialized ({materialized})")
         self.sees(f"Failed ({failed})")
 
-    def sees_log(self, run, text):
-        self.open(f"/runs/{run['run_id']}?logs={quote(text.split()[-1])}")
+    def sees_log(self, run, search, text):
+        """The page renders only the lines in view, so the log is filtered first."""
+        self.open(f"/runs/{run['run_id']}?logs={quote(search)}")
         self.sees(text)
 
     def launch(self, asset, offsets, config=None):
@@ -195,12 +196,12 @@ def the_launchpad_lists_the_options_and_columns_are_described(ui):
 def all_checks_can_be_executed(ui):
     ui.open("/assets/events?view=checks")
     ui.button("Execute all").click()
-    ui.sees_log(ui.finished_run(None, "SUCCESS"), "hashes_link")
+    ui.sees_log(ui.finished_run(None, "SUCCESS"), "hashes_link", "hashes_link")
 
 
 def a_complete_partition_has_nothing_to_write(ui):
     ui.launch("transfers", [120])
-    ui.sees_log(ui.finished_run(120, "SUCCESS"), "for every contract; nothing to write")
+    ui.sees_log(ui.finished_run(120, "SUCCESS"), "holds", "for every contract; nothing to write")
 
 
 def cancel_the_blocked_backfill(ui):
@@ -260,4 +261,4 @@ def a_canceled_backfill_is_not_launched_again(ui):
 
 def dumps_name_their_hole(ui):
     ui.launch("dumps", [80])
-    ui.sees_log(ui.finished_run(80, "FAILURE"), f"it lacks ledgers {BASE + 80}-{BASE + 99}")
+    ui.sees_log(ui.finished_run(80, "FAILURE"), "failed", f"it lacks ledgers {BASE + 80}-{BASE + 99}")
