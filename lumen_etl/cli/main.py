@@ -12,7 +12,7 @@ import typer
 
 from lumen_etl import __version__
 from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Span
-from lumen_etl.cli.options import Archive, Contracts, Lake, Network, Rpc
+from lumen_etl.cli.options import Archive, Contracts, Extract, Lake, Network, Rpc
 from lumen_etl.errors import NEEDS_A_PERSON, ChainError, LumenError
 
 if TYPE_CHECKING:
@@ -61,6 +61,7 @@ def up(
     network: Network = None,
     rpc: Rpc = None,
     lake: Lake = None,
+    extract: Extract = None,
     contract: Contracts = None,
     snapshot: Annotated[bool, typer.Option("--snapshot", help="Also load a snapshot, unless there is one.")] = False,
     archive: Archive = None,
@@ -69,7 +70,12 @@ def up(
     from lumen_etl.cli.commands.up import run_up
 
     settings = _load_settings(
-        network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract, history_archive_url=archive
+        network=network,
+        rpc_url=rpc,
+        lake_url=lake,
+        extract_url=extract,
+        contract_ids=contract,
+        history_archive_url=archive,
     )
     run_up(settings, with_snapshot=snapshot)
 
@@ -79,6 +85,7 @@ def dev(
     network: Network = None,
     rpc: Rpc = None,
     lake: Lake = None,
+    extract: Extract = None,
     contract: Contracts = None,
     follow: Annotated[
         bool | None,
@@ -96,7 +103,7 @@ def dev(
     """Run what `up` runs, and apply each save of a plugin: show its row diff, rebuild its tables and reload."""
     from lumen_etl.cli.commands.dev import run_dev
 
-    settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract)
+    settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake, extract_url=extract, contract_ids=contract)
     run_dev(settings, follow=follow, timeout_secs=timeout)
 
 
@@ -107,13 +114,14 @@ def backfill(
     network: Network = None,
     rpc: Rpc = None,
     lake: Lake = None,
+    extract: Extract = None,
     contract: Contracts = None,
     force: Annotated[bool, typer.Option("--force", help="Also redo the ledgers that are stored already.")] = False,
 ) -> None:
     """Index what is missing in a range of ledgers. The work is recorded as Dagster runs."""
     from lumen_etl.cli.commands.backfill import run_backfill
 
-    settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract)
+    settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake, extract_url=extract, contract_ids=contract)
     run_backfill(settings, start, end, force=force)
 
 
@@ -157,30 +165,35 @@ def verify(
     network: Network = None,
     rpc: Rpc = None,
     lake: Lake = None,
+    extract: Extract = None,
     stored_only: Annotated[bool, typer.Option("--stored-only", help="Do not compare with the chain.")] = False,
     repair: Annotated[bool, typer.Option("--repair", help="Redo the ledgers that are damaged.")] = False,
 ) -> None:
-    """Check stored rows against their digests and, given a lake or RPC server, against the chain."""
+    """Check stored rows against their digests and, given a source of ledgers, against the chain."""
     from lumen_etl.cli.commands.verify import run_verify
 
-    settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake)
+    settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake, extract_url=extract)
     run_verify(settings, Span(start, end), stored_only=stored_only, repair=repair)
 
 
 @app.command()
-def follow(network: Network = None, rpc: Rpc = None, lake: Lake = None, contract: Contracts = None) -> None:
+def follow(
+    network: Network = None, rpc: Rpc = None, lake: Lake = None, extract: Extract = None, contract: Contracts = None
+) -> None:
     """Index each new ledger as it closes. A second follower waits, and takes over if the first stops."""
     from lumen_etl.cli.commands.follow import run_follower
 
-    run_follower(_load_settings(network=network, rpc_url=rpc, lake_url=lake, contract_ids=contract))
+    run_follower(
+        _load_settings(network=network, rpc_url=rpc, lake_url=lake, extract_url=extract, contract_ids=contract)
+    )
 
 
 @app.command()
-def worker(network: Network = None, rpc: Rpc = None, lake: Lake = None) -> None:
+def worker(network: Network = None, rpc: Rpc = None, lake: Lake = None, extract: Extract = None) -> None:
     """Execute queued backfill runs, so that several machines can share a backfill. See WORKER_RUNS."""
     from lumen_etl.cli.commands.worker import run_worker
 
-    run_worker(_load_settings(network=network, rpc_url=rpc, lake_url=lake))
+    run_worker(_load_settings(network=network, rpc_url=rpc, lake_url=lake, extract_url=extract))
 
 
 @app.command()
@@ -205,9 +218,7 @@ def dispatch(network: Network = None) -> None:
 
 @app.command()
 def dump(
-    tables: Annotated[
-        list[str] | None, typer.Argument(help="The tables to dump. By default, all but the latest tables.")
-    ] = None,
+    tables: Annotated[list[str] | None, typer.Argument(help="The tables to dump. By default, all of them.")] = None,
     out: Annotated[str | None, typer.Option(help="Where to write: a path, s3:// or gs://. [DUMP_URL]")] = None,
     network: Network = None,
 ) -> None:
@@ -216,6 +227,27 @@ def dump(
 
     settings = _load_settings(network=network, dump_url=out)
     run_dump(settings, tables or [])
+
+
+@app.command("extract")
+def write_extract(
+    start: Annotated[
+        str | None, typer.Option("--from", help=f"{_BOUND_HELP} By default, the extract's first ledger.")
+    ] = None,
+    end: Annotated[
+        str | None, typer.Option("--to", help=f"{_BOUND_HELP} It is included. By default, the source's newest ledger.")
+    ] = None,
+    out: Annotated[str | None, typer.Option(help="Where to write: a path, s3:// or gs://. [EXTRACT_OUT_URL]")] = None,
+    table: Annotated[list[str] | None, typer.Option(help="Also keep this plugin table; repeat it for more.")] = None,
+    network: Network = None,
+    rpc: Rpc = None,
+    lake: Lake = None,
+) -> None:
+    """Write every raw input of a range of ledgers as Parquet, for use as a quick source. It needs no database."""
+    from lumen_etl.cli.commands.extract import run_extract
+
+    settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake, extract_out_url=out)
+    run_extract(settings, start, end, table or [])
 
 
 @app.command()

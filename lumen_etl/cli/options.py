@@ -9,6 +9,9 @@ Lake = Annotated[str | None, typer.Option(help="A SEP-54 data lake: a path, s3:/
 Archive = Annotated[
     str | None, typer.Option(help="A history archive: a path, s3://, gs:// or https://. [HISTORY_ARCHIVE_URL]")
 ]
+Extract = Annotated[
+    str | None, typer.Option(help="An extract to read first: a path, s3://, gs:// or https://. [EXTRACT_URL]")
+]
 Rpc = Annotated[list[str] | None, typer.Option(help="A Stellar RPC URL; repeat it for failover. [RPC_URL]")]
 Contracts = Annotated[
     list[str] | None, typer.Option(help="Index only this contract; repeat it for more. [CONTRACT_IDS]")

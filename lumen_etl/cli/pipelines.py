@@ -17,11 +17,11 @@ from lumen_etl.store.postgres.database import open_database
 
 
 def find_sources(settings: Settings, *, live: bool = False) -> Sources:
-    """Returns the sources that the settings name. If they name no network, lake or RPC, the database's network is used.
+    """Returns the sources that the settings name. If they name no network or source, the database's network is used.
 
     `live` asks for an RPC server even when there is a lake.
     """
-    if settings.network or settings.lake_url or settings.rpc_url:
+    if settings.network or settings.names_a_source:
         return Sources(settings, live=live)
     with open_database(settings) as database:
         return Sources(settings, database.network, live=live)

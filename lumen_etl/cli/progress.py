@@ -1,20 +1,23 @@
-"""Shows the progress of a backfill or a rebuild on standard error."""
+"""Shows the progress of a backfill, a rebuild or an extract on standard error."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
-from lumen_etl.pipeline.ingest import Pipeline
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 _LINE_EVERY_SECS = 10
 
 
+class _ReportsProgress(Protocol):
+    on_progress: Callable[[int, int], None]
+
+
 @contextmanager
-def showing_progress(pipeline: Pipeline, total: int) -> Iterator[None]:
+def showing_progress(pipeline: _ReportsProgress, total: int) -> Iterator[None]:
     """Shows the pipeline's progress through `total` ledgers: as a bar on a terminal, or else a line every 10 s."""
     columns = (
         BarColumn(),

@@ -182,23 +182,23 @@ class Replayer(Consumer):
         end = end._replace(origin=start.origin)
         files = [file for file in manifest.files if start.ledger <= file.to_ledger < end.ledger]
         with ThreadPoolExecutor(1) as pool:
-            ahead = [pool.submit(self._download, file) for file in files[:1]]
+            ahead = [pool.submit(self._download, file, manifest) for file in files[:1]]
             for number, entry in enumerate(files, 1):
                 if self._stop.is_set():
                     return
                 file = DumpFile(ahead.pop().result(), given, entry, manifest)
-                ahead += [pool.submit(self._download, following) for following in files[number : number + 1]]
+                ahead += [pool.submit(self._download, later, manifest) for later in files[number : number + 1]]
                 self._hand_over_file(file, end.moved_to(entry.to_ledger + 1))
         self.progress = replace(self.progress, cursor=str(end))
 
-    def _download(self, entry: DumpedFile) -> "pyarrow.Table":
+    def _download(self, entry: DumpedFile, manifest: Manifest) -> "pyarrow.Table":
         import pyarrow.parquet as pq
         from pyarrow import BufferReader
 
         content = self._get(entry.path)
         if hashlib.sha256(content).hexdigest() != entry.sha256:
             raise IntegrityError(f"{entry.path} does not have the hash that the manifest gives")
-        return pq.ParquetFile(BufferReader(content)).read()
+        return pq.ParquetFile(BufferReader(content)).read(list(manifest.columns))
 
     def _hand_over_file(self, file: DumpFile, after: Cursor) -> None:
         """Gives one file's rows to the handlers in one transaction, which commits with the cursor `after`."""

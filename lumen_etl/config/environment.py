@@ -10,7 +10,7 @@ from dotenv import dotenv_values
 from lumen_etl.config.settings import ENV_FILE, Settings
 
 # A child may run in another folder, so it is always given these as absolute paths.
-_PATH_SETTINGS = {"lumen_home", "plugins_dir", "lake_url", "dump_url", "dagster_home"}
+_PATH_SETTINGS = {"lumen_home", "plugins_dir", "lake_url", "extract_url", "extract_out_url", "dump_url", "dagster_home"}
 
 
 def expose_to_plugins(**overrides: str) -> None:

@@ -63,9 +63,13 @@ class Settings(BaseSettings):
     lake_url: str | None = Field(None, repr=False)
     """A SEP-54 data lake: a path, `s3://`, `gs://` or `https://`. If it is unset, mainnet and testnet use the public
     lake."""
+    extract_url: str | None = Field(None, repr=False)
+    """An extract to read ahead of the lake and RPC: a path, `s3://`, `gs://` or `https://`."""
+    extract_out_url: str | None = Field(None, repr=False)
+    """Where `lumen-etl extract` writes: a path, `s3://` or `gs://`. When it is set, Dagster has the asset `extract`."""
     lake_credentials: bool = False
-    """Sign S3 and GCS requests to the lake and the history archive with the cloud's usual credentials. Otherwise they
-    are anonymous."""
+    """Sign S3 and GCS requests to the lake, the extract and the history archive with the cloud's usual credentials.
+    Otherwise they are anonymous."""
     history_archive_url: str | None = Field(None, repr=False)
     """The history archive that `snapshot` reads: a path, `s3://`, `gs://` or `https://`. If it is unset, the network's
     public archive is used."""
@@ -286,7 +290,7 @@ class Settings(BaseSettings):
     def as_environment(self) -> dict[str, str]:
         """Returns each setting by field name, as the text of its variable. Paths are absolute, and unset is blank."""
         texts = {name: _as_text(value) for name, value in self}
-        for name in ("lake_url", "history_archive_url", "dump_url"):
+        for name in ("lake_url", "extract_url", "extract_out_url", "history_archive_url", "dump_url"):
             if texts[name] and "://" not in texts[name]:
                 texts[name] = str(Path(texts[name]).expanduser().resolve())
         texts["instance_mounts"] = ",".join(f"{name}={url}" for name, url in self.instance_mounts.items())
@@ -299,6 +303,10 @@ class Settings(BaseSettings):
         if self.rpc_method == "auto":
             return not self.contract_ids or self.state_indexing or self.key_indexing
         return self.rpc_method == "ledgers"
+
+    @property
+    def names_a_source(self) -> bool:
+        return bool(self.extract_url or self.lake_url or self.rpc_url)
 
     @property
     def chosen_network(self) -> Network | None:

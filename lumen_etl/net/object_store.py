@@ -1,7 +1,8 @@
 """Reads and writes objects (files named by a key) in a local folder, S3 or GCS, and reads them from a web server."""
 
+import fcntl
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import stamina
-from obstore.exceptions import BaseError, GenericError
+from obstore.exceptions import AlreadyExistsError, BaseError, GenericError, PreconditionError
 from obstore.store import GCSStore, LocalStore, S3Store
 from obstore.store import ObjectStore as NativeStore
 
@@ -22,6 +23,7 @@ _PUBLIC_BUCKET, _PUBLIC_REGION = "aws-public-blockchain", "us-east-2"
 _PUBLIC_ENDPOINT = f"https://{_PUBLIC_BUCKET}.s3.{_PUBLIC_REGION}.amazonaws.com"
 _AMAZON_HOST = re.compile(r"(?:(?P<bucket>.+)\.)?s3(?:\.dualstack)?(?:[.-](?P<region>[a-z0-9-]+))?\.amazonaws\.com")
 _ATTEMPTS = 6
+_UPDATE_ATTEMPTS = 40
 _RANGE_BYTES = 16 << 20
 # obstore's retries are off. ObjectStore retries whole downloads, which also covers a body that is cut short.
 _CLOUD_OPTIONS: dict[str, Any] = {
@@ -52,7 +54,7 @@ class ObjectStore:
                     folder.mkdir(parents=True, exist_ok=True)
                 if not folder.is_dir():
                     raise ConfigError(f"the {noun} {url} is not a folder")
-                self._store = LocalStore(folder)
+                self._store, self._folder = LocalStore(folder), folder
             elif parts.scheme == "gs":
                 self._store = GCSStore.from_url(url, skip_signature=not signed, **_CLOUD_OPTIONS)
             elif not self.can_list:
@@ -94,6 +96,22 @@ class ObjectStore:
         if result.meta["size"] > MAX_OBJECT_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_OBJECT_BYTES >> 20} MiB")
         return memoryview(result.bytes())
+
+    def get_range(self, key: str, start: int, length: int) -> bytes | None:
+        """Returns `length` bytes of the object, or fewer if it ends sooner, or None if there is no such object."""
+        with self._translate_errors(f"read {key} from"):
+            try:
+                return self._download_range(key, start, length)
+            except FileNotFoundError:
+                return None
+
+    @stamina.retry(on=(GenericError, TransientError), attempts=_ATTEMPTS, timeout=None)
+    def _download_range(self, key: str, start: int, length: int) -> bytes:
+        if self.is_local:  # obstore would call a range beyond the end a failure that is worth retrying.
+            with (self._folder / key).open("rb") as file:
+                file.seek(start)
+                return file.read(length)
+        return bytes(self._store.get_range(key, start=start, length=length))
 
     def size(self, key: str) -> int | None:
         """Returns the object's size, 0 if a web server does not tell it, or None if there is no such object."""
@@ -138,8 +156,35 @@ class ObjectStore:
         with self._translate_errors(f"write {key} to"):
             stamina.retry(on=GenericError, attempts=_ATTEMPTS, timeout=None)(self._native_store.put)(key, content)
 
+    def update(self, key: str, change: Callable[[bytes | None], bytes]) -> None:
+        """Replaces the object with `change(its bytes, or None if it is absent)`, and loses no other process's update.
+
+        A folder is locked meanwhile. A cloud gets a conditional write, and `change` is called again if that is refused.
+        """
+        with self._translate_errors(f"write {key} to"):
+            if not self.is_local:
+                self._update_if_unchanged(key, change)
+                return
+            with (self._folder / f".{key}.lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                old = self.get(key)
+                self.put(key, change(None if old is None else bytes(old)))
+
+    @stamina.retry(on=(AlreadyExistsError, PreconditionError), attempts=_UPDATE_ATTEMPTS, timeout=None)
+    @stamina.retry(on=GenericError, attempts=_ATTEMPTS, timeout=None)
+    def _update_if_unchanged(self, key: str, change: Callable[[bytes | None], bytes]) -> None:
+        store = self._native_store
+        try:
+            old = store.get(key)
+        except FileNotFoundError:
+            store.put(key, change(None), mode="create")
+            return
+        # S3 compares the entity tag, and GCS the version.
+        version: Any = {name: value for name, value in old.meta.items() if name in ("e_tag", "version") and value}
+        store.put(key, change(bytes(old.bytes())), mode=version)
+
     def delete(self, key: str) -> None:
-        with self._translate_errors(f"delete {key} from"):
+        with self._translate_errors(f"delete {key} from"), suppress(FileNotFoundError):
             stamina.retry(on=GenericError, attempts=_ATTEMPTS)(self._native_store.delete)(key)
 
     def list(self, folder: str | None = None) -> list[str]:

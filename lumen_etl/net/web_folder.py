@@ -69,6 +69,17 @@ class WebFolder:
                     raise ValueError(f"it is larger than the limit of {max_bytes >> 20} MiB")
             return memoryview(body)
 
+    def get_range(self, key: str, *, start: int, length: int) -> bytes:
+        """Downloads part of an object, without retrying. It is short if the object ends before the range does."""
+        with self._request("GET", key, {"range": f"bytes={start}-{start + length - 1}"}) as response:
+            body = bytearray()
+            for piece in self._pieces(response, start):
+                body += piece
+                # A partial response is read to its end, so that its connection can be used again.
+                if len(body) > length:
+                    break
+            return bytes(body[:length])
+
     def size(self, key: str) -> int:
         """Returns an object's size, or 0 if the server does not tell. Raises FileNotFoundError as `get` does."""
         with self._request("HEAD", key) as response:
@@ -80,16 +91,20 @@ class WebFolder:
     def stream(self, key: str, start: int) -> Iterator[bytes]:
         """Yields an object's stored bytes from `start` on, without retrying."""
         with self._request("GET", key, {"range": f"bytes={start}-"} if start else None) as response:
-            if response.status_code == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
-                return
-            unwanted = 0
-            if response.status_code != httpx.codes.PARTIAL_CONTENT:
-                self._raise_for_status(response)
-                unwanted = start  # This server ignores ranges.
-            for piece in response.iter_raw():
-                if len(piece) > unwanted:
-                    yield piece[unwanted:]
-                unwanted = max(unwanted - len(piece), 0)
+            yield from self._pieces(response, start)
+
+    def _pieces(self, response: httpx.Response, start: int) -> Iterator[bytes]:
+        """Yields the bytes from `start` on, out of the response to a request for a range that begins there."""
+        if response.status_code == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return
+        unwanted = 0
+        if response.status_code != httpx.codes.PARTIAL_CONTENT:
+            self._raise_for_status(response)
+            unwanted = start  # This server ignores ranges.
+        for piece in response.iter_raw():
+            if len(piece) > unwanted:
+                yield piece[unwanted:]
+            unwanted = max(unwanted - len(piece), 0)
 
     def _raise_for_status(self, response: httpx.Response) -> None:
         status = response.status_code

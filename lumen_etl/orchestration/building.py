@@ -7,6 +7,7 @@ import dagster as dg
 from lumen_etl.config.settings import Settings
 from lumen_etl.orchestration.assets import UnloadedTables, build_assets
 from lumen_etl.orchestration.dumps import build_dumps
+from lumen_etl.orchestration.extracts import build_extract
 from lumen_etl.orchestration.names import Names
 from lumen_etl.orchestration.process import process_database
 from lumen_etl.orchestration.resources import build_pipeline_resource
@@ -21,6 +22,8 @@ def definitions_for(names: Names, settings: Settings) -> dg.Definitions:
     installation = load_installation(settings.plugins_dir)
     catalog = installation.catalog.configured(settings)
     assets = [build_assets(names, catalog, _unloaded_tables(installation))]
+    if settings.extract_out_url:
+        assets.append(build_extract(names))
     if settings.dump_url:
         assets.append(build_dumps(names, catalog))
     if settings.history_archive_url:  # Otherwise materializing every asset would download gigabytes unasked.

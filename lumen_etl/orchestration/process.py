@@ -33,7 +33,7 @@ def process_database() -> Database:
     settings, stack = process_settings(), ExitStack()
     atexit.register(stack.close)
     network = None
-    if not settings.network and (settings.lake_url or settings.rpc_url):
+    if not settings.network and settings.names_a_source:
         from lumen_etl.sources.choice import Sources  # It imports Numba, which the web server and daemon do not need.
 
         network = Sources(settings).network

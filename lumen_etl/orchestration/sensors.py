@@ -130,7 +130,8 @@ def _offer_lake(context: dg.SensorEvaluationContext, names: Names, pipeline: Pip
     if settings.retention_ledgers:  # Retention would drop the ledgers, and the mirror would unlist their partitions.
         return
     try:
-        if extent := pipeline.sources.lake and pipeline.sources.lake.extent():
+        sources = pipeline.sources
+        if extent := sources.extent() if sources.extract else sources.lake and sources.lake.extent():
             oldest_offered = extent.last - (partitions.MAX_OFFERED - 1) * database.partition_ledgers
             partitions.register(
                 context.instance, names, database, [Span(max(extent.first, oldest_offered), extent.last)]

@@ -1,21 +1,23 @@
 """Turns scanned ledgers into batches: the events, storage changes and details of consecutive ledgers, as Polars frames.
 
 A row's `position` orders it within its ledger. It packs three numbers: the transaction, the operation, and the row's
-index in the operation. A slot is a position without that index. Under a contract filter, the context tables store what
+index in the operation. Under a contract filter, the context tables store what
 other contracts did in the same operations as the wanted contracts, so that plugins can later be rebuilt.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import overload
 
 import numpy as np
 import polars as pl
 
 from lumen_etl.chain.headers import Header
-from lumen_etl.chain.positions import INDEX_BITS, LAST_OPERATION, LAST_TRANSACTION, OPERATION_BITS
 from lumen_etl.chain.ranges import Span
 from lumen_etl.native.jit import Buffer, Ints
 from lumen_etl.native.slices import NULL, Slices, address_of, flattened, grouped, new_buffer
+from lumen_etl.sources.base import DecodedLedgers, SourceItem
+from lumen_etl.sources.operations import OPERATION_ID
 from lumen_etl.store.postgres.wire import TIMESTAMP
 from lumen_etl.store.schema.tables import CHANGE_CONTEXT, CHANGES, EVENT_CONTEXT, EVENTS
 from lumen_etl.xdr import records, render, tags
@@ -27,14 +29,6 @@ from lumen_etl.xdr.scan import ScannedLedger
 MAX_BATCH_ROWS = 80_000
 _MAX_BATCH_BYTES = 32 << 20
 _MAX_BATCH_LEDGERS = 1_000
-
-_SLOT = pl.col("position") // (1 << INDEX_BITS)
-TX_INDEX = _SLOT // (1 << OPERATION_BITS)
-OP_INDEX = _SLOT % (1 << OPERATION_BITS)
-# The id is null for a row that belongs to no operation: a fee, a refund, an upgrade or an eviction.
-OPERATION_ID = pl.when(TX_INDEX.is_between(1, LAST_TRANSACTION - 1) & (OP_INDEX != LAST_OPERATION)).then(
-    pl.col("ledger").cast(pl.Int64) * (1 << 32) + _SLOT
-)
 
 
 @dataclass(frozen=True)
@@ -56,10 +50,16 @@ class Batch:
     """The contract filter. An empty set means every contract."""
     partly_held: Mapping[str, pl.Expr] = field(default_factory=dict)
     """For each detail table that holds only some of the ledgers and contracts, an expression that is true for those."""
+    wasms: Sequence[bytes] = ()
+    """The WASM modules that the ledgers uploaded or restored, whatever the contract filter."""
 
     @classmethod
-    def of(cls, ledgers: Sequence[ScannedLedger], contracts: frozenset[str] = frozenset()) -> "Batch":
-        """Builds a batch from consecutive scanned ledgers, of which there must be at least one."""
+    def of(cls, ledgers: Sequence[ScannedLedger] | DecodedLedgers, contracts: frozenset[str] = frozenset()) -> "Batch":
+        """Builds a batch from consecutive ledgers, of which there must be at least one."""
+        if isinstance(ledgers, DecodedLedgers):
+            span, frames = Span(ledgers.headers[0].sequence, ledgers.headers[-1].sequence), dict(ledgers.frames)
+            raw = frames.pop(EVENTS.name), frames.pop(CHANGES.name)
+            return cls(span, *raw, ledgers.headers, frames, contracts, wasms=ledgers.wasms)
         headers = [ledger.header for ledger in ledgers]
         payloads = [ledger.payload for ledger in ledgers]
         payload = np.concatenate(payloads, out=new_buffer(sum(map(len, payloads))))
@@ -76,7 +76,8 @@ class Batch:
         details = [ledger.details for ledger in ledgers if ledger.details]
         frames = detail_frames(headers, details) if details else {}
         span = Span(headers[0].sequence, headers[-1].sequence)
-        return cls(span, events.as_events(), changes.as_changes(), headers, frames, contracts)
+        wasms = [wasm for ledger in ledgers for wasm in ledger.wasms]
+        return cls(span, events.as_events(), changes.as_changes(), headers, frames, contracts, wasms=wasms)
 
     def frame(self, name: str) -> pl.DataFrame | None:
         """Returns the frame of the raw input with this name, or None if it was not read."""
@@ -156,7 +157,11 @@ class _Records:
         )
 
 
-def in_batches(ledgers: Iterable[ScannedLedger]) -> Iterator[list[ScannedLedger]]:
+@overload
+def in_batches(ledgers: Iterable[ScannedLedger]) -> Iterator[list[ScannedLedger]]: ...
+@overload
+def in_batches(ledgers: Iterable[SourceItem]) -> Iterator[list[ScannedLedger] | DecodedLedgers]: ...
+def in_batches(ledgers: Iterable[SourceItem]) -> Iterator[list[ScannedLedger] | DecodedLedgers]:
     """Yields the ledgers in groups, and ends each group once it has enough rows, bytes or ledgers for a batch.
 
     If reading fails, the ledgers that were read are yielded before the error is raised, so that they can be stored.
@@ -165,6 +170,9 @@ def in_batches(ledgers: Iterable[ScannedLedger]) -> Iterator[list[ScannedLedger]
     rows = size = 0
     try:
         for ledger in ledgers:
+            if isinstance(ledger, DecodedLedgers):  # A source gives only these, or none of them.
+                yield ledger
+                continue
             group.append(ledger)
             rows, size = rows + len(ledger.records), size + len(ledger.payload) + sum(map(len, ledger.wasms))
             size += len(ledger.details.payload) if ledger.details else 0

@@ -12,9 +12,10 @@ from pathlib import Path
 
 from lumen_etl.chain.ranges import Span
 from lumen_etl.errors import SourceError
+from lumen_etl.sources.base import DecodedLedgers, SourceItem
 from lumen_etl.sources.choice import Sources
 from lumen_etl.store.coverage.scope import Scope
-from lumen_etl.xdr.scan import ScannedLedger
+from lumen_etl.store.schema.tables import CHANGES, EVENTS
 
 _log = logging.getLogger(__name__)
 
@@ -40,8 +41,12 @@ def estimate_bytes(sources: Sources, scopes: Sequence[Scope]) -> int:
     return int(ledgers * (_BYTES_PER_LEDGER + mean_size))
 
 
-def _stored_bytes(ledger: ScannedLedger) -> float:
+def _stored_bytes(ledger: SourceItem) -> float:
     """Estimates the size of a ledger's rows, including those that the built-in plugins make of them."""
+    if isinstance(ledger, DecodedLedgers):
+        sizes = {table: frame.estimated_size() for table, frame in ledger.frames.items()}
+        records = sizes.pop(EVENTS.name) + sizes.pop(CHANGES.name)
+        return _STORED_PER_SCANNED_BYTE * records + _STORED_PER_DETAIL_BYTE * sum(sizes.values())
     details = len(ledger.details.payload) if ledger.details else 0
     return _STORED_PER_SCANNED_BYTE * len(ledger.payload) + _STORED_PER_DETAIL_BYTE * details
 

@@ -17,6 +17,7 @@ from lumen_etl.pipeline.plugins.catalog import PluginTable
 from lumen_etl.pipeline.stored_details import diagnostics_seen
 from lumen_etl.pipeline.transform.runner import Constants, run_plugins
 from lumen_etl.runtime.concurrency import CORES, ordered_map
+from lumen_etl.sources.base import DecodedLedgers, SourceItem
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.interfaces.contract_versions import Observations
 from lumen_etl.store.postgres.database import Database
@@ -58,7 +59,7 @@ class Encoder:
 
     def from_source(
         self,
-        ledgers: Iterable[ScannedLedger],
+        ledgers: Iterable[SourceItem],
         contracts: frozenset[str] = frozenset(),
         reconcilers: Sequence[Callable[[Batch], Batch]] = (),
     ) -> Generator[EncodedBatch]:
@@ -68,14 +69,14 @@ class Encoder:
         """
         stored = {spec.name for spec in self.specs if spec in DETAIL_TABLES}
 
-        def encode(group: list[ScannedLedger]) -> EncodedBatch:
+        def encode(group: list[ScannedLedger] | DecodedLedgers) -> EncodedBatch:
             batch = Batch.of(group, contracts)
             diagnostics = diagnostics_seen(batch)
             # A plugin gets only the details that are stored, so that a rebuild gives it the same.
             batch = replace(batch, details={name: rows for name, rows in batch.details.items() if name in stored})
             for reconcile in reconcilers:
                 batch = reconcile(batch)
-            codes = [_read_code(wasm) for ledger in group for wasm in ledger.wasms]
+            codes = [_read_code(wasm) for wasm in batch.wasms]
             return replace(
                 self._encode(batch), observations=observations_in(batch), codes=codes, diagnostics=diagnostics
             )

@@ -18,11 +18,12 @@ from psycopg import sql
 
 from lumen_etl.chain.positions import LAST_INDEX
 from lumen_etl.chain.ranges import Ranges, Span
-from lumen_etl.pipeline.batch import MAX_BATCH_ROWS, OPERATION_ID, Batch
+from lumen_etl.pipeline.batch import MAX_BATCH_ROWS, Batch
 from lumen_etl.pipeline.plugins.catalog import PluginTable
 from lumen_etl.pipeline.raw_inputs import OPERATION_INPUTS, RAW_INPUTS, RawInput
 from lumen_etl.plugin.tables import Rule
 from lumen_etl.runtime.concurrency import ordered_map
+from lumen_etl.sources.operations import OPERATION_ID
 from lumen_etl.store.audit import locator_audit
 from lumen_etl.store.coverage.records import Coverage, read_coverage
 from lumen_etl.store.coverage.scope import Scope

@@ -7,10 +7,11 @@ from functools import cached_property
 
 from lumen_etl.chain.headers import Header
 from lumen_etl.chain.networks import PUBLIC_RPCS, Network
-from lumen_etl.chain.ranges import Span
+from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError, MissingLedgerError, SourceError, UnavailableError
-from lumen_etl.sources.base import Source
+from lumen_etl.sources.base import Source, headers_of
+from lumen_etl.sources.extract.reader import Extract
 from lumen_etl.sources.lake import Lake
 from lumen_etl.sources.public_lakes import public_lake
 from lumen_etl.sources.rpc import Health, RefusedError, RpcClient, RpcError
@@ -20,9 +21,12 @@ from lumen_etl.store.coverage.scope import Scope
 
 _log = logging.getLogger(__name__)
 
+# A follower at the tip asks for a few ledgers at a time, and should not fetch an extract's manifest for those.
+_LEDGERS_WORTH_A_REFRESH = 100
+
 
 class Sources:
-    """Joins the sources into one history: RPC for the ledgers that it retains, and the lake for older ones.
+    """Joins the sources into one history: an extract first, then RPC for what it retains, and then the lake.
 
     Nothing is contacted until it is needed, so reading `network`, `lake` or `rpc` for the first time can make a
     request.
@@ -45,12 +49,14 @@ class Sources:
             return self.rpc.network()
         if self._settings.lake_url and self.lake:
             return self.lake.network
+        if self.extract:
+            return self.extract.network
         raise ConfigError("there is no source of ledgers: give --network, --rpc or --lake")
 
     @cached_property
     def rpc_urls(self) -> tuple[str, ...]:
-        """The RPC servers that were given, or else the network's public ones, unless a given lake is enough."""
-        if self._settings.rpc_url or (self._settings.lake_url and not self._live):
+        """The RPC servers that were given, or else the network's public ones, unless a lake or extract is given."""
+        if self._settings.rpc_url or (self._settings.names_a_source and not self._live):
             return self._settings.rpc_url
         return PUBLIC_RPCS.get(self.network.name, ())
 
@@ -75,6 +81,18 @@ class Sources:
             return public_lake(self.network, self.rpc)
         network = self.network if self._settings.rpc_url else self._known_network
         return Lake(self._settings.lake_url, network, signed=self._settings.lake_credentials)
+
+    @cached_property
+    def extract(self) -> Extract | None:
+        """The extract that was given, if any."""
+        settings = self._settings
+        if not settings.extract_url:
+            return None
+        network = self.network if settings.rpc_url or settings.lake_url else self._known_network
+        return Extract(settings.extract_url, network, signed=settings.lake_credentials)
+
+    def is_extracted(self, ledger: int) -> bool:
+        return bool(self.extract and self.extract.ledgers.span_of(ledger))
 
     @cached_property
     def rpc_ledgers(self) -> RpcLedgers:
@@ -122,6 +140,16 @@ class Sources:
 
         `with_state` asks for a source that gives storage changes too.
         """
+        if self.extract:
+            wanted = Ranges([span])
+            if wanted - self.extract.ledgers and (span.size >= _LEDGERS_WORTH_A_REFRESH or not self.rpc_urls):
+                self.extract.refresh_if_due()
+            if extracted := (wanted & self.extract.ledgers).span_of(span.first):
+                return self.extract, extracted
+            span = next(iter(wanted - self.extract.ledgers))
+            if self.rpc is None and self.lake is None:
+                problem = f"ledgers {span} are not in the extract {self.extract}, which holds {self.extract.ledgers}"
+                raise UnavailableError(f"{problem}; give --lake or --rpc", through=span.last)
         if self.rpc is None:
             if self.lake is None:
                 raise ConfigError(f"{self.network} has no public source of ledgers: give --rpc or --lake")
@@ -143,12 +171,20 @@ class Sources:
         return self.rpc_ledgers, older
 
     def header(self, ledger: int) -> Header:
+        if self.extract and self.is_extracted(ledger):
+            return self.extract.header(ledger)
         source, span = self.pick(Span(ledger, ledger), with_state=True)
         with closing(source.read(Scope(span))) as ledgers:
-            return next(ledgers).header
+            return headers_of(next(ledgers))[0]
 
     def extent(self) -> Span | None:
         """Returns the span from the oldest ledger on offer to the newest, or None if the sources cannot tell."""
+        if not self.extract:
+            return self._extent_of_lake_and_rpc()
+        others = self._extent_of_lake_and_rpc() if self._settings.lake_url or self.rpc_urls else None
+        return next(iter((self.extract.ledgers | Ranges([others] if others else [])).hull), None)
+
+    def _extent_of_lake_and_rpc(self) -> Span | None:
         in_lake = self.lake.extent() if self.lake else None
         if self.rpc is None or (in_lake and self.lake_stands_in(in_lake.last) and self._is_rpc_down):
             return in_lake
@@ -161,6 +197,8 @@ class Sources:
 
     def clip(self, span: Span) -> Span:
         """Cuts a span to what exists, which can leave it empty. A hole inside a lake is still an error."""
+        if self.is_extracted(span.first) and self.is_extracted(span.last):
+            return span
         if self.rpc:
             return (
                 span if self.lake_stands_in(span.last) else Span(span.first, min(span.last, self.poll().latest_ledger))
@@ -168,7 +206,7 @@ class Sources:
         try:
             for ledger in span:  # Fetching its two ends is much quicker than listing a large lake.
                 self.header(ledger)
-        except MissingLedgerError:
+        except (MissingLedgerError, UnavailableError):
             if available := self.extent():
                 return Span(max(span.first, available.first), min(span.last, available.last))
         return span

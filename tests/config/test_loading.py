@@ -12,6 +12,7 @@ from lumen_etl.testing.economy import POOL, TOKEN
 
 ROOT = Path(__file__).parents[2]
 ENTRY_POINTS = {
+    "lumen_etl/pipeline/reading.py",
     "lumen_etl/cli/main.py",
     "lumen_etl/orchestration/process.py",  # It serves the processes that Dagster starts.
 }

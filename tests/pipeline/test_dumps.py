@@ -306,7 +306,7 @@ def test_new_columns_replace_a_dump_only_once_rebuilt_and_a_crash_loses_no_file(
         dump(site, "numbers")
     site.load(None, 20, 59, tables=["numbers"])
     with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):  # noqa: PT012
-        patch.setattr(parquet, "_read", Mock(side_effect=OSError("the disk is full")))
+        patch.setattr(parquet, "read_stored", Mock(side_effect=OSError("the disk is full")))
         dump(site, "numbers")
     assert numbers_on_disk(site) == [move[0] for move in moves(2, 59)]
     dump(site, "numbers")

@@ -77,6 +77,7 @@ def test_cursors_the_webhook_and_the_dump_go_on(upgraded, released_lake, receive
             verify_webhook(kept["webhook"]["secret"], body, headers)
         assert as_moves(drain(api, kept["feed_cursor_at_the_tip"])[0]) == moves(45)
         assert dump(site).rows_written == len(moves(45))
+        assert manifest(site)["extra_columns"] == [], "new files must have the columns of the old ones"
 
         site.load(released_lake, 30, 34)
         assert page(api, kept["feed_cursor_at_the_tip"])["rewind"]["ledger"] == 30

@@ -18,6 +18,7 @@ from tests.simulation.judging import WEBHOOKS, differences, summary
 from tests.simulation.scenario import Scenario
 from tests.simulation.services import Services
 from tests.support import fold_consumer
+from tests.support.extracts import extract
 from tests.support.harness import Site, http_server
 
 FAULT_RATE = 0.05
@@ -34,6 +35,8 @@ def play(seed, cluster, folder, *, small_disk=None, sabotage=None):
     clean_lake, lake = (write_lake(chain, folder / f"lake-{node}", node_seed=node) for node in (100, 200))
     for span in scenario.indexed:
         clean.load(clean_lake, *span)
+    for span in scenario.extracted:
+        extract(lake, folder / "extract", *span)
     sink.query(fold_consumer.SCHEMA)
     with site.pipeline(lake_url=str(lake)) as pipeline:
         pipeline.prepare_database()  # Declares the tables, so that they can be subscribed to.
@@ -63,7 +66,9 @@ def play(seed, cluster, folder, *, small_disk=None, sabotage=None):
         stage.run(late)
         services.kill("consume")
         services.start("consume", [["consume", api, sink.url, consumed_from, "to the end"]])
-        stage.operate([["verify", "--lake", lake]] + [["dump", "transfers"]] * (not scenario.retention))
+        stage.operate(
+            [["verify", "--lake", lake, "--extract", "extract"]] + [["dump", "transfers"]] * (not scenario.retention)
+        )
         services.run_until(lambda: services.is_done("operator"), "verifying and dumping")
         services.run_until(lambda: services.is_done("consume"), "the end of consuming")
         services.run_until(_webhooks_settled(site, chain.latest), "the last webhook")

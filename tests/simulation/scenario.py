@@ -43,6 +43,8 @@ class Scenario:
     phases: tuple[Phase, Phase]
     indexed: Ranges
     """The ledgers that are asked for in the end."""
+    extracted: Ranges
+    """The ledgers that the extract has at first."""
 
     @classmethod
     def of(cls, seed):
@@ -76,11 +78,26 @@ class Scenario:
         for phase in phases:
             phase.faults = [(rng.uniform(0.1, 1), rng.choice(FAULTS)) for _ in range(rng.randint(3, 5))]
         options = rng.choice([18, 25, 1000]), rng.random() < 0.5, rng.choice([23, 30, 30])
-        return cls(chain, followed_from, *options, hole, widens, retention, phases, indexed)
+        extracted = _use_an_extract(rng, Span(chain.first, halfway), phases)
+        return cls(chain, followed_from, *options, hole, widens, retention, phases, indexed, extracted)
 
     def __str__(self):
         traits = {f"hole {self.hole}": self.hole, "widening": self.widens, "retention": self.retention}
         return ", ".join([f"RPC {self.rpc_version}", *(name for name, has in traits.items() if has)])
+
+
+def _use_an_extract(rng, span, phases):
+    """Gives some commands an extract with a hole, which the operator later fills, and returns its ledgers."""
+    for phase in phases:
+        for command in phase.commands:
+            command += ["--extract", "extract"] * (command[0] == "backfill" and rng.random() < 0.6)
+        if rng.random() < 0.5:
+            phase.follower = phase.follower | {"extract_url": "extract"}
+    commands = rng.choice(phases).commands
+    commands.insert(
+        rng.randint(0, len(commands)), ["extract", "--rpc", "{rpc}", "--out", "extract", "--to", span.last - 7]
+    )
+    return Ranges([span]) - Ranges([sorted(rng.sample(range(span.first + 1, span.last), 2))])
 
 
 def _backfill(rng, span):

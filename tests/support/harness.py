@@ -110,7 +110,7 @@ class Site:
     def pipeline(self, **options):
         settings = self.settings(**options)
         sources = Sources(settings)
-        network = sources.network if settings.lake_url or settings.rpc_url else None
+        network = sources.network if settings.names_a_source else None
         with open_database(settings, network) as db, closing(Pipeline(settings, db, self.catalog, sources)) as pipeline:
             yield pipeline
 

@@ -16,7 +16,7 @@ from rich.filesize import decimal
 from lumen_etl.cli.pipelines import find_sources, open_indexed, open_pipeline
 from lumen_etl.cli.progress import console, showing_progress
 from lumen_etl.config.settings import Settings
-from lumen_etl.errors import ConfigError, LumenError, MissingLedgerError
+from lumen_etl.errors import ConfigError, LumenError, MissingLedgerError, UnavailableError
 from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.assets import IngestConfig
 from lumen_etl.orchestration.cancellation import request_of_command
@@ -111,13 +111,15 @@ def _report_what_needs_a_source(pipeline: Pipeline, rebuilt: set[str]) -> None:
 
 def _check_last_ledger(sources: Sources, last: int) -> None:
     """Raises if `last` is beyond the sources' ledgers, so that a mistyped --to is not recorded as wanted."""
+    if sources.is_extracted(last):
+        return
     if sources.rpc and not sources.lake_stands_in(last):
         if last > (tip := sources.poll().latest_ledger) + TIP_SKEW:
             raise ConfigError(f"ledger {last} has not closed yet; the RPC server is at {tip}")
         return
     try:
         sources.header(last)
-    except MissingLedgerError as error:
+    except (MissingLedgerError, UnavailableError) as error:
         if (extent := sources.extent()) is None or not extent.first <= last <= extent.last:
             raise MissingLedgerError(f"{error}" + (f" (it holds ledgers {extent})" if extent else "")) from None
     except LumenError:

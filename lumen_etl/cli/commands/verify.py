@@ -22,7 +22,7 @@ def run_verify(settings: Settings, span: Span, *, stored_only: bool, repair: boo
     if span.first > span.last:
         raise ConfigError(f"--from {span.first} is after --to {span.last}")
     os.nice(10)  # The follower and the API get the CPU first.
-    against_chain = bool(settings.lake_url or settings.rpc_url) and not stored_only
+    against_chain = settings.names_a_source and not stored_only
     with open_indexed(settings) as pipeline:
         if repair:
             pipeline.prepare_database()

@@ -1,1 +1,1 @@
-"""Writes tables out as dumps: Parquet files, with a signed manifest that lists them."""
+"""Writes Parquet files, with manifests that list them: dumps of stored tables, and extracts of a source."""

@@ -6,9 +6,7 @@ which ledgers a table holds. A frontier is the coverage and the newest rewind, a
 """
 
 import dataclasses
-import hashlib
 import re
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -44,7 +42,7 @@ from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import EVENTS, TableSpec, feed_name
 
 _DUMP_FILE = re.compile(r"\w+/([0-9]{10})-([0-9]{10})\.parquet")
-_SESSION_SETTINGS = (
+SESSION_SETTINGS = (
     "set jit = off; set max_parallel_workers_per_gather = 0; set work_mem = '128MB'; set statement_timeout = 0"
 )
 
@@ -92,7 +90,7 @@ def dump_table(database: Database, settings: Settings, table: str, through: int 
     with database.connect() as connection:
         if table not in (names := dumpable(declared_tables(connection).values())):
             raise ConfigError(f"there is no table of history named {table}; there are {', '.join(names) or 'none yet'}")
-        connection.execute(_SESSION_SETTINGS)
+        connection.execute(SESSION_SETTINGS)
         connection.execute("select pg_advisory_lock(%s, hashtext(%s))", [Lock.DUMP.value, table])
         objects = ObjectStore(settings.dump_url, signed=True, noun="dump folder", create=True)
         written = 0
@@ -133,6 +131,8 @@ class _DumpUpdate:
         self._old_skipped = Ranges()
         self._outdated = Ranges()
         """The ledgers of the old manifest whose files are out of date."""
+        self._has_numbers = True
+        """Whether the files have each amount as a number too. They all must agree, or they cannot be read as one."""
         self._is_new_chain = False
         """True if the network was reset after the old manifest was written."""
         # Where retention has dropped a contract's rows, the dump may have more than the database does now.
@@ -204,6 +204,7 @@ class _DumpUpdate:
         if (old.columns, old.key) != (parquet.columns_of(self._spec), self._key):
             changed = Ranges([ALL_LEDGERS])
         self._files = [file for file in old.files if not changed & spans([file])]
+        self._has_numbers = bool(old.extra_columns) or not self._files
         self._outdated = (changed | spans(old.files) - spans(self._files)) & old.ledgers
         if lacking := self._outdated - self._rewritable:
             can_be_indexed = not lacking - self.states.stale - self.states.filling - self.states.unrequested
@@ -218,7 +219,7 @@ class _DumpUpdate:
         self.ledgers, self._old_skipped = old.ledgers - self._outdated, spans(old.skipped)
         ever_stored = Coverage([*self._status.coverage.entries, *self._pruned.entries])
         # A manifest that 0.3.0 wrote lists no ranges, so they are worked out from the coverage.
-        self._old_ranges = old.ranges or list(_ranges_of(ever_stored, old.ledgers, old.schema_version))
+        self._old_ranges = old.ranges or list(ranges_of(ever_stored, old.ledgers, old.schema_version))
 
     @property
     def _key(self) -> list[str]:
@@ -227,16 +228,10 @@ class _DumpUpdate:
 
     def _write_files(self, span: Span) -> list[DumpedFile]:
         """Writes and uploads the span's files. Their cursors are left empty, for the manifest to fill in."""
-        files = []
-        with tempfile.TemporaryDirectory(prefix="lumen-dump-") as folder:
-            draft = Path(folder) / "draft"
-            for (first, last), rows in parquet.write_files(self._connection, self._spec, span, draft):
-                path = f"{self._spec.name}/{first:010d}-{last:010d}.parquet"
-                with draft.open("rb") as content:
-                    digest = hashlib.file_digest(content, "sha256").hexdigest()
-                self._objects.put(path, draft)
-                files.append(DumpedFile(path, first, last, "", "", rows, draft.stat().st_size, digest))
-                self.rows_written += rows
+        files = list(
+            parquet.write_files(self._connection, self._objects, self._spec, span, with_numbers=self._has_numbers)
+        )
+        self.rows_written += sum(file.rows for file in files)
         return files
 
     def _publish(self, old_paths: set[str]) -> None:
@@ -267,7 +262,7 @@ class _DumpUpdate:
         archived &= spans(self._old_ranges) | self._old_skipped
         current = self.ledgers - archived
         ranges = [
-            *_ranges_of(self._status.coverage, current, version),
+            *ranges_of(self._status.coverage, current, version),
             *(
                 replace(dumped, from_ledger=first, to_ledger=last)
                 for dumped in self._old_ranges
@@ -292,6 +287,7 @@ class _DumpUpdate:
             end_cursor=first and str(self._cursor_at_start(first).moved_to(first.last + 1)),
             files=files,
             ranges=sorted(ranges, key=lambda dumped: dumped.from_ledger),
+            extra_columns=[*parquet.twin_columns(self._spec, "number").values()] if self._has_numbers else [],
         )
 
     def _cursor_at_start(self, span: Span | None) -> Cursor:
@@ -300,7 +296,7 @@ class _DumpUpdate:
         return self._frontier.issue(Cursor.before(span.first))
 
 
-def _ranges_of(coverage: Coverage, ledgers: Ranges, version: str) -> Iterator[DumpedRange]:
+def ranges_of(coverage: Coverage, ledgers: Ranges, version: str) -> Iterator[DumpedRange]:
     """Yields the ledgers as a manifest's ranges, split wherever the coverage has another set of contracts."""
     for span in ledgers:
         for scope in coverage.scopes(Scope(span)):

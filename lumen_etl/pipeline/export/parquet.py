@@ -1,15 +1,25 @@
-"""Writes a table's stored rows as Parquet files."""
+"""Writes the Parquet files of dumps and extracts, and gives a table's rows the columns that they have in those files.
 
-from collections.abc import Iterator
-from itertools import pairwise
+No Parquet number holds every amount, since a decimal has 38 digits and an i128 can have 39. So an amount is two
+columns: a decimal, which is null if the amount does not fit, and exact text.
+"""
+
+import hashlib
+import tempfile
+from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 from psycopg import sql
 
+from lumen_etl.chain.networks import Network
 from lumen_etl.chain.ranges import Span
+from lumen_etl.formats.manifests import FORMAT, ByteRange, DumpedFile, DumpedRange, Manifest
+from lumen_etl.net.object_store import ObjectStore
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres import wire
 from lumen_etl.store.postgres.database import Connection
@@ -20,13 +30,46 @@ from lumen_etl.store.schema.tables import TableSpec, feed_name
 from lumen_etl.xdr.identifiers import row_ids
 
 _ROWS_PER_GROUP, _GROUPS_PER_FILE = 50_000, 10
+_DECIMAL = pl.Decimal(38, 0)
 
 
-class WrittenFile(NamedTuple):
-    """The ledgers that one Parquet file covers, and its number of rows."""
+def to_arrow(frame: pl.DataFrame) -> pa.Table:
+    return frame.to_arrow(compat_level=pl.CompatLevel.oldest())
 
-    ledgers: Span
-    rows: int
+
+def write_file(
+    objects: ObjectStore, path: str, span: Span, groups: Iterable[pa.Table], *, in_pieces: bool = False, **options: Any
+) -> DumpedFile:
+    """Stores one Parquet file of the span's ledgers, and returns its entry for a manifest, with empty cursors.
+
+    Each of `groups`, of which there must be at least one, is a row group. With `in_pieces`, the entry has a hash for
+    each of them. `options` are those of PyArrow's writer.
+    """
+    with tempfile.TemporaryDirectory(prefix="lumen-parquet-") as folder:
+        draft, remaining = Path(folder) / "draft", iter(groups)
+        first = next(remaining)
+        with pq.ParquetWriter(draft, first.schema, compression="zstd", **options) as writer:
+            for group in chain([first], remaining):
+                if len(group):
+                    writer.write_table(group, row_group_size=len(group))
+        metadata, size = pq.read_metadata(draft), draft.stat().st_size
+        with draft.open("rb") as content:
+            digest = hashlib.file_digest(content, "sha256").hexdigest()
+            content.seek(0)
+            pieces = [
+                ByteRange(start, end - start, hashlib.sha256(content.read(end - start)).hexdigest())
+                for start, end in pairwise(_piece_bounds(metadata, size) if in_pieces else [])
+            ]
+        objects.put(path, draft)
+    return DumpedFile(path, *span, "", "", metadata.num_rows, size, digest, pieces)
+
+
+def _piece_bounds(metadata: pq.FileMetaData, size: int) -> list[int]:
+    """Returns the offsets at which a file's row groups and its footer begin, and then its size."""
+    first_columns = (metadata.row_group(number).column(0) for number in range(metadata.num_row_groups))
+    starts = [column.dictionary_page_offset or column.data_page_offset for column in first_columns]
+    footer = size - 8 - metadata.serialized_size  # The footer's length and four magic bytes end the file.
+    return [0, *[*starts, footer][1:], size]
 
 
 def columns_of(spec: TableSpec) -> dict[str, str]:
@@ -39,23 +82,50 @@ def columns_of(spec: TableSpec) -> dict[str, str]:
     return {feed_name(spec, column.name): column.kind.value for column in shown}
 
 
-def write_files(connection: Connection, spec: TableSpec, span: Span, path: Path) -> Iterator[WrittenFile]:
-    """Writes the rows of a span within one segment as Parquet files, in chain order, and yields after each file.
+def amount_columns(spec: TableSpec) -> list[str]:
+    return [name for name, kind in columns_of(spec).items() if kind == ColumnKind.AMOUNT]
 
-    Every file is written to `path`, so the caller must copy it away before asking for the next.
+
+def to_file_columns(spec: TableSpec, frame: pl.DataFrame) -> pl.DataFrame:
+    """Returns a table's rows with the columns that `columns_of` lists, and hashes in hex."""
+    in_hex = (column.name for column in spec.stored_columns if column.traits.json_form is JsonForm.HEX)
+    frame = frame.with_columns(
+        row_ids(frame["ledger"], frame["position"]).alias(spec.id_column),
+        *(pl.col(name).bin.encode("hex") for name in in_hex),
+    )
+    return frame.rename(lambda name: feed_name(spec, name)).select(list(columns_of(spec)))
+
+
+def as_decimal(amounts: pl.Series) -> pl.Series:
+    """Returns amounts, which are integers or text, as decimals. One of more than 38 digits is null."""
+    return amounts.cast(pl.Int128, strict=False).cast(_DECIMAL, strict=False)
+
+
+def twin_columns(spec: TableSpec, suffix: str) -> dict[str, str]:
+    """Returns the name of each amount's second column, by the amount's name. It is never one of the table's own."""
+    twins, taken = {}, columns_of(spec)
+    for name in amount_columns(spec):
+        twins[name] = f"{name}_{suffix}"
+        while twins[name] in taken:
+            twins[name] += "_"
+    return twins
+
+
+def write_files(
+    connection: Connection, objects: ObjectStore, spec: TableSpec, span: Span, *, with_numbers: bool
+) -> Iterator[DumpedFile]:
+    """Writes the rows of a span within one segment as a dump's files, in chain order, and yields their entries.
+
+    Amounts are text, which clients replay exactly. `with_numbers` adds each one as a decimal too.
     """
     groups = _row_groups(connection, spec, span)
     for start in range(0, len(groups), _GROUPS_PER_FILE):
         file_groups = groups[start : start + _GROUPS_PER_FILE]
-        tables = (
-            _read(connection, spec, group).to_arrow(compat_level=pl.CompatLevel.oldest()) for group in file_groups
-        )
-        first = next(tables)
-        with pq.ParquetWriter(path, first.schema, compression="zstd") as writer:
-            writer.write_table(first)
-            for table in tables:
-                writer.write_table(table)
-        yield WrittenFile(Span(file_groups[0].first, file_groups[-1].last), pq.read_metadata(path).num_rows)
+        ledgers = Span(file_groups[0].first, file_groups[-1].last)
+        path = f"{spec.name}/{ledgers.first:010d}-{ledgers.last:010d}.parquet"
+        conditions = (Scope(group).condition for group in file_groups)
+        tables = (read_stored(connection, spec, condition, with_numbers=with_numbers) for condition in conditions)
+        yield write_file(objects, path, ledgers, tables)
 
 
 def _row_groups(connection: Connection, spec: TableSpec, span: Span) -> list[Span]:
@@ -70,18 +140,25 @@ def _row_groups(connection: Connection, spec: TableSpec, span: Span) -> list[Spa
     return [Span(first, end - 1) for first, end in pairwise([*starts, span.last + 1])]
 
 
-def _read(connection: Connection, spec: TableSpec, span: Span) -> pl.DataFrame:
-    """Returns the span's rows in chain order, with the columns that `columns_of` lists."""
+def read_stored(connection: Connection, spec: TableSpec, condition: sql.Composable, *, with_numbers: bool) -> pa.Table:
+    """Returns the stored rows that meet the condition, in chain order, with the columns of a dump."""
     stored = spec.stored_columns
     rows = sql.SQL("select {}, row_number() over (order by {}) as _order from {} where {}").format(
         names(column.name for column in stored),
         names(["ledger", "position", *spec.key]),
         physical(spec.name),
-        Scope(span).condition,
+        condition,
     )
     frame = wire.read_frame(connection, [*stored, Column("_order", ColumnKind.INTEGER)], rows).sort("_order")
-    frame = frame.with_columns(
-        row_ids(frame["ledger"], frame["position"]).alias(spec.id_column),
-        *(pl.col(column.name).bin.encode("hex") for column in stored if column.traits.json_form is JsonForm.HEX),
-    )
-    return frame.rename(lambda name: feed_name(spec, name)).select(list(columns_of(spec)))
+    frame = to_file_columns(spec, frame)
+    twins = twin_columns(spec, "number") if with_numbers else {}
+    return to_arrow(frame.with_columns(as_decimal(frame[name]).alias(twin) for name, twin in twins.items()))
+
+
+def manifest_of(
+    spec: TableSpec, network: Network, files: list[DumpedFile], ranges: list[DumpedRange], twin_suffix: str
+) -> Manifest:
+    """Returns the manifest of files that no feed continues. `twin_suffix` names the amounts' second columns."""
+    key, twins = [feed_name(spec, name) for name in spec.key], list(twin_columns(spec, twin_suffix).values())
+    description = FORMAT, network.passphrase, spec.name, spec.code_version, columns_of(spec), key
+    return Manifest(*description, None, [], None, files, ranges, twins)

@@ -9,9 +9,10 @@ from functools import cached_property
 
 import polars as pl
 
-from lumen_etl.pipeline.batch import OP_INDEX, OPERATION_ID, TX_INDEX, Batch
+from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.raw_inputs import OPERATION_INPUTS, RAW_INPUTS, optional_details
 from lumen_etl.plugin.tables import Rule
+from lumen_etl.sources.operations import OP_INDEX, OPERATION_ID, TX_INDEX
 from lumen_etl.store.schema.tables import TRANSACTIONS, TableSpec
 from lumen_etl.xdr.identifiers import row_ids
 

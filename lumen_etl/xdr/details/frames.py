@@ -12,6 +12,7 @@ import polars as pl
 
 from lumen_etl.chain.addresses import contract_address
 from lumen_etl.chain.headers import Header
+from lumen_etl.chain.positions import INDEX_BITS, OPERATION_BITS
 from lumen_etl.native.jit import Ints
 from lumen_etl.native.slices import Slices, address_of, new_buffer
 from lumen_etl.xdr import render, tags
@@ -44,6 +45,24 @@ def detail_frames(headers: Sequence[Header], details: Sequence[Details]) -> dict
         numbers = columns[rows.FIRST_NUMBER : rows.THIRD_NUMBER + 1]
         frames[name] = _placed(ledgers, owners[chosen], columns[rows.POSITION]).hstack(build(numbers, fields))
     return frames
+
+
+def touch_frame(headers: Sequence[Header], details: Sequence[Details]) -> pl.DataFrame:
+    """Returns the `ledger` and `position` of each transaction with each `contract_id` that it called or touched.
+
+    A filter for that contract keeps that transaction. The ledgers must have been scanned without a filter.
+    """
+    touches = np.concatenate([ledger.touches for ledger in details])
+    sequences = np.array([header.sequence for header in headers], np.int32)
+    hashes = np.ascontiguousarray(touches[:, 1:]).view("V32").reshape(-1)
+    addresses = address_of(hashes) + 32 * np.arange(len(hashes))
+    return pl.DataFrame(
+        {
+            "ledger": np.repeat(sequences, [len(ledger.touches) for ledger in details]),
+            "position": touches[:, 0] + 1 << OPERATION_BITS + INDEX_BITS,
+            "contract_id": contract_addresses(Slices(addresses, np.full(len(hashes), 32), hashes)),
+        }
+    )
 
 
 def _placed(ledgers: pl.DataFrame, owners: Ints, positions: Ints) -> pl.DataFrame:

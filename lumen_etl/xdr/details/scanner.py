@@ -30,6 +30,9 @@ class Details:
     """The number of transactions in the ledger, wanted or not."""
     has_diagnostics: bool
     """False if the ledger shows that its node recorded no diagnostic events, which inner calls and errors come from."""
+    touches: Ints
+    """A row for each contract that each transaction called or touched, which may repeat: the transaction's index from
+    0, and the contract's hash as four words. It is empty under a contract filter."""
 
 
 class DetailScanner:
@@ -52,6 +55,8 @@ class DetailScanner:
         most = size // 20 + 1  # No envelope, result, diagnostic event or trade is smaller than this.
         self._envelopes, self._transactions = scratch(most * outline.WIDTH), scratch(most * outline.WIDTH)
         self._frames, self._rows = scratch(most * FRAME_WIDTH), scratch(most * rows.WIDTH)
+        touches = scratch(most * outline.TOUCH_WIDTH)
+        self._touches = touches, address_of(touches)
         self._payload: Buffer = np.empty(4 * size, np.uint8)
         self._payload_start = address_of(self._payload)
 
@@ -66,16 +71,20 @@ class DetailScanner:
         asset_marks, outline_marks, lifetime_marks = self._selector.select(marks)
         assets = self._assets.look_up(marks, asset_marks)
         outlines = self._envelopes, self._transactions
-        outline.outline_ledger(marks, outline_marks, wanted, assets, *outlines, self._totals)
-        envelope_count, transaction_count, has_wanted_row, has_wanted_balance, lacks_diagnostics = self._totals.tolist()
+        native = self._assets.native
+        outline.outline_ledger(marks, outline_marks, wanted, assets, native, outlines, self._touches, self._totals)
+        *totals, touch_count = self._totals.tolist()
+        envelope_count, transaction_count, has_wanted_row, has_wanted_balance, lacks_diagnostics = totals
+        touches = self._touches[0][: touch_count * outline.TOUCH_WIDTH].reshape(-1, outline.TOUCH_WIDTH)
         if has_wanted_row:
             envelopes = self._envelopes[: envelope_count * outline.WIDTH]
             transactions = self._transactions[: transaction_count * outline.WIDTH]
             envelope_rows = self._matcher.match(data.data, base, marks, envelopes, transactions)
             write_transactions(out, marks, wanted, assets, outlines, envelope_rows, self._frames, header.protocol or 0)
+            touches = _by_transaction(touches, envelope_rows, envelope_count)
         if has_wanted_balance:
             balance_marks, _, _ = self._balance_selector.select(marks)
-            write_balances(out, marks, balance_marks, wanted, assets, self._assets.native)
+            write_balances(out, marks, balance_marks, wanted, assets, native)
         if cursor[rows.OVERFLOWED]:
             raise XdrError(f"the calls of ledger {header.sequence} repeat more data than any real ledger's can")
         return Details(
@@ -84,4 +93,19 @@ class DetailScanner:
             lifetime_changes(data.data, base, marks, lifetime_marks, wanted),
             transaction_count,
             not lacks_diagnostics,
+            touches,
         )
+
+
+def _by_transaction(touches: Ints, envelope_rows: Ints, envelope_count: int) -> Ints:
+    """Returns a copy of the touches, in which those of an envelope name its transaction instead.
+
+    `envelope_rows` has the index of each transaction's envelope, or a negative number if it has none.
+    """
+    touches, transaction_of = touches.copy(), np.full(envelope_count, -1)
+    if len(touches):
+        (matched,) = (envelope_rows >= 0).nonzero()
+        transaction_of[envelope_rows[matched]] = matched
+        indexes = touches[:, 0]
+        indexes[indexes < 0] = transaction_of[~indexes[indexes < 0]]
+    return touches

@@ -1,0 +1,173 @@
+"""Reads ledgers from an extract, and fetches only the row groups that the wanted contracts need.
+
+An extract is made of *parts*, each the files of some consecutive ledgers. A part's index says which row groups each
+contract needs.
+"""
+
+import logging
+import time
+from bisect import bisect_left
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import polars as pl
+
+from lumen_etl.chain.headers import Header
+from lumen_etl.chain.networks import Network
+from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.errors import ChainError, ConfigError, MissingLedgerError, SourceError
+from lumen_etl.formats.manifests import EXTRACT_MANIFEST, ExtractManifest, Part, PartIndex, spans
+from lumen_etl.net.object_store import ObjectStore
+from lumen_etl.runtime.concurrency import CORES, ordered_map
+from lumen_etl.sources.base import DecodedLedgers
+from lumen_etl.sources.extract import files, layout, selection
+from lumen_etl.store.coverage.scope import Scope
+
+_log = logging.getLogger(__name__)
+
+_REFRESH_SECS = 60
+_MAX_BATCH_LEDGERS = 10_000
+_REMOTE_REQUESTS = 16
+# Parts from which less than this is needed are fetched many at a time. A larger one is fetched when its turn comes.
+_SMALL_FETCH_BYTES = 2 << 20
+_EMPTY = {table: pl.DataFrame(schema=schema) for table, schema in layout.SCHEMAS.items()}
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """The ledgers that were fetched from one part, with at least the wanted contracts' rows of each table."""
+
+    headers: list[Header]
+    frames: dict[str, pl.DataFrame]
+
+
+class Extract:
+    """A source that reads an extract. Making one fetches the manifest."""
+
+    kind = "extract"
+    has_state = True
+    is_live = False
+
+    def __init__(self, url: str, network: Network | None = None, *, signed: bool = False) -> None:
+        self._objects = ObjectStore(url, signed=signed, noun="extract")
+        self._expected_network = network
+        self._load_manifest()
+
+    def __str__(self) -> str:
+        return self._objects.name
+
+    def _load_manifest(self) -> None:
+        self._refresh_at = time.monotonic() + _REFRESH_SECS
+        if (manifest := files.read_manifest(self._objects, EXTRACT_MANIFEST, ExtractManifest)) is None:
+            raise ConfigError(f"{self} is not an extract: it has no {EXTRACT_MANIFEST}. `lumen-etl extract` makes one")
+        network = Network(manifest.network)
+        if self._expected_network not in (None, network):
+            raise ChainError(f"the extract {self} holds {network}, not {self._expected_network}")
+        self.network = self._expected_network = network
+        self._parts, self.ledgers = manifest.parts, spans(manifest.parts)
+
+    def refresh_if_due(self) -> None:
+        """Fetches the manifest again, at most once a minute, since the extract may have grown."""
+        if time.monotonic() >= self._refresh_at:
+            try:
+                self._load_manifest()
+            except SourceError as error:
+                _log.warning("%s; going on with the ledgers that it had", error)
+
+    def parts_in(self, span: Span) -> list[Part]:
+        """Returns the parts that have the span's ledgers. Raises if the extract lacks any."""
+        if missing := Ranges([span]) - self.ledgers:
+            raise MissingLedgerError(f"ledgers {missing} are not in the extract {self}, which holds {self.ledgers}")
+        first, last = (bisect_left(self._parts, ledger, key=lambda part: part.to_ledger) for ledger in span)
+        return self._parts[first : last + 1]
+
+    def header(self, sequence: int) -> Header:
+        (part,) = self.parts_in(span := Span(sequence, sequence))
+        return self._fetch(part, files.read_index(self._objects, part), {layout.LEDGERS: {0}}, span).headers[0]
+
+    def code_changes(self, span: Span) -> Iterator[Scope]:
+        """Yields scopes that have every deployment and upgrade in the span, from the parts' indexes alone."""
+        parts = self.parts_in(span)
+        indexes = ordered_map(
+            lambda part: files.read_index(self._objects, part), parts, threads=_REMOTE_REQUESTS, ahead=_REMOTE_REQUESTS
+        )
+        for part, index in zip(parts, indexes, strict=True):
+            if index.code_changes:
+                inside = Span(max(span.first, part.from_ledger), min(span.last, part.to_ledger))
+                yield Scope(inside, frozenset(index.code_changes))
+
+    def read(self, scope: Scope) -> Generator[DecodedLedgers]:
+        """Yields the scope's ledgers in batches. Parts with few wanted rows share one, since each batch has a cost."""
+        pending: list[_Rows] = []
+        with closing(self._fetch_parts(scope)) as fetched:
+            try:
+                for rows in fetched:
+                    pending.append(rows)
+                    row_count = sum(len(frame) for part in pending for frame in part.frames.values())
+                    ledger_count = sum(len(part.headers) for part in pending)
+                    if row_count >= selection.BATCH_ROWS or ledger_count >= _MAX_BATCH_LEDGERS:
+                        yield from _batches(pending, scope.contracts)
+                        pending = []
+            except SourceError:
+                yield from _batches(pending, scope.contracts)  # The ledgers before the damage can still be stored.
+                raise
+        yield from _batches(pending, scope.contracts)
+
+    def _fetch_parts(self, scope: Scope) -> Generator[_Rows]:
+        """Yields what the scope needs of each part, in order, while threads fetch ahead."""
+        keys = [layout.SHARED, *(contract[-layout.KEY_CHARS :] for contract in scope.contracts)]
+
+        def prefetch(part: Part) -> tuple[Part, PartIndex, dict[str, set[int]], _Rows | None]:
+            index, needed, size = files.read_index(self._objects, part), {}, 0
+            for table in layout.SCHEMAS:
+                pieces, by_key = index.tables[table].files[0].pieces, index.row_groups[table]
+                if scope.contracts:
+                    needed[table] = {number for key in keys for number in by_key.get(key, ())}
+                else:
+                    needed[table] = set(range(len(pieces) - 1))
+                size += sum(pieces[number].length for number in needed[table])
+            is_small = size < _SMALL_FETCH_BYTES
+            return part, index, needed, self._fetch(part, index, needed, scope.span) if is_small else None
+
+        threads = CORES if self._objects.is_local else _REMOTE_REQUESTS
+        with closing(ordered_map(prefetch, self.parts_in(scope.span), threads=threads, ahead=threads + 1)) as parts:
+            for part, index, needed, rows in parts:
+                yield rows or self._fetch(part, index, needed, scope.span, threads)
+
+    def _fetch(self, part: Part, index: PartIndex, needed: dict[str, set[int]], span: Span, threads: int = 1) -> _Rows:
+        """Returns the span's rows in the `needed` row groups of each table of one part."""
+
+        def read(table: str) -> pl.DataFrame:
+            if not needed[table]:
+                return _EMPTY[table]
+            file = index.tables[table].files[0]
+            frame = files.read_row_groups(self._objects, file, needed[table])
+            if frame.schema != _EMPTY[table].schema:
+                raise files.DamagedFileError(self._objects, file.path, f"does not have the columns of {table}")
+            return frame
+
+        fetched = ordered_map(read, needed, threads=threads, ahead=len(needed)) if threads > 1 else map(read, needed)
+        frames = dict(zip(needed, fetched, strict=True))
+        headers = _headers(frames[layout.LEDGERS], bytes.fromhex(part.previous_hash))
+        found = headers[0].sequence, headers[-1].sequence, (headers[-1].hash or b"").hex()
+        if found != (part.from_ledger, part.to_ledger, part.hash):
+            raise files.DamagedFileError(self._objects, EXTRACT_MANIFEST, f"misstates the ledgers of {part.name}")
+        if span.first > part.from_ledger or span.last < part.to_ledger:
+            frames = {table: frame.filter(pl.col("ledger").is_between(*span)) for table, frame in frames.items()}
+            headers = [header for header in headers if span.first <= header.sequence <= span.last]
+        return _Rows(headers, frames)
+
+
+def _headers(ledgers: pl.DataFrame, previous_hash: bytes) -> list[Header]:
+    """Returns the headers of a part's rows of `ledgers`. `previous_hash` is that of the ledger before the first."""
+    hashes = ledgers["hash"].str.decode("hex").to_list()
+    sequences, times = ledgers["ledger"].to_list(), ledgers["closed_at"].dt.epoch("s").to_list()
+    return list(map(Header, sequences, times, hashes, [previous_hash, *hashes], ledgers["protocol"].to_list()))
+
+
+def _batches(parts: Sequence[_Rows], contracts: frozenset[str]) -> Iterator[DecodedLedgers]:
+    if parts:
+        frames = {table: pl.concat(part.frames[table] for part in parts) for table in layout.SCHEMAS}
+        headers = [header for part in parts for header in part.headers]
+        yield from selection.in_batches(headers, selection.select_contracts(frames, contracts))
