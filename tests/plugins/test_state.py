@@ -129,7 +129,7 @@ def test_the_storage_routes(site, storage_lake):
             archived.items() >= {"holder": B, "amount": "7", "archived": True, "symbol": "NEW", "decimals": 6}.items()
         )
         own = api.get(f"/accounts/{A}/balances").json()
-        assert (own["data"], "XLM" in own["left_out"]) == ([], True)
+        assert (own["data"], own["left_out"]) == ([], None)
         held = api.get(f"/accounts/{POOL}/balances").json()
         assert (held["data"][0]["amount"], held["data"][0]["asset"], held["left_out"]) == ("9", USDC_ASSET, None)
         usdc = {"contract_id": USDC, "name": USDC_ASSET, "symbol": "USDC", "decimals": 7, "asset": USDC_ASSET}

@@ -162,7 +162,8 @@ def cases_of(site, described):
     singles = []
     for column, kind in (kinds | ({"created_at": "timestamp"} if name == "events" else {})).items():
         is_json = kind in ("json", "decoded")
-        stored = [row[column] for row in rows if is_json or row[column] is not None] or [_unused(column, kind)]
+        absent = "" if column == "contract_id" else None  # A row of no contract, such as a ledger, has an empty id.
+        stored = [row[column] for row in rows if is_json or row[column] != absent] or [_unused(column, kind)]
         own = f"{column}_" if column in ("order", "cursor") else column
         short = _SHORT_NAMES.get(column) or ("token" if column == "contract_id" and "balance" in name else own)
         for spelling, count in ((short, 1), (own, 3)):
