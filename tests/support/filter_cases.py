@@ -194,7 +194,9 @@ def cases_of(site, described):
 
 
 def _unused(column, kind):
-    return {"address": PAIR, "integer": 1, "amount": Decimal(1)}.get(kind, "native" if column == "asset" else "x")
+    by_column = {"asset": "native", "wasm_hash": "0" * 64}
+    by_kind = {"address": PAIR, "integer": 1, "amount": Decimal(1), "hash": "0" * 64, "bytes": b"x", "boolean": True}
+    return by_column.get(column) or by_kind.get(kind, "x")
 
 
 _PAYMENT = "event_name = 'transfer' and contract_id = any(%s) and decoded_topics ->> 2 = any(%s)"
