@@ -46,10 +46,12 @@ def qualified(alias: str, columns: Iterable[str]) -> sql.Composed:
 
 def newest_rows(spec: TableSpec, segment: str, condition: sql.Composable) -> sql.Composed:
     """Returns a query for each key's newest row among those of a segment that meet the condition."""
+    # Most rows share a few contracts, so a sort is much quicker if the key's other columns come first.
+    key = sorted(spec.key, key=lambda name: name == "contract_id")
     return sql.SQL(
         """select distinct on ({key}) {columns} from {segment} where {condition} and ({key}) is not null
            order by {key}, ledger desc, position desc, digest desc"""
-    ).format(key=names(spec.key), columns=all_columns(spec), segment=physical(segment), condition=condition)
+    ).format(key=names(key), columns=all_columns(spec), segment=physical(segment), condition=condition)
 
 
 def lock_rows(connection: Connection, spec: TableSpec) -> None:
