@@ -4,7 +4,18 @@ from lumen_etl.chain.networks import Network
 from lumen_etl.config.settings import Settings
 from lumen_etl.hookspecs import Query, hookimpl
 from lumen_etl.plugin.columns import Address, Amount, Boolean, Bytes, Float, Integer, Json, Text, Timestamp
-from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable, extends, latest, listed_in, seeds, table
+from lumen_etl.plugin.tables import (
+    AppendTable,
+    Extension,
+    LatestTable,
+    extends,
+    filled_from,
+    latest,
+    listed_in,
+    placeholder,
+    seeds,
+    table,
+)
 from lumen_etl.plugin.values import Value, key, topic, topic_count, topics, value
 
 __all__ = [
@@ -25,10 +36,12 @@ __all__ = [
     "Timestamp",
     "Value",
     "extends",
+    "filled_from",
     "hookimpl",
     "key",
     "latest",
     "listed_in",
+    "placeholder",
     "seeds",
     "table",
     "topic",

@@ -14,7 +14,7 @@ import polars as pl
 from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.key_lifecycle import KeyLifecycle, Pattern
 from lumen_etl.store.schema.kinds import ColumnKind
-from lumen_etl.store.schema.tables import LookupColumn
+from lumen_etl.store.schema.tables import PLACEHOLDER_MARK, Fill, LookupColumn
 
 Transform = Callable[..., pl.DataFrame | pl.LazyFrame | None]
 Names = str | Sequence[str]
@@ -65,6 +65,7 @@ class AppendTable(Rule):
     indexes: tuple[tuple[str, ...], ...]
     needs_state: bool
     newest_per: tuple[str, ...]
+    fills: tuple[Fill, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class LatestTable:
 
 def table(
     *,
-    columns: Sequence[Column | LookupColumn],
+    columns: Sequence[Column | LookupColumn | Fill],
     version: int = 1,
     fingerprint: str | None = None,
     name: str | None = None,
@@ -129,7 +130,8 @@ def table(
             name=name or transform.__name__,
             description=inspect.getdoc(transform) or "",
             version=version,
-            columns=tuple(column for column in columns if not isinstance(column, LookupColumn)),
+            columns=tuple(column for column in columns if not isinstance(column, LookupColumn | Fill)),
+            fills=tuple(column for column in columns if isinstance(column, Fill)),
             lookups=tuple(column for column in columns if isinstance(column, LookupColumn)),
             key=_names(key),
             indexes=_indexes(indexes),
@@ -219,6 +221,23 @@ def listed_in(within: LatestTable, name: str, description: str = "", *, by: str 
     The key of `within` must be one column. The value is computed when the row is read.
     """
     return LookupColumn(name, description, within.name, within.key[0], by)
+
+
+def filled_from(within: LatestTable, *columns: str) -> Fill:
+    """Declares, among a table's `columns`, that these Address columns can hold a `placeholder`.
+
+    The key of `within` must be `contract_id`.
+    """
+    sources = tuple(column.name for column in within.of.columns if column.kind == ColumnKind.ADDRESS)
+    return Fill(columns, within.name, sources)
+
+
+def placeholder(column: str) -> pl.Expr:
+    """Returns a stand-in for an address that the ledger does not tell, for a column that `filled_from` names.
+
+    Readers get that `column` of the contract's row in the latest table instead, or null while there is no such row.
+    """
+    return pl.lit(PLACEHOLDER_MARK + column)
 
 
 def _indexes(indexes: Sequence[Names] | str) -> tuple[tuple[str, ...], ...]:

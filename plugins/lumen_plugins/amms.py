@@ -1,11 +1,27 @@
 """Declares the tables of automated market makers (AMMs): swaps, liquidity changes and pools.
 
-The tables have no functions of their own. Their rows come from extensions: those in `protocols`, and anyone else's.
+Those tables have no functions of their own. Their rows come from extensions: those in `protocols`, and anyone else's.
 """
 
 from typing import TYPE_CHECKING
 
-from lumen_etl.plugin import Address, Amount, AppendTable, Json, LatestTable, Text, hookimpl, latest, listed_in, table
+import polars as pl
+
+from lumen_etl.plugin import (
+    Address,
+    Amount,
+    AppendTable,
+    Json,
+    LatestTable,
+    Text,
+    filled_from,
+    hookimpl,
+    key,
+    latest,
+    listed_in,
+    table,
+    value,
+)
 
 if TYPE_CHECKING:
     from lumen_etl.plugin.api import ApiExtension
@@ -25,8 +41,33 @@ def pool_announcements() -> None:
     """One row for each pool that a known factory announces."""
 
 
-pools = latest("pools", of=pool_announcements, key="pool", description="Each pool that a known factory has announced.")
-_VERIFIED = listed_in(pools, "verified", "A known factory's announcement of this pool is indexed.")
+pools = latest(
+    "pools", of=pool_announcements, key="pool", description="Each pool that a known factory has announced or lists."
+)
+_VERIFIED = listed_in(pools, "verified", "A known factory has announced this pool, or lists it in a snapshot.")
+
+
+@table(
+    fingerprint="a3d04b75",
+    columns=[Address("token_a", "The pair's token 0."), Address("token_b", "Its token 1.")],
+    newest_per="contract_id",
+)
+def pair_instances(changes: pl.DataFrame) -> pl.DataFrame:
+    """One row for each write of an instance that has addresses under the keys 0 and 1, as a Soroswap pair does."""
+    storage = value().storage()
+    instances = changes.filter(key().is_instance_key())
+    return instances.select(
+        "change_id", token_a=storage.entry(0).address(), token_b=storage.entry(1).address()
+    ).drop_nulls()
+
+
+pair_tokens = latest(
+    "pair_tokens",
+    of=pair_instances,
+    key="contract_id",
+    description="The two tokens of each contract that is laid out as a Soroswap pair, whose events do not name them.",
+    snapshot=True,
+)
 
 
 @table(
@@ -34,12 +75,13 @@ _VERIFIED = listed_in(pools, "verified", "A known factory's announcement of this
         _PROTOCOL,
         Address("sender", "Who traded. Soroswap names only the recipient, which stands in."),
         Address("recipient", "Who was paid, if the event says."),
-        Address("sell_token", "What the pool took in. Null if neither the event nor its operation tells."),
+        Address("sell_token", "What the pool took in. Null if neither the event, its operation nor the pool tells."),
         Address("buy_token", "What the pool paid out. Likewise."),
         Amount("sell_amount", "Fees included."),
         Amount("buy_amount", "How much of `buy_token` the pool paid out."),
         _EVENT_NAME,
         _VERIFIED,
+        filled_from(pair_tokens, "sell_token", "buy_token"),
     ],
     indexes=["sender", "sell_token", "buy_token"],
     needs_state=False,
@@ -62,6 +104,7 @@ def swaps() -> None:
         Json("extra_amounts", "Their amounts, as decimal strings."),
         _EVENT_NAME,
         _VERIFIED,
+        filled_from(pair_tokens, "token_a", "token_b"),
     ],
     indexes=["provider"],
     needs_state=False,
@@ -72,7 +115,7 @@ def liquidity_events() -> None:
 
 @hookimpl
 def register_tables() -> list[AppendTable | LatestTable]:
-    return [pool_announcements, pools, swaps, liquidity_events]
+    return [pool_announcements, pools, pair_instances, pair_tokens, swaps, liquidity_events]
 
 
 @hookimpl

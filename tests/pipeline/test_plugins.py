@@ -39,6 +39,7 @@ def test_the_public_names():
         "value",
     }
     others |= {"Extension", "Query", "Settings", "extends", "listed_in", "seeds", "topics"}
+    others |= {"filled_from", "placeholder"}
     assert set(plugin.__all__) == types | others
 
 

@@ -34,9 +34,9 @@ PAIR = instance(POOL, b"\1" * 32, [(U32(0), X), (U32(1), Y)])
 XLM, USDC = MAINNET.asset_contract("native"), "CCW67TSZV3SSS2HXMBQ5JFGCKJNXKZM7UQUWUZPUTHXSTZLEO7SJMI75"
 
 
-def soroswap_swap(*amounts):
+def soroswap_swap(*amounts, pool=POOL):
     names = "amount_0_in", "amount_0_out", "amount_1_in", "amount_1_out"
-    return event(POOL, [S("SoroswapPair"), "swap"], dict(zip(names, amounts, strict=True)) | {"to": USER})
+    return event(pool, [S("SoroswapPair"), "swap"], dict(zip(names, amounts, strict=True)) | {"to": USER})
 
 
 def soroswap_liquidity(name):
@@ -85,6 +85,7 @@ PHOENIX_MAP = {
     "return_amount": 4,
     "spread_amount": 1,
 }
+UNSEEN = contract("a pair whose instance is in no ledger")
 MOVES = [transfer(X, USER, POOL, 10), transfer(Y, POOL, USER, 4)]
 SWAPS = {
     "soroswap": ([soroswap_swap(10, 0, 0, 4), PAIR], [("soroswap", USER, X, Y, 10, 4)]),
@@ -101,7 +102,7 @@ SWAPS = {
         [("soroswap", USER, X, Y, 10, 4)],
     ),
     "soroswap, tokens in doubt": (
-        [*MOVES, transfer(Z, USER, POOL, 10), soroswap_swap(10, 0, 0, 4)],
+        [*(transfer(token, USER, UNSEEN, 10) for token in (X, Z)), transfer(Y, UNSEEN, USER, 4), soroswap_swap(10, 0, 0, 4, pool=UNSEEN)],
         [("soroswap", USER, None, Y, 10, 4)],
     ),
     "soroswap, a Symbol first": ([event(POOL, ["SoroswapPair", "swap"], soroswap_swap(10, 0, 0, 4).body.v0.data)], []),

@@ -110,6 +110,7 @@ def busy_chain():
         note = rng.choice([None, "gift", sdk.to_uint32(5), 5, ["a", True], {"size": 2}])
         paid = {"amount": ledger, "to_muxed_id": sdk.to_uint64(ledger % 2)}
         metadata = {"METADATA": {"decimal": sdk.to_uint32(ledger % 4), "name": f"N {ledger}", "symbol": "S S"}}
+        pair_tokens = {sdk.to_uint32(side): contract(f"token {ledger % (3 + side)}") for side in (0, 1)}
         chain.close(
             *showcase.transactions(ledger),
             transaction(
@@ -118,6 +119,7 @@ def busy_chain():
                 write(shop, ["Balance", payer], {"amount": ledger % 9, "authorized": ledger % 2 == 0}),
                 write(shop, note, ledger, temporary=ledger % 2 == 0),
             ),
+            instance(contract(f"pair {ledger % 7}"), b"\2" * 32, pair_tokens),
             event(XLM, ["transfer", payer, PEOPLE[ledger % 3], sdk.to_string("native")], paid),
             rng.choice(
                 [

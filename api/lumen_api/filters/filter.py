@@ -192,7 +192,7 @@ class Filter:
             self.traded_tokens.append(frozenset(wanted))
         elif column.name == "ledger_closed_at":
             self._times.append(wanted)
-        elif any(lookup.name == column.name for lookup in self.spec.lookups):
+        elif column.name in self.spec.filled_columns or any(lookup.name == column.name for lookup in self.spec.lookups):
             self.rewind_targets.add(RewindTarget(self.spec.name, RewindKind.COLUMN, column.name))
         return self._add(
             (clauses.address if column.kind == ColumnKind.ADDRESS else clauses.equal)(self.search, column, wanted)

@@ -15,6 +15,7 @@ from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.interfaces import specs
 from lumen_etl.store.postgres.database import scalar
 from lumen_etl.store.read.paging import is_storable
+from lumen_etl.store.schema.ddl import column_value
 from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.store.schema.tables import TableSpec
 from lumen_etl.store.schema.views import search_views_first
@@ -101,9 +102,10 @@ class Lookups:
 def _find_statement(spec: TableSpec, columns: Sequence[str], conditions: Sequence[tuple[str, bool]]) -> str:
     """Returns the SQL of `find`. Each condition is a column, and whether it is compared with a list of values."""
     amounts = {column.name for column in spec.columns if column.kind == ColumnKind.AMOUNT}
-    selected = [sql.SQL("{}::text" if name in amounts else "{}").format(sql.Identifier(name)) for name in columns]
+    selected = [sql.SQL("{}::text" if name in amounts else "{}").format(column_value(spec, name)) for name in columns]
     tests = [
-        sql.SQL("{} = any(%s)" if is_list else "{} = %s").format(sql.Identifier(name)) for name, is_list in conditions
+        sql.SQL("{} = any(%s)" if is_list else "{} = %s").format(column_value(spec, name))
+        for name, is_list in conditions
     ]
     parts = sql.SQL(", ").join(selected), sql.Identifier("lumen_rows", spec.name), sql.SQL(" and ").join(tests)
     return sql.SQL("select {} from {} where {}").format(*parts).as_string()

@@ -83,7 +83,7 @@ def drop_table(settings: Settings, name: str, *, confirmed: bool) -> None:
         to_drop = [spec for spec in declared.values() if spec.latest_of == name] + [declared[name]]
         names = [spec.name for spec in to_drop]
         if dependants := [
-            s.name for s in declared.values() if s not in to_drop and any(x.within in names for x in s.lookups)
+            s.name for s in declared.values() if s not in to_drop and set(s.looked_up_tables) & set(names)
         ]:
             raise ConfigError(f"{dependants[0]} looks rows up in it; drop or change that table first")
         if not confirmed:

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from psycopg import sql
 
+from lumen_etl.pipeline.transform.runner import without_placeholders
 from lumen_etl.chain.networks import Network
 from lumen_etl.chain.ranges import Span
 from lumen_etl.formats.manifests import FORMAT, ByteRange, DumpedFile, DumpedRange, Manifest
@@ -89,7 +90,7 @@ def amount_columns(spec: TableSpec) -> list[str]:
 def to_file_columns(spec: TableSpec, frame: pl.DataFrame) -> pl.DataFrame:
     """Returns a table's rows with the columns that `columns_of` lists, and hashes in hex."""
     in_hex = (column.name for column in spec.stored_columns if column.traits.json_form is JsonForm.HEX)
-    frame = frame.with_columns(
+    frame = without_placeholders(spec, frame).with_columns(
         row_ids(frame["ledger"], frame["position"]).alias(spec.id_column),
         *(pl.col(name).bin.encode("hex") for name in in_hex),
     )

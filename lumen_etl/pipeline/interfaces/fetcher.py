@@ -26,6 +26,7 @@ from lumen_etl.pipeline.transform.runner import Constants
 from lumen_etl.sources import rpc_entries
 from lumen_etl.sources.rpc import RpcClient
 from lumen_etl.store.coverage import progress
+from lumen_etl.store.coverage.fill_rewinds import rewinding_fills
 from lumen_etl.store.interfaces import contract_versions, specs
 from lumen_etl.store.interfaces.enrichment_rewinds import publishing_interfaces
 from lumen_etl.store.postgres.database import Connection, Database
@@ -117,7 +118,7 @@ class InterfaceFetcher:
         observations |= {name: [reading.observation(reading.value)] for name, reading in referred.items()}
         rows = self._plugin_rows({c: reading.value.to_xdr_bytes() for c, reading in instances.items()}, latest)
         if instances:  # Publishing clears every reader's cache, so it is skipped when nothing was found.
-            with publishing_interfaces(connection, observations, []):
+            with rewinding_fills(connection, list(instances)), publishing_interfaces(connection, observations, []):
                 contract_versions.record(connection, observations)
                 for contract, reading in instances.items():
                     specs.record_instance(connection, contract, reading.modified, reading.latest, rows[contract])

@@ -100,7 +100,7 @@ class Catalog:
         # A plugin's table keeps its name if a detail table has the same one.
         raw = [spec for spec in RAW_TABLES if spec.name not in self.appends and spec.name not in self.latests]
         specs = [*raw, *(table.spec for table in self.appends.values()), *self.latests.values()]
-        return sorted(specs, key=lambda spec: bool(spec.lookups))
+        return sorted(specs, key=lambda spec: bool(spec.looked_up_tables))
 
     @property
     def everything(self) -> frozenset[str]:
@@ -182,6 +182,7 @@ class Catalog:
             needs_state="changes" in inputs or bool(details) or uses_operations or any(p.needs_state for p in parents),
             public=not table.newest_per,
             lookups=table.lookups,
+            fills=table.fills,
             extensions=tuple(sorted(versions)),
             settings=tuple(sorted(settings.union(*(parent.settings for parent in parents)))),
             unreleased=tuple(sorted(unreleased.union(*(parent.unreleased for parent in parents)))),

@@ -13,6 +13,7 @@ from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS, OPERATION_INPUTS, RAW_INPUTS
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable, Rule, SeedRule
 from lumen_etl.store.schema.columns import ORIGIN, Column
+from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.store.schema.tables import RAW_TABLES, SHARED_COLUMN_NAMES, TableSpec
 
 # A function can take these by naming them as parameters, as well as any public append table.
@@ -73,12 +74,23 @@ def check_seed_rules(rules: Iterable[SeedRule], latests: Collection[str]) -> Non
 
 
 def check_lookups(appends: Iterable[AppendTable], latests: Mapping[str, TableSpec]) -> None:
-    """Checks that each lookup column refers to a latest table that has a one-column key and no lookups itself."""
+    """Checks that each lookup column and fill refers to a latest table with a suitable key and no lookups itself."""
     for table in appends:
         for lookup in table.lookups:
             within = latests.get(lookup.within)
             problem = f"{lookup.name} needs {lookup.within} to be a registered latest table with a one-column key"
-            require(within and len(within.key) == 1 and not within.lookups, table.name, problem)
+            require(within and len(within.key) == 1 and not within.looked_up_tables, table.name, problem)
+        keys = {*table.key, *(name for spec in latests.values() if spec.latest_of == table.name for name in spec.key)}
+        addresses = {column.name for column in table.columns if column.kind == ColumnKind.ADDRESS} - keys
+        for fill in table.fills:
+            within = latests.get(fill.within)
+            problem = (
+                f"filled_from needs {fill.within} to be a registered latest table of addresses, keyed by contract_id"
+            )
+            is_suitable = within and within.key == ("contract_id",) and fill.sources and not within.looked_up_tables
+            require(is_suitable, table.name, problem)
+            problem = "filled_from must name Address columns that are in no key"
+            require(fill.columns and addresses.issuperset(fill.columns), table.name, problem)
 
 
 def require(condition: object, table: str, problem: str) -> None:

@@ -25,6 +25,7 @@ from lumen_etl.pipeline.snapshot.seeding import SeededBatch, Seeder
 from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.sources.archive import Checkpoint, EntryBatch, HistoryArchive
 from lumen_etl.store.coverage import headers
+from lumen_etl.store.coverage.fill_rewinds import rewinding_fills
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.schema.tables import Seeding, TableSpec
 from lumen_etl.store.snapshots import code, staging
@@ -158,9 +159,10 @@ class _Load:
         code.record_codes(connection, self._codes)
         code.record_executables(connection, executables, report.ledger)
         with_state = pipeline.settings.reads_whole_ledgers
-        publication.publish(
-            partial(want_ledgers_since, connection, report.ledger, self._contracts, with_state=with_state)
-        )
+        with rewinding_fills(connection):
+            publication.publish(
+                partial(want_ledgers_since, connection, report.ledger, self._contracts, with_state=with_state)
+            )
         return report
 
     def _stage(

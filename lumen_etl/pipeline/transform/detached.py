@@ -15,7 +15,7 @@ from lumen_etl.chain.headers import Header
 from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.plugins.catalog import Catalog
-from lumen_etl.pipeline.transform.runner import Constants, newest_rows, run_plugins
+from lumen_etl.pipeline.transform.runner import Constants, newest_rows, run_plugins, without_placeholders
 from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.kinds import JsonForm
 from lumen_etl.store.schema.tables import TableSpec
@@ -49,7 +49,9 @@ def run_detached(catalog: Catalog, constants: Constants, ledger: int, items: Ite
 
 def json_rows(spec: TableSpec, frame: pl.DataFrame, *leading: str) -> list[Row]:
     """Returns the frame's rows in the API's JSON form: the `leading` columns, the contract and the table's columns."""
-    rows = frame.select(*leading, "contract_id", *map(_in_json_form, spec.columns)).to_dicts()
+    rows = (
+        without_placeholders(spec, frame).select(*leading, "contract_id", *map(_in_json_form, spec.columns)).to_dicts()
+    )
     for name in (column.name for column in spec.columns if column.traits.is_json):
         for row in rows:
             row[name] = row[name] and msgspec.json.decode(row[name])

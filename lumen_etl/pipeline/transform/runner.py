@@ -26,7 +26,7 @@ from lumen_etl.plugin.tables import Extension, Rule
 from lumen_etl.store.postgres.wire import polars_type
 from lumen_etl.store.schema.columns import ORIGIN, Column
 from lumen_etl.store.schema.kinds import ColumnKind, PolarsFamily
-from lumen_etl.store.schema.tables import CHANGES, EVENTS, SHARED_COLUMN_NAMES, TableSpec
+from lumen_etl.store.schema.tables import CHANGES, EVENTS, PLACEHOLDER_MARK, SHARED_COLUMN_NAMES, TableSpec
 
 _ORIGIN = [column.name for column in ORIGIN]
 
@@ -47,11 +47,11 @@ def run_plugins(
     Each of `tables` must come after those that it is built from. A table fails if one of those has failed.
     """
     results: dict[str, pl.DataFrame | PluginError] = {}
-    inputs, id_columns = Inputs(batch), {table.spec.name: table.spec.id_column for table in tables}
+    inputs, specs = Inputs(batch), {table.spec.name: table.spec for table in tables}
     for table in tables:
         name = table.spec.name
         upstream = {
-            parent: InputRows(rows, id_columns[parent], has_unique_ids=False)
+            parent: InputRows(without_placeholders(specs[parent], rows), specs[parent].id_column, has_unique_ids=False)
             for parent in table.upstream
             if isinstance(rows := results[parent], pl.DataFrame)
         }
@@ -68,6 +68,13 @@ def run_plugins(
         except PluginError as error:
             results[name] = error
     return results
+
+
+def without_placeholders(spec: TableSpec, rows: pl.DataFrame) -> pl.DataFrame:
+    """Returns a table's rows with a null for each placeholder, which only a reader of the database can fill in."""
+    if not (names := spec.filled_columns):
+        return rows
+    return rows.with_columns(pl.when(~pl.col(name).str.starts_with(PLACEHOLDER_MARK)).then(name) for name in names)
 
 
 def newest_rows(rows: pl.DataFrame, key: Sequence[str]) -> pl.DataFrame:

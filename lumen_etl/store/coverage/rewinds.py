@@ -103,7 +103,7 @@ def record_late_rows(
         added = (late & pruned.stored_for_any) - pruned.current(UNVERSIONED, scope.contracts)
         for kind, ledgers in ((RewindKind.ROWS, late - pruned.stored_for_any), (RewindKind.PRUNED, added)):
             for first, last in ledgers:
-                record(connection, Rewind(RewindTarget(spec.name, kind), first, last, _contracts_to_name(contracts)))
+                record(connection, Rewind(RewindTarget(spec.name, kind), first, last, contracts_to_name(contracts)))
 
 
 def record_listing(connection: Connection, listing: TableSpec, scope: Scope, declared: Iterable[TableSpec]) -> None:
@@ -121,10 +121,10 @@ def record_listing(connection: Connection, listing: TableSpec, scope: Scope, dec
                 first, last, contracts = connection.execute(query).fetchall()[0]
                 if first:
                     target = RewindTarget(spec.name, RewindKind.COLUMN, lookup.name)
-                    record(connection, Rewind(target, first, last, _contracts_to_name(contracts)))
+                    record(connection, Rewind(target, first, last, contracts_to_name(contracts)))
 
 
-def _contracts_to_name(contracts: Collection[str]) -> list[str] | None:
+def contracts_to_name(contracts: Collection[str]) -> list[str] | None:
     """Returns the contracts for a rewind to name, or None, which stands for all, if they are too many."""
     return sorted(contracts) if len(contracts) <= _MAX_CONTRACTS_NAMED else None
 

@@ -8,6 +8,7 @@ from psycopg import sql
 
 from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.ddl import names, physical
+from lumen_etl.store.schema.fills import FETCHED_ROW
 from lumen_etl.store.schema.kinds import JsonForm
 from lumen_etl.store.schema.tables import TableSpec
 
@@ -22,8 +23,6 @@ select 0::int8, (select closed_at from lumen.ledgers where sequence = modified_l
 from lumen.instances as fetched where {row} is not null and not exists (
     select from {table} as stored
     where stored.contract_id = fetched.contract_id and stored.ledger >= fetched.modified_ledger))"""
-# jsonb refuses an escaped NUL, and one contract's metadata must not make the whole table unreadable.
-_ROW = r"(replace(fetched.plugin_rows, '\u0000', '\ufffd')::jsonb -> {} -> 0)"
 
 
 def takes_instances(spec: TableSpec) -> bool:
@@ -38,7 +37,7 @@ def readable_rows(spec: TableSpec) -> sql.Composable:
     """
     if not takes_instances(spec):
         return physical(spec.name)
-    row = sql.SQL(_ROW).format(spec.name)
+    row = sql.SQL(FETCHED_ROW).format(spec.name)
     return sql.SQL(_MERGED).format(
         table=physical(spec.name),
         row=row,

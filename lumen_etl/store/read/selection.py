@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.store.coverage.records import ALL_LEDGERS
 from lumen_etl.store.locators import locator_index
+from lumen_etl.store.schema.fills import filled_value
 from lumen_etl.store.schema.tables import TableSpec
 
 Row = tuple[Any, ...]  # A row starts with its ledger and position.
@@ -89,6 +90,14 @@ class Selection:
         # Appending '' keeps PostgreSQL off the column's index, which holds the value's rows of every ledger. The
         # contract's index is better, since the contract has few rows in the ledgers that the locators name.
         compared = f'"{column}"' + (" || ''" if lookup and self.contract else "")
+        if fill := self.spec.filled_columns.get(column):
+            term += [
+                locator_index.column_key(self.spec.name, lookup, p, self.contract) for p in fill.placeholders if lookup
+            ]
+            filled = filled_value(self.spec, fill, column).as_string()
+            return Condition(
+                f"{compared} = any(%s) and {filled} = any(%s)", [[*values, *fill.placeholders], list(values)]
+            ), term
         if len(values) == 1:
             return Condition(f"{compared} = %s", values, column), term
         return Condition(f"{compared} = any(%s)", [list(values)], column), term

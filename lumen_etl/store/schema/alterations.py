@@ -32,7 +32,7 @@ def locks_out_readers(spec: TableSpec, old: TableSpec) -> bool:
 
     A change of indexes alone does not.
     """
-    before, after = ((each.shape, each.lookups, each.id_column, each.public) for each in (old, spec))
+    before, after = ((each.shape, each.lookups, each.fills, each.id_column, each.public) for each in (old, spec))
     # A view that adds the instances fetched over RPC is always replaced, since 0.3.0 created it without them.
     return before != after or changes_key(spec, old) or takes_instances(spec)
 

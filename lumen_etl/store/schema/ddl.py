@@ -7,6 +7,7 @@ from psycopg import sql
 
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.schema.columns import DIGEST, REQUIRED, Column
+from lumen_etl.store.schema.fills import filled_value
 from lumen_etl.store.schema.tables import TableSpec
 
 CREATED_AT = sql.SQL("created_at timestamptz not null default now()")
@@ -43,10 +44,12 @@ def key_digest(spec: TableSpec) -> sql.Composed:
 
 
 def column_value(spec: TableSpec, name: str) -> sql.Composable:
-    """Returns the SQL expression for a column: its name, or a subquery if it is a lookup column.
+    """Returns the SQL expression for a column: its name, or a subquery if it is looked up or filled in.
 
     The query must refer to the table by the table's name, since the subquery does.
     """
+    if fill := spec.filled_columns.get(name):
+        return filled_value(spec, fill, name)
     for lookup in spec.lookups:
         if lookup.name == name:
             return sql.SQL("exists (select from {} as listed where {} = {})").format(

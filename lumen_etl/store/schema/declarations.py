@@ -114,7 +114,7 @@ def _changed_specs(
         has_new_fingerprints = old and may_override and not spec.latest_of and spec.fingerprints != old.fingerprints
         if old == spec and not has_new_fingerprints:
             continue
-        if absent := [lookup.within for lookup in spec.lookups if lookup.within not in declared]:
+        if absent := [name for name in spec.looked_up_tables if name not in declared]:
             raise PluginError(f"{spec.name} needs the table {absent[0]}")
         if taken := [name for name in spec.details if not _is_detail_table(declared.get(name, spec))]:
             raise PluginError(f"{spec.name} needs the built-in table {taken[0]}, but a plugin's table has that name")
@@ -149,6 +149,8 @@ def _declare(connection: Connection, family: Sequence[TableSpec], *, may_overrid
         for spec in changed:
             old = declared.get(spec.name)
             store_declaration(connection, _supersede(connection, spec, old) if old else spec)
+            if old is None and takes_instances(spec):
+                reread_instances(connection)  # Those that were fetched before have no row for this table.
             if old and alterations.changes_key(spec, old):
                 snapshot_records.write_snapshots(connection, spec, {})  # Its seeds went with its other rows.
             if spec.latest_of and _needs_history(spec, old, declared.get(spec.latest_of)):

@@ -29,6 +29,25 @@ class LookupColumn:
     by: str
 
 
+PLACEHOLDER_MARK = "@"  # No address starts with it.
+
+
+@dataclass(frozen=True)
+class Fill:
+    """Says that address `columns` may store placeholders, which are filled in when they are read.
+
+    A placeholder names one of the `sources`, which are columns of the contract's row in the latest table `within`.
+    """
+
+    columns: tuple[str, ...]
+    within: str
+    sources: tuple[str, ...]
+
+    @property
+    def placeholders(self) -> list[str]:
+        return [PLACEHOLDER_MARK + source for source in self.sources]
+
+
 class Seeding(StrEnum):
     """What a snapshot of the chain's state gives a latest table."""
 
@@ -79,6 +98,7 @@ class TableSpec:
     """The detail tables that add to this table's rows in the ledgers that they hold. It is built in the others too."""
     locators: tuple[tuple[str, ...], ...] = ()
     """The columns that have locators and no index. Those in one group share their locators, named after the first."""
+    fills: tuple[Fill, ...] = ()
     seeding: Seeding = Seeding.NONE
     seeders: tuple[tuple[str, int], ...] = ()
     """The name and version of each function that gives this latest table rows only from a snapshot."""
@@ -148,6 +168,17 @@ class TableSpec:
             *self.columns,
             *(Column(lookup.name, ColumnKind.BOOLEAN, lookup.description) for lookup in self.lookups),
         )
+
+    @property
+    def filled_columns(self) -> dict[str, Fill]:
+        """The columns that may store placeholders, each with what fills it."""
+        stored = {column.name for column in self.columns}
+        return {name: fill for fill in self.fills for name in fill.columns if name in stored}
+
+    @property
+    def looked_up_tables(self) -> list[str]:
+        """The names of the latest tables that reading this table's rows needs."""
+        return [*(lookup.within for lookup in self.lookups), *(fill.within for fill in self.fills)]
 
     @property
     def view_columns(self) -> tuple[Column, ...]:

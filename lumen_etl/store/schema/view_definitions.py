@@ -10,6 +10,7 @@ from lumen_etl.chain.positions import INDEX_BITS, LAST_INDEX
 from lumen_etl.store.interfaces.instance_rows import readable_rows
 from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.schema.ddl import column_value
+from lumen_etl.store.schema.fills import with_filled_rows
 from lumen_etl.store.schema.tables import TableSpec
 from lumen_etl.store.schema.views import view_name
 
@@ -89,8 +90,9 @@ def _null_columns(connection: Connection, view: sql.Identifier) -> dict[str, sql
 
 def _expressions(spec: TableSpec) -> dict[str, sql.Composable]:
     """Returns the SQL expression for each column that the table's view should have, by name."""
+    filled = replace(spec, fills=())  # The view's FROM item has filled in the placeholders.
     values: dict[str, sql.Composable] = {
-        column.name: sql.SQL(column.traits.view_sql).format(column_value(spec, column.name))
+        column.name: sql.SQL(column.traits.view_sql).format(column_value(filled, column.name))
         for column in spec.view_columns
     }
     return values | {spec.id_column: sql.SQL('({}) collate "C"').format(_ROW_ID)}
@@ -113,7 +115,7 @@ def _define_view(
             view_name(connection, spec),
             sql.SQL(options),
             columns,
-            readable_rows(spec),
+            with_filled_rows(spec, readable_rows(spec)),
             sql.Identifier(spec.name),
         )
     )

@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 # Writing a row into an indexed table costs about as much as copying and indexing this many in bulk.
 _BULK_ADVANTAGE = 8
-_ROWS_WORTH_A_NOTICE = 100_000
+_MANY_ROWS = 100_000
 
 
 class SeededTable(NamedTuple):
@@ -68,13 +68,13 @@ class Publication:
         for table in sorted(tables, key=lambda table: table.staged.spec.name):  # Writers lock them in this order.
             spec, count = table.staged.spec, table.staged.count
             present = self._estimate_rows(spec)
-            is_worth_swapping = count * _BULK_ADVANTAGE > present
+            is_worth_swapping = present < max(count * _BULK_ADVANTAGE, _MANY_ROWS)
             if is_worth_swapping and is_replaceable(connection, spec.name, table.staged.name):
                 self._replacements.append(swap := Swap(connection, *table))
                 if present * _BULK_ADVANTAGE > count:
                     self._indexed_last.append(swap)
                 continue
-            if is_worth_swapping and count > _ROWS_WORTH_A_NOTICE:
+            if is_worth_swapping and count > _MANY_ROWS:
                 _log.info("lumen_rows.%s has objects of yours, so it is seeded in place, which is slower", spec.name)
             self._replacements.append(InPlace(connection, *table))
 

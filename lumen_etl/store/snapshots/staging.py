@@ -23,6 +23,8 @@ from lumen_etl.store.write.writer import SESSION_SETTINGS
 # A staged table is named like a segment that starts at this ledger, so any writer drops it if its snapshot is killed.
 _STAGING_SEGMENT = -1
 _MAX_INDEX_BUILDERS = 4
+# Small sorts are the fastest, until there are too many runs to merge in one pass.
+_ROWS_FOR_LARGER_SORTS = 4_000_000
 
 # Keeps each key's newest seed, and among those of one ledger the one that tells the most.
 _DELETE_DUPLICATES = """
@@ -127,6 +129,8 @@ def build_indexes(database: Database, tables: Sequence[StagedSeeds]) -> None:
     def run(job: tuple[StagedSeeds, sql.Composed]) -> None:
         staged, statement = job
         with rejecting_bad_rows(staged.spec), connect(database) as connection:
+            if staged.count > _ROWS_FOR_LARGER_SORTS:
+                connection.execute("set maintenance_work_mem = '64MB'")
             connection.execute(f"set max_parallel_maintenance_workers = {CORES // builders - 1}")
             try:
                 connection.execute(statement)

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from lumen_etl.plugin import Extension, Value, extends, hookimpl, key, seeds, topic, topic_count, value
+from lumen_etl.plugin import Extension, Value, extends, hookimpl, key, placeholder, seeds, topic, topic_count, value
 from lumen_plugins.protocols.operations import as_swaps, json_array, kind_of, with_flows, with_pool_tokens
 
 FACTORY = "CA4HEQTL2WPEUYKYKCDOHCDNIV4QHNJ7EL4J4NQ6VADP7SYHVRYZ7AW2"
@@ -15,12 +15,18 @@ def _named(events: pl.DataFrame, *names: str) -> pl.DataFrame:
     return events.filter(topic(0).is_string(), topic_count() == 2, topic(1).symbol().is_in(names))
 
 
+def _with_tokens(rows: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
+    """Adds `token_a` and `token_b`. One that the operation does not tell is filled from `pair_tokens` when read."""
+    found = with_pool_tokens(rows, operation_events, operation_changes, _tokens)
+    return found.with_columns(pl.coalesce(name, placeholder(name)) for name in ("token_a", "token_b"))
+
+
 def _tokens(storage: Value) -> tuple[Value, Value]:
     """Returns the pair's two tokens from its instance storage."""
     return storage.entry(0), storage.entry(1)
 
 
-@extends("swaps", name="soroswap", fingerprint="212a96d1", events="SoroswapPair")
+@extends("swaps", name="soroswap", version=2, fingerprint="d478080f", events="SoroswapPair")
 def swaps(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
     """Returns a row for each swap in which the pair, on balance, gained one token and lost the other."""
     amounts = {f"{side}_{way}": value().field(f"amount_{side}_{way}").i128() for side in "01" for way in ("in", "out")}
@@ -32,10 +38,10 @@ def swaps(events: pl.DataFrame, operation_events: pl.DataFrame, operation_change
         .filter(*(pl.col(name) >= 0 for name in amounts), ((net_a > 0) & (net_b < 0)) | ((net_a < 0) & (net_b > 0)))
         .with_columns(recipient="sender", flow_a=net_a.cast(pl.String), flow_b=net_b.cast(pl.String))
     )
-    return as_swaps(with_pool_tokens(rows, operation_events, operation_changes, _tokens)) if len(rows) else rows
+    return as_swaps(_with_tokens(rows, operation_events, operation_changes)) if len(rows) else rows
 
 
-@extends("liquidity_events", name="soroswap", version=2, fingerprint="76b28c1e", events="SoroswapPair")
+@extends("liquidity_events", name="soroswap", version=2, fingerprint="5d730f09", events="SoroswapPair")
 def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
     if (events := _named(events, "deposit", "withdraw")).is_empty():
         return events
@@ -49,7 +55,7 @@ def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame, operation_ch
         amount_b=value().field("amount_1").i128(),
         shares=value().field("liquidity").i128(),
     ).drop_nulls()
-    return with_pool_tokens(with_flows(rows), operation_events, operation_changes, _tokens)
+    return _with_tokens(with_flows(rows), operation_events, operation_changes)
 
 
 @extends("pool_announcements", name="soroswap", fingerprint="e2ca3b6d", events="SoroswapFactory", contracts=FACTORY)
