@@ -102,7 +102,11 @@ SWAPS = {
         [("soroswap", USER, X, Y, 10, 4)],
     ),
     "soroswap, tokens in doubt": (
-        [*(transfer(token, USER, UNSEEN, 10) for token in (X, Z)), transfer(Y, UNSEEN, USER, 4), soroswap_swap(10, 0, 0, 4, pool=UNSEEN)],
+        [
+            *(transfer(token, USER, UNSEEN, 10) for token in (X, Z)),
+            transfer(Y, UNSEEN, USER, 4),
+            soroswap_swap(10, 0, 0, 4, pool=UNSEEN),
+        ],
         [("soroswap", USER, None, Y, 10, 4)],
     ),
     "soroswap, a Symbol first": ([event(POOL, ["SoroswapPair", "swap"], soroswap_swap(10, 0, 0, 4).body.v0.data)], []),

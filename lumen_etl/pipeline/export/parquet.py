@@ -16,11 +16,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from psycopg import sql
 
-from lumen_etl.pipeline.transform.runner import without_placeholders
 from lumen_etl.chain.networks import Network
 from lumen_etl.chain.ranges import Span
 from lumen_etl.formats.manifests import FORMAT, ByteRange, DumpedFile, DumpedRange, Manifest
 from lumen_etl.net.object_store import ObjectStore
+from lumen_etl.pipeline.transform.runner import without_placeholders
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres import wire
 from lumen_etl.store.postgres.database import Connection
