@@ -4,6 +4,7 @@ python -m benchmarks.extract LAKE
 """
 
 import argparse
+import hashlib
 import threading
 import time
 from collections.abc import Iterator
@@ -14,17 +15,22 @@ from pathlib import Path
 import polars as pl
 
 from benchmarks.common import new_home, show
+from lumen_etl.chain.headers import Header
 from lumen_etl.chain.ranges import Span
 from lumen_etl.config.settings import Settings
-from lumen_etl.pipeline.export.extracts import ExtractWriter
+from lumen_etl.pipeline.export import parts
+from lumen_etl.pipeline.export.extracts import PART_LEDGERS, ExtractWriter
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job
 from lumen_etl.pipeline.plugins.catalog import load_catalog
+from lumen_etl.sources.base import DecodedLedgers
 from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.extract.reader import Extract
 from lumen_etl.sources.lake import Lake
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import open_database
+
+_LEDGERS_WITH_ROWS, _LONG_LEDGERS = 14, 50_000
 
 
 def size_of(folder: Path) -> int:
@@ -70,6 +76,34 @@ def load_seconds(settings: Settings, scope: Scope) -> float:
         return time.perf_counter() - started
 
 
+def write_long_extract(sources: Sources, first: int, folder: Path, ledgers: int) -> Span:
+    """Writes a long extract quickly, and returns its ledgers. Each part has a few real ledgers' rows, and no others."""
+    assert sources.lake
+    sample = parts.decode(list(sources.lake.read(Scope(Span(first, first + _LEDGERS_WITH_ROWS - 1)))))
+    writer, span = ExtractWriter(str(folder), sources), Span(first, first + ledgers - 1)
+
+    def hash_of(ledger: int) -> bytes:
+        return hashlib.sha256(str(ledger).encode()).digest()
+
+    for part in span.split(PART_LEDGERS):
+        numbers = range(part.first, part.last + 1)
+        headers = [Header(n, 5 * n, hash_of(n), hash_of(n - 1), sample.headers[0].protocol) for n in numbers]
+        frames = {
+            name: rows.with_columns(pl.col("ledger") + part.first - first) for name, rows in sample.frames.items()
+        }
+        closed_at = (pl.col("ledger").cast(pl.Int64) * 5_000_000).cast(pl.Datetime("us", "UTC"))
+        frames["ledgers"] = (
+            frames["ledgers"][[0] * part.size]
+            .with_columns(ledger=pl.Series(numbers, dtype=pl.Int32), hash=pl.Series(hash_of(n).hex() for n in numbers))
+            .with_columns(closed_at=closed_at)
+        )
+        frames |= {
+            name: rows.with_columns(ledger_closed_at=closed_at) for name, rows in frames.items() if name != "wasm"
+        }
+        writer.publish(parts.write_part(writer.objects, writer.network, "lake", [DecodedLedgers(headers, frames, ())]))
+    return span
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lake", type=Path)
@@ -111,6 +145,12 @@ def main() -> None:
             show("it, share of the bytes fetched", f"{sum(sizes) / size_of(out):.2%} in {len(sizes)} requests")
             seconds = load_seconds(settings("rare", extract_url=url), scope)
             show("it, into PostgreSQL, ledgers a second", f"{span.size / seconds:,.0f} ({seconds:.2f} s)")
+
+        # A short range mostly measures the cost of starting a segment.
+        long_span = write_long_extract(sources, span.first, home.folder / "long", _LONG_LEDGERS)
+        with serving(home.folder / "long") as (url, _):
+            seconds = load_seconds(settings("sparse", extract_url=url), Scope(long_span, scope.contracts))
+            show(f"it, from {_LONG_LEDGERS:,} thinned ledgers, ledgers a second", f"{_LONG_LEDGERS / seconds:,.0f}")
 
 
 if __name__ == "__main__":

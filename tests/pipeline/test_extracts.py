@@ -163,7 +163,7 @@ def test_damage_anywhere_is_named_or_not_read(lake, whole, tmp_path):
 
 def test_a_stopped_run_resumes_and_leaves_no_stray_rows(lake, whole, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(extracts.ExtractWriter, "_publish", lambda *_: sys.exit())
+        patch.setattr(extracts.ExtractWriter, "publish", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             extract(lake, tmp_path, FIRST + 3, LAST)
     assert not Extract(str(tmp_path)).ledgers

@@ -76,7 +76,7 @@ class ExtractWriter:
             source, readable = self._sources.pick(next(iter(missing)), with_state=True)
             with closing(self._write_parts(source, readable)) as new_parts:
                 for part in new_parts:
-                    if not self._publish(part):
+                    if not self.publish(part):
                         break  # Another process has written some of these ledgers.
                     written += part.to_ledger - part.from_ledger + 1
         self._delete_abandoned_files()
@@ -104,7 +104,7 @@ class ExtractWriter:
                     yield parts.write_part(self.objects, self.network, name, pending)
                 raise
 
-    def _publish(self, part: Part) -> bool:
+    def publish(self, part: Part) -> bool:
         """Names the part in the manifest. Returns False if that has any of its ledgers already."""
 
         def add(manifest: ExtractManifest) -> ExtractManifest:
