@@ -148,7 +148,7 @@ class ChunkWriter:
             for name, failure in batch.failures.items():
                 report.tables[name].fail(failure)
                 writer.withdraw(name)
-            writer.add(batch.headers, batch.rows)
+            writer.add(batch.headers_to_store, batch.rows)
             diagnostics |= batch.diagnostics
             writer.add_code(batch.observations, batch.codes)
             last, events = batch.span.last, batch.rows.get(EVENTS.name)

@@ -44,6 +44,7 @@ class EncodedBatch:
     """The contract code that was uploaded in these ledgers."""
     diagnostics: dict[int, bool] = field(default_factory=dict)
     """Whether the source had diagnostics, for each ledger that shows it."""
+    headers_to_store: Sequence[Header] = ()
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Encoder:
                 failures[spec.name] = result
             elif result is not None and not result.is_empty():
                 rows[spec.name] = EncodedRows.of(spec, result, segment)
-        return EncodedBatch(batch.span, batch.headers, rows, failures)
+        return EncodedBatch(batch.span, batch.headers, rows, failures, headers_to_store=batch.headers_to_store())
 
 
 def _read_code(wasm: bytes) -> Code:

@@ -45,6 +45,7 @@ RARE = contract("rare")
 def small_parts():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(extracts, "PART_LEDGERS", 20)
+        patch.setattr(row_groups, "_HOMES_PER_GROUP", 1)
         patch.setattr(row_groups, "MIN_GROUP_ROWS", 8)
         yield
 
@@ -133,6 +134,25 @@ def test_a_rare_contract_fetches_only_its_row_groups(lake, whole, ranges):
     if ranges:
         (path,) = events
         assert sum(size for name, size in requests if name == path) < (whole / path).stat().st_size / 2
+
+
+def test_short_reads_of_one_part_fetch_its_files_once(whole):
+    with served(whole) as (url, requests):
+        source = Extract(url)
+        batches = [batch for span in Span(FIRST, LAST).split(5) for batch in source.read(Scope(span))]
+    assert [header.sequence for batch in batches for header in batch.headers] == list(range(FIRST, LAST + 1))
+    assert [(sum(len(batch.frames["events"]) for batch in batches),)] == queried(whole, "events")
+    assert len([path for path, _ in requests if path.startswith("events/")]) == 2
+
+
+def test_a_sparse_load_stores_few_headers_and_verifies(site, lake, whole):
+    site.load(None, FIRST, LAST, contracts=[RARE], extract_url=str(whole))
+    headers = "select array_agg(sequence - %s order by sequence) from lumen.ledgers"
+    assert {0, 19, 20, 25, 39} <= set(site.value(headers, FIRST))
+    assert len(site.value(headers, FIRST)) < 10
+    site.command("verify", "--lake", lake)
+    site.load(lake, FIRST, LAST)
+    assert site.value(headers, FIRST) == list(range(40))
 
 
 def test_damage_anywhere_is_named_or_not_read(lake, whole, tmp_path):

@@ -20,6 +20,7 @@ def lake(real_data, tmp_path_factory):
 @pytest.fixture(scope="module")
 def folder(lake, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(row_groups, "_HOMES_PER_GROUP", 1)
         patch.setattr(row_groups, "MIN_GROUP_ROWS", 64)
         return extract(lake, tmp_path_factory.mktemp("extract"), FIRST, LAST)
 

@@ -66,5 +66,5 @@ def stored(site):
     return site.dump() | {
         "raw summaries": site.query(raw, [spec.name for spec in RAW_TABLES]),
         "specs": site.query("select wasm_hash from lumen.specs order by 1"),
-        "headers": site.query("select * from lumen.ledgers order by sequence"),
+        "headers": site.query("select * from lumen.ledgers where sequence in (select ledger from events) order by 2"),
     }

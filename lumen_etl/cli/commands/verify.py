@@ -48,7 +48,7 @@ def run_verify(settings: Settings, span: Span, *, stored_only: bool, repair: boo
             unsourced, other_source = unsourced | found.unsourced, other_source | found.other_source
         are_totals_bad = _verify_totals(pipeline.connection, repair=repair)
     if unsourced:
-        print(f"Ledgers {unsourced} were not compared with the chain: the RPC server lacks them, so give --lake.")
+        print(f"Ledgers {unsourced} were not compared with the chain: the sources lack them, so give --lake.")
     if other_source:
         print(
             f"This source has other events for ledgers {other_source}. That is not damage, because sources differ "

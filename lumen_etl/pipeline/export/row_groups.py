@@ -16,8 +16,12 @@ from lumen_etl.native.jit import Ints
 from lumen_etl.sources.extract import layout
 from lumen_etl.sources.extract.layout import CHANGES, EVENTS, LEDGERS, TOUCHED, TRANSACTIONS, WASM
 
-# A row group has about as many rows as its homes have each, within these bounds. Larger ones compress better.
+# A row group has the rows of about this many homes, within the bounds below. Larger groups compress better, and make
+# the footer shorter, which every reader fetches.
+_HOMES_PER_GROUP = 4
 MIN_GROUP_ROWS, _MAX_GROUP_ROWS = 2_048, 65_536
+# These tables have few rows, and long ones, so their groups can have a quarter as many.
+_WIDE_TABLES = CHANGES, "calls", layout.LIFETIME_CHANGES
 # If two transactions share this number, a reader fetches the row groups of both.
 _TRANSACTION = (pl.col("tx_hash").hash() ^ pl.col("ledger").cast(pl.UInt64)).alias("transaction")
 
@@ -56,7 +60,8 @@ class Arranger:
             places = places.join(self._homes, on="transaction", how="left", maintain_order="left")
         else:
             places = places.with_columns(home="rank")
-        order, groups, starts = _group_by_home(places["home"].fill_null(places["rank"]).to_numpy())
+        min_rows = MIN_GROUP_ROWS // 4 if table in _WIDE_TABLES else MIN_GROUP_ROWS
+        order, groups, starts = _group_by_home(places["home"].fill_null(places["rank"]).to_numpy(), min_rows)
         places = places.with_columns(group=groups)
         if is_by_transaction:
             touched = places.select("transaction", "group").unique().join(self._touches, on="transaction")
@@ -72,10 +77,10 @@ class Arranger:
         return RowGroups(rows[order], starts, dict(keys.sort("key").iter_rows()))
 
 
-def _group_by_home(homes: Ints) -> tuple[Ints, Ints, list[int]]:
+def _group_by_home(homes: Ints, min_rows: int) -> tuple[Ints, Ints, list[int]]:
     """Returns the order of the rows in the file, each row's group, and each group's first row in the file."""
     order = np.argsort(homes.astype(np.min_scalar_type(homes.max())), kind="stable")  # Narrow types sort by radix.
-    shares = 1 / np.clip(np.bincount(homes), MIN_GROUP_ROWS, _MAX_GROUP_ROWS)[homes[order]]
+    shares = 1 / np.clip(_HOMES_PER_GROUP * np.bincount(homes), min_rows, _MAX_GROUP_ROWS)[homes[order]]
     filled = np.cumsum(shares)
     # A last group that would be less than full joins the one before.
     sorted_groups = np.minimum(filled, max(filled[-1] - 1, 0)).astype(np.int64)

@@ -41,6 +41,13 @@ class _Rows:
     headers: list[Header]
     frames: dict[str, pl.DataFrame]
 
+    def within(self, span: Span) -> "_Rows":
+        first = self.headers[0].sequence
+        if span.first <= first and self.headers[-1].sequence <= span.last:
+            return self
+        frames = {table: frame.filter(pl.col("ledger").is_between(*span)) for table, frame in self.frames.items()}
+        return _Rows(self.headers[max(span.first - first, 0) : span.last - first + 1], frames)
+
 
 class Extract:
     """A source that reads an extract. Making one fetches the manifest."""
@@ -52,6 +59,8 @@ class Extract:
     def __init__(self, url: str, network: Network | None = None, *, signed: bool = False) -> None:
         self._objects = ObjectStore(url, signed=signed, noun="extract")
         self._expected_network = network
+        self._unfinished: dict[tuple[Part, frozenset[str]], _Rows] = {}
+        """The part in which the last read ended, under its contracts. A writer of short chunks asks for it again."""
         self._load_manifest()
 
     def __str__(self) -> str:
@@ -83,8 +92,9 @@ class Extract:
         return self._parts[first : last + 1]
 
     def header(self, sequence: int) -> Header:
-        (part,) = self.parts_in(span := Span(sequence, sequence))
-        return self._fetch(part, files.read_index(self._objects, part), {layout.LEDGERS: {0}}, span).headers[0]
+        (part,) = self.parts_in(Span(sequence, sequence))
+        rows = self._fetch(part, files.read_index(self._objects, part), {layout.LEDGERS: {0}})
+        return rows.headers[sequence - part.from_ledger]
 
     def code_changes(self, span: Span) -> Iterator[Scope]:
         """Yields scopes that have every deployment and upgrade in the span, from the parts' indexes alone."""
@@ -117,6 +127,7 @@ class Extract:
     def _fetch_parts(self, scope: Scope) -> Generator[_Rows]:
         """Yields what the scope needs of each part, in order, while threads fetch ahead."""
         keys = [layout.SHARED, *(contract[-layout.KEY_CHARS :] for contract in scope.contracts)]
+        unfinished, self._unfinished = self._unfinished, {}
 
         def prefetch(part: Part) -> tuple[Part, PartIndex, dict[str, set[int]], _Rows | None]:
             index, needed, size = files.read_index(self._objects, part), {}, 0
@@ -127,16 +138,21 @@ class Extract:
                 else:
                     needed[table] = set(range(len(pieces) - 1))
                 size += sum(pieces[number].length for number in needed[table])
-            is_small = size < _SMALL_FETCH_BYTES
-            return part, index, needed, self._fetch(part, index, needed, scope.span) if is_small else None
+            rows = unfinished.pop((part, scope.contracts), None)
+            if rows is None and size < _SMALL_FETCH_BYTES:
+                rows = self._fetch(part, index, needed)
+            return part, index, needed, rows
 
         threads = CORES if self._objects.is_local else _REMOTE_REQUESTS
         with closing(ordered_map(prefetch, self.parts_in(scope.span), threads=threads, ahead=threads + 1)) as parts:
             for part, index, needed, rows in parts:
-                yield rows or self._fetch(part, index, needed, scope.span, threads)
+                whole = rows or self._fetch(part, index, needed, threads)
+                if scope.span.last < part.to_ledger:
+                    self._unfinished = {(part, scope.contracts): whole}
+                yield whole.within(scope.span)
 
-    def _fetch(self, part: Part, index: PartIndex, needed: dict[str, set[int]], span: Span, threads: int = 1) -> _Rows:
-        """Returns the span's rows in the `needed` row groups of each table of one part."""
+    def _fetch(self, part: Part, index: PartIndex, needed: dict[str, set[int]], threads: int = 1) -> _Rows:
+        """Returns the rows in the `needed` row groups of each table of one part."""
 
         def read(table: str) -> pl.DataFrame:
             if not needed[table]:
@@ -153,9 +169,6 @@ class Extract:
         found = headers[0].sequence, headers[-1].sequence, (headers[-1].hash or b"").hex()
         if found != (part.from_ledger, part.to_ledger, part.hash):
             raise files.DamagedFileError(self._objects, EXTRACT_MANIFEST, f"misstates the ledgers of {part.name}")
-        if span.first > part.from_ledger or span.last < part.to_ledger:
-            frames = {table: frame.filter(pl.col("ledger").is_between(*span)) for table, frame in frames.items()}
-            headers = [header for header in headers if span.first <= header.sequence <= span.last]
         return _Rows(headers, frames)
 
 

@@ -13,7 +13,7 @@ _LEDGERS_SEARCHED_FOR_PROTOCOL = 20_000
 
 
 def check(connection: Connection, headers: Sequence[Header]) -> None:
-    """Raises ChainError unless these consecutive headers are from the same chain as the stored ones."""
+    """Raises ChainError unless these headers, which are in order, are from the same chain as the stored ones."""
     first, last = headers[0], headers[-1]
     expected = {first.sequence - 1: first.previous_hash} | {header.sequence: header.hash for header in headers}
     stored = connection.execute(
@@ -24,7 +24,7 @@ def check(connection: Connection, headers: Sequence[Header]) -> None:
     for sequence, stored_hash, previous_hash in stored:
         # The stored ledger after the last header tells what that header's hash must be.
         ledger, ours = (sequence, stored_hash) if sequence <= last.sequence else (last.sequence, previous_hash)
-        if ours and (theirs := expected[ledger]) and ours != theirs:
+        if ours and (theirs := expected.get(ledger)) and ours != theirs:
             raise other_chain_error(f"ledger {ledger} has hash {theirs.hex()} there and {ours.hex()} here")
     # The headers may have no stored neighbour to compare hashes with. Another chain then shows by its close times,
     # which are out of order with those of the nearest stored ledgers.
