@@ -20,8 +20,8 @@ PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
 SERVICES = {"up", "dev", "serve", "worker", "devnet"}
 # These need the network, a program that is no dependency, or minutes.
 NOT_RUN = "make ", "pip ", "pytest ", "python -m ", "duckdb ", "export ", "dagster-"
-# What a replayed lake cannot answer: it holds no contract's code, and none of the tutorial's tables.
-ONLY_PARSED = "lumen-etl inspect", "lumen-etl plugins preview", "WORKER_RUNS="
+# A replayed lake holds no contract's code and none of the tutorial's tables, and it has no history archive.
+ONLY_PARSED = "lumen-etl inspect", "lumen-etl plugins preview", "lumen-etl snapshot", "WORKER_RUNS="
 
 
 def commands():
@@ -72,6 +72,8 @@ def test_the_docs_commands(site, new_site, sample_lake):  # noqa: F811
             line = re.sub("|".join(map(re.escape, samples)), lambda found: samples[found[0]], written)
             if line.startswith(NOT_RUN):
                 continue
+            hosts = set(re.findall(r"\w://([^/:\s'\"]+)", line.partition(" #")[0]))
+            assert hosts <= {"127.0.0.1"}, f"give this command a local stand-in in `samples`: {written}"
             if (arguments := arguments_of(line)) is not None:
                 check_options([*arguments])
                 if arguments[0] in SERVICES or line.startswith(ONLY_PARSED):

@@ -34,7 +34,11 @@ def test_the_asset_graph():
     assert graph == {
         "events": [],
         "storage_changes": [],
-        "transfers": ["events"],
+        "transactions": [],
+        "calls": [],
+        "trades": [],
+        "ledgers": [],
+        "transfers": ["events", "transactions"],
         "mint_records": ["storage_changes"],
         "mint_writes": ["events", "storage_changes"],
         "swapped_tokens": ["events", "storage_changes"],
