@@ -7,6 +7,7 @@ import dagster as dg
 import polars as pl
 import pytest
 
+from lumen_etl.cli.ports import unused_address
 from lumen_etl.errors import ChainError, PluginError, SourceError
 from lumen_etl.orchestration.names import NO_PREFIX
 from lumen_etl.orchestration.snapshots import build_snapshot
@@ -14,6 +15,7 @@ from lumen_etl.plugin import Boolean, Text, key, latest, table
 from lumen_etl.store.postgres.database import Lock, connect, lock_holders
 from lumen_etl.store.retention.pruning import erase
 from lumen_etl.store.snapshots.status import read_snapshot_status
+from lumen_etl.testing import DevRpc
 from tests.support import archives
 from tests.support.harness import wait_until
 from tests.support.snapshots import LAST, LATEST_TABLES, leftovers, present_values, score_changes, scores, take_snapshot
@@ -149,3 +151,15 @@ def test_tables_that_a_snapshot_would_get_wrong_are_left_alone(world):
     assert all(before)
     assert [site.rows(each.name) for each in latests] == before
     assert not status_of(site).lacking
+
+
+def test_up_loads_a_snapshot_beside_the_follower(world):
+    given = world()
+    site, addresses = given.empty_site(), {"api_bind_addr": unused_address(), "dagster_bind_addr": unused_address()}
+    with (
+        DevRpc(given.chain) as rpc,
+        site.background("up", "--snapshot", "--archive", given.archive, "--rpc", rpc.url, **addresses) as up,
+    ):
+        wait_until(lambda: up.poll() is not None or "Loaded the state of ledger 127" in up.log(), 240)
+        assert up.poll() is None, up.log()
+        assert site.standing("balances").wanted["*"].span_of(128) == (128, LAST)
