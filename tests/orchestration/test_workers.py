@@ -1,7 +1,12 @@
 """Backfills spread over worker processes."""
 
 import re
+import subprocess
+import sys
 
+import polars as pl
+
+import lumen_etl
 from lumen_etl.store.postgres.database import Lock, connect
 from lumen_etl.testing import LakeReplay, write_lake
 from tests.cli.test_commands import BLOCKED, RUNS, green
@@ -36,3 +41,31 @@ def test_two_workers_share_a_backfill_and_one_is_killed(site, lake, chain):
     assert password not in survivor.log() + backfill.log() + str(
         site.query("select * from lumen_dagster.kombu_message")
     )
+
+
+_LAUNCH_EXTRACT = """
+from lumen_etl.chain.ranges import Span
+from lumen_etl.orchestration import internals, partitions
+from lumen_etl.orchestration.command_instance import open_command_instance
+from lumen_etl.orchestration.names import DEFINITIONS_MODULE, NO_PREFIX
+from lumen_etl.orchestration.process import process_database, process_settings
+
+with open_command_instance(process_settings(), for_workers=True).instance as instance:
+    partitions.register(instance, NO_PREFIX, process_database(), [Span(2, 59)])
+    for key in partitions.keys_of([Span(2, 59)], 20):
+        assets = frozenset([NO_PREFIX.asset_key("extract")])
+        internals.launch_run(instance, DEFINITIONS_MODULE, "__ASSET_JOB", assets, {}, key, None)
+"""
+
+
+def test_workers_write_the_partitions_of_an_extract(site, lake, chain):
+    site.load(lake, 2, 3)
+    site.options |= {"lake_url": lake, "extract_out_url": site.folder / "extract"}
+    with site.background("worker"), site.background("worker"):
+        environment = site.environment(worker_runs=2)
+        subprocess.run([sys.executable, "-c", _LAUNCH_EXTRACT], env=environment, cwd=site.folder, check=True)
+        ended = "select array_agg(status::text) from lumen_dagster.runs where status in ('SUCCESS', 'FAILURE')"
+        wait_until(lambda: len(site.value(ended) or []) == 3, 120)
+    assert site.value(ended) == ["SUCCESS"] * 3
+    events = pl.concat(batch["events"] for batch in lumen_etl.read(site.folder / "extract", 2, 59, tables="events"))
+    assert events["event_id"].to_list() == [row["event_id"] for row in oracle.of_chain(chain, last=59)]
