@@ -13,6 +13,7 @@ import numba
 import numpy as np
 import numpy.typing as npt
 import platformdirs
+from numba.core.caching import UserProvidedCacheLocator
 
 F = TypeVar("F", bound=Callable[..., Any])
 Ints = npt.NDArray[np.int64]
@@ -35,13 +36,22 @@ def _cache_folder() -> str:
 _CACHE_FOLDER = _cache_folder()
 
 
+class SharedCacheLocator(UserProvidedCacheLocator):  # type: ignore[misc]
+    """Keeps kernels by their source alone. Numba's default adds the install's path, so each install would compile."""
+
+    def get_cache_path(self) -> str:
+        return str(Path(_CACHE_FOLDER, Path(self._py_file).parent.name))
+
+
 def kernel(function: F) -> F:
     """Compiles a function that Python calls, and keeps the machine code for later processes."""
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    config = numba.config
+    usual = config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES
+    config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = _CACHE_FOLDER, f"{__name__}.SharedCacheLocator,InTreeCacheLocator"
     try:
         return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
     finally:
-        numba.config.CACHE_DIR = usual
+        config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = usual
 
 
 def helper(function: F) -> F:

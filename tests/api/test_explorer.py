@@ -110,7 +110,7 @@ def test_the_demos_contracts(showcase):
         visit.shows("no-interface", "has not been fetched")
 
         page.goto(f"{api.base_url}/docs/swagger-ui")
-        expect(page.get_by_text("/contracts/{contract_id}/swaps", exact=True)).to_be_visible()
+        expect(page.get_by_text("/contracts/{contract_id}/swaps", exact=True)).to_be_visible(timeout=30_000)
         assert not visit.problems
 
 

@@ -100,6 +100,7 @@ def test_the_api_serves_the_rest_without_the_built_in_plugins(bare_site, moves_l
             "contracts",
             "events",
             "storageChanges",
+            *("transaction", "transactions", "calls", "trades", "ledgers"),
         }
 
         assert tabs_of(api.get(f"/explorer/contracts/{feeds.A}")) == ["Events", "Interface", "Call"]
@@ -200,7 +201,8 @@ assert not {"flask", "lumen_api"} & sys.modules.keys()"""
 
 def test_the_api_names_no_plugins_table():
     names = {spec.name for spec in load_catalog().specs} - {spec.name for spec in RAW_TABLES}
-    names -= {"tokens", "pools"}  # These are also the API's words for a template variable and its connections.
+    # These are also the API's own words: for a template variable, its connections, and what `expiry` webhooks watch.
+    names -= {"tokens", "pools", "lifetimes"}
     assert "transfers" in names
     pattern = re.compile(rf"\b({'|'.join(names)})\b|lumen_plugins")
     sources = [path for path in Path(lumen_api.__file__).parent.rglob("*") if path.suffix in (".py", ".html")]
