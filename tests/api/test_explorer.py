@@ -93,7 +93,7 @@ def test_the_demos_contracts(showcase):
         visit.click("Swaps")
         visit.shows("swaps", "Price of XLM in USDC", "soroswap")
         visit.search(USERS[0])
-        visit.shows("account", "XLM and classic assets", "Latest swaps", "123.45 <script>")
+        visit.shows("account", "Balances", "XLM", "Latest swaps", "123.45 <script>")
         visit.search(newest["tx_hash"].upper())
         visit.shows("transaction", "succeeded")
         visit.search(newest["event_id"])
