@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 
 from lumen_etl.cli.ports import unused_address
-from lumen_etl.cli.services import answers, own_command
+from lumen_etl.cli.services import answers, lumen_command
 from lumen_etl.config.settings import Settings
 from lumen_etl.store.postgres.cluster import Cluster
 from lumen_etl.store.postgres.database import Connection, connect, open_database
@@ -29,7 +29,7 @@ class Home:
     def start(self, *arguments: object, is_quiet: bool = False, **variables: object) -> subprocess.Popen[bytes]:
         environment = {name: value for name, value in os.environ.items() if name.lower() not in Settings.model_fields}
         environment |= self.variables | {name.upper(): str(value) for name, value in variables.items()}
-        command = own_command(*map(str, arguments))
+        command = lumen_command(*map(str, arguments))
         return subprocess.Popen(
             command, cwd=self.folder, env=environment, stdout=subprocess.DEVNULL if is_quiet else sys.stderr
         )

@@ -17,7 +17,7 @@ from lumen_etl.pipeline.plugins.handover import Handover
 from lumen_etl.pipeline.plugins.snapshots import take_snapshot
 
 
-def own_command(*arguments: str) -> list[str]:
+def lumen_command(*arguments: str) -> list[str]:
     """Returns the command line that runs `lumen-etl` with these arguments, in this Python installation."""
     return [sys.executable, "-P", "-m", "lumen_etl", *arguments]  # -P keeps the user's folder off sys.path.
 
@@ -44,8 +44,8 @@ class Services:
     ) -> None:
         """Starts nothing yet. `follows` and `with_dagster` say whether to run the follower and Dagster."""
         self._settings, self._supervisor, self.handover, self._follows = settings, supervisor, handover, follows
-        self.follower = Service("follower", own_command("follow"), variables=handover.variables)
-        self._dispatcher = Service("webhooks", own_command("dispatch"), variables=handover.variables)
+        self.follower = Service("follower", lumen_command("follow"), variables=handover.variables)
+        self._dispatcher = Service("webhooks", lumen_command("dispatch"), variables=handover.variables)
         self._with_dagster = with_dagster
         self._code_location = CodeLocation(local_url(settings.dagster_bind_addr))
 
@@ -54,7 +54,7 @@ class Services:
         settings, supervisor = self._settings, self._supervisor
         if self._follows:
             supervisor.start(self.follower)
-        supervisor.start(Service("api", own_command("serve"), variables=self.handover.variables))
+        supervisor.start(Service("api", lumen_command("serve"), variables=self.handover.variables))
         supervisor.start(self._dispatcher)
         if self._with_dagster:
             self._start_dagster()

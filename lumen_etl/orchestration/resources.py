@@ -35,7 +35,7 @@ def build_pipeline_resource(names: Names, settings: Settings, installation: Inst
         sources = Sources(settings, database.network)
         with closing(Pipeline(settings, database, installation.catalog, sources)) as pipeline:
             # A run has the settings that Dagster was started with, which may be older than the database's.
-            pipeline.may_claim_tables = False
+            pipeline.may_record_versions = False
             if instance and run:
                 pipeline.on_progress = partial(_stop_if_canceled, instance, run.run_id)
             try:

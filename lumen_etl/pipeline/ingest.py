@@ -54,8 +54,8 @@ class Pipeline:
     def __init__(self, settings: Settings, database: Database, catalog: Catalog, sources: Sources) -> None:
         self.settings, self.database, self.sources = settings, database, sources
         self.catalog = catalog.configured(settings)
-        self.may_claim_tables = True
-        """False makes `claim_tables` do nothing, for a process whose settings may be older than the database's."""
+        self.may_record_versions = True
+        """False makes `record_table_versions` do nothing, since this process's settings may be out of date."""
         self.is_following = False
         """If True, a job never waits for a reader, and leaves long work on latest tables to the follower's threads."""
         self._claimed_tables: set[str] = set()
@@ -117,14 +117,14 @@ class Pipeline:
         """Returns a context manager that fetches contract interfaces in the background while its block runs."""
         return self.interface_fetcher.in_background() if self.interface_fetcher else nullcontext()
 
-    def claim_tables(self, tables: frozenset[str], *, insist: bool = False) -> None:
+    def record_table_versions(self, tables: frozenset[str], *, insist: bool = False) -> None:
         """Records this process's settings and plugin code as the ones that these tables are built with.
 
         Rows that were built with others then become stale. Unless `insist` is set, nothing is recorded while a
         follower or a backfill is running. A process tries only once for each table, so two processes that differ
         never take a table back and forth.
         """
-        if self.may_claim_tables and (unclaimed := tables - self._claimed_tables):
+        if self.may_record_versions and (unclaimed := tables - self._claimed_tables):
             self.prepare_database()
             if insist or not self._is_follower_or_backfill_running():
                 self._declarations.update(self.connection, claimed=unclaimed)
@@ -165,7 +165,7 @@ class Pipeline:
         try:
             self.prepare_database()
             if not job.is_repair:  # A repair restores rows at the version that the database already has.
-                self.claim_tables(job.tables)
+                self.record_table_versions(job.tables)
             self._retry_declarations(job)
             while not self._plan_and_write(job, report):
                 pass

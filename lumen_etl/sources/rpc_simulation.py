@@ -11,7 +11,7 @@ from lumen_etl.chain.networks import Network
 from lumen_etl.chain.positions import INDEX_BITS, OPERATION_BITS
 from lumen_etl.errors import ArgumentError, LumenError
 from lumen_etl.sources.rpc import RpcClient, RpcError
-from lumen_etl.xdr.compose import Loose, loose_change, loose_event
+from lumen_etl.xdr.compose import LooseRecord, loose_change, loose_event
 
 _NOBODY = StrKey.encode_ed25519_public_key(bytes(32))
 _FIRST_POSITION = 1 << OPERATION_BITS + INDEX_BITS
@@ -52,7 +52,7 @@ class Simulation:
     ledger: int
     result: bytes
     min_resource_fee: int
-    effects: list[Loose]
+    effects: list[LooseRecord]
 
 
 def invocation(network: Network, contract: str, function: str, args: Sequence[xdr.SCVal], source: str | None) -> str:
@@ -96,7 +96,7 @@ def _failing_contract(events: list[xdr.DiagnosticEvent], code: int | None) -> st
     return None
 
 
-def _events(events: list[xdr.DiagnosticEvent]) -> Iterator[Loose]:
+def _events(events: list[xdr.DiagnosticEvent]) -> Iterator[LooseRecord]:
     """Yields the events that the call would emit, without diagnostics and those of calls that were rolled back."""
     kept = (d.event for d in events if d.in_successful_contract_call and d.event.type.name != "DIAGNOSTIC")
     for position, event in enumerate(kept, _FIRST_POSITION):
@@ -105,7 +105,7 @@ def _events(events: list[xdr.DiagnosticEvent]) -> Iterator[Loose]:
         yield loose_event(position, _emitter(event), event.type.name.lower(), parts)
 
 
-def _changes(changes: list[_StateChange]) -> Iterator[Loose]:
+def _changes(changes: list[_StateChange]) -> Iterator[LooseRecord]:
     """Yields the changes that the call would make to contracts' storage, without nonces."""
     for position, change in enumerate(changes, _FIRST_POSITION):
         key = xdr.LedgerKey.from_xdr_bytes(change.key).contract_data

@@ -22,7 +22,7 @@ _FIELDS = [records.IS_EVENT, records.POSITION, records.TYPE, records.FLAG]
 _DERIVED = [records.HAS_CONTRACT, records.PARTS, records.PAYLOAD]
 
 
-class Loose(NamedTuple):
+class LooseRecord(NamedTuple):
     """One event or storage change that did not come from a scan. `fields` holds the record columns in `_FIELDS`."""
 
     fields: tuple[bool, int, int, int]
@@ -38,23 +38,25 @@ def loose_event(
     parts: Sequence[bytes],
     tx_hash: bytes = bytes(32),
     succeeded: bool | None = True,
-) -> Loose:
+) -> LooseRecord:
     """Describes one event. `parts` is the XDR of its topics and then its value.
 
     `succeeded` tells whether its transaction succeeded, and is None if that is not known.
     """
-    return Loose(
+    return LooseRecord(
         (True, position, records.EVENT_TYPES.index(kind), SUCCESS_FLAGS.index(succeeded)), contract, parts, tx_hash
     )
 
 
-def loose_change(position: int, contract: str, kind: str, durability: str, key: bytes, value: bytes | None) -> Loose:
+def loose_change(
+    position: int, contract: str, kind: str, durability: str, key: bytes, value: bytes | None
+) -> LooseRecord:
     """Describes one storage change. `key` and `value` are ScVal XDR, and a removal has no value."""
     fields = False, position, records.CHANGE_TYPES.index(kind), records.DURABILITIES.index(durability)
-    return Loose(fields, contract, [key, value], bytes(32))
+    return LooseRecord(fields, contract, [key, value], bytes(32))
 
 
-def compose(header: Header, items: Iterable[Loose]) -> ScannedLedger:
+def compose(header: Header, items: Iterable[LooseRecord]) -> ScannedLedger:
     """Returns a scanned ledger with this header that holds the items, in the order given."""
     payload, rows = bytearray(), []
     for item in items:

@@ -235,7 +235,7 @@ def test_an_extension_makes_its_table_stale_and_its_rows_outlast_it(site, lake):
     before = len(site.rows("child"))
     site.install(base, child, mints, burns)
     site.load(None, 2, 30, tables=["base"])
-    assert site.standing("child").gaps == Ranges([(2, 30)])
+    assert site.table_status("child").gaps == Ranges([(2, 30)])
     site.load(None, 2, 30, tables=["child"])
     assert (after := len(site.rows("child"))) > before
 

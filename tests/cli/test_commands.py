@@ -80,7 +80,7 @@ def test_ctrl_c_ends_a_backfill_cleanly_and_withdraws_it_unlike_sigterm(site, la
         assert process.wait(30) == 130
         assert "Traceback" not in process.log()
     assert [row["status"] in ("FAILURE", "CANCELED") for row in site.query(RUNS)] == [True]
-    assert site.standing("events").gaps == Ranges([(4, 99)] if stop == signal.SIGTERM else [])
+    assert site.table_status("events").gaps == Ranges([(4, 99)] if stop == signal.SIGTERM else [])
 
 
 def test_a_writer_pauses_at_the_floor_and_resumes(tmp_path, monkeypatch, caplog):

@@ -180,7 +180,7 @@ def test_saves_reach_the_follower_the_api_and_dagster_while_it_follows_one_contr
             wait_until(lambda: dev.values("total") == times(3, 10, 74))
 
         wait_until(lambda: {"ticks", "last_ticks"} <= dev.assets(), 120, 0.5)
-        assert not site.standing("ticks").gaps
+        assert not site.table_status("ticks").gaps
         assert site.value("select count(*) from ticks where contract_id = %s", OTHER) == 0
 
 

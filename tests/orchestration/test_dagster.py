@@ -143,7 +143,7 @@ def test_up_fills_gaps_and_nothing_more_and_restarts_a_service(site, chain, lake
         (follower,) = [pid for pid, command in descendants(up.pid).items() if command.endswith("lumen_etl follow")]
         os.kill(follower, signal.SIGKILL)
         wait_until(lambda: up.log().count("Following") >= 1 and "follower was killed by signal 9" in up.log())
-        wait_until(lambda: site.standing("transfers").complete == Ranges([(30, 35), (80, 99)]), 120)
+        wait_until(lambda: site.table_status("transfers").complete == Ranges([(30, 35), (80, 99)]), 120)
         wait_until(lambda: green(site, "transfers") == [80])
         expected = oracle.of_chain(chain, first=30, last=35, contracts={USDC}) + oracle.of_chain(
             chain, first=80, contracts={USDC}

@@ -96,6 +96,6 @@ def test_the_follower_goes_on_and_retention_keeps_what_the_table_missed_wanted(s
         wait_until(lambda: follower.poll() or site.value("select retention_floor from lumen.progress") == 80)
     assert "mine.py) did not load: SyntaxError" in follower.log()
     assert site.rows("events") == oracle.of_chain(chain, first=80)
-    assert site.standing("mine").gaps == Ranges([(20, 99)])
+    assert site.table_status("mine").gaps == Ranges([(20, 99)])
     with site.api() as api:
         assert api.get("/tables/transfers").json()["data"]

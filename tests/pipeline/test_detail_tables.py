@@ -220,7 +220,7 @@ def test_a_table_of_transactions_that_reads_events_sees_every_stored_contract(si
 def test_a_table_left_out_of_a_write_that_adds_to_its_input_is_stale(site, busy_lake, loaded_at_once):
     site.load(busy_lake, 2, LAST, contracts=[A])
     site.load(busy_lake, 2, LAST, contracts=[B], tables=["events"])
-    assert site.standing("fees").coverage.current("1", [A]) == Ranges()
+    assert site.table_status("fees").coverage.current("1", [A]) == Ranges()
     assert damage(site) == {}
     site.load(None, 2, LAST, tables=site.catalog.appends)
     assert contents(site) == loaded_at_once(A, B)
@@ -230,11 +230,11 @@ def test_an_optional_input_is_used_where_it_is_held(site, busy_lake, loaded_at_o
     with DevRpc(busy_chain()) as rpc, site.pipeline(rpc_url=rpc.url, rpc_method="events") as pipeline:
         assert not site.run(pipeline, 2, LAST).problems
     assert {row["fee"] for row in site.rows("priced")} == {None}
-    assert site.standing("transactions").states.unrequested == Ranges([(2, LAST)])
-    assert not site.standing("senders").gaps
+    assert site.table_status("transactions").states.unrequested == Ranges([(2, LAST)])
+    assert not site.table_status("senders").gaps
 
     site.load(busy_lake, 10, 14, contracts=[A], tables=["events"])
-    assert site.standing("priced").gaps == Ranges([(10, 14)])
+    assert site.table_status("priced").gaps == Ranges([(10, 14)])
     site.load(None, 2, LAST, tables=["priced"], force=True)
     with_fees = {(row["contract_id"], row["ledger"]) for row in site.rows("priced") if row["fee"]}
     assert with_fees == {(A, ledger) for ledger in range(10, 15)}
@@ -335,7 +335,7 @@ def test_retention_drops_them_and_keeps_latest_rows(site, busy_lake):
         prune(connection, 23, 20, site.catalog.everything)
     for spec in DETAIL_TABLES:
         assert site.value(f"select min(ledger) from lumen_rows.{spec.name}") == 23
-    status = site.standing("trades")
+    status = site.table_status("trades")
     assert (status.states.held, status.gaps, site.rows("expiring")) == (Ranges([Span(23, LAST)]), Ranges(), newest)
     assert damage(site, busy_lake) == {}
 

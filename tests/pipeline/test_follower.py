@@ -57,7 +57,7 @@ def catch_up(site, chain):
 
 def as_told(site, version, rows):
     """The expected events, without what `getEvents` did not tell."""
-    entries = site.standing("events").coverage.entries
+    entries = site.table_status("events").coverage.entries
     untold = Ranges.union(e.ledgers for e in entries if e.source == "rpc-events" and version >= 30)
     return [oracle.without_fee_outcome(row) if untold & Ranges.of([row["ledger"]]) else row for row in rows]
 
@@ -68,8 +68,8 @@ def assert_complete(site, chain, version=30, **selection):
     assert site.rows("events") == as_told(site, version, expected)
     moves = [row["event_id"] for row in expected if row["event_name"] in ("transfer", "mint", "burn")]
     assert [row["event_id"] for row in site.rows("transfers")] == moves
-    assert not site.standing("events").gaps
-    assert not site.standing("transfers").gaps
+    assert not site.table_status("events").gaps
+    assert not site.table_status("transfers").gaps
 
 
 def grow(chain, ledgers, pause=0.0):
@@ -97,10 +97,10 @@ def test_auto_takes_events_unless_state_is_asked_for(site, chain, options, sourc
     site.install(*ALL_TABLES)
     with DevRpc(chain) as rpc, following(site, rpc, contract_ids=[TOKEN], **options):
         assert_complete(site, chain, contracts={TOKEN})
-    assert {entry.source for entry in site.standing("events").coverage.entries} == {source}
+    assert {entry.source for entry in site.table_status("events").coverage.entries} == {source}
     for table in ("storage_changes", "mint_records"):
-        assert bool(site.standing(table).coverage.entries) == bool(site.rows(table)) == bool(options)
-        assert not site.standing(table).gaps
+        assert bool(site.table_status(table).coverage.entries) == bool(site.rows(table)) == bool(options)
+        assert not site.table_status(table).gaps
 
 
 def test_state_can_be_added_to_ledgers_read_without_it(site, new_site, chain, lake):
@@ -123,7 +123,7 @@ def test_an_empty_scan_window_before_the_next_event(site, version):
         assert rpc.calls["getEvents"] == 2
         with following(site, rpc, **options):
             assert_complete(site, chain, version, first=chain.latest)
-    assert site.standing("events").complete == Ranges([(2, chain.latest)])
+    assert site.table_status("events").complete == Ranges([(2, chain.latest)])
 
 
 @both_versions
@@ -163,7 +163,7 @@ def test_events_with_no_topics_with_five_and_from_the_host(site, method, version
 def test_a_start_below_retention_comes_from_the_lake(site, chain, lake, method, version):
     with DevRpc(chain, retention=30, version=version) as rpc, following(site, rpc, method, lake_url=str(lake)):
         assert_complete(site, chain, version)
-    by_source = {entry.source: entry.ledgers for entry in site.standing("events").coverage.entries}
+    by_source = {entry.source: entry.ledgers for entry in site.table_status("events").coverage.entries}
     assert by_source == {"lake": Ranges([(2, 69)]), f"rpc-{method}": Ranges([(70, 99)])}
 
 
@@ -197,14 +197,14 @@ def test_a_range_with_no_source_is_a_gap(site, chain, method, version):
     with DevRpc(chain, retention=30, version=version) as rpc, following(site, rpc, method):
         catch_up(site, chain)
     assert site.rows("events") == as_told(site, version, oracle.of_chain(chain, first=70))
-    assert site.standing("events").gaps == site.standing("transfers").gaps == Ranges([(2, 69)])
+    assert site.table_status("events").gaps == site.table_status("transfers").gaps == Ranges([(2, 69)])
 
 
 def test_a_lake_that_lags_does_not_hold_up_the_tip(site, chain, tmp_path):
     short = write_lake(simulated_chain(30), tmp_path)
     with DevRpc(chain, retention=30) as rpc, following(site, rpc, lake_url=str(short)):
         catch_up(site, chain)
-    assert site.standing("events").gaps == Ranges([(32, 69)])
+    assert site.table_status("events").gaps == Ranges([(32, 69)])
 
 
 @both_versions

@@ -77,7 +77,7 @@ def test_a_gap_outlives_retention_and_its_rows_still_reach_a_subscription(site, 
     with dispatching(site, webhook_tick_secs=0.1):
         reached(hooks, hook, LAST + 1)
     assert enforce(site, LAST) == 60
-    assert site.standing("events").gaps == Ranges([(20, 39)])
+    assert site.table_status("events").gaps == Ranges([(20, 39)])
     assert as_moves(drain(hooks.api)[0]) == moves(60)
 
     with site.pipeline(lake_url=str(moves_lake)) as pipeline:
@@ -88,7 +88,7 @@ def test_a_gap_outlives_retention_and_its_rows_still_reach_a_subscription(site, 
         rows, notices = rows_and_notices(receiver.wait("a", len(moves(20)) + 2))
     assert (rows, notices) == (moves(40) + moves(20, 39), [("feed.skipped", 20, 39), ("feed.rewind", 20, 39)])
     enforce(site, LAST)
-    assert (as_moves(site.rows("transfers")), site.standing("events").known) == (moves(60), Ranges([(60, LAST)]))
+    assert (as_moves(site.rows("transfers")), site.table_status("events").known) == (moves(60), Ranges([(60, LAST)]))
 
 
 def test_rows_that_arrive_as_retention_begins_wait_for_their_subscription(
@@ -120,7 +120,7 @@ def test_ledgers_that_a_plugin_missed_are_read_again_for_its_latest_table(site, 
     with site.api() as api:
         cursor = drain(api, path="/v1/tables/events/rows")[1]["next_cursor"]
         assert enforce(site, LAST) == 60
-        assert site.standing("events").gaps == Ranges([(20, 39)] if is_loaded else [])
+        assert site.table_status("events").gaps == Ranges([(20, 39)] if is_loaded else [])
         with site.pipeline(lake_url=str(moves_lake)) as pipeline:
             for job in gap_jobs(pipeline.prepare_database(), Span(2, 59), site.catalog.everything):
                 pipeline.run(job)
@@ -135,7 +135,7 @@ def test_a_new_or_stale_table_makes_retention_keep_nothing_wanted(site, moves_la
     site.install(replace(transfers, version=transfers.version + 1), replace(transfers, name="more_transfers"))
     site.load(moves_lake, 60, LAST)
     assert enforce(site, LAST) == 60
-    assert site.standing("events").known == Ranges([(60, LAST)])
+    assert site.table_status("events").known == Ranges([(60, LAST)])
 
 
 def test_a_contract_added_to_pruned_ledgers_reaches_webhooks_and_rolls_back_no_sink(site, receiver, moves_lake):

@@ -54,7 +54,7 @@ def test_new_tables_are_built_from_the_database_alone(new_site, lake, contracts)
     later.load(None, 2, 200, tables=later.catalog.appends)
     assert later.rows("swapped_tokens")
     assert later.dump() == at_once.dump()
-    assert not any(later.standing(declared.name).gaps for declared in ALL_TABLES)
+    assert not any(later.table_status(declared.name).gaps for declared in ALL_TABLES)
 
 
 def test_a_plugin_sees_the_rest_of_an_operation_under_a_contract_filter(site, lake, chain):
@@ -87,7 +87,7 @@ def test_a_new_version_keeps_old_rows_until_it_is_built(site, lake):
     second = replace(second, version=2)
     site.install(second, latest("newest", of=second, key="contract_id"))
     site.load(None, 2, 50, tables=["simple"])
-    assert site.standing("simple").gaps == Ranges([(51, 99)])
+    assert site.table_status("simple").gaps == Ranges([(51, 99)])
     assert {(row["ledger"] > 50, row["n"], row["note"]) for row in site.rows("simple")} == {
         (False, 2, "new"),
         (True, 1, None),
@@ -113,7 +113,7 @@ def test_old_code_leaves_a_newer_table_alone_and_still_indexes_events(site, lake
     site.install(transfers)
     assert "newer version of transfers" in str(site.load(lake, 2, 99).tables["transfers"].error)
     assert site.rows("events") == oracle.of_chain(chain)
-    assert (site.standing("transfers").spec.version, site.standing("transfers").gaps) == (2, Ranges([(31, 99)]))
+    assert (site.table_status("transfers").spec.version, site.table_status("transfers").gaps) == (2, Ranges([(31, 99)]))
 
 
 def test_a_changed_table_makes_its_dependants_stale(site, lake):
@@ -121,8 +121,8 @@ def test_a_changed_table_makes_its_dependants_stale(site, lake):
     site.load(lake, 2, 30)
     site.install(replace(transfers, version=2), *ALL_TABLES[1:])
     site.load(None, 2, 30, tables=["transfers"])
-    assert site.standing("large_transfers").gaps == Ranges([(2, 30)])
-    assert not site.standing("mint_records").gaps
+    assert site.table_status("large_transfers").gaps == Ranges([(2, 30)])
+    assert not site.table_status("mint_records").gaps
 
 
 def test_a_failing_plugin_holds_back_only_itself_and_its_dependants(site, lake, chain):
@@ -139,8 +139,8 @@ def test_a_failing_plugin_holds_back_only_itself_and_its_dependants(site, lake, 
     assert "ValueError: unlucky" in str(report.tables["fragile"].error)
     assert "held back by the failure of fragile" in str(report.tables["child"].error)
     assert site.rows("events") == oracle.of_chain(chain)
-    assert not site.standing("transfers").gaps
-    assert site.standing("fragile").gaps == site.standing("child").gaps == Ranges([(40, 99)])
+    assert not site.table_status("transfers").gaps
+    assert site.table_status("fragile").gaps == site.table_status("child").gaps == Ranges([(40, 99)])
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def plugin(tmp_path, monkeypatch):
 
 def stale(site):
     names = [spec.name for spec in site.catalog.specs if spec.public]
-    return {name for name in names if site.standing(name).gaps}
+    return {name for name in names if site.table_status(name).gaps}
 
 
 def versions(catalog):
@@ -136,7 +136,7 @@ def test_a_setting_makes_exactly_its_tables_stale(site, ticks):
     site.load(ticks, 2, 8)
     site.load(ticks, 9, 9, balance_key_symbol="Bal", page_size=7)
     assert stale(site) == {"balance_changes", "balances", "contract_data", "contract_data_latest"}
-    assert site.standing("balances").gaps == Ranges([(2, 8)])
+    assert site.table_status("balances").gaps == Ranges([(2, 8)])
     assert "balance_changes: 7 rows" in site.command("rebuild", balance_key_symbol="Bal")
     assert (stale(site), {row["amount"] for row in site.rows("balance_changes")}) == (set(), {2})
 
@@ -219,7 +219,7 @@ def test_released_code_goes_by_its_version_until_it_is_edited(site, ticks, plugi
     # Releasing the edit does not make the rows from before it current.
     site.catalog = plugin(edit, installed=True)
     site.load(ticks, 7, 7)
-    assert site.standing("counted").gaps == Ranges([(2, 5)])
+    assert site.table_status("counted").gaps == Ranges([(2, 5)])
 
 
 def test_built_in_plugins_declare_their_fingerprints():
@@ -307,4 +307,4 @@ def test_processes_with_other_settings_neither_mix_rows_nor_take_turns(site, tic
 
         with following(site, rpc, balance_key_symbol="Bal"):
             advance()
-        assert (amounts()[9], site.standing("balances").gaps) == (2, Ranges([(2, 8)]))
+        assert (amounts()[9], site.table_status("balances").gaps) == (2, Ranges([(2, 8)]))

@@ -201,9 +201,10 @@ def test_the_lake_and_both_rpc_methods_agree(new_site, sample_lake, version):
     assert by_ledgers.dump() == by_lake.dump()
     events = by_lake.rows("events")
     assert by_events.rows("events") == (events if version < 30 else list(map(oracle.without_fee_outcome, events)))
-    assert by_events.rows("transfers") == by_lake.rows("transfers")
-    assert {entry.source for entry in by_events.standing("events").coverage.entries} == {"rpc-events"}
-    assert not by_events.standing("storage_changes").coverage.entries
+    unknown_to_get_events = {"operation_type": None, "to_muxed_id_type": None}
+    assert by_events.rows("transfers") == [row | unknown_to_get_events for row in by_lake.rows("transfers")]
+    assert {entry.source for entry in by_events.table_status("events").coverage.entries} == {"rpc-events"}
+    assert not by_events.table_status("storage_changes").coverage.entries
 
 
 def test_the_client_reads_published_rpc_replies(real_data, chain, monkeypatch):

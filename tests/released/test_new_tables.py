@@ -74,7 +74,7 @@ def test_following_stores_them_from_then_on_and_a_backfill_adds_history(site, ch
         assert ledgers_without_optional_inputs(pipeline.connection, transfers) == Ranges([(2, 29), (35, 39)])
     status = json.loads(site.command("status", "--json"))
     assert not any(table["gaps"] or table["holes"] for table in status["tables"].values())
-    assert site.standing("transactions").states.held == Ranges([(40, LAST)])
+    assert site.table_status("transactions").states.held == Ranges([(40, LAST)])
     assert "2-29, 35-39 (read by an earlier version" in " ".join(site.command("status").split())
     with site.api() as api:
         assert [row["ledger"] for row in page(api, path="/v1/tables/ledgers/rows", limit=100)["rows"]] == list(
@@ -83,7 +83,7 @@ def test_following_stores_them_from_then_on_and_a_backfill_adds_history(site, ch
 
     before = site.rows("events"), site.rows("storage_changes")
     assert not site.load(lake, 2, 29).problems
-    assert site.standing("transactions").states.held == Ranges([(2, 29), (40, LAST)])
+    assert site.table_status("transactions").states.held == Ranges([(2, 29), (40, LAST)])
     assert (site.rows("events"), site.rows("storage_changes")) == before
     rewound = {row["table_name"] for row in site.query("select table_name from lumen.rewinds")}
     assert rewound == {"ledgers", "transactions"}
@@ -101,17 +101,17 @@ def test_a_plugin_keeps_its_tables_name(site, lake, name):
     assert [spec.name for spec in asset_tables(site.catalog)].count(name) == 1
     rows = site.query(f"select * from {name}")
     assert {row["holder"] for row in rows} == {"me"}
-    assert site.standing("calls").states.held == Ranges([(45, 49)])
+    assert site.table_status("calls").states.held == Ranges([(45, 49)])
     assert damage(site, lake) == {}
 
     # Without its plugin, the table is still left alone, until it is dropped.
     site.catalog = built_in
     site.load(lake, 50, 52)
     assert site.query(f"select * from {name}") == rows
-    assert site.standing("transfers").states.held.span_of(52)
+    assert site.table_status("transfers").states.held.span_of(52)
     site.command("plugins", "drop", name, "--yes")
     assert not site.load(lake, 45, 55).problems
-    assert site.standing(name).states.held == Ranges([(45, 55)])
+    assert site.table_status(name).states.held == Ranges([(45, 55)])
 
 
 def test_a_users_table_or_view_keeps_its_name(site, lake):

@@ -55,7 +55,7 @@ def differences(scenario, clean, site, sink, received, consumed_from):
 def _tables(scenario, site, expected, found):
     """Under retention, a table of history is compared where it is held, and a latest table everywhere."""
     for spec in (spec for spec in site.catalog.specs if spec.public):
-        standing, rows = site.standing(spec.name), expected[spec.name]
+        standing, rows = site.table_status(spec.name), expected[spec.name]
         if standing.gaps:
             yield f"gaps in {spec.name}"
         if scenario.retention and not spec.latest_of:

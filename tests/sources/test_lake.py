@@ -106,7 +106,7 @@ def test_a_bad_object_is_named_and_what_precedes_it_is_kept(site, chain, lake, o
     with pytest.raises(SourceError, match=key):
         site.load(own_lake, 2, 50)
     assert site.rows("events") == oracle.of_chain(chain, last=29)
-    assert site.standing("events").gaps == Ranges([(30, 50)])
+    assert site.table_status("events").gaps == Ranges([(30, 50)])
     site.load(lake, 2, 50)
     assert site.rows("events") == oracle.of_chain(chain, last=50)
 
@@ -125,7 +125,7 @@ def test_a_broken_link_inside_a_range(site, own_lake, other_chain):
     shutil.copy(other_chain / LakeLayout().key(10), own_lake / LakeLayout().key(10))
     with pytest.raises(ChainError, match="ledger 10 does not follow from 9"):
         site.load(own_lake, 2, 15)
-    assert site.standing("events").gaps == Ranges([(10, 15)])
+    assert site.table_status("events").gaps == Ranges([(10, 15)])
 
 
 @pytest.mark.parametrize("span", [(40, 45), (10, 19), (25, 30), (50, 55)], ids=["after", "before", "over", "apart"])

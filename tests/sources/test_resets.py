@@ -38,7 +38,7 @@ def test_the_lake_of_an_earlier_testnet_is_not_used(site, public_lake):
     write_lake(born_on_day(0), public_lake / "2027-01-15")
     with DevRpc(born_on_day(90), retention=20) as rpc:
         site.load(None, 30, 50, rpc_url=rpc.url)
-    assert site.standing("events").gaps == Ranges([(30, 41)])
+    assert site.table_status("events").gaps == Ranges([(30, 41)])
 
 
 def follow(site, chain, method, **options):
@@ -67,4 +67,4 @@ def test_a_long_absence_is_not_taken_for_a_reset(site, public_lake, has_lake):
     if has_lake:
         write_lake(later, public_lake / "2027-01-15")
     follow(site, later, "ledgers")
-    assert site.standing("events").gaps == Ranges([] if has_lake else [(12, 41)])
+    assert site.table_status("events").gaps == Ranges([] if has_lake else [(12, 41)])

@@ -76,15 +76,15 @@ def test_a_latest_table_that_is_filling_says_so_and_holds_nobody_up(site, lakes,
             assert is_paused.wait(60)
             catch_up(site, chain)
             assert stored(site) == expected(paid for paid in payments(0, 62) if paid[0] >= 40)
-            assert site.standing("newest").states.filling == Ranges([(2, 39)])
+            assert site.table_status("newest").states.filling == Ranges([(2, 39)])
             assert api.get("/tables/newest").headers["x-lumen-complete"] == "false"
             assert api.get("/tables/transfers", params={"limit": 1000}).headers["x-lumen-complete"] == "true"
             with connect(site.url) as connection:
                 pruning.prune(connection, 60, 20)
-            assert site.standing("transfers").states.held == Ranges([(2, 39), (60, 62)])
+            assert site.table_status("transfers").states.held == Ranges([(2, 39), (60, 62)])
         finally:
             go_on.set()
-        wait_until(lambda: not site.standing("newest").gaps)
+        wait_until(lambda: not site.table_status("newest").gaps)
     assert stored(site) == expected(payments(0, 62))
 
 
@@ -103,11 +103,11 @@ def test_a_merge_that_fails_halfway_is_a_gap_that_the_next_run_fills(site, lakes
         site.load(lakes[1], 20, 39, force=True)
     after = expected([*payments(0, 19), *(paid for paid in payments(1, 39) if paid[0] >= 20)])
     assert stored(site) not in (before, after)
-    assert (site.standing("transfers").gaps, site.standing("newest").gaps) == (Ranges(), Ranges([(20, 39)]))
+    assert (site.table_status("transfers").gaps, site.table_status("newest").gaps) == (Ranges(), Ranges([(20, 39)]))
     with site.pipeline() as pipeline:
         (job,) = gap_jobs(pipeline.prepare_database(), Span(20, 39), frozenset({"events", "transfers"}))
         pipeline.run(job)
-    assert (stored(site), site.standing("newest").gaps) == (after, Ranges())
+    assert (stored(site), site.table_status("newest").gaps) == (after, Ranges())
 
 
 def test_a_row_that_is_about_to_go_does_not_hide_an_older_one(site, tmp_path, monkeypatch):

@@ -101,10 +101,10 @@ def test_what_a_running_follower_has_yet_to_reach_is_no_hole(site, moves_lake):
     lean(site).load(moves_lake, 2, 19)
     followed(site, 19)
     site.load(moves_lake, 60, LAST)
-    assert site.standing("transfers").holes == Ranges([(20, 59)])
+    assert site.table_status("transfers").holes == Ranges([(20, 59)])
     with connect(site.url) as follower:
         follower.execute("select pg_advisory_lock(%s, 0)", [Lock.FOLLOWER.value])
-        standing = site.standing("transfers")
+        standing = site.table_status("transfers")
     assert (standing.holes, standing.gaps, standing.states.filling) == (Ranges(), Ranges(), Ranges([(20, 59)]))
 
 
@@ -134,7 +134,7 @@ def test_a_skip_does_not_outlive_its_filling(site, moves_lake, only):
     site.load(moves_lake, 20, 39)
     site.install(replace(transfers, version=transfers.version + 1))
     site.load(moves_lake, 40, 41)
-    assert site.standing("transfers").gaps == Ranges([(2, 39)])
+    assert site.table_status("transfers").gaps == Ranges([(2, 39)])
 
 
 def test_a_reader_of_two_contracts_can_be_let_past_the_one_that_is_missing(site, moves_lake):
@@ -228,7 +228,7 @@ def test_each_ledger_is_in_the_state_that_its_history_gives_it(site, moves_lake)
                     record_coverage(connection, EVENTS.name, scope, EVENTS.code_version, "lake")
                     record_coverage(connection, spec.name, scope, version, "plugin")
                     versions |= dict.fromkeys(places, "held" if action == "load" else "stale")
-            standing, known = site.standing(spec.name), sorted(ledger for _, ledger in wanted)
+            standing, known = site.table_status(spec.name), sorted(ledger for _, ledger in wanted)
             for ledger in range(known[0], known[-1] + 1) if known else ():
                 expected = {}
                 for contract in (A, B, "other"):

@@ -26,7 +26,7 @@ def test_pruning_leaves_what_a_shorter_history_would_and_every_newest_state(site
     assert min(row["ledger"] for row in newest) < floor
     assert site.dump() == shorter.dump() | {"last_receipts": newest}
     for table in ("events", "storage_changes", "transfers"):
-        assert site.standing(table).complete == site.standing(table).wanted["*"] == Ranges([(floor, 99)])
+        assert site.table_status(table).complete == site.table_status(table).wanted["*"] == Ranges([(floor, 99)])
     assert site.value("select min(segment) from lumen.locators") == 60
     assert site.value("select min(sequence) from lumen.ledgers") == floor
 
@@ -49,7 +49,7 @@ def test_a_rebuild_claims_nothing_that_is_pruned_under_it(site, lake):
     with site.pipeline() as pipeline, connect(site.url) as connection:
         pipeline.on_progress = lambda *_: prune(connection, 40, 20)
         site.run(pipeline, 2, 59, tables=["transfers"])
-    assert site.standing("transfers").coverage.current("1") == Ranges([(40, 59)])
+    assert site.table_status("transfers").coverage.current("1") == Ranges([(40, 59)])
 
 
 def test_pruning_waits_for_no_long_query(site, lake):

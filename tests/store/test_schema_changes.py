@@ -198,7 +198,7 @@ def test_a_column_in_use_holds_back_its_table_until_it_is_free(site, caplog, sta
         catch_up(site, chain)
         assert amounts(site, "transfers") == list(range(2, 32))
         assert f"spare is used by {name}. Drop that" in caplog.text
-        assert site.standing("receipts").gaps == site.standing("newest").gaps == Ranges([(30, 31)])
+        assert site.table_status("receipts").gaps == site.table_status("newest").gaps == Ranges([(30, 31)])
 
         site.query(f"drop {name}")
         catch_up(site, close(chain))
@@ -222,7 +222,7 @@ def test_a_column_and_an_index_are_added_beside_pg_dump_and_the_follower(site, c
                 assert len(api.get("/tables/newest").json()["data"]) == HOLDERS
             assert "receipts cannot be changed while it is in use by process" in caplog.text
             assert "(pg_dump)" in caplog.text
-            assert site.standing("newest").gaps == Ranges([(30, 33)])
+            assert site.table_status("newest").gaps == Ranges([(30, 33)])
 
         catch_up(site, close(chain))
         assert {row["note"] for row in api.get("/tables/newest").json()["data"]} == {None, "new"}

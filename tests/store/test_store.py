@@ -55,7 +55,7 @@ def test_any_order_of_ranges_and_contracts(site, lake, unbroken, seed):
 def test_one_contract_and_then_another(site, lake, chain, unbroken):
     site.load(lake, 2, 99, contracts=[POOL])
     assert site.rows("events") == oracle.of_chain(chain, contracts={POOL})
-    coverage = site.standing("transfers").coverage
+    coverage = site.table_status("transfers").coverage
     assert coverage.current("1", [POOL]) == Ranges([(2, 99)])
     assert not coverage.current("1", [POOL, USDC])
     assert not coverage.current("1")
@@ -112,11 +112,11 @@ def test_tables_left_out_of_a_change_become_stale(site, tmp_path):
     old, new = two_histories(tmp_path)
     site.load(old, 2, 49)
     site.load(new, 2, 49, force=True, tables=["events"])
-    assert site.standing("transfers").gaps == Ranges([(20, 49)])
+    assert site.table_status("transfers").gaps == Ranges([(20, 49)])
     assert site.value("select amount from transfers where ledger = 27") == 27
     site.load(None, 2, 49, tables=["transfers"])
     assert site.value("select amount from transfers where ledger = 27") == 28
-    assert not site.standing("transfers").gaps
+    assert not site.table_status("transfers").gaps
 
 
 def test_writers_on_one_range_beside_a_reader(site, lake, unbroken):

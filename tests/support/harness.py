@@ -138,7 +138,7 @@ class Site:
         rows = self.query(f"select * from {table} order by ledger, position, 1, 2")
         return [{k: v for k, v in row.items() if k not in ("created_at", "position", *without)} for row in rows]
 
-    def standing(self, table):
+    def table_status(self, table):
         with connect(self.url) as connection:
             return next(standing for standing in read_table_statuses(connection) if standing.spec.name == table)
 

@@ -56,7 +56,7 @@ def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> No
             _check_last_ledger(sources, to_read[-1].span.last)
             _check_disk_space(pipeline, to_read)
         partitions.keys_of([scope.span], pipeline.database.partition_ledgers)  # This refuses too many partitions.
-        pipeline.claim_tables(job.tables)
+        pipeline.record_table_versions(job.tables)
         config = IngestConfig(
             from_ledger=scope.span.first, to_ledger=scope.span.last, contract_ids=sorted(scope.contracts), force=force
         )
@@ -79,7 +79,7 @@ def run_rebuild(settings: Settings, table: str | None, *, force: bool) -> None:
         if force and table:
             with pipeline.database.connect() as connection:
                 forget_extensions(connection, job.tables)
-        pipeline.claim_tables(job.tables, insist=True)
+        pipeline.record_table_versions(job.tables, insist=True)
         pipeline.wait_for_readers(job.tables)
         steps = plan(pipeline.connection, catalog, job)
         signal.signal(signal.SIGTERM, signal.default_int_handler)

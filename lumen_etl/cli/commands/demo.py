@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lumen_etl.chain.networks import SIMULATED_PASSPHRASE
 from lumen_etl.cli.ports import local_url, unused_address
-from lumen_etl.cli.services import answers, own_command, require_free_ports, start_services
+from lumen_etl.cli.services import answers, lumen_command, require_free_ports, start_services
 from lumen_etl.cli.supervisor import Service, Supervisor, log
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
@@ -84,11 +84,11 @@ def _run_services(settings: Settings, rpc: str) -> None:
     log("lumen", "Starting the demo. Its chain is simulated: nothing in it is real.")
     with open_database(settings), Supervisor(settings) as supervisor:
         supervisor.start(
-            Service("devnet", own_command("devnet", *(f"{name}={value}" for name, value in devnet_options.items())))
+            Service("devnet", lumen_command("devnet", *(f"{name}={value}" for name, value in devnet_options.items())))
         )
         supervisor.run_until(lambda: answers(local_url(rpc)))
         supervisor.run_once(
-            Service("backfill", own_command("backfill", f"--from={_BACKFILL_FROM}", f"--to={_HISTORY - 1}"))
+            Service("backfill", lumen_command("backfill", f"--from={_BACKFILL_FROM}", f"--to={_HISTORY - 1}"))
         )
         start_services(settings, supervisor)
         api = local_url(settings.api_bind_addr)
@@ -99,7 +99,10 @@ def _run_services(settings: Settings, rpc: str) -> None:
             f"/contracts/{COIN}/interface/history",
         ):
             log("lumen", f"            curl '{api}{path}'")
-        log("lumen", f"SQL         LUMEN_HOME={shlex.quote(str(settings.lumen_home))} {shlex.join(own_command('sql'))}")
+        log(
+            "lumen",
+            f"SQL         LUMEN_HOME={shlex.quote(str(settings.lumen_home))} {shlex.join(lumen_command('sql'))}",
+        )
         log(
             "lumen",
             f"Ledgers below {_BACKFILL_FROM} are left for you to backfill in Dagster. Ctrl-C stops the demo.",

@@ -4,7 +4,7 @@ from rich.filesize import decimal
 
 from lumen_etl.chain.ranges import Span
 from lumen_etl.cli.pipelines import find_sources
-from lumen_etl.cli.services import own_command, require_free_ports, start_services
+from lumen_etl.cli.services import lumen_command, require_free_ports, start_services
 from lumen_etl.cli.supervisor import Service, Supervisor, log
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import LumenError
@@ -55,7 +55,7 @@ def settings_to_follow(settings: Settings) -> Settings:
 def _load_snapshot(supervisor: Supervisor) -> None:
     """Loads a snapshot beside the running services, which go on if that fails."""
     try:
-        supervisor.run_once(Service("snapshot", own_command("snapshot", "--if-missing")))
+        supervisor.run_once(Service("snapshot", lumen_command("snapshot", "--if-missing")))
     except LumenError as error:
         log("lumen", f"{error}. The rest keeps running, and `lumen-etl snapshot` tries again.")
 

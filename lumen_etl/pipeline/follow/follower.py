@@ -100,7 +100,7 @@ class Follower:
     def _follow(self, connection: Connection) -> None:
         """Stores ledgers up to the tip and polls for new ones, until it is stopped. The connection holds the lock."""
         self._pipeline.guard.check()
-        self._pipeline.claim_tables(self._pipeline.catalog.everything, insist=True)
+        self._pipeline.record_table_versions(self._pipeline.catalog.everything, insist=True)
         tip = self._sources.poll().latest_ledger
         next_ledger = self._choose_start(connection, tip)
         self._on_advance(next_ledger - 1)  # Retention may have to free the disk before anything can be written.

@@ -83,7 +83,7 @@ def load_snapshot(
     checkpoint = archive.checkpoint(ledger)
     try:
         headers.check(pipeline.prepare_database(), [checkpoint.header])
-        pipeline.claim_tables(pipeline.catalog.everything)
+        pipeline.record_table_versions(pipeline.catalog.everything)
         with staging.snapshot_session(pipeline.database) as connection:
             report = _Load(pipeline, connection, checkpoint, contracts, on_progress).run(archive, force=force)
             merging.merge(connection, wait=True)

@@ -19,7 +19,7 @@ from lumen_etl.pipeline.transform.runner import Constants, newest_rows, run_plug
 from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.kinds import JsonForm
 from lumen_etl.store.schema.tables import TableSpec
-from lumen_etl.xdr.compose import Loose, compose
+from lumen_etl.xdr.compose import LooseRecord, compose
 
 Row = dict[str, Any]
 
@@ -33,7 +33,7 @@ class DetachedResult:
     failures: dict[str, PluginError]
 
 
-def run_detached(catalog: Catalog, constants: Constants, ledger: int, items: Iterable[Loose]) -> DetachedResult:
+def run_detached(catalog: Catalog, constants: Constants, ledger: int, items: Iterable[LooseRecord]) -> DetachedResult:
     """Runs every plugin on the items, as if they were all that is in a ledger of this number that closed just now."""
     batch = Batch.of([compose(Header(ledger, int(time.time())), items)])
     results = run_plugins(list(catalog.appends.values()), batch, constants)

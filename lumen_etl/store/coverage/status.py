@@ -54,7 +54,7 @@ class LedgerStates(NamedTuple):
     """Not wanted."""
 
     @classmethod
-    def partition(cls, extent: Ranges, floor: int, **claims: Ranges) -> "LedgerStates":
+    def classify(cls, extent: Ranges, floor: int, **claims: Ranges) -> "LedgerStates":
         """Gives each ledger of `extent` to the first of the `claims` that includes it. Each claim is named for a state.
 
         A ledger that none includes is pruned if it is below the retention `floor`, and otherwise unrequested.
@@ -181,13 +181,13 @@ class TableStatus:
         unstored = Ranges.union(gaps - self.coverage.stored_for(c) for c, gaps in self.gaps_by_contract.items())
         given_up = self._table_skips | self._raw_skips - self._raw_coverage.stored_for_any
         held, skipped = current - missing, (missing | given_up) - self.gaps
-        return self._partition(held=held, skipped=skipped, filling=unstored | self._ahead_of_follower, stale=stored)
+        return self._classify(held=held, skipped=skipped, filling=unstored | self._ahead_of_follower, stale=stored)
 
     def states_of(self, contract: str) -> LedgerStates:
         """Returns the states for a reader of one contract. EVERY_CONTRACT stands for any that is not wanted by name."""
         key = contract if contract in self.wanted or self.coverage.has_entry_for(contract) else EVERY_CONTRACT
         if key not in self._states:
-            self._states[key] = self._partition(
+            self._states[key] = self._classify(
                 held=self.coverage.current(self.spec.code_version, [key]),
                 skipped=self.skipped_for(key),
                 stale=self.coverage.stored_for(key),
@@ -195,8 +195,8 @@ class TableStatus:
             )
         return self._states[key]
 
-    def _partition(self, **claims: Ranges) -> LedgerStates:
-        return LedgerStates.partition(self.extent, self.retention_floor, **claims)
+    def _classify(self, **claims: Ranges) -> LedgerStates:
+        return LedgerStates.classify(self.extent, self.retention_floor, **claims)
 
     def wanted_for(self, contracts: Collection[str]) -> Ranges:
         """Returns the ledgers that are wanted for any of these contracts, or for any at all if none is given."""

@@ -143,7 +143,7 @@ def test_the_follower_wants_the_ledgers_since_the_checkpoint(world, is_snapshot_
         finally:
             stop.set()
             follower.join()
-    assert list(site.standing("balances").gaps) == [(128, LAST - 1)]
+    assert list(site.table_status("balances").gaps) == [(128, LAST - 1)]
 
 
 @pytest.mark.parametrize("is_snapshot_first", [True, False])

@@ -162,4 +162,4 @@ def test_up_loads_a_snapshot_beside_the_follower(world):
     ):
         wait_until(lambda: up.poll() is not None or "Loaded the state of ledger 127" in up.log(), 240)
         assert up.poll() is None, up.log()
-        assert site.standing("balances").wanted["*"].span_of(128) == (128, LAST)
+        assert site.table_status("balances").wanted["*"].span_of(128) == (128, LAST)
