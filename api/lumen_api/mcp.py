@@ -90,7 +90,7 @@ def _brief_event(row: Row, given: Any) -> Row:
 
 def _contract_page(contract: str, name: str, listing: Listing, rows: list[Row]) -> Row:
     """Returns the result of a tool that lists one contract's rows, which go under `name`."""
-    completeness = {"next_cursor": listing.next_cursor, "complete": listing.coverage.is_complete}
+    completeness = {"next_cursor": listing.next_cursor, **listing.completeness()}
     return {"contract_id": contract, "count": len(rows), name: rows, **completeness}
 
 
@@ -187,8 +187,7 @@ def query_table(backend: Backend, given: Any) -> Row:
     A latest table can be sorted by an indexed number, largest first: set `sort` to `amount` for top holders."""
     backend.db.read(Reader.table, given.table)
     listing = backend.db.read(tables.rows, given.table, None, given)
-    completeness = {"next_cursor": listing.next_cursor, "complete": listing.coverage.is_complete}
-    completeness |= {"hint": listing.coverage.hint} if listing.coverage.hint else {}
+    completeness = {"next_cursor": listing.next_cursor, **listing.completeness()}
     return {"table": given.table, "count": len(listing.rows), "rows": listing.rows, **completeness}
 
 

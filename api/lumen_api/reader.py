@@ -14,7 +14,7 @@ from lumen_api.http.replies import ListCoverage
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.contracts.timeline import CodePeriod
 from lumen_etl.store.coverage import details
-from lumen_etl.store.coverage.records import ALL_LEDGERS, read_coverage, watched_ledgers
+from lumen_etl.store.coverage.records import ALL_LEDGERS, Coverage, read_coverage, watched_ledgers
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.interfaces import contract_versions, specs
@@ -154,6 +154,21 @@ class Reader:
             return missing
 
         return self.cached(("without optional inputs", spec.name, contract), read)
+
+    def not_read_whole(self, spec: TableSpec, contract: str | None) -> Ranges:
+        """Returns the ledgers whose events are stored without the raw table that this table needs.
+
+        They were read with `getEvents`, or by a version that had no detail tables. They are those of one contract, or
+        of any if `contract` is None.
+        """
+
+        def stored(coverage: Coverage) -> Ranges:
+            return coverage.stored_for(contract) if contract else coverage.stored_for_any
+
+        if spec.raw_table == EVENTS.name:
+            return Ranges()
+        raw = self.cached(("coverage", spec.raw_table), lambda: read_coverage(self.connection, spec.raw_table))
+        return stored(self.status(EVENTS).coverage) - stored(raw)
 
     def without_diagnostics(self, contract: str | None) -> Ranges:
         """Returns the ledgers in which `calls` may lack inner calls and errors, of one contract or else of any."""

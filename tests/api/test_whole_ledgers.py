@@ -3,8 +3,13 @@
 import polars as pl
 import pytest
 
+from lumen_api.filters import Filter
 from lumen_api.queries import tables
+from lumen_etl import plugin
+from lumen_etl.pipeline.plugins.catalog import Catalog
+from lumen_etl.plugin.api import BadRequestError
 from lumen_etl.store.postgres.database import connect
+from lumen_etl.store.schema.tables import CALLS, TRANSACTIONS
 from lumen_etl.testing import DevRpc, write_lake
 from tests.api.test_explorer import Visit
 from tests.api.test_extensions import mcp_server
@@ -178,17 +183,79 @@ def test_ledgers_without_accounts_balances_are_owned_up_to(site, shop_lake):
         assert of_contract.json()["left_out"] is None
 
 
-def test_under_get_events_nothing_of_this_is_claimed(site):
+def test_a_filter_on_a_column_is_incomplete_where_the_column_is_not_known(site, shop_lake):
+    site.load(shop_lake, 2, LAST)
+    with connect(site.url) as connection:  # This leaves the coverage of ledgers that 0.3.0 indexed.
+        connection.execute(
+            """update lumen.coverage set ledgers = ledgers - '{[10,13)}' where table_name = 'transactions';
+               update lumen.progress set revision = revision + 1"""
+        )
+    lists = {
+        "/tables/transfers": True,
+        "/tables/transfers?operation_type=payment": False,
+        "/tables/transfers?operation_type=payment&from_ledger=13": True,
+        f"/contracts/{USD}/transfers?to_muxed_id_type=text": False,
+        # Ledger 7 has no diagnostics, which give the errors.
+        f"/contracts/{SHOP}/calls?max_depth=0&successful=false": True,
+        f"/contracts/{SHOP}/calls?max_depth=0&raised_by={VAULT}": False,
+    }
+    with site.api() as api:
+        replies = {path: api.get(path) for path in lists}
+    assert {path: is_complete(reply) for path, reply in replies.items()} == lists
+    assert {path: "X-Lumen-Hint" not in reply.headers for path, reply in replies.items()} == lists
+
+
+@pytest.mark.parametrize(
+    ("table", "column", "given", "ledgers"),
+    [
+        ("transactions", "operation_types", "payment", [8, 29]),
+        ("transactions", "operation_types", '["payment"]', [8, 29]),
+        ("transactions", "operation_types", "path_payment", []),
+        ("calls", "signers", ALICE, [3, 4, 7, 8, 29]),
+    ],
+)
+def test_a_list_of_text_is_matched_by_one_item(whole, table, column, given, ledgers):
+    _, api = whole
+    assert [row["ledger"] for row in walk(api, f"/tables/{table}", order="asc", **{column: given})] == ledgers
+    # Webhooks and streams test rows in memory.
+    in_memory = Filter(TRANSACTIONS if table == "transactions" else CALLS, {column: given})
+    assert [row["ledger"] for row in walk(api, f"/tables/{table}", order="asc") if in_memory.matches(row)] == ledgers
+
+
+def test_a_plugins_table_of_trades_refuses_a_contract_that_none_of_its_rows_has():
+    @plugin.table(columns=[plugin.Address("buyer")])
+    def buyers(trades):
+        return trades.select("trade_id", buyer="taker")
+
+    spec = Catalog([buyers]).appends["buyers"].spec
+    for given in ({"contract": USD}, {"wanted": {"contract_id": USD}}):
+        with pytest.raises(BadRequestError, match="rows of buyers belong to no contract"):
+            Filter(spec, **given)
+    assert Filter(spec, {"buyer": ALICE}).matches({"buyer": ALICE})
+
+
+def test_under_get_events_nothing_of_this_is_claimed(site, receiver):
     chain = shop_chain()
+    site.options["webhook_allow_private_targets"] = "loopback"
     with DevRpc(chain) as rpc, following(site, rpc, "events"), site.api() as api:
         catch_up(site, chain)
         for path in (f"/contracts/{SHOP}/calls", f"/contracts/{SHOP}/lifetimes", f"/tokens/{USD}/balances"):
             assert (is_complete(reply := api.get(path)), reply.json()["data"]) == (False, [])
+            assert "STATE_INDEXING" in reply.headers["X-Lumen-Hint"]
         assert "G accounts" in reply.json()["left_out"]
         activity = api.get(f"/accounts/{ALICE}/activity").json()
         assert activity["not_indexed"] == ["trade", "signed_call", "call", "fee"]
         assert {(row["type"], row["details"]["operation_type"]) for row in activity["data"]} == {("transfer", None)}
         assert failure(api.get(f"/transactions/{activity['data'][0]['tx_hash']}")) == (409, "not_indexed")
+        assert "STATE_INDEXING" in api.get(f"/transactions/{'0' * 64}").json()["error"]
+        assert "STATE_INDEXING" in api.get(f"/accounts/{ALICE}/activity").headers["X-Lumen-Hint"]
+        assert "STATE_INDEXING" in graphql(api, "{ trades { hint } }")["trades"]["hint"]
+        page = api.get("/v1/tables/calls/rows").json()
+        assert (page["hole"], page["hole_reason"]) == ({"from_ledger": 2, "to_ledger": LAST}, "unrequested")
+        with client_of(api, site.new_key()) as client:
+            wanted = {"kind": "expiry", "ledgers_ahead": 5}, {"kind": "table", "table": "trades"}, {"kind": "event"}
+            hooks = [client.create_webhook(receiver.url, **one) for one in wanted]
+        assert ["STATE_INDEXING" in (hook["hint"] or "") for hook in hooks] == [True, True, False]
 
 
 BUSY = ["signed_call", "transfer", "call", "fee", "transfer", "transfer", "trade", "fee", "transfer", "fee"]

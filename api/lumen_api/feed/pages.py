@@ -19,6 +19,7 @@ from lumen_etl.formats.cursors import ANY_DATABASE, Cursor
 from lumen_etl.formats.feed import LedgerRange, Page, Rewind, Types
 from lumen_etl.store.coverage import rewinds
 from lumen_etl.store.coverage.frontier import Frontier, GapPolicy, MissingLedgers, ReadableLedgers
+from lumen_etl.store.schema.tables import EVENTS
 
 MAX_ROWS = 1000
 
@@ -131,7 +132,7 @@ def _read_from_snapshot(
     """Reads one page as of `frontier`. Raises `StaleSnapshotError` if the rows have changed since that snapshot."""
     if cursor is None:
         if ledgers.start is None:
-            return FeedResult(None, frontier.tip)
+            return FeedResult(None, frontier.tip, hole=_hole_before_start(frontier, ledgers))
         cursor = Cursor.before(ledgers.start)
     elif cursor.database != ANY_DATABASE:
         if cursor.database != frontier.database or cursor.generation > frontier.generation:
@@ -164,6 +165,16 @@ def _read_from_snapshot(
         hole=None if can_pass else hole,
         skipped=[MissingLedgers(span, "skipped") for span in skipped],
     )
+
+
+def _hole_before_start(frontier: Frontier, ledgers: ReadableLedgers) -> MissingLedgers | None:
+    """Returns the database's ledgers as a hole, for a feed that has no start because none is wanted of its table.
+
+    A detail table has none under `getEvents`, and an empty page would pass for a table without rows.
+    """
+    kept = frontier.statuses[EVENTS.name].extent & Ranges([(frontier.retention_floor, frontier.newest)])
+    is_waiting = ledgers.policy is GapPolicy.STRICT
+    return next((ledgers.missing_at(span.first) for span in kept if is_waiting), None)
 
 
 def _at_missing_ledger(frontier: Frontier, ledgers: ReadableLedgers, cursor: Cursor, last: int) -> FeedResult:

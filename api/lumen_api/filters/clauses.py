@@ -20,9 +20,10 @@ from lumen_etl.store.read.selection import Condition, Selection, all_of, any_of
 from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.ddl import column_value
 from lumen_etl.store.schema.kinds import ColumnKind, JsonForm
-from lumen_etl.store.schema.tables import EVENTS, TableSpec, feed_name
+from lumen_etl.store.schema.tables import CALLS, EVENTS, TRANSACTIONS, TableSpec, feed_name
 
 _MAX_PARAM_ADDRESSES = 4
+_LISTS_OF_TEXT = {(TRANSACTIONS.name, "operation_types"), (CALLS.name, "signers")}
 
 
 class Clause(NamedTuple):
@@ -121,15 +122,23 @@ def bounded(spec: TableSpec, column: Column, bound: Any, *, is_least: bool) -> C
 
 
 def equal_json(spec: TableSpec, column: Column, interpretations: list[Any]) -> Clause:
-    """Returns the clause that a JSON column equals one of the values."""
+    """Returns the clause that a JSON column equals one of the values.
+
+    A column that is always a list of text, such as a call's `signers`, also matches if one of its items does.
+    """
     field, texts = _field_name(spec, column.name), list(map(json_values.as_text, interpretations))
+    is_list = (spec.name, column.name) in _LISTS_OF_TEXT and spec.name in spec.details
+    items = [value for value in interpretations if is_list and isinstance(value, str)]
 
     def test(row: Row) -> bool:
         found = json_values.decoded(row[field])
-        return any(json_values.is_same(found, value) for value in interpretations)
+        has_item = any(item in (found or ()) for item in items)
+        return has_item or any(json_values.is_same(found, value) for value in interpretations)
 
     # The API shows a missing value and a Void alike, as null.
     condition = Condition(f"""coalesce("{column.name}"::jsonb, 'null') = any(%s::jsonb[])""", [texts])
+    if items:
+        condition = any_of([condition, Condition(f'"{column.name}"::jsonb ?| %s::text[]', [items])])
     return Clause(frozenset([column.name]), test, condition)
 
 

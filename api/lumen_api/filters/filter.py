@@ -25,9 +25,10 @@ from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.read.selection import Selection
 from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.kinds import ColumnKind
-from lumen_etl.store.schema.tables import TRADES, TableSpec
+from lumen_etl.store.schema.tables import LEDGERS, TRADES, TableSpec
 
 _TRADED_TOKENS = ("sell_token", "buy_token")
+_IDS_WITHOUT_CONTRACT = (TRADES.id_column, LEDGERS.id_column)
 
 
 class Filter:
@@ -74,6 +75,11 @@ class Filter:
             self._require_contracts(frozenset([contract]))
         if pairs := list(wanted.items() if isinstance(wanted, Mapping) else wanted):
             self._add_all(pairs, other_names)
+
+    @property
+    def columns(self) -> frozenset[str]:
+        """The names of the columns that the filter tests."""
+        return frozenset[str]().union(*(clause.columns for clause in self.clauses))
 
     def matches(self, row: Row) -> bool:
         return all(clause.test(row) for clause in self.clauses)
@@ -200,6 +206,9 @@ class Filter:
 
     def _require_contracts(self, named: frozenset[str]) -> None:
         """Narrows the contracts to those in `named`. Raises ValueError if that leaves none."""
+        is_built_without_contracts = self.spec.id_column in _IDS_WITHOUT_CONTRACT and self.spec not in (TRADES, LEDGERS)
+        if is_built_without_contracts and not self._is_stored:
+            raise BadRequestError(f"the rows of {self.spec.name} belong to no contract; filter by one of its columns")
         if not (contracts := named & (self.contracts or named)):
             raise ValueError("names none of the contracts that are asked for elsewhere in the request")
         self.contracts = contracts

@@ -53,7 +53,7 @@ _CONNECTION = """
 type {0}Connection {{
   edges: [{0}Edge!]! pageInfo: PageInfo!
   "Every ledger that this page spans is indexed." complete: Boolean!
-  "Names the command that would complete the list, if there is one besides a backfill." hint: String
+  "Says how to complete the list, if that takes more than a backfill of ledgers that were never read." hint: String
 }}
 type {0}Edge {{ cursor: String! node: {0}! }}
 """

@@ -319,6 +319,7 @@ class Webhook(Terms):
     next_ledger: int | None = Field(description="The first ledger that it has not finished queueing.")
     not_indexed: list[str] = Field(description="Its contracts that the newest ledger was not indexed for.")
     waiting_for: LedgerRange | None = Field(description="The missing ledgers that it is waiting at.")
+    hint: str | None = Field(description="How to get its table's rows, if new ledgers are read without them.")
 
 
 class IssuedWebhook(Webhook):

@@ -16,6 +16,16 @@ from lumen_etl.plugin.api import ListCoverage, OptionalRows
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.schema.tables import CALLS, TableSpec
 
+WHOLE_LEDGERS_HINT = (
+    "Some ledgers were read with getEvents or by an earlier version, and lack this. `lumen-etl backfill` adds it. "
+    "With CONTRACT_IDS over RPC, set STATE_INDEXING=true for the backfill and for the follower."
+)
+_DIAGNOSTICS_HINT = (
+    "The source of some ledgers had no diagnostic events, which give inner calls and errors. "
+    "`lumen-etl backfill --force` adds them from a source that has them."
+)
+_COLUMNS_FROM_DIAGNOSTICS = frozenset(["error", "error_message", "raised_by"])
+
 
 def optional_rows_of(reader: Reader, spec: TableSpec) -> OptionalRows | None:
     """Returns what a plugin says of the rows that a table gets from optional inputs, or None if it gets none."""
@@ -24,9 +34,17 @@ def optional_rows_of(reader: Reader, spec: TableSpec) -> OptionalRows | None:
 
 
 def _needs_optional_inputs(reader: Reader, row_filter: Filter, contract: str | None) -> bool:
-    """Returns whether the filter can match a row of this contract that comes from an optional input."""
+    """Returns whether the filter tests a column, or can match a row of this contract, that an optional input gives."""
+    if any(column.is_optional and column.name in row_filter.columns for column in row_filter.spec.columns):
+        return True
     optional = optional_rows_of(reader, row_filter.spec)
     return optional is not None and optional.can_occur(Lookups(reader), contract, row_filter.party)
+
+
+def _needs_diagnostics(row_filter: Filter) -> bool:
+    """Returns whether the filter can match an inner call, or tests a call's error."""
+    is_outermost_only = row_filter.bounds.get(("depth", Operator.AT_MOST)) == 0
+    return row_filter.spec == CALLS and (not is_outermost_only or bool(row_filter.columns & _COLUMNS_FROM_DIAGNOSTICS))
 
 
 def append_coverage(reader: Reader, row_filter: Filter, span: Span) -> ListCoverage:
@@ -36,13 +54,15 @@ def append_coverage(reader: Reader, row_filter: Filter, span: Span) -> ListCover
 
     def of_contract(contract: str | None) -> ListCoverage:
         coverage = reader.list_coverage(spec.name, contract, span, bounded_below=is_bounded)
-        lacking = Ranges()
-        if spec == CALLS and bounds.get(("depth", Operator.AT_MOST)) != 0:
-            lacking = reader.without_diagnostics(contract)
+        lacking, hint = Ranges(), WHOLE_LEDGERS_HINT
+        if not coverage.is_complete:
+            lacking = reader.not_read_whole(spec, contract)
+        elif _needs_diagnostics(row_filter):
+            lacking, hint = reader.without_diagnostics(contract), _DIAGNOSTICS_HINT
         elif _needs_optional_inputs(reader, row_filter, contract):
             lacking = reader.without_optional_inputs(spec, contract)
         lacks_rows = lacking and coverage.ledgers and lacking & Ranges([coverage.ledgers])
-        return replace(coverage, is_complete=False) if lacks_rows else coverage
+        return replace(coverage, is_complete=False, hint=hint) if lacks_rows else coverage
 
     def of_all(contracts: frozenset[str]) -> ListCoverage:
         coverages = [of_contract(contract) for contract in contracts] or [of_contract(None)]
@@ -69,6 +89,10 @@ def latest_coverage(reader: Reader, row_filter: Filter, *, since: int = 0, as_of
     spec, contracts = row_filter.spec, row_filter.contracts or [EVERY_CONTRACT]
     snapshots, indexed = TableSnapshots(reader, spec), reader.list_coverage(spec.name, None).ledgers
     hint = SNAPSHOT_HINT if as_of is None and any(map(snapshots.would_help, contracts)) else None
+    # A snapshot makes up for old ledgers that were not read whole, but not for the newest.
+    lacking = Ranges.union(reader.not_read_whole(spec, one) for one in row_filter.contracts or [None])
+    if indexed and lacking.span_of(indexed.last):
+        hint = WHOLE_LEDGERS_HINT
     if not (newest := max(indexed.last if indexed else 0, *map(snapshots.forgets_until, contracts))):
         return ListCoverage(None, is_complete=False, hint=hint)
     last = newest if as_of is None else as_of

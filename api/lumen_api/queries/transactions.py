@@ -35,16 +35,23 @@ def transaction(reader: Reader, tx_hash: str) -> Reply:
 
 def _find(reader: Reader, tx_hash: str) -> Row:
     """Returns the transaction's row, or raises an error that tells "none" from "not indexed"."""
+    advice = ""
     if reader.has_detail_table(TRANSACTIONS.name):
         paging = Paging.model_validate({"tx_hash": tx_hash, "limit": 1})
         listing = tables.rows(reader, TRANSACTIONS.name, None, paging, may_stop_early=False)
         if listing.rows:
             return listing.rows[0]
         if listing.coverage.is_complete:
-            raise NotFoundError(f"there is no such transaction in ledgers {listing.coverage.ledgers}")
+            raise NotFoundError(
+                f"there is no such transaction in ledgers {listing.coverage.ledgers}; "
+                "a fee bump is found only by its outer hash"
+            )
+        advice = f". {listing.coverage.hint}" if listing.coverage.hint else ""
     if found := events.transaction_events(reader, tx_hash, TransactionFilters(limit=1)).rows:
-        raise NotIndexedError(f"only the events of this transaction are indexed; backfill ledger {found[0]['ledger']}")
-    raise NotIndexedError("no such transaction is indexed, but transactions are missing for some ledgers or contracts")
+        problem = f"only the events of this transaction are indexed; backfill ledger {found[0]['ledger']}"
+    else:
+        problem = "no such transaction is indexed, but transactions are missing for some ledgers or contracts"
+    raise NotIndexedError(problem + advice)
 
 
 def _inner_calls(reader: Reader, row: Row) -> InnerCalls:

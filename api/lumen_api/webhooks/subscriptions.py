@@ -23,6 +23,7 @@ from lumen_api.http.errors import ApiError, BadRequestError, NotFoundError
 from lumen_api.http.parameters import Time
 from lumen_api.http.replies import Row
 from lumen_api.queries import tables
+from lumen_api.queries.completeness import WHOLE_LEDGERS_HINT
 from lumen_api.reader import Reader
 from lumen_api.webhooks import expiries
 from lumen_api.webhooks.deliveries import DELIVERIES_CHANNEL
@@ -34,6 +35,7 @@ from lumen_etl.store.coverage import headers
 from lumen_etl.store.coverage.frontier import GapPolicy
 from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.read.paging import RowPosition, SearchTimeoutError
+from lumen_etl.store.schema.tables import EVENTS, TableSpec
 
 SUBSCRIPTIONS_CHANNEL = "lumen_subscriptions"
 MAX_SUBSCRIPTIONS, MAX_REPLAYS, MAX_LAST_ROWS = 5_000, 20, 10_000
@@ -86,13 +88,13 @@ def starting_cursor(reader: Reader, terms: Terms, since: str | None) -> Cursor |
 
 
 def with_indexing_status(reader: Reader, subscription: Row) -> Row:
-    """Adds the fields that explain why rows may not arrive: `not_indexed` contracts and `waiting_for` ledgers."""
+    """Adds the fields that explain why rows may not arrive: `not_indexed`, `waiting_for` and `hint`."""
     try:
         if subscription["kind"] == "expiry":
             return subscription | _expiry_status(reader, _terms_of(subscription), subscription["next_ledger"])
         query = _terms_of(subscription).query(reader.tables())
     except ApiError:  # Its table or column has been dropped.
-        return subscription | {"not_indexed": [], "waiting_for": None}
+        return subscription | {"not_indexed": [], "waiting_for": None, "hint": None}
     frontier, (row_filter,) = pages.frontier_of(reader, query), query.filters
     status, ledgers = frontier.statuses[row_filter.spec.name], pages.readable(frontier, query, GapPolicy.PASS_HOLES)
     states = {contract: status.states_of(contract).state_of(frontier.newest) for contract in row_filter.contracts}
@@ -101,11 +103,12 @@ def with_indexing_status(reader: Reader, subscription: Row) -> Row:
     return subscription | {
         "not_indexed": sorted(contract for contract, state in states.items() if state in (None, "unrequested")),
         "waiting_for": LedgerRange(*missing.ledgers) if missing else None,
+        "hint": _hint(reader, row_filter.spec),
     }
 
 
 def _expiry_status(reader: Reader, terms: Terms, next_ledger: int | None) -> Row:
-    """Returns `not_indexed` and `waiting_for` of an `expiry` subscription."""
+    """Returns `not_indexed`, `waiting_for` and `hint` of an `expiry` subscription."""
     spec, newest = reader.table(expiries.expiry_source(reader).table), expiries.newest_ledger(reader) or 0
     status = reader.status(spec)
     states = {contract: status.states_of(contract).state_of(newest) for contract in terms.contracts}
@@ -113,7 +116,14 @@ def _expiry_status(reader: Reader, terms: Terms, next_ledger: int | None) -> Row
     return {
         "not_indexed": sorted(contract for contract, state in states.items() if state in (None, "unrequested")),
         "waiting_for": next((LedgerRange(*gap) for gap in gaps), None),
+        "hint": _hint(reader, spec),
     }
+
+
+def _hint(reader: Reader, spec: TableSpec) -> str | None:
+    """Returns how to get the table's rows if the newest ledger was not read whole, and otherwise None."""
+    indexed = reader.list_coverage(EVENTS.name, None).ledgers
+    return WHOLE_LEDGERS_HINT if indexed and reader.not_read_whole(spec, None).span_of(indexed.last) else None
 
 
 def _terms_of(subscription: Row) -> Terms:

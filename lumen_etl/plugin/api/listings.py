@@ -20,7 +20,7 @@ class ListCoverage:
     """None if nothing is indexed, or if the request's bounds leave no ledger."""
     is_complete: bool
     hint: str | None = None
-    """A sentence that names the command which would complete the list, if there is one besides a backfill."""
+    """Says how to complete the list, if that takes more than a backfill of ledgers that were never read."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,10 @@ class Listing:
             "next_cursor": self.next_cursor,
             **self.extra,
         }
+
+    def completeness(self) -> Row:
+        """Returns the fields that an MCP tool gives in place of the headers: `complete`, and `hint` if there is one."""
+        return {"complete": self.coverage.is_complete} | ({"hint": self.coverage.hint} if self.coverage.hint else {})
 
 
 class Paged(BaseModel):

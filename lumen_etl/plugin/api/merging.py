@@ -70,9 +70,9 @@ def merge_pages(lists: Mapping[str, Callable[[Paging], Listing]], paging: Paging
     ledgers = Span(min(span.first for span in spans), max(span.last for span in spans)) if spans else None
     not_indexed = [name for name, page in pages.items() if not page.coverage.is_complete]
     rows = [{"type": entry.name, "details": entry.row} for entry in shown]
-    return Listing(
-        rows, next_cursor, ListCoverage(ledgers, not not_indexed), {"not_indexed": not_indexed}, cursors.copy
-    )
+    hint = next((page.coverage.hint for page in pages.values() if page.coverage.hint), None)
+    coverage = ListCoverage(ledgers, not not_indexed, hint)
+    return Listing(rows, next_cursor, coverage, {"not_indexed": not_indexed}, cursors.copy)
 
 
 def _place(cursor: str) -> Place:

@@ -99,7 +99,7 @@ class _Arguments(ActivityPaging):
 def get_account_activity(reader: TableReader, arguments: _Arguments) -> Row:
     """An address's transfers, swaps, trades, calls and fees, newest first."""
     listing = _activity(reader, arguments, arguments.address)
-    return listing.page("activity") | {"complete": listing.coverage.is_complete}
+    return listing.page("activity") | listing.completeness()
 
 
 def _resolve(reader: TableReader, arguments: Row, filters: Row) -> Listing:

@@ -52,7 +52,8 @@ def _lifetimes(reader: TableReader, paging: LifetimePaging, contract: str) -> Li
         raise BadRequestError("this list goes soonest first, and takes no `offset`, `sort` or descending `order`")
     if (now := reader.newest_ledger(_TABLE)) is None:
         unknown = {"as_of_ledger": None, "instance": None, "code": None, "not_indexed": ["instance", "code"]}
-        return Listing([], None, ListCoverage(None, is_complete=False), {"contract_id": contract, **unknown})
+        hint = reader.page(_TABLE, Paging(limit=1), contract=contract).coverage.hint
+        return Listing([], None, ListCoverage(None, is_complete=False, hint=hint), {"contract_id": contract, **unknown})
     bounds = {None: {}, False: {"min_expiry_ledger": now + 1}, True: {"max_expiry_ledger": now}}[paging.expired]
     if repeated := bounds.keys() & paging.column_filters.keys():
         raise BadRequestError(f"give `expired` or `{min(repeated)}`, not both")
@@ -138,7 +139,7 @@ class _Arguments(LifetimePaging):
 def get_contract_lifetimes(reader: TableReader, arguments: _Arguments) -> Row:
     """A contract's storage entries, instance and code, those that expire soonest first."""
     listing = _lifetimes(reader, arguments, arguments.contract_id)
-    return listing.page("lifetimes") | {"complete": listing.coverage.is_complete}
+    return listing.page("lifetimes") | listing.completeness()
 
 
 def _resolve(reader: TableReader, arguments: Row, filters: Row) -> Listing:
