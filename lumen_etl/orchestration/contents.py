@@ -59,6 +59,8 @@ class PartitionContents:
         spec, complete = self.status.spec, complete_ledgers(self.status, self.followed)
         metadata: dict[str, Any] = {"ledgers": str(complete), "holds": self.summary, "version": spec.code_version}
         if lacking := Ranges([self.partition]) - complete:
+            # Dagster labels any partition with a materialization "Materialized", so the first row corrects that.
+            metadata = {"state": "Partly filled" if self.status.coverage.entries else "Empty"} | metadata
             metadata["incomplete ledgers"] = str(lacking)
             metadata["followed contracts"] = _list(sorted(self.followed)) or "every contract"
         if not spec.latest_of:  # A latest table's rows do not belong to a partition.

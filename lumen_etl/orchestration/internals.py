@@ -77,6 +77,16 @@ def storage_id(instance: dg.DagsterInstance) -> str:
     return str(instance.run_storage.get_run_storage_id())  # type: ignore[attr-defined]
 
 
+def read_note(instance: dg.DagsterInstance, name: str) -> str | None:
+    """Returns the text that `write_note` last stored under this name, or None if it has stored none."""
+    return instance.daemon_cursor_storage.get_cursor_values({name}).get(name)
+
+
+def write_note(instance: dg.DagsterInstance, name: str, text: str) -> None:
+    """Stores a text in the instance's key-value table, where every process that uses the instance can read it."""
+    instance.daemon_cursor_storage.set_cursor_values({name: text})
+
+
 def has_storage(instance: dg.DagsterInstance, storage_class: type) -> bool:
     """Returns whether the instance's dagster.yaml names this class as its storage."""
     storage = instance.get_ref().storage_data

@@ -7,6 +7,7 @@ version of a plugin makes them stale, a new filter leaves them incomplete, and a
 - A partition is green if it is complete.
 - It is red only if its last run failed and it still has a gap. Any other partition is missing.
 - A partly filled partition at the edge of the stored ledgers has an observation that says what it holds.
+- Once a table has been rebuilt, each partition's newest materialization is of the table's current version.
 - The latest result of a `no_gaps` check is true of the table as it is now.
 """
 
@@ -37,6 +38,8 @@ from lumen_etl.store.schema.tables import EVENTS, TableSpec
 _OBSERVED_PARTITIONS = 4  # Of each table, newest first.
 _OBSERVE_EVERY_SECS = 30
 _DATA_VERSION_TAG = "dagster/data_version"
+_CODE_VERSION_TAG = "dagster/code_version"
+_EVENTS_PER_PAGE = 1000
 
 # Reading a check's result for every partition is slow. So this holds, for each check whose results were all true, the
 # time of its newest result, the partitions with gaps and those with a run. It is read again when one of them changes.
@@ -57,6 +60,7 @@ def mirror(instance: dg.DagsterInstance, names: Names, pipeline: Pipeline, time_
             table = _TableMirror.read(instance, names, pipeline, connection, spec, listed)
             table.clear_wrong_states()
             table.report_complete_partitions(deadline)
+            table.report_rebuilt_partitions(deadline)
             table.correct_checks(deadline)
             table.observe_edges(deadline)
 
@@ -150,18 +154,50 @@ class _TableMirror:
         for key in _newest_first(self.complete - self.shown.materialized - self.shown.running, deadline):
             self.report_materialization(key)
 
+    def report_rebuilt_partitions(self, deadline: float) -> None:
+        """Reports again the partitions that were rebuilt without a run, as `dev` does, once none is stale.
+
+        Dagster would otherwise go on showing their old row counts, and call them unsynced. Finding them means reading
+        all of the asset's materializations, so the instance keeps the version for which that has been done.
+        """
+        note = f"lumen/reported_version/{self.asset.to_user_string()}"
+        version = "" if self.status.states.stale else self.spec.code_version
+        if time.monotonic() >= deadline or internals.read_note(self.instance, note) == version:
+            return
+        outdated = self._keys_of_other_versions() if version else set()
+        for key in _newest_first(outdated - self.shown.running, deadline):
+            self.report_materialization(key)
+            outdated.remove(key)
+        if not outdated:
+            internals.write_note(self.instance, note, version)
+
+    def _keys_of_other_versions(self) -> set[str]:
+        """Returns the keys of the partitions with stored ledgers whose newest materialization names another version."""
+        versions: dict[str | None, str] = {}
+        cursor, has_more, current = None, True, self.spec.code_version
+        while has_more:
+            records, cursor, has_more = self.instance.fetch_materializations(self.asset, _EVENTS_PER_PAGE, cursor)
+            for record in records:  # The newest come first.
+                assert record.asset_materialization
+                tags = record.asset_materialization.tags or {}
+                versions.setdefault(record.partition_key, tags.get(_CODE_VERSION_TAG, current))
+        stored = partitions.keys_of(self.status.coverage.stored_for_any, self.pipeline.database.partition_ledgers)
+        return {key for key in self.listed.intersection(stored) if versions.get(key, current) != current}
+
     def report_materialization(self, key: str) -> None:
-        """Turns a partition green without a run, and evaluates its checks."""
+        """Reports what a partition holds without a run, and evaluates its checks. It turns green if it is complete."""
         contents = PartitionContents.read(self.connection, self.spec, partitions.span_of(key))
         metadata = contents.metadata(self.connection, self.pipeline.database)
         event = dg.AssetMaterialization(self.asset, partition=key, metadata=metadata, tags=self._version_tags(key))
         self.instance.report_runless_asset_event(event)
+        if key not in self.complete:
+            internals.show_as_missing(self.instance, self.asset, self.names.partitions_def, {key})
         for check in checks_of(self.spec):
             self._report_check(check, key)
 
     def _version_tags(self, key: str) -> dict[str, str]:
         """Returns the tags by which Dagster tells whether a materialization without a run is up to date."""
-        tags = {"dagster/code_version": self.spec.code_version}
+        tags = {_CODE_VERSION_TAG: self.spec.code_version}
         for upstream in map(self.names.asset_key, upstream_of(self.pipeline.catalog, self.spec)):
             newest = self.instance.fetch_materializations(dg.AssetRecordsFilter(upstream, asset_partitions=[key]), 1)
             for record in newest.records:

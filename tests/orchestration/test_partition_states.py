@@ -186,6 +186,37 @@ def test_a_partly_filled_partition_is_not_green_even_before_the_sensor_and_its_d
     assert record.asset_materialization.metadata["holds"].value == f"ledgers 22-30 for {USDC}"
 
 
+def test_partitions_that_are_rebuilt_without_a_run_show_their_new_version_and_rows(operator):
+    def newest(name, first):
+        same_partition = dg.AssetRecordsFilter(dg.AssetKey(name), asset_partitions=[key_of(first, SIZE)])
+        return operator.instance.fetch_materializations(same_partition, 1).records[0]
+
+    @table(columns=[Address("emitter")], version=2)
+    def copies(events):
+        return events.select("event_id", emitter="contract_id").filter(emitter=USDC)
+
+    operator.tick()
+    for first in (20, 40):
+        assert operator.materialize(first, to_ledger=50).success
+    operator.tick()
+    of_events = newest("events", 20).storage_id
+    operator.site.install(copies, latest("last_copies", of=copies, key="emitter"))
+    operator.site.load(operator.lake, 20, 50)
+    assert_agrees(operator)
+
+    for first, state in (20, None), (40, dg.MetadataValue.text("Partly filled")):
+        query = "select count(*) from events where contract_id = %s and ledger between %s and %s"
+        metadata = newest("copies", first).asset_materialization.metadata
+        assert metadata["dagster/partition_row_count"].value == operator.site.value(query, USDC, first, first + 19)
+        assert metadata.get("state") == state
+        for name in ("copies", "last_copies"):
+            tags = newest(name, first).asset_materialization.tags
+            assert tags["dagster/code_version"] == operator.status()["tables"][name]["version"]
+    reported = newest("copies", 20).storage_id
+    operator.tick()
+    assert (newest("events", 20).storage_id, newest("copies", 20).storage_id) == (of_events, reported)
+
+
 def test_tables_that_a_run_writes_without_being_selected_turn_green_with_it(operator):
     operator.tick()
     assert operator.materialize(20, ["events", "copies"]).success
