@@ -11,11 +11,23 @@ from lumen_api.webhooks import expiries
 from lumen_etl.client import verify_webhook
 from lumen_etl.pipeline.plugins.discovery import load_plugins
 from lumen_etl.store.postgres.database import open_database
-from lumen_etl.testing import INSTANCE_KEY, Chain, DevRpc, evict, lifetime, wasm_hash, wasm_lifetime, write_lake
+from lumen_etl.testing import (
+    INSTANCE_KEY,
+    Chain,
+    DevRpc,
+    evict,
+    lifetime,
+    wasm_hash,
+    wasm_lifetime,
+    write,
+    write_archive,
+    write_lake,
+)
 from tests.pipeline.test_follower import catch_up, following
 from tests.support.feeds import client_of, want
-from tests.support.harness import failure
+from tests.support.harness import failure, wait_until
 from tests.support.receivers import dispatching, followed, reached
+from tests.support.snapshots import take_snapshot
 from tests.support.whole_ledgers import OTHER, SHOP, SHOP_CODE, deployment
 
 EXPIRY = {"kind": "expiry", "contract_id": SHOP, "ledgers_ahead": 5}
@@ -174,3 +186,20 @@ def test_wrong_terms_are_refused(site, client, receiver):
         client.update_webhook(hook["id"], ledgers_ahead=300, contract_id=None, contract_ids=None)
         drain(one)
     assert warned(queued(site)) == [(300, "code")]
+
+
+def test_a_snapshot_that_arrives_later_brings_warnings(site, client, receiver):
+    chain = Chain(archive=True)
+    chain.close(write(SHOP, ["Old"], 1, created=True), made("Old", 68))
+    chain.close_empty(63)
+    site.load(write_lake(chain, site.folder / "lake"), 64, 65)
+    followed(site, 65)
+    client.create_webhook(receiver.url, **EXPIRY)
+    with queuer(site) as one:
+        drain(one)
+        assert not queued(site)
+        take_snapshot(site, write_archive(chain, site.folder / "archive"))
+        wait_until(lambda: drain(one) or queued(site), 20)
+    assert [(body["key"], body["live_until_ledger"], body["complete"]) for body in queued(site)] == [
+        (["Old"], 68, True)
+    ]

@@ -7,8 +7,9 @@ from psycopg import sql
 from psycopg.rows import dict_row
 from psycopg.types.string import TextLoader
 
+from lumen_api.queries.snapshots import TableSnapshots
 from lumen_api.reader import Reader
-from lumen_etl.chain.ranges import Ranges
+from lumen_etl.chain.ranges import FIRST_LEDGER, Ranges
 from lumen_etl.contracts.timeline import ASSET, is_wasm
 from lumen_etl.plugin.api import BadRequestError, Creation, CreationSource, FetchedInstance, Row, TokenSource, plain
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT
@@ -19,6 +20,7 @@ from lumen_etl.store.schema.ddl import column_value
 from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.store.schema.tables import TableSpec
 from lumen_etl.store.schema.views import search_views_first
+from lumen_etl.store.snapshots.superseded import NO_CONTRACT
 
 _TOKEN_DEFAULTS: Row = {"name": "", "symbol": "", "decimals": None, "asset": None}
 
@@ -74,14 +76,18 @@ class Lookups:
     def indexed_ledgers(self, table: str, contract: str | None) -> Ranges:
         if (spec := self._reader.tables().get(table)) is None:
             return Ranges()
+        checkpoint = TableSnapshots(self._reader, spec).checkpoint(contract or NO_CONTRACT)
+        in_snapshot = Ranges([(FIRST_LEDGER, checkpoint)] if checkpoint else [])
         if contract:
-            return self._reader.watched(spec, contract)
-        return self._reader.watched(spec, EVERY_CONTRACT) | self._reader.status(spec).coverage.stored_for_any
+            return in_snapshot | self._reader.watched(spec, contract)
+        stored = self._reader.status(spec).coverage.stored_for_any
+        return in_snapshot | self._reader.watched(spec, EVERY_CONTRACT) | stored
 
     def newest_ledger(self, table: str) -> int | None:
-        spec = self._reader.tables().get(table)
-        stored = self._reader.status(spec).coverage.stored_for_any if spec else ()
-        return max((span.last for span in stored), default=None)
+        if (spec := self._reader.tables().get(table)) is None:
+            return None
+        ledgers = [span.last for span in self._reader.status(spec).coverage.stored_for_any]
+        return max([*ledgers, *TableSnapshots(self._reader, spec).checkpoints()], default=None)
 
     def without_optional_inputs(self, table: str, contract: str | None) -> Ranges:
         spec = self._reader.tables().get(table)

@@ -41,6 +41,10 @@ class TableSnapshots:
         snapshot = snapshot_for(self._snapshots, contract)
         return snapshot.ledger if snapshot and snapshot.has_every_key(self._spec) else None
 
+    def checkpoints(self) -> list[int]:
+        """Returns each ledger at which the table got all of some contract's keys."""
+        return [snapshot.ledger for snapshot in self._snapshots.values() if snapshot.has_every_key(self._spec)]
+
     def forgets_until(self, contract: str) -> int:
         """Returns the ledger up to which a deleted key is missing unless coverage is unbroken to there, or 0."""
         own = self._snapshots.values() if contract == EVERY_CONTRACT else [snapshot_for(self._snapshots, contract)]

@@ -32,6 +32,7 @@ from lumen_etl.store.access import api_keys
 from lumen_etl.store.coverage import progress
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
 from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.snapshots.records import Snapshots, read_snapshots
 
 _log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class _Check:
     searches: list[Row]
     """The parameters of the pages that are still to be read."""
     is_outdated: bool = False
-    """Whether older ledgers have been stored since it began, so that the next check must search the whole window."""
+    """Whether older ledgers or a snapshot came in since it began, so that the next check searches the whole window."""
 
 
 def expiry_source(reader: Reader) -> ExpirySource:
@@ -105,6 +106,8 @@ class ExpiryQueuer:
         self._checks: dict[UUID, _Check] = {}
         self._stored: dict[tuple[str, str], Ranges] = {}
         """The table's coverage at the last round, by contract and version."""
+        self._snapshots: Snapshots = {}
+        """The table's snapshots at the last round."""
         self._resting: TTLCache[UUID, bool] = TTLCache(100_000, deliveries.REST_SECS)
 
     def advance(self) -> bool:
@@ -138,6 +141,7 @@ class ExpiryQueuer:
         if spec is None or newest is None or (state.chain_tip or 0) - newest > _MAX_LAG_LEDGERS:
             return False
         self._note_backfills(reader, spec)
+        self._note_snapshots(reader, spec)
         followed_from = scalar(connection, "select followed_from from lumen.progress")
         deadline = time.monotonic() + _ROUND_SECS
         for subscription in subscriptions:
@@ -178,6 +182,14 @@ class ExpiryQueuer:
         self._stored = stored
         for check in self._checks.values() if gained else ():
             check.is_outdated |= bool(gained & Ranges([(FIRST_LEDGER, check.window.ledger)]))
+
+    def _note_snapshots(self, reader: Reader, spec: TableSpec) -> None:
+        """Marks every check as outdated after a snapshot, whose lifetimes can end anywhere in the window."""
+        snapshots = read_snapshots(reader.connection, spec)
+        if snapshots != self._snapshots:
+            for check in self._checks.values():
+                check.is_outdated = True
+        self._snapshots = snapshots
 
     def _check_to_run(
         self, reader: Reader, spec: TableSpec, subscription: _Subscription, first: int, newest: int

@@ -122,10 +122,13 @@ class RowFinder(Protocol):
         """Returns whether the table holds the contract's rows of that ledger."""
 
     def indexed_ledgers(self, table: str, contract: str | None) -> Ranges:
-        """Returns the ledgers that have gone into a table for the contract, or for any if that is None."""
+        """Returns the ledgers that have gone into a table for the contract, or for any if that is None.
+
+        A snapshot that gave a latest table every key counts as all the ledgers up to its checkpoint.
+        """
 
     def newest_ledger(self, table: str) -> int | None:
-        """Returns the newest ledger that the table stores for any contract, or None if it stores none."""
+        """Returns the newest ledger that the table stores, or has a snapshot of, for any contract. None means none."""
 
     def without_optional_inputs(self, table: str, contract: str | None) -> Ranges:
         """Returns the indexed ledgers that lack the table's optional inputs for the contract, or for any if None."""

@@ -1,5 +1,7 @@
 """What the API says of a database with a snapshot is what it says with the whole history, or is marked unknown."""
 
+import pytest
+
 from tests.support.snapshots import LAST, TOKENS, take_snapshot
 
 GOLD = TOKENS[0]
@@ -70,3 +72,23 @@ def test_an_archived_entry_is_served_with_its_last_value(world):
             )
             assert found == expected
             assert found[0] == (None, True)
+
+
+@pytest.mark.parametrize("contracts", [(), [GOLD]])
+def test_lifetimes_have_their_status_from_the_checkpoint_on(world, contracts):
+    def statuses(api):
+        page = api.get(f"/contracts/{GOLD}/lifetimes", params={"limit": 100}).json()
+        return page["as_of_ledger"], {row["ledger_key_hash"]: row["status"] for row in page["data"]}
+
+    given = world()
+    site, history = given.empty_site(), given.empty_site()
+    take_snapshot(site, given.archive, 63, contracts)
+    history.load(given.lake, 2, 63)
+    with site.api() as api, history.api() as oracle:
+        assert {"archived", "live"} <= set(statuses(oracle)[1].values())
+        assert statuses(api) == statuses(oracle)
+        for each in (site, history):
+            each.load(given.lake, 64, 66)
+        assert statuses(api) == statuses(oracle)
+        site.load(given.lake, 70, 70)
+        assert set(statuses(api)[1].values()) <= {"live", "unknown"}
