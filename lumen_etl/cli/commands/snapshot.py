@@ -42,6 +42,8 @@ def run_snapshot(settings: Settings, ledger: int | None, *, force: bool, if_miss
             f"Loaded the state of ledger {report.ledger} in {time.monotonic() - started:,.0f} s: "
             f"{report.entries:,} entries, {report.contracts:,} contracts and {report.wasms:,} WASM modules."
         )
+        for contract in report.not_deployed:
+            print(f"{contract} was not deployed at that ledger. If it should have been, check the id and the network.")
         for table, count in report.rows.items():
             print(f"  {table}: {count:,} rows")
         for table in report.unsuited:
@@ -78,11 +80,14 @@ def _showing_progress() -> Iterator[Progress]:
     last_line = 0.0
     with ProgressBar(*columns, console=console, refresh_per_second=4, disable=not console.is_terminal) as bar:
 
+        def fill_bars() -> None:
+            for task in tasks.values():
+                bar.update(task, completed=1, total=1)
+
         def show(phase: Phase, fraction: float) -> None:
             nonlocal last_line
             if is_new := phase not in tasks:
-                for earlier in tasks.values():
-                    bar.update(earlier, completed=1, total=1)
+                fill_bars()
                 tasks[phase] = bar.add_task(_LABELS[phase], total=None)
             if fraction:
                 bar.update(tasks[phase], completed=fraction, total=1)
@@ -91,3 +96,4 @@ def _showing_progress() -> Iterator[Progress]:
                 last_line = time.monotonic()
 
         yield show
+        fill_bars()

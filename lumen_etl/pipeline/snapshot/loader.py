@@ -55,6 +55,8 @@ class SnapshotReport:
     """The number of storage entries, balances and lifetimes that were read."""
     contracts: int = 0
     wasms: int = 0
+    not_deployed: list[str] = field(default_factory=list)
+    """The selected contracts that had no instance at the checkpoint."""
     rows: dict[str, int] = field(default_factory=dict)
     """The number of seeds, by table."""
     unsuited: list[str] = field(default_factory=list)
@@ -156,6 +158,7 @@ class _Load:
         self._on_progress("publishing", 0)
         executables = pl.concat(self._executables)
         report.contracts, report.wasms = len(executables), len(self._codes)
+        report.not_deployed = sorted(self._contracts.difference(executables["subject"]))
         code.record_codes(connection, self._codes)
         code.record_executables(connection, executables, report.ledger)
         with_state = pipeline.settings.reads_whole_ledgers
