@@ -15,12 +15,30 @@ from lumen_etl.plugin import Boolean, Text, key, latest, table
 from lumen_etl.store.postgres.database import Lock, connect, lock_holders
 from lumen_etl.store.retention.pruning import erase
 from lumen_etl.store.snapshots.status import read_snapshot_status
-from lumen_etl.testing import DevRpc
+from lumen_etl.testing import DevRpc, contract
 from tests.support import archives
 from tests.support.harness import wait_until
-from tests.support.snapshots import LAST, LATEST_TABLES, leftovers, present_values, score_changes, scores, take_snapshot
+from tests.support.killing import run_until_killed
+from tests.support.snapshots import (
+    LAST,
+    LATEST_TABLES,
+    TOKENS,
+    leftovers,
+    present_values,
+    score_changes,
+    scores,
+    take_snapshot,
+)
 
 BUILT_IN = [name for name in LATEST_TABLES if name != "scores"]
+STEPS_BEFORE_PUBLISHING = [
+    "staging:StagedSeeds.add",
+    "staging:StagedSeeds.end_copy",
+    "publication:Publication.prepare",
+    "code:record_codes",
+    "code:record_executables",
+]
+STEPS_OF_THE_LAST_TRANSACTION = ["replacing:Swap.finish", "publication:Publication._commit"]
 
 
 def status_of(site):
@@ -70,20 +88,38 @@ def test_a_killed_command_claims_nothing_and_running_it_again_finishes(world, is
     site.load(given.lake, 128, LAST)
     if is_in_place:
         site.query("grant select on lumen_rows.balances to public")
-    before = site.rows("contract_data_latest")
+    before, command = site.rows("contract_data_latest"), ("snapshot", "--archive", given.archive)
+
+    def wait_for_its_session_to_end():
+        with connect(site.url) as connection:
+            wait_until(lambda: not lock_holders(connection, Lock.SNAPSHOT))
+
+    def assert_that_nothing_is_claimed(*, was_publishing):
+        wait_for_its_session_to_end()
+        assert site.rows("contract_data_latest") == before
+        assert not status_of(site).loaded
+        assert ("balances" in status_of(site).lacking) == was_publishing
+        assert any(row["ledger"] < 128 for row in site.rows("balances")) == (was_publishing and is_in_place)
+
+    for step in STEPS_BEFORE_PUBLISHING:
+        run_until_killed(site, f"lumen_etl.store.snapshots.{step}", *command)
+        assert_that_nothing_is_claimed(was_publishing=False)
+    for step in ["replacing:InPlace._run_step"] * is_in_place + STEPS_OF_THE_LAST_TRANSACTION:
+        run_until_killed(site, f"lumen_etl.store.snapshots.{step}", *command)
+        assert_that_nothing_is_claimed(was_publishing=True)
     with connect(site.url) as reader, reader.transaction():
         reader.execute("select from tokens")  # The command waits for this reader, with everything staged.
-        process = site.start("snapshot", "--archive", given.archive)
+        process = site.start(*command)
         wait_until(lambda: process.poll() is not None or "is in use by" in process.log(), 180)
         process.kill()
         assert process.wait(60) == -9, process.log()
-    with connect(site.url) as connection:
-        wait_until(lambda: not lock_holders(connection, Lock.SNAPSHOT))
-    assert site.rows("contract_data_latest") == before
-    assert not status_of(site).loaded
-    assert "balances" in status_of(site).lacking
-    assert any(row["ledger"] < 128 for row in site.rows("balances")) == is_in_place
-    assert "Loaded the state of ledger 127" in site.command("snapshot", "--archive", given.archive)
+    assert_that_nothing_is_claimed(was_publishing=True)
+    if is_in_place:
+        assert "Loaded the state of ledger 127" in site.command(*command)
+    else:
+        run_until_killed(site, "lumen_etl.store.snapshots.publication:Publication.publish", *command)
+        wait_for_its_session_to_end()
+        assert "have ledger 127's snapshot" in site.command(*command)
     found, expected = present_values(site), present_values(given.whole)
     assert [found[name] for name in BUILT_IN] == [expected[name] for name in BUILT_IN]
     assert not leftovers(site)
@@ -97,6 +133,13 @@ def test_a_killed_command_claims_nothing_and_running_it_again_finishes(world, is
 def test_the_command_says_what_is_wrong_with_its_arguments(world, site, tmp_path):
     assert "the nearest: 63 and 127" in site.command("snapshot", "--archive", world().archive, "--ledger", 64, status=1)
     assert "stellar-history.json" in site.command("snapshot", "--archive", tmp_path, status=1)
+
+
+def test_the_command_names_a_selected_contract_that_is_not_deployed(world, site):
+    selected = "--contract", TOKENS[0], "--contract", (absent := contract("absent"))
+    output = site.command("snapshot", "--archive", world().archive, *selected)
+    assert f"{absent} was not deployed" in output
+    assert TOKENS[0] not in output
 
 
 def test_a_new_version_needs_the_snapshot_again_and_only_that_table_is_loaded(world, built_in):
