@@ -208,7 +208,9 @@ def test_mcp(loaded):
             assert table.ids(found) == table.in_default_order(expected), arguments
 
 
-def test_webhooks(loaded):
+def test_webhooks(loaded, monkeypatch):
+    # A round that runs out of time leaves some subscriptions for the dispatcher's next tick.
+    monkeypatch.setattr("lumen_api.webhooks.queueing._CATCH_UP_SECS", 60)
     site, api, tables = loaded
     subscribed, headers = {}, {"x-api-key": site.new_key()}
     for table, case, expected in each_case(tables, only_fed=True):

@@ -42,10 +42,13 @@ def create_view(connection: Connection, spec: TableSpec) -> None:
 
 def describe_view(connection: Connection, spec: TableSpec) -> None:
     """Sets the comments on a table's view and its columns to their descriptions."""
-    connection.execute(sql.SQL("comment on view {} is {}").format(view_name(connection, spec), spec.description))
-    for column in spec.view_columns:
-        name = view_name(connection, spec, column.name)
-        connection.execute(sql.SQL("comment on column {} is {}").format(name, column.description))
+    view = view_name(connection, spec)
+    comments = [
+        sql.SQL("comment on column {}.{} is {}").format(view, sql.Identifier(column.name), column.description)
+        for column in spec.view_columns
+    ]
+    comments.append(sql.SQL("comment on view {} is {}").format(view, spec.description))
+    connection.execute(sql.SQL("; ").join(comments))
 
 
 @contextmanager

@@ -20,13 +20,13 @@ def view_schema(connection: psycopg.Connection[Any]) -> str:
     return str(connection.execute("select name from lumen.view_schema").fetchall()[0][0])
 
 
-def view_name(connection: psycopg.Connection[Any], spec: TableSpec, *column: str) -> sql.Identifier:
-    """Returns the qualified name of a table's view, or of one of its columns, for use in DDL.
+def view_name(connection: psycopg.Connection[Any], spec: TableSpec) -> sql.Identifier:
+    """Returns the qualified name of a table's view for use in DDL.
 
     It takes a lock that keeps the views in their schema until the caller's transaction ends.
     """
     schema = connection.execute("select name from lumen.view_schema for share").fetchall()[0][0]
-    return sql.Identifier(schema, spec.view or spec.name, *column)
+    return sql.Identifier(schema, spec.view or spec.name)
 
 
 def with_free_view(connection: psycopg.Connection[Any], spec: TableSpec) -> TableSpec:
