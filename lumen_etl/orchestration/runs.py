@@ -9,7 +9,7 @@ import dagster as dg
 from lumen_etl.errors import LumenError
 from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.assets import IngestConfig, build_assets
-from lumen_etl.orchestration.liveness import fail_abandoned_runs, liveness_tag
+from lumen_etl.orchestration.liveness import liveness_tag
 from lumen_etl.orchestration.names import Names
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.store.postgres.database import Connection, Database, Lock
@@ -20,11 +20,10 @@ def run_config(names: Names, config: IngestConfig, log_level: str) -> dict[str, 
 
 
 @contextmanager
-def backfilling(instance: dg.DagsterInstance, database: Database) -> Iterator[Connection]:
+def backfilling(database: Database) -> Iterator[Connection]:
     """Holds the lock that tells the sensor to leave the gaps to this command, and yields the lock's connection."""
     with database.connect() as connection:
         connection.execute("select pg_advisory_lock_shared(%s, 0)", [Lock.BACKFILL.value])
-        fail_abandoned_runs(instance, connection)
         try:
             yield connection
         except Exception:

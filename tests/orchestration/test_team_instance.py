@@ -1,5 +1,6 @@
 """Lumen ETL's definitions beside a team's own, and the commands in the team's Dagster instance."""
 
+import re
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from lumen_etl.errors import ConfigError
 from lumen_etl.orchestration import build_definitions, ledger_partitions, partition_span
 from lumen_etl.orchestration.liveness import fail_abandoned_runs
 from lumen_etl.orchestration.process import use_settings
-from lumen_etl.store.postgres.database import connect
+from lumen_etl.store.postgres.database import Lock, connect
 from lumen_etl.testing import DevRpc
 from tests.support.feeds import want
 from tests.support.harness import http_server, wait_until
@@ -123,6 +124,23 @@ def test_a_teams_step_runs_for_a_partly_filled_partition_and_outlives_ours(site,
     with connect(site.url) as connection:
         fail_abandoned_runs(instance, connection)
     assert not instance.get_run_by_id(run_id).is_finished
+
+
+def test_a_backfill_holds_the_sensor_off_before_its_ledgers_are_wanted(site, lake, instance):
+    site.load(lake, 10, 12)
+    with connect(site.url) as connection:
+        connection.execute(
+            f"""create function require_lock() returns trigger language plpgsql as $$ begin
+                    assert exists (select from pg_locks join pg_database on database = pg_database.oid
+                                   where classid = {Lock.BACKFILL.value} and datname = current_database());
+                    return new;
+                end $$;
+                create trigger require_lock before insert or update on lumen.wanted
+                for each row when (new.ledgers @> 20) execute function require_lock()"""
+        )
+    assert re.search(
+        r"events: \d+ rows, new", site.command("backfill", "--from", 20, "--to", 25, dagster_key_prefix="a")
+    )
 
 
 def test_a_teams_runs_do_not_hold_back_the_gaps(site, lake, instance):

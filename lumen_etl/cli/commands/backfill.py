@@ -22,6 +22,7 @@ from lumen_etl.orchestration.assets import IngestConfig
 from lumen_etl.orchestration.cancellation import request_of_command
 from lumen_etl.orchestration.command_instance import open_command_instance
 from lumen_etl.orchestration.graph import asset_tables, job_table
+from lumen_etl.orchestration.liveness import fail_abandoned_runs
 from lumen_etl.orchestration.mirror import mirror
 from lumen_etl.orchestration.runs import backfilling, run_partitions
 from lumen_etl.orchestration.worker_runs import RunOutcome, run_on_workers
@@ -36,6 +37,7 @@ from lumen_etl.store.coverage.progress import read_progress
 from lumen_etl.store.coverage.records import ALL_LEDGERS, read_pruned
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
+from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.schema.declarations import forget_extensions
 from lumen_etl.store.schema.tables import EVENTS
 
@@ -60,8 +62,14 @@ def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> No
         config = IngestConfig(
             from_ledger=scope.span.first, to_ledger=scope.span.last, contract_ids=sorted(scope.contracts), force=force
         )
-        with request_of_command(pipeline.database, job), pipeline.fetching_interfaces():
-            _execute(pipeline, job, steps, config, f"Ledgers {scope.span} are covered already; --force redoes them.")
+        nothing_to_do = f"Ledgers {scope.span} are covered already; --force redoes them."
+        # The lock comes before the request, or else the sensor would take the wanted ledgers for gaps of its own.
+        with (
+            backfilling(pipeline.database) as lock_connection,
+            request_of_command(pipeline.database, job),
+            pipeline.fetching_interfaces(),
+        ):
+            _execute(pipeline, lock_connection, job, steps, config, nothing_to_do)
         if pipeline.interface_fetcher:
             pipeline.interface_fetcher.catch_up()
         for advice in hole_advice([TableStatus.read(pipeline.connection, EVENTS)]):
@@ -81,9 +89,10 @@ def run_rebuild(settings: Settings, table: str | None, *, force: bool) -> None:
                 forget_extensions(connection, job.tables)
         pipeline.record_table_versions(job.tables, insist=True)
         pipeline.wait_for_readers(job.tables)
-        steps = plan(pipeline.connection, catalog, job)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        _execute(pipeline, job, steps, IngestConfig(contract_ids=[], force=force), "Nothing is stale or missing.")
+        with backfilling(pipeline.database) as lock_connection:
+            steps, config = plan(pipeline.connection, catalog, job), IngestConfig(contract_ids=[], force=force)
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            _execute(pipeline, lock_connection, job, steps, config, "Nothing is stale or missing.")
         _report_what_needs_a_source(pipeline, {name for step in steps for name in step.plugins})
 
 
@@ -139,10 +148,17 @@ def _check_disk_space(pipeline: Pipeline, scopes: list[Scope]) -> None:
             )
 
 
-def _execute(pipeline: Pipeline, job: Job, steps: list[WriteStep], config: IngestConfig, nothing_to_do: str) -> None:
+def _execute(
+    pipeline: Pipeline,
+    lock_connection: Connection,
+    job: Job,
+    steps: list[WriteStep],
+    config: IngestConfig,
+    nothing_to_do: str,
+) -> None:
     """Executes the steps as Dagster runs, here or on workers, and prints the outcome. Exits with 1 if a table failed.
 
-    `nothing_to_do` is the message for when there are no steps.
+    `lock_connection` is the one that `backfilling` yields. `nothing_to_do` is the message for when there are no steps.
     """
     os.nice(10)  # The follower and the API get the CPU first.
     database, started = pipeline.database, time.monotonic()
@@ -150,13 +166,14 @@ def _execute(pipeline: Pipeline, job: Job, steps: list[WriteStep], config: Inges
     assets = [spec.name for spec in asset_tables(pipeline.catalog) if job_table(spec) in job.tables]
     dagster = open_command_instance(pipeline.settings, for_workers=bool(pipeline.settings.worker_runs))
     names = dagster.read_names()
-    with dagster.instance as instance, backfilling(instance, database) as connection:
+    with dagster.instance as instance:
+        fail_abandoned_runs(instance, lock_connection)
         try:
             if keys:
                 partitions.register(instance, names, database, [step.scope.span for step in steps])
                 mirror(instance, names, pipeline, time_limit_secs=0)  # What is stale must not look green meanwhile.
                 if at_once := pipeline.settings.worker_runs:
-                    outcomes = run_on_workers(instance, connection, keys, assets, config, at_once)
+                    outcomes = run_on_workers(instance, lock_connection, keys, assets, config, at_once)
                     _wait_for_workers(outcomes, len(keys), at_once)
                 else:
                     with showing_progress(pipeline, sum(step.scope.span.size for step in steps)):
