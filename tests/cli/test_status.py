@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 
+from lumen_etl.cli.ports import unused_address
 from lumen_etl.testing import DevRpc
 from lumen_etl.testing.economy import POOL, TOKEN
 from tests.support.harness import wait_until
@@ -101,6 +102,21 @@ def test_the_command_for_a_gap_fills_it_whatever_the_filter_is_now(site, lake, c
         assert finding.startswith(start)
         run_first_command(site, finding, lake_url=lake, contract_ids=TOKEN)
     assert findings(site) == []
+
+
+def test_a_save_that_dev_refuses_is_not_to_be_applied_with_rebuild(site, lake):
+    site.load(lake, 2, 9)
+    write_plugin(site)
+    (home := site.folder / "team").mkdir()  # With a team's instance, `dev` starts no Dagster.
+    (home / "dagster.yaml").write_text("telemetry: {enabled: false}")
+    options = {"dagster_home": home, "dagster_key_prefix": "stellar", "api_bind_addr": unused_address()}
+    with site.background("dev", "--lake", lake, "--no-follow", **options) as dev:
+        wait_until(lambda: "curl" in dev.log(), 180)
+        write_plugin(site, n="undefined")
+        wait_until(lambda: "is not applied" in dev.log(), 180)
+        (finding,) = findings(site)
+    assert "mine (the code of mine was edited). `lumen-etl dev` is running" in finding
+    assert "rebuild" not in finding
 
 
 def test_new_changed_broken_and_removed_plugins(site, lake):

@@ -12,7 +12,7 @@ from lumen_etl.pipeline.plugins.handover import Handover
 from lumen_etl.pipeline.plugins.snapshots import require_folder
 from lumen_etl.sources.choice import Sources
 from lumen_etl.store.coverage.progress import read_progress
-from lumen_etl.store.postgres.database import Database, open_database
+from lumen_etl.store.postgres.database import Database, Lock, open_database
 
 
 def run_dev(settings: Settings, *, follow: bool | None, timeout_secs: float) -> None:
@@ -30,7 +30,9 @@ def run_dev(settings: Settings, *, follow: bool | None, timeout_secs: float) -> 
             settings = settings_to_follow(settings)
         else:
             log("dev", "Working on the stored ledgers. To index new ones too, give --rpc or --follow.")
-        with Supervisor(settings) as supervisor:
+        with database.connect() as lock_connection, Supervisor(settings) as supervisor:
+            # This lock tells `status` that a changed plugin is for this process to apply.
+            lock_connection.execute("select pg_advisory_lock_shared(%s, 0)", [Lock.DEV.value])
             handover, with_dagster = Handover(supervisor.folder, timeout_secs), needs_own_dagster(settings)
             services = Services(settings, supervisor, handover, follows=follow, with_dagster=with_dagster)
             with closing(Session(settings, database, services)) as session:

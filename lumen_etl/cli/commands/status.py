@@ -80,7 +80,8 @@ def _find_problems(
     if attention.has_users_plugins(settings, declared):  # Loading plugins is slow, and the built-in ones cannot fail.
         from lumen_etl.cli.status.plugin_checks import check_plugins
 
-        findings += check_plugins(settings, declared, is_following=is_following)
+        is_dev_running = bool(lock_holders(connection, Lock.DEV))
+        findings += check_plugins(settings, declared, is_following=is_following, is_dev_running=is_dev_running)
     findings += attention.check_gaps(
         settings,
         tables,

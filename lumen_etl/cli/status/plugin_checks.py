@@ -16,8 +16,12 @@ from lumen_etl.pipeline.plugins.installation import load_installation
 from lumen_etl.store.schema.compatibility import check_replacement, stale_reason
 from lumen_etl.store.schema.tables import TableSpec
 
+_DEV_ADVICE = "`lumen-etl dev` is running and has not applied that; see its output."
 
-def check_plugins(settings: Settings, declared: Mapping[str, TableSpec], *, is_following: bool) -> Iterator[str]:
+
+def check_plugins(
+    settings: Settings, declared: Mapping[str, TableSpec], *, is_following: bool, is_dev_running: bool
+) -> Iterator[str]:
     """Loads the plugins, and reports those that fail and the tables that differ from the `declared` ones."""
     try:
         with redirect_stdout(sys.stderr):  # A plugin that prints when it is imported must not spoil --json.
@@ -30,7 +34,7 @@ def check_plugins(settings: Settings, declared: Mapping[str, TableSpec], *, is_f
     if not declared:
         return
     catalog = installation.catalog.configured(settings)
-    yield from _changed_tables(catalog, declared, is_following=is_following)
+    yield from _changed_tables(catalog, declared, is_following=is_following, is_dev_running=is_dev_running)
     loaded = {spec.name for spec in catalog.specs}
     orphans = [name for name, spec in declared.items() if spec.public and name not in loaded]
     if orphans and not installation.problems:
@@ -40,7 +44,9 @@ def check_plugins(settings: Settings, declared: Mapping[str, TableSpec], *, is_f
         )
 
 
-def _changed_tables(catalog: Catalog, declared: Mapping[str, TableSpec], *, is_following: bool) -> Iterator[str]:
+def _changed_tables(
+    catalog: Catalog, declared: Mapping[str, TableSpec], *, is_following: bool, is_dev_running: bool
+) -> Iterator[str]:
     """Reports the tables that are new, or whose code or settings here are not the ones that the database has."""
     names_by_change: dict[str, list[str]] = defaultdict(list)
     for spec in catalog.specs:
@@ -49,7 +55,7 @@ def _changed_tables(catalog: Catalog, declared: Mapping[str, TableSpec], *, is_f
                 names_by_change["new"].append(spec.name)
         elif not spec.latest_of:  # A latest table changes with its append table.
             try:
-                check_replacement(spec, declared[spec.name], may_override=True)
+                check_replacement(spec, declared[spec.name], may_override=True, is_draft=is_dev_running)
             except PluginError as refusal:
                 yield f"{spec.name} cannot be written: {refusal}."
                 continue
@@ -57,7 +63,6 @@ def _changed_tables(catalog: Catalog, declared: Mapping[str, TableSpec], *, is_f
                 names_by_change[change].append(spec.name)
     if names_by_change:
         restart = ", and restart the follower" if is_following else ""
-        yield (
-            f"The plugins here differ from the database's: {list_with_reasons(names_by_change)}. "
-            f"Apply that with `lumen-etl rebuild`{restart}."
-        )
+        # `rebuild` would apply a save that `dev` has refused, and so stop the last good code from writing.
+        advice = _DEV_ADVICE if is_dev_running else f"Apply that with `lumen-etl rebuild`{restart}."
+        yield f"The plugins here differ from the database's: {list_with_reasons(names_by_change)}. {advice}"
