@@ -10,7 +10,7 @@ import pytest
 from stellar_sdk import scval
 from werkzeug.wrappers import Response
 
-from lumen_api.webhooks import deliveries, queueing, targets
+from lumen_api.webhooks import deliveries, targets
 from lumen_etl.client import ApiError, IntegrityError, verify_webhook
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.store.retention.pruning import erase, prune
@@ -205,7 +205,7 @@ def test_pause_replay_rewind_retention_and_reset(site, hooks, receiver, moves_la
 
 
 def test_a_dropped_table_holds_up_no_other_and_its_rebuild_is_history(site, hooks, receiver, moves_lake, monkeypatch):
-    monkeypatch.setattr(queueing, "_REST_SECS", 0.01)
+    monkeypatch.setattr("lumen_api.webhooks.deliveries.REST_SECS", 0.01)
     hooks.create_webhook(f"{receiver.url}/table", **TRANSFERS)
     hooks.create_webhook(f"{receiver.url}/events")
     with connect(site.url) as connection:

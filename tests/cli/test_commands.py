@@ -210,7 +210,7 @@ def test_the_private_server_in_a_closed_folder_with_spaces(site, lake):
         url = holder.log().splitlines()[0]
         assert site.command("sql", "--url") == f"{url}\n"  # It exits, since the first keeps the server running.
         assert holder.poll() is None
-        assert "Nothing is indexed" in site.command(
+        assert "No ledger is indexed" in site.command(
             "status", "--network", "testnet"
         )  # Another network, another database.
         with psycopg.connect(url) as connection:

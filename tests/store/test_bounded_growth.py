@@ -109,7 +109,8 @@ def test_keys_that_come_and_go_leave_nothing_behind(site, retention, monkeypatch
         prune_to(site, floor, retention)
     expected = {f"k{n}": "evicted" if n < 75 else "updated" if n < 90 else "created" for n in range(55, 100)}
     assert keys(site) == expected | {"archived": "evicted"}
-    assert site.value("select count(*) from lumen.first_rows") == len(range(55, 80)) + 1
+    remembered = site.value("select count(*) from lumen.first_rows where table_name = 'contract_data_latest'")
+    assert remembered == len(range(55, 80)) + 1
 
 
 @pytest.mark.parametrize("contracts", [[], [OWNER]], ids=["all", "one"])

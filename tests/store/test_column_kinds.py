@@ -88,7 +88,7 @@ def test_the_api_and_the_client_read_a_kind(kind):
     TypeAdapter(traits.python_type).validate_json(json.dumps(example.in_json), strict=True)
     assert traits.graphql_type in {*specified_scalar_types, "Long", "DateTime", "JSON"}
     if not traits.is_json:
-        assert filter_values.parsed(Column("value", kind), example.in_json) == example.value
+        assert filter_values.parse(Column("value", kind), example.in_json) == example.value
     assert (kind in PARSERS) == traits.is_parsed_by_client
     if traits.is_parsed_by_client:
         assert PARSERS[kind](example.in_json) == example.value

@@ -73,7 +73,9 @@ def test_ledgers_without_state_are_named_as_such_and_their_backfill_as_partly_ne
         site.run(one, 10, 19, [A])
     site.load(moves_lake, 20, 29, contracts=[A])
     assert "`STATE_INDEXING=true lumen-etl backfill --from 10 --to 19`" in site.command("status")
-    assert site.load(moves_lake, 10, 19).tables["transfers"].comparison == "partly new, the rest the same"
+    tables = site.load(moves_lake, 10, 19).tables
+    assert tables["events"].comparison == "partly new, the rest the same"
+    assert tables["transfers"].comparison == "changed at ledger 10"  # Whole ledgers give it `operation_type`.
     want(site, 30, 39)
     assert "`lumen-etl backfill --from 30 --to 39`" in site.command("rebuild")
 

@@ -39,8 +39,8 @@ def run_snapshot(settings: Settings, ledger: int | None, *, force: bool, if_miss
             print(f"The latest tables have ledger {report.ledger}'s snapshot, or a later one; --force loads it again.")
             return
         print(
-            f"Loaded the state of ledger {report.ledger} in {time.monotonic() - started:,.0f} s: "
-            f"{report.entries:,} entries, {report.contracts:,} contracts and {report.wasms:,} WASM modules."
+            f"Loaded the state of ledger {report.ledger} in {time.monotonic() - started:,.0f} s. "
+            f"Entries: {report.entries:,}. Contracts: {report.contracts:,}. WASM modules: {report.wasms:,}."
         )
         for contract in report.not_deployed:
             print(f"{contract} was not deployed at that ledger. If it should have been, check the id and the network.")

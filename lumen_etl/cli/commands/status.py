@@ -97,7 +97,7 @@ def _find_problems(
 
 def _describe_progress(progress: IndexerProgress, is_following: bool) -> str:
     if progress.last_ledger is None:
-        return "Nothing is indexed. Start with `lumen-etl up` or `lumen-etl backfill`."
+        return "No ledger is indexed. Start with `lumen-etl up` or `lumen-etl backfill`."
     follower = f"following, {progress.lag:,} behind the tip" if is_following else "no follower is running"
     return f"Newest ledger: {progress.last_ledger} ({follower}). Events: {progress.events_stored:,}"
 
