@@ -60,6 +60,7 @@ def mirror(instance: dg.DagsterInstance, names: Names, pipeline: Pipeline, time_
             table = _TableMirror.read(instance, names, pipeline, connection, spec, listed)
             table.clear_wrong_states()
             table.report_complete_partitions(deadline)
+            table.report_filled_edges(deadline)
             table.report_rebuilt_partitions(deadline)
             table.correct_checks(deadline)
             table.observe_edges(deadline)
@@ -154,6 +155,25 @@ class _TableMirror:
         for key in _newest_first(self.complete - self.shown.materialized - self.shown.running, deadline):
             self.report_materialization(key)
 
+    def report_filled_edges(self, deadline: float) -> None:
+        """Reports the partitions that were partly filled and are now complete, unless an event already says so.
+
+        Listing a new partition turns such a one green by its old materialization, so it would otherwise be passed over.
+        The instance keeps the keys of the partly filled edges in a note.
+        """
+        note = f"lumen/partly_filled/{self.asset.to_user_string()}"
+        noted = set((internals.read_note(self.instance, note) or "").split())
+        pending = (noted & self.listed) | set(self._partly_filled_edges)
+        for key in _newest_first((pending & self.complete) - self.shown.running, deadline):
+            holds = PartitionContents.read(self.connection, self.spec, partitions.span_of(key)).summary
+            newest = self.instance.fetch_materializations(dg.AssetRecordsFilter(self.asset, asset_partitions=[key]), 1)
+            said = [record.asset_event.metadata.get("holds") for record in newest.records if record.asset_event]
+            if said != [dg.MetadataValue.text(holds)]:
+                self.report_materialization(key)
+            pending.remove(key)
+        if pending != noted:
+            internals.write_note(self.instance, note, " ".join(sorted(pending)))
+
     def report_rebuilt_partitions(self, deadline: float) -> None:
         """Reports again the partitions that were rebuilt without a run, as `dev` does, once none is stale.
 
@@ -240,11 +260,15 @@ class _TableMirror:
 
     def observe_edges(self, deadline: float) -> None:
         """Says what the partly filled partitions at the ends of the stored ranges hold. The follower's is one."""
+        for key in _newest_first(self._partly_filled_edges, deadline):
+            self._observe(key)
+
+    @property
+    def _partly_filled_edges(self) -> list[str]:
+        """The keys of the newest few incomplete partitions in which a stored range begins or ends."""
         size, stored = self.pipeline.database.partition_ledgers, self.status.coverage.stored_for_any
         edges = {partitions.key_of(ledger, size) for span in stored for ledger in span}
-        partly_filled = sorted((edges & self.listed) - self.complete)[-_OBSERVED_PARTITIONS:]
-        for key in _newest_first(partly_filled, deadline):
-            self._observe(key)
+        return sorted((edges & self.listed) - self.complete)[-_OBSERVED_PARTITIONS:]
 
     def _observe(self, key: str) -> None:
         """Reports an observation, unless the partition's last event is recent or still true."""

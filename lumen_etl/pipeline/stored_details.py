@@ -115,7 +115,9 @@ class StoredDetails:
             )
         found = {CALLS.name: calls.filter("is_intact")}
         if LEDGERS.name in batch.details:
-            found[LEDGERS.name] = row_audit.intact_rows(connection, LEDGERS, within).filter("has_diagnostics")
+            diagnosed = row_audit.intact_rows(connection, LEDGERS, within).filter("has_diagnostics")
+            new = batch.details[LEDGERS.name].join(diagnosed, on="ledger", how="semi")
+            found[LEDGERS.name] = new.with_columns(has_diagnostics=True)
         if TRANSACTIONS.name in batch.details and self.scope.contracts and len(calls):
             # Under a filter, only an inner call may show that a transaction concerns a wanted contract.
             of_hashes = sql.SQL("{} and tx_hash = any({})").format(within, calls["tx_hash"].unique().to_list())

@@ -135,11 +135,8 @@ def test_follow_mirrors_prunes_and_starts_over_after_a_reset(site):
             wait_until(lambda: "at the tip" in follower.log() and green(site, "transfers") == [20, 40])
             chain.close_empty(15)
             wait_until(lambda: green(site, "transfers") == green(site, "nft_owners") == [40, 60])  # 20 is pruned.
-            wait_until(
-                lambda: (
-                    site.value("select count(*) from lumen_dagster.asset_check_executions where partition ~ '60'") > 3
-                )
-            )
+            checked = "select count(distinct asset_key) from lumen_dagster.asset_check_executions where partition ~ %s"
+            wait_until(lambda: site.value(checked, "60") == site.value(checked, "40") > 3)
             assert site.rows("events") == oracle.of_chain(chain, first=40)
             assert "stop it first" in site.command("reset", "--yes", status=1)
             rpc.replace_chain(reborn)

@@ -71,7 +71,7 @@ def test_a_following_database_with_a_filter_and_a_hole_fits_one_screen(site, lak
     named = re.findall(r"\w+", " ".join(line for line in groups.splitlines() if not line.startswith(" ")))
     assert sorted(named) == sorted(tables)
     assert named[0] == "events"
-    assert re.findall(r"holds +([\d, -]+) \(", groups) == ["20-39, 60-99", "20-39"]
+    assert re.findall(r"holds +([\d, -]+) \(", groups) == ["20-39, 60-99", "20-39", "20-39"]  # Events, state, details.
     assert "The follower has stopped" in findings(site)[0]
 
 

@@ -14,7 +14,19 @@ from lumen_etl.store.postgres.database import connect
 from lumen_etl.store.read.scanning import Scan
 from lumen_etl.store.read.selection import Selection
 from lumen_etl.store.retention.pruning import prune
-from lumen_etl.testing import Chain, DevRpc, account, contract, event, mint, transaction, transfer, write, write_lake
+from lumen_etl.testing import (
+    Chain,
+    DevRpc,
+    Transaction,
+    account,
+    contract,
+    event,
+    mint,
+    transaction,
+    transfer,
+    write,
+    write_lake,
+)
 from lumen_etl.testing import instance as instance_write
 from lumen_plugins.transfers import transfers
 from tests.pipeline.test_verify import findings
@@ -244,7 +256,10 @@ def early_lake(folder, *, with_classic_events):
     chain = Chain()
     chain.protocol = 22
     for ledger in range(2, 10):
-        chain.close(mint(TOKEN, PAYEE, ledger), *[transfer(OTHER, PAYER, PAYEE, 1)] * with_classic_events)
+        # Every source has the same transactions. They differ only in the events that they give for them.
+        classic = [transfer(OTHER, PAYER, PAYEE, 1)] * with_classic_events
+        meta = transaction(mint(TOKEN, PAYEE, ledger), *classic).meta
+        chain.close(Transaction(meta, hash=ledger.to_bytes(32)))
     return write_lake(chain, folder)
 
 

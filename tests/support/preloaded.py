@@ -9,13 +9,16 @@ import lumen_etl.cli.commands.backfill
 import lumen_etl.cli.commands.follow
 import lumen_etl.pipeline.interfaces.fetcher  # noqa: F401
 from lumen_etl.cli.main import main
+from lumen_etl.pipeline.plugins.catalog import load_catalog
 from lumen_etl.testing import Chain
+from lumen_etl.testing.economy import simulated_transactions
 from lumen_etl.xdr.program import value_program
 from lumen_etl.xdr.scan import Scanner
 
 # Numba and the XDR programs load once for all. Polars must not start its threads before the fork.
 _chain = Chain()
-Scanner().scan_one(_chain.meta(_chain.close()))
+Scanner(network=_chain.network).scan_one(_chain.meta(_chain.close(*simulated_transactions(2))))
+load_catalog()  # This caches the built-in plugins' fingerprints.
 value_program()
 gc.freeze()
 
