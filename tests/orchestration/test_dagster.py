@@ -189,7 +189,8 @@ def test_a_backfill_launched_in_the_ui_of_a_wheels_demo_turns_its_partitions_gre
         expect(page.get_by_text(re.compile(r"Materialized \([78]\)"))).to_be_visible(timeout=60_000)
         expect(page.get_by_text("Failed (0)")).to_be_visible()
         page.screenshot(path=site.folder / "partitions.png")
-        page.goto(f"http://{ui}/assets/events?view=lineage")
+        # With its many downstream assets, the graph would be zoomed out too far to show the checks.
+        page.goto(f"http://{ui}/assets/events?view=lineage&lineageScope=upstream")
         expect(page.get_by_text("2 / 2 Passed")).to_be_visible(timeout=60_000)
         health = httpx.get(f"http://{api}/health", trust_env=False).json()
         assert (health["simulated"], health["gap_ledgers"]) == (True, 0)

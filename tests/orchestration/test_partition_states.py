@@ -233,8 +233,7 @@ def test_a_prefix_changes_every_name_and_leaves_a_teams_events_alone(site, lake)
         assert operator.materialize(20, ["events"]).success
         assert operator.tick() == [20]
         assert sorted(key.path for key in instance.get_asset_keys()) == [
-            ["chain", "events"],
-            ["chain", "storage_changes"],
+            ["chain", name] for name in ("calls", "events", "ledgers", "storage_changes", "trades", "transactions")
         ]
         assert (len(instance.get_dynamic_partitions("chain_ledgers")), instance.get_dynamic_partitions("ledgers")) == (
             5,
