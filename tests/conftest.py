@@ -35,6 +35,11 @@ def pytest_addoption(parser):
     parser.addoption("--publication", action="store_true", help="give each database a publication for all tables")
 
 
+def pytest_collection_modifyitems(items):
+    """Starts with the tests that have their own time limit, so that the run does not end waiting for one long test."""
+    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+
+
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory, pytestconfig):
     server = Cluster(
