@@ -250,7 +250,8 @@ def a_latest_table_turns_green_when_its_base_is_built_alone(ui):
 
 def a_backfill_that_stored_what_was_asked_succeeds(ui):
     ui.open(f"/runs/b/{ui.runs(20)[0]['backfill_id']}")
-    ui.sees(re.compile("^(Completed|Success)$"))
+    # One is the backfill's status, and the other is the heading of a column.
+    expect(ui.page.get_by_text("Succeeded", exact=True)).to_have_count(2, timeout=WAIT_MS)
     assert ui.site.value("select status from lumen_dagster.bulk_actions order by id limit 1") == "COMPLETED_SUCCESS"
 
 

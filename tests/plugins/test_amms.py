@@ -385,7 +385,8 @@ def test_the_routes(cases):
         return found
 
     with site.api() as api:
-        assert ids(walk(api, f"/contracts/{POOL}/swaps")) == ids(walk(api, "/swaps")) == ids(swaps)
+        assert ids(walk(api, "/swaps")) == ids(swaps)
+        assert ids(walk(api, f"/contracts/{POOL}/swaps")) == ids(swaps, contract_id=POOL)
         assert ids(walk(api, f"/contracts/{POOL}/swaps", sell_token=Y, buy_token=X)) == ids(
             swaps, sell_token=Y, buy_token=X
         )
