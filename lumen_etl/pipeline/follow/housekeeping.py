@@ -38,6 +38,7 @@ class Housekeeper(threading.Thread):
         self._wake = threading.Event()
         self._ledger: int | None = None
         self._partition = -1
+        self._is_mirror_confirmed = False
         self._segment: int | None = None
         self._shrunk_at_floor = 0
         self._blockers: frozenset[LockHolder] = frozenset()
@@ -112,7 +113,11 @@ class Housekeeper(threading.Thread):
                 self._enforce_retention(connection, ledger)
         if (partition := (ledger + 1) // database.partition_ledgers) != self._partition:
             self._mirror()
-            self._partition = partition
+            self._partition, self._is_mirror_confirmed = partition, False
+        elif not self._is_mirror_confirmed:
+            # Whoever reads Dagster's states while new events arrive can save them over the mirror's corrections.
+            self._mirror()
+            self._is_mirror_confirmed = True
         segment = database.segment_of(ledger + 1).first
         if self._segment is not None and self._segment != segment:
             with database.connect() as connection:
