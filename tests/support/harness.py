@@ -45,10 +45,12 @@ def simulated_chain(ledgers, **options):
 
 
 def wait_until(condition, seconds=60, pause=0.03):
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
-        time.sleep(pause)
+        waited = time.monotonic() - started
+        assert waited < seconds, f"still waiting after {seconds} s"
+        # A long wait polls less often, to leave the cores to what it is waiting for.
+        time.sleep(max(pause, min(waited / 20, 0.25)) if pause >= 0.03 else pause)
     return result
 
 
