@@ -70,13 +70,13 @@ class Publication:
             present = self._estimate_rows(spec)
             is_worth_swapping = present < max(count * _BULK_ADVANTAGE, _MANY_ROWS)
             if is_worth_swapping and is_replaceable(connection, spec.name, table.staged.name):
-                self._replacements.append(swap := Swap(connection, *table))
+                self._replacements.append(swap := Swap.plan(connection, *table))
                 if present * _BULK_ADVANTAGE > count:
                     self._indexed_last.append(swap)
                 continue
             if is_worth_swapping and count > _MANY_ROWS:
                 _log.info("lumen_rows.%s has objects of yours, so it is seeded in place, which is slower", spec.name)
-            self._replacements.append(InPlace(connection, *table))
+            self._replacements.append(InPlace.plan(connection, *table))
 
     def prepare(self) -> None:
         """Does the slow work that readers cannot see, in which PostgreSQL may still refuse a plugin's rows."""

@@ -1,6 +1,9 @@
 """Puts one table's staged seeds in place of what a snapshot supersedes, while writers go on changing the table.
 
 A *survivor* is a row of the latest table that stays: it is outside the snapshot's scope, or is history that counts.
+A stored ledger *counts* if it is after the snapshot's checkpoint, or is stored without a break up to it. The snapshot
+*supersedes* the other ledgers, whose rows stay out of the latest table. A ledger is *released* when it starts to count.
+
 There are two ways to join survivors and seeds. `Swap` copies the survivors to the staged table, which then takes the
 latest table's name. `InPlace` writes the seeds into the latest table in short transactions.
 
@@ -9,6 +12,7 @@ those by the ledgers that coverage has gained.
 """
 
 from contextlib import ExitStack
+from typing import Self
 
 from psycopg import sql
 
@@ -20,7 +24,7 @@ from lumen_etl.store.schema.ddl import all_columns, column_names, managed_indexe
 from lumen_etl.store.schema.tables import Seeding
 from lumen_etl.store.schema.view_definitions import changing_view
 from lumen_etl.store.snapshots import seeds
-from lumen_etl.store.snapshots.records import SeedScope, Snapshot, read_snapshots, write_snapshots
+from lumen_etl.store.snapshots.records import SeedScope, Snapshot, Snapshots, read_snapshots, write_snapshots
 from lumen_etl.store.snapshots.staging import StagedSeeds
 from lumen_etl.store.snapshots.superseded import Superseded, ever_stored
 from lumen_etl.store.write import latest
@@ -36,12 +40,26 @@ class Replacement:
     That transaction calls `lock`, `catch_up`, `finish` and, under the publish lock, `record`.
     """
 
-    def __init__(self, connection: Connection, staged: StagedSeeds, scope: SeedScope, snapshot: Snapshot) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        staged: StagedSeeds,
+        scope: SeedScope,
+        snapshot: Snapshot,
+        earlier_snapshots: Snapshots,
+        superseded: Superseded,
+    ) -> None:
         self.spec, self.staged = staged.spec, staged
         self._connection, self._scope, self._snapshot = connection, scope, snapshot
-        self._earlier_snapshots = read_snapshots(connection, self.spec)
-        self._superseded_before = self._superseded = Superseded.read(connection, self.spec, self._earlier_snapshots)
+        self._earlier_snapshots = earlier_snapshots
+        self._superseded_before = self._superseded = superseded
         self._seen = Coverage([])
+
+    @classmethod
+    def plan(cls, connection: Connection, staged: StagedSeeds, scope: SeedScope, snapshot: Snapshot) -> Self:
+        """Reads the table's earlier snapshots and the ledgers that they supersede, and returns the replacement."""
+        earlier = read_snapshots(connection, staged.spec)
+        return cls(connection, staged, scope, snapshot, earlier, Superseded.read(connection, staged.spec, earlier))
 
     def begin(self) -> None:
         """Decides which rows survive. Call it once the table's merge lock is held."""
@@ -72,7 +90,11 @@ class Replacement:
         """Makes the last changes to the table."""
 
     def record(self, *, is_loaded: bool = True) -> None:
-        """Records the snapshot, and queues the history that counts now and was left out. Hold the publish lock."""
+        """Records the snapshot, and queues for merging the ledgers that count now but were left out earlier.
+
+        Those were superseded either under the earlier snapshots, or when `begin` chose the survivors. Merging them
+        rewinds no reader, since their rows were already in the feed. Call it under the publish lock.
+        """
         connection, spec = self._connection, self.spec
         snapshots = self._scope.applied_to(self._earlier_snapshots, self._snapshot._replace(is_loaded=is_loaded))
         write_snapshots(connection, spec, snapshots)

@@ -1,5 +1,7 @@
 """Outlines a walked ledger: where each envelope and each applied transaction lies, and which ones are wanted.
 
+The walker has stepped over the XDR and left `marks`, a numbered list of the fields that it met, with their addresses.
+
 A ledger lists its envelopes (what was submitted) in one order, and their results and meta in another. Both outlines
 are tables of WIDTH integers a row, with the columns named here.
 """
