@@ -138,7 +138,7 @@ class _Encoder:
 
     def _integer(self, kind: str, value: Any) -> xdr.SCVal:
         is_integer = type(value) is int or (isinstance(value, str) and _DECIMAL.fullmatch(value))
-        self._require(is_integer, f"expected {kind}, as an integer or a decimal string")
+        self._require(is_integer, f"expected {kind}, a whole number; give an amount in its smallest unit")
         bits = INTEGER_BITS[kind]
         lowest = -(1 << bits - 1) if kind.startswith("i") else 0
         self._require(lowest <= int(value) < lowest + (1 << bits), f"out of range for {kind}")

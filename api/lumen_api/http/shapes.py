@@ -365,6 +365,7 @@ class Ping(BaseModel):
 
 class Health(BaseModel):
     status: Literal["starting", "ok", "degraded"]
+    follower: Literal["following", "retrying", "stalled", "stopped", "none", "unknown"]
     network: str | None
     network_passphrase: str | None
     simulated: bool
@@ -381,5 +382,6 @@ class Health(BaseModel):
     chain_tip_ledger: int | None = None
     lag_ledgers: int | None = None
     seconds_since_cursor_update: int | None = None
+    events_stored: int | None = None
     events_ingested_total: int | None = None
     errors_total: int | None = None

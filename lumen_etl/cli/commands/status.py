@@ -10,11 +10,12 @@ from lumen_etl.cli.terminal import printable
 from lumen_etl.config.environment import expose_to_plugins
 from lumen_etl.config.settings import Settings
 from lumen_etl.store.coverage.followed import read_followed_contracts
+from lumen_etl.store.coverage.follower_state import FollowerState, follower_notice, read_follower_state
 from lumen_etl.store.coverage.headers import protocol_notice
 from lumen_etl.store.coverage.notices import hole_advice, read_notices
 from lumen_etl.store.coverage.progress import IndexerProgress, read_progress
 from lumen_etl.store.coverage.status import TableStatus, read_table_statuses
-from lumen_etl.store.postgres.database import Connection, Lock, lock_holders, open_database, scalar
+from lumen_etl.store.postgres.database import Connection, Lock, lock_holders, open_database
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.snapshots.status import read_snapshot_status
 
@@ -26,7 +27,9 @@ def show_status(settings: Settings, *, as_json: bool) -> None:
         progress, tables = read_progress(connection), read_table_statuses(connection)
         followed = read_followed_contracts(connection)
         is_following = bool(lock_holders(connection, Lock.FOLLOWER))
-        findings = _find_problems(settings, connection, progress, tables, is_following=is_following)
+        follower = read_follower_state(connection, progress)
+        findings = [notice] if (notice := follower_notice(follower, progress)) else []
+        findings += _find_problems(settings, connection, progress, tables, is_following=is_following)
         snapshots = read_snapshot_status(connection)
         is_loading = bool(lock_holders(connection, Lock.SNAPSHOT))
         if snapshots.notice and not is_loading:
@@ -38,6 +41,7 @@ def show_status(settings: Settings, *, as_json: bool) -> None:
             "network_passphrase": database.network and database.network.passphrase,
             "partition_ledgers": database.partition_ledgers,
             "following": is_following,
+            "follower": follower,
             "followed_contracts": sorted(followed),
             "last_processed_ledger": progress.last_ledger,
             "chain_tip_ledger": progress.chain_tip,
@@ -51,7 +55,7 @@ def show_status(settings: Settings, *, as_json: bool) -> None:
         }
         print(json.dumps(summary, default=list, indent=2))
         return
-    lines = [f"Network: {database.network or 'none yet'}", *wrap(_describe_progress(progress, is_following))]
+    lines = [f"Network: {database.network or 'none yet'}", *wrap(_describe_progress(progress, follower))]
     if described := [*map(str, snapshots.loaded), *(["one is being loaded"] if is_loading else [])]:
         lines += wrap(f"Snapshot: {'; '.join(described)}")
     if findings:
@@ -72,10 +76,8 @@ def _find_problems(
     *,
     is_following: bool,
 ) -> list[str]:
-    """Returns a paragraph for each thing that needs attention, with causes before their effects."""
+    """Returns a paragraph for each thing besides the follower that needs attention, with causes first."""
     findings: list[str] = []
-    if not scalar(connection, "select pg_is_in_recovery()"):  # A replica cannot see the follower's lock.
-        findings += attention.check_follower(settings, progress, is_following=is_following)
     declared = declared_tables(connection)
     if attention.has_users_plugins(settings, declared):  # Loading plugins is slow, and the built-in ones cannot fail.
         from lumen_etl.cli.status.plugin_checks import check_plugins
@@ -95,10 +97,15 @@ def _find_problems(
     return findings
 
 
-def _describe_progress(progress: IndexerProgress, is_following: bool) -> str:
+def _describe_progress(progress: IndexerProgress, state: FollowerState) -> str:
     if progress.last_ledger is None:
         return "No ledger is indexed. Start with `lumen-etl up` or `lumen-etl backfill`."
-    follower = f"following, {progress.lag:,} behind the tip" if is_following else "no follower is running"
+    follower = {
+        FollowerState.FOLLOWING: f"following, {progress.lag:,} behind the tip",
+        FollowerState.RETRYING: "the follower's source is failing",
+        FollowerState.STALLED: "the follower is stalled",
+        FollowerState.UNKNOWN: "on a replica",
+    }.get(state, "no follower is running")
     return f"Newest ledger: {progress.last_ledger} ({follower}). Events: {progress.events_stored:,}"
 
 

@@ -11,22 +11,9 @@ from importlib.metadata import entry_points
 from lumen_etl.chain.ranges import LAST_LEDGER, Ranges
 from lumen_etl.cli.status.text import list_with_reasons, name_some
 from lumen_etl.config.settings import Settings
-from lumen_etl.store.coverage.progress import IndexerProgress
 from lumen_etl.store.coverage.records import OUTDATED, split_into_scopes
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.schema.tables import EVENTS, RAW_TABLES, TableSpec
-
-
-def check_follower(settings: Settings, progress: IndexerProgress, *, is_following: bool) -> Iterator[str]:
-    """Reports a follower that has stopped, or that runs and stores nothing."""
-    idle_secs = progress.seconds_since_advance or 0
-    if progress.follower_next and not is_following:
-        yield "The follower has stopped. Start it again with `lumen-etl up`."
-    elif is_following and idle_secs > settings.readyz_max_age_secs:
-        yield (
-            f"The follower has stored nothing for {idle_secs:,} s. See its log, "
-            "or restart it on another server with `lumen-etl up --rpc URL`."
-        )
 
 
 def has_users_plugins(settings: Settings, declared: Mapping[str, TableSpec]) -> bool:

@@ -15,6 +15,7 @@ import psycopg
 from lumen_etl.chain.ranges import FIRST_LEDGER, Ranges, Span
 from lumen_etl.errors import ConfigError, SourceError, StoreError
 from lumen_etl.pipeline.follow.background import BackgroundTask
+from lumen_etl.pipeline.follow.outage import OutageSignal
 from lumen_etl.pipeline.follow.pacing import Pacer
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job
@@ -53,13 +54,14 @@ class Follower:
             BackgroundTask(pipeline.database, merging.has_work, partial(merging.merge, wait=False)),
             BackgroundTask(pipeline.database, latest_indexes.has_work, latest_indexes.build),
         ]
-        self._failures = 0
+        self._failures, self._outage = 0, OutageSignal(pipeline.database)
         self._logged_at, self._unlogged_events = -float("inf"), 0
 
     def run(self) -> None:
         try:
             self._follow_with_retries()
         finally:
+            self._outage.end()
             for task in self._background_tasks:
                 task.stop()
 
@@ -74,6 +76,8 @@ class Follower:
                 delay = _RETRY_SECS[min(self._failures, len(_RETRY_SECS) - 1)]
                 _log.warning("%s; going on in %g s", " ".join(str(error).split()), delay)
                 self._failures += 1
+                if isinstance(error, SourceError):
+                    self._outage.begin()
                 self._pipeline.close()
                 self._pipeline.guard.expire()
                 self._stop.wait(delay)
@@ -93,6 +97,7 @@ class Follower:
             if not announced:
                 _log.info("Another follower is writing to this database; standing by")
                 announced = True
+                self._outage.end()
             if self._stop.wait(0.5):
                 return False
         return True
@@ -115,11 +120,13 @@ class Follower:
                 last = min(tip, next_ledger + self._settings.max_catchup_ledgers - 1)
                 next_ledger = self._advance(connection, Span(next_ledger, last), tip) + 1
                 self._failures, advanced_at = 0, time.monotonic()
+                self._outage.end()
                 continue
             if self._stop.wait(next_poll - time.monotonic()):
                 return
             now, previous_tip = time.monotonic(), tip
             tip = self._sources.poll().latest_ledger
+            self._outage.end()
             if tip >= next_ledger:
                 pacer.ledger_arrived(now, tip - next_ledger + 1)
             elif tip < previous_tip - 10 or now - advanced_at > _STALLED_SECS:
