@@ -1,19 +1,52 @@
-"""Configures the SQLAlchemy engines that Dagster and Celery create, through a plugin that their URL names."""
+"""Configures the SQLAlchemy engines that Dagster and Celery create, through a plugin and a dialect in their URL."""
 
 from typing import Any
 from weakref import WeakSet
 
 import sqlalchemy
 from psycopg.conninfo import conninfo_to_dict
-from sqlalchemy.dialects import plugins
+from sqlalchemy.dialects import plugins, registry
+from sqlalchemy.dialects.postgresql.psycopg2 import PGDialect_psycopg2
 
 from lumen_etl.store.postgres.database import Database
 
 DRIVER = "postgresql+psycopg2"  # dagster-postgres does not work with psycopg 3.
 SCHEMA = "lumen_dagster"
+_CACHING_DRIVER = "postgresql+lumen_psycopg2"
 _PLUGIN, _SCHEMA_PARAMETER = "lumen_session", "lumen_schema"
 
 _pooled_engines: WeakSet[sqlalchemy.Engine] = WeakSet()
+
+
+class SchemaCachingDialect(PGDialect_psycopg2):
+    """The psycopg2 dialect, but it remembers which tables and columns exist until it changes the schema itself.
+
+    Dagster looks them up again for nearly every event that it reads or writes, in case its migrations are behind.
+    Those look-ups cost more than the queries that they guard.
+    """
+
+    supports_statement_cache = True
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)  # type: ignore[no-untyped-call]
+        self._schema_cache: dict[Any, Any] = {}
+
+    def _with_cache(self, options: dict[str, Any]) -> dict[str, Any]:
+        return options | {"info_cache": self._schema_cache}
+
+    def has_table(self, *arguments: Any, **options: Any) -> Any:
+        return super().has_table(*arguments, **self._with_cache(options))  # type: ignore[no-untyped-call]
+
+    def get_table_names(self, *arguments: Any, **options: Any) -> Any:
+        return super().get_table_names(*arguments, **self._with_cache(options))  # type: ignore[no-untyped-call]
+
+    def get_columns(self, *arguments: Any, **options: Any) -> Any:
+        return super().get_columns(*arguments, **self._with_cache(options))  # type: ignore[no-untyped-call]
+
+    def do_execute(self, cursor: Any, statement: str, parameters: Any, context: Any = None) -> None:
+        if context and context.isddl:
+            self._schema_cache.clear()
+        super().do_execute(cursor, statement, parameters, context)  # type: ignore[no-untyped-call]
 
 
 class SessionPlugin(sqlalchemy.engine.CreateEnginePlugin):
@@ -51,11 +84,12 @@ class SessionPlugin(sqlalchemy.engine.CreateEnginePlugin):
 
 
 plugins.register(_PLUGIN, __name__, SessionPlugin.__name__)
+registry.register(_CACHING_DRIVER.replace("+", "."), __name__, SchemaCachingDialect.__name__)
 
 
 def engine_url(database: Database, schema: str = SCHEMA) -> str:
     query = _connect_args(database) | {"plugin": _PLUGIN, _SCHEMA_PARAMETER: schema}
-    return sqlalchemy.URL.create(DRIVER, query=query).render_as_string(hide_password=False)
+    return sqlalchemy.URL.create(_CACHING_DRIVER, query=query).render_as_string(hide_password=False)
 
 
 def engine_options(database: Database) -> dict[str, Any]:

@@ -4,16 +4,19 @@ Each function here exists because Dagster 1.13 has no public way to do its job. 
 keeps such uses out of every other module, and fails when a new Dagster changes something that is used here.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import dagster as dg
+import sqlalchemy
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 from dagster._core.definitions.partitions.context import partition_loading_context
 from dagster._core.definitions.reconstruct import ReconstructableRepository
 from dagster._core.instance.ref import InstanceRef
+from dagster._core.instance.types import CachingDynamicPartitionsLoader
 from dagster._core.instance.utils import RUNLESS_RUN_ID
 from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus
 from dagster._core.storage.event_log.schema import (
@@ -23,7 +26,7 @@ from dagster._core.storage.event_log.schema import (
 )
 from dagster._core.storage.event_log.sql_event_log import SqlEventLogStorage
 from dagster._core.storage.noop_compute_log_manager import NoOpComputeLogManager as NoOpComputeLogManager
-from dagster._core.storage.partition_status_cache import AssetPartitionStatus
+from dagster._core.storage.partition_status_cache import AssetStatusCacheValue, get_and_update_asset_status_cache_value
 from dagster._core.storage.tags import PARTITION_NAME_TAG as PARTITION_NAME_TAG
 from dagster._core.storage.tags import WILL_RETRY_TAG
 from dagster._core.workspace.context import WorkspaceProcessContext
@@ -32,11 +35,15 @@ from dagster._grpc.types import ExecuteRunArgs
 from dagster._serdes import unpack_value
 
 if TYPE_CHECKING:
-    from sqlalchemy import Connection
     from starlette.types import ASGIApp
 
 # The module behind the `dagster-daemon` script, which need not be on PATH.
 DAEMON_MODULE = "dagster._daemon"
+
+_CHECK_PASSED: dict[str, bool] = {
+    AssetCheckExecutionRecordStatus.SUCCEEDED.value: True,
+    AssetCheckExecutionRecordStatus.FAILED.value: False,
+}
 
 
 class RunError(NamedTuple):
@@ -55,6 +62,15 @@ class PartitionStates(NamedTuple):
     materialized: set[str]
     failed: set[str]
     running: set[str]
+
+
+class NewestCheck(NamedTuple):
+    """The newest record of an asset check."""
+
+    created_at: datetime | None
+    """None if the check has no record."""
+    passed: bool | None
+    """None if the check has no record, or is only planned."""
 
 
 def load_instance(home: Path) -> dg.DagsterInstance:
@@ -192,44 +208,58 @@ def append_partitions(instance: dg.DagsterInstance, name: str, keys: Sequence[st
     The public API can only move a partition by deleting it first, and a run that starts at that moment fails.
     """
     table = DynamicPartitionsTable
-    with _event_log_transaction(instance) as connection:
+    with _event_log(instance).index_transaction() as connection:
         connection.execute(table.delete().where(table.c.partitions_def_name == name, table.c.partition.in_(keys)))
         connection.execute(table.insert(), [{"partitions_def_name": name, "partition": key} for key in keys])
 
 
-def partition_states(
-    instance: dg.DagsterInstance,
-    asset: dg.AssetKey,
-    partitions_def: dg.PartitionsDefinition[str],
-    keys: Collection[str],
-) -> PartitionStates:
-    """Returns the states of these partitions. The method that gives them is public, but their type is not."""
-    status_by_key = instance.get_status_by_partition(asset, list(keys), partitions_def) or {}
-    statuses = AssetPartitionStatus.MATERIALIZED, AssetPartitionStatus.FAILED, AssetPartitionStatus.IN_PROGRESS
-    return PartitionStates(*({key for key, found in status_by_key.items() if found is status} for status in statuses))
+class PartitionStatusCache:
+    """The cache from which Dagster reads the colours of assets' partitions.
 
-
-def show_as_missing(
-    instance: dg.DagsterInstance, asset: dg.AssetKey, partitions_def: dg.PartitionsDefinition[str], keys: set[str]
-) -> None:
-    """Takes these partitions out of the cache from which Dagster reads an asset's green and red partitions.
-
-    Only Dagster+ can wipe single partitions, and wiping the asset would lose its history and fail a backfill that is
-    running. Dagster rebuilds the cache from the events whenever the list of partitions changes, so this must then be
-    called again.
+    An object reads the list of partitions only once, so it is meant for one pass over the assets. The public
+    `get_status_by_partition` reads and hashes that whole list twice for each asset.
     """
-    instance.get_status_by_partition(asset, [], partitions_def)  # This adds the newest events to the cache.
-    for record in instance.get_asset_records([asset]):
-        if cached := record.asset_entry.cached_status:
-            with partition_loading_context(dynamic_partitions_store=instance):
-                removed = partitions_def.empty_subset().with_partition_keys(keys)
-                materialized = cached.deserialize_materialized_partition_subsets(partitions_def) - removed
-                failed = cached.deserialize_failed_partition_subsets(partitions_def) - removed
-                corrected = cached._replace(
-                    serialized_materialized_partition_subset=materialized.serialize(),
-                    serialized_failed_partition_subset=failed.serialize(),
-                )
-            instance.update_asset_cached_status_data(asset, corrected)
+
+    def __init__(self, instance: dg.DagsterInstance, partitions_def: dg.DynamicPartitionsDefinition) -> None:
+        self._instance, self._partitions_def = instance, partitions_def
+        self._loader = CachingDynamicPartitionsLoader(instance)
+        self.listed = set(partitions_def.get_partition_keys(dynamic_partitions_store=self._loader))
+        """The keys of the partitions that Dagster lists."""
+
+    def _refresh(self, asset: dg.AssetKey) -> AssetStatusCacheValue | None:
+        """Adds an asset's newest events to its cache entry and returns that, or None if it has no events."""
+        return get_and_update_asset_status_cache_value(self._instance, asset, self._partitions_def, self._loader)
+
+    def states(self, asset: dg.AssetKey) -> PartitionStates:
+        """Returns the states of an asset's listed partitions."""
+        if not (cached := self._refresh(asset)):
+            return PartitionStates(set(), set(), set())
+        subsets = (
+            cached.deserialize_materialized_partition_subsets(self._partitions_def),
+            cached.deserialize_failed_partition_subsets(self._partitions_def),
+            cached.deserialize_in_progress_partition_subsets(self._partitions_def),
+        )
+        materialized, failed, running = (self.listed.intersection(part.get_partition_keys()) for part in subsets)
+        return PartitionStates(materialized - failed - running, failed - running, running)
+
+    def show_as_missing(self, asset: dg.AssetKey, keys: set[str]) -> None:
+        """Takes these partitions out of an asset's green and red ones.
+
+        Only Dagster+ can wipe single partitions, and wiping the asset would lose its history and fail a backfill that
+        is running. Dagster rebuilds the cache from the events whenever the list of partitions changes, so this must
+        then be called again.
+        """
+        if not (cached := self._refresh(asset)):
+            return
+        with partition_loading_context(dynamic_partitions_store=self._loader):
+            removed = self._partitions_def.empty_subset().with_partition_keys(keys)
+            materialized = cached.deserialize_materialized_partition_subsets(self._partitions_def) - removed
+            failed = cached.deserialize_failed_partition_subsets(self._partitions_def) - removed
+            corrected = cached._replace(
+                serialized_materialized_partition_subset=materialized.serialize(),
+                serialized_failed_partition_subset=failed.serialize(),
+            )
+        self._instance.update_asset_cached_status_data(asset, corrected)
 
 
 def replace_observation(instance: dg.DagsterInstance, observation: dg.AssetObservation) -> None:
@@ -238,26 +268,28 @@ def replace_observation(instance: dg.DagsterInstance, observation: dg.AssetObser
     same_partition = dg.AssetRecordsFilter(observation.asset_key, asset_partitions=[str(observation.partition)])
     _newest, *earlier = instance.fetch_observations(same_partition, limit=10).records
     if ids := [record.storage_id for record in earlier if record.run_id == RUNLESS_RUN_ID]:
-        with _event_log_transaction(instance) as connection:
+        with _event_log(instance).index_transaction() as connection:
             connection.execute(SqlEventLogStorageTable.delete().where(SqlEventLogStorageTable.c.id.in_(ids)))
 
 
 def check_results(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> dict[str | None, bool | None]:
     """Returns whether the check last passed in each partition. None means that its last run has given no result."""
-    passed = {AssetCheckExecutionRecordStatus.SUCCEEDED: True, AssetCheckExecutionRecordStatus.FAILED: False}
-    records = instance.event_log_storage.get_asset_check_partition_info([check])
-    return {record.partition_key: passed.get(record.latest_execution_status) for record in records}
+    table = AssetCheckExecutionsTable
+    same_check = table.c.asset_key == check.asset_key.to_string(), table.c.check_name == check.name
+    newest = sqlalchemy.select(sqlalchemy.func.max(table.c.id)).where(*same_check).group_by(table.c.partition)
+    query = sqlalchemy.select(table.c.partition, table.c.execution_status).where(table.c.id.in_(newest))
+    with _event_log(instance).index_connection() as connection:
+        return {partition: _CHECK_PASSED.get(status) for partition, status in connection.execute(query)}
 
 
-def newest_check_failed(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> bool:
-    newest = instance.get_latest_asset_check_evaluation_record(check)
-    return newest is not None and newest.status == AssetCheckExecutionRecordStatus.FAILED
-
-
-def newest_check_time(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> float | None:
-    """Returns when the check was last planned or evaluated in any partition, or None if it never was."""
-    newest = instance.get_latest_asset_check_evaluation_record(check)
-    return newest.create_timestamp if newest else None
+def newest_check(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> NewestCheck:
+    """Returns the check's newest record in any partition. It is the one that the asset graph shows."""
+    table = AssetCheckExecutionsTable
+    same_check = table.c.asset_key == check.asset_key.to_string(), table.c.check_name == check.name
+    query = sqlalchemy.select(table.c.create_timestamp, table.c.execution_status).where(*same_check)
+    with _event_log(instance).index_connection() as connection:
+        created_at, status = connection.execute(query.order_by(table.c.id.desc()).limit(1)).first() or (None, "")
+    return NewestCheck(created_at, _CHECK_PASSED.get(status))
 
 
 def report_check(instance: dg.DagsterInstance, result: dg.AssetCheckResult, partition: str | None) -> None:
@@ -268,7 +300,7 @@ def report_check(instance: dg.DagsterInstance, result: dg.AssetCheckResult, part
     asset, name, table = result.asset_key, result.check_name, AssetCheckExecutionsTable
     assert asset
     assert name
-    with _event_log_transaction(instance) as connection:
+    with _event_log(instance).index_transaction() as connection:
         same_check = table.c.asset_key == asset.to_string(), table.c.check_name == name
         connection.execute(
             table.delete().where(*same_check, table.c.run_id == RUNLESS_RUN_ID, table.c.partition == partition)
@@ -284,7 +316,5 @@ def report_check(instance: dg.DagsterInstance, result: dg.AssetCheckResult, part
     )
 
 
-@contextmanager
-def _event_log_transaction(instance: dg.DagsterInstance) -> Iterator["Connection"]:
-    with cast(SqlEventLogStorage, instance.event_log_storage).index_transaction() as connection:
-        yield connection
+def _event_log(instance: dg.DagsterInstance) -> SqlEventLogStorage:
+    return cast(SqlEventLogStorage, instance.event_log_storage)

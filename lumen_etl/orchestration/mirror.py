@@ -16,6 +16,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import takewhile
 
 import dagster as dg
@@ -43,7 +44,7 @@ _EVENTS_PER_PAGE = 1000
 
 # Reading a check's result for every partition is slow. So this holds, for each check whose results were all true, the
 # time of its newest result, the partitions with gaps and those with a run. It is read again when one of them changes.
-_found_correct: dict[dg.AssetCheckKey, tuple[float | None, set[str], set[str]]] = {}
+_found_correct: dict[dg.AssetCheckKey, tuple[datetime | None, set[str], set[str]]] = {}
 
 
 def mirror(instance: dg.DagsterInstance, names: Names, pipeline: Pipeline, time_limit_secs: float = math.inf) -> None:
@@ -55,9 +56,9 @@ def mirror(instance: dg.DagsterInstance, names: Names, pipeline: Pipeline, time_
     deadline = time.monotonic() + time_limit_secs
     with locked_connection(pipeline.database, DagsterLock.MIRROR) as connection:
         _list_partitions(instance, names, pipeline, connection)
-        listed = set(instance.get_dynamic_partitions(names.partitions))
+        cache = internals.PartitionStatusCache(instance, names.partitions_def)
         for spec in _shown_tables(instance, names, pipeline, connection):
-            table = _TableMirror.read(instance, names, pipeline, connection, spec, listed)
+            table = _TableMirror.read(instance, names, pipeline, connection, spec, cache)
             table.clear_wrong_states()
             table.report_complete_partitions(deadline)
             table.report_filled_edges(deadline)
@@ -76,11 +77,11 @@ def mirror_run(
 ) -> None:
     """Corrects one partition as its run ends: for the selected tables, and for the others that the run wrote."""
     with locked_connection(pipeline.database, DagsterLock.MIRROR) as connection:
-        listed = set(instance.get_dynamic_partitions(names.partitions))
+        cache = internals.PartitionStatusCache(instance, names.partitions_def)
         for spec in selected:
-            _TableMirror.read(instance, names, pipeline, connection, spec, listed).clear_wrong_states()
+            _TableMirror.read(instance, names, pipeline, connection, spec, cache).clear_wrong_states()
         for spec in also_written:
-            table = _TableMirror.read(instance, names, pipeline, connection, spec, listed)
+            table = _TableMirror.read(instance, names, pipeline, connection, spec, cache)
             if key in table.complete:
                 table.report_materialization(key)
 
@@ -121,7 +122,7 @@ class _TableMirror:
     """The keys of the listed partitions that are complete."""
     with_gaps: set[str]
     """The keys of the listed partitions that have a gap."""
-    listed: set[str]
+    cache: internals.PartitionStatusCache
 
     @classmethod
     def read(
@@ -131,15 +132,15 @@ class _TableMirror:
         pipeline: Pipeline,
         connection: Connection,
         spec: TableSpec,
-        listed: set[str],
+        cache: internals.PartitionStatusCache,
     ) -> "_TableMirror":
         # Dagster is read first. A run that ends between the two reads then counts as running, and is left alone.
-        shown = internals.partition_states(instance, names.asset_key(spec.name), names.partitions_def, listed)
+        shown, listed = cache.states(names.asset_key(spec.name)), cache.listed
         status, size = TableStatus.read(connection, spec), pipeline.database.partition_ledgers
         complete = partitions.keys_within(complete_ledgers(status, read_followed_contracts(connection)), size)
         with_gaps = set(partitions.keys_of(status.gaps, size))
         return cls(
-            instance, names, pipeline, connection, spec, shown, status, complete & listed, with_gaps & listed, listed
+            instance, names, pipeline, connection, spec, shown, status, complete & listed, with_gaps & listed, cache
         )
 
     @property
@@ -149,7 +150,7 @@ class _TableMirror:
     def clear_wrong_states(self) -> None:
         """Shows as missing each green partition that is not complete, and each red one that has no gap."""
         if wrong := (self.shown.materialized | (self.shown.failed - self.with_gaps)) - self.complete:
-            internals.show_as_missing(self.instance, self.asset, self.names.partitions_def, wrong)
+            self.cache.show_as_missing(self.asset, wrong)
 
     def report_complete_partitions(self, deadline: float) -> None:
         for key in _newest_first(self.complete - self.shown.materialized - self.shown.running, deadline):
@@ -163,7 +164,7 @@ class _TableMirror:
         """
         note = f"lumen/partly_filled/{self.asset.to_user_string()}"
         noted = set((internals.read_note(self.instance, note) or "").split())
-        pending = (noted & self.listed) | set(self._partly_filled_edges)
+        pending = (noted & self.cache.listed) | set(self._partly_filled_edges)
         for key in _newest_first((pending & self.complete) - self.shown.running, deadline):
             holds = PartitionContents.read(self.connection, self.spec, partitions.span_of(key)).summary
             newest = self.instance.fetch_materializations(dg.AssetRecordsFilter(self.asset, asset_partitions=[key]), 1)
@@ -202,7 +203,7 @@ class _TableMirror:
                 tags = record.asset_materialization.tags or {}
                 versions.setdefault(record.partition_key, tags.get(_CODE_VERSION_TAG, current))
         stored = partitions.keys_of(self.status.coverage.stored_for_any, self.pipeline.database.partition_ledgers)
-        return {key for key in self.listed.intersection(stored) if versions.get(key, current) != current}
+        return {key for key in self.cache.listed.intersection(stored) if versions.get(key, current) != current}
 
     def report_materialization(self, key: str) -> None:
         """Reports what a partition holds without a run, and evaluates its checks. It turns green if it is complete."""
@@ -211,7 +212,7 @@ class _TableMirror:
         event = dg.AssetMaterialization(self.asset, partition=key, metadata=metadata, tags=self._version_tags(key))
         self.instance.report_runless_asset_event(event)
         if key not in self.complete:
-            internals.show_as_missing(self.instance, self.asset, self.names.partitions_def, {key})
+            self.cache.show_as_missing(self.asset, {key})
         for check in checks_of(self.spec):
             self._report_check(check, key)
 
@@ -234,11 +235,11 @@ class _TableMirror:
             return
         for check in checks_of(self.spec):
             check_key = self.names.check_key(self.spec.name, check.name)
-            inputs = internals.newest_check_time(self.instance, check_key), self.with_gaps, self.shown.running
+            inputs = internals.newest_check(self.instance, check_key).created_at, self.with_gaps, self.shown.running
             if _found_correct.get(check_key) == inputs:
                 continue
             results = internals.check_results(self.instance, check_key)
-            by_key = {key: passed for key, passed in results.items() if key and key in self.listed}
+            by_key = {key: passed for key, passed in results.items() if key and key in self.cache.listed}
             outdated = {key for key, passed in by_key.items() if passed is None}
             if check is NO_GAPS:
                 outdated |= {key for key, passed in by_key.items() if passed == (key in self.with_gaps)}
@@ -251,7 +252,7 @@ class _TableMirror:
     def _correct_newest_result(self) -> None:
         """Makes the newest `no_gaps` result fail exactly if the table has a gap. The asset graph shows only it."""
         check_key = self.names.check_key(self.spec.name, NO_GAPS.name)
-        shows_gap = internals.newest_check_failed(self.instance, check_key)
+        shows_gap = internals.newest_check(self.instance, check_key).passed is False
         if shows_gap != bool(self.status.gaps) and not self.shown.running:
             self._report_check(NO_GAPS, max(self.with_gaps, default=None))
 
@@ -268,7 +269,7 @@ class _TableMirror:
         """The keys of the newest few incomplete partitions in which a stored range begins or ends."""
         size, stored = self.pipeline.database.partition_ledgers, self.status.coverage.stored_for_any
         edges = {partitions.key_of(ledger, size) for span in stored for ledger in span}
-        return sorted((edges & self.listed) - self.complete)[-_OBSERVED_PARTITIONS:]
+        return sorted((edges & self.cache.listed) - self.complete)[-_OBSERVED_PARTITIONS:]
 
     def _observe(self, key: str) -> None:
         """Reports an observation, unless the partition's last event is recent or still true."""
@@ -281,7 +282,7 @@ class _TableMirror:
             description = "Partly filled. The observations say with which ledgers."
             event = dg.AssetMaterialization(self.asset, description, partition=key, tags=self._version_tags(key))
             self.instance.report_runless_asset_event(event)
-            internals.show_as_missing(self.instance, self.asset, self.names.partitions_def, {key})
+            self.cache.show_as_missing(self.asset, {key})
         elif last := max([*materializations, *observations], key=lambda record: record.storage_id).asset_event:
             is_recent = observations and time.time() - observations[0].timestamp < _OBSERVE_EVERY_SECS
             if is_recent or last.metadata.get("holds") == dg.MetadataValue.text(contents.summary):

@@ -35,7 +35,6 @@ INSTANCE_METHODS = {
     "create_run_for_job": ["job_def", "run_config", "tags", "job_code_origin", "parent_run_id", "root_run_id"],
     "launch_run": ["run_id", "workspace"],
     "update_asset_cached_status_data": ["asset_key", "cache_values"],
-    "get_latest_asset_check_evaluation_record": ["asset_check_key"],
 }
 
 
@@ -97,10 +96,10 @@ def test_a_partition_shown_as_missing_stays_so_until_it_is_materialized_again(in
     def green_after(*keys):
         for key in keys:
             instance.report_runless_asset_event(dg.AssetMaterialization(asset, partition=key))
-        return internals.partition_states(instance, asset, ledgers, ["a", "b", "c"]).materialized
+        return internals.PartitionStatusCache(instance, ledgers).states(asset).materialized
 
     assert green_after("a", "b") == {"a", "b"}
-    internals.show_as_missing(instance, asset, ledgers, {"a"})
+    internals.PartitionStatusCache(instance, ledgers).show_as_missing(asset, {"a"})
     assert [green_after(), green_after("c"), green_after("a")] == [{"b"}, {"b", "c"}, {"a", "b", "c"}]
 
 
@@ -110,7 +109,7 @@ def test_a_check_and_an_observation_replace_the_partitions_earlier_ones(instance
         internals.report_check(instance, dg.AssetCheckResult(passed=passed, asset_key=asset, check_name="sound"), "a")
         internals.replace_observation(instance, dg.AssetObservation(asset, str(passed), partition="a"))
         assert internals.check_results(instance, dg.AssetCheckKey(asset, "sound")) == {"a": passed}
-        assert internals.newest_check_failed(instance, dg.AssetCheckKey(asset, "sound")) != passed
+        assert internals.newest_check(instance, dg.AssetCheckKey(asset, "sound")).passed == passed
     assert [record.asset_observation.description for record in instance.fetch_observations(asset, 9).records] == [
         "False"
     ]
@@ -142,3 +141,25 @@ def test_an_engine_without_a_pool_gets_one_and_earlier_ones_let_go_of_their_conn
                     sessions.add(connection.exec_driver_sql("select pg_backend_pid()").scalar())
         assert (len(sessions), [engine.pool.checkedin() for engine in engines]) == (3, [0, 0, 1])
         engines[-1].dispose()
+
+
+def test_an_engine_looks_up_a_tables_columns_once_until_it_changes_the_schema(site):
+    site.query("create schema lumen_dagster")
+    table = sqlalchemy.Table("notes", sqlalchemy.MetaData(), sqlalchemy.Column("id", sqlalchemy.Integer))
+    with open_database(site.settings()) as database:
+        engine, statements = sqlalchemy.create_engine(engine_url(database)), []
+    sqlalchemy.event.listen(engine, "before_cursor_execute", lambda *event: statements.append(event[2]))
+
+    def columns():
+        inspector = sqlalchemy.inspect(engine)
+        return inspector.has_table("notes") and [column["name"] for column in inspector.get_columns("notes")]
+
+    assert not columns()
+    table.create(engine)
+    assert columns() == ["id"]
+    statements.clear()
+    assert (columns(), statements) == (["id"], [])
+    with engine.begin() as connection:
+        connection.execute(sqlalchemy.DDL("alter table notes add body text"))
+    assert columns() == ["id", "body"]
+    engine.dispose()
