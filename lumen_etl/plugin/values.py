@@ -73,10 +73,13 @@ class Value:
         items = self._apply(lambda values: navigate.vec_items(values), pl.List(pl.Binary))
         return pl.when(self._has_tag(tags.VEC)).then(items.list.eval(read(Value(pl.element()))))
 
+    def each_key(self, read: "Callable[[Value], pl.Expr]") -> pl.Expr:
+        """Returns a list of what `read` makes of each key of a Map."""
+        return self._each_of_map(read, offset=0)
+
     def each_value(self, read: "Callable[[Value], pl.Expr]") -> pl.Expr:
         """Returns a list of what `read` makes of each value of a Map, whatever its keys are."""
-        items = Value(pl.when(self.is_map()).then(self.raw))._apply(_map_values, pl.List(pl.Binary))
-        return pl.when(self.is_map()).then(items.list.eval(read(Value(pl.element()))))
+        return self._each_of_map(read, offset=1)
 
     def storage(self) -> "Value":
         """Returns the storage of a contract instance, which is a Map."""
@@ -175,6 +178,12 @@ class Value:
         """Returns any value as JSON text, for a `Json` column."""
         return self._apply(lambda values: render.json_of(values), pl.String())
 
+    def _each_of_map(self, read: "Callable[[Value], pl.Expr]", offset: int) -> pl.Expr:
+        """Returns a list of what `read` makes of a Map's keys if `offset` is 0, or of its values if it is 1."""
+        items = Value(pl.when(self.is_map()).then(self.raw))._apply(_map_items, pl.List(pl.Binary))
+        chosen = items.list.gather_every(2, offset=offset)
+        return pl.when(self.is_map()).then(chosen.list.eval(read(Value(pl.element()))))
+
     def _map_value(self, key_xdr: builtins.bytes) -> "Value":
         """Returns the value under the key of a Map that has this XDR."""
         return Value(self._apply(lambda values: navigate.map_value(values, key_xdr), pl.Binary()))
@@ -197,10 +206,10 @@ class Value:
         return self.raw.map_batches(function, dtype, is_elementwise=True)
 
 
-def _map_values(maps: pl.Series) -> pl.Series:
-    """Returns the list of each Map's values. A Map is laid out as a Vec in which keys and values alternate."""
+def _map_items(maps: pl.Series) -> pl.Series:
+    """Returns the list of each Map's keys and values. A Map is laid out as a Vec in which they alternate."""
     vecs = [xdr and _u32s_xdr(tags.VEC, 1, 2 * int.from_bytes(xdr[8:12])) + xdr[12:] for xdr in maps]
-    return navigate.vec_items(pl.Series(vecs, dtype=pl.Binary)).list.gather_every(2, offset=1)
+    return navigate.vec_items(pl.Series(vecs, dtype=pl.Binary))
 
 
 def _u32s_xdr(*numbers: int) -> bytes:

@@ -1,4 +1,4 @@
-"""Declares the tables of automated market makers (AMMs): swaps, liquidity changes and pools.
+"""Declares the tables of automated market makers (AMMs): swaps, liquidity changes, pools and their reserves.
 
 Those tables have no functions of their own. Their rows come from extensions: those in `protocols`, and anyone else's.
 """
@@ -113,9 +113,44 @@ def liquidity_events() -> None:
     """One row for each deposit into a pool or withdrawal from it."""
 
 
+@table(
+    columns=[
+        _PROTOCOL,
+        Address("token_a", "The pool's first token. Null if neither the operation nor the pool tells."),
+        Address("token_b", "Its second token. Likewise."),
+        Amount("amount_a", "The pool's reserve of `token_a`."),
+        Amount("amount_b", "Its reserve of `token_b`."),
+        Json("extra_tokens", "A third and later token."),
+        Json("extra_amounts", "Their reserves, as decimal strings."),
+        _VERIFIED,
+        filled_from(pair_tokens, "token_a", "token_b"),
+    ],
+    newest_per="contract_id",
+    needs_state=False,
+)
+def reserve_updates() -> None:
+    """One row for each time that a pool tells its reserves."""
+
+
+pool_reserves = latest(
+    "pool_reserves",
+    of=reserve_updates,
+    key="contract_id",
+    description="Each pool's reserves after its newest swap, deposit or withdrawal.",
+)
+
+
 @hookimpl
 def register_tables() -> list[AppendTable | LatestTable]:
-    return [pool_announcements, pools, pair_instances, pair_tokens, swaps, liquidity_events]
+    of_pools: list[AppendTable | LatestTable] = [
+        pool_announcements,
+        pools,
+        pair_instances,
+        pair_tokens,
+        reserve_updates,
+        pool_reserves,
+    ]
+    return [*of_pools, swaps, liquidity_events]
 
 
 @hookimpl

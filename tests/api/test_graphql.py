@@ -202,6 +202,7 @@ def test_every_mcp_tool(showcase, api):
         activity = tool("get_account_activity", None, address=payer)["activity"]
         assert activity == rest(f"/accounts/{payer}/activity")["data"]
         assert tool("get_contract_lifetimes")["lifetimes"] == rest(f"/contracts/{COIN}/lifetimes")["data"]
+        assert "do not tell the reserves" in tool("get_pool_reserves")["error"]
         assert used == {listed["name"] for listed in send("tools/list")["tools"]}
         assert "invalid contract id" in tool("query_events", "x")["error"]
         assert "no tool" in tool("absent")["error"]

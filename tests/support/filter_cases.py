@@ -111,6 +111,7 @@ def busy_chain():
         paid = {"amount": ledger, "to_muxed_id": sdk.to_uint64(ledger % 2)}
         metadata = {"METADATA": {"decimal": sdk.to_uint32(ledger % 4), "name": f"N {ledger}", "symbol": "S S"}}
         pair_tokens = {sdk.to_uint32(side): contract(f"token {ledger % (3 + side)}") for side in (0, 1)}
+        reserves = {"new_reserve_0": ledger, "new_reserve_1": ledger % 4}
         chain.close(
             *showcase.transactions(ledger),
             transaction(
@@ -120,6 +121,8 @@ def busy_chain():
                 write(shop, note, ledger, temporary=ledger % 2 == 0),
             ),
             instance(contract(f"pair {ledger % 7}"), b"\2" * 32, pair_tokens),
+            event(contract(f"pair {ledger % 7}"), [sdk.to_string("SoroswapPair"), "sync"], reserves),
+            event(shop, ["update_reserves"], [ledger, ledger % 5, ledger % 3]),
             event(XLM, ["transfer", payer, PEOPLE[ledger % 3], sdk.to_string("native")], paid),
             rng.choice(
                 [

@@ -5,6 +5,7 @@ import polars as pl
 from lumen_etl.plugin import Extension, Value, extends, hookimpl, key, seeds, topic, topic_count, topics, value
 from lumen_plugins.protocols.operations import (
     from_share_token,
+    instances_of,
     json_array,
     kind_of,
     nearest,
@@ -104,6 +105,22 @@ def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame, operation_ch
     return spread(rows).with_columns(provider=pl.coalesce("owner", holder, "user"))
 
 
+@extends("reserve_updates", name="aquarius", fingerprint="53c08138", events="update_reserves")
+def reserves(events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
+    """Returns a row for each update. Its tokens are in the pool's instance, under keys that depend on its type."""
+    amounts, storage = pl.col("amounts"), Value(pl.col("storage"))
+    rows = (
+        events.filter(topic_count() == 1)
+        .select(*_PLACE, _PROTOCOL, amounts=value().each(lambda item: item.i128().cast(pl.String)))
+        .filter(amounts.list.len() >= 2, amounts.list.drop_nulls().list.len() == amounts.list.len())
+    )
+    first = pl.coalesce(storage.entry([name]).address() for name in ("TokenA", "Token0"))
+    second = pl.coalesce(storage.entry([name]).address() for name in ("TokenB", "Token1"))
+    tokens = pl.coalesce(storage.entry(["Tokens"]).each(Value.address), pl.concat_list(first, second))
+    stored = instances_of(rows, operation_changes).with_columns(tokens=tokens)
+    return spread(rows.join(stored, on=["operation_id", "contract_id"], how="left"))
+
+
 @extends("pool_announcements", name="aquarius", fingerprint="f3eb5ef5", events="add_pool", contracts=ROUTER)
 def pools(events: pl.DataFrame) -> pl.DataFrame:
     tokens = json_array(topic(1).each(Value.address))
@@ -120,4 +137,4 @@ def listed_pools(changes: pl.DataFrame) -> pl.DataFrame:
 
 @hookimpl
 def extend_tables() -> list[Extension]:
-    return [swaps, liquidity, pools, listed_pools]
+    return [swaps, liquidity, reserves, pools, listed_pools]

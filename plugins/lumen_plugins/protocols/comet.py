@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from lumen_etl.plugin import Extension, extends, hookimpl, topic, topic_count, value
-from lumen_plugins.protocols.operations import kind_of, nearest, spread, token_moves
+from lumen_etl.plugin import Extension, Value, extends, hookimpl, key, topic, topic_count, value
+from lumen_plugins.protocols.operations import kind_of, nearest, spread, token_moves, written_by_pools
 
 _PROTOCOL = pl.lit("comet").alias("protocol")
 
@@ -59,6 +59,21 @@ def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame) -> pl.DataFr
     )
 
 
+@extends("reserve_updates", name="comet", fingerprint="fcccba6e", events="POOL")
+def reserves(events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
+    """Returns the reserves that each action stored, since no event tells them. They are in a Map by token."""
+    actions = _named(events, "swap", "join_pool", "exit_pool", "deposit", "withdraw")
+    actions = actions.select("event_id", "operation_id", "contract_id", _PROTOCOL)
+    records = written_by_pools(actions, operation_changes, key().item(0).symbol() == "AllRecordData")
+    tokens, amounts = pl.col("tokens"), pl.col("amounts")
+    rows = actions.join(records, on=["operation_id", "contract_id"]).with_columns(
+        tokens=value().each_key(Value.address),
+        amounts=value().each_value(lambda record: record.field("balance").i128().cast(pl.String)),
+    )
+    has_no_null = pl.concat_list(tokens, amounts).list.drop_nulls().list.len() == 2 * tokens.list.len()
+    return spread(rows.filter(tokens.list.len() >= 2, has_no_null))
+
+
 @hookimpl
 def extend_tables() -> list[Extension]:
-    return [swaps, liquidity]
+    return [swaps, liquidity, reserves]

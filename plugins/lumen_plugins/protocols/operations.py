@@ -44,6 +44,18 @@ def with_stored(
     return rows.join(instances.unique(_POOL_CALL, keep="last"), on=_POOL_CALL, how="left")
 
 
+def written_by_pools(rows: pl.DataFrame, operation_changes: pl.DataFrame, is_wanted: pl.Expr) -> pl.DataFrame:
+    """Returns the `value` that each row's operation last gave an entry of its pool for which `is_wanted` is true."""
+    written = operation_changes.join(rows, on=_POOL_CALL, how="semi", maintain_order="left").filter(is_wanted)
+    return written.select(*_POOL_CALL, "value").unique(_POOL_CALL, keep="last")
+
+
+def instances_of(rows: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
+    """Returns the instance `storage` of each row's pool, for the operations that wrote the instance."""
+    instances = written_by_pools(rows, operation_changes, key().is_instance_key())
+    return instances.select(*_POOL_CALL, storage=value().storage().raw)
+
+
 def from_share_token(rows: pl.DataFrame, moves: pl.DataFrame, column: str, *by: str) -> pl.DataFrame:
     """Adds `column` from the mint or burn of the pool's shares that comes before each row and equals it in `by`.
 

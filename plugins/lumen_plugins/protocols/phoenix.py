@@ -1,17 +1,21 @@
 """Reads Phoenix's events. Its older pools emit an event for each field, and its newer ones a single map."""
 
 from collections.abc import Callable, Mapping
+from typing import cast
 
 import polars as pl
 
 from lumen_etl.plugin import Extension, Value, extends, hookimpl, key, seeds, topic, topic_count, value
+from lumen_plugins.pairs import comes_before
 from lumen_plugins.protocols.operations import (
     from_share_token,
+    instances_of,
     one_row_per_pool,
     token_moves,
     with_flows,
     with_pool_tokens,
     with_stored,
+    written_by_pools,
 )
 
 FACTORY = "CB4SVAWJA6TSRNOJZ7W2AWFW46D5VR4ZMFZKDIKXEINZCZEGZCJZCKMI"
@@ -93,6 +97,37 @@ def withdrawals(events: pl.DataFrame, operation_events: pl.DataFrame, operation_
     return with_pool_tokens(with_flows(rows), operation_events, operation_changes, tokens)
 
 
+@extends(
+    "reserve_updates",
+    name="phoenix",
+    fingerprint="a5001e46",
+    events=["swap", "provide_liquidity", "withdraw_liquidity"],
+)
+def reserves(events: pl.DataFrame, operation_events: pl.DataFrame, operation_changes: pl.DataFrame) -> pl.DataFrame:
+    """Returns the reserves that each action stored, since no event tells them.
+
+    They are under the u32 keys 1 and 2: as entries of their own, or in the instance of a stable pool. A pool's tokens
+    are in the order of their addresses.
+    """
+    sold, bought, pool_call = pl.col("sell_token"), pl.col("buy_token"), ["operation_id", "contract_id"]
+    actions = []
+    if len(swapped := events.filter(event_name="swap")):
+        sold_a = comes_before(sold, bought)
+        tokens = pl.when(sold_a).then(sold).otherwise(bought), pl.when(sold_a).then(bought).otherwise(sold)
+        actions.append(_actions(swapped, _SWAP).with_columns(token_a=tokens[0], token_b=tokens[1]))
+    if len(provided := events.filter(event_name="provide_liquidity")):
+        actions.append(_actions(provided, _ADD))
+    if len(withdrawn := events.filter(event_name="withdraw_liquidity")):
+        actions.append(cast(pl.DataFrame, withdrawals.transform(withdrawn, operation_events, operation_changes)))
+    rows = pl.concat(part.select(*_PLACE, _PROTOCOL, "token_a", "token_b") for part in actions)
+    rows = rows.join(instances_of(rows, operation_changes), on=pool_call, how="left")
+    for column, number in (("amount_a", 1), ("amount_b", 2)):
+        rows = rows.join(written_by_pools(rows, operation_changes, key().u32() == number), on=pool_call, how="left")
+        amount = pl.coalesce(value().i128(), Value(pl.col("storage")).entry(number).i128())
+        rows = rows.with_columns(amount.alias(column)).drop("value")
+    return rows.drop_nulls(["amount_a", "amount_b"])
+
+
 @extends("pool_announcements", name="phoenix", fingerprint="0702ebd1", events="create", contracts=FACTORY)
 def pools(events: pl.DataFrame) -> pl.DataFrame:
     return events.filter(topic(1).string() == "liquidity_pool").select("event_id", _PROTOCOL, pool=value().address())
@@ -107,4 +142,4 @@ def listed_pools(changes: pl.DataFrame) -> pl.DataFrame:
 
 @hookimpl
 def extend_tables() -> list[Extension]:
-    return [swaps, deposits, withdrawals, pools, listed_pools]
+    return [swaps, deposits, withdrawals, reserves, pools, listed_pools]

@@ -58,6 +58,22 @@ def liquidity(events: pl.DataFrame, operation_events: pl.DataFrame, operation_ch
     return _with_tokens(with_flows(rows), operation_events, operation_changes)
 
 
+@extends("reserve_updates", name="soroswap", fingerprint="2e2013dd", events="SoroswapPair")
+def reserves(events: pl.DataFrame) -> pl.DataFrame:
+    return (
+        _named(events, "sync")
+        .select(
+            "event_id",
+            _PROTOCOL,
+            token_a=placeholder("token_a"),
+            token_b=placeholder("token_b"),
+            amount_a=value().field("new_reserve_0").i128(),
+            amount_b=value().field("new_reserve_1").i128(),
+        )
+        .drop_nulls()
+    )
+
+
 @extends("pool_announcements", name="soroswap", fingerprint="e2ca3b6d", events="SoroswapFactory", contracts=FACTORY)
 def pools(events: pl.DataFrame) -> pl.DataFrame:
     tokens = pl.concat_list(value().field("token_0").address(), value().field("token_1").address())
@@ -76,4 +92,4 @@ def listed_pools(changes: pl.DataFrame) -> pl.DataFrame:
 
 @hookimpl
 def extend_tables() -> list[Extension]:
-    return [swaps, liquidity, pools, listed_pools]
+    return [swaps, liquidity, reserves, pools, listed_pools]

@@ -1,4 +1,4 @@
-"""Serves the tables `swaps` and `liquidity_events`."""
+"""Serves the tables `swaps`, `liquidity_events` and `pool_reserves`."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,24 +8,68 @@ from lumen_etl.plugin.api import (
     AccountSection,
     ApiExtension,
     Chart,
+    ContractId,
     ContractTab,
     FilterRules,
+    NotFoundError,
     Paging,
     PanelRequest,
+    Parameters,
     Party,
+    Reply,
     Row,
     TableReader,
     TableRoute,
     TableTool,
     TextFormat,
     format_time,
+    plain,
+    route,
     token_decimals,
     token_symbol,
+    tool,
 )
-from lumen_plugins.serving import read_template
+from lumen_plugins.serving import read_template, shapes
 
 _CHARTED_SWAPS, _ACCOUNT_SWAPS = 200, 10
 _TEMPLATE = read_template("swaps.html")
+
+
+def pool_reserves(reader: TableReader, pool: str) -> Row | None:
+    """Returns a pool's newest reserves with their tokens, or None if the indexed ledgers do not tell them."""
+    rows = plain(reader.page("pool_reserves", Paging(limit=1), contract=pool).rows)
+    if not rows:
+        return None
+    row = rows[0]
+    amounts = [row["amount_a"], row["amount_b"], *(row["extra_amounts"] or [])]
+    tokens = [row["token_a"], row["token_b"], *(row["extra_tokens"] or [])]
+    if not any(tokens):  # Ledgers that were read with `getEvents` lack them, but a factory may have named them.
+        announced = plain(reader.find("pools", ["tokens"], pool=pool))
+        tokens = (announced and announced[0]["tokens"]) or []
+    if len(tokens) != len(amounts):
+        tokens = [None] * len(amounts)
+    reserves = [{"token": token, "amount": amount} for token, amount in zip(tokens, amounts, strict=True)]
+    fields = "contract_id", "protocol", "verified", "ledger", "ledger_closed_at"
+    return {name: row[name] for name in fields} | {"reserves": reserves}
+
+
+def _reserves_reply(reader: TableReader, parameters: Parameters, contract_id: str) -> Reply:
+    """A pool's reserves after its newest swap, deposit or withdrawal."""
+    if (found := pool_reserves(reader, contract_id)) is None:
+        raise NotFoundError("the indexed ledgers do not tell the reserves of a pool at this address")
+    since_then = reader.page("pool_reserves", Paging(limit=1, from_ledger=found["ledger"]), contract=contract_id)
+    return Reply(found, since_then.coverage)
+
+
+class _PoolArguments(Parameters):
+    contract_id: ContractId
+
+
+@tool(_PoolArguments)
+def get_pool_reserves(reader: TableReader, arguments: _PoolArguments) -> Row:
+    """A pool's reserves after its newest swap, deposit or withdrawal."""
+    reply = _reserves_reply(reader, arguments, arguments.contract_id)
+    return {**reply.body, "complete": reply.coverage.is_complete}
 
 
 def _load_pool_swaps(reader: TableReader, request: PanelRequest) -> Row:
@@ -89,6 +133,8 @@ EXTENSIONS: list[ApiExtension] = [
     TableRoute(
         "/contracts/<contract_id>/liquidity", "liquidity_events", "A page of a pool's deposits and withdrawals."
     ),
+    route("/contracts/<contract_id>/reserves", response=shapes.Reserves, tag="Prices")(_reserves_reply),
+    get_pool_reserves,
     TableTool("swaps", "A pool's swaps, newest first."),
     TableTool("liquidity_events", "A pool's deposits and withdrawals, newest first."),
     ContractTab("swaps", _load_pool_swaps, _TEMPLATE, order=20),

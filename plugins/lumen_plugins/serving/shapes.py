@@ -83,6 +83,19 @@ class Balances(Paged):
     left_out: str | None
 
 
+class Reserve(BaseModel):
+    token: str | None
+    amount: str
+
+
+class Reserves(_OfContract):
+    protocol: str
+    verified: bool
+    ledger: int
+    ledger_closed_at: datetime
+    reserves: list[Reserve]
+
+
 class Lifetime(BaseModel):
     entry_type: Literal["instance", "data", "code"]
     durability: Literal["persistent", "temporary"]
