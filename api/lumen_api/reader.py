@@ -151,7 +151,7 @@ class Reader:
                 if contract is None:
                     stored = read_coverage(self.connection, raw.name).stored_for_any
                     missing |= self.status(EVENTS).coverage.stored_for_any - stored
-            return missing
+            return missing - self._built_from_source(spec, contract) if spec.needs_state else missing
 
         return self.cached(("without optional inputs", spec.name, contract), read)
 
@@ -168,7 +168,12 @@ class Reader:
         if spec.raw_table == EVENTS.name:
             return Ranges()
         raw = self.cached(("coverage", spec.raw_table), lambda: read_coverage(self.connection, spec.raw_table))
-        return stored(self.status(EVENTS).coverage) - stored(raw)
+        return stored(self.status(EVENTS).coverage) - stored(raw) - self._built_from_source(spec, contract)
+
+    def _built_from_source(self, spec: TableSpec, contract: str | None) -> Ranges:
+        """Returns the ledgers in which the table was built from inputs that are not stored, as under `--table`."""
+        coverage = self.status(spec).coverage.by_origin(from_source=True)
+        return coverage.stored_for(contract) if contract else coverage.stored_for_any
 
     def without_diagnostics(self, contract: str | None) -> Ranges:
         """Returns the ledgers in which `calls` may lack inner calls and errors, of one contract or else of any."""
@@ -193,9 +198,8 @@ class Reader:
         return ListCoverage(Span(first, last), held is not None and held.last >= last)
 
     def _known_span(self) -> Span | None:
-        """Returns the span from the first to the last ledger whose events are wanted or stored, if there is any."""
-        spans = list(self.status(self.tables()["events"]).known)
-        return Span(spans[0].first, spans[-1].last) if spans else None
+        """Returns the span from the first to the last ledger that is wanted or stored of any table, if there is any."""
+        return next(iter(self.status(self.tables()["events"]).extent), None)
 
     def timeline(self, contract: str) -> list[CodePeriod]:
         """Returns which code the contract ran in which period, oldest first."""

@@ -12,7 +12,7 @@ import typer
 
 from lumen_etl import __version__
 from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Span
-from lumen_etl.cli.options import Archive, Contracts, Extract, Lake, Network, Rpc
+from lumen_etl.cli.options import Archive, Contracts, Extract, Lake, Network, Rpc, Tables
 from lumen_etl.errors import NEEDS_A_PERSON, ChainError, LumenError
 
 if TYPE_CHECKING:
@@ -63,6 +63,7 @@ def up(
     lake: Lake = None,
     extract: Extract = None,
     contract: Contracts = None,
+    table: Tables = None,
     snapshot: Annotated[bool, typer.Option("--snapshot", help="Also load a snapshot, unless there is one.")] = False,
     archive: Archive = None,
 ) -> None:
@@ -75,6 +76,7 @@ def up(
         lake_url=lake,
         extract_url=extract,
         contract_ids=contract,
+        tables=table,
         history_archive_url=archive,
     )
     run_up(settings, with_snapshot=snapshot)
@@ -116,12 +118,15 @@ def backfill(
     lake: Lake = None,
     extract: Extract = None,
     contract: Contracts = None,
+    table: Tables = None,
     force: Annotated[bool, typer.Option("--force", help="Also redo the ledgers that are stored already.")] = False,
 ) -> None:
     """Index what is missing in a range of ledgers. The work is recorded as Dagster runs."""
     from lumen_etl.cli.commands.backfill import run_backfill
 
-    settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake, extract_url=extract, contract_ids=contract)
+    settings = _load_settings(
+        network=network, rpc_url=rpc, lake_url=lake, extract_url=extract, contract_ids=contract, tables=table
+    )
     run_backfill(settings, start, end, force=force)
 
 
@@ -147,12 +152,15 @@ def snapshot(
 def rebuild(
     table: Annotated[str | None, typer.Argument(help="Rebuild only this table and those built from it.")] = None,
     network: Network = None,
+    rpc: Rpc = None,
+    lake: Lake = None,
+    extract: Extract = None,
     force: Annotated[bool, typer.Option("--force", help="Also redo the ledgers that are up to date.")] = False,
 ) -> None:
-    """Build new or changed plugin tables from the stored events. It needs no lake or RPC server."""
+    """Build new or changed plugin tables from the stored events. Only one stored by `--table` needs a source."""
     from lumen_etl.cli.commands.backfill import run_rebuild
 
-    settings = _load_settings(network=network)
+    settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake, extract_url=extract)
     run_rebuild(settings, table, force=force)
 
 
@@ -178,13 +186,20 @@ def verify(
 
 @app.command()
 def follow(
-    network: Network = None, rpc: Rpc = None, lake: Lake = None, extract: Extract = None, contract: Contracts = None
+    network: Network = None,
+    rpc: Rpc = None,
+    lake: Lake = None,
+    extract: Extract = None,
+    contract: Contracts = None,
+    table: Tables = None,
 ) -> None:
     """Index each new ledger as it closes. A second follower waits, and takes over if the first stops."""
     from lumen_etl.cli.commands.follow import run_follower
 
     run_follower(
-        _load_settings(network=network, rpc_url=rpc, lake_url=lake, extract_url=extract, contract_ids=contract)
+        _load_settings(
+            network=network, rpc_url=rpc, lake_url=lake, extract_url=extract, contract_ids=contract, tables=table
+        )
     )
 
 

@@ -16,3 +16,6 @@ Rpc = Annotated[list[str] | None, typer.Option(help="A Stellar RPC URL; repeat i
 Contracts = Annotated[
     list[str] | None, typer.Option(help="Index only this contract; repeat it for more. [CONTRACT_IDS]")
 ]
+Tables = Annotated[
+    list[str] | None, typer.Option(help="Store only this table, without its inputs; repeat it for more. [TABLES]")
+]

@@ -111,6 +111,9 @@ class Settings(BaseSettings):
     structure."""
     contract_ids: Annotated[frozenset[str], NoDecode] = frozenset()
     """The contracts to index, separated by commas. If it is empty, every contract is indexed."""
+    tables: TextList = ()
+    """The only tables to store, separated by commas. Their inputs are read and not stored, so rebuilding them needs a
+    source. If it is empty, every table is stored."""
     partition_ledgers: int | None = Field(None, ge=1, le=1_000_000)
     """The number of ledgers in a Dagster partition, 10,000 by default. A database keeps its first value."""
     worker_runs: int = Field(0, ge=0, le=1000)

@@ -22,6 +22,8 @@ from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job, gap_jobs
 from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.report import Report
+from lumen_etl.pipeline.table_choice import job_for, with_companions
+from lumen_etl.store.coverage.chosen import read_chosen
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
@@ -30,6 +32,7 @@ warnings.filterwarnings("ignore", category=dg.PreviewWarning)  # Checks with par
 
 
 _FROM_SETTINGS = ["CONTRACT_IDS"]
+_TABLES_FROM_SETTINGS = ["TABLES"]
 
 
 class IngestConfig(dg.Config):
@@ -43,6 +46,10 @@ class IngestConfig(dg.Config):
     contract_ids: list[str] | None = Field(
         default=_FROM_SETTINGS,
         description="Store only these contracts. [] is every contract, and [CONTRACT_IDS] is those of that setting.",
+    )
+    tables: list[str] | None = Field(
+        default=_TABLES_FROM_SETTINGS,
+        description="Store only these tables, without their inputs. [] is all, and [TABLES] is those of that setting.",
     )
     force: bool = Field(default=False, description="Redo the ledgers that are held already.")
     only_gaps: bool = Field(
@@ -133,7 +140,7 @@ def _write(
 
 
 def _requested_job(pipeline: Pipeline, config: IngestConfig, partition: Span, tables: frozenset[str]) -> Job | None:
-    """Returns the job that the run's config asks for, or None if its ledgers are all in other partitions."""
+    """Returns the job that the run's config asks for, or None if it asks only for other partitions or tables."""
     is_default = config.contract_ids in (None, _FROM_SETTINGS)
     contracts = pipeline.settings.contract_ids if is_default else frozenset(config.contract_ids or [])
     if wrong := [contract for contract in contracts if not is_contract(contract)]:
@@ -144,13 +151,22 @@ def _requested_job(pipeline: Pipeline, config: IngestConfig, partition: Span, ta
     span = Span(max(first, partition.first), min(last, partition.last))
     if span.size < 1:
         return None
-    if EVENTS.name not in tables:
-        if not TableStatus.read(pipeline.connection, EVENTS, span).coverage.entries:
+    names = pipeline.settings.tables if config.tables in (None, _TABLES_FROM_SETTINGS) else config.tables or ()
+    if names:
+        with_companions(pipeline.catalog, names)  # This refuses an unknown name.
+        names = [spec.name for spec in pipeline.catalog.specs if spec.name in names and job_table(spec) in tables]
+        if not names and EVENTS.name in tables:
+            return None
+    if EVENTS.name not in tables and not names:
+        has_events = TableStatus.read(pipeline.connection, EVENTS, span).coverage.entries
+        if not has_events and tables.isdisjoint(read_chosen(pipeline.connection, span)):
             raise ConfigError(f"ledgers {span} have no events to build from yet; materialize `events` too")
         return Job(Scope(span, contracts), tables, force=config.force)
     available = span if config.to_ledger else pipeline.sources.clip(span)
     if available.size < 1:
         raise SourceError(f"the source has none of the ledgers {span}")
+    if names:
+        return job_for(pipeline.catalog, pipeline.sources, Scope(available, contracts), names, force=config.force)
     return Job(Scope(available, contracts), tables, pipeline.sources.gives_state, config.force)
 
 

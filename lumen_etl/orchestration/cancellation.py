@@ -37,12 +37,14 @@ class RunCanceledError(LumenError):
 @contextmanager
 def request_of_run(context: dg.AssetExecutionContext, database: Database, job: Job) -> Iterator[None]:
     """Makes the job's ledgers wanted, and withdraws those that it has not stored if the run is canceled meanwhile."""
-    if EVENTS.name not in job.tables:  # The job builds from stored rows, whose ledgers are wanted already.
+    if (
+        EVENTS.name not in job.tables and not job.chosen
+    ):  # The job builds from stored rows, whose ledgers are wanted already.
         yield
         return
     run = context.run
     with database.connect() as connection, connection.transaction():
-        request = make_request(connection, job.scope, with_state=job.with_state)
+        request = make_request(connection, job.scope, with_state=job.with_state, only=job.chosen)
         if run.parent_run_id:  # A retry takes over the request of the run that it repeats.
             request += take_request(connection, run.parent_run_id)
         save_request(connection, run.run_id, request)
@@ -78,7 +80,7 @@ def request_of_command(database: Database, job: Job) -> Iterator[None]:
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with database.connect() as connection:
-        request = make_request(connection, job.scope, with_state=job.with_state)
+        request = make_request(connection, job.scope, with_state=job.with_state, only=job.chosen)
     with _recording_signals() as received_signals:
         try:
             yield

@@ -9,7 +9,9 @@ from lumen_etl.store.schema.tables import CHANGES, EVENTS, LEDGERS, RAW_TABLES, 
 # The public tables that are read from a source and not built by a plugin. One write stores them all.
 RAW_ASSETS = [spec for spec in RAW_TABLES if spec.public]
 
-_CONFIG_TEMPLATE = "ops: {%s: {config: {from_ledger: 0, to_ledger: 0, contract_ids: [CONTRACT_IDS], force: false}}}"
+_CONFIG_TEMPLATE = (
+    "ops: {%s: {config: {from_ledger: 0, to_ledger: 0, contract_ids: [CONTRACT_IDS], tables: [TABLES], force: false}}}"
+)
 
 
 def _raw_assets(catalog: Catalog) -> list[TableSpec]:

@@ -92,7 +92,7 @@ def _list_partitions(instance: dg.DagsterInstance, names: Names, pipeline: Pipel
     progress = read_progress(connection)
     follower = Ranges.of([progress.follower_next] if progress.follower_next else [])
     first_kept = partitions.first_whole_partition(progress.retention_floor, database.partition_ledgers)
-    kept = (events.known | follower) - Ranges([(0, first_kept - 1)])
+    kept = (events.known_to_database | follower) - Ranges([(0, first_kept - 1)])
     if spans := list(kept | events.gaps):
         partitions.register(instance, names, database, spans)
     partitions.remove_pruned(instance, names, database, events.gaps | follower)

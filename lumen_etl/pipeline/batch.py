@@ -19,7 +19,7 @@ from lumen_etl.native.slices import NULL, Slices, address_of, flattened, grouped
 from lumen_etl.sources.base import DecodedLedgers, SourceItem
 from lumen_etl.sources.operations import OPERATION_ID
 from lumen_etl.store.postgres.wire import TIMESTAMP
-from lumen_etl.store.schema.tables import CHANGE_CONTEXT, CHANGES, EVENT_CONTEXT, EVENTS, LEDGERS
+from lumen_etl.store.schema.tables import CHANGE_CONTEXT, CHANGES, EVENT_CONTEXT, EVENTS
 from lumen_etl.xdr import records, render, tags
 from lumen_etl.xdr.compose import SUCCESS_FLAGS
 from lumen_etl.xdr.details.frames import detail_frames
@@ -83,14 +83,8 @@ class Batch:
         """Returns the frame of the raw input with this name, or None if it was not read."""
         return {"events": self.events, "changes": self.changes, **self.details}.get(name)
 
-    def headers_to_store(self) -> Sequence[Header]:
-        """Returns the headers that the database keeps, so that a sparse contract filter costs little for each ledger.
-
-        Under a filter, they are those of the ledgers with rows, and the first and last, which link up the chain.
-        """
-        if not self.contracts or not self.headers:
-            return self.headers
-        frames = [self.events, self.changes, *(rows for name, rows in self.details.items() if name != LEDGERS.name)]
+    def headers_of(self, frames: Iterable[pl.DataFrame]) -> Sequence[Header]:
+        """Returns the headers of the ledgers with rows in these frames, and the two ends, which link up the chain."""
         kept = set(self.span).union(*(frame["ledger"].unique().to_list() for frame in frames))
         return [self.headers[ledger - self.span.first] for ledger in sorted(kept)]
 

@@ -14,7 +14,7 @@ from lumen_etl.errors import ChainError, LumenError, SourceError
 from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.encoding import EncodedBatch, Encoder
 from lumen_etl.pipeline.follow.chain_guard import ChainGuard
-from lumen_etl.pipeline.plan import Job
+from lumen_etl.pipeline.plan import Job, WriteStep
 from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.reconciliation import Reconciler
 from lumen_etl.pipeline.report import Report
@@ -69,29 +69,31 @@ class ChunkWriter:
         self,
         connection: Connection,
         constants: Constants,
-        scope: Scope,
-        plugins: list[str],
+        step: WriteStep,
         source: Source | None,
         report: Report,
         job: Job,
     ) -> int:
-        """Commits the scope, or its start if the source is slow, and returns the last ledger committed.
+        """Commits the step, or its start if the source is slow, and returns the last ledger committed.
 
-        `plugins` names the plugin tables to build. With a source, the raw tables are written too. With None, the
-        input is the stored raw rows. If the source fails, its error is raised after the ledgers before it are
-        committed. Unless something was committed, the connection is left closed.
+        The step must lie in one segment. With a source, its raw tables are written too. With None, the input is the
+        stored raw rows. If the source fails, its error is raised after the ledgers before it are committed. Unless
+        something was committed, the connection is left closed.
         """
+        scope, plugins, stores_inputs = step.scope, sorted(step.plugins), step.raw_tables is None
         specs = [self._catalog.appends[name].spec for name in plugins]
         raw_tables = raw_tables_in(connection)
         if source:
-            specs = [spec for spec in (*raw_tables, *specs) if source.has_state or not spec.needs_state]
+            written = [spec for spec in raw_tables if step.raw_tables is None or spec.name in step.raw_tables]
+            specs = [spec for spec in (*written, *specs) if source.has_state or not spec.needs_state]
             specs = [spec for spec in specs if job.with_details or not spec.details]
         has_details = any(spec.details or (spec.optional_details and not source) for spec in specs)
         details = StoredDetails.read(self._database, connection, scope, raw_tables if has_details else [])
         is_mixing = any(self._catalog.appends[name].mixes_contracts for name in plugins)
         if is_mixing and details.ledgers_of_other_contracts(scope.span):
             raise InputsChangedError(f"ledgers {scope.span} gained contracts after the write was planned")
-        encoder = Encoder(self._database, constants, specs, self._catalog.needed_for(spec.name for spec in specs))
+        computed = self._catalog.needed_for(spec.name for spec in specs)
+        encoder = Encoder(self._database, constants, specs, computed, stores_inputs)
         with ExitStack() as stack:
             if source:
                 ledgers = stack.enter_context(closing(source.read(scope)))
@@ -104,6 +106,7 @@ class ChunkWriter:
                 batches = encoder.from_database(scope)
             stack.enter_context(closing(batches))
             writer = stack.enter_context(SegmentWriter(self._database, connection, specs, scope.span.first))
+            writer.stores_inputs = stores_inputs
             diagnostics: dict[int, bool] = {}
             last, source_error = self._load(batches, writer, report, diagnostics, constants.settings.min_free_disk_mb)
             if last:

@@ -21,7 +21,7 @@ from lumen_etl.sources.base import DecodedLedgers, SourceItem
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.interfaces.contract_versions import Observations
 from lumen_etl.store.postgres.database import Database
-from lumen_etl.store.schema.tables import DETAIL_TABLES, TableSpec
+from lumen_etl.store.schema.tables import DETAIL_TABLES, EVENTS, LEDGERS, RAW_TABLES, TableSpec
 from lumen_etl.store.write.loading import EncodedRows
 from lumen_etl.xdr.scan import ScannedLedger
 
@@ -57,6 +57,8 @@ class Encoder:
     """The tables to encode."""
     plugins: Sequence[PluginTable]
     """The plugin tables to compute: those in `specs`, and the ones that they are built from."""
+    stores_inputs: bool = True
+    """If False, the plugins get all that a source gives, and not only the raw tables in `specs`."""
 
     def from_source(
         self,
@@ -68,7 +70,7 @@ class Encoder:
 
         The `reconcilers` may alter each batch before the plugins see it.
         """
-        stored = {spec.name for spec in self.specs if spec in DETAIL_TABLES}
+        stored = {spec.name for spec in DETAIL_TABLES if spec in self.specs or not self.stores_inputs}
 
         def encode(group: list[ScannedLedger] | DecodedLedgers) -> EncodedBatch:
             batch = Batch.of(group, contracts)
@@ -77,12 +79,18 @@ class Encoder:
             batch = replace(batch, details={name: rows for name, rows in batch.details.items() if name in stored})
             for reconcile in reconcilers:
                 batch = reconcile(batch)
+            if not self._has_raw_tables:  # Contracts' interfaces serve only to decode raw rows.
+                return self._encode(batch)
             codes = [_read_code(wasm) for wasm in batch.wasms]
             return replace(
                 self._encode(batch), observations=observations_in(batch), codes=codes, diagnostics=diagnostics
             )
 
         return ordered_map(encode, in_batches(ledgers), threads=_THREADS, ahead=_THREADS + 1)
+
+    @property
+    def _has_raw_tables(self) -> bool:
+        return any(spec in RAW_TABLES for spec in self.specs)
 
     def from_database(self, scope: Scope, *, use_locators: bool = True) -> Generator[EncodedBatch]:
         """Yields the plugin tables' encoded batches, built from the stored raw rows of a scope within one segment.
@@ -97,18 +105,21 @@ class Encoder:
     def _encode(self, batch: Batch) -> EncodedBatch:
         """Runs the plugins and encodes the rows. Only a batch from a source has headers, and gives raw rows too."""
         results = {
-            **(batch.raw_rows() if batch.headers else {}),
+            **(batch.raw_rows() if batch.headers and self._has_raw_tables else {}),
             **run_plugins(self.plugins, batch, self.constants),
         }
         segment = self.database.segment_of(batch.span.first).first
-        rows, failures = {}, {}
+        rows, failures, frames = {}, {}, []
         for spec in self.specs:
             result = results.get(spec.name)
             if isinstance(result, PluginError):
                 failures[spec.name] = result
             elif result is not None and not result.is_empty():
                 rows[spec.name] = EncodedRows.of(spec, result, segment)
-        return EncodedBatch(batch.span, batch.headers, rows, failures, headers_to_store=batch.headers_to_store())
+                frames += [] if spec == LEDGERS else [result]
+        is_sparse = bool(batch.contracts) or EVENTS not in self.specs
+        kept = batch.headers_of(frames) if is_sparse and batch.headers else batch.headers
+        return EncodedBatch(batch.span, batch.headers, rows, failures, headers_to_store=kept)
 
 
 def _read_code(wasm: bytes) -> Code:

@@ -8,6 +8,7 @@ it matches its table spec. The follower is the process that stores new ledgers a
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -239,7 +240,7 @@ class Pipeline:
         too_old_count = 0
         while first <= last:
             plugins = self._writable_plugins(step.plugins, report)
-            if not plugins and not step.from_source:
+            if not plugins and (not step.from_source or step.raw_tables == frozenset()):
                 return
             try:
                 self.prepare_database()  # A write that failed has closed the connection.
@@ -248,7 +249,8 @@ class Pipeline:
                     with_state = job.with_state or self._has_stored_changes(Scope(span, step.scope.contracts))
                     source, span = self.sources.pick(span, with_state=with_state)
                 chunk = Scope(self._writer.first_chunk(self.connection, span), step.scope.contracts)
-                committed = self._writer.write(self.connection, self.constants, chunk, plugins, source, report, job)
+                chunk_step = replace(step, scope=chunk, plugins=frozenset(plugins))
+                committed = self._writer.write(self.connection, self.constants, chunk_step, source, report, job)
                 first = committed + 1
                 too_old_count = 0
             except UnavailableError as error:

@@ -13,6 +13,7 @@ from contextlib import closing
 import typer
 from rich.filesize import decimal
 
+from lumen_etl.chain.ranges import Ranges
 from lumen_etl.cli.pipelines import find_sources, open_indexed, open_pipeline
 from lumen_etl.cli.progress import console, showing_progress
 from lumen_etl.config.settings import Settings
@@ -29,6 +30,7 @@ from lumen_etl.orchestration.worker_runs import RunOutcome, run_on_workers
 from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job, WriteStep, plan
+from lumen_etl.pipeline.table_choice import job_for
 from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.dates import parse_bound, resolve_span
 from lumen_etl.sources.rpc import TIP_SKEW
@@ -52,7 +54,7 @@ def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> No
         floor = read_progress(pipeline.connection).retention_floor
         if settings.retention_ledgers and scope.span.first < floor:
             console.print(f"Ledgers below {floor} will reach latest tables and webhooks; then retention drops them.")
-        job = Job(scope, pipeline.catalog.everything, sources.gives_state, force)
+        job = job_for(pipeline.catalog, sources, scope, settings.tables, force=force)
         steps = plan(pipeline.connection, pipeline.catalog, job)
         if to_read := [step.scope for step in steps if step.from_source]:
             _check_last_ledger(sources, to_read[-1].span.last)
@@ -60,7 +62,11 @@ def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> No
         partitions.keys_of([scope.span], pipeline.database.partition_ledgers)  # This refuses too many partitions.
         pipeline.record_table_versions(job.tables)
         config = IngestConfig(
-            from_ledger=scope.span.first, to_ledger=scope.span.last, contract_ids=sorted(scope.contracts), force=force
+            from_ledger=scope.span.first,
+            to_ledger=scope.span.last,
+            contract_ids=sorted(scope.contracts),
+            tables=list(settings.tables),
+            force=force,
         )
         nothing_to_do = f"Ledgers {scope.span} are covered already; --force redoes them."
         # The lock comes before the request, or else the sensor would take the wanted ledgers for gaps of its own.
@@ -72,7 +78,8 @@ def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> No
             _execute(pipeline, lock_connection, job, steps, config, nothing_to_do)
         if pipeline.interface_fetcher:
             pipeline.interface_fetcher.catch_up()
-        for advice in hole_advice([TableStatus.read(pipeline.connection, EVENTS)]):
+        named = [spec for spec in pipeline.catalog.specs if spec.name in settings.tables]
+        for advice in hole_advice([TableStatus.read(pipeline.connection, spec) for spec in named or [EVENTS]]):
             print(advice)
 
 
@@ -90,10 +97,24 @@ def run_rebuild(settings: Settings, table: str | None, *, force: bool) -> None:
         pipeline.record_table_versions(job.tables, insist=True)
         pipeline.wait_for_readers(job.tables)
         with backfilling(pipeline.database) as lock_connection:
-            steps, config = plan(pipeline.connection, catalog, job), IngestConfig(contract_ids=[], force=force)
+            steps, config = (
+                plan(pipeline.connection, catalog, job),
+                IngestConfig(contract_ids=[], tables=[], force=force),
+            )
+            _require_source(settings, steps)
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             _execute(pipeline, lock_connection, job, steps, config, "Nothing is stale or missing.")
         _report_what_needs_a_source(pipeline, {name for step in steps for name in step.plugins})
+
+
+def _require_source(settings: Settings, steps: list[WriteStep]) -> None:
+    """Raises if a rebuild must read ledgers again, and no source was named. It never reads a public one unasked."""
+    if not settings.names_a_source and (to_read := [step for step in steps if step.from_source]):
+        names = ", ".join(sorted({name for step in to_read for name in step.plugins}))
+        raise ConfigError(
+            f"--table stored ledgers {Ranges(step.scope.span for step in to_read)} of {names} without their inputs; "
+            "give --extract, --lake or --rpc to read those again"
+        )
 
 
 def _report_what_needs_a_source(pipeline: Pipeline, rebuilt: set[str]) -> None:
@@ -163,7 +184,8 @@ def _execute(
     os.nice(10)  # The follower and the API get the CPU first.
     database, started = pipeline.database, time.monotonic()
     keys = partitions.keys_of((step.scope.span for step in steps), database.partition_ledgers)
-    assets = [spec.name for spec in asset_tables(pipeline.catalog) if job_table(spec) in job.tables]
+    table_of = (lambda spec: spec.latest_of or spec.name) if job.chosen else job_table
+    assets = [spec.name for spec in asset_tables(pipeline.catalog) if table_of(spec) in job.tables]
     dagster = open_command_instance(pipeline.settings, for_workers=bool(pipeline.settings.worker_runs))
     names = dagster.read_names()
     with dagster.instance as instance:

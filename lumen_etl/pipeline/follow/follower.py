@@ -19,6 +19,7 @@ from lumen_etl.pipeline.follow.outage import OutageSignal
 from lumen_etl.pipeline.follow.pacing import Pacer
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job
+from lumen_etl.pipeline.table_choice import job_for
 from lumen_etl.sources.rpc import TIP_SKEW, RpcError
 from lumen_etl.store.coverage import progress
 from lumen_etl.store.coverage.followed import record_followed_contracts
@@ -153,23 +154,22 @@ class Follower:
         if start and (first := max(start, floor)) < next_ledger:
             self._want_history(connection, Span(first, next_ledger - 1))
         if not state.follower_next:
-            contracts, with_state = self._settings.contract_ids, self._sources.gives_state
-            want_ledgers_before(connection, next_ledger, contracts, with_state=with_state)
+            job = self._job(Span(next_ledger, next_ledger))
+            want_ledgers_before(
+                connection, next_ledger, job.scope.contracts, with_state=job.with_state, only=job.chosen
+            )
         progress.record_follower(connection, next_ledger)
         record_followed_contracts(connection, self._settings.contract_ids)
         progress.record_following(connection, max(next_ledger, tip))
         return next_ledger
 
     def _advance(self, connection: Connection, span: Span, tip: int) -> int:
-        """Stores the span in every table, saves the follower's position, and returns the last ledger passed.
+        """Stores the span, saves the follower's position, and returns the last ledger passed.
 
         Ledgers that no source can give are passed too. They stay wanted, so they show as a gap.
         """
-        tables = self._pipeline.catalog.everything
         try:
-            report = self._pipeline.run(
-                Job(Scope(span, self._settings.contract_ids), tables, self._sources.gives_state)
-            )
+            report = self._pipeline.run(self._job(span))
         except SourceError as error:
             if isinstance(error, RpcError) or span.first >= (oldest := self._sources.poll().oldest_ledger):
                 raise
@@ -186,8 +186,14 @@ class Follower:
         self._on_advance(span.last)
         return span.last
 
+    def _job(self, span: Span) -> Job:
+        """Returns the job that stores the span for the contracts and in the tables that the settings name."""
+        scope = Scope(span, self._settings.contract_ids)
+        return job_for(self._pipeline.catalog, self._sources, scope, self._settings.tables)
+
     def _record_wanted(self, connection: Connection, span: Span) -> None:
-        record_wanted(connection, Scope(span, self._settings.contract_ids), with_state=self._sources.gives_state)
+        job = self._job(span)
+        record_wanted(connection, job.scope, with_state=job.with_state, only=job.chosen)
 
     def _want_history(self, connection: Connection, span: Span) -> None:
         """Records ledgers before the follower's position as wanted.
@@ -195,11 +201,11 @@ class Follower:
         Where storage changes are wanted already, the detail tables are not added. A database from before those tables
         would otherwise read its whole history again.
         """
-        scope, with_state = Scope(span, self._settings.contract_ids), self._sources.gives_state
-        known = TableStatus.read(connection, CHANGES, span).wanted_for(scope.coverage_keys)
+        job = self._job(span)
+        known = TableStatus.read(connection, CHANGES, span).wanted_for(job.scope.coverage_keys)
         for part in Ranges([span]) - known:
             self._record_wanted(connection, part)
-        record_wanted(connection, scope, with_state=with_state, with_details=False)
+        record_wanted(connection, job.scope, with_state=job.with_state, with_details=False, only=job.chosen)
 
     def _log_progress(self, span: Span, tip: int, events: int) -> None:
         """Logs every step while the follower is behind, and only now and then while it is at the tip."""

@@ -126,6 +126,12 @@ class Catalog:
                 needed.update(table.upstream)
         return [table for name, table in self.appends.items() if name in needed]
 
+    def stored_inputs(self, name: str) -> list[TableSpec]:
+        """Returns the raw tables from which a rebuild of this append table gives the same rows as a source does."""
+        inputs = {used for table in self.needed_for([name]) for rule in table.rules for used in rule.inputs}
+        contexts = [raw.context for used, raw in OPERATION_INPUTS.items() if used in inputs and raw.context]
+        return [EVENTS, *(RAW_INPUTS[used].table for used in self.appends[name].raw_inputs), *contexts]
+
     def dependants(self, names: Iterable[str]) -> frozenset[str]:
         """Returns the names of these append tables and of all that are built from them."""
         names = set(names)

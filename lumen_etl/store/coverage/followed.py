@@ -5,7 +5,7 @@ In this module, an empty set of contracts means every contract.
 
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.postgres.database import Connection, scalar
-from lumen_etl.store.schema.tables import EVENTS
+from lumen_etl.store.schema.tables import CHOSEN_PREFIX, EVENTS
 
 
 def record_followed_contracts(connection: Connection, contracts: frozenset[str]) -> None:
@@ -20,8 +20,9 @@ def read_followed_contracts(connection: Connection) -> frozenset[str]:
     contracts = scalar(
         connection,
         """select coalesce(followed_contracts,
-                           array(select contract_id from lumen.wanted where table_name = %s and not isempty(ledgers)))
+                           array(select contract_id from lumen.wanted
+                                 where (table_name = %s or starts_with(table_name, %s)) and not isempty(ledgers)))
            from lumen.progress""",
-        [EVENTS.name],
+        [EVENTS.name, CHOSEN_PREFIX],
     )
     return frozenset() if EVERY_CONTRACT in contracts else frozenset(contracts)

@@ -4,23 +4,27 @@ A *gap* is a ledger that is wanted and not held, and only gaps are filled automa
 up on it, so that readers no longer wait for it.
 """
 
+from collections.abc import Collection
+
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.store.coverage.records import to_multirange
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.publishing import publishing
-from lumen_etl.store.schema.tables import CHANGES, EVENTS, RAW_TABLES, WANTED_DETAILS, TableSpec
+from lumen_etl.store.schema.tables import CHANGES, CHOSEN_PREFIX, EVENTS, RAW_TABLES, WANTED_DETAILS, TableSpec
 
 
-def record_wanted(connection: Connection, scope: Scope, *, with_state: bool, with_details: bool = True) -> None:
+def record_wanted(
+    connection: Connection, scope: Scope, *, with_state: bool, with_details: bool = True, only: Collection[str] = ()
+) -> None:
     """Records that the scope's events are wanted, and the rest of its ledgers too if `with_state` is true.
 
-    The rest is the storage changes and, unless `with_details` is false, the detail tables. Wanting ledgers below the
-    retention floor resets that floor.
+    The rest is the storage changes and, unless `with_details` is false, the detail tables. If `only` names append
+    tables, just those are wanted instead. Wanting ledgers below the retention floor resets that floor.
     """
-    names = [EVENTS.name]
-    if with_state:
+    names = [CHOSEN_PREFIX + name for name in only] or [EVENTS.name]
+    if with_state and not only:
         names += [CHANGES.name, WANTED_DETAILS] if with_details else [CHANGES.name]
     with publishing(connection):
         connection.execute(

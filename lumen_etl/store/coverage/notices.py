@@ -28,10 +28,16 @@ def read_notices(connection: Connection, tables: Sequence[TableStatus]) -> list[
 def hole_advice(tables: Sequence[TableStatus]) -> list[str]:
     """Returns a notice for each kind of hole, with the commands that fill or skip the first one.
 
-    The kinds are ledgers not wanted at all, ledgers read without storage changes or without details, and ledgers
-    wanted only for other contracts.
+    The kinds are ledgers not wanted of the tables that `--table` chose, ledgers not wanted at all, ledgers read without
+    storage changes or without details, and ledgers wanted only for other contracts.
     """
     advice = []
+    chosen = [table for table in tables if any(table.chosen.values())]
+    if holes := Ranges.union(table.holes for table in chosen):
+        names = [table.spec.name for table in chosen if table.holes]
+        problem = f"are not asked for of {', '.join(names)}, so readers of the feed stop there"
+        advice.append(_describe_holes(holes, problem, "".join(f" --table {name}" for name in names)))
+    tables = [table for table in tables if not any(table.chosen.values())]
     events = [table for table in tables if table.spec == EVENTS]
     if holes := Ranges.union(table.holes for table in events):
         advice.append(_describe_holes(holes, "are not asked for, so readers of the feed stop there", ""))

@@ -54,6 +54,10 @@ class Coverage:
         """The ledgers that are stored for at least one contract, at any version."""
         return Ranges.union(entry.ledgers for entry in self.entries)
 
+    def by_origin(self, *, from_source: bool) -> "Coverage":
+        """Returns either the part whose rows came straight from a source, or the part built from stored inputs."""
+        return Coverage(entry for entry in self.entries if (entry.source != PLUGIN_SOURCE) == from_source)
+
     def has_entry_for(self, contract: str) -> bool:
         """Returns whether any entry is for this contract by name."""
         return contract in self._by_contract
@@ -184,7 +188,11 @@ def record_coverage(connection: Connection, table: str, scope: Scope, version: s
         connection.execute("delete from lumen.coverage where table_name = %s and isempty(ledgers)", [table])
 
 
-def mark_outdated(connection: Connection, table: str, scope: Scope) -> None:
-    """Marks what a plugin's table stores of the scope as stale. Call it under the publish lock."""
-    for stored in list(read_coverage(connection, table, scope.span).scopes(scope)):
+def mark_outdated(connection: Connection, table: str, scope: Scope, *, only_rebuilt: bool = False) -> None:
+    """Marks what a plugin's table stores of the scope as stale. Call it under the publish lock.
+
+    With `only_rebuilt`, the rows that were built straight from a source are left as they are.
+    """
+    coverage = read_coverage(connection, table, scope.span)
+    for stored in list((coverage.by_origin(from_source=False) if only_rebuilt else coverage).scopes(scope)):
         record_coverage(connection, table, stored, OUTDATED, PLUGIN_SOURCE)

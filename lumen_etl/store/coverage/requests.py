@@ -3,6 +3,7 @@
 A *request* is the ledgers that one backfill or run made wanted, and that were not wanted before.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from lumen_etl.chain.ranges import Ranges
@@ -13,19 +14,21 @@ from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.publishing import publishing
 from lumen_etl.store.schema.declarations import raw_tables_in
-from lumen_etl.store.schema.tables import WANTED_DETAILS
+from lumen_etl.store.schema.tables import CHOSEN_PREFIX, WANTED_DETAILS
 
 
 class RequestPart(NamedTuple):
-    """The ledgers that a request added for one raw table and one contract."""
+    """The ledgers that a request added under one name in `lumen.wanted`, for one contract."""
 
     table: str
     contract: str
     ledgers: Ranges
 
 
-def make_request(connection: Connection, scope: Scope, *, with_state: bool) -> list[RequestPart]:
-    """Records that the scope is wanted, and returns what that added."""
+def make_request(
+    connection: Connection, scope: Scope, *, with_state: bool, only: Collection[str] = ()
+) -> list[RequestPart]:
+    """Records that the scope is wanted, as `record_wanted` does, and returns what that added."""
 
     def read_wanted() -> dict[tuple[str, str], Ranges]:
         query = "select table_name, contract_id, ledgers from lumen.wanted where contract_id = any(%s)"
@@ -34,7 +37,7 @@ def make_request(connection: Connection, scope: Scope, *, with_state: bool) -> l
 
     with publishing(connection):
         before = read_wanted()
-        record_wanted(connection, scope, with_state=with_state)
+        record_wanted(connection, scope, with_state=with_state, only=only)
         parts = (RequestPart(*key, ledgers - before.get(key, Ranges())) for key, ledgers in read_wanted().items())
         return [part for part in parts if part.ledgers]
 
@@ -42,7 +45,8 @@ def make_request(connection: Connection, scope: Scope, *, with_state: bool) -> l
 def withdraw_request(connection: Connection, request: list[RequestPart]) -> Ranges:
     """Makes the request's ledgers unwanted again, except those that are stored by now. Returns those it withdrew."""
     with publishing(connection):
-        coverage = {table: read_coverage(connection, table) for table in {part.table for part in request}}
+        names = {part.table for part in request}
+        coverage = {name: read_coverage(connection, name.removeprefix(CHOSEN_PREFIX)) for name in names}
         coverage[WANTED_DETAILS] = read_detail_coverage(connection, raw_tables_in(connection))
         unstored = [
             part._replace(ledgers=part.ledgers - coverage[part.table].stored_for(part.contract)) for part in request

@@ -2,7 +2,7 @@
 
 *Coverage* records which ledgers a table stores, and the *wanted* ledgers are those that the operator asked for. A *gap*
 is wanted and not held. A *hole* is not wanted, but lies between ledgers that are. The *raw* tables, events and storage
-changes, are those that every other table is built from.
+changes, are those that every other table is built from. A table is *chosen* where it is wanted without those.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -23,14 +23,15 @@ from lumen_etl.store.coverage.records import (
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT, Scope
 from lumen_etl.store.postgres.database import Connection, Lock, lock_holders
 from lumen_etl.store.schema.declarations import declared_tables
-from lumen_etl.store.schema.tables import EVENTS, TableSpec
+from lumen_etl.store.schema.tables import CHOSEN_PREFIX, EVENTS, TableSpec
 
 LedgerState = Literal["held", "stale", "filling", "skipped", "pruned", "unrequested"]
 
 # Reads what does not depend on the contract: the known ledgers, both kinds of skips, and two fields of the progress.
 _TABLE_WIDE_QUERY = """
-select (select range_agg(ledgers) from (select ledgers from lumen.wanted where table_name = %(events)s union all
-                                        select ledgers from lumen.coverage where table_name = %(events)s) as known),
+select (select range_agg(ledgers) from (select ledgers from lumen.coverage where table_name = %(events)s union all
+                                        select ledgers from lumen.wanted
+                                        where table_name = %(events)s or starts_with(table_name, %(chosen)s)) as known),
        (select ledgers * %(bounds)s from lumen.skipped where table_name = %(table)s),
        (select range_agg(ledgers) * %(bounds)s from lumen.skipped where table_name = any(%(raw)s)),
        retention_floor, follower_next
@@ -95,6 +96,10 @@ class TableStatus:
     coverage: Coverage
     wanted: dict[str, Ranges]
     """The wanted ledgers by contract, or under EVERY_CONTRACT."""
+    chosen: dict[str, Ranges]
+    """The part of `wanted` that is wanted of this table by name, and not together with its inputs."""
+    known_to_database: Ranges
+    """The ledgers of the span that are wanted or stored, of any table."""
     extent: Ranges
     """The ledgers from the first that is wanted or stored in the database to the last, cut to the span."""
     retention_floor: int
@@ -111,12 +116,20 @@ class TableStatus:
         """Reads a table's status in several queries. Call it in a repeatable-read transaction to get one snapshot."""
         name, bounds = spec.latest_of or spec.name, to_multirange(within)
         rows = connection.execute(
-            "select contract_id, ledgers * %s from lumen.wanted where table_name = %s order by 1",
-            [bounds, spec.wanted_as],
+            "select table_name, contract_id, ledgers * %s from lumen.wanted where table_name = any(%s) order by 2",
+            [bounds, [spec.wanted_as, spec.chosen_as]],
         )
-        wanted = {contract: to_ranges(ledgers) for contract, ledgers in rows if ledgers}
-        names = {"events": EVENTS.name, "table": name, "raw": spec.skipped_with, "bounds": bounds}
-        *sets, floor, follower_next = connection.execute(_TABLE_WIDE_QUERY, names).fetchall()[0]
+        wanted, chosen = dict[str, Ranges](), dict[str, Ranges]()
+        for wanted_as, contract, ledgers in rows:
+            if ledgers:
+                (chosen if wanted_as == spec.chosen_as else wanted)[contract] = to_ranges(ledgers)
+        for contract, ledgers in chosen.items():
+            chosen[contract] = ledgers - wanted.get(contract, Ranges()) - wanted.get(EVERY_CONTRACT, Ranges())
+        wanted |= {
+            contract: ledgers | wanted.get(contract, Ranges()) for contract, ledgers in chosen.items() if ledgers
+        }
+        names = {"events": EVENTS.name, "table": name, "raw": spec.skipped_with, "chosen": CHOSEN_PREFIX}
+        *sets, floor, follower_next = connection.execute(_TABLE_WIDE_QUERY, names | {"bounds": bounds}).fetchall()[0]
         known, table_skips, raw_skips = (to_ranges(ledgers or []) for ledgers in sets)
         extent = known.hull & Ranges([within])
         # A follower records what it wants only as it goes, so a backfill can land beyond it while it catches up.
@@ -125,7 +138,8 @@ class TableStatus:
             ahead = Ranges()
         raw_coverage = read_coverage(connection, spec.raw_table, within) if raw_skips else Coverage([])
         coverage = coverage_of(connection, spec, within)
-        return cls(spec, coverage, wanted, extent, floor, ahead, table_skips, raw_skips, raw_coverage)
+        known &= extent
+        return cls(spec, coverage, wanted, chosen, known, extent, floor, ahead, table_skips, raw_skips, raw_coverage)
 
     def _held(self, contract: str) -> Ranges:
         """Returns the ledgers held for a contract, or for all contracts if it is EVERY_CONTRACT."""
@@ -155,9 +169,14 @@ class TableStatus:
         """The ledgers that are a gap for at least one contract."""
         return Ranges.union(self.gaps_by_contract.values())
 
-    def gap_scopes(self) -> Iterator[Scope]:
-        """Returns the gaps as scopes that do not overlap."""
-        return split_into_scopes(self.gaps_by_contract)
+    def gaps_where(self, *, is_chosen: bool) -> dict[str, Ranges]:
+        """Returns, by contract, either the gaps in which the table is chosen or the other ones."""
+        pairs = ((c, gaps, self.chosen.get(c, Ranges())) for c, gaps in self.gaps_by_contract.items())
+        return {contract: gaps & chosen if is_chosen else gaps - chosen for contract, gaps, chosen in pairs}
+
+    def gap_scopes(self, *, is_chosen: bool = False) -> Iterator[Scope]:
+        """Returns `gaps_where` as scopes that do not overlap."""
+        return split_into_scopes(self.gaps_where(is_chosen=is_chosen))
 
     @cached_property
     def known(self) -> Ranges:

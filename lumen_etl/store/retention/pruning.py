@@ -175,7 +175,9 @@ def _unfilled_gaps(connection: Connection, span: Span, tables: Collection[str]) 
             query = """select min(lower(ledgers)) from (select table_name, ledgers from lumen.coverage union all
                        select table_name, ledgers from lumen.pruned) as built where table_name = %s"""
             needed &= Ranges([(scalar(connection, query, [spec.name]) or span.last + 1, span.last)])
-        for contract, gaps in status.gaps_by_contract.items():
+        for contract, gaps in status.gaps_where(is_chosen=True).items():
+            unfilled[spec.chosen_as, contract] |= gaps - status.coverage.stored_for(contract)
+        for contract, gaps in status.gaps_where(is_chosen=False).items():
             for raw in {EVENTS.name, spec.wanted_as, *([CHANGES.name] if spec.needs_state else [])}:
                 unfilled[raw, contract] |= needed & gaps - status.coverage.stored_for(contract)
     return unfilled

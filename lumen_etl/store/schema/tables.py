@@ -133,6 +133,11 @@ class TableSpec:
         return WANTED_DETAILS if self.details else self.raw_table
 
     @property
+    def chosen_as(self) -> str:
+        """The name under which `lumen.wanted` records the ledgers that are wanted of this table alone."""
+        return CHOSEN_PREFIX + (self.latest_of or self.name)
+
+    @property
     def skipped_with(self) -> list[str]:
         """The raw tables whose skipped ledgers are skipped in this table too."""
         return [self.raw_table, CHANGES.name] if self.details else [self.raw_table]
@@ -364,6 +369,8 @@ ENTRY_DETAILS = frozenset([ACCOUNT_CHANGES.name, LIFETIME_CHANGES.name])
 _IDS_SPANNING_CONTRACTS = {spec.id_column for spec in (TRANSACTIONS, TRADES, LEDGERS, LIFETIME_CHANGES)}
 WANTED_DETAILS = "detail tables"
 """The one name under which `lumen.wanted` records all the detail tables. No table can have it."""
+CHOSEN_PREFIX = "only "
+"""In `lumen.wanted`, this comes before the name of a table that is wanted without its inputs."""
 
 RAW_TABLES = (EVENTS, CHANGES, EVENT_CONTEXT, CHANGE_CONTEXT, *DETAIL_TABLES)
 

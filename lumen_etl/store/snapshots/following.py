@@ -4,7 +4,10 @@ The *follower* is the process that stores new ledgers as they close. A *wanted* 
 hold, and is filled like any gap.
 """
 
+from collections.abc import Collection
+
 from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.store.coverage.chosen import read_chosen
 from lumen_etl.store.coverage.followed import read_followed_contracts
 from lumen_etl.store.coverage.gaps import record_wanted
 from lumen_etl.store.coverage.progress import read_progress
@@ -18,13 +21,14 @@ def want_ledgers_since(connection: Connection, checkpoint: int, contracts: froze
     """Wants the ledgers from a new snapshot of these contracts to the newest that the database has passed.
 
     Once a follower has run, only its contracts are wanted, and storage changes only if it reads them. Until then,
-    `with_state` says whether they are.
+    `with_state` says whether they are. If the newest ledger is wanted only of some tables, so are these.
     """
     state = read_progress(connection)
+    last = state.follower_next - 1 if state.follower_next else state.last_ledger or 0
+    only = list(read_chosen(connection, Span(last, last)))
     if not state.follower_next:
-        _want(connection, Span(checkpoint + 1, state.last_ledger or 0), contracts, with_state=with_state)
+        _want(connection, Span(checkpoint + 1, last), contracts, only, with_state=with_state)
         return
-    last = state.follower_next - 1
     query = "select bool_or(table_name = %s) from lumen.wanted where ledgers @> %s::int4"
     reads_state = scalar(connection, query, [CHANGES.name, last])
     if (shared := _common(contracts, read_followed_contracts(connection))) is not None:
@@ -32,17 +36,20 @@ def want_ledgers_since(connection: Connection, checkpoint: int, contracts: froze
             connection,
             Span(checkpoint + 1, last),
             shared,
+            only,
             with_state=with_state if reads_state is None else reads_state,
         )
 
 
-def want_ledgers_before(connection: Connection, start: int, followed: frozenset[str], *, with_state: bool) -> None:
+def want_ledgers_before(
+    connection: Connection, start: int, followed: frozenset[str], *, with_state: bool, only: Collection[str] = ()
+) -> None:
     """Wants the ledgers from the snapshots that were taken before any follower ran, up to the follower's `start`."""
     query = "select ledger, array_agg(distinct contract_id) from lumen.snapshots where seeding = 'whole' group by 1"
     for checkpoint, contracts in connection.execute(query).fetchall():
         seeded = frozenset() if EVERY_CONTRACT in contracts else frozenset(filter(None, contracts))
         if any(contracts) and (shared := _common(seeded, followed)) is not None:
-            _want(connection, Span(checkpoint + 1, start - 1), shared, with_state=with_state)
+            _want(connection, Span(checkpoint + 1, start - 1), shared, only, with_state=with_state)
 
 
 def _common(one: frozenset[str], other: frozenset[str]) -> frozenset[str] | None:
@@ -50,8 +57,11 @@ def _common(one: frozenset[str], other: frozenset[str]) -> frozenset[str] | None
     return (one & other or None) if one and other else one or other
 
 
-def _want(connection: Connection, span: Span, contracts: frozenset[str], *, with_state: bool) -> None:
+def _want(
+    connection: Connection, span: Span, contracts: frozenset[str], only: Collection[str], *, with_state: bool
+) -> None:
     """Wants the span, except for the ledgers that were stored and that retention has since dropped."""
-    pruned = read_pruned(connection, CHANGES.name if with_state else EVENTS.name).current(UNVERSIONED, contracts)
-    for part in Ranges([span]) - pruned:
-        record_wanted(connection, Scope(part, contracts), with_state=with_state)
+    tables = only or [CHANGES.name if with_state else EVENTS.name]
+    unpruned = (Ranges([span]) - read_pruned(connection, name).current(UNVERSIONED, contracts) for name in tables)
+    for part in Ranges.union(unpruned):
+        record_wanted(connection, Scope(part, contracts), with_state=with_state, only=only)

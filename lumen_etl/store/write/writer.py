@@ -77,6 +77,8 @@ class SegmentWriter:
         """The ledgers for which the source had no diagnostics. Set it before publishing."""
         self.inputs_have_changed: Callable[[], bool] = lambda: False
         """Tells whether stored rows that went into the new ones have changed. It is called under the segment's lock."""
+        self.stores_inputs = True
+        """False if plugins' rows are made of inputs that are not stored. Their coverage then names the source."""
         self._database = database
         self._connection = connection
         self._specs = {spec.name: spec for spec in tables}
@@ -229,18 +231,23 @@ class SegmentWriter:
             with publishing(connection):
                 declared = {name: spec for name, spec in declared_tables(connection).items() if not spec.is_dropped}
                 if self._headers:
-                    self._record_ledgers(scope, outcomes[EVENTS.name].rows, gains[EVENTS.name])
+                    events = outcomes.get(EVENTS.name)
+                    self._record_ledgers(scope, events.rows if events else 0, gains.get(EVENTS.name, {}))
                     enrichment = EnrichmentWatch.start(connection, self._observations, self._codes.values(), scope)
                 with latest.enqueuing_released(connection, declared.values(), scope.span.first):
                     for table in self._replacements.values():
                         _check_declaration(table.spec, declared)
-                        origin = source if source and table.spec in RAW_TABLES else PLUGIN_SOURCE
+                        is_from_source = table.spec in RAW_TABLES or not self.stores_inputs
+                        origin = source if source and is_from_source else PLUGIN_SOURCE
                         self._record_table(table, scope, origin)
                         self._record_latest_tables(table, scope, declared.values(), updated)
                 if self._headers:
                     self._mark_outdated([spec for name, spec in declared.items() if name not in outcomes], scope)
                 if self._headers:
-                    self._record_code(scope, {*gains[EVENTS.name], *gains.get(CALLS.name, ())})
+                    showing_activity = (EVENTS.name, CALLS.name) if self.stores_inputs else gains
+                    self._record_code(
+                        scope, {contract for name in showing_activity for contract in gains.get(name, ())}
+                    )
                     enrichment.record_rewinds()
             # Dropping a segment locks readers out, so it comes last and gives up quickly.
             if any(table.replaces_segment for table in self._replacements.values()):
@@ -263,7 +270,8 @@ class SegmentWriter:
             gains_input = any(raw[name].is_partly_new for name in spec.optional_details if name in raw)
             gains_rows = spec.spans_contracts and any(raw[name].rewind for name in spec.details if name in raw)
             if (has_changed or gains_input or gains_rows) and spec not in RAW_TABLES:
-                mark_outdated(self._connection, spec.name, scope.of_rows_in(spec))
+                # Rows that were built straight from a source had all of their inputs already.
+                mark_outdated(self._connection, spec.name, scope.of_rows_in(spec), only_rebuilt=not has_changed)
 
     def _record_table(self, table: Replacement, scope: Scope, origin: str) -> None:
         """Records one table's coverage, and rewinds the readers that have passed ledgers whose rows changed."""
@@ -319,8 +327,8 @@ class SegmentWriter:
         specs.record_specs(self._connection, self._codes.values())
         contract_versions.record(self._connection, self._observations)
         watched = watched_ledgers(self._connection, EVENTS, scope.coverage_keys).values()
-        since = max(unbroken.first for ledgers in watched if (unbroken := ledgers.span_of(scope.span.first)))
-        specs.want_instances(self._connection, list(active), unbroken_since=since)
+        starts = [unbroken.first for ledgers in watched if (unbroken := ledgers.span_of(scope.span.first))]
+        specs.want_instances(self._connection, list(active), unbroken_since=max(starts, default=None))
 
 
 def _check_declaration(spec: TableSpec, declared: Mapping[str, TableSpec]) -> None:
