@@ -6,12 +6,20 @@ Free space is known only for the private server, which is the PostgreSQL that lu
 import logging
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+import polars as pl
+
 from lumen_etl.chain.ranges import Span
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import SourceError
+from lumen_etl.pipeline.batch import Batch
+from lumen_etl.pipeline.plugins.catalog import Catalog
+from lumen_etl.pipeline.table_choice import with_companions
+from lumen_etl.pipeline.transform.runner import Constants, run_plugins
 from lumen_etl.sources.base import DecodedLedgers, SourceItem
 from lumen_etl.sources.choice import Sources
 from lumen_etl.store.coverage.scope import Scope
@@ -24,21 +32,38 @@ _SAMPLES = 5
 _STORED_PER_SCANNED_BYTE = 3.55
 _STORED_PER_DETAIL_BYTE = 3.5
 _BYTES_PER_LEDGER = 500
+_STORED_PER_FRAME_BYTE = 1.5
 
 
-def estimate_bytes(sources: Sources, scopes: Sequence[Scope]) -> int:
-    """Estimates the stored size of these ranges of ledgers and their contracts, by sampling the longest range."""
+def estimate_bytes(sources: Sources, scopes: Sequence[Scope], settings: Settings, catalog: Catalog | None) -> int:
+    """Estimates the stored size of these ranges of ledgers and their contracts, by sampling the longest range.
+
+    If the settings choose tables, only those count, and the catalog is needed.
+    """
     if not scopes:
         return 0
     ledgers = sum(scope.span.size for scope in scopes)
     longest = max(scopes, key=lambda scope: scope.span.size)
     sizes: list[float] = []
+    size_of: Callable[[SourceItem], float] = _stored_bytes
+    if settings.tables and catalog:
+        size_of = partial(_chosen_bytes, catalog, Constants(sources.network, settings))
     for ledger in {longest.span.first + longest.span.size * n // _SAMPLES for n in range(_SAMPLES)}:
         with suppress(SourceError):  # The load itself reports the error, after storing the earlier ledgers.
             source, span = sources.pick(Span(ledger, ledger), with_state=False)
-            sizes += map(_stored_bytes, source.read(Scope(span, longest.contracts)))
+            sizes += map(size_of, source.read(Scope(span, longest.contracts)))
     mean_size = sum(sizes) / max(len(sizes), 1)
-    return int(ledgers * (_BYTES_PER_LEDGER + mean_size))
+    is_sparse = longest.contracts or settings.tables  # A ledger with no rows then has no header either.
+    return int(ledgers * (mean_size + (min(mean_size, _BYTES_PER_LEDGER) if is_sparse else _BYTES_PER_LEDGER)))
+
+
+def _chosen_bytes(catalog: Catalog, constants: Constants, ledger: SourceItem) -> float:
+    """Estimates the size of a ledger's rows in the tables that the settings choose, by making those rows."""
+    names = [spec.name for spec in with_companions(catalog, constants.settings.tables)]
+    batch = Batch.of(ledger if isinstance(ledger, DecodedLedgers) else [ledger])
+    frames = {**batch.raw_rows(), **run_plugins(catalog.needed_for(names), batch, constants)}
+    stored = [rows for name in names if isinstance(rows := frames.get(name), pl.DataFrame)]
+    return _STORED_PER_FRAME_BYTE * sum(rows.estimated_size() for rows in stored)
 
 
 def _stored_bytes(ledger: SourceItem) -> float:

@@ -50,6 +50,24 @@ def test_lake_rpc_and_extract_give_the_same_tables(new_site, lake, folder, is_fi
     assert stored(from_extract) == stored(from_lake) == stored(from_rpc)
 
 
+@pytest.mark.parametrize("is_filtered", [False, True])
+def test_chosen_tables_are_the_same_from_every_source_as_with_their_inputs(new_site, lake, folder, is_filtered):
+    contracts = called(folder)[::2] if is_filtered else []
+    names = ["swaps", "transfers", "balances", "lifetimes", "trades", "tokens"]
+    whole, from_lake, from_rpc, from_extract = new_site(), new_site(), new_site(), new_site()
+    whole.load(lake, FIRST, LAST, contracts=contracts)
+    from_lake.load_only(names, lake, FIRST, LAST, contracts=contracts)
+    from_extract.load_only(names, None, FIRST, LAST, contracts=contracts, extract_url=str(folder))
+    with DevRpc(LakeReplay(lake, closed=LAST - FIRST + 1)) as rpc:
+        from_rpc.load_only(names, None, FIRST, LAST, contracts=contracts, rpc_url=rpc.url)
+    for name in names:
+        expected = sorted(whole.rows(name), key=repr)
+        assert expected or is_filtered
+        for site in (from_lake, from_rpc, from_extract):
+            assert sorted(site.rows(name), key=repr) == expected
+    assert not from_lake.rows("events") + from_rpc.rows("calls") + from_extract.rows("contract_data")
+
+
 def test_the_sizes(real_data, lake, tmp_path):
     def size(folder):
         return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -23,6 +23,7 @@ from lumen_etl.config.settings import Settings
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job
 from lumen_etl.pipeline.plugins.catalog import Catalog, load_catalog
+from lumen_etl.pipeline.table_choice import job_for
 from lumen_etl.sources.choice import Sources
 from lumen_etl.store.access import api_keys
 from lumen_etl.store.coverage.gaps import record_wanted
@@ -127,6 +128,13 @@ class Site:
             with_state = pipeline.sources.gives_state
             record_wanted(pipeline.prepare_database(), scope, with_state=with_state)
         return pipeline.run(Job(scope, tables, with_state, force))
+
+    def load_only(self, names, lake, first, last, *, contracts=(), **options):
+        """As `backfill --table` does."""
+        with self.pipeline(lake_url=str(lake) if lake else None, contract_ids=contracts, **options) as pipeline:
+            job = job_for(pipeline.catalog, pipeline.sources, Scope(Span(first, last), frozenset(contracts)), names)
+            record_wanted(pipeline.prepare_database(), job.scope, with_state=job.with_state, only=job.chosen)
+            assert not pipeline.run(job).problems
 
     def query(self, statement, *parameters):
         with connect(self.url) as connection:

@@ -158,14 +158,15 @@ def _check_last_ledger(sources: Sources, last: int) -> None:
 
 def _check_disk_space(pipeline: Pipeline, scopes: list[Scope]) -> None:
     """Prints the estimated size of the scopes. Raises if that is over twice the private server's free space."""
-    estimate, ledgers = disk.estimate_bytes(pipeline.sources, scopes), sum(scope.span.size for scope in scopes)
+    estimate = disk.estimate_bytes(pipeline.sources, scopes, pipeline.settings, pipeline.catalog)
+    ledgers = sum(scope.span.size for scope in scopes)
     console.print(f"{ledgers:,} ledgers of {pipeline.sources.network} to read; about {decimal(estimate)} on disk.")
     if cluster := pipeline.database.cluster:
         free = disk.free_bytes(cluster.folder)
         if estimate > 2 * free:
             raise ConfigError(
                 f"that cannot fit in the {decimal(free)} free in {cluster.folder}. Narrow the range, "
-                "choose contracts with --contract, or set LUMEN_HOME or DATABASE_URL to somewhere larger"
+                "choose with --contract or --table, or set LUMEN_HOME or DATABASE_URL to somewhere larger"
             )
 
 

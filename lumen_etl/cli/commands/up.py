@@ -10,6 +10,7 @@ from lumen_etl.config.settings import Settings
 from lumen_etl.errors import LumenError
 from lumen_etl.orchestration.command_instance import has_team_instance
 from lumen_etl.pipeline import disk
+from lumen_etl.pipeline.plugins.installation import load_installation
 from lumen_etl.pipeline.plugins.snapshots import require_folder
 from lumen_etl.sources.archive.reader import archive_url
 from lumen_etl.sources.choice import Sources
@@ -64,4 +65,9 @@ def _daily_bytes(sources: Sources, settings: Settings) -> int:
     """Estimates the disk space that a day of ledgers takes, from the newest hundred."""
     health = sources.poll()
     recent = Span(max(health.oldest_ledger, health.latest_ledger - 100), health.latest_ledger)
-    return disk.estimate_bytes(sources, [Scope(recent, settings.contract_ids)]) * _LEDGERS_A_DAY // recent.size
+    catalog = load_installation(settings.plugins_dir).catalog if settings.tables else None
+    return (
+        disk.estimate_bytes(sources, [Scope(recent, settings.contract_ids)], settings, catalog)
+        * _LEDGERS_A_DAY
+        // recent.size
+    )

@@ -39,17 +39,23 @@ def check_stale_tables(tables: Sequence[TableStatus]) -> Iterator[str]:
 def check_gaps(
     settings: Settings, tables: Sequence[TableStatus], *, follower_next: int | None, is_backfilling: bool
 ) -> Iterator[str]:
-    """Reports the gaps of raw tables, which need a source, and then those that a rebuild can fill.
+    """Reports the gaps that need a source, which are those of `--table` and of raw tables, and then the others.
 
     `follower_next` is the next ledger of a running follower, or None. Ledgers from there on need nobody's attention.
     """
     left_to_follower = Ranges([(follower_next, LAST_LEDGER)] if follower_next else [])
     gaps_of = {table.spec.name: table.gaps - table.states.stale - left_to_follower for table in tables}
+    chosen_gaps = {t.spec.name: Ranges.union(t.gaps_where(is_chosen=True).values()) for t in tables}
+    if lacking := [table for table in tables if gaps_of[table.spec.name] & chosen_gaps[table.spec.name]]:
+        gaps = gaps_of[lacking[0].spec.name] & chosen_gaps[lacking[0].spec.name]
+        names = [table.spec.name for table in lacking]
+        yield _describe_source_gaps(settings, lacking[0], gaps, names, is_backfilling=is_backfilling)
+    gaps_of = {name: gaps - chosen_gaps[name] for name, gaps in gaps_of.items()}
     raw_tables = [table for table in tables if table.spec in RAW_TABLES]
     reported = Ranges()
     for table in sorted(raw_tables, key=lambda table: table.spec != EVENTS):
         if gaps := gaps_of[table.spec.name] - reported:
-            yield _describe_raw_gaps(settings, table, gaps, is_backfilling=is_backfilling)
+            yield _describe_source_gaps(settings, table, gaps, [], is_backfilling=is_backfilling)
             reported |= gaps
     unbuilt = {
         table.spec.name: gaps
@@ -63,8 +69,10 @@ def check_gaps(
         )
 
 
-def _describe_raw_gaps(settings: Settings, table: TableStatus, gaps: Ranges, *, is_backfilling: bool) -> str:
-    """Names the gaps, and gives the commands for the first of them."""
+def _describe_source_gaps(
+    settings: Settings, table: TableStatus, gaps: Ranges, chosen: list[str], *, is_backfilling: bool
+) -> str:
+    """Names the gaps, and gives the commands for the first. `chosen` has the only tables wanted there, if not all."""
     scopes = split_into_scopes({contract: ledgers & gaps for contract, ledgers in table.gaps_by_contract.items()})
     scope = min(scopes, key=lambda scope: scope.span)
     bounds = f"--from {scope.span.first} --to {scope.span.last}"
@@ -74,10 +82,13 @@ def _describe_raw_gaps(settings: Settings, table: TableStatus, gaps: Ranges, *, 
         backfill = f"CONTRACT_IDS= {backfill}"
     elif scope.contracts != settings.contract_ids:
         backfill += "".join(f" --contract {contract}" for contract in sorted(scope.contracts))
-    if table.spec != EVENTS:
+    backfill += "".join(f" --table {name}" for name in chosen)
+    if settings.tables and not chosen:
+        backfill = f"TABLES= {backfill}"
+    if table.spec != EVENTS and not chosen:
         backfill = f"STATE_INDEXING=true {backfill}"
     fill = "A backfill is running. If it leaves them, fill" if is_backfilling else "Fill"
     return (
-        f"Ledgers {gaps} are missing from {table.spec.name}. {fill} them with `{backfill}`, "
+        f"Ledgers {gaps} are missing from {name_some(chosen or [table.spec.name])}. {fill} them with `{backfill}`, "
         f"or give them up with `lumen-etl skip {bounds}`."
     )

@@ -30,8 +30,12 @@ class _Line(NamedTuple):
 def describe_groups(tables: Sequence[TableStatus]) -> Iterator[str]:
     """Yields each group's lines: its tables' names, then their ledgers. The group of `events` comes first."""
     groups: dict[tuple[tuple[_Line, ...], tuple[_Line, ...]], list[TableStatus]] = defaultdict(list)
+    whole = Ranges.union(
+        table.states.held - Ranges.union(table.chosen.values()) for table in tables if table.spec == EVENTS
+    )
+    left_out = Ranges.union(ledgers for table in tables for ledgers in table.chosen.values()) - whole
     for table in sorted(tables, key=lambda table: (table.spec.name != EVENTS.name, table.spec not in RAW_TABLES)):
-        groups[_stored_lines(table), _missing_lines(table)].append(table)
+        groups[_stored_lines(table), _missing_lines(table, left_out)].append(table)
     for (stored, missing), members in groups.items():
         yield from wrap(", ".join(table.spec.name for table in members))
         for line in stored[:_STORED_LINES_SHOWN]:
@@ -56,13 +60,18 @@ def _stored_lines(table: TableStatus) -> tuple[_Line, ...]:
     return tuple(_Line(label, spans, _name_contracts(contracts)) for (label, spans), contracts in contracts_of.items())
 
 
-def _missing_lines(table: TableStatus) -> tuple[_Line, ...]:
-    """Returns a line for each reason that the table lacks ledgers. Stale ledgers are not repeated as gaps."""
+def _missing_lines(table: TableStatus, left_out: Ranges) -> tuple[_Line, ...]:
+    """Returns a line for each reason that the table lacks ledgers. Stale ledgers are not repeated as gaps.
+
+    `left_out` has the ledgers in which `--table` chose only some tables.
+    """
     missing = {"gaps": table.gaps - table.states.stale, "skipped": table.states.skipped, "holes": table.holes}
     lines = [_Line(label, tuple(ledgers), f"{ledgers.size:,} ledgers") for label, ledgers in missing.items() if ledgers]
     if undiagnosed := without_diagnostics(table.coverage):
         lines.append(_Line("partial", tuple(undiagnosed), "read without diagnostics, so with no inner calls or errors"))
-    if unrequested := table.states.unrequested - table.holes:
+    if unchosen := (table.states.unrequested - table.holes) & left_out:
+        lines.append(_Line("lacks", tuple(unchosen), "not indexed, because --table chose other tables"))
+    if unrequested := table.states.unrequested - table.holes - left_out:
         reason = "read without state; see STATE_INDEXING"
         if table.spec.details:
             reason = "read by an earlier version, or with getEvents; a backfill of whole ledgers adds them"

@@ -22,6 +22,7 @@ from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.snapshot.executables import SCHEMA, executables_in
 from lumen_etl.pipeline.snapshot.seeding import SeededBatch, Seeder
+from lumen_etl.pipeline.table_choice import with_companions
 from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.sources.archive import Checkpoint, EntryBatch, HistoryArchive
 from lumen_etl.store.coverage import headers
@@ -96,17 +97,22 @@ def load_snapshot(
 
 def has_snapshot(pipeline: Pipeline, contracts: frozenset[str]) -> bool:
     """Returns whether every table that can be seeded has a current snapshot of these contracts, from any checkpoint."""
-    return not any(_plan(pipeline.prepare_database(), pipeline.catalog, contracts, 0))
+    return not any(_plan(pipeline.prepare_database(), pipeline, contracts, 0))
 
 
 def _plan(
-    connection: Connection, catalog: Catalog, contracts: frozenset[str], ledger: int, *, force: bool = False
+    connection: Connection, pipeline: Pipeline, contracts: frozenset[str], ledger: int, *, force: bool = False
 ) -> Iterator[tuple[TableSpec, SeedScope]]:
     """Yields each table that needs the checkpoint `ledger`, with the contracts that it needs.
 
-    A table that can no longer be seeded is included if it has seeds, so that it loses them.
+    A table that can no longer be seeded is included if it has seeds, so that it loses them. If the settings choose
+    tables, the others are left out.
     """
+    catalog = pipeline.catalog
+    chosen = {spec.name for spec in with_companions(catalog, pipeline.settings.tables)}
     for spec in catalog.latests.values():
+        if chosen and spec.latest_of not in chosen:
+            continue
         snapshots = read_snapshots(connection, spec)
         always_read = _seeders_contracts(catalog, spec) | ({NO_CONTRACT} if spec.spans_contracts else set())
         scope = scope_to_seed(spec, {} if force else snapshots, contracts and contracts | always_read, ledger)
@@ -138,7 +144,7 @@ class _Load:
 
     def run(self, archive: HistoryArchive, *, force: bool) -> SnapshotReport:
         pipeline, connection, report = self._pipeline, self._connection, self._report
-        scopes = dict(_plan(connection, pipeline.catalog, self._contracts, report.ledger, force=force))
+        scopes = dict(_plan(connection, pipeline, self._contracts, report.ledger, force=force))
         if not scopes and any(spec.seeding for spec in pipeline.catalog.latests.values()):
             return SnapshotReport(report.ledger, is_new=False)
         check_declarations(connection, list(scopes))

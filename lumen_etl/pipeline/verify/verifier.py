@@ -1,9 +1,9 @@
 """Checks stored rows one segment (a PostgreSQL partition) at a time, and rewrites the ledgers that are damaged.
 
 Rows of the raw tables, which store events and storage changes, are checked against their digests (a hash kept in each
-row) and optionally against the chain. A plugin's rows are checked against a rebuild from the raw rows. Coverage is the
-record of which ledgers a table holds, summaries are its stored row counts, and a scope is a span of ledgers and a set
-of contracts.
+row) and optionally against the chain. A plugin's rows are checked against a rebuild from the raw rows, or like raw
+rows if `--table` stored them without their inputs. Coverage is the record of which ledgers a table holds, summaries are
+its stored row counts, and a scope is a span of ledgers and a set of contracts.
 """
 
 from collections import defaultdict
@@ -22,9 +22,11 @@ from lumen_etl.pipeline.verify import balances, derived_data
 from lumen_etl.sources.base import check_ledgers
 from lumen_etl.store.audit import row_audit
 from lumen_etl.store.coverage import headers, rewinds
-from lumen_etl.store.coverage.records import coverage_of, read_coverage
+from lumen_etl.store.coverage.records import coverage_of, read_coverage, split_into_scopes
 from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.schema.declarations import declared_tables, raw_tables_in
+from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.store.schema.tables import (
     ACCOUNT_CHANGES,
     CALLS,
@@ -84,7 +86,9 @@ class Verifier:
         Each is returned in whole, even if the span covers only a part, because a summary counts a whole segment.
         """
         database, connection = self._pipeline.database, self._pipeline.connection
-        stored = read_coverage(connection, EVENTS.name, span).stored_for_any
+        stored = Ranges.union(
+            read_coverage(connection, name, span).stored_for_any for name in declared_tables(connection)
+        )
         firsts = [piece.first for part in stored for piece in part.split(database.segment_ledgers)]
         return sorted(set(map(database.segment_of, [*firsts, *summaries.segments_in(connection, span)])))
 
@@ -151,10 +155,12 @@ class Verifier:
             tables: dict[Scope, list[TableSpec]] = defaultdict(list)
             for spec in rebuilt:
                 source_table = spec.raw_table if spec.details else EVENTS.name
-                for scope in read_coverage(connection, source_table, span).scopes(Scope(span)):
-                    tables[scope].append(spec)
+                if read_coverage(connection, spec.name, span).by_origin(from_source=False).entries:
+                    for scope in read_coverage(connection, source_table, span).scopes(Scope(span)):
+                        tables[scope].append(spec)
             for scope, specs in tables.items():
                 self._compare(self._encoder(specs).from_database(scope, use_locators=False), specs, scope, found)
+        self._check_tables_without_inputs(installed, found)
         for spec in (spec for spec in declared if not spec.latest_of and spec not in RAW_TABLES):
             if not spec.public and row_audit.has_checkable_digests(spec):
                 found.bad[spec.name] |= row_audit.altered_ledgers(connection, spec, segment) - self._stale_ledgers(
@@ -164,6 +170,20 @@ class Verifier:
             for latest_spec in latest.latest_tables_of(declared, spec):
                 for scope in coverage_of(connection, latest_spec, segment).scopes(Scope(segment)):
                     found.bad[latest_spec.name] |= row_audit.wrong_latest_ledgers(connection, latest_spec, scope)
+
+    def _check_tables_without_inputs(self, specs: list[TableSpec], found: Findings) -> None:
+        """Records where the rows that plugins built straight from a source disagree with the chain or their digests."""
+        connection, tables = self._pipeline.connection, defaultdict[Scope, list[TableSpec]](list)
+        for spec in specs:
+            coverage = read_coverage(connection, spec.name, found.segment).by_origin(from_source=True)
+            for scope in coverage.scopes(Scope(found.segment)):
+                if spec.public and self._against_chain:
+                    tables[scope].append(spec)
+                elif not any(column.kind == ColumnKind.JSON for column in spec.columns):  # PostgreSQL rewrites JSON.
+                    altered = row_audit.altered_ledgers(connection, spec, scope.span)
+                    found.bad[spec.name] |= altered - self._stale_ledgers(spec, scope.span)
+        for scope, compared in tables.items():
+            self._compare(self._read_from_chain(scope, compared, found), compared, scope, found)
 
     def _check_counts(self, spec: TableSpec, found: Findings, *, is_compared: bool) -> None:
         """Records the ledgers where the table's rows disagree with its summaries, or have no coverage.
@@ -189,18 +209,19 @@ class Verifier:
     def _encoder(self, specs: Sequence[TableSpec]) -> Encoder:
         pipeline = self._pipeline
         plugins = pipeline.catalog.needed_for(spec.name for spec in specs)
-        return Encoder(pipeline.database, pipeline.constants, specs, plugins)
+        return Encoder(pipeline.database, pipeline.constants, specs, plugins, stores_inputs=not plugins)
 
     def _compare_with_chain(self, found: Findings) -> None:
         """Reads the segment's stored ledgers from a source again, and records where the raw tables differ.
 
         The context tables store what contracts outside a scope did in its operations, so their rows depend on the
-        scope. They are compared by the scopes of `storage_changes`, which are usually those of `events` too.
+        scope. They are compared by the scopes of `storage_changes`.
         """
         tables: dict[Scope, list[TableSpec]] = defaultdict(list)
         for scope in self._stored_scopes(EVENTS, found.segment):
-            tables[scope] += EVENTS, CHANGES
+            tables[scope].append(EVENTS)
         for scope in self._stored_scopes(CHANGES, found.segment):
+            tables[scope].append(CHANGES)
             if scope.contracts:
                 tables[scope] += EVENT_CONTEXT, CHANGE_CONTEXT
         for spec in raw_tables_in(self._pipeline.connection):
@@ -240,7 +261,8 @@ class Verifier:
                 if batch.headers:
                     headers.check(connection, batch.headers)
                 early = Ranges.of(h.sequence for h in batch.headers if (h.protocol or 0) < UNIFORM_SINCE_PROTOCOL)
-                for spec, coverage in coverages.items():
+                for spec, whole_coverage in coverages.items():
+                    coverage = whole_coverage.by_origin(from_source=bool(batch.headers))
                     rows = batch.rows.get(spec.name)
                     for stored in coverage.scopes(Scope(batch.span, scope.contracts)):
                         if current := coverage.current(spec.code_version, stored.contracts) & Ranges([stored.span]):
@@ -260,7 +282,9 @@ class Verifier:
         Readers of the feed get a rewind for the rows that change, as they do after any rewrite.
         """
         segment, catalog, reread = found.segment, self._pipeline.catalog, _coalesce_if_many(found.bad_raw)
-        for job in self._reread_jobs(reread, found):
+        chosen_jobs = list(self._chosen_raw_jobs(found))
+        reread -= Ranges(job.scope.span for job in chosen_jobs) - self._wanted_whole(segment)
+        for job in (*self._reread_jobs(reread, found), *chosen_jobs):
             self._require_complete_source(job.scope, found)
             self._run_job(job)
         # This comes before the rebuilds, because they use the locators of events.
@@ -280,6 +304,18 @@ class Verifier:
         """Runs the job, and raises if it left anything out."""
         if problems := self._pipeline.run(job).problems:
             raise problems[0]
+
+    def _chosen_raw_jobs(self, found: Findings) -> Iterator[Job]:
+        """Yields a job for the damaged ledgers of each raw table that `--table` chose. It stores only that table."""
+        for spec in raw_tables_in(self._pipeline.connection):
+            for span in _coalesce_if_many(found.bad[spec.name]):
+                for scope in split_into_scopes(TableStatus.read(self._pipeline.connection, spec, span).chosen):
+                    yield Job(scope, frozenset([spec.name]), spec.needs_state, True, is_repair=True, with_inputs=False)
+
+    def _wanted_whole(self, segment: Span) -> Ranges:
+        """Returns the segment's ledgers that are wanted with every table, for any contract."""
+        events = TableStatus.read(self._pipeline.connection, EVENTS, segment)
+        return Ranges.union(ledgers - events.chosen.get(key, Ranges()) for key, ledgers in events.wanted.items())
 
     def _reread_jobs(self, ledgers: Ranges, found: Findings) -> Iterator[Job]:
         """Yields jobs that read these ledgers again, each for the contracts that were stored or lost their coverage."""
