@@ -51,9 +51,9 @@ def test_a_backfill_of_one_table_is_honest_on_every_surface(site, lake, whole):
     assert status["tables"]["swaps"]["states"]["held"] == status["tables"]["events"]["states"]["unrequested"] != []
     assert "not indexed, because --table chose other tables" in " ".join(site.command("status").split())
     with site.api() as api:
-        swaps, events = (api.get(f"/contracts/{POOL}/{name}").json() for name in ("swaps", "events"))
-        assert (swaps["coverage"]["complete"], events["coverage"]["complete"], events["data"]) == (True, False, [])
-        swaps, events = (api.get("/feed/rows", params={"table": name}).json() for name in ("swaps", "events"))
+        swaps, events = (api.get(f"/contracts/{POOL}/{name}") for name in ("swaps", "events"))
+        assert (swaps.headers["x-lumen-complete"], events.headers["x-lumen-complete"]) == ("true", "false")
+        swaps, events = (api.get(f"/v1/tables/{name}/rows").json() for name in ("swaps", "events"))
         assert (len(swaps["rows"]), events["rows"]) == (len(site.rows("swaps")), [])
         assert events["hole_reason"] == "unrequested"
 
