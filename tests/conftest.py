@@ -1,7 +1,9 @@
+import gc
 import logging
 import os
 import uuid
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,12 +11,12 @@ from hypothesis import HealthCheck, settings
 from stellar_sdk import scval
 
 from lumen_etl.config.settings import Settings
-from lumen_etl.store.postgres.cluster import Cluster
 from lumen_etl.store.postgres.database import connect, open_database
 from lumen_etl.testing import Chain, DevRpc, event, instance, mint, write, write_lake
 from lumen_etl.testing.economy import USERS, simulated_transactions
 from lumen_etl.testing.showcase import DEPLOYED_AT, Showcase
 from tests.support import feeds
+from tests.support.databases import MIGRATED, Databases, scratch_server
 from tests.support.harness import MARKUP, Site, http_server, simulated_chain
 from tests.support.pooler import pgbouncer
 from tests.support.receivers import Receiver, followed
@@ -40,34 +42,49 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # The collector need not walk the imported modules again.
+
+
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory, pytestconfig):
-    server = Cluster(
-        tmp_path_factory.mktemp("postgres"),
-        shared_buffers="128MB",
-        max_locks_per_transaction=64,
-        max_connections=200,
-        fsync="off",
-        wal_level="logical" if pytestconfig.option.publication else "minimal",
-    )
-    with server.running():
+    wal_level = "logical" if pytestconfig.option.publication else "minimal"
+    with scratch_server(tmp_path_factory.mktemp("postgres"), wal_level=wal_level) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
-def new_site(cluster, tmp_path_factory, pytestconfig):
-    def make(template="migrated", name=None):
-        name = name or f"test_{uuid.uuid4().hex}"
-        with connect(cluster.url("postgres")) as connection:
-            connection.execute(f"create database {name} template {template} strategy file_copy")
-        if pytestconfig.option.publication and template == "template0":  # Copies of the template inherit it.
-            with connect(cluster.url(name)) as connection:
-                connection.execute("create publication all_tables for all tables")
-        return Site(url_of(name), tmp_path_factory.mktemp("site"))
+def databases(cluster, pytestconfig):
+    """The server's databases, with a template that is migrated."""
+    made = Databases(cluster)
+    made.create(MIGRATED, "template0")
+    if pytestconfig.option.publication:  # Copies of the template inherit it.
+        publish_all_tables(cluster.url(MIGRATED))
+    with open_database(Settings(_env_file=None, database_url=cluster.url(MIGRATED))):
+        return made
 
-    # The template is made directly, because a connection that a pooler kept would stop it from being copied.
+
+def publish_all_tables(url):
+    with connect(url) as connection:
+        connection.execute("create publication all_tables for all tables")
+
+
+@pytest.fixture(scope="session")
+def new_site(cluster, databases, tmp_path_factory, pytestconfig):
+    """A function that returns a site whose database is a copy of `template`. A `name` lets it be a template too."""
+
+    def make(template=MIGRATED, name=None):
+        name = name or f"test_{uuid.uuid4().hex}"
+        site = Site(url_of(name), tmp_path_factory.mktemp("site"), partial(databases.create, name, template))
+        site.drop = partial(databases.drop, name)
+        if template != MIGRATED:  # Any other template might be in use later.
+            site.create_database()
+        if pytestconfig.option.publication and template == "template0":
+            publish_all_tables(cluster.url(name))
+        return site
+
     url_of = cluster.url
-    with open_database(make("template0", "migrated").settings()), ExitStack() as stack:
+    with ExitStack() as stack:
         if pytestconfig.option.pooler:
             url_of = stack.enter_context(pgbouncer(cluster, tmp_path_factory.mktemp("pgbouncer")))
         yield make
@@ -75,13 +92,15 @@ def new_site(cluster, tmp_path_factory, pytestconfig):
 
 @pytest.fixture
 def site(new_site):
-    return new_site()
+    yield (made := new_site())
+    made.drop()
 
 
 @pytest.fixture
 def blank_site(new_site):
     """Its database has no schema yet."""
-    return new_site("template0")
+    yield (made := new_site("template0"))
+    made.drop()
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ from lumen_api.access.guard import THREADS
 from lumen_etl.config.settings import Settings, host_and_port
 from lumen_etl.errors import ConfigError, LumenError
 from lumen_etl.runtime.concurrency import CORES
+from lumen_etl.runtime.startup import tune_process
 from lumen_etl.store.postgres.database import Database
 
 _M_ARENA_MAX = -8  # The value is from glibc's malloc.h.
@@ -38,6 +39,7 @@ def _share_one_heap() -> None:
 
 def _load_worker_app(settings: Settings, database: Database, failure: Path) -> Any:
     """Builds the application in a worker. If that fails, it writes the error to `failure` and stops the server."""
+    tune_process()
     # These imports are late because prometheus_client reads its folder from the environment on import.
     from lumen_api.app import create_app
     from lumen_api.reloading import ReloadingApp

@@ -3,7 +3,6 @@
 Each command imports its body from `cli.commands` only when it runs, so that `--help` and `status` start quickly.
 """
 
-import gc
 import logging
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -14,6 +13,7 @@ from lumen_etl import __version__
 from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Span
 from lumen_etl.cli.options import Archive, Contracts, Extract, Lake, Network, Rpc, Tables
 from lumen_etl.errors import NEEDS_A_PERSON, ChainError, LumenError
+from lumen_etl.runtime.startup import tune_process
 
 if TYPE_CHECKING:
     from lumen_etl.config.settings import Settings
@@ -466,8 +466,7 @@ def _external_cause(error: BaseException | None) -> BaseException | None:
 
 def main() -> None:
     """Runs the command line. Expected failures are printed as one message, with no traceback."""
-    # Imports make millions of objects. At its usual threshold, the collector would spend half a second on them.
-    gc.set_threshold(50_000)
+    tune_process()
     handler = logging.StreamHandler()
     for name in ("lumen_etl", "lumen_api"):
         logging.getLogger(name).addHandler(handler)
@@ -482,5 +481,3 @@ def main() -> None:
         if not (cause := _external_cause(error)):
             raise
         sys.exit(f"error: {' '.join(str(cause).split())}")
-    finally:
-        gc.freeze()  # The collector would otherwise walk all those objects several times on exit.

@@ -1,12 +1,12 @@
 """The command lines of the three Dagster processes that `up` supervises."""
 
 import json
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from lumen_etl.orchestration.internals import DAEMON_MODULE
 from lumen_etl.orchestration.names import DEFINITIONS_MODULE, LOCATION
+from lumen_etl.runtime.startup import module_command
 
 
 class DagsterServers(NamedTuple):
@@ -22,12 +22,12 @@ def prepare_servers(folder: Path) -> DagsterServers:
     socket, workspace = folder / "code", folder / "workspace.yaml"
     location = {"grpc_server": {"socket": str(socket), "location_name": LOCATION}}
     workspace.write_text(json.dumps({"load_from": [location]}))
-    python, quiet = [sys.executable, "-m"], ["--log-level", "warning"]
+    quiet = ["--log-level", "warning"]
     # Unlike `dagster api grpc`, this server loads the code again when the UI's Reload definitions is clicked.
-    code_server = ["dagster", "code-server", "start", "--socket", str(socket), "-m", DEFINITIONS_MODULE]
+    code_server = ["code-server", "start", "--socket", str(socket), "-m", DEFINITIONS_MODULE]
     return DagsterServers(
-        code_server=[*python, *code_server, "--location-name", LOCATION, *quiet],
+        code_server=module_command("dagster", *code_server, "--location-name", LOCATION, *quiet),
         code_socket=socket,
-        web_server=[*python, "lumen_etl.orchestration.webserver", str(workspace)],
-        daemon=[*python, DAEMON_MODULE, "run", "-w", str(workspace), *quiet],
+        web_server=module_command("lumen_etl.orchestration.webserver", str(workspace)),
+        daemon=module_command(DAEMON_MODULE, "run", "-w", str(workspace), *quiet),
     )

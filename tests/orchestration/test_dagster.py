@@ -172,7 +172,6 @@ def test_a_backfill_launched_in_the_ui_of_a_wheels_demo_turns_its_partitions_gre
             assert (
                 httpx.get(f"http://{ui}/graphql?query={{version}}", headers=header, trust_env=False).status_code == 400
             )
-        page.route(lambda url: not url.startswith((f"http://{ui}/", f"http://{api}/")), lambda route: route.abort())
         page.goto(f"http://{api}/explorer/contracts/{COIN}/call?function=supply")
         page.get_by_role("button", name="Call").click()
         expect(page.locator("#outcome")).to_contain_text("holders", timeout=60_000)

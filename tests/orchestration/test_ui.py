@@ -139,7 +139,6 @@ def ui(site):
         page, rpc = stack.enter_context(browser()), stack.enter_context(DevRpc(chain, retention=40))
         up = stack.enter_context(site.background("up", "--rpc", rpc.url, **settings))
         page.set_default_timeout(WAIT_MS)
-        page.route(lambda url: not url.startswith(f"http://{address}/"), lambda route: route.abort())
         wait_until(lambda: "curl" in up.log(), 180)
         yield Ui(site, page, f"http://{address}", up)
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -29,13 +30,20 @@ from lumen_etl.store.access import api_keys
 from lumen_etl.store.coverage.gaps import record_wanted
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import read_table_statuses
-from lumen_etl.store.postgres.database import connect, open_database
+from lumen_etl.store.postgres.database import open_database
 from lumen_etl.testing import Chain, contract
 from lumen_etl.testing.economy import simulated_transactions
+from tests.support.connections import borrowed_connection, reusing_connections
 from tests.support.forks import Forked
 
 MARKUP = contract("markup")
 COMMAND = [sys.executable, "-m", "lumen_etl"]
+_CHROMIUM_OPTIONS = [
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
+    "--no-proxy-server",
+    "--disable-gpu",  # Emulating one is slower than drawing without it.
+    "--disable-software-rasterizer",
+]
 
 
 def simulated_chain(ledgers, **options):
@@ -45,6 +53,7 @@ def simulated_chain(ledgers, **options):
     return chain
 
 
+@reusing_connections()
 def wait_until(condition, seconds=60, pause=0.03):
     started = time.monotonic()
     while not (result := condition()):
@@ -83,10 +92,21 @@ def http_server(answer):
 
 @contextmanager
 def browser():
+    """Yields a page that can reach only this machine. Its profile is on disk, so it compiles each script only once."""
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("there is no chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 1400, "height": 800})
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile,
+        sync_playwright() as playwright,
+        playwright.chromium.launch_persistent_context(
+            profile,
+            executable_path=chromium,
+            args=_CHROMIUM_OPTIONS,
+            viewport={"width": 1400, "height": 800},
+            reduced_motion="reduce",
+        ) as context,
+    ):
+        yield context.pages[0]
 
 
 def failure(response):
@@ -94,19 +114,40 @@ def failure(response):
 
 
 class Site:
-    """A database, a working folder and settings."""
+    """A database, a working folder and settings.
 
-    def __init__(self, url, folder):
-        self.url, self.folder = url, folder
+    If the database does not exist yet, `create` makes it. It is called at the first use, with the table specs that
+    this use is going to declare.
+    """
+
+    def __init__(self, url, folder, create=None):
+        self._url, self.folder, self._create = url, folder, create
+        self._creation_lock = threading.Lock()
         self.options = {"database_url": url, "lumen_home": folder / "home", "partition_ledgers": 20}
         self.catalog = load_catalog()
         self.python = None
         """Another installation to run commands from."""
 
+    def create_database(self, specs=()):
+        with self._creation_lock:
+            if self._create:
+                self._create(specs)
+                self._create = None
+
+    @property
+    def url(self):
+        self.create_database()
+        return self._url
+
+    @url.setter
+    def url(self, url):
+        self._url = url
+
     def install(self, *tables):
         self.catalog = Catalog(tables)
 
     def settings(self, **options):
+        self.create_database()
         return Settings(_env_file=None, **self.options | options)
 
     @contextmanager
@@ -118,6 +159,8 @@ class Site:
             yield pipeline
 
     def load(self, lake, first, last, *, contracts=(), force=False, tables=None, **options):
+        if self._create and not (settings := Settings(_env_file=None, **self.options | options)).database_schema:
+            self.create_database(self.catalog.configured(settings).specs)
         with self.pipeline(lake_url=str(lake) if lake else None, contract_ids=contracts, **options) as pipeline:
             return self.run(pipeline, first, last, contracts, force, tables)
 
@@ -137,8 +180,8 @@ class Site:
             assert not pipeline.run(job).problems
 
     def query(self, statement, *parameters):
-        with connect(self.url) as connection:
-            cursor = connection.cursor(row_factory=dict_row).execute(statement, parameters or None)
+        with borrowed_connection(self.url) as connection:
+            cursor = connection.cursor(row_factory=dict_row).execute(statement, parameters or None, prepare=False)
             return cursor.fetchall() if cursor.description is not None else None
 
     def value(self, statement, *parameters):
@@ -149,9 +192,10 @@ class Site:
         return [{k: v for k, v in row.items() if k not in ("created_at", "position", *without)} for row in rows]
 
     def table_status(self, table):
-        with connect(self.url) as connection:
+        with borrowed_connection(self.url) as connection:
             return next(standing for standing in read_table_statuses(connection) if standing.spec.name == table)
 
+    @reusing_connections()
     def dump(self):
         """All that must not depend on how the ledgers were loaded."""
         names = [row["name"] for row in self.query("select name from lumen.tables where declaration['public']::bool")]
@@ -197,6 +241,7 @@ class Site:
             return pipeline.interface_fetcher.catch_up()
 
     def environment(self, **variables):
+        self.create_database()
         own = {name.upper(): str(value) for name, value in (self.options | variables).items()}
         return os.environ | own
 

@@ -33,6 +33,7 @@ from lumen_etl.pipeline.plugins.discovery import describe_error
 from lumen_etl.pipeline.plugins.installation import Installation, load_installation
 from lumen_etl.pipeline.plugins.snapshots import activate
 from lumen_etl.pipeline.report import Report
+from lumen_etl.runtime.startup import tune_process
 from lumen_etl.sources.choice import Sources
 from lumen_etl.store.coverage.records import ALL_LEDGERS
 from lumen_etl.store.coverage.scope import Scope
@@ -50,7 +51,7 @@ def apply_snapshot(attempt: Attempt, environment: Mapping[str, str], pipe: Pipe)
     os.environ.clear()
     os.environ.update(environment)
     gc.freeze()
-    gc.set_threshold(50_000)
+    tune_process()
     for source in (load_installation, declare_tables):  # Their notices would advise what `dev` is doing already.
         logging.getLogger(source.__module__).disabled = True
     cast(TextIOWrapper, sys.stdout).reconfigure(line_buffering=True)  # A plugin's prints must survive a kill.

@@ -1,0 +1,29 @@
+"""Makes a process that Lumen ETL owns start and exit sooner. Code that users import as a library never calls it.
+
+`python -m lumen_etl.runtime.startup MODULE ARGUMENTS...` runs another module's command line in such a process.
+"""
+
+import atexit
+import gc
+import os
+import runpy
+import sys
+
+
+def tune_process() -> None:
+    """Sets the options of the whole process that make imports quicker. Call it before the slow ones."""
+    # Imports make millions of objects. At its usual threshold, the collector would spend half a second on them.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)  # The collector would otherwise walk all those objects several times on exit.
+    # Importing NumPy would start a thread for each core, which spins while it waits for matrices to multiply.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def module_command(module: str, *arguments: str) -> list[str]:
+    """Returns a command line that does what `python -m` does, in a process that calls `tune_process` first."""
+    return [sys.executable, "-m", __name__, module, *arguments]
+
+
+if __name__ == "__main__":
+    tune_process()
+    runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
