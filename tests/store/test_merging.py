@@ -55,6 +55,8 @@ def lakes(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
     monkeypatch.setattr(merging, "_KEYS_PER_STEP", 3)
+    monkeypatch.setattr(merging, "_ROWS_PER_SHARD", 4)
+    monkeypatch.setattr(merging, "_MAX_SHARDS", 3)
     monkeypatch.setattr(writer, "_MAX_ROWS_MERGED_AT_ONCE", 6)
 
 
@@ -108,6 +110,24 @@ def test_a_merge_that_fails_halfway_is_a_gap_that_the_next_run_fills(site, lakes
         (job,) = gap_jobs(pipeline.prepare_database(), Span(20, 39), frozenset({"events", "transfers"}))
         pipeline.run(job)
     assert (stored(site), site.table_status("newest").gaps) == (after, Ranges())
+
+
+def test_shards_stop_when_the_session_with_the_merge_lock_ends(site, lakes, monkeypatch):
+    site.install(transfers, newest)
+    stage, shards = merging._Merge._stage, []
+
+    def end_the_session(merge, *arguments):
+        shards.append(merge._shard.number)
+        site.query(f"select pg_terminate_backend({merge._shard.lock_holder}, 10000)")
+        return stage(merge, *arguments)
+
+    monkeypatch.setattr(merging._Merge, "_stage", end_the_session)
+    with pytest.raises(StoreError):
+        site.load(lakes[0], 20, 39)
+    monkeypatch.setattr(merging._Merge, "_stage", stage)
+    assert (sorted(shards), stored(site), site.table_status("newest").gaps) == ([0, 1, 2], {}, Ranges([(20, 39)]))
+    site.load(lakes[0], 2, 39)
+    assert stored(site) == expected(payments(0, 39))
 
 
 def test_a_row_that_is_about_to_go_does_not_hide_an_older_one(site, tmp_path, monkeypatch):

@@ -45,21 +45,23 @@ def qualified(alias: str, columns: Iterable[str]) -> sql.Composed:
 
 
 def newest_rows(spec: TableSpec, segment: str, condition: sql.Composable) -> sql.Composed:
-    """Returns a query for each key's newest row among those of a segment that meet the condition."""
-    # Most rows share a few contracts, so a sort is much quicker if the key's other columns come first.
-    key = sorted(spec.key, key=lambda name: name == "contract_id")
+    """Returns a query for each key's newest row among those of a segment that meet the condition.
+
+    The rows come in the order of the table's key, in which its indexes take them most quickly.
+    """
     return sql.SQL(
         """select distinct on ({key}) {columns} from {segment} where {condition} and ({key}) is not null
            order by {key}, ledger desc, position desc, digest desc"""
-    ).format(key=names(key), columns=all_columns(spec), segment=physical(segment), condition=condition)
+    ).format(key=names(spec.key), columns=all_columns(spec), segment=physical(segment), condition=condition)
 
 
-def lock_rows(connection: Connection, spec: TableSpec) -> None:
+def lock_rows(connection: Connection, spec: TableSpec, *, shared: bool = False) -> None:
     """Takes the lock for changing a latest table's rows, until the transaction ends. Keep that transaction short.
 
-    Without the lock, two writers could deadlock on each other's rows.
+    Without the lock, two writers could deadlock on each other's rows. Writers that have no key in common can share it.
     """
-    connection.execute("select pg_advisory_xact_lock(%s, hashtext(%s))", [Lock.LATEST_ROWS.value, spec.name])
+    take = "pg_advisory_xact_lock_shared" if shared else "pg_advisory_xact_lock"
+    connection.execute(f"select {take}(%s, hashtext(%s))", [Lock.LATEST_ROWS.value, spec.name])
 
 
 def upsert_newest(

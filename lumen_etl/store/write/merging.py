@@ -5,12 +5,13 @@ yet to take. Those ledgers' rows are read into temporary tables under no lock th
 few thousand keys at a time. Merging an entry of the queue twice does no harm, so a crash loses only time.
 
 One session at a time merges a table. If rows are rewritten after it has read them, that write queues its own entry,
-and merging that one corrects the table.
+and merging that one corrects the table. That session may divide many new rows by key into *shards*, which other
+connections apply side by side.
 """
 
 import math
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 import psycopg
@@ -18,6 +19,7 @@ from psycopg import sql
 
 from lumen_etl.chain.ranges import Span
 from lumen_etl.errors import PluginError
+from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.store.coverage import rewinds
 from lumen_etl.store.coverage.records import ALL_LEDGERS
 from lumen_etl.store.coverage.scope import Scope
@@ -28,13 +30,15 @@ from lumen_etl.store.schema.ddl import all_columns, names, physical
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import TableSpec
 from lumen_etl.store.snapshots import seeds
-from lumen_etl.store.write import latest
+from lumen_etl.store.write import latest, summaries
 from lumen_etl.store.write.latest import RANK, qualified
 from lumen_etl.store.write.loading import RejectedRowsError, rejecting_bad_rows
 from lumen_etl.store.write.writer import SESSION_SETTINGS
 
 _KEYS_PER_STEP = 2_500
 _MAX_RESTARTS = 5
+_ROWS_PER_SHARD = 50_000
+_MAX_SHARDS = min(CORES, 4)
 
 
 class _Entry(NamedTuple):
@@ -45,6 +49,15 @@ class _Entry(NamedTuple):
     scope: Scope
     rewinds_lookups: bool
     """Whether to rewind the readers that filter on whether a contract is listed in the table."""
+
+
+class _Shard(NamedTuple):
+    """The keys whose hash leaves the remainder `number` when it is divided by `total`."""
+
+    number: int
+    total: int
+    lock_holder: int
+    """The process id of the session that holds the table's merge lock for the shards."""
 
 
 class _RedeclaredError(Exception):
@@ -59,12 +72,18 @@ def has_work(connection: Connection) -> bool:
 
 
 def merge(
-    connection: Connection, appends: Collection[str] | None = None, span: Span = ALL_LEDGERS, *, wait: bool
+    connection: Connection,
+    appends: Collection[str] | None = None,
+    span: Span = ALL_LEDGERS,
+    *,
+    wait: bool,
+    connect: Callable[[], Connection] | None = None,
 ) -> dict[str, PluginError]:
     """Merges what is queued in the span for the latest tables of `appends`, or of every table, newest first.
 
-    Unless it may `wait`, it passes over a table that another session is merging. Returns an error for each append
-    table whose rows PostgreSQL refused; those entries stay queued.
+    Unless it may `wait`, it passes over a table that another session is merging. With `connect`, it opens more
+    connections for many rows. Returns an error for each append table whose rows PostgreSQL refused; those entries stay
+    queued.
     """
     if not (newest := scalar(connection, "select max(id) from lumen.unmerged")):
         return {}
@@ -89,7 +108,7 @@ def merge(
                     passed_over.add(spec.name)
                 elif scalar(connection, "select true from lumen.unmerged where id = %s", [entry.id]):
                     with rejecting_bad_rows(spec):
-                        _Merge(connection, spec, entry).run()
+                        _Merge(connection, spec, entry).run(connect)
                 restarts = 0
             except RejectedRowsError as error:
                 failures[spec.latest_of or spec.name] = PluginError(f"{error} (in ledgers {entry.scope.span})")
@@ -150,23 +169,19 @@ class _Merge:
     them, because no plugin's column can have that name.
     """
 
-    def __init__(self, connection: Connection, spec: TableSpec, entry: _Entry) -> None:
-        self._connection, self._spec, self._entry = connection, spec, entry
+    def __init__(self, connection: Connection, spec: TableSpec, entry: _Entry, shard: _Shard | None = None) -> None:
+        self._connection, self._spec, self._entry, self._shard = connection, spec, entry, shard
 
-    def run(self) -> None:
+    def run(self, connect: Callable[[], Connection] | None) -> None:
         """Applies each key's newest row in the entry's scope, and then takes the entry off the queue."""
         connection, spec, scope = self._connection, self._spec, self._entry.scope
         history = self._read_history_segments()
         is_rewrite = latest.has_rows(connection, spec, scope)
-        if history:
-            candidates = latest.newest_rows(spec, history[0], scope.condition)
+        # A rewrite is not sharded, because finding its orphans takes all of the candidates.
+        if connect and not is_rewrite and (shards := self._count_shards(history)) > 1:
+            self._apply_in_shards(history, shards, connect)
         else:
-            candidates = self._sql("select {columns} from {table} where false")
-        steps = self._stage("candidates", candidates)
-        for step in steps:
-            with self._step():
-                rows = self._sql('select {columns} from candidates where "$step" = {0}', step)
-                latest.upsert_newest(connection, spec, rows, scope.span.first)
+            self._apply_candidates(history)
         if is_rewrite:
             self._replace_orphans(history)
         with publishing(connection):
@@ -174,6 +189,48 @@ class _Merge:
             connection.execute("delete from lumen.unmerged where id = %s", [self._entry.id])
             if self._entry.rewinds_lookups:
                 rewinds.record_listing(connection, spec, scope, declared)
+
+    def _apply_candidates(self, history: list[str]) -> None:
+        """Stages and applies the *candidates*, each key's newest row in the scope. A shard takes only its own keys."""
+        scope, shard = self._entry.scope, self._shard
+        condition: sql.Composable = scope.condition
+        if shard:
+            in_shard = "{0} and mod(abs(hash_record(row({key}))::int8), {1}) = {2}"
+            condition = self._sql(in_shard, condition, shard.total, shard.number)
+        if history:
+            candidates = latest.newest_rows(self._spec, history[0], condition)
+        else:
+            candidates = self._sql("select {columns} from {table} where false")
+        for step in self._stage("candidates", candidates):
+            with self._step():
+                rows = self._sql('select {columns} from candidates where "$step" = {0}', step)
+                latest.upsert_newest(self._connection, self._spec, rows, scope.span.first)
+
+    def _count_shards(self, history: list[str]) -> int:
+        """Returns how many shards the entry is worth."""
+        assert self._spec.latest_of
+        if not history:
+            return 1
+        segment = segments.first_ledger(history[0])
+        rows = summaries.estimate_rows(self._connection, self._spec.latest_of, segment, self._entry.scope.span)
+        return min(rows // _ROWS_PER_SHARD, _MAX_SHARDS)
+
+    def _apply_in_shards(self, history: list[str], total: int, connect: Callable[[], Connection]) -> None:
+        """Applies the candidates over `total` new connections, and raises the first error once all have stopped."""
+        lock_holder = scalar(self._connection, "select pg_backend_pid()")
+
+        def apply(number: int) -> Exception | None:
+            try:
+                with closing(connect()) as connection:
+                    connection.execute(SESSION_SETTINGS)
+                    shard = _Shard(number, total, lock_holder)
+                    _Merge(connection, self._spec, self._entry, shard)._apply_candidates(history)
+            except Exception as error:
+                return error
+            return None
+
+        if errors := [error for error in ordered_map(apply, range(total), threads=total, ahead=total) if error]:
+            raise errors[0]
 
     def _read_history_segments(self) -> list[str]:
         """Returns the names of the append table's segments, from the entry's own back to the oldest."""
@@ -236,9 +293,18 @@ class _Merge:
         with self._connection.transaction():
             # A step that a crash loses is done again, because the entry leaves the queue in a later commit.
             self._connection.execute("set local synchronous_commit = off")
-            latest.lock_rows(self._connection, self._spec)
+            latest.lock_rows(self._connection, self._spec, shared=self._shard is not None)
             yield
             self._check_declaration()
+            if self._shard:
+                self._check_merge_lock(self._shard.lock_holder)
+
+    def _check_merge_lock(self, holder: int) -> None:
+        """Raises unless that session still has the merge lock. Without it, the staged rows may be out of date."""
+        query = """select true from pg_locks where locktype = 'advisory' and granted and pid = %s
+                   and classid = %s::oid and objid = hashtext(%s)::oid"""
+        if not scalar(self._connection, query, [holder, Lock.MERGE.value, self._spec.name]):
+            raise psycopg.OperationalError(f"the session that was merging {self._spec.name} has ended")
 
     def _check_declaration(self) -> Collection[TableSpec]:
         """Returns every declared table. Raises _RedeclaredError if this one was dropped or changed its shape."""

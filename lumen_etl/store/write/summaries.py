@@ -51,6 +51,15 @@ def row_count(connection: Connection, table: str, segment: int) -> int:
     return int(scalar(connection, query, [table, segment]))
 
 
+def estimate_rows(connection: Connection, table: str, segment: int, span: Span) -> int:
+    """Returns about how many of a segment's rows are in the span, as if each contract's were spread evenly."""
+    query = """select coalesce(sum(row_count * (least(last_ledger, %(last)s) - greatest(first_ledger, %(first)s) + 1)
+                                   / (last_ledger - first_ledger + 1)), 0)
+               from lumen.summaries where table_name = %(table)s and segment = %(segment)s
+                 and last_ledger >= %(first)s and first_ledger <= %(last)s"""
+    return int(scalar(connection, query, {"table": table, "segment": segment, **span._asdict()}))
+
+
 def segments_in(connection: Connection, span: Span) -> list[int]:
     """Returns the segments that have rows of any table in the span."""
     query = "select distinct segment from lumen.summaries where last_ledger >= %s and first_ledger <= %s"

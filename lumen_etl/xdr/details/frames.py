@@ -10,7 +10,6 @@ from functools import cache
 import numpy as np
 import polars as pl
 
-from lumen_etl.chain.addresses import contract_address
 from lumen_etl.chain.headers import Header
 from lumen_etl.chain.positions import INDEX_BITS, OPERATION_BITS
 from lumen_etl.native.jit import Ints
@@ -90,10 +89,10 @@ def _ledgers(headers: Sequence[Header], details: Sequence[Details]) -> pl.DataFr
 def _lifetime_changes(ledgers: pl.DataFrame, details: Sequence[Details]) -> pl.DataFrame:
     changes = [change for ledger in details for change in ledger.lifetimes]
     owners = np.repeat(np.arange(len(details)), [len(ledger.lifetimes) for ledger in details])
-    schema = {"contract_id": pl.String, "durability": pl.String, "key": pl.Binary, "wasm_hash": pl.String}
+    schema = {"contract": pl.Binary, "durability": pl.String, "key": pl.Binary, "wasm_hash": pl.String}
     keys = pl.DataFrame([_parts_of_key(change.ledger_key) for change in changes], schema, orient="row")
     return _placed(ledgers, owners, np.array([change.position for change in changes], np.int64)).with_columns(
-        keys["contract_id"],
+        contract_id=contract_addresses(Slices.of(keys["contract"])),
         tx_hash=pl.Series([change.tx_hash for change in changes], dtype=pl.Binary),
         change_type=pl.Series([change.change_type for change in changes], dtype=pl.String),
         ledger_key_hash=pl.Series([change.ledger_key_hash.hex() for change in changes], dtype=pl.String),
@@ -102,11 +101,11 @@ def _lifetime_changes(ledgers: pl.DataFrame, details: Sequence[Details]) -> pl.D
     )
 
 
-def _parts_of_key(ledger_key: bytes) -> tuple[str, str, bytes | None, str | None]:
-    """Returns the contract, durability, storage key and WASM hash that a LedgerKey names. WASM has no contract."""
+def _parts_of_key(ledger_key: bytes) -> tuple[bytes | None, str, bytes | None, str | None]:
+    """Returns the contract hash, durability, storage key and WASM hash in a LedgerKey. WASM has no contract."""
     if ledger_key.startswith(_CONTRACT_DATA):
-        return contract_address(ledger_key[8:40]), DURABILITIES[ledger_key[-1] != 0], ledger_key[40:-4], None
-    return "", "persistent", None, ledger_key[4:].hex()
+        return ledger_key[8:40], DURABILITIES[ledger_key[-1] != 0], ledger_key[40:-4], None
+    return None, "persistent", None, ledger_key[4:].hex()
 
 
 @cache
