@@ -61,7 +61,19 @@ class Slices:
             words.flags.writeable = False
             starts = np.array([buffer.address if buffer else 0 for buffer in buffers], np.int64)
             _resolve_views(words, address_of(words), starts, slices.addresses, slices.sizes)
-        return slices.nulled_like(series)
+        return slices.nulled_like(array)
+
+    @classmethod
+    def of_numbers(cls, series: pl.Series, byte_format: str, offset: int = 0) -> "Slices":
+        """Returns each number or time of a series plus `offset`, as the bytes of the NumPy type `byte_format`."""
+        # This goes through Arrow's buffers, since each Polars operation has a fixed cost that small batches feel.
+        array = series.rechunk().to_arrow()
+        if series.dtype == pl.Boolean:
+            numbers = _bits(array.buffers()[1], array)
+        else:
+            native = np.dtype(byte_format).newbyteorder("=")
+            numbers = np.frombuffer(array.buffers()[1] or b"", native, len(array), array.offset * native.itemsize)
+        return cls.of_fixed((numbers + offset if offset else numbers).astype(byte_format)).nulled_like(array)
 
     @classmethod
     def of_fixed(cls, array: npt.NDArray[np.generic]) -> "Slices":
@@ -93,10 +105,10 @@ class Slices:
         count = _find_repeats(self.addresses, self.sizes, np.full(_MEMO_SLOTS, NULL), fresh, sources)
         return convert(self.take(fresh[:count])).take(sources)
 
-    def nulled_like(self, series: pl.Series) -> "Slices":
-        """Makes the rows null where the series is null, in place."""
-        if series.null_count():
-            self.sizes[series.is_null().to_numpy()] = NULL
+    def nulled_like(self, array: pa.Array) -> "Slices":
+        """Makes the rows null where the Arrow array is null, in place."""
+        if array.null_count:
+            self.sizes[_bits(array.buffers()[0], array) == 0] = NULL
         return self
 
     def fields(self, counts: Ints) -> "Slices":
@@ -121,6 +133,11 @@ class Slices:
         valid = np.packbits(self.sizes >= 0, bitorder="little")
         buffers = [pa.py_buffer(part) for part in (valid, offsets, data)]
         return pl.Series(pa.Array.from_buffers(arrow_type, len(self), buffers))
+
+
+def _bits(bitmap: pa.Buffer, array: pa.Array) -> Buffer:
+    """Returns the bit of each of the array's rows in one of its bitmaps."""
+    return np.unpackbits(np.frombuffer(bitmap, np.uint8), bitorder="little")[array.offset :][: len(array)]
 
 
 def grouped(items: pl.Series, counts: Ints) -> pl.Series:

@@ -56,9 +56,10 @@ _SIGNED = 1 << tags.I32 | 1 << tags.I64 | 1 << tags.I128 | 1 << tags.I256
 
 def to_json(values: Slices) -> pl.Series:
     """Returns the JSON text of each ScVal. A value that is malformed or nested too deeply is given as its XDR."""
-    rendered = values.mapped(partial(_render, plain_tags=NULL)).text()
-    if len(failed := (rendered.is_null() & pl.Series(values.sizes >= 0)).arg_true()):
-        raw = values.take(failed.to_numpy().astype(np.int64)).binary()
+    texts = values.mapped(partial(_render, plain_tags=NULL))
+    rendered = texts.text()
+    if len(failed := np.flatnonzero((texts.sizes == NULL) & (values.sizes != NULL))):
+        raw = values.take(failed).binary()
         rendered.scatter(failed, [f'{{"_type":"unknown","xdr":"{base64.b64encode(xdr).decode()}"}}' for xdr in raw])
     return rendered
 

@@ -130,7 +130,8 @@ def _has_rows(inputs: Mapping[str, InputRows]) -> bool:
 
 def _with_ids(frame: pl.DataFrame, id_column: str) -> pl.DataFrame:
     """Returns the frame with each row's id added, and without the column `wanted`."""
-    return frame.drop("wanted", strict=False).with_columns(row_ids(frame["ledger"], frame["position"]).alias(id_column))
+    kept = [column for column in frame.get_columns() if column.name not in ("wanted", id_column)]
+    return pl.DataFrame([*kept, row_ids(frame["ledger"], frame["position"]).alias(id_column)])
 
 
 def _to_plugin_frame(frame: pl.DataFrame) -> pl.DataFrame:

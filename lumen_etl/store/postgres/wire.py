@@ -52,25 +52,25 @@ def encode_rows(frame: pl.DataFrame, columns: Sequence[Column]) -> tuple[Buffer,
     """Returns the frame's columns as binary COPY rows that each end with their digest, and an array of the digests."""
     fields = [_encode(frame[column.name], column.kind) for column in columns]
     rows, data = join_fields([*fields, Slices.of_fixed(scratch(len(frame)))])
-    digests = _digests(rows, data, sum(column.is_optional for column in columns))
+    digests = _digests(rows, data, [field for field, column in zip(fields, columns, strict=True) if column.is_optional])
     _put_last_words(rows.addresses + rows.sizes, digests)
     return data, digests
 
 
-def _digests(rows: Slices, data: Buffer, optional_fields: int) -> Ints:
+def _digests(rows: Slices, data: Buffer, optional: Sequence[Slices]) -> Ints:
     """Returns the hash of each encoded row in `data`, leaving out the field that holds the digest.
 
-    A row whose last `optional_fields` are all null is hashed as it was before its table had those columns.
+    A row whose last fields, the `optional` ones, are all null is hashed as it was before its table had those columns.
     """
     sizes = rows.sizes - _DIGEST_FIELD
-    if not optional_fields:
+    if not optional:
         return hash_slices(Slices(rows.addresses, sizes, rows.owner))
-    starts, null_bytes = rows.addresses - address_of(data), 4 * optional_fields
-    is_short = (data[(starts + sizes)[:, None] - np.arange(1, null_bytes + 1)] == 0xFF).all(axis=1)
+    starts, null_bytes = rows.addresses - address_of(data), 4 * len(optional)
+    is_short = np.logical_and.reduce([field.sizes == NULL for field in optional])
     field_counts = starts[is_short] + 1  # This is the low byte of the count with which a row starts.
-    data[field_counts] -= optional_fields
+    data[field_counts] -= len(optional)
     digests = hash_slices(Slices(rows.addresses, sizes - null_bytes * is_short, rows.owner))
-    data[field_counts] += optional_fields
+    data[field_counts] += len(optional)
     return digests
 
 
@@ -173,8 +173,8 @@ def _encode(series: pl.Series, kind: ColumnKind) -> Slices:
     """Returns each value of the series in the binary form of the kind's SQL type."""
     sql_type, fixed_format = kind.traits.sql_type, kind.traits.fixed_format
     if fixed_format:
-        numbers = series.to_physical() - _EPOCH_MICROSECONDS if sql_type == "timestamptz" else series
-        return Slices.of_fixed(numbers.fill_null(strategy="zero").to_numpy().astype(fixed_format)).nulled_like(series)
+        typed = series if series.dtype == polars_type(kind) else series.cast(polars_type(kind))
+        return Slices.of_numbers(typed, fixed_format, -_EPOCH_MICROSECONDS if sql_type == "timestamptz" else 0)
     if sql_type == "bytea[]":
         items, counts = flattened(series)
         return encode_arrays(Slices.of(items), counts, BYTEA_OID)

@@ -6,6 +6,7 @@ the XOR of their digests. A segment is a PostgreSQL partition, and is identified
 
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 from psycopg import sql
 
@@ -35,8 +36,9 @@ class ContractSummary(NamedTuple):
 
 def summarize(frame: pl.DataFrame, digests: Ints) -> pl.DataFrame:
     """Returns a frame with a summary for each contract, given some rows and each row's digest."""
-    ledger = pl.col("ledger")
-    return combine([frame.select("contract_id", first=ledger, last=ledger, rows=pl.lit(1, pl.Int64), digest=digests)])
+    ledgers = frame["ledger"]
+    each_row = frame["contract_id"], ledgers, ledgers, np.ones(len(frame), np.int64), digests
+    return combine([pl.DataFrame(dict(zip(ContractSummary._fields, each_row, strict=True)))])
 
 
 def combine(summaries: list[pl.DataFrame]) -> pl.DataFrame:
