@@ -145,7 +145,7 @@ class Pipeline:
         A failure that concerns only one table is put in the report.
         """
         try:
-            failures = merging.merge(self.prepare_database(), tables, wait=True, connect=self.database.connect)
+            failures = merging.merge(self.prepare_database(), tables, wait=True)
             failures = latest_indexes.build(self.connection) | failures
         except psycopg.Error as error:
             raise StoreError(f"the database failed, and keeps what was committed before: {error}") from error

@@ -11,12 +11,16 @@ import sys
 
 
 def tune_process() -> None:
-    """Sets the options of the whole process that make imports quicker. Call it before the slow ones."""
+    """Sets the options of the whole process for speed. Call it before the slow imports."""
     # Imports make millions of objects. At its usual threshold, the collector would spend half a second on them.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)  # The collector would otherwise walk all those objects several times on exit.
     # Importing NumPy would start a thread for each core, which spins while it waits for matrices to multiply.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Arrow's and Polars' allocators return freed memory within a second. Each batch of a backfill would then get fresh
+    # pages, which the kernel must clear first.
+    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "5000")
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:5000,muzzy_decay_ms:0")
 
 
 def module_command(module: str, *arguments: str) -> list[str]:
