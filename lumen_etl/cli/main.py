@@ -5,6 +5,7 @@ Each command imports its body from `cli.commands` only when it runs, so that `--
 
 import logging
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -38,6 +39,13 @@ def _load_settings(**options: str | list[str] | None) -> "Settings":
     expose_env_file_to_plugins()
     expose_to_plugins(**overrides)
     return settings
+
+
+def _starting_private_server(settings: "Settings") -> AbstractContextManager[None]:
+    """Returns a context that starts the private server, if the settings use it, while the command makes its imports."""
+    from lumen_etl.store.postgres.cluster import Cluster
+
+    return nullcontext() if settings.database_url else Cluster(settings.lumen_home).starting()
 
 
 @app.callback(invoke_without_command=True)
@@ -122,12 +130,13 @@ def backfill(
     force: Annotated[bool, typer.Option("--force", help="Also redo the ledgers that are stored already.")] = False,
 ) -> None:
     """Index what is missing in a range of ledgers. The work is recorded as Dagster runs."""
-    from lumen_etl.cli.commands.backfill import run_backfill
-
     settings = _load_settings(
         network=network, rpc_url=rpc, lake_url=lake, extract_url=extract, contract_ids=contract, tables=table
     )
-    run_backfill(settings, start, end, force=force)
+    with _starting_private_server(settings):
+        from lumen_etl.cli.commands.backfill import run_backfill
+
+        run_backfill(settings, start, end, force=force)
 
 
 @app.command()

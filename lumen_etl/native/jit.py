@@ -13,7 +13,7 @@ import numba
 import numpy as np
 import numpy.typing as npt
 import platformdirs
-from numba.core.caching import UserProvidedCacheLocator
+from numba.core.caching import FunctionCache, UserProvidedCacheLocator
 
 F = TypeVar("F", bound=Callable[..., Any])
 Ints = npt.NDArray[np.int64]
@@ -43,13 +43,26 @@ class SharedCacheLocator(UserProvidedCacheLocator):  # type: ignore[misc]
         return str(Path(_CACHE_FOLDER, Path(self._py_file).parent.name))
 
 
+class _KernelCache(FunctionCache):  # type: ignore[misc]
+    """Loads a kernel's machine code without first setting up Numba's compiler, which takes a quarter of a second.
+
+    Numba does that because other code may need its runtime, which kernels do not use.
+    """
+
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, target_context)
+
+
 def kernel(function: F) -> F:
     """Compiles a function that Python calls, and keeps the machine code for later processes."""
     config = numba.config
     usual = config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES
     config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = _CACHE_FOLDER, f"{__name__}.SharedCacheLocator,InTreeCacheLocator"
     try:
-        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
+        dispatcher = numba.njit(**_OPTIONS)(function)
+        dispatcher._cache = _KernelCache(function)  # This is what `cache=True` does with Numba's own class.
+        return cast(F, dispatcher)
     finally:
         config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = usual
 

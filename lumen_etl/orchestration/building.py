@@ -12,7 +12,6 @@ from lumen_etl.orchestration.names import Names
 from lumen_etl.orchestration.process import process_database
 from lumen_etl.orchestration.resources import build_pipeline_resource
 from lumen_etl.orchestration.sensors import build_gap_sensor
-from lumen_etl.orchestration.snapshots import build_snapshot
 from lumen_etl.pipeline.plugins.installation import Installation, load_installation
 from lumen_etl.store.schema.declarations import declared_tables
 
@@ -27,6 +26,8 @@ def definitions_for(names: Names, settings: Settings) -> dg.Definitions:
     if settings.dump_url:
         assets.append(build_dumps(names, catalog))
     if settings.history_archive_url:  # Otherwise materializing every asset would download gigabytes unasked.
+        from lumen_etl.orchestration.snapshots import build_snapshot  # It imports stellar-sdk, which is slow.
+
         assets.append(build_snapshot(names))
     return dg.Definitions(
         assets=assets,

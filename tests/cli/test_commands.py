@@ -198,6 +198,8 @@ def test_the_private_server_in_a_closed_folder_with_spaces(site, lake):
     closed.mkdir(mode=0o700)
     site.options |= {"database_url": "", "lumen_home": closed / "my $home"}
     cluster = Cluster(site.options["lumen_home"])
+    assert "check the order" in site.command("backfill", "--lake", lake, "--from", 9, "--to", 2, status=1)
+    assert not (cluster.folder / "data/postmaster.pid").exists()  # The server was still starting when that failed.
     site.command("backfill", "--lake", lake, "--from", 2, "--to", 9)
     assert not (cluster.folder / "data/postmaster.pid").exists()
     assert "transfer" in site.command("sql", "select kind from transfers")

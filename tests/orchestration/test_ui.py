@@ -62,7 +62,9 @@ class Ui:
             self.open(path)
             self.sees(re.compile(r"Missing \(\d+\)|Latest execution"))
             self.page.wait_for_timeout(1000)
-            return self.page.get_by_text(text).count()
+            if not (count := self.page.get_by_text(text).count()):
+                self.wait_for_dagster_event()
+            return count
 
         wait_until(is_there, 300)
 
@@ -108,6 +110,14 @@ class Ui:
         newest = self.site.value("select coalesce(max(id), 0) from lumen_dagster.job_ticks")
         query = "select count(*) from lumen_dagster.job_ticks where id > %s and status in ('SKIPPED', 'SUCCESS')"
         wait_until(lambda: self.site.value(query, newest), WAIT_MS / 1000, pause=0.3)
+
+    def wait_for_dagster_event(self):
+        """Waits until Dagster logs another event or ends a tick, since loading a page again takes seconds of CPU."""
+        self.page.goto("about:blank")
+        query = """select (select max(id) from lumen_dagster.event_logs where asset_key is not null) as event,
+                          (select max(id) from lumen_dagster.job_ticks where status <> 'STARTED') as tick"""
+        before = self.site.query(query)
+        wait_until(lambda: self.site.query(query) != before, WAIT_MS / 1000, pause=1)
 
     def reload_plugin(self, version):
         self.write_plugin(version)

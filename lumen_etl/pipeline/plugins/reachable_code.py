@@ -26,7 +26,8 @@ def replace_sources(sources: Mapping[Path, bytes]) -> None:
     """Forgets every file that has been read, and makes `read_source` return these contents for these paths."""
     _sources.clear()
     _sources.update(sources)
-    module_at.cache_clear()
+    for cached in (module_at, walk, canonical_text):
+        cached.cache_clear()
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Module:
             for defined in _defined_names(statement):
                 self.definitions[defined].append(statement)
         # An import inside a function counts too. It has no effect unless reachable code uses its name.
-        for node in (node for statement in self.body for node in ast.walk(statement)):
+        for node in (node for statement in self.body for node in _nested_statements(statement)):
             if isinstance(node, ast.Import):
                 for alias in node.names:
                     bound = alias.asname or alias.name.partition(".")[0]
@@ -65,6 +66,14 @@ class Module:
     def statement_at(self, line: int) -> ast.stmt | None:
         """Returns the top-level statement that contains the line, or the next one if it lies between statements."""
         return next((statement for statement in self.body if line <= (statement.end_lineno or 0)), None)
+
+
+def _nested_statements(node: ast.AST) -> Iterator[ast.AST]:
+    """Yields the node and every statement inside it. Expressions hold no statements, so it does not enter them."""
+    yield node
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield from _nested_statements(child)
 
 
 def _defined_names(statement: ast.stmt) -> set[str]:
@@ -143,7 +152,7 @@ class ReachableCode:
         if statement in self.statements:
             return
         self.statements.append(statement)
-        nodes = list(walk(statement))
+        nodes = walk(statement)
         attributes = frozenset(node.attr for node in nodes if isinstance(node, ast.Attribute))
         for name in {node.id for node in nodes if isinstance(node, ast.Name)} - _local_names(statement):
             self._add_name(module, name, attributes)
@@ -209,21 +218,28 @@ def _has_no_effect(parent: ast.AST, node: object) -> bool:
     return isinstance(parent, ast.JoinedStr) and isinstance(node, ast.Constant) and node.value == ""
 
 
-def walk(node: ast.AST) -> Iterator[ast.AST]:
-    """Yields the node and all nodes below it, as `ast.walk` does, but skips annotations and docstrings."""
-    yield node
-    for _, value in _significant_fields(node):
-        for child in value if isinstance(value, list) else [value]:
-            if isinstance(child, ast.AST):
-                yield from walk(child)
+@cache
+def walk(root: ast.AST) -> tuple[ast.AST, ...]:
+    """Returns the node and all nodes below it, as `ast.walk` does, but skips annotations and docstrings."""
+    nodes, pending = [], [root]
+    while pending:
+        nodes.append(node := pending.pop())
+        values = (value if isinstance(value, list) else [value] for _, value in _significant_fields(node))
+        pending += reversed([child for children in values for child in children if isinstance(child, ast.AST)])
+    return tuple(nodes)
 
 
-def canonical_text(node: object) -> str:
-    """Returns the node as text that does not depend on layout, comments or the version of Python.
+@cache
+def canonical_text(statement: ast.stmt) -> str:
+    """Returns the statement as text that does not depend on layout, comments or the version of Python.
 
     `ast.dump` would not do, because its output varies between versions.
     """
+    return _text_of(statement)
+
+
+def _text_of(node: object) -> str:
     if isinstance(node, ast.AST):
-        fields = ",".join(f"{field}={canonical_text(value)}" for field, value in _significant_fields(node))
+        fields = ",".join(f"{field}={_text_of(value)}" for field, value in _significant_fields(node))
         return f"{type(node).__name__}({fields})"
-    return f"[{','.join(map(canonical_text, node))}]" if isinstance(node, list) else ascii(node)
+    return f"[{','.join(map(_text_of, node))}]" if isinstance(node, list) else ascii(node)

@@ -15,7 +15,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -67,6 +68,31 @@ class Cluster:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Keeps the server running during a `with` block, and stops it afterwards if no other process uses it."""
+        with self._in_use():
+            self.ensure_running()
+            yield
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Creates and launches the server in a thread, so that a block which will use it can do other work first.
+
+        The block must still enter `running`, which waits for the server and raises any error that the thread met.
+        """
+
+        def launch(stack: ExitStack) -> None:
+            stack.enter_context(self._in_use())
+            with _locked(self.folder / "control.lock"):
+                if not self._is_server_alive():
+                    self._launch()
+
+        with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
+            if (_programs_prefix() / "installed").exists():  # A block that fails early must not wait for a download.
+                thread.submit(launch, stack)
+            yield
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        """Counts this process among the server's users during a `with` block. The last to leave stops the server."""
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             users = (self.folder / "users.lock").open("a")
@@ -75,7 +101,6 @@ class Cluster:
         with users:
             try:
                 fcntl.flock(users, fcntl.LOCK_SH)
-                self.ensure_running()
                 yield
             finally:
                 with _locked(self.folder / "control.lock"):
@@ -184,12 +209,17 @@ _SERVER_ENVIRONMENT = {
 }
 
 
+def _programs_prefix() -> Path:
+    return platformdirs.user_cache_path("lumen-etl") / f"postgresql-{MAJOR_VERSION}"
+
+
 def install_postgres() -> Path:
     """Returns the folder of the PostgreSQL programs, which all of a user's homes share.
 
     The programs are fetched from conda-forge on first use.
     """
-    prefix = platformdirs.user_cache_path("lumen-etl", ensure_exists=True) / f"postgresql-{MAJOR_VERSION}"
+    prefix = _programs_prefix()
+    prefix.parent.mkdir(parents=True, exist_ok=True)
     with _locked(prefix.with_suffix(".lock")):
         if not (prefix / "installed").exists():
             print(f"Installing PostgreSQL {MAJOR_VERSION} in {prefix}", file=sys.stderr)
