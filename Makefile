@@ -29,8 +29,7 @@ $(DBT): tests/orchestration/dbt-requirements.txt | $(INSTALLED)
 demo: $(PREPARED)
 	@exec $(BIN)/lumen-etl demo
 
-test: check pytest
-	$(MAKE) pytest-pooled
+test: check pytest pytest-pooled
 
 # More processes than cores, since many tests mostly wait.
 pytest: $(PREPARED) $(DBT)
@@ -52,7 +51,7 @@ POOLED_TESTS := \
 	tests/api/test_webhooks.py::test_pause_replay_rewind_retention_and_reset
 
 pytest-pooled: $(PREPARED)
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --pooler --publication $(POOLED_TESTS)
+	$(BIN)/python -m pytest --pooler --publication $(POOLED_TESTS)
 
 check: $(INSTALLED)
 	$(BIN)/ruff format --check
