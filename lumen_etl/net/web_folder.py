@@ -10,6 +10,7 @@ import httpx
 
 from lumen_etl import __version__
 from lumen_etl.net.retry_after import retry_after_secs
+from lumen_etl.net.tls import tls_context
 
 _HEADERS = {"user-agent": f"lumen-etl/{__version__}", "accept-encoding": "identity"}
 _METHOD_REFUSED = (httpx.codes.METHOD_NOT_ALLOWED, httpx.codes.NOT_IMPLEMENTED)
@@ -24,7 +25,6 @@ class WebFolder:
 
     def __init__(self, url: str) -> None:
         self._url = urlsplit(url)
-        self._tls = httpx.create_ssl_context()
         self._idle_clients: list[httpx.Client] = []
         self._paused_until = 0.0
 
@@ -34,7 +34,7 @@ class WebFolder:
         try:
             client = self._idle_clients.pop()
         except IndexError:
-            client = httpx.Client(headers=_HEADERS, timeout=30, follow_redirects=True, verify=self._tls)
+            client = httpx.Client(headers=_HEADERS, timeout=30, follow_redirects=True, verify=tls_context())
             weakref.finalize(self, client.close)
         try:
             yield client

@@ -17,6 +17,7 @@ from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ChainError, SourceError
 from lumen_etl.net.redaction import redact
 from lumen_etl.net.retry_after import retry_after_secs
+from lumen_etl.net.tls import tls_context
 
 T = TypeVar("T")
 
@@ -103,7 +104,8 @@ class RpcClient:
         self._urls, self._attempts = urls, attempts
         self._counts: Counter[str] = Counter()
         self._secrets = [*urls, *headers.values()]
-        self._http = httpx.Client(headers={"user-agent": f"lumen-etl/{__version__}", **headers}, timeout=timeout)
+        headers = {"user-agent": f"lumen-etl/{__version__}", **headers}
+        self._http = httpx.Client(headers=headers, timeout=timeout, verify=tls_context())
         self._network = network
         self._verified: set[int] = set()
         self._preferred = 0

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from stellar_sdk import Address, StrKey, scval, xdr
 
@@ -158,9 +159,17 @@ def changes(ledger):
     ]
 
 
+_cached_body = lru_cache(maxsize=512)(body)
+
+
+def _read_only_body(meta):
+    """Parses a small ledger only once, since many tests compare with the same simulated chain."""
+    return _cached_body(meta) if len(meta) < 50_000 else body(meta)
+
+
 def of_chain(chain, extract=events, first=None, last=None, contracts=None):
     sequences = range(first or chain.first, (last or chain.latest) + 1)
-    rows = [row for sequence in sequences for row in extract(body(chain.meta(sequence)))]
+    rows = [row for sequence in sequences for row in extract(_read_only_body(chain.meta(sequence)))]
     return [row for row in rows if contracts is None or row["contract_id"] in contracts]
 
 

@@ -4,10 +4,10 @@ import atexit
 import gc
 import os
 import sys
+from importlib import import_module
 
-import lumen_etl.cli.commands.backfill
-import lumen_etl.cli.commands.follow
-import lumen_etl.pipeline.interfaces.fetcher  # noqa: F401
+from numba.core.dispatcher import Dispatcher
+
 from lumen_etl.cli.main import main
 from lumen_etl.pipeline.plugins.catalog import load_catalog
 from lumen_etl.testing import Chain
@@ -15,9 +15,29 @@ from lumen_etl.testing.economy import simulated_transactions
 from lumen_etl.xdr.program import value_program
 from lumen_etl.xdr.scan import Scanner
 
+# Commands import these as they go.
+for _module in (
+    *(
+        f"lumen_etl.cli.commands.{name}"
+        for name in ("backfill", "dump", "extract", "follow", "snapshot", "status", "verify")
+    ),
+    "lumen_etl.pipeline.interfaces.fetcher",
+    "dagster._core.execution.execute_in_process",
+    "dagster._core.executor.in_process",
+    "dagster._core.storage.fs_io_manager",
+    "psycopg2.extras",
+    "pyarrow.compute",
+    "upath.implementations.local",
+):
+    import_module(_module)
+
 # Numba and the XDR programs load once for all. Polars must not start its threads before the fork.
 _chain = Chain()
 Scanner(network=_chain.network).scan_one(_chain.meta(_chain.close(*simulated_transactions(2))))
+for _kernel in [found for found in gc.get_objects() if type(found).__base__ is Dispatcher]:
+    if _kernel.py_func.__module__.startswith("lumen_etl"):
+        for _signature, *_ in _kernel._cache._cache_file._load_index():  # These are the ones that are compiled already.
+            _kernel.compile(_signature)
 load_catalog()  # This caches the built-in plugins' fingerprints.
 value_program()
 gc.freeze()
