@@ -47,14 +47,20 @@ def intended_setting(name: str, settings: frozenset[str]) -> str | None:
 
 def _difference(name: str, setting: str) -> int:
     """Returns the least difference between the names: as written, without units, or with their words sorted."""
-    pairs = (name, setting), (_UNIT.sub("", name), _UNIT.sub("", setting))
-    sorted_words = "".join(sorted(name.split("_"))), "".join(sorted(setting.split("_")))
-    return min(_letters_apart(one.replace("_", ""), other.replace("_", "")) for one, other in (*pairs, sorted_words))
+    return min(map(_letters_apart, _spellings(name), _spellings(setting)))
+
+
+@cache
+def _spellings(name: str) -> tuple[str, ...]:
+    """Returns the name without underscores: as written, without units, and with its words sorted."""
+    return name.replace("_", ""), _UNIT.sub("", name).replace("_", ""), "".join(sorted(name.split("_")))
 
 
 def _letters_apart(one: str, other: str) -> int:
     """Returns how many letters the two names do not share. Names that are plainly unlike get their total length."""
     total = len(one) + len(other)
+    if abs(len(one) - len(other)) > _MAX_DIFFERENCE:
+        return total
     # GRPC_URL is a name in its own right, so a short name must at least begin alike.
     if len(set(one) ^ set(other)) > _MAX_DIFFERENCE or (len(other) < _SHORT_NAME_CHARS and one[:1] != other[:1]):
         return total

@@ -1,8 +1,11 @@
 """Configures the SQLAlchemy engines that Dagster and Celery create, through a plugin and a dialect in their URL."""
 
+import math
+import time
 from typing import Any
 from weakref import WeakSet
 
+import psycopg2
 import sqlalchemy
 from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy.dialects import plugins, registry
@@ -14,6 +17,7 @@ DRIVER = "postgresql+psycopg2"  # dagster-postgres does not work with psycopg 3.
 SCHEMA = "lumen_dagster"
 _CACHING_DRIVER = "postgresql+lumen_psycopg2"
 _PLUGIN, _SCHEMA_PARAMETER = "lumen_session", "lumen_schema"
+_PING_AFTER_IDLE_SECS = 0.1
 
 _pooled_engines: WeakSet[sqlalchemy.Engine] = WeakSet()
 
@@ -61,7 +65,7 @@ class SessionPlugin(sqlalchemy.engine.CreateEnginePlugin):
         # Dagster asks for no pool and has no setting for one, so it would connect anew for each event of a run.
         self._adds_pool = kwargs.get("poolclass") is sqlalchemy.NullPool
         if self._adds_pool:
-            kwargs.update(poolclass=sqlalchemy.QueuePool, pool_size=2, max_overflow=-1, pool_pre_ping=True)
+            kwargs.update(poolclass=sqlalchemy.QueuePool, pool_size=2, max_overflow=-1)
 
     def update_url(self, url: sqlalchemy.URL) -> sqlalchemy.URL:
         return url.difference_update_query([_SCHEMA_PARAMETER])
@@ -70,6 +74,8 @@ class SessionPlugin(sqlalchemy.engine.CreateEnginePlugin):
         # This listener must run before SQLAlchemy's own, which reads the default schema.
         sqlalchemy.event.listen(engine, "connect", self._set_up_session, insert=True)
         if self._adds_pool:
+            sqlalchemy.event.listen(engine, "checkin", _note_time)
+            sqlalchemy.event.listen(engine, "checkout", _ping_if_idle)
             # Dagster creates engines for each run and each sensor tick, and never closes them. So the idle
             # connections of the earlier engines are closed here. An engine that is still in use connects again.
             for earlier in list(_pooled_engines):
@@ -81,6 +87,24 @@ class SessionPlugin(sqlalchemy.engine.CreateEnginePlugin):
         with connection.cursor() as cursor:
             cursor.execute("set search_path = %s; set synchronous_commit = off", [self._schema])
         connection.commit()
+
+
+def _note_time(_connection: Any, entry: Any) -> None:
+    entry.info["returned_at"] = time.monotonic()
+
+
+def _ping_if_idle(connection: Any, entry: Any, _proxy: object) -> None:
+    """Has the pool replace a connection that was lost while it lay idle.
+
+    `pool_pre_ping` would also ping between the queries of one run, and so double the round trips.
+    """
+    if time.monotonic() - entry.info.get("returned_at", math.inf) > _PING_AFTER_IDLE_SECS:
+        try:
+            with connection.cursor() as cursor:
+                cursor.execute("select")
+            connection.rollback()
+        except psycopg2.Error as error:
+            raise sqlalchemy.exc.InvalidatePoolError(str(error)) from error
 
 
 plugins.register(_PLUGIN, __name__, SessionPlugin.__name__)

@@ -163,3 +163,18 @@ def test_an_engine_looks_up_a_tables_columns_once_until_it_changes_the_schema(si
         connection.execute(sqlalchemy.DDL("alter table notes add body text"))
     assert columns() == ["id", "body"]
     engine.dispose()
+
+
+def test_a_pooled_connection_that_was_lost_while_idle_is_replaced(site):
+    with open_database(site.settings()) as database:
+        engine = sqlalchemy.create_engine(engine_url(database), poolclass=sqlalchemy.NullPool)
+
+    def session():
+        with engine.connect() as connection:
+            return connection.exec_driver_sql("select pg_backend_pid(), current_setting('search_path')").one()
+
+    lost, _ = session()
+    site.query("select pg_terminate_backend(%s, 10000), pg_sleep(0.2)", lost)
+    new, schema = session()
+    assert (new != lost, schema) == (True, "lumen_dagster")
+    engine.dispose()

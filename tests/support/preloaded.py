@@ -9,6 +9,7 @@ from importlib import import_module
 from numba.core.dispatcher import Dispatcher
 
 from lumen_etl.cli.main import main
+from lumen_etl.net.tls import tls_context
 from lumen_etl.pipeline.plugins.catalog import load_catalog
 from lumen_etl.testing import Chain
 from lumen_etl.testing.economy import simulated_transactions
@@ -25,6 +26,7 @@ for _module in (
     "dagster._core.execution.execute_in_process",
     "dagster._core.executor.in_process",
     "dagster._core.storage.fs_io_manager",
+    "httpcore",
     "psycopg2.extras",
     "pyarrow.compute",
     "upath.implementations.local",
@@ -40,6 +42,7 @@ for _kernel in [found for found in gc.get_objects() if type(found).__base__ is D
             _kernel.compile(_signature)
 load_catalog()  # This caches the built-in plugins' fingerprints.
 value_program()
+tls_context()
 gc.freeze()
 
 
