@@ -156,5 +156,6 @@ def register_tables() -> list[AppendTable | LatestTable]:
 @hookimpl
 def extend_api() -> "list[ApiExtension]":
     from lumen_plugins.serving.amms import EXTENSIONS
+    from lumen_plugins.serving.pages.amms import PANELS
 
-    return EXTENSIONS
+    return [*EXTENSIONS, *PANELS]

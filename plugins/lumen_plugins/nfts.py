@@ -148,5 +148,6 @@ def register_routes(routes: "APIBlueprint", query: Query) -> None:
 @hookimpl
 def extend_api() -> "list[ApiExtension]":
     from lumen_plugins.serving.nfts import EXTENSIONS
+    from lumen_plugins.serving.pages.nfts import PANELS
 
-    return EXTENSIONS
+    return [*EXTENSIONS, *PANELS]

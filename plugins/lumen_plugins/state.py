@@ -118,6 +118,7 @@ def register_tables() -> list[AppendTable | LatestTable]:
 
 @hookimpl
 def extend_api() -> "list[ApiExtension]":
+    from lumen_plugins.serving.pages.state import PANELS
     from lumen_plugins.serving.state import EXTENSIONS
 
-    return EXTENSIONS
+    return [*EXTENSIONS, *PANELS]

@@ -133,6 +133,7 @@ def register_tables() -> list[AppendTable | LatestTable]:
 
 @hookimpl
 def extend_api() -> "list[ApiExtension]":
+    from lumen_plugins.serving.pages.tokens import PANELS
     from lumen_plugins.serving.tokens import EXTENSIONS
 
-    return EXTENSIONS
+    return [*EXTENSIONS, *PANELS]

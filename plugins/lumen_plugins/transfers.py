@@ -59,6 +59,7 @@ def register_tables() -> list[AppendTable]:
 
 @hookimpl
 def extend_api() -> "list[ApiExtension]":
+    from lumen_plugins.serving.pages.transfers import PANELS
     from lumen_plugins.serving.transfers import EXTENSIONS
 
-    return EXTENSIONS
+    return [*EXTENSIONS, *PANELS]

@@ -61,7 +61,7 @@ def test_a_required_key(site):
         assert api.post("/explorer/key", data={"key": "wrong"}).status_code == 401
         assert "HttpOnly" in api.post("/explorer/key", data={"key": key}).headers["set-cookie"]
         assert COIN in api.get("/").text
-        assert status(api) == 401  # The cookie opens only the explorer.
+        assert status(api) == status(api, "/v1/tables") == 200
     with site.api() as api:
         assert "lumen_key=;" in api.get("/", headers={"cookie": "lumen_key=revoked"}).headers["set-cookie"]
 

@@ -1,155 +1,391 @@
-"""The explorer, in Chromium."""
+"""The explorer's pages in Chromium, on the demo's contracts and on recorded mainnet ledgers."""
 
-import os
-from pathlib import Path
+import json
+import re
+from collections import Counter
+from decimal import Decimal
 
 import pytest
 from playwright.sync_api import expect
 from stellar_sdk import scval
 
-from lumen_api.explorer import formatting
+from lumen_etl.plugin.api import format_amount, format_number
 from lumen_etl.testing import Chain, contract, event, write_lake
 from lumen_etl.testing.economy import USERS
-from lumen_etl.testing.showcase import COIN, PAIR
+from lumen_etl.testing.showcase import BADGES, COIN, PAIR
+from tests.real_data.test_cases import cases, chain_of
 from tests.real_data.test_real_data import FIRST, LAST, MAINNET, recorded_sample
+from tests.real_data.test_stored_details import USDC
 from tests.support.harness import MARKUP, browser
+from tests.support.visits import Visit
 
-LOOKS = {"light": ("light", 1200, 820), "dark": ("dark", 1200, 820), "phone": ("light", 375, 740)}
-
-
-class Visit:
-    """Fails on a request to another host, a script that runs, or a page wider than the screen."""
-
-    def __init__(self, page, url):
-        self.page, self.url, self.problems = page, str(url), []
-        page.route(
-            lambda asked: not asked.startswith(self.url),
-            lambda route: (self.problems.append(route.request.url), route.abort()),
-        )
-        page.on("dialog", lambda dialog: self.problems.append(dialog.message))
-        page.on("console", lambda message: "Content Security" in message.text and self.problems.append(message.text))
-        page.goto(self.url)
-
-    def search(self, text):
-        self.page.get_by_role("searchbox").fill(text)
-        self.page.keyboard.press("Enter")
-
-    def click(self, name):
-        self.page.get_by_role("link", name=name, exact=True).first.click()
-
-    def shows(self, name, *texts):
-        """With LUMEN_TEST_SCREENSHOTS set to a folder, the page is saved there in each look."""
-        for text in texts:
-            expect(self.page.locator("main")).to_contain_text(text)
-        folder = os.environ.get("LUMEN_TEST_SCREENSHOTS")
-        for look, (scheme, width, height) in LOOKS.items() if folder else [("phone", LOOKS["phone"])]:
-            self.page.emulate_media(color_scheme=scheme)
-            self.page.set_viewport_size({"width": width, "height": height})
-            assert self.page.evaluate("document.documentElement.scrollWidth") <= width, name
-            if folder:
-                self.page.screenshot(path=Path(folder) / f"{name}-{look}.png")
-        assert not self.problems
+XLM = MAINNET.asset_contract("native")
+AQUARIUS_POOL = "CA6PUJLBYKZKUEKLZJMKBZLEKP2OTHANDEOWSFF44FTSYLKQPIICCJBE"
+SOROSWAP_PAIR = "CAM7DY53G63XA4AJRS24Z6VFYAFSSF76C3RZ45BE5YU3FQS5255OOABP"
+FARM = "CDL74RF5BLYR2YBLCCI7F5FB6TPSCLKEJUBSD2RSVWZ4YHF3VMFAIGWA"
+SCRIPT = "<script>alert(1)</script>"
 
 
-def test_the_demos_contracts(showcase):
-    site = showcase[0]
-    with site.api() as api, browser() as page:
-        visit = Visit(page, api.base_url)
-        visit.shows("home", "Coverage", "liquidity_events", "SIM")
-        assert page.get_by_role("link", name="Open Dagster").get_attribute("href").startswith("http://127.0.0.1:3000/")
-        page.emulate_media(color_scheme="dark")
-        assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(15, 17, 23)"
-
-        visit.search(f"  {COIN.lower()} ")
-        visit.shows("events", "Simulated coin", "Events a ledger", "Transfer", "executable_update")
-        visit.click("Older")
-        visit.shows("older", "#522", "Newest")
-        visit.click("Transfers")
-        newest = site.query("select * from transfers where contract_id = %s order by event_id desc limit 1", COIN)[0]
-        visit.shows("transfers", f"{newest['amount'] / 10**6:,}".rstrip("0") + " SIM")
-        visit.click("Swaps")
-        visit.shows("empty", "There are none in ledgers 520-579", "lumen-etl backfill")
-        visit.click("State")
-        visit.shows("state", "METADATA", "Balance", "known through #579")
-        page.get_by_label("As of ledger").fill("9999")
-        page.keyboard.press("Enter")
-        visit.shows("not-indexed", "is not known", "Choose another ledger")
-        visit.click("Interface")
-        visit.shows("interface", "Version 2", "breaking")
-        expect(page.locator("del")).to_have_text("supply() -> i128")
-
-        visit.click("Call")
-        visit.click("transfer")
-        holder = site.value("select holder from balances where contract_id = %s and amount > 5", COIN)
-        for label, text in {"from Address": holder, "to Address": USERS[1], "amount i128": str(10**30)}.items():
-            page.get_by_label(label).fill(text)
-        page.get_by_role("button", name="Call").click()
-        visit.shows("call-failed", "InsufficientBalance")
-        page.get_by_label("amount i128").fill("5")
-        page.get_by_role("button", name="Simulate").click()
-        visit.shows("call", "0.000005 SIM", "1 row in transfers")
-
-        visit.search(PAIR)
-        visit.click("Swaps")
-        visit.shows("swaps", "Price of XLM in USDC", "soroswap")
-        visit.search(USERS[0])
-        visit.shows("account", "Balances", "XLM", "Latest swaps", "123.45 <script>")
-        visit.search(newest["tx_hash"].upper())
-        visit.shows("transaction", "succeeded")
-        visit.search(newest["event_id"])
-        visit.shows("event", "Parameters", "Topics")
-        visit.search("<img src=x onerror=alert(1)>")
-        visit.shows("no-match", "<img src=x onerror=alert(1)>", "is not a contract")
-
-        visit.search(MARKUP)
-        for tab in ("Events", "Transfers", "State"):
-            visit.click(tab)
-            visit.shows("markup", "<script>alert(1)</script>")
-            assert not page.locator("main script:not([data-stream])").count()
-        visit.click("Interface")
-        visit.shows("no-interface", "has not been fetched")
-
-        page.goto(f"{api.base_url}/docs/swagger-ui")
-        expect(page.get_by_text("/contracts/{contract_id}/swaps", exact=True)).to_be_visible(timeout=30_000)
-        assert not visit.problems
+@pytest.fixture(scope="module")
+def first_page():
+    with browser() as page:
+        yield page
 
 
-def test_an_empty_database_and_then_real_ledgers(site, real_data):
-    sample = recorded_sample(real_data)
-    lake = write_lake(sample, site.folder / "lake")
-    with site.api() as api, browser() as page:
-        visit = Visit(page, api.base_url)
-        visit.shows("nothing", "Nothing is indexed yet", "lumen-etl up")
-        for tab in ("events", "transfers", "swaps", "state", "interface", "call"):
-            assert 'class="empty"' in api.get(f"/explorer/contracts/{contract('any')}/{tab}").raise_for_status().text
-        site.load(lake, FIRST, LAST)
-        page.reload()
-        visit.shows("real-home", "63,092,995", "USDC")
-        visit.search(MAINNET.asset_contract("native"))
-        visit.shows("real-events", "verified asset", "fee")
-        visit.search("CA6PUJLBYKZKUEKLZJMKBZLEKP2OTHANDEOWSFF44FTSYLKQPIICCJBE")
-        visit.click("Swaps")
-        visit.shows("real-swaps", "3,662.109375 XLM", "849.1331502 USDC", "Price of XLM in USDC")
-        visit.click("State")
-        visit.shows("real-state", "ReserveA")
-        for row in api.get("/contracts").json()[:40:3] + site.query("select distinct contract_id from storage_changes"):
-            for tab in ("events", "state"):
-                api.get(f"/explorer/contracts/{row['contract_id']}/{tab}").raise_for_status()
+@pytest.fixture
+def visit_of(first_page):
+    """Gives a function that starts a visit. Every visit has the same tab, so that the browser keeps its scripts."""
+    visits = []
+    yield lambda api, path="": visits.append(Visit(first_page, api.base_url, path)) or visits[-1]
+    for visit in visits:
+        visit.end()
 
 
-def test_the_event_list_is_live(site, tmp_path):
+@pytest.fixture(scope="module")
+def demo(showcase):
+    with showcase[0].api() as api:
+        yield showcase[0], api
+
+
+@pytest.fixture(scope="module")
+def real(new_site, real_data):
+    site = new_site()
+    site.load(write_lake(recorded_sample(real_data), site.folder / "lake"), FIRST, LAST)
+    with site.api() as api:
+        yield site, api
+
+
+def in_tokens(units, decimals=7):
+    return f"{Decimal(units).scaleb(-decimals).normalize():,f}"
+
+
+def column(visit, selector):
+    """Returns the text of one cell of each row, from this page of a list to its last."""
+    found = visit.texts(f"tbody {selector}")
+    while (older := visit.page.locator("[rel=next]")).is_visible():
+        visit.click(older.inner_text())
+        found += visit.texts(f"tbody {selector}")
+    return found
+
+
+def hover(visit, chart, index):
+    """Moves the pointer to one of a chart's points, by the chart's own scale."""
+    plot = visit.page.locator("[data-chart]").nth(chart)
+    locate = "(plot, index) => plot._fullLayout.xaxis.d2p(plot.data[0].x.at(index)) + plot._fullLayout.xaxis._offset"
+    plot.hover(position={"x": plot.evaluate(locate, index), "y": 100}, force=True)
+
+
+def test_the_home_page(real, visit_of):
+    site, api = real
+    visit = visit_of(api)
+    visit.shows("home", "Coverage", "USDC")
+    assert visit.figures() == {
+        "Indexer": "No follower",
+        "Newest ledger": f"{LAST:,}",
+        "Events stored": f"{site.value('select count(*) from events'):,}",
+        "Ledgers missing": "0",
+    }
+    assert (
+        visit.page.get_by_role("link", name="Open Dagster").get_attribute("href").startswith("http://127.0.0.1:3000/")
+    )
+
+
+def test_a_tokens_pages(real, visit_of):
+    site, api = real
+    visit = visit_of(api)
+    visit.search("xlm")
+    visit.says("The network's own asset")
+    visit.search("usdc")
+    visit.shows("search", "Issued by GA5ZS…KZVN")
+    visit.page.locator(f"a[href$='{USDC}']").click()
+    visit.shows("token", "Stellar asset", "Top holders")
+
+    visit.click("Holders")
+    visit.shows("holders", "partial", "lumen-etl snapshot")
+    largest = site.query("select amount from balances where contract_id = %s and amount > 0 order by 1 desc", USDC)
+    assert visit.texts(".money") == [f"{in_tokens(row['amount'])} USDC" for row in largest[:25]]
+    visit.click("Next")
+    assert visit.texts(".money") == [f"{in_tokens(row['amount'])} USDC" for row in largest[25:50]]
+
+    visit.click("Swaps")
+    visit.shows("token-swaps")
+    assert len(visit.texts("tbody tr")) == site.value(
+        "select count(*) from swaps where %s in (sell_token, buy_token)", USDC
+    )
+
+    visit.click("Transfers")
+    sender = site.value("select from_addr from transfers where contract_id = %s group by 1 having count(*) = 3", USDC)
+    visit.apply({"From": f" {sender} "})
+    sent = site.query("select * from transfers where contract_id = %s and from_addr = %s order by 1 desc", USDC, sender)
+    visit.shows("transfers")
+    assert visit.texts(".money") == [f"{in_tokens(row['amount'])} USDC" for row in sent]
+    visit.apply({"Kind": "clawback"})
+    visit.shows("no-match", "No matching transfers", f"None match in ledgers {FIRST}-{LAST}")
+    assert "backfill" not in visit.texts(".empty")[0]
+    visit.apply({"From": SCRIPT})
+    visit.says("invalid address")
+    expect(visit.page.get_by_label("From")).to_have_value(SCRIPT)
+
+
+def test_a_pools_pages(real, visit_of):
+    site, api = real
+    visit = visit_of(api, f"/explorer/contracts/{AQUARIUS_POOL}")
+    visit.shows("pool", "3,662.109375 XLM", "849.1331502 USDC", "Price of XLM in USDC", "Reserve")
+    swaps = site.query("select * from swaps where contract_id = %s order by event_id", AQUARIUS_POOL)
+    amounts = [{row["sell_token"]: row["sell_amount"], row["buy_token"]: row["buy_amount"]} for row in swaps]
+    prices = [f"{float(one[USDC] / one[XLM]):.5g}" for one in amounts]
+    assert visit.figures()["Last price"] == f"{prices[-1]} USDC"
+    expect(visit.page.locator(".annotation-text")).to_have_text(prices[-1])
+    hover(visit, 0, 0)
+    expect(visit.page.locator(".readout")).to_contain_text(f"{prices[0]} USDC")
+    # Each point lies where the labels of the axis say that its price is.
+    ticks = visit.page.locator(".ytick text").evaluate_all("(all) => all.map((t) => [+t.textContent, t.getCTM().f])")
+    (low, bottom), (high, top) = ticks[0], ticks[-1]
+    heights = visit.page.locator(".scatterlayer .point").evaluate_all("(all) => all.map((point) => point.getCTM().f)")
+    drawn = [low + (height - bottom) / (top - bottom) * (high - low) for height in heights]
+    assert drawn == pytest.approx([float(one[USDC] / one[XLM]) for one in amounts], abs=(high - low) / 100)
+
+    visit.click("Transfers")
+    visit.shows("pool-transfers")
+    moved = site.value("select count(*) from transfers where %s in (from_addr, to_addr)", AQUARIUS_POOL)
+    assert len(visit.texts("tbody tr")) == moved > 0
+    visit.click("State")
+    visit.shows("state", "ReserveA")
+
+    visit.open(f"/explorer/transactions/{swaps[0]['tx_hash']}")
+    visit.shows("transaction", "succeeded", "Swaps", "Transfers", f"{in_tokens(amounts[0][USDC])} USDC")
+
+    visit.open(f"/explorer/contracts/{SOROSWAP_PAIR}/events")
+    visit.apply({"Event name": "swap "})
+    assert [("swap" in row, "sync" in row) for row in visit.texts("#events tr")] == [(True, False)]
+
+
+def test_a_contracts_calls_failures_and_expiry(real, visit_of):
+    site, api = real
+    visit = visit_of(api, f"/explorer/contracts/{FARM}")
+    visit.shows("contract", "Nearest expiry")
+    failed = site.query("select * from calls where contract_id = %s and not successful", FARM)
+    reasons = Counter(
+        (row["function"], row["error"] and "{type} error {code}".format(**row["error"])) for row in failed
+    )
+    (function, reason), count = reasons.most_common(1)[0]
+    assert re.match(f"{function} {reason} .*{count} 2026-", visit.texts("#failures tbody tr")[0])
+    soonest = "select min(live_until_ledger) from lifetimes where contract_id = %s and live_until_ledger >= %s"
+    visit.says(f"after ledger {(ledger := site.value(soonest, FARM, LAST))}")
+
+    visit.click("Calls")
+    visit.shows("calls", "succeeded")
+    visit.apply({"Outcome": "failed", "Function": function})
+    assert len(column(visit, ".alarm")) == sum(row["function"] == function for row in failed)
+    visit.click("Expiry")
+    visit.apply({"Status": "live"})
+    visit.shows("expiry", "temporary")
+    assert f"#{ledger}" in visit.texts("tbody tr")[0]
+    visit.click("Events")
+    visit.shows("farm-events")
+
+
+def test_an_accounts_pages(real, visit_of):
+    site, api = real
+    trader = site.value("select sender from swaps where sender like 'G%%' group by 1 order by count(*) desc, 1")
+    visit = visit_of(api, f"/explorer/accounts/{trader}")
+    visit.shows("account", "Balances", "Latest activity", "swap", "signed call")
+    held = site.value("select amount from balances where holder = %s and contract_id = %s", trader, XLM)
+    visit.click("Balances")
+    visit.says(f"{in_tokens(held)} XLM")
+
+    taker = site.value("select taker from trades group by 1 having count(*) > 25 order by count(*), 1")
+    visit.open(f"/explorer/accounts/{taker}/activity")
+    visit.shows("activity")
+    visit.apply({"Type": "trade"})
+    assert column(visit, ".badge") == ["trade"] * site.value(
+        "select count(*) from trades where %s in (taker, maker)", taker
+    )
+    visit.click("NFTs")
+    visit.shows("not-indexed", "Not indexed", "No NFTs found")
+    visit.click("Swaps")
+    visit.shows("none", f"There are none in ledgers {FIRST}-{LAST}")
+
+
+def test_any_table_with_filters(real, visit_of):
+    site, api = real
+    visit = visit_of(api)
+    visit.click("Tables")
+    visit.shows("tables", "liquidity_events", "14 held")
+    visit.click("trades")
+    visit.apply({"Filter": "venue is", "Value": "pool"})
+    visit.apply({"Filter": "sell_amount is at least", "Value": "10000000"})
+    visit.shows("table", "venue is pool", "sell_amount is at least 10000000")
+    expected = site.query(
+        "select sell_amount from trades where venue = 'pool' and sell_amount >= 1e7 order by ledger desc, position desc"
+    )
+    assert column(visit, "td:nth-last-child(2)") == [f"{row['sell_amount']:,}" for row in expected]
+    visit.apply({"Filter": "taker is", "Value": SCRIPT})
+    visit.says("invalid address")
+    visit.page.locator(".chip", has_text="taker").click()
+    expect(visit.page.locator(".chip")).to_have_count(2)
+    visit.click("JSON")
+    assert json.loads(visit.page.locator("pre").inner_text())["data"][0]["sell_amount"] == str(
+        expected[0]["sell_amount"]
+    )
+
+    visit.open(f"/explorer/tables/balances?contract_id={USDC}")
+    visit.click("amount ↕")
+    visit.says(f"{site.value('select max(amount) from balances where contract_id = %s', USDC):,}")
+    for table in api.get("/v1/tables").json()["tables"]:
+        page = api.get(f"/explorer/tables/{table['name']}").raise_for_status().text
+        assert ("<tbody>" in page) == bool(api.get(f"/tables/{table['name']}?limit=1").json()["data"]), table["name"]
+
+
+def tabs_at(api, path):
+    """Yields the HTML of each tab that the page at `path` links to."""
+    links = re.search(r'<nav class="tabs">.*?</nav>', api.get(path).raise_for_status().text)[0]
+    for url in re.findall('href="(.*?)"', links):
+        yield api.get(url).raise_for_status().text
+
+
+def test_every_tab_of_many_contracts_renders(real):
+    site, api = real
+    for row in site.query("select distinct contract_id from storage_changes order by 1")[::4]:
+        assert not any("Internal error" in page for page in tabs_at(api, f"/explorer/contracts/{row['contract_id']}"))
+
+
+def test_an_empty_database_claims_nothing(site):
+    with site.api() as api:
+        for path in f"/explorer/contracts/{contract('any')}", f"/explorer/accounts/{USERS[0]}":
+            for page in tabs_at(api, path):
+                assert 'class="empty' in page
+                assert not re.search("Internal error|There are none|empty none", page)
+        assert "Nothing is indexed yet" in api.get("/explorer/tables").text
+        assert "is not indexed" in api.get(f"/explorer/events/{7 << 32:019}-{0:010}").text
+
+
+def test_nfts(site, real_data, visit_of):
+    """The recorded ledgers move no NFT, so this takes a mint that was recorded alone."""
+    case = cases(real_data, "table")["nft-consecutive-mint"]
+    site.load(write_lake(chain_of(case), site.folder / "lake"), 2, 2)
+    minted, owner = sorted(f"#{row['token_id']}" for row in case["expected"]), case["expected"][0]["to_addr"]
+    with site.api() as api:
+        visit = visit_of(api, f"/explorer/contracts/{case['contract_id']}")
+        visit.click("NFTs")
+        visit.shows("nfts", owner[:5])
+        visit.click("History")
+        assert sorted(column(visit, "code")) == minted
+        visit.apply({"Token id": minted[0][1:]})
+        visit.shows("nft-history", "mint", minted[0])
+        visit.search(owner)
+        expect(visit.page.locator(".tile")).to_have_count(8)
+
+
+def test_the_demos_events_state_and_interface(demo, visit_of):
+    site, api = demo
+    visit = visit_of(api)
+    visit.search(f"  {COIN.lower()} ")
+    visit.shows("demo-token", "Simulated coin", "InsufficientBalance (#1)")
+    visit.click("Events")
+    visit.shows("events", "Events a minute", "Transfer", "executable_update")
+    transfers = site.query("select * from transfers where contract_id = %s and kind = 'transfer' order by 1 desc", COIN)
+    for typed in "Transfer", " transfer ":
+        visit.apply({"Event name": typed})
+        assert column(visit, ".badge") == ["Transfer"] * len(transfers)
+
+    visit.click("State")
+    visit.says("METADATA", "Balance", "known through #579")
+    visit.apply({"As of ledger": "9999"})
+    visit.shows("state-unknown", "is not known")
+    expect(visit.page.get_by_label("As of ledger")).to_have_value("9999")
+    visit.click("Interface")
+    visit.shows("interface", "Version 2", "breaking")
+    expect(visit.page.locator("del")).to_have_text("supply() -> i128")
+
+    visit.search(transfers[0]["event_id"])
+    visit.shows("event", "Parameters", f"{in_tokens(transfers[0]['amount'], 6)} SIM")
+    visit.search("<img src=x onerror=alert(1)>")
+    visit.shows("bad-search", "<img src=x onerror=alert(1)>", "is not a contract")
+    visit.search(PAIR)
+    visit.shows("demo-pool", "Price of XLM in USDC", "soroswap")
+    visit.search(BADGES)
+    visit.shows("demo-collection", "Simulated badges", "#0")
+
+    visit.open("/docs/swagger-ui")
+    expect(visit.page.get_by_text("/contracts/{contract_id}/swaps", exact=True)).to_be_visible()
+    assert not visit.problems
+
+
+def test_a_simulation_on_a_phone(demo, visit_of):
+    site, api = demo
+    visit = visit_of(api, f"/explorer/contracts/{COIN}")
+    page = visit.page
+    visit.click("Simulate")
+    visit.click("transfer")
+    holder = site.value("select holder from balances where contract_id = %s and amount > 5", COIN)
+    page.get_by_label("from Address").fill(holder)
+    page.get_by_label("to Address").fill(USERS[1])
+    for amount, button, expected in [
+        ("1.5", "Call", "a whole number; give an amount in its smallest unit"),
+        (str(10**30), "Call", "InsufficientBalance"),
+        ("5", "Simulate", "0.000005 SIM"),
+    ]:
+        page.set_viewport_size({"width": 375, "height": 600})
+        page.get_by_label("amount i128").fill(amount)
+        page.get_by_role("button", name=button).click()
+        visit.says(expected)
+        expect(page.locator("#outcome > :first-child")).to_be_in_viewport(ratio=1)
+    visit.shows("simulation", "1 row in transfers")
+
+
+def test_the_chains_text_stays_text_and_its_amounts_agree(demo, visit_of):
+    site, api = demo
+    minted = site.query("select * from transfers where contract_id = %s", MARKUP)[0]
+    visit = visit_of(api, f"/explorer/contracts/{MARKUP}")
+    visit.shows("markup", SCRIPT)
+    # This token's interface is unknown, so nothing names its amount.
+    for path in f"contracts/{MARKUP}/events", f"transactions/{minted['tx_hash']}", f"accounts/{USERS[0]}/balances":
+        visit.open(f"/explorer/{path}")
+        visit.says(f"123.45 {SCRIPT[:23]}")
+    others = [
+        api.get(path).text for path in ("/", "/explorer/tables/tokens", f"/explorer/accounts/{USERS[0]}/transfers")
+    ]
+    for page in *tabs_at(api, f"/explorer/contracts/{MARKUP}"), *others:
+        assert "<script>" not in page
+        assert "Internal error" not in page
+
+
+def test_entries_are_shown_as_of_a_ledger_without_the_instance(real, visit_of):
+    site, api = real
+    balance = site.query("select * from contract_data where contract_id = %s order by ledger limit 1", USDC)[0]
+    visit = visit_of(api, f"/explorer/contracts/{USDC}/state?ledger={balance['ledger']}")
+    expect(visit.page.locator("#instance .unindexed")).to_contain_text("is not known")
+    expect(visit.page.locator("#entries")).to_contain_text(balance["key"][1][:5])
+    expect(visit.page.get_by_label("As of ledger")).to_have_value(str(balance["ledger"]))
+
+
+def test_an_accounts_swaps_have_a_next_page(site, visit_of):
     chain = Chain()
-    for name in ("first", scval.to_string("<script>alert(1)</script>")):
-        chain.close(event(MARKUP, [name]))
-    site.install()
-    site.load(lake := write_lake(chain, tmp_path), 2, 2)
-    with site.api() as api, browser() as page:
-        visit = Visit(page, api.base_url)
-        visit.search(MARKUP)
-        expect(page.locator("#live")).to_be_visible()
-        site.load(lake, 3, 3)
-        expect(page.locator("#events .badge")).to_have_text(["<script>alert(1)</script>", "first"])
-        assert visit.problems == []
+    swap = {"amount_0_in": 5, "amount_0_out": 0, "amount_1_in": 0, "amount_1_out": 7, "to": USERS[0]}
+    chain.close(*(event(PAIR, [scval.to_string("SoroswapPair"), "swap"], swap) for _ in range(30)))
+    site.load(write_lake(chain, site.folder / "lake"), 2, 2)
+    with site.api() as api:
+        assert column(visit_of(api, f"/explorer/accounts/{USERS[0]}/swaps"), ".badge") == ["soroswap"] * 30
+
+
+def test_signing_in_leads_only_to_this_server_and_opens_only_reads(demo):
+    site, api = demo
+    key = site.new_key()
+    for asked in "//other.example/", "/\\other.example", "https://other.example/", "/\t/other.example":
+        assert api.post("/explorer/key", data={"key": key, "next": asked}).headers["location"] == "/"
+    assert api.get("/webhooks", headers={"x-api-key": key}).status_code == 200
+    assert api.get("/webhooks").status_code == 401
+    api.post("/explorer/sign-out")
+    assert not api.cookies
+
+
+def test_a_library_is_sent_compressed_only_if_that_is_accepted(demo):
+    url = re.search('data-plotly="(.*?)"', demo[1].get("/").text)[1]
+    packed, whole = (demo[1].get(url, headers={"accept-encoding": accepted}) for accepted in ("gzip", "identity"))
+    assert packed.content == whole.content
+    assert packed.num_bytes_downloaded < whole.num_bytes_downloaded / 2
+    assert demo[1].get("/explorer/libraries/__init__.py").status_code == 404
 
 
 @pytest.mark.parametrize(
@@ -164,4 +400,10 @@ def test_the_event_list_is_live(site, tmp_path):
     ],
 )
 def test_amounts_are_exact(units, decimals, expected):
-    assert formatting.amount(units, {"decimals": decimals}) == expected
+    assert format_amount(units, {"decimals": decimals}) == expected
+
+
+def test_numbers_are_rounded_for_reading():
+    numbers = 0, 0.000012345678, 0.2318749, 100, 1234.56, 123456.7, 1_234_567, 1e8, 2.5e13, 1e40
+    expected = "0 0.000012346 0.23187 100 1,234.6 123,457 1.23M 100M 25T 1e+40"
+    assert " ".join(map(format_number, numbers)) == expected

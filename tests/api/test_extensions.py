@@ -103,7 +103,13 @@ def test_the_api_serves_the_rest_without_the_built_in_plugins(bare_site, moves_l
             *("transaction", "transactions", "calls", "trades", "ledgers"),
         }
 
-        assert tabs_of(api.get(f"/explorer/contracts/{feeds.A}")) == ["Events", "Interface", "Call"]
+        assert tabs_of(api.get(f"/explorer/contracts/{feeds.A}")) == [
+            "Overview",
+            "Events",
+            "Calls",
+            "Interface",
+            "Simulate",
+        ]
         for page in f"accounts/{OWNER}", f"events/{events[0]['event_id']}", f"transactions/{events[0]['tx_hash']}":
             assert api.get(f"/explorer/{page}").status_code == 200
         assert "Busiest contracts" in api.get("/").text
@@ -152,7 +158,7 @@ def test_the_documented_plugin_adds_routes_a_tool_a_field_and_a_tab(bare_site):
         assert api.post("/graphql", json={"query": query}).json() == {"data": {"spenders": totals}}
 
         tab = api.get(f"/explorer/contracts/{TOKEN}/approvals")
-        assert tabs_of(tab) == ["Events", "Approvals", "Interface", "Call"]
+        assert tabs_of(tab) == ["Overview", "Events", "Calls", "Approvals", "Interface", "Simulate"]
         assert re.findall(r'class="money">([\d.]+)', tab.text) == ["12.34", "7", "5"]
         assert "&lt;b&gt;" in tab.text
         assert "<b>" not in tab.text
@@ -160,6 +166,32 @@ def test_the_documented_plugin_adds_routes_a_tool_a_field_and_a_tab(bare_site):
         assert "top_spenders" in tools
         assert call("top_spenders", token=TOKEN) == {"spenders": totals}
         assert "invalid contract id" in call("top_spenders", token=OWNER)["error"]
+
+
+def test_any_plugin_adds_to_any_page_and_a_failing_panel_costs_only_itself(bare_site, moves_lake):
+    load = "lambda reader, request: {'asked': request, 'figures': [Figure('<i>', None)]}"
+    kinds = "HomeSection", "ContractSection", "AccountSection", "AccountTab", "TransactionSection", "SearchSection"
+    panels = [f"{kind}('ours', {load}, '{kind} of {{{{ address }}}} at {{{{ asked.ledger }}}}')" for kind in kinds]
+    panels += [
+        "ContractSection('failing', lambda reader, request: 1 / 0, '', 1)",
+        f"ContractTab('rare', {load}, '', label='Seldom', applies=lambda reader, address: address == {feeds.B!r})",
+    ]
+    add_plugin(bare_site, "panels", returning(", ".join(panels)))
+    bare_site.load(moves_lake, 10, 19)
+    event = bare_site.rows("events")[0]
+    with bare_site.api() as api:
+        for path, expected in {
+            "/": "HomeSection of",
+            f"/explorer/contracts/{feeds.A}": f"ContractSection of {feeds.A}",
+            f"/explorer/accounts/{OWNER}": f"AccountSection of {OWNER}",
+            f"/explorer/accounts/{OWNER}/ours": f"AccountTab of {OWNER}",
+            f"/explorer/transactions/{event['tx_hash']}": f"TransactionSection of {event['tx_hash']} at 10",
+            "/explorer/search?q=<b>": "SearchSection of &lt;b&gt;",
+        }.items():
+            assert expected in api.get(path).raise_for_status().text
+        pages = [api.get(f"/explorer/contracts/{contract}") for contract in (feeds.A, feeds.B)]
+    assert ["Seldom" in tabs_of(page) for page in pages] == [False, True]
+    assert all(text in pages[0].text for text in ("Internal error", "&lt;i&gt;", "Not known", "Latest events"))
 
 
 @pytest.mark.parametrize(
@@ -210,7 +242,8 @@ def test_the_api_names_no_plugins_table():
 
 
 def test_every_hook_and_public_name_is_documented():
-    page, guide = (DOCS / "plugin-routes.md").read_text(), (DOCS / "plugins.md").read_text()
+    page = (DOCS / "plugin-routes.md").read_text() + (DOCS / "api.md").read_text()
+    guide = (DOCS / "plugins.md").read_text()
     hooks = {name: item for name, item in vars(hookspecs).items() if hasattr(item, "lumen_etl_spec")}
     assert "extend_api" in hooks
     assert [name for name, hook in hooks.items() if not hook.__doc__ or f"`{name}(" not in guide] == []

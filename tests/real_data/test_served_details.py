@@ -6,11 +6,11 @@ import pytest
 
 from lumen_etl.chain.positions import INDEX_BITS, OPERATION_BITS
 from lumen_etl.testing import write_lake
-from tests.api.test_explorer import Visit
 from tests.real_data.test_real_data import FIRST, MAINNET, recorded_sample
 from tests.real_data.test_stored_details import USDC
 from tests.support import details_oracle
 from tests.support.harness import browser, walk
+from tests.support.visits import Visit
 
 LEDGERS = range(FIRST, FIRST + 4)
 

@@ -74,9 +74,9 @@ def walk(api, path, rows="data", **params):
 
 
 @contextmanager
-def serving(app):
+def serving(app, address="127.0.0.1:0"):
     """The URL of a WSGI application, on loopback."""
-    server = make_server("127.0.0.1", 0, app, threaded=True)
+    server = make_server("127.0.0.1", int(address.rpartition(":")[2]), app, threaded=True)
     threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
     try:
         yield f"http://127.0.0.1:{server.port}"
@@ -209,14 +209,14 @@ class Site:
         }
 
     @contextmanager
-    def api(self, **options):
+    def api(self, address="127.0.0.1:0", **options):
         """Over HTTP, from a thread of this process, which starts far sooner than `serve`."""
         settings = self.settings(**options)
         with open_database(settings) as database:
             app = create_app(settings, database, self.catalog)
             with (
                 closing(app.extensions["lumen"]),
-                serving(app) as url,
+                serving(app, address) as url,
                 httpx.Client(base_url=url, trust_env=False, timeout=60) as client,
             ):
                 yield client

@@ -29,6 +29,7 @@ Need = api_keys.KeyScope | Literal["nothing", "feed"]
 """
 
 KEY_COOKIE = "lumen_key"
+_COOKIE_NEEDS = ("read", "feed", "rpc")
 _KEY_CACHE_SECS = 2
 _KEYLESS_LIMIT, _KEYLESS_RPC_LIMIT = 60, 10  # These are requests a minute.
 # One caller may have this many open in a worker. A caller on this machine gets as many as one with a key.
@@ -65,7 +66,7 @@ class Gate:
         It sets `g.key` to the caller's API key, or None. If `is_counted` is False, the rate limit is not charged.
         """
         caller = self.caller()
-        g.key = key = self.key_of(text) if (text := _key_in_request()) is not None else None
+        g.key = key = self.key_of(text) if (text := _key_in_request(need)) is not None else None
         self.ticket(caller, key).take_turn()
         if key is None and (text is not None or self._requires_key(need, caller)):
             self.count_keyless()
@@ -94,7 +95,7 @@ class Gate:
 
         Streams and long polls call this as they go.
         """
-        if g.get("key") and self.key_of(_key_in_request() or "") is None:
+        if g.get("key") and self.key_of(_key_in_request("read") or "") is None:
             raise UnauthorizedError("the API key has expired or been revoked", _CHALLENGE)
 
     def become_stream(self) -> None:
@@ -152,15 +153,18 @@ class Gate:
         return self._limiter.spend(f"{kind} {caller.address}", limit) if limit > 0 else None
 
 
-def _key_in_request() -> str | None:
-    """Returns the API key from the request's headers or, on the explorer's pages, its cookie. None means no key."""
+def _key_in_request(need: Need) -> str | None:
+    """Returns the API key from the request's headers, or else from the explorer's cookie. None means no key.
+
+    A browser sends the cookie unasked, so it counts only for routes that change nothing.
+    """
     environ = request.environ  # Every request comes here, and `request.headers` is several times slower.
     if (text := environ.get("HTTP_X_API_KEY")) is not None:
         return str(text).strip()
     scheme, _, text = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
     if scheme.lower() == "bearer":
         return str(text).strip()
-    return request.cookies.get(KEY_COOKIE) if "HTTP_COOKIE" in environ and request.blueprint == "explorer" else None
+    return request.cookies.get(KEY_COOKIE) if "HTTP_COOKIE" in environ and need in _COOKIE_NEEDS else None
 
 
 def gate() -> Gate:

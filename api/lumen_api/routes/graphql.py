@@ -5,8 +5,7 @@ from typing import Any
 
 from apiflask import APIBlueprint
 from ariadne import graphql_sync
-from ariadne.explorer import ExplorerGraphiQL
-from flask import Response
+from flask import Response, render_template
 from graphql import DocumentNode, GraphQLError, parse
 from pydantic import Field
 
@@ -69,7 +68,7 @@ def graphql(body: Request) -> Response:
 @routes.get("/graphql")
 @routes.output(shapes.Text, content_type="text/html")
 def graphiql() -> Response:
-    """GraphiQL, whose scripts come from a CDN."""
+    """GraphiQL, an editor for queries."""
     if not backend().settings.graphql_introspection_enabled:
         raise NotFoundError("GraphiQL is turned off")
-    return Response(ExplorerGraphiQL("Lumen ETL").html(None), mimetype="text/html")
+    return Response(render_template("graphiql.html"), mimetype="text/html")

@@ -3,12 +3,21 @@
 A plugin returns its extensions from the hook `extend_api`. Nothing here imports Flask.
 """
 
-from lumen_etl.plugin.api.display import Chart, format_time, token_decimals, token_symbol
+from lumen_etl.plugin.api.display import (
+    Chart,
+    Figure,
+    Series,
+    format_amount,
+    format_duration,
+    format_number,
+    format_time,
+    token_decimals,
+    token_symbol,
+    whole_tokens,
+)
 from lumen_etl.plugin.api.errors import BadRequestError, NotFoundError, NotIndexedError
 from lumen_etl.plugin.api.extensions import (
-    AccountSection,
     ApiExtension,
-    ContractTab,
     Creation,
     CreationSource,
     ExpirySource,
@@ -17,7 +26,6 @@ from lumen_etl.plugin.api.extensions import (
     GraphQLField,
     GraphQLRowType,
     OptionalRows,
-    PanelRequest,
     Reply,
     Route,
     TableRoute,
@@ -30,11 +38,23 @@ from lumen_etl.plugin.api.extensions import (
 )
 from lumen_etl.plugin.api.listings import ListCoverage, Listing, Paged, Row, plain
 from lumen_etl.plugin.api.merging import merge_pages
+from lumen_etl.plugin.api.panels import (
+    AccountSection,
+    AccountTab,
+    ContractSection,
+    ContractTab,
+    FormField,
+    HomeSection,
+    PanelRequest,
+    SearchSection,
+    TransactionSection,
+)
 from lumen_etl.plugin.api.parameters import Address, AsOf, AsOfPaging, ContractId, Paging, Parameters, clamped
 from lumen_etl.plugin.api.reading import FetchedInstance, History, KeyRules, Party, RowFinder, TableReader
 
 __all__ = [
     "AccountSection",
+    "AccountTab",
     "Address",
     "ApiExtension",
     "AsOf",
@@ -42,16 +62,20 @@ __all__ = [
     "BadRequestError",
     "Chart",
     "ContractId",
+    "ContractSection",
     "ContractTab",
     "Creation",
     "CreationSource",
     "ExpirySource",
     "ExpiryWindow",
     "FetchedInstance",
+    "Figure",
     "FilterRules",
+    "FormField",
     "GraphQLField",
     "GraphQLRowType",
     "History",
+    "HomeSection",
     "KeyRules",
     "ListCoverage",
     "Listing",
@@ -67,13 +91,19 @@ __all__ = [
     "Route",
     "Row",
     "RowFinder",
+    "SearchSection",
+    "Series",
     "TableReader",
     "TableRoute",
     "TableTool",
     "TextFormat",
     "TokenSource",
     "Tool",
+    "TransactionSection",
     "clamped",
+    "format_amount",
+    "format_duration",
+    "format_number",
     "format_time",
     "merge_pages",
     "plain",
@@ -81,4 +111,5 @@ __all__ = [
     "token_decimals",
     "token_symbol",
     "tool",
+    "whole_tokens",
 ]

@@ -4,18 +4,22 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel
 
-from lumen_etl.chain.addresses import is_muxed_account, split_muxed
 from lumen_etl.plugin.api.listings import ListCoverage, Listing, Row
+from lumen_etl.plugin.api.panels import (
+    AccountSection,
+    AccountTab,
+    ContractSection,
+    ContractTab,
+    HomeSection,
+    SearchSection,
+    TransactionSection,
+)
 from lumen_etl.plugin.api.parameters import Parameters
 from lumen_etl.plugin.api.reading import RowFinder, TableReader
-
-P = TypeVar("P", bound=Parameters)
-
-_PANEL_ROWS = 25
 
 
 @dataclass(frozen=True)
@@ -144,46 +148,6 @@ class GraphQLRowType:
 
 
 @dataclass(frozen=True)
-class PanelRequest:
-    """The request for an explorer page that a tab or a section is part of."""
-
-    address: str
-    """The contract or account that the page is about."""
-    query: Mapping[str, str]
-
-    @property
-    def account(self) -> str:
-        """The address without its muxed id, if it has one. Only a payment records that id."""
-        return split_muxed(self.address)[0] if is_muxed_account(self.address) else self.address
-
-    def parameters(self, model: type[P], *names: str) -> P:
-        """Returns the model with a screen's worth of rows as its `limit`, and `after` and `names` from the query."""
-        given = {name: self.query[name] for name in ("after", *names) if self.query.get(name)}
-        return model.model_validate({"limit": _PANEL_ROWS, **given})
-
-
-@dataclass(frozen=True)
-class Panel:
-    """A part of an explorer page."""
-
-    name: str
-    load: Callable[[TableReader, PanelRequest], Row]
-    """Returns the template's variables. What it has under `tokens` is added to the tokens that the page knows."""
-    template: str
-    """Jinja source, whose output is escaped. It also gets `address`, `tokens`, `request` and the macros `parts`."""
-    order: int = 100
-    """Panels with lower numbers come first."""
-
-
-class ContractTab(Panel):
-    """A tab of each contract's page. `name` is its label and the last part of its URL."""
-
-
-class AccountSection(Panel):
-    """A section of each address's page."""
-
-
-@dataclass(frozen=True)
 class TokenSource:
     """Tells the API what tokens call themselves, so that pages can show amounts in whole tokens."""
 
@@ -279,7 +243,12 @@ ApiExtension = (
     | GraphQLField
     | GraphQLRowType
     | ContractTab
+    | ContractSection
+    | AccountTab
     | AccountSection
+    | TransactionSection
+    | HomeSection
+    | SearchSection
     | TokenSource
     | CreationSource
     | OptionalRows

@@ -23,6 +23,7 @@ from lumen_etl.plugin.api import (
 from lumen_plugins.serving import shapes
 
 ActivityType = Literal["transfer", "swap", "trade", "signed_call", "call", "fee"]
+TYPES = get_args(ActivityType)
 
 # For each type, this gives its table and the columns that can hold the address.
 _SOURCES = {
@@ -45,12 +46,12 @@ class ActivityPaging(Paging):
     """Only what concerns this token, pool or called contract."""
 
 
-def _activity(reader: TableReader, paging: ActivityPaging, address: str) -> Listing:
+def list_activity(reader: TableReader, paging: ActivityPaging, address: str) -> Listing:
     """Returns a page of the address's activity. Each row has its table's row under `details`."""
     if paging.column_filters:
         known = ", ".join(name for name in ActivityPaging.model_fields if name not in ("offset", "sort", "order"))
         raise BadRequestError(f"there is no parameter {next(iter(paging.column_filters))[:40]}; there are {known}")
-    asked = paging.type.split(",") if paging.type else get_args(ActivityType)
+    asked = paging.type.split(",") if paging.type else TYPES
     if not _SOURCES.keys() >= set(asked):
         raise BadRequestError(f"type: expected some of {', '.join(_SOURCES)}, with commas between them")
     # Only a transfer records a muxed id.
@@ -88,7 +89,7 @@ def _signed_calls(reader: TableReader, signer: Party, contract: str | None, pagi
 @route("/accounts/<address>/activity", parameters=ActivityPaging, response=shapes.Activities, tag="Tables")
 def _activity_route(reader: TableReader, paging: ActivityPaging, address: str) -> Listing:
     """A page of an address's transfers, swaps, trades, calls and fees, newest first."""
-    return _activity(reader, paging, address)
+    return list_activity(reader, paging, address)
 
 
 class _Arguments(ActivityPaging):
@@ -98,14 +99,14 @@ class _Arguments(ActivityPaging):
 @tool(_Arguments)
 def get_account_activity(reader: TableReader, arguments: _Arguments) -> Row:
     """An address's transfers, swaps, trades, calls and fees, newest first."""
-    listing = _activity(reader, arguments, arguments.address)
+    listing = list_activity(reader, arguments, arguments.address)
     return listing.page("activity") | listing.completeness()
 
 
 def _resolve(reader: TableReader, arguments: Row, filters: Row) -> Listing:
     renamed = {"contractId": "contract_id", "fromLedger": "from_ledger", "toLedger": "to_ledger", "first": "limit"}
     asked = _Arguments.model_validate({renamed.get(name, name): value for name, value in arguments.items()})
-    return _activity(reader, asked, asked.address)
+    return list_activity(reader, asked, asked.address)
 
 
 EXTENSIONS: list[ApiExtension] = [

@@ -46,7 +46,7 @@ def _code_key(reader: TableReader, contract: str) -> str | None:
     return wasm_hash and hashlib.sha256(_CONTRACT_CODE + bytes.fromhex(wasm_hash)).hexdigest()
 
 
-def _lifetimes(reader: TableReader, paging: LifetimePaging, contract: str) -> Listing:
+def list_lifetimes(reader: TableReader, paging: LifetimePaging, contract: str) -> Listing:
     """Returns a page of the lifetimes of a contract's entries and of its code, those that end soonest first."""
     if paging.offset or paging.sort or paging.order == "desc":
         raise BadRequestError("this list goes soonest first, and takes no `offset`, `sort` or descending `order`")
@@ -128,7 +128,7 @@ def _shown(reader: TableReader, row: Row, contract: str, now: int) -> Row:
 )
 def _lifetimes_route(reader: TableReader, paging: LifetimePaging, contract_id: str) -> Listing:
     """A page of a contract's storage entries, instance and code, those that expire soonest first."""
-    return _lifetimes(reader, paging, contract_id)
+    return list_lifetimes(reader, paging, contract_id)
 
 
 class _Arguments(LifetimePaging):
@@ -138,14 +138,14 @@ class _Arguments(LifetimePaging):
 @tool(_Arguments, filtered_table=_TABLE)
 def get_contract_lifetimes(reader: TableReader, arguments: _Arguments) -> Row:
     """A contract's storage entries, instance and code, those that expire soonest first."""
-    listing = _lifetimes(reader, arguments, arguments.contract_id)
+    listing = list_lifetimes(reader, arguments, arguments.contract_id)
     return listing.page("lifetimes") | listing.completeness()
 
 
 def _resolve(reader: TableReader, arguments: Row, filters: Row) -> Listing:
     renamed = {"contractId": "contract_id", "first": "limit"}
     asked = _Arguments.model_validate(filters | {renamed.get(name, name): value for name, value in arguments.items()})
-    return _lifetimes(reader, asked, asked.contract_id)
+    return list_lifetimes(reader, asked, asked.contract_id)
 
 
 def _expiry_searches(reader: TableReader, contract: str | None, window: ExpiryWindow) -> list[Row]:

@@ -1,25 +1,20 @@
 """Serves contract storage: the tables `contract_state` and `contract_data`, and their latest tables."""
 
-from contextlib import suppress
-
 from lumen_etl.plugin.api import (
     ApiExtension,
     AsOfPaging,
     ContractId,
-    ContractTab,
     CreationSource,
     FilterRules,
     GraphQLField,
     NotFoundError,
-    PanelRequest,
     Reply,
     Row,
     TableReader,
-    plain,
     route,
     tool,
 )
-from lumen_plugins.serving import formats, lifetimes, read_template, shapes, storage
+from lumen_plugins.serving import formats, lifetimes, shapes, storage
 from lumen_plugins.serving.storage import EntryFilters, StateFilters
 
 _ENTRIES = "contract_data_latest"
@@ -88,26 +83,6 @@ def _resolve_data(reader: TableReader, arguments: Row, filters: Row) -> list[Row
         return []
 
 
-def _load_tab(reader: TableReader, request: PanelRequest) -> Row:
-    """Returns the instance as `state` and a page of entries as `data`. Either is None if it is not indexed.
-
-    `no_entries` then says why there are no entries.
-    """
-    variables: Row = {"state": None, "data": None, "no_entries": None}
-    with suppress(NotFoundError):
-        filters = request.parameters(StateFilters, "ledger").model_copy(update={"limit": 1})
-        listing = storage.instance_versions(reader, request.address, filters)
-        variables["state"] = plain(listing.rows[0]) | listing.extra
-    try:
-        paging = request.parameters(AsOfPaging, "ledger")
-        paging.sort = None if paging.ledger or paging.after else "ledger"
-        listing = storage.entries(reader, request.address, paging)
-        variables |= {"data": plain(listing.rows), "listing": listing}
-    except NotFoundError as error:
-        variables["no_entries"] = str(error)[0].upper() + str(error)[1:]
-    return variables
-
-
 EXTENSIONS: list[ApiExtension] = [
     *lifetimes.EXTENSIONS,
     _state_route,
@@ -136,7 +111,6 @@ EXTENSIONS: list[ApiExtension] = [
         default_rows=100,
         max_rows=1000,
     ),
-    ContractTab("state", _load_tab, read_template("state.html"), order=30),
     CreationSource(storage.find_creation),
     FilterRules("contract_state", {"change_type": formats.CHANGE_TYPE, "wasm_hash": formats.HASH}),
     FilterRules(

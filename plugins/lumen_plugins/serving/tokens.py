@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from lumen_etl.plugin.api import (
-    AccountSection,
     ApiExtension,
     AsOfPaging,
     FilterRules,
@@ -13,7 +12,6 @@ from lumen_etl.plugin.api import (
     Listing,
     NotFoundError,
     OptionalRows,
-    PanelRequest,
     Parameters,
     Party,
     Row,
@@ -22,7 +20,7 @@ from lumen_etl.plugin.api import (
     TokenSource,
     route,
 )
-from lumen_plugins.serving import formats, read_template, shapes
+from lumen_plugins.serving import formats, shapes
 from lumen_plugins.serving.archival import are_archived
 
 _LEFT_OUT = (
@@ -66,10 +64,10 @@ def _balances_route(
     reader: TableReader, paging: AsOfPaging, contract_id: str | None = None, address: str | None = None
 ) -> Listing:
     """A page of the balances of one token or of one holder."""
-    return _balances(reader, paging, contract_id, address)
+    return balances(reader, paging, contract_id, address)
 
 
-def _balances(reader: TableReader, paging: AsOfPaging, contract: str | None, holder: str | None) -> Listing:
+def balances(reader: TableReader, paging: AsOfPaging, contract: str | None, holder: str | None) -> Listing:
     """Returns a page of balances, each with its token's symbol, decimals and asset."""
     if not reader.has_table("balances"):
         extra: Row = {"not_indexed": [], "left_out": _LEFT_OUT.format("any ledger")}
@@ -115,17 +113,11 @@ def _can_be_in_account(reader: RowFinder, contract: str | None, holder: str | No
     return (holder is None or holder.startswith("G")) and (contract is None or reader.wasm_hash(contract) is None)
 
 
-def _load_account_balances(reader: TableReader, request: PanelRequest) -> Row:
-    balances = _balances(reader, AsOfPaging(limit=25, sort="ledger"), None, request.account)
-    return {"balances": balances, "tokens": reader.tokens(row["contract_id"] for row in balances.rows)}
-
-
 EXTENSIONS: list[ApiExtension] = [
     _token_route,
     _balances_route,
     TokenSource(_find_tokens),
     OptionalRows("balance_changes", _is_in_account, _can_be_in_account),
-    AccountSection("balances", _load_account_balances, read_template("balances.html"), order=10),
     FilterRules("balance_changes", {"change_type": formats.CHANGE_TYPE}, aliases={"contract_id": "token"}),
     FilterRules("token_sightings", {"asset": formats.ASSET}),
 ]
