@@ -12,7 +12,7 @@ import typer
 
 from lumen_etl import __version__
 from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Span
-from lumen_etl.cli.options import Archive, Contracts, Extract, Lake, Network, Rpc, Tables
+from lumen_etl.cli.options import Archive, Contracts, Extract, Factories, Lake, Network, Rpc, Tables, Wasms
 from lumen_etl.errors import NEEDS_A_PERSON, ChainError, LumenError
 from lumen_etl.runtime.startup import tune_process
 
@@ -71,6 +71,8 @@ def up(
     lake: Lake = None,
     extract: Extract = None,
     contract: Contracts = None,
+    factory: Factories = None,
+    wasm: Wasms = None,
     table: Tables = None,
     snapshot: Annotated[bool, typer.Option("--snapshot", help="Also load a snapshot, unless there is one.")] = False,
     archive: Archive = None,
@@ -84,6 +86,8 @@ def up(
         lake_url=lake,
         extract_url=extract,
         contract_ids=contract,
+        factory_ids=factory,
+        wasm_hashes=wasm,
         tables=table,
         history_archive_url=archive,
     )
@@ -97,6 +101,8 @@ def dev(
     lake: Lake = None,
     extract: Extract = None,
     contract: Contracts = None,
+    factory: Factories = None,
+    wasm: Wasms = None,
     follow: Annotated[
         bool | None,
         typer.Option(
@@ -113,7 +119,15 @@ def dev(
     """Run what `up` runs, and apply each save of a plugin: show its row diff, rebuild its tables and reload."""
     from lumen_etl.cli.commands.dev import run_dev
 
-    settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake, extract_url=extract, contract_ids=contract)
+    settings = _load_settings(
+        network=network,
+        rpc_url=rpc,
+        lake_url=lake,
+        extract_url=extract,
+        contract_ids=contract,
+        factory_ids=factory,
+        wasm_hashes=wasm,
+    )
     run_dev(settings, follow=follow, timeout_secs=timeout)
 
 
@@ -126,12 +140,21 @@ def backfill(
     lake: Lake = None,
     extract: Extract = None,
     contract: Contracts = None,
+    factory: Factories = None,
+    wasm: Wasms = None,
     table: Tables = None,
     force: Annotated[bool, typer.Option("--force", help="Also redo the ledgers that are stored already.")] = False,
 ) -> None:
     """Index what is missing in a range of ledgers. The work is recorded as Dagster runs."""
     settings = _load_settings(
-        network=network, rpc_url=rpc, lake_url=lake, extract_url=extract, contract_ids=contract, tables=table
+        network=network,
+        rpc_url=rpc,
+        lake_url=lake,
+        extract_url=extract,
+        contract_ids=contract,
+        factory_ids=factory,
+        wasm_hashes=wasm,
+        tables=table,
     )
     with _starting_private_server(settings):
         from lumen_etl.cli.commands.backfill import run_backfill
@@ -147,13 +170,17 @@ def snapshot(
     ] = None,
     network: Network = None,
     contract: Contracts = None,
+    factory: Factories = None,
+    wasm: Wasms = None,
     force: Annotated[bool, typer.Option("--force", help="Load it even if it, or a later one, is loaded.")] = False,
     if_missing: Annotated[bool, typer.Option("--if-missing", help="Do nothing if any snapshot is loaded.")] = False,
 ) -> None:
     """Fill the latest tables with every balance, storage entry and interface, from a history archive."""
     from lumen_etl.cli.commands.snapshot import run_snapshot
 
-    settings = _load_settings(network=network, history_archive_url=archive, contract_ids=contract)
+    settings = _load_settings(
+        network=network, history_archive_url=archive, contract_ids=contract, factory_ids=factory, wasm_hashes=wasm
+    )
     run_snapshot(settings, ledger, force=force, if_missing=if_missing)
 
 
@@ -200,6 +227,8 @@ def follow(
     lake: Lake = None,
     extract: Extract = None,
     contract: Contracts = None,
+    factory: Factories = None,
+    wasm: Wasms = None,
     table: Tables = None,
 ) -> None:
     """Index each new ledger as it closes. A second follower waits, and takes over if the first stops."""
@@ -207,7 +236,14 @@ def follow(
 
     run_follower(
         _load_settings(
-            network=network, rpc_url=rpc, lake_url=lake, extract_url=extract, contract_ids=contract, tables=table
+            network=network,
+            rpc_url=rpc,
+            lake_url=lake,
+            extract_url=extract,
+            contract_ids=contract,
+            factory_ids=factory,
+            wasm_hashes=wasm,
+            tables=table,
         )
     )
 

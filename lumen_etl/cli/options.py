@@ -16,6 +16,13 @@ Rpc = Annotated[list[str] | None, typer.Option(help="A Stellar RPC URL; repeat i
 Contracts = Annotated[
     list[str] | None, typer.Option(help="Index only this contract; repeat it for more. [CONTRACT_IDS]")
 ]
+Factories = Annotated[
+    list[str] | None, typer.Option(help="Index this contract and those that it deploys; repeatable. [FACTORY_IDS]")
+]
+Wasms = Annotated[
+    list[str] | None,
+    typer.Option(help="Index the contracts that run this WASM hash, or `any`; repeatable. [WASM_HASHES]"),
+]
 Tables = Annotated[
     list[str] | None, typer.Option(help="Store only this table, without its inputs; repeat it for more. [TABLES]")
 ]

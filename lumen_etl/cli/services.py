@@ -119,5 +119,5 @@ def _log_addresses(settings: Settings, *, with_dagster: bool) -> None:
     if key_file := first_admin_key(settings):
         log("lumen", f"Admin key   {key_file}")
     log("lumen", f"API         curl {api}/health")
-    for contract in sorted(settings.contract_ids)[:1]:
+    for contract in sorted(settings.contract_ids | settings.factory_ids)[:1]:
         log("lumen", f"            curl {api}/contracts/{contract}/events")

@@ -13,6 +13,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from lumen_etl.chain.addresses import is_contract
 from lumen_etl.chain.networks import PASSPHRASES, Network
 from lumen_etl.chain.ranges import LAST_LEDGER
+from lumen_etl.chain.selectors import is_wasm_choice, selection_of
 from lumen_etl.config.typos import typos_in_environment, typos_in_file
 from lumen_etl.errors import ConfigError
 
@@ -80,7 +81,8 @@ class Settings(BaseSettings):
     """Headers to send to every RPC server, as `Name: value`, separated by semicolons."""
     rpc_method: Literal["auto", "ledgers", "events"] = "auto"
     """How RPC is read. `ledgers` reads everything. `events` is far cheaper for a few contracts, but has no storage
-    changes. `auto` chooses `events` if `CONTRACT_IDS` is set and `STATE_INDEXING` is not."""
+    changes. `auto` chooses `events` if `CONTRACT_IDS` is set and `STATE_INDEXING` is not. `FACTORY_IDS` and
+    `WASM_HASHES` always read `ledgers`, since events do not show deployments."""
     rpc_timeout_secs: float = Field(30, gt=0)
     """How long an RPC server may stay silent before the request fails."""
     page_size: int = Field(1000, ge=1, le=10_000)
@@ -110,7 +112,13 @@ class Settings(BaseSettings):
     """Stop at the first ledger whose protocol is later than this. If it is unset, reading stops only at an unknown XDR
     structure."""
     contract_ids: Annotated[frozenset[str], NoDecode] = frozenset()
-    """The contracts to index, separated by commas. If it is empty, every contract is indexed."""
+    """The contracts to index, separated by commas. If it, `FACTORY_IDS` and `WASM_HASHES` are all empty, every
+    contract is indexed."""
+    factory_ids: Annotated[frozenset[str], NoDecode] = frozenset()
+    """Index these contracts, and each contract that one of them deploys. Separate them by commas."""
+    wasm_hashes: Annotated[frozenset[str], NoDecode] = frozenset()
+    """Index each contract that runs one of these WASM hashes, separated by commas. `any` is every WASM contract, and
+    so leaves out the classic tokens."""
     tables: TextList = ()
     """The only tables to store, separated by commas. Their inputs are read and not stored, so rebuilding them needs a
     source. If it is empty, every table is stored."""
@@ -224,7 +232,7 @@ class Settings(BaseSettings):
     def _check_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
         return _require_form(origins, _ORIGIN, "https://app.example.com")
 
-    @field_validator("contract_ids", mode="before")
+    @field_validator("contract_ids", "factory_ids", mode="before")
     @classmethod
     def _parse_contracts(cls, value: Any) -> frozenset[str]:
         contracts = _split_list(value, r"[^\s,;]+")
@@ -234,6 +242,15 @@ class Settings(BaseSettings):
                 shown = repr(contract) if contract[0] in "Cc" or len(contract) < MIN_KEY_CHARS else f"item {number}"
                 raise ValueError(f"{shown} is not a contract address (C…, 56 characters, with its checksum)")
         return frozenset(contract.upper() for contract in contracts)
+
+    @field_validator("wasm_hashes", mode="before")
+    @classmethod
+    def _parse_wasm_hashes(cls, value: Any) -> frozenset[str]:
+        hashes = _split_list(value, r"[^\s,;]+")
+        for number, wasm_hash in enumerate(hashes, 1):
+            if not is_wasm_choice(wasm_hash.lower()):
+                raise ValueError(f"item {number} is neither `any` nor a WASM hash (64 hexadecimal digits)")
+        return frozenset(wasm_hash.lower() for wasm_hash in hashes)
 
     @field_validator("rpc_url", mode="before")
     @classmethod
@@ -301,8 +318,15 @@ class Settings(BaseSettings):
         return texts
 
     @property
+    def selection(self) -> frozenset[str]:
+        """The contracts to index, as addresses and selectors such as `wasm:any`. Empty means every contract."""
+        return selection_of(self.contract_ids, self.factory_ids, self.wasm_hashes)
+
+    @property
     def reads_whole_ledgers(self) -> bool:
         """Whether RPC is read with `getLedgers`, rather than with `getEvents`."""
+        if self.factory_ids or self.wasm_hashes:
+            return True
         if self.rpc_method == "auto":
             return not self.contract_ids or self.state_indexing or self.key_indexing
         return self.rpc_method == "ledgers"

@@ -9,6 +9,8 @@ from pydantic import Field
 
 from lumen_etl.chain.addresses import is_contract
 from lumen_etl.chain.ranges import Span
+from lumen_etl.chain.selectors import is_wasm_choice, selection_of
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError, LumenError, PluginError, SourceError, StoreError
 from lumen_etl.orchestration import cancellation
 from lumen_etl.orchestration.checks import checks_of, without_partition
@@ -24,6 +26,8 @@ from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.report import Report
 from lumen_etl.pipeline.table_choice import job_for, with_companions
 from lumen_etl.store.coverage.chosen import read_chosen
+from lumen_etl.store.coverage.groups import groups_in
+from lumen_etl.store.coverage.members import expand
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
@@ -45,7 +49,14 @@ class IngestConfig(dg.Config):
     )
     contract_ids: list[str] | None = Field(
         default=_FROM_SETTINGS,
-        description="Store only these contracts. [] is every contract, and [CONTRACT_IDS] is those of that setting.",
+        description="Store only these contracts. [] is every contract, and [CONTRACT_IDS] is what the settings choose.",
+    )
+    factory_ids: list[str] | None = Field(
+        default=[],
+        description="Store these contracts and those that they deploy, in place of what the settings choose.",
+    )
+    wasm_hashes: list[str] | None = Field(
+        default=[], description="Store the contracts that run these WASM hashes, or `any`, in the same way."
     )
     tables: list[str] | None = Field(
         default=_TABLES_FROM_SETTINGS,
@@ -55,6 +66,18 @@ class IngestConfig(dg.Config):
     only_gaps: bool = Field(
         default=False, description="Fill what was asked for earlier and is missing, and nothing else."
     )
+
+    def selection(self, settings: Settings) -> frozenset[str]:
+        """Returns the addresses and selectors to store. Empty means every contract."""
+        is_default, factories = self.contract_ids in (None, _FROM_SETTINGS), self.factory_ids or []
+        named = [] if is_default else self.contract_ids or []
+        hashes = [wasm_hash.lower() for wasm_hash in self.wasm_hashes or []]
+        for field, addresses in (("contract_ids", named), ("factory_ids", factories)):
+            if wrong := [address for address in addresses if not is_contract(address)]:
+                raise ConfigError(f"{field}: {wrong[0]!r} is not a contract address")
+        if wrong := [wasm_hash for wasm_hash in hashes if not is_wasm_choice(wasm_hash)]:
+            raise ConfigError(f"wasm_hashes: {wrong[0]!r} is neither `any` nor a WASM hash")
+        return selection_of(named, factories, hashes) or (settings.selection if is_default else frozenset())
 
     def run_config(self, names: Names) -> dict[str, Any]:
         return {"ops": {names.ingest_op: {"config": self.model_dump()}}}
@@ -141,10 +164,7 @@ def _write(
 
 def _requested_job(pipeline: Pipeline, config: IngestConfig, partition: Span, tables: frozenset[str]) -> Job | None:
     """Returns the job that the run's config asks for, or None if it asks only for other partitions or tables."""
-    is_default = config.contract_ids in (None, _FROM_SETTINGS)
-    contracts = pipeline.settings.contract_ids if is_default else frozenset(config.contract_ids or [])
-    if wrong := [contract for contract in contracts if not is_contract(contract)]:
-        raise ConfigError(f"contract_ids: {wrong[0]!r} is not a contract address")
+    contracts = expand(pipeline.connection, config.selection(pipeline.settings))
     first, last = config.from_ledger or 0, config.to_ledger or partition.last
     if config.to_ledger and first > last:
         raise ConfigError(f"from_ledger {first} is after to_ledger {last}")
@@ -167,7 +187,8 @@ def _requested_job(pipeline: Pipeline, config: IngestConfig, partition: Span, ta
         raise SourceError(f"the source has none of the ledgers {span}")
     if names:
         return job_for(pipeline.catalog, pipeline.sources, Scope(available, contracts), names, force=config.force)
-    return Job(Scope(available, contracts), tables, pipeline.sources.gives_state, config.force)
+    with_state = pipeline.sources.gives_state or bool(groups_in(contracts))
+    return Job(Scope(available, contracts), tables, with_state, config.force)
 
 
 def _outcomes(

@@ -9,6 +9,7 @@ from typing import Any
 
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.store.coverage.followed import read_followed_contracts
+from lumen_etl.store.coverage.groups import keys_of, label_of
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.postgres.database import Connection, Database
@@ -49,7 +50,7 @@ class PartitionContents:
         contracts_by_ledgers: dict[str, list[str]] = {}
         for contract in sorted({entry.contract for entry in coverage.entries} - {EVERY_CONTRACT}):
             if ledgers := coverage.current(version, [contract]) - for_all:
-                contracts_by_ledgers.setdefault(str(ledgers), []).append(contract)
+                contracts_by_ledgers.setdefault(str(ledgers), []).append(label_of(contract))
         parts = [f"ledgers {for_all} for every contract"] if for_all else []
         parts += [f"ledgers {ledgers} for {_list(contracts)}" for ledgers, contracts in contracts_by_ledgers.items()]
         return _list(parts, "; ") or "no ledgers"
@@ -62,7 +63,7 @@ class PartitionContents:
             # Dagster labels any partition with a materialization "Materialized", so the first row corrects that.
             metadata = {"state": "Partly filled" if self.status.coverage.entries else "Empty"} | metadata
             metadata["incomplete ledgers"] = str(lacking)
-            metadata["followed contracts"] = _list(sorted(self.followed)) or "every contract"
+            metadata["followed contracts"] = _list(sorted(map(label_of, keys_of(self.followed)))) or "every contract"
         if not spec.latest_of:  # A latest table's rows do not belong to a partition.
             metadata["dagster/partition_row_count"] = summaries.rows_in(connection, spec.name, self.partition, database)
         return metadata

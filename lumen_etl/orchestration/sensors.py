@@ -119,7 +119,7 @@ def _stand_in_for_follower(pipeline: Pipeline, connection: Connection) -> None:
     if lock_holders(connection, Lock.FOLLOWER):
         return
     if read_progress(connection).follower_next is None:
-        record_followed_contracts(connection, pipeline.settings.contract_ids)
+        record_followed_contracts(connection, pipeline.settings.selection)
     if pipeline.settings.rpc_url and pipeline.interface_fetcher:
         pipeline.interface_fetcher.catch_up(rounds=5)
 

@@ -20,8 +20,9 @@ from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.table_choice import with_companions
 from lumen_etl.pipeline.transform.runner import Constants, run_plugins
-from lumen_etl.sources.base import DecodedLedgers, SourceItem
+from lumen_etl.sources.base import DecodedLedgers, Source, SourceItem
 from lumen_etl.sources.choice import Sources
+from lumen_etl.store.coverage.groups import groups_in
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.schema.tables import CHANGES, EVENTS
 
@@ -50,11 +51,21 @@ def estimate_bytes(sources: Sources, scopes: Sequence[Scope], settings: Settings
         size_of = partial(_chosen_bytes, catalog, Constants(sources.network, settings))
     for ledger in {longest.span.first + longest.span.size * n // _SAMPLES for n in range(_SAMPLES)}:
         with suppress(SourceError):  # The load itself reports the error, after storing the earlier ledgers.
-            source, span = sources.pick(Span(ledger, ledger), with_state=False)
-            sizes += map(size_of, source.read(Scope(span, longest.contracts)))
+            source, span = sources.pick(Span(ledger, ledger), with_state=bool(groups_in(longest.contracts)))
+            sizes += map(size_of, source.read(Scope(span, _contracts_in_sample(sources, source, span, longest))))
     mean_size = sum(sizes) / max(len(sizes), 1)
     is_sparse = longest.contracts or settings.tables  # A ledger with no rows then has no header either.
     return int(ledgers * (mean_size + (min(mean_size, _BYTES_PER_LEDGER) if is_sparse else _BYTES_PER_LEDGER)))
+
+
+def _contracts_in_sample(sources: Sources, source: Source, sample: Span, scope: Scope) -> frozenset[str]:
+    """Returns the scope's contracts, with those that its selectors match in the sample, which may not be known yet."""
+    if not (selectors := [group.selector for group in groups_in(scope.contracts)]):
+        return scope.contracts
+    from lumen_etl.pipeline.selection.scanning import survey  # It loads PyArrow, which most writers do not need.
+
+    parts = survey(sources, source, sample, selectors)
+    return scope.contracts.union(*(findings.matches(selector) for _, findings in parts for selector in selectors))
 
 
 def _chosen_bytes(catalog: Catalog, constants: Constants, ledger: SourceItem) -> float:

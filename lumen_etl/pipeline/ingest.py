@@ -27,6 +27,8 @@ from lumen_etl.pipeline.transform.runner import Constants
 from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.rpc import RpcClient, TooOldError
 from lumen_etl.store.coverage import progress
+from lumen_etl.store.coverage.groups import groups_in
+from lumen_etl.store.coverage.members import expand_again
 from lumen_etl.store.coverage.records import read_coverage
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.interfaces import contract_versions
@@ -40,6 +42,7 @@ from lumen_etl.store.write.writer import InputsChangedError
 
 if TYPE_CHECKING:
     from lumen_etl.pipeline.interfaces.fetcher import InterfaceFetcher
+    from lumen_etl.pipeline.selection.surveyor import Surveyor
 
 # A job waits this long for the readers of a table that it must alter, and then goes on without that table.
 _READER_WAIT_SECS = 5.0
@@ -114,6 +117,14 @@ class Pipeline:
             return InterfaceFetcher(self.settings, self.database, self.catalog, rpc)
         return None
 
+    @cached_property
+    def surveyor(self) -> "Surveyor":
+        """The finder of the contracts that selectors such as `--factory` match."""
+        # The import is late because it loads PyArrow, which a job without selectors does not need.
+        from lumen_etl.pipeline.selection.surveyor import Surveyor
+
+        return Surveyor(self.settings, self.sources)
+
     def fetching_interfaces(self) -> AbstractContextManager[None]:
         """Returns a context manager that fetches contract interfaces in the background while its block runs."""
         return self.interface_fetcher.in_background() if self.interface_fetcher else nullcontext()
@@ -168,9 +179,7 @@ class Pipeline:
             if not job.is_repair:  # A repair restores rows at the version that the database already has.
                 self.record_table_versions(job.tables)
             self._retry_declarations(job)
-            while not self._plan_and_write(job, report):
-                pass
-            self.prepare_database()  # A write that failed has closed the connection.
+            self._write_until_stable(job, report)
             if not self.is_following:
                 self._merge_after_job(job, report)
             failures = {progress.TABLE_FAILURES + name: 1 for name, table in report.tables.items() if table.error}
@@ -216,6 +225,17 @@ class Pipeline:
         for name, error in merging.merge(self.connection, job.tables, job.scope.span, wait=True).items():
             report.tables[name].fail(error)
 
+    def _write_until_stable(self, job: Job, report: Report) -> None:
+        """Writes the job, and then what it lacks of any contracts that its selectors matched meanwhile."""
+        while True:
+            while not self._plan_and_write(job, report):
+                pass
+            # A write that failed has closed the connection.
+            contracts = expand_again(self.prepare_database(), job.scope.contracts)
+            if contracts == job.scope.contracts or job.is_repair:
+                return
+            job = replace(job, scope=Scope(job.scope.span, contracts), force=False)
+
     def _plan_and_write(self, job: Job, report: Report) -> bool:
         """Plans the job and runs its steps. Returns False if it needs a new plan, because its stored input changed."""
         steps = plan(self.prepare_database(), self.catalog, job)
@@ -237,6 +257,7 @@ class Pipeline:
     def _write_step(self, step: WriteStep, job: Job, report: Report) -> None:
         """Writes a step one chunk at a time, and carries on past missing ledgers and tables that fail."""
         first, last = step.scope.span
+        selectors = [group.selector for group in groups_in(step.scope.contracts)]
         too_old_count = 0
         while first <= last:
             plugins = self._writable_plugins(step.plugins, report)
@@ -246,9 +267,14 @@ class Pipeline:
                 self.prepare_database()  # A write that failed has closed the connection.
                 span, source = Span(first, last), None
                 if step.from_source:
-                    with_state = job.with_state or self._has_stored_changes(Scope(span, step.scope.contracts))
+                    with_state = (
+                        job.with_state or bool(selectors) or self._has_stored_changes(Scope(span, step.scope.contracts))
+                    )
                     source, span = self.sources.pick(span, with_state=with_state)
                 chunk = Scope(self._writer.first_chunk(self.connection, span), step.scope.contracts)
+                if source and selectors and not job.is_repair:
+                    surveyed = self.surveyor.survey(self.connection, source, chunk.span, selectors)
+                    chunk = Scope(surveyed, expand_again(self.connection, chunk.contracts))
                 chunk_step = replace(step, scope=chunk, plugins=frozenset(plugins))
                 committed = self._writer.write(self.connection, self.constants, chunk_step, source, report, job)
                 first = committed + 1

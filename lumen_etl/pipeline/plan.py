@@ -15,6 +15,7 @@ from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.store.coverage.chosen import read_chosen
 from lumen_etl.store.coverage.details import read_detail_coverage
+from lumen_etl.store.coverage.groups import contracts_of
 from lumen_etl.store.coverage.records import Coverage, read_coverage, split_into_scopes
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
@@ -215,5 +216,8 @@ def _direct_steps(
 def _with_stored_contracts(scope: Scope, coverage: Coverage) -> list[Scope]:
     """Splits a scope under a contract filter, and adds to each part the contracts that are stored there already."""
     stored = list(coverage.scopes(Scope(scope.span)))
-    widened = [Scope(part.span, part.contracts and part.contracts | scope.contracts) for part in stored]
+    widened = [
+        Scope(part.span, part.contracts and contracts_of([*part.coverage_keys, *scope.coverage_keys]))
+        for part in stored
+    ]
     return widened + [Scope(span, scope.contracts) for span in Ranges([scope.span]) - coverage.stored_for_any]

@@ -13,6 +13,7 @@ from lumen_etl.formats.manifests import EXTRACT_MANIFEST
 from lumen_etl.net.object_store import ObjectStore
 from lumen_etl.pipeline.batch import Batch, in_batches
 from lumen_etl.pipeline.plugins.catalog import Catalog, load_catalog
+from lumen_etl.pipeline.selection.scanning import expand_without_database
 from lumen_etl.pipeline.transform.runner import Constants, newest_rows, run_plugins
 from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.sources.base import DecodedLedgers, Source, check_ledgers
@@ -35,18 +36,22 @@ def read(
     *,
     tables: str | Iterable[str] | None = None,
     contracts: str | Iterable[str] = (),
+    factories: str | Iterable[str] = (),
+    wasm: str | Iterable[str] = (),
     rpc: bool = False,
 ) -> Generator[dict[str, pl.DataFrame]]:
     """Yields a dict of Polars frames by table name, for each batch of the ledgers from `first` to `last`, in order.
 
     `source` is the path or URL of an extract or a lake, or with `rpc` the URL of an RPC server. A bound is a ledger, or
     a date or time as text. `tables` are any raw or plugin tables, and by default the public append tables. A latest
-    table gives each key's newest row within the batch. `contracts` is a filter, as `--contract` is.
+    table gives each key's newest row within the batch. `contracts`, `factories` and `wasm` choose contracts, as
+    `--contract`, `--factory` and `--wasm` do. With the last two, the ledgers are read once more first, to find them.
 
     Raises a `LumenError` if an argument is wrong, the source lacks a ledger or is damaged, or a plugin fails.
     """
     url, bounds = os.fspath(source), (parse_bound(str(first), is_end=False), parse_bound(str(last), is_end=True))
-    settings = _settings_for(url, _names(contracts), is_rpc=rpc)
+    chosen = {"contract_ids": contracts, "factory_ids": factories, "wasm_hashes": wasm}
+    settings = _settings_for(url, {name: ",".join(_names(given)) for name, given in chosen.items()}, is_rpc=rpc)
     catalog = load_catalog(settings.plugins_dir).configured(settings)
     known = {spec.name: spec for spec in catalog.specs if spec not in (EVENT_CONTEXT, CHANGE_CONTEXT)}
     public = [name for name, spec in known.items() if spec.public and not spec.latest_of]
@@ -54,7 +59,8 @@ def read(
     if unknown := set(names) - known.keys():
         raise ConfigError(f"there is no table {', '.join(sorted(unknown))}; the tables are {', '.join(known)}")
     sources = Sources(settings)
-    scope = Scope(resolve_span(sources, *bounds), settings.contract_ids)
+    span = resolve_span(sources, *bounds)
+    scope = Scope(span, expand_without_database(sources, span, settings.selection))
     return _read_batches(sources, scope, [known[name] for name in names], catalog, Constants(sources.network, settings))
 
 
@@ -62,10 +68,10 @@ def _names(given: str | Iterable[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-def _settings_for(url: str, contracts: list[str], *, is_rpc: bool) -> Settings:
-    """Loads the settings, with this source and these contracts in place of any that the environment names."""
+def _settings_for(url: str, chosen: dict[str, str], *, is_rpc: bool) -> Settings:
+    """Loads the settings, with this source and the `chosen` values in place of any that the environment names."""
     others = {"extract_url": "", "lake_url": "", "rpc_url": "", "rpc_method": "ledgers"}
-    settings = load_settings(**others | {"contract_ids": ",".join(contracts), "rpc_url": url if is_rpc else ""})
+    settings = load_settings(**others | chosen | {"rpc_url": url if is_rpc else ""})
     if is_rpc:
         return settings
     is_extract = ObjectStore(url, signed=settings.lake_credentials, noun="source").size(EXTRACT_MANIFEST) is not None

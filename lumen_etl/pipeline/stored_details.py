@@ -17,6 +17,7 @@ from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.raw_inputs import RAW_INPUTS
 from lumen_etl.store.audit import row_audit
 from lumen_etl.store.coverage.details import WITHOUT_DIAGNOSTICS, read_detail_coverage, without_diagnostics
+from lumen_etl.store.coverage.groups import keys_within
 from lumen_etl.store.coverage.records import Coverage
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection, Database
@@ -66,7 +67,8 @@ class StoredDetails:
     def ledgers_of_other_contracts(self, span: Span) -> Ranges:
         """Returns the ledgers of the span that are stored for a contract outside the scope."""
         contracts = self.scope.contracts
-        others = [entry.ledgers for entry in self.coverage.entries if contracts and entry.contract not in contracts]
+        entries = self.coverage.entries if contracts else []
+        others = [entry.ledgers for entry in entries if entry.contract not in keys_within(entry.contract, contracts)]
         return Ranges.union(others) & Ranges([span])
 
     def undiagnosed(self, seen: Mapping[int, bool], last: int, source: str) -> Ranges:

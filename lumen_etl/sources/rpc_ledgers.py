@@ -20,6 +20,7 @@ from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.xdr.scan import ScannedLedger, Scanner, UnknownTagError
 
 _MAX_PAGE_LEDGERS = 200
+_MAX_KEPT_LEDGERS = 20
 _PAGE_BYTES = 16 << 20
 _REQUESTS = 3  # This many at once hide the latency, and do not overload a public server.
 _HEADER_START = struct.Struct(">32si")  # In every protocol, a header entry begins with its hash and protocol.
@@ -48,6 +49,8 @@ class RpcLedgers:
         """Without a `network`, the ledgers' details are not read."""
         self._client, self._network = client, network
         self._page = PageSize(5, _MAX_PAGE_LEDGERS)
+        self._kept: dict[int, _Ledger] = {}
+        """The ledgers that the last read kept for the next one, by sequence."""
 
     def header(self, sequence: int) -> Header:
         """Returns a ledger's header from the reply's own fields, without scanning, so it works in any protocol."""
@@ -57,17 +60,24 @@ class RpcLedgers:
             _, protocol = _HEADER_START.unpack_from(ledger.header_xdr)
         return Header(sequence, ledger.ledger_close_time, ledger_hash, protocol=protocol)
 
-    def read(self, scope: Scope) -> Generator[ScannedLedger]:
-        """Yields the scope's ledgers in order, while threads fetch and scan the pages ahead."""
-        local = threading.local()
+    def read(self, scope: Scope, *, keep: bool = False) -> Generator[ScannedLedger]:
+        """Yields the scope's ledgers in order, while threads fetch and scan the pages ahead.
+
+        With `keep`, a few ledgers stay in memory, so that reading them again next costs no request.
+        """
+        local, is_keeping = threading.local(), keep and scope.span.size <= _MAX_KEPT_LEDGERS
+        kept_before, kept = {} if keep else self._kept, dict[int, _Ledger]()
+        self._kept = kept
 
         def read_span(span: Span) -> Iterator[ScannedLedger]:
             if not hasattr(local, "scanner"):
                 local.scanner = Scanner(scope.contracts, self._network)
             first = span.first
             while first <= span.last:  # A page can be short: a node may be behind, or the size may have shrunk.
-                for ledger in self._fetch(Span(first, span.last)):
+                for ledger in [kept_before[first]] if first in kept_before else self._fetch(Span(first, span.last)):
                     yield _scan(local.scanner, ledger)
+                    if is_keeping:
+                        kept[first] = ledger
                     first += 1
 
         return ordered_flat_map(read_span, self._spans(scope.span), threads=_REQUESTS, ahead=_REQUESTS + 1)

@@ -4,7 +4,7 @@ import hashlib
 import io
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -90,7 +90,12 @@ def split_ledgers(metas: bytes) -> list[bytes]:
 
 
 def wanted_words(contracts: Collection[str]) -> Ints:
-    """Returns these contracts' hashes in the form that `records.is_wanted` searches."""
+    """Returns these contracts' hashes in the form that `records.is_wanted` searches. Do not change it."""
+    return _wanted_words(contracts if isinstance(contracts, frozenset) else frozenset(contracts))
+
+
+@lru_cache(maxsize=8)  # A follower asks for the same contracts, which may be thousands, at every ledger.
+def _wanted_words(contracts: frozenset[str]) -> Ints:
     words = (np.frombuffer(key_bytes(contract), ">i8").tolist() for contract in contracts)
     return np.array(sorted(words), np.int64).reshape(-1)
 

@@ -160,7 +160,7 @@ def _describe_table(reader: Reader, spec: TableSpec) -> Row:
         ],
         "coverage": [
             {
-                "contract_id": None if contract == EVERY_CONTRACT else contract,
+                "contract_id": None if contract == EVERY_CONTRACT else str(contract),
                 "ranges": shown_ranges(Ranges.union(e.ledgers for e in current if e.contract == contract)),
             }
             for contract in contracts

@@ -12,7 +12,8 @@ from lumen_etl.cli.pipelines import find_sources, open_pipeline
 from lumen_etl.cli.progress import console
 from lumen_etl.config.settings import Settings
 from lumen_etl.pipeline.ingest import Pipeline
-from lumen_etl.pipeline.snapshot.loader import Phase, Progress, has_snapshot, load_snapshot, open_archive
+from lumen_etl.pipeline.snapshot.loader import Phase, Progress, load_snapshot, open_archive
+from lumen_etl.pipeline.snapshot.selection import contracts_to_load, has_snapshot_of_selection
 from lumen_etl.sources.choice import Sources
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.postgres.database import Lock, lock_holders
@@ -20,6 +21,7 @@ from lumen_etl.store.schema.tables import CHANGES
 
 _LINE_EVERY_SECS = 10
 _LABELS: dict[Phase, str] = {
+    "finding": "Looking for the chosen contracts in the archive",
     "reading": "Reading and checking the archive",
     "loading": "Loading entries",
     "indexing": "Building indexes",
@@ -29,12 +31,13 @@ _LABELS: dict[Phase, str] = {
 
 def run_snapshot(settings: Settings, ledger: int | None, *, force: bool, if_missing: bool) -> None:
     with open_pipeline(settings, _find_sources(settings, ledger)) as pipeline:
-        if if_missing and has_snapshot(pipeline, settings.contract_ids):
+        if if_missing and has_snapshot_of_selection(pipeline):
             print("The latest tables have a snapshot already.")
             return
         started = time.monotonic()
         with _showing_progress() as on_progress:
-            report = load_snapshot(pipeline, ledger, settings.contract_ids, force=force, on_progress=on_progress)
+            contracts = contracts_to_load(pipeline, ledger, on_progress)
+            report = load_snapshot(pipeline, ledger, contracts, force=force, on_progress=on_progress)
         if not report.is_new:
             print(f"The latest tables have ledger {report.ledger}'s snapshot, or a later one; --force loads it again.")
             return

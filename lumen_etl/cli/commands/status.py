@@ -5,12 +5,14 @@ from typing import Any
 
 from lumen_etl.cli.status import attention
 from lumen_etl.cli.status.groups import describe_groups
+from lumen_etl.cli.status.selectors import describe_selectors, selectors_as_json
 from lumen_etl.cli.status.text import wrap
 from lumen_etl.cli.terminal import printable
 from lumen_etl.config.environment import expose_to_plugins
 from lumen_etl.config.settings import Settings
 from lumen_etl.store.coverage.followed import read_followed_contracts
 from lumen_etl.store.coverage.follower_state import FollowerState, follower_notice, read_follower_state
+from lumen_etl.store.coverage.groups import keys_of, name_of
 from lumen_etl.store.coverage.headers import protocol_notice
 from lumen_etl.store.coverage.notices import hole_advice, read_notices
 from lumen_etl.store.coverage.progress import IndexerProgress, read_progress
@@ -35,6 +37,7 @@ def show_status(settings: Settings, *, as_json: bool) -> None:
         if snapshots.notice and not is_loading:
             findings.append(snapshots.notice)
         notices = read_notices(connection, tables) if as_json else []
+        selectors_json, selector_lines = selectors_as_json(connection), list(describe_selectors(connection))
     if as_json:
         summary = {
             "network": database.network and database.network.name,
@@ -42,7 +45,8 @@ def show_status(settings: Settings, *, as_json: bool) -> None:
             "partition_ledgers": database.partition_ledgers,
             "following": is_following,
             "follower": follower,
-            "followed_contracts": sorted(followed),
+            "followed_contracts": sorted(map(name_of, keys_of(followed))),
+            "selectors": selectors_json,
             "last_processed_ledger": progress.last_ledger,
             "chain_tip_ledger": progress.chain_tip,
             "lag_ledgers": progress.lag,
@@ -63,6 +67,8 @@ def show_status(settings: Settings, *, as_json: bool) -> None:
         lines += [printable(line) for finding in findings for line in wrap(finding, "- ", "  ")]
     elif progress.last_ledger is not None:
         lines.append("Nothing needs attention.")
+    if selector_lines:
+        lines += ["", *selector_lines]
     if tables:
         lines += ["", *describe_groups(tables)]
     print("\n".join(lines))

@@ -14,6 +14,7 @@ from lumen_etl.pipeline.plugins.installation import load_installation
 from lumen_etl.pipeline.plugins.snapshots import require_folder
 from lumen_etl.sources.archive.reader import archive_url
 from lumen_etl.sources.choice import Sources
+from lumen_etl.store.coverage.members import unexpanded
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import open_database
 
@@ -67,7 +68,7 @@ def _daily_bytes(sources: Sources, settings: Settings) -> int:
     recent = Span(max(health.oldest_ledger, health.latest_ledger - 100), health.latest_ledger)
     catalog = load_installation(settings.plugins_dir).catalog if settings.tables else None
     return (
-        disk.estimate_bytes(sources, [Scope(recent, settings.contract_ids)], settings, catalog)
+        disk.estimate_bytes(sources, [Scope(recent, unexpanded(settings.selection))], settings, catalog)
         * _LEDGERS_A_DAY
         // recent.size
     )

@@ -9,11 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import entry_points
 
 from lumen_etl.chain.ranges import LAST_LEDGER, Ranges
+from lumen_etl.chain.selectors import option_for
 from lumen_etl.cli.status.text import list_with_reasons, name_some
 from lumen_etl.config.settings import Settings
 from lumen_etl.store.coverage.records import OUTDATED, split_into_scopes
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.schema.tables import EVENTS, RAW_TABLES, TableSpec
+
+_OPTIONS = ("contract_ids", "--contract"), ("factory_ids", "--factory"), ("wasm_hashes", "--wasm")
 
 
 def has_users_plugins(settings: Settings, declared: Mapping[str, TableSpec]) -> bool:
@@ -77,11 +80,11 @@ def _describe_source_gaps(
     scope = min(scopes, key=lambda scope: scope.span)
     bounds = f"--from {scope.span.first} --to {scope.span.last}"
     backfill = f"lumen-etl backfill {bounds}"
-    # The command must ask for the gap's contracts, whichever ones CONTRACT_IDS names here.
-    if not scope.contracts and settings.contract_ids:
-        backfill = f"CONTRACT_IDS= {backfill}"
-    elif scope.contracts != settings.contract_ids:
-        backfill += "".join(f" --contract {contract}" for contract in sorted(scope.contracts))
+    # The command must ask for the gap's contracts, whichever ones the settings choose here.
+    if (selection := frozenset(scope.wanted_keys if scope.contracts else ())) != settings.selection:
+        options = "".join(f" {option_for(name)}" for name in sorted(selection))
+        unset = (f"{name.upper()}= " for name, option in _OPTIONS if getattr(settings, name) and option not in options)
+        backfill = "".join(unset) + backfill + options
     backfill += "".join(f" --table {name}" for name in chosen)
     if settings.tables and not chosen:
         backfill = f"TABLES= {backfill}"

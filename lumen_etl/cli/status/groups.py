@@ -11,6 +11,7 @@ from typing import NamedTuple
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.cli.status.text import wrap
 from lumen_etl.store.coverage.details import without_diagnostics
+from lumen_etl.store.coverage.groups import Group, groups_in
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.schema.tables import EVENTS, RAW_TABLES
@@ -82,7 +83,10 @@ def _missing_lines(table: TableStatus, left_out: Ranges) -> tuple[_Line, ...]:
 def _name_contracts(contracts: Sequence[str]) -> str:
     if EVERY_CONTRACT in contracts:
         return "every contract"
-    return f"{len(contracts)} contracts" if len(contracts) > 1 else f"{contracts[0][:6]}...{contracts[0][-4:]}"
+    names = [group.description for group in groups_in(contracts)]
+    if named := [contract for contract in contracts if not isinstance(contract, Group)]:
+        names.append(f"{len(named)} contracts" if len(named) > 1 else f"{named[0][:6]}...{named[0][-4:]}")
+    return ", ".join(names)
 
 
 def _name_sources(tables: Sequence[TableStatus], ledgers: Ranges) -> str:

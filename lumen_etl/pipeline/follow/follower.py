@@ -18,12 +18,14 @@ from lumen_etl.pipeline.follow.background import BackgroundTask
 from lumen_etl.pipeline.follow.outage import OutageSignal
 from lumen_etl.pipeline.follow.pacing import Pacer
 from lumen_etl.pipeline.ingest import Pipeline
-from lumen_etl.pipeline.plan import Job
+from lumen_etl.pipeline.plan import Job, gap_jobs
 from lumen_etl.pipeline.table_choice import job_for
 from lumen_etl.sources.rpc import TIP_SKEW, RpcError
 from lumen_etl.store.coverage import progress
 from lumen_etl.store.coverage.followed import record_followed_contracts
 from lumen_etl.store.coverage.gaps import record_wanted
+from lumen_etl.store.coverage.groups import groups_in
+from lumen_etl.store.coverage.members import expand, expand_again
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
@@ -37,6 +39,7 @@ _log = logging.getLogger(__name__)
 _RETRY_SECS = (0.2, 1, 2, 5, 10)
 _STALLED_SECS = 15
 _LOG_EVERY_SECS = 30
+_RECENT_LEDGERS = 200
 
 
 class Follower:
@@ -159,7 +162,7 @@ class Follower:
                 connection, next_ledger, job.scope.contracts, with_state=job.with_state, only=job.chosen
             )
         progress.record_follower(connection, next_ledger)
-        record_followed_contracts(connection, self._settings.contract_ids)
+        record_followed_contracts(connection, self._settings.selection)
         progress.record_following(connection, max(next_ledger, tip))
         return next_ledger
 
@@ -168,8 +171,9 @@ class Follower:
 
         Ledgers that no source can give are passed too. They stay wanted, so they show as a gap.
         """
+        job = self._job(span)
         try:
-            report = self._pipeline.run(self._job(span))
+            report = self._pipeline.run(job)
         except SourceError as error:
             if isinstance(error, RpcError) or span.first >= (oldest := self._sources.poll().oldest_ledger):
                 raise
@@ -183,12 +187,21 @@ class Follower:
             self._log_progress(span, tip, report.tables[EVENTS.name].rows)
         self._record_wanted(connection, span)
         progress.record_follower(connection, span.last + 1)
+        if expand_again(connection, job.scope.contracts) != job.scope.contracts:
+            self._fill_recent_gaps(connection, span.last)
         self._on_advance(span.last)
         return span.last
 
+    def _fill_recent_gaps(self, connection: Connection, last: int) -> None:
+        """Stores the rows that a selector's new members had just before they were found, since readers wait there."""
+        recent = Span(max(last - _RECENT_LEDGERS, FIRST_LEDGER), last)
+        for job in gap_jobs(connection, recent, self._pipeline.catalog.everything):
+            if groups_in(job.scope.contracts):
+                self._pipeline.run(job)
+
     def _job(self, span: Span) -> Job:
         """Returns the job that stores the span for the contracts and in the tables that the settings name."""
-        scope = Scope(span, self._settings.contract_ids)
+        scope = Scope(span, expand(self._pipeline.connect(), self._settings.selection))
         return job_for(self._pipeline.catalog, self._sources, scope, self._settings.tables)
 
     def _record_wanted(self, connection: Connection, span: Span) -> None:

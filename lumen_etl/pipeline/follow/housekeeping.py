@@ -72,7 +72,7 @@ class Housekeeper(threading.Thread):
             self._database.segment_ledgers,
             settings.retention_grace_secs,
             tables,
-            settings.contract_ids,
+            settings.contract_ids | settings.factory_ids,
             installation.lifetimes,
         )
 

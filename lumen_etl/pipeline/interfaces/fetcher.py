@@ -53,7 +53,7 @@ class InterfaceFetcher:
         """
         try:
             with self._database.connect() as connection:
-                specs.want_instances(connection, self._settings.contract_ids)
+                specs.want_instances(connection, self._settings.contract_ids | self._settings.factory_ids)
                 for _ in range(rounds):
                     if not self._fetch_due(connection):
                         break

@@ -27,6 +27,7 @@ from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.sources.archive import Checkpoint, EntryBatch, HistoryArchive
 from lumen_etl.store.coverage import headers
 from lumen_etl.store.coverage.fill_rewinds import rewinding_fills
+from lumen_etl.store.coverage.groups import NO_SUCH_CONTRACT
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.schema.tables import Seeding, TableSpec
 from lumen_etl.store.snapshots import code, staging
@@ -40,7 +41,7 @@ from lumen_etl.store.write import merging
 # Each thread has a batch in memory, and more of them would only wait for PostgreSQL.
 _THREADS = min(CORES, 3)
 
-Phase = Literal["reading", "loading", "indexing", "publishing"]
+Phase = Literal["finding", "reading", "loading", "indexing", "publishing"]
 Progress = Callable[[Phase, float], None]
 """Takes the phase that a snapshot is in, and how much of that phase is done, from 0 to 1."""
 
@@ -164,7 +165,7 @@ class _Load:
         self._on_progress("publishing", 0)
         executables = pl.concat(self._executables)
         report.contracts, report.wasms = len(executables), len(self._codes)
-        report.not_deployed = sorted(self._contracts.difference(executables["subject"]))
+        report.not_deployed = sorted(self._contracts.difference(executables["subject"], [NO_SUCH_CONTRACT]))
         code.record_codes(connection, self._codes)
         code.record_executables(connection, executables, report.ledger)
         with_state = pipeline.settings.reads_whole_ledgers

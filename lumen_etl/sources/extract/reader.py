@@ -124,6 +124,11 @@ class Extract:
                 raise
         yield from _batches(pending, scope.contracts)
 
+    def frames(self, scope: Scope) -> Iterator[tuple[Span, dict[str, pl.DataFrame]]]:
+        """Yields each part's ledgers and its rows as they are in the files: unsorted, and at least the scope's."""
+        for rows in self._fetch_parts(scope):
+            yield Span(rows.headers[0].sequence, rows.headers[-1].sequence), rows.frames
+
     def _fetch_parts(self, scope: Scope) -> Generator[_Rows]:
         """Yields what the scope needs of each part, in order, while threads fetch ahead."""
         keys = [layout.SHARED, *(contract[-layout.KEY_CHARS :] for contract in scope.contracts)]

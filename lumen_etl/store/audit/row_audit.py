@@ -110,12 +110,12 @@ def uncovered_ledgers(connection: Connection, spec: TableSpec, segment: Span) ->
                (select range_agg(ledgers) from
                 (select table_name, contract_id, ledgers from lumen.coverage
                  union all select table_name, contract_id, ledgers from lumen.pruned) as known
-                where table_name = {} and known.contract_id in ({}, stored.contract_id)), '{{}}')
+                where table_name = {} and lumen.covers(known.contract_id, stored.contract_id)), '{{}}')
            from (select distinct contract_id, ledger from {} where {}) as stored group by 1"""
     )
     found: dict[str, Ranges] = {}
     for span in rest:
-        statement = query.format(spec.name, EVERY_CONTRACT, physical(spec.name), Scope(span).condition)
+        statement = query.format(spec.name, physical(spec.name), Scope(span).condition)
         for contract, ledgers in connection.execute(statement):
             if ledgers:
                 found[contract] = found.get(contract, Ranges()) | to_ranges(ledgers)

@@ -7,6 +7,7 @@ rows of its own, whose names start with `only `.
 from collections import defaultdict
 
 from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.store.coverage.members import resolve_keys
 from lumen_etl.store.coverage.records import ALL_LEDGERS, to_multirange, to_ranges
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.schema.tables import CHOSEN_PREFIX
@@ -18,8 +19,9 @@ def read_chosen(connection: Connection, within: Span = ALL_LEDGERS) -> dict[str,
         """select table_name, contract_id, ledgers * %(span)s from lumen.wanted
            where starts_with(table_name, %(prefix)s) and ledgers && %(span)s""",
         {"span": to_multirange(within), "prefix": CHOSEN_PREFIX},
-    )
+    ).fetchall()
+    keys = resolve_keys(connection, (key for _, key, _ in rows))
     chosen: dict[str, dict[str, Ranges]] = defaultdict(dict)
     for name, contract, ledgers in rows:
-        chosen[name.removeprefix(CHOSEN_PREFIX)][contract] = to_ranges(ledgers)
+        chosen[name.removeprefix(CHOSEN_PREFIX)][keys[contract]] = to_ranges(ledgers)
     return dict(chosen)

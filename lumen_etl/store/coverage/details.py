@@ -7,14 +7,14 @@ source had none, the coverage of `calls` says so in the source's name.
 from collections.abc import Collection, Iterable
 
 from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.store.coverage.groups import Group, keys_of
 from lumen_etl.store.coverage.records import (
     ALL_LEDGERS,
     Coverage,
-    CoverageEntry,
+    coverage_from_rows,
     read_coverage,
     record_coverage,
     to_multirange,
-    to_ranges,
     watched_ledgers,
 )
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT, Scope
@@ -31,11 +31,7 @@ def read_detail_coverage(connection: Connection, tables: Iterable[TableSpec], wi
     query = """select contract_id, version, source, range_agg(ledgers * %s) from lumen.coverage
                where table_name = any(%s) group by 1, 2, 3"""
     rows = connection.execute(query, [to_multirange(within), names]).fetchall() if names else []
-    return Coverage(
-        CoverageEntry(contract, version, source, to_ranges(ledgers))
-        for contract, version, source, ledgers in rows
-        if ledgers
-    )
+    return coverage_from_rows(connection, rows)
 
 
 def without_diagnostics(coverage: Coverage, contracts: Collection[str] = ()) -> Ranges:
@@ -44,7 +40,7 @@ def without_diagnostics(coverage: Coverage, contracts: Collection[str] = ()) -> 
     if not contracts:
         return lacking.stored_for_any
     return Ranges.union(
-        lacking.stored_for(contract) - _with_diagnostics(coverage).stored_for(contract) for contract in contracts
+        lacking.stored_for(key) - _with_diagnostics(coverage).stored_for(key) for key in keys_of(contracts)
     )
 
 
@@ -80,7 +76,7 @@ def record_call_coverage(connection: Connection, scope: Scope, source: str, undi
     for span in undiagnosed:
         lacking = Scope(span, scope.contracts)
         record_coverage(connection, CALLS.name, lacking, CALLS.code_version, source + WITHOUT_DIAGNOSTICS)
-    # An entry for every contract displaces the others, so it goes first.
-    for entry in sorted(before, key=lambda entry: entry.contract != EVERY_CONTRACT):
+    # An entry for every contract displaces the others, and a group's displaces its members', so they go first.
+    for entry in sorted(before, key=lambda e: (e.contract != EVERY_CONTRACT, not isinstance(e.contract, Group))):
         for kept in Coverage([entry._replace(ledgers=entry.ledgers & undiagnosed)]).scopes(scope):
             record_coverage(connection, CALLS.name, kept, entry.version, entry.source)

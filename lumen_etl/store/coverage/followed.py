@@ -3,15 +3,17 @@
 In this module, an empty set of contracts means every contract.
 """
 
+from lumen_etl.store.coverage.members import expand
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.schema.tables import CHOSEN_PREFIX, EVENTS
 
 
-def record_followed_contracts(connection: Connection, contracts: frozenset[str]) -> None:
+def record_followed_contracts(connection: Connection, selection: frozenset[str]) -> None:
+    """Records the addresses and selectors that are followed."""
     connection.execute(
         "update lumen.progress set followed_contracts = %(ids)s where followed_contracts is distinct from %(ids)s",
-        {"ids": sorted(contracts)},
+        {"ids": sorted(selection)},
     )
 
 
@@ -25,4 +27,4 @@ def read_followed_contracts(connection: Connection) -> frozenset[str]:
            from lumen.progress""",
         [EVENTS.name, CHOSEN_PREFIX],
     )
-    return frozenset() if EVERY_CONTRACT in contracts else frozenset(contracts)
+    return frozenset() if EVERY_CONTRACT in contracts else expand(connection, contracts)

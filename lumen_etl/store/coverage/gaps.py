@@ -31,7 +31,7 @@ def record_wanted(
             """insert into lumen.wanted as asked select name, contract, %s
                from unnest(%s::text[]) as name, unnest(%s::text[]) as contract
                on conflict (table_name, contract_id) do update set ledgers = asked.ledgers + excluded.ledgers""",
-            [to_multirange(scope.span), names, scope.coverage_keys],
+            [to_multirange(scope.span), names, scope.wanted_keys],
         )
         connection.execute(
             "update lumen.progress set retention_floor = 0 where retention_floor > %s", [scope.span.first]

@@ -7,6 +7,8 @@ A *hole* is a run of ledgers that are not wanted, between ledgers that are. Read
 from collections.abc import Sequence
 
 from lumen_etl.chain.ranges import Ranges
+from lumen_etl.chain.selectors import option_for
+from lumen_etl.store.coverage.groups import Group, name_of
 from lumen_etl.store.coverage.headers import protocol_notice
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.postgres.database import Connection
@@ -49,8 +51,9 @@ def hole_advice(tables: Sequence[TableStatus]) -> list[str]:
         advice.append(_describe_holes(without_details, problem, ""))
     by_contract = [pair for table in events for pair in table.holes_by_contract.items()]
     for contract, holes in by_contract[:_MAX_CONTRACTS_ADVISED]:
-        problem = f"are asked for only for other contracts, so readers that name {contract} stop there"
-        advice.append(_describe_holes(holes, problem, f" --contract {contract}"))
+        named = f"one of the {contract.description}" if isinstance(contract, Group) else contract
+        problem = f"are asked for only for other contracts, so readers that name {named} stop there"
+        advice.append(_describe_holes(holes, problem, f" {option_for(name_of(contract))}"))
     return advice
 
 

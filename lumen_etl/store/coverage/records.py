@@ -1,7 +1,8 @@
 """Reads and writes coverage, the record of which ledgers each table stores, for which contracts and at which version.
 
 A ledger is *held* if it is stored at the table's current version. Retention moves the coverage of the ledgers that it
-drops to `lumen.pruned`.
+drops to `lumen.pruned`. An entry's *key* is one contract, EVERY_CONTRACT, or a *group*: the contracts that a selector
+such as `--factory` had matched when the rows were written.
 """
 
 from collections import defaultdict
@@ -13,6 +14,8 @@ from psycopg.types.multirange import Int4Multirange
 from psycopg.types.range import Range
 
 from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
+from lumen_etl.store.coverage.groups import Group, contracts_of, groups_in, keys_of, keys_within
+from lumen_etl.store.coverage.members import resolve_keys
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT, Scope
 from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.schema.tables import TableSpec
@@ -24,7 +27,7 @@ UNVERSIONED = ""  # The version of what retention has dropped.
 
 
 class CoverageEntry(NamedTuple):
-    """The ledgers that a table stores for one contract, or for EVERY_CONTRACT, at one version and from one source."""
+    """The ledgers that a table stores for a contract, a group or EVERY_CONTRACT, at one version and from one source."""
 
     contract: str
     version: str
@@ -33,21 +36,27 @@ class CoverageEntry(NamedTuple):
 
 
 class Coverage:
-    """One table's coverage. Where a contract has an entry, that overrides the entry for every contract."""
+    """One table's coverage. A contract's own entry overrides a group's, which overrides the one for every contract."""
 
     def __init__(self, entries: Iterable[CoverageEntry]) -> None:
         self.entries = list(entries)
         self._by_contract: dict[str, list[CoverageEntry]] = defaultdict(list)
         for entry in self.entries:
             self._by_contract[entry.contract].append(entry)
+        self._groups = groups_in(self._by_contract)
 
     def _union(self, contract: str, version: str | None = None) -> Ranges:
         """Returns the ledgers of the entries under exactly this key, at `version` or, for None, at any version."""
         return Ranges.union(e.ledgers for e in self._by_contract.get(contract, ()) if version in (None, e.version))
 
-    def stored_for(self, contract: str) -> Ranges:
-        """Returns the ledgers that are stored for a contract, at any version."""
-        return self._union(EVERY_CONTRACT) | self._union(contract)
+    def _of_groups_with(self, key: str) -> list[CoverageEntry]:
+        """Returns the entries of the groups that include a contract or a group."""
+        return [entry for group in self._groups if group.includes(key) for entry in self._by_contract[group]]
+
+    def stored_for(self, key: str) -> Ranges:
+        """Returns the ledgers that are stored for a contract or a group, at any version."""
+        of_groups = (entry.ledgers for entry in self._of_groups_with(key))
+        return Ranges.union([self._union(EVERY_CONTRACT), self._union(key), *of_groups])
 
     @property
     def stored_for_any(self) -> Ranges:
@@ -59,17 +68,25 @@ class Coverage:
         return Coverage(entry for entry in self.entries if (entry.source != PLUGIN_SOURCE) == from_source)
 
     def has_entry_for(self, contract: str) -> bool:
-        """Returns whether any entry is for this contract by name."""
-        return contract in self._by_contract
+        """Returns whether any entry is for this contract, by name or through a group."""
+        return contract in self._by_contract or bool(self._of_groups_with(contract))
 
-    def current(self, version: str, contracts: Iterable[str] = ()) -> Ranges:
+    def current(self, version: str, contracts: Collection[str] = ()) -> Ranges:
         """Returns the ledgers stored at `version` for all of `contracts`, or for every contract if none is given."""
         general = self._union(EVERY_CONTRACT, version)
         if not contracts:
             return general - Ranges.union(e.ledgers for e in self.entries if e.version != version)
         common = Ranges([ALL_LEDGERS])
-        for contract in contracts:
-            common &= general - self._union(contract) | self._union(contract, version)
+        for key in keys_of(contracts):
+            held = general
+            if of_groups := self._of_groups_with(key):
+                held |= Ranges.union(entry.ledgers for entry in of_groups)
+                held -= Ranges.union(entry.ledgers for entry in of_groups if entry.version != version)
+            if isinstance(key, Group):
+                stale_parts = (e.ledgers for e in self.entries if e.version != version and key.includes(e.contract))
+                common &= held - Ranges.union(stale_parts)
+            else:
+                common &= held - self._union(key) | self._union(key, version)
         return common
 
     def scopes(self, within: Scope) -> Iterator[Scope]:
@@ -80,25 +97,28 @@ class Coverage:
 
 
 def split_into_scopes(by_contract: Mapping[str, Ranges], only: frozenset[str] = frozenset()) -> Iterator[Scope]:
-    """Turns each contract's ledgers into scopes that do not overlap.
+    """Turns each contract's or group's ledgers into scopes that do not overlap.
 
     The ledgers under EVERY_CONTRACT come first. The rest are cut wherever their set of contracts changes. If `only` is
     not empty, the scopes are limited to those contracts.
     """
     general = by_contract.get(EVERY_CONTRACT, Ranges())
     yield from (Scope(span, only) for span in general)
-    # At each of these ledgers, the contracts listed for it join the current scope or leave it.
+    by_key: dict[str, Ranges] = defaultdict(Ranges)
+    for whole_key, ledgers in by_contract.items():
+        for key in keys_within(whole_key, only) if only else [whole_key]:
+            by_key[key] |= ledgers - general
+    # At each of these ledgers, the keys listed for it join the current scope or leave it.
     toggles: dict[int, set[str]] = defaultdict(set)
-    for contract, ledgers in by_contract.items():
-        if not only or contract in only:
-            for span in ledgers - general:
-                toggles[span.first].add(contract)
-                toggles[span.last + 1].add(contract)
+    for key, ledgers in by_key.items():
+        for span in ledgers:
+            toggles[span.first].add(key)
+            toggles[span.last + 1].add(key)
     active: frozenset[str] = frozenset()
     for start, end in pairwise(sorted(toggles)):
         active ^= toggles[start]
         if active:
-            yield Scope(Span(start, end - 1), active)
+            yield Scope(Span(start, end - 1), contracts_of(active))
 
 
 def to_multirange(*spans: Span) -> Int4Multirange:
@@ -111,17 +131,20 @@ def to_ranges(ledgers: Iterable[Range[int]]) -> Ranges:
     return Ranges((piece.lower, piece.upper - 1) for piece in ledgers if piece.lower and piece.upper)
 
 
+def coverage_from_rows(connection: Connection, rows: Iterable[tuple[str, str, str, Int4Multirange]]) -> Coverage:
+    """Returns the coverage in rows of a key, a version, a source and ledgers. Rows without ledgers are left out."""
+    rows = [row for row in rows if row[3]]
+    keys = resolve_keys(connection, (row[0] for row in rows))
+    return Coverage(CoverageEntry(keys[key], version, source, to_ranges(held)) for key, version, source, held in rows)
+
+
 def read_coverage(connection: Connection, table: str, within: Span = ALL_LEDGERS) -> Coverage:
     """Returns an append table's coverage within a span. Use `coverage_of` if the table may be a latest table."""
     rows = connection.execute(
         "select contract_id, version, source, ledgers * %s from lumen.coverage where table_name = %s order by 1, 2, 3",
         [to_multirange(within), table],
     )
-    return Coverage(
-        CoverageEntry(contract, version, source, to_ranges(ledgers))
-        for contract, version, source, ledgers in rows
-        if ledgers
-    )
+    return coverage_from_rows(connection, rows)
 
 
 def coverage_of(connection: Connection, spec: TableSpec, within: Span = ALL_LEDGERS) -> Coverage:
@@ -145,7 +168,7 @@ def unmerged_ledgers(connection: Connection, spec: TableSpec) -> Ranges:
 def read_pruned(connection: Connection, table: str) -> Coverage:
     """Returns the coverage that retention has dropped from a table. All of it has the version UNVERSIONED."""
     rows = connection.execute("select contract_id, ledgers from lumen.pruned where table_name = %s", [table])
-    return Coverage(CoverageEntry(contract, UNVERSIONED, "", to_ranges(ledgers)) for contract, ledgers in rows)
+    return coverage_from_rows(connection, ((key, UNVERSIONED, "", ledgers) for key, ledgers in rows))
 
 
 def watched_ledgers(connection: Connection, spec: TableSpec, contracts: Collection[str]) -> dict[str, Ranges]:
@@ -156,13 +179,13 @@ def watched_ledgers(connection: Connection, spec: TableSpec, contracts: Collecti
         """select contract_id, range_agg(ledgers) from
            (select table_name, contract_id, ledgers from lumen.coverage where version = %s
             union all select * from lumen.pruned) as watched
-           where table_name = %s and contract_id = any(%s) group by 1""",
+           where table_name = %s and (contract_id = any(%s) or strpos(contract_id, '#') > 0) group by 1""",
         [spec.code_version, spec.latest_of or spec.name, [EVERY_CONTRACT, *contracts]],
     )
     unmerged = unmerged_ledgers(connection, spec)
-    watched = {contract: to_ranges(ledgers) - unmerged for contract, ledgers in rows}
-    general = watched.get(EVERY_CONTRACT, Ranges())
-    return {contract: general | watched[contract] if contract in watched else general for contract in contracts}
+    watched = coverage_from_rows(connection, ((key, UNVERSIONED, "", ledgers) for key, ledgers in rows))
+    general = watched.stored_for(EVERY_CONTRACT) - unmerged
+    return {key: watched.stored_for(key) - unmerged if watched.has_entry_for(key) else general for key in contracts}
 
 
 def record_coverage(connection: Connection, table: str, scope: Scope, version: str, source: str) -> None:
@@ -170,11 +193,33 @@ def record_coverage(connection: Connection, table: str, scope: Scope, version: s
 
     Call it under the publish lock, in the transaction that writes the rows.
     """
-    parameters: dict[str, object] = {"table": table, "ledgers": to_multirange(scope.span), "keys": scope.coverage_keys}
-    parameters |= {"every": not scope.contracts, "version": version, "source": source}
+    whole = Ranges([scope.span])
+    for group in groups_in(scope.contracts):
+        # Members may have been found since the write began. Where they have no rows, it has stored all of theirs too.
+        query = """select size, (select range_agg(unread) from lumen.members where selector = name and number > %s)
+                   from lumen.selectors where name = %s"""
+        size, unread = connection.execute(query, [group.size, group.selector]).fetchone() or (0, None)
+        lacking = whole & to_ranges(unread or [])
+        for key, ledgers in ((group, lacking), (f"{group.selector}#{size}", whole - lacking)):
+            if ledgers:
+                _replace_entries(connection, table, [key], ledgers, version, source)
+    if others := [key for key in scope.coverage_keys if not isinstance(key, Group)]:
+        _replace_entries(connection, table, others, whole, version, source)
+
+
+def _replace_entries(
+    connection: Connection, table: str, keys: list[str], ledgers: Ranges, version: str, source: str
+) -> None:
+    """Records these ledgers under each key, and takes them from the entries that the keys include.
+
+    The keys are some contracts, one group, or EVERY_CONTRACT alone.
+    """
+    parameters: dict[str, object] = {"table": table, "ledgers": to_multirange(*ledgers), "keys": keys}
+    parameters |= {"first": keys[0], "version": version, "source": source}
     displaced = connection.execute(
         """update lumen.coverage set ledgers = ledgers - %(ledgers)s
-           where table_name = %(table)s and ledgers && %(ledgers)s and (%(every)s or contract_id = any(%(keys)s))""",
+           where table_name = %(table)s and ledgers && %(ledgers)s
+           and (contract_id = any(%(keys)s) or lumen.covers(%(first)s, contract_id))""",
         parameters,
     )
     connection.execute(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.store.coverage.details import read_detail_coverage
 from lumen_etl.store.coverage.gaps import record_wanted
+from lumen_etl.store.coverage.members import resolve_keys
 from lumen_etl.store.coverage.records import read_coverage, to_multirange, to_ranges
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection
@@ -32,7 +33,7 @@ def make_request(
 
     def read_wanted() -> dict[tuple[str, str], Ranges]:
         query = "select table_name, contract_id, ledgers from lumen.wanted where contract_id = any(%s)"
-        rows = connection.execute(query, [scope.coverage_keys])
+        rows = connection.execute(query, [scope.wanted_keys])
         return {(table, contract): to_ranges(ledgers) for table, contract, ledgers in rows}
 
     with publishing(connection):
@@ -48,8 +49,10 @@ def withdraw_request(connection: Connection, request: list[RequestPart]) -> Rang
         names = {part.table for part in request}
         coverage = {name: read_coverage(connection, name.removeprefix(CHOSEN_PREFIX)) for name in names}
         coverage[WANTED_DETAILS] = read_detail_coverage(connection, raw_tables_in(connection))
+        keys = resolve_keys(connection, (part.contract for part in request))
         unstored = [
-            part._replace(ledgers=part.ledgers - coverage[part.table].stored_for(part.contract)) for part in request
+            part._replace(ledgers=part.ledgers - coverage[part.table].stored_for(keys[part.contract]))
+            for part in request
         ]
         connection.cursor().executemany(
             "update lumen.wanted set ledgers = ledgers - %s where table_name = %s and contract_id = %s",

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from psycopg import sql
 
 from lumen_etl.chain.ranges import Span
+from lumen_etl.store.coverage.groups import Group, groups_in, keys_of, name_of
 from lumen_etl.store.schema.tables import TableSpec
 
 EVERY_CONTRACT = "*"  # Stands for all contracts in `lumen.coverage`, `lumen.wanted` and `lumen.pruned`.
+_MAX_MEMBERS_LISTED = 200  # A statement reads a larger group from `lumen.members`, and does not list it.
 
 
 @dataclass(frozen=True)
@@ -24,15 +26,26 @@ class Scope:
 
     @property
     def coverage_keys(self) -> list[str]:
-        """The scope's values of `contract_id` in the coverage tables: its contracts, or EVERY_CONTRACT alone."""
-        return sorted(self.contracts) or [EVERY_CONTRACT]
+        """The scope's values of `contract_id` in coverage: its contracts and groups, or EVERY_CONTRACT alone."""
+        return sorted(keys_of(self.contracts)) or [EVERY_CONTRACT]
+
+    @property
+    def wanted_keys(self) -> list[str]:
+        """The scope's values of `contract_id` in `lumen.wanted`, where a selector stands for its future members too."""
+        return [name_of(key) for key in self.coverage_keys]
 
     @property
     def contract_condition(self) -> sql.Composable:
         """An SQL condition that is true for the rows of the scope's contracts, in any ledger."""
         if not self.contracts:
             return sql.SQL("true")
-        return sql.SQL("contract_id = any({}::text[])").format(sorted(self.contracts))
+        listed = sql.SQL("contract_id = any({}::text[])")
+        if len(self.contracts) <= _MAX_MEMBERS_LISTED or not (groups := groups_in(self.contracts)):
+            return listed.format(sorted(self.contracts))
+        member = sql.SQL("contract_id in (select contract_id from lumen.members where selector = {} and number <= {})")
+        named = [listed.format(names)] if (names := [k for k in self.coverage_keys if not isinstance(k, Group)]) else []
+        members = (member.format(group.selector, group.size) for group in groups)
+        return sql.SQL("({})").format(sql.SQL(" or ").join([*named, *members]))
 
     @property
     def condition(self) -> sql.Composed:

@@ -11,6 +11,8 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from lumen_etl.chain.ranges import FIRST_LEDGER, Ranges, Span
+from lumen_etl.store.coverage.groups import Group, groups_in, keys_of
+from lumen_etl.store.coverage.members import resolve_keys
 from lumen_etl.store.coverage.records import (
     ALL_LEDGERS,
     Coverage,
@@ -95,7 +97,7 @@ class TableStatus:
     spec: TableSpec
     coverage: Coverage
     wanted: dict[str, Ranges]
-    """The wanted ledgers by contract, or under EVERY_CONTRACT."""
+    """The wanted ledgers by contract, by the group of a selector's members, or under EVERY_CONTRACT."""
     chosen: dict[str, Ranges]
     """The part of `wanted` that is wanted of this table by name, and not together with its inputs."""
     known_to_database: Ranges
@@ -118,11 +120,12 @@ class TableStatus:
         rows = connection.execute(
             "select table_name, contract_id, ledgers * %s from lumen.wanted where table_name = any(%s) order by 2",
             [bounds, [spec.wanted_as, spec.chosen_as]],
-        )
+        ).fetchall()
         wanted, chosen = dict[str, Ranges](), dict[str, Ranges]()
-        for wanted_as, contract, ledgers in rows:
+        keys = resolve_keys(connection, (key for _, key, ledgers in rows if ledgers))
+        for wanted_as, key, ledgers in rows:
             if ledgers:
-                (chosen if wanted_as == spec.chosen_as else wanted)[contract] = to_ranges(ledgers)
+                (chosen if wanted_as == spec.chosen_as else wanted)[keys[key]] = to_ranges(ledgers)
         for contract, ledgers in chosen.items():
             chosen[contract] = ledgers - wanted.get(contract, Ranges()) - wanted.get(EVERY_CONTRACT, Ranges())
         wanted |= {
@@ -203,8 +206,11 @@ class TableStatus:
         return self._classify(held=held, skipped=skipped, filling=unstored | self._ahead_of_follower, stale=stored)
 
     def states_of(self, contract: str) -> LedgerStates:
-        """Returns the states for a reader of one contract. EVERY_CONTRACT stands for any that is not wanted by name."""
-        key = contract if contract in self.wanted or self.coverage.has_entry_for(contract) else EVERY_CONTRACT
+        """Returns the states for a reader of one contract. EVERY_CONTRACT stands for any that is not selected."""
+        is_named = (
+            contract in self.wanted or self._wanted_groups_with(contract) or self.coverage.has_entry_for(contract)
+        )
+        key = contract if is_named else EVERY_CONTRACT
         if key not in self._states:
             self._states[key] = self._classify(
                 held=self.coverage.current(self.spec.code_version, [key]),
@@ -219,7 +225,16 @@ class TableStatus:
 
     def wanted_for(self, contracts: Collection[str]) -> Ranges:
         """Returns the ledgers that are wanted for any of these contracts, or for any at all if none is given."""
-        return Ranges.union(self.wanted.get(key, Ranges()) for key in (EVERY_CONTRACT, *(contracts or self.wanted)))
+        keys = keys_of(contracts) or self.wanted
+        groups = (group for key in keys for group in self._wanted_groups_with(key))
+        return Ranges.union(self.wanted.get(key, Ranges()) for key in {EVERY_CONTRACT, *keys, *groups})
+
+    @cached_property
+    def _wanted_groups(self) -> list[Group]:
+        return groups_in(self.wanted)
+
+    def _wanted_groups_with(self, key: str) -> list[Group]:
+        return [group for group in self._wanted_groups if group.includes(key)]
 
     @cached_property
     def holes(self) -> Ranges:

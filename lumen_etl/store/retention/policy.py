@@ -40,7 +40,7 @@ class Retention:
     tables: Collection[str] = ()
     """The plugins' tables that are being written, whose gaps stay wanted."""
     named_contracts: Collection[str] = ()
-    """The contracts of CONTRACT_IDS, whose instances are kept even if they have no stored rows."""
+    """The contracts of CONTRACT_IDS and FACTORY_IDS, whose instances are kept even if they have no stored rows."""
     lifetimes: Mapping[str, KeyLifecycle] = field(default_factory=dict)
     """By latest table, the rows that create and delete a key. Only these tables have their deleted keys dropped."""
 

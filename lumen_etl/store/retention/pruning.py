@@ -11,6 +11,7 @@ from psycopg import Rollback, sql
 
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.store.coverage import rewinds
+from lumen_etl.store.coverage.groups import name_of
 from lumen_etl.store.coverage.records import to_multirange
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
@@ -153,7 +154,7 @@ def _record_pruned(connection: Connection, floor: int, tables: Collection[str], 
     connection.cursor().executemany(
         """insert into lumen.wanted as asked values (%s, %s, %s)
            on conflict (table_name, contract_id) do update set ledgers = asked.ledgers + excluded.ledgers""",
-        [(raw, contract, to_multirange(*ledgers)) for (raw, contract), ledgers in unfilled.items() if ledgers],
+        [(raw, name_of(contract), to_multirange(*ledgers)) for (raw, contract), ledgers in unfilled.items() if ledgers],
     )
     connection.execute("delete from lumen.ledgers where sequence >= %s and sequence < %s", [since, floor])
     connection.execute(
@@ -191,7 +192,8 @@ def erase(connection: Connection) -> None:
             """truncate lumen.coverage, lumen.wanted, lumen.skipped, lumen.pruned, lumen.summaries, lumen.contracts,
                lumen.locators, lumen.sightings, lumen.versions, lumen.instances, lumen.unsorted_changes,
                lumen.locator_checksums, lumen.unmerged, lumen.tombstone_sweeps, lumen.first_rows, lumen.requests,
-               lumen.snapshots, lumen.displaced_seeds"""
+               lumen.snapshots, lumen.displaced_seeds, lumen.selectors, lumen.members, lumen.activity,
+               lumen.code_references"""
         )
         for spec in declared:
             rewinds.record(connection, rewinds.Rewind(rewinds.RewindTarget(spec.name)))

@@ -19,7 +19,6 @@ from psycopg import errors, sql
 from psycopg.types.json import Jsonb
 
 from lumen_etl.chain.ranges import FIRST_LEDGER
-from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.postgres.database import Connection, Lock, lock_holders, scalar
 from lumen_etl.store.schema import segments
 from lumen_etl.store.schema.ddl import key_digest, names, physical
@@ -47,7 +46,7 @@ lives as materialized (
          where table_name = {name} and key_digest = digest and is_creation), {genesis})), ledger, '[]') as life
     from tombstones),
 seen as (select * from lives where life <@ (select range_agg(ledgers) from lumen.pruned where table_name = {history}
-                                            and pruned.contract_id in ({every_contract}, lives.contract_id))),
+                                            and lumen.covers(pruned.contract_id, lives.contract_id))),
 dropped as (delete from {table} where ctid = any(array(select row_id from seen))),
 forgotten as (delete from lumen.first_rows
               where table_name = {name} and key_digest = any(array(select digest from seen)))
@@ -60,7 +59,7 @@ where table_name = {name}"""
 _IS_CURRENT = """
 not ({alias}.ledger <@ {lives}::int4range and exists (
     select from lumen.pruned where table_name = {history} and ledgers @> {alias}.ledger
-    and pruned.contract_id in ({every_contract}, {alias}.contract_id)))
+    and lumen.covers(pruned.contract_id, {alias}.contract_id)))
 or {is_deleted} or exists (select from {table} as present where ({present}) = ({candidate}))"""
 
 
@@ -164,6 +163,5 @@ def _compose(template: str, spec: TableSpec, **values: object) -> sql.Composed:
         history=spec.latest_of,
         key=names(spec.key),
         digest=key_digest(spec),
-        every_contract=EVERY_CONTRACT,
         **values,
     )

@@ -10,6 +10,7 @@ from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.store.coverage.chosen import read_chosen
 from lumen_etl.store.coverage.followed import read_followed_contracts
 from lumen_etl.store.coverage.gaps import record_wanted
+from lumen_etl.store.coverage.groups import contracts_of, keys_of, keys_within
 from lumen_etl.store.coverage.progress import read_progress
 from lumen_etl.store.coverage.records import UNVERSIONED, read_pruned
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT, Scope
@@ -54,7 +55,9 @@ def want_ledgers_before(
 
 def _common(one: frozenset[str], other: frozenset[str]) -> frozenset[str] | None:
     """Returns the contracts in both sets, where an empty set means every contract. Returns None if there are none."""
-    return (one & other or None) if one and other else one or other
+    if not (one and other):
+        return one or other
+    return contracts_of(key for whole in keys_of(other) for key in keys_within(whole, one)) or None
 
 
 def _want(

@@ -12,6 +12,7 @@ from typing import Self
 from psycopg import sql
 
 from lumen_etl.chain.ranges import FIRST_LEDGER, Ranges
+from lumen_etl.store.coverage.groups import groups_in
 from lumen_etl.store.coverage.records import Coverage, read_coverage, read_pruned, to_multirange
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.postgres.database import Connection
@@ -42,6 +43,8 @@ class Superseded:
         history = ever_stored(connection, spec.latest_of)
         inputs = [ever_stored(connection, name) for name in spec.optional_details if name in ENTRY_DETAILS]
         contracts = {EVERY_CONTRACT, *snapshots, *(e.contract for part in (history, *inputs) for e in part.entries)}
+        # A selector's members need no entry of their own, unless they have a snapshot by name.
+        contracts.difference_update(groups_in(contracts))
         by_contract = dict.fromkeys(contracts | ({NO_CONTRACT} if spec.spans_contracts else set()), Ranges())
         for contract in by_contract:
             if (snapshot := snapshot_for(snapshots, contract)) and snapshot.seeding == Seeding.WHOLE:

@@ -1,0 +1,1 @@
+"""Finds the contracts that the selectors `--factory` and `--wasm` match."""
