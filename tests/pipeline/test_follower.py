@@ -24,6 +24,7 @@ from lumen_etl.testing.economy import TOKEN, simulated_transactions
 from lumen_etl.testing.rpc_server import FAULTS
 from tests.support import oracle
 from tests.support.example_tables import ALL_TABLES
+from tests.support.feeds import lean
 from tests.support.harness import Site, simulated_chain, wait_until
 
 both_methods = pytest.mark.parametrize("method", ["ledgers", "events"])
@@ -112,6 +113,7 @@ def test_state_can_be_added_to_ledgers_read_without_it(site, new_site, chain, la
 
 @both_versions
 def test_an_empty_scan_window_before_the_next_event(site, version):
+    lean(site)
     chain = Chain()
     chain.close_empty(10_050)
     chain.close(minted())
@@ -131,6 +133,7 @@ def test_an_empty_scan_window_before_the_next_event(site, version):
     "per_ledger", [3, 5, 23], ids=["page ends inside a ledger", "page ends with one", "ledger exceeds a page"]
 )
 def test_pages_and_ledgers_do_not_line_up(site, per_ledger, version):
+    lean(site)
     chain = Chain()
     for _ in range(7):
         chain.close(transaction(*(minted(amount=amount) for amount in range(per_ledger))))
@@ -141,6 +144,7 @@ def test_pages_and_ledgers_do_not_line_up(site, per_ledger, version):
 @both_versions
 @both_methods
 def test_sixty_contracts(site, method, version):
+    lean(site)
     tokens, chain, rng = [contract(str(number)) for number in range(70)], Chain(), random.Random(0)
     for _ in range(10):
         chain.close(transaction(*map(minted, rng.sample(tokens, 50))))
@@ -161,6 +165,7 @@ def test_events_with_no_topics_with_five_and_from_the_host(site, method, version
 @both_versions
 @both_methods
 def test_a_start_below_retention_comes_from_the_lake(site, chain, lake, method, version):
+    lean(site)
     with DevRpc(chain, retention=30, version=version) as rpc, following(site, rpc, method, lake_url=str(lake)):
         assert_complete(site, chain, version)
     by_source = {entry.source: entry.ledgers for entry in site.table_status("events").coverage.entries}
@@ -181,6 +186,7 @@ def test_retention_overtakes_a_stopped_follower(site, tmp_path, method):
 @both_versions
 @both_methods
 def test_retention_overtakes_a_read(site, chain, lake, method, version):
+    lean(site)
     with (
         DevRpc(chain, version=version) as rpc,
         site.pipeline(rpc_url=rpc.url, rpc_method=method, lake_url=str(lake)) as pipeline,
@@ -194,6 +200,7 @@ def test_retention_overtakes_a_read(site, chain, lake, method, version):
 @both_versions
 @both_methods
 def test_a_range_with_no_source_is_a_gap(site, chain, method, version):
+    lean(site)
     with DevRpc(chain, retention=30, version=version) as rpc, following(site, rpc, method):
         catch_up(site, chain)
     assert site.rows("events") == as_told(site, version, oracle.of_chain(chain, first=70))
@@ -210,6 +217,7 @@ def test_a_lake_that_lags_does_not_hold_up_the_tip(site, chain, tmp_path):
 @both_versions
 @both_methods
 def test_nodes_that_disagree_on_the_tip(site, method, version):
+    lean(site)
     chain = simulated_chain(10)
     with DevRpc(chain, version=version) as rpc:
         rpc.node_lags = [0, 3, 3, 1, 3]
@@ -221,6 +229,7 @@ def test_nodes_that_disagree_on_the_tip(site, method, version):
 @both_methods
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_fault(site, method, fault):
+    lean(site)
     chain = simulated_chain(10)
     with DevRpc(chain) as rpc, following(site, rpc, method):
         catch_up(site, chain)
@@ -243,6 +252,7 @@ def test_retry_after_is_honoured(chain):
 
 @both_versions
 def test_get_ledgers_timing_out_above_ten_ledgers(site, version):
+    lean(site)
     chain = simulated_chain(400)
     with DevRpc(chain, version=version) as rpc:
         rpc.slow_above_ledgers = 10
@@ -343,6 +353,7 @@ def test_another_network_is_refused(site, chain):
 @pytest.mark.parametrize("while_stopped", [False, True])
 @pytest.mark.parametrize("new_length", [3, 60], ids=["behind", "ahead"])
 def test_a_reset_stops_the_follower_and_keeps_the_data(site, method, while_stopped, new_length):
+    lean(site)
     chain = simulated_chain(30, first=20 if while_stopped else 2)
     reborn = simulated_chain(new_length, genesis_time=1_900_000_000)
     with DevRpc(chain) as rpc:

@@ -1,6 +1,7 @@
 """All that decides which rows a query finds is verified and repairable, and damage to it never costs a row."""
 
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
@@ -89,6 +90,12 @@ def state(site):
     return site.dump(), site.query("select * from lumen.rewinds"), ids, codes
 
 
+@pytest.fixture(scope="module")
+def sound_state(templates):
+    """A function that returns the `state` of a template."""
+    return cache(lambda name: state(templates(name)))
+
+
 TOPICS, TO = "where lookup = 'events.topics'", "where lookup = 'transfers.to_addr'"
 
 
@@ -117,8 +124,8 @@ TOPICS, TO = "where lookup = 'events.topics'", "where lookup = 'transfers.to_add
         ("trimmed", "delete from lumen.coverage where table_name = 'transfers'", "transfers"),
     ],
 )
-def test_damaged_bookkeeping_is_named_and_repaired_without_a_source(templates, template, damage, named):
-    before = state(site := templates(template))
+def test_damaged_bookkeeping_is_named_and_repaired_without_a_source(templates, sound_state, template, damage, named):
+    site, before = templates(template), sound_state(template)
     site.query(damage)
     assert f"{named}: bad" in site.command("verify", "--repair")
     assert state(site) == before
@@ -138,10 +145,12 @@ def test_damaged_bookkeeping_is_named_and_repaired_without_a_source(templates, t
         ),
     ],
 )
-def test_damage_that_may_be_lost_rows_is_repaired_from_the_source(templates, quiet_lake, template, damage, named):
+def test_damage_that_may_be_lost_rows_is_repaired_from_the_source(
+    templates, sound_state, quiet_lake, template, damage, named
+):
     site = templates(template)
     context = "select (select count(*) from lumen_rows.event_context), count(*) as c from lumen_rows.change_context"
-    before = state(site), site.query(context)
+    before = sound_state(template), site.query(context)
     site.query(damage)
     assert f"{named}: bad" in site.command("verify", "--lake", quiet_lake, "--repair")
     assert (state(site), site.query(context)) == before

@@ -21,6 +21,7 @@ from lumen_etl.sources.lake_layout import LakeLayout
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.testing import Chain, LakeReplay, contract, event, write_lake
 from tests.support import oracle
+from tests.support.feeds import lean
 from tests.support.harness import http_server, simulated_chain
 
 
@@ -51,6 +52,7 @@ def test_keys_follow_sep_54(ledger, layout, key):
     ("batch", "folder", "suffix"), [(1, 1, ".xdr.zst"), (7, 3, ".xdr.zstd"), (64, 1, ".xdr.zst"), (1, 10, ".xdr.zstd")]
 )
 def test_any_layout(site, chain, tmp_path, batch, folder, suffix, with_config):
+    lean(site)
     write_lake(chain, tmp_path, ledgers_per_batch=batch, batches_per_partition=folder, suffix=suffix)
     if not with_config:
         (tmp_path / ".config.json").unlink()
@@ -101,6 +103,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_bad_object_is_named_and_what_precedes_it_is_kept(site, chain, lake, own_lake, damage):
+    lean(site)
     key = LakeLayout().key(30)
     DAMAGE[damage](own_lake / key, own_lake / LakeLayout().key(31))
     with pytest.raises(SourceError, match=key):
