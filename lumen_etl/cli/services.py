@@ -11,6 +11,7 @@ from lumen_etl.cli.ports import local_url, require_free
 from lumen_etl.cli.supervisor import Service, Supervisor, log
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
+from lumen_etl.net.tls import tls_context
 from lumen_etl.orchestration.home import dagster_home
 from lumen_etl.orchestration.servers import prepare_servers
 from lumen_etl.pipeline.plugins.handover import Handover
@@ -25,7 +26,7 @@ def lumen_command(*arguments: str) -> list[str]:
 def answers(url: str) -> bool:
     """Returns whether a GET of the URL gets a reply that is not a server error."""
     try:
-        return httpx.get(url, timeout=2, trust_env=False).status_code < 500
+        return httpx.get(url, timeout=2, trust_env=False, verify=tls_context()).status_code < 500
     except httpx.HTTPError:
         return False
 
