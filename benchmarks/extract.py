@@ -1,86 +1,78 @@
 """Measures an extract: its size, how fast it is written, and how fast one rare contract loads from it over HTTP.
 
+It also compares the disk that `--table swaps` takes with that of a full backfill.
+
 python -m benchmarks.extract LAKE
 """
 
 import argparse
 import hashlib
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 import polars as pl
 
-from benchmarks.common import new_home, show
+from benchmarks.common import Home, new_home, show
+from benchmarks.web_folder import serving
 from lumen_etl.chain.headers import Header
 from lumen_etl.chain.ranges import Span
 from lumen_etl.config.settings import Settings
+from lumen_etl.orchestration.names import NO_PREFIX
+from lumen_etl.orchestration.partitions import keys_of
+from lumen_etl.orchestration.storage import open_instance
 from lumen_etl.pipeline.export import parts
 from lumen_etl.pipeline.export.extracts import PART_LEDGERS, ExtractWriter
 from lumen_etl.pipeline.ingest import Pipeline
-from lumen_etl.pipeline.plan import Job
 from lumen_etl.pipeline.plugins.catalog import load_catalog
+from lumen_etl.pipeline.table_choice import job_for
 from lumen_etl.sources.base import DecodedLedgers
 from lumen_etl.sources.choice import Sources
-from lumen_etl.sources.extract.reader import Extract
-from lumen_etl.sources.lake import Lake
 from lumen_etl.store.coverage.scope import Scope
-from lumen_etl.store.postgres.database import open_database
+from lumen_etl.store.postgres.database import open_database, scalar
 
-_LEDGERS_WITH_ROWS, _LONG_LEDGERS = 14, 50_000
+_THIN_LEDGERS = 100
 
 
 def size_of(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-@contextmanager
-def serving(folder: Path) -> Iterator[tuple[str, list[int]]]:
-    """Serves the folder on loopback, with ranges. Yields its URL, and the size of each reply so far."""
-    sizes: list[int] = []
-
-    class Handler(BaseHTTPRequestHandler):
-        protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
-
-        def do_GET(self) -> None:
-            path, wanted = folder / self.path[1:], self.headers["range"]
-            first, last = map(int, wanted[6:].split("-")) if wanted else (0, path.stat().st_size - 1)
-            sizes.append(last - first + 1)
-            self.send_response_only(206 if wanted else 200)
-            self.send_header("content-length", str(last - first + 1))
-            self.end_headers()
-            with path.open("rb") as file:
-                file.seek(first)
-                self.wfile.write(file.read(last - first + 1))
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", sizes
-        server.shutdown()
+class Loaded(NamedTuple):
+    rate: float
+    """Ledgers a second."""
+    bytes: int
+    """The growth of the database."""
+    cpu_secs: float
+    """The CPU time of this process for each 1,000 ledgers, without PostgreSQL's."""
 
 
-def load_seconds(settings: Settings, scope: Scope) -> float:
-    """Returns how long the scope takes to load into a new database, after its first ledger has warmed things up."""
-    sources = Sources(settings)
+def settings_in(home: Home, name: str, **options: str) -> Settings:
+    return Settings(_env_file=None, lumen_home=home.folder / name, database_url="", **options)
+
+
+def load(settings: Settings, scope: Scope, warm_up_ledgers: int) -> Loaded:
+    """Loads the scope into a new database. Its first ledgers warm things up, and do not count for the rate."""
+    sources, (first, last) = Sources(settings), scope.span
+    size = "select pg_database_size(current_database())"
     with (
         open_database(settings, sources.network) as database,
         closing(Pipeline(settings, database, load_catalog(), sources)) as pipeline,
     ):
-        first, last = scope.span
-        for span in (Span(first, first), Span(first + 1, last)):
-            started = time.perf_counter()
-            pipeline.run(Job(Scope(span, scope.contracts), pipeline.catalog.everything, True))
-        return time.perf_counter() - started
+        empty = scalar(pipeline.prepare_database(), size)
+        for span in (Span(first, first + warm_up_ledgers - 1), Span(first + warm_up_ledgers, last)):
+            job = job_for(pipeline.catalog, sources, Scope(span, scope.contracts), settings.tables)
+            started, cpu = time.perf_counter(), time.process_time()
+            assert not pipeline.run(job).problems
+        rate, cpu = span.size / (time.perf_counter() - started), time.process_time() - cpu
+        return Loaded(rate, scalar(pipeline.connection, size) - empty, 1000 * cpu / span.size)
 
 
-def write_long_extract(sources: Sources, first: int, folder: Path, ledgers: int) -> Span:
-    """Writes a long extract quickly, and returns its ledgers. Each part has a few real ledgers' rows, and no others."""
-    assert sources.lake
-    sample = parts.decode(list(sources.lake.read(Scope(Span(first, first + _LEDGERS_WITH_ROWS - 1)))))
-    writer, span = ExtractWriter(str(folder), sources), Span(first, first + ledgers - 1)
+def write_repeated(sources: Sources, folder: Path, span: Span, sample: DecodedLedgers, period: int) -> None:
+    """Writes a long extract quickly. Every `period` ledgers, it has the sample's rows again."""
+    writer, first = ExtractWriter(str(folder), sources), sample.headers[0].sequence
+    closed_at = (pl.col("ledger").cast(pl.Int64) * 5_000_000).cast(pl.Datetime("us", "UTC"))
 
     def hash_of(ledger: int) -> bytes:
         return hashlib.sha256(str(ledger).encode()).digest()
@@ -89,9 +81,9 @@ def write_long_extract(sources: Sources, first: int, folder: Path, ledgers: int)
         numbers = range(part.first, part.last + 1)
         headers = [Header(n, 5 * n, hash_of(n), hash_of(n - 1), sample.headers[0].protocol) for n in numbers]
         frames = {
-            name: rows.with_columns(pl.col("ledger") + part.first - first) for name, rows in sample.frames.items()
+            name: pl.concat(rows.with_columns(pl.col("ledger") + start - first) for start in numbers[::period])
+            for name, rows in sample.frames.items()
         }
-        closed_at = (pl.col("ledger").cast(pl.Int64) * 5_000_000).cast(pl.Datetime("us", "UTC"))
         frames["ledgers"] = (
             frames["ledgers"][[0] * part.size]
             .with_columns(ledger=pl.Series(numbers, dtype=pl.Int32), hash=pl.Series(hash_of(n).hex() for n in numbers))
@@ -101,56 +93,90 @@ def write_long_extract(sources: Sources, first: int, folder: Path, ledgers: int)
             name: rows.with_columns(ledger_closed_at=closed_at) for name, rows in frames.items() if name != "wasm"
         }
         writer.publish(parts.write_part(writer.objects, writer.network, "lake", [DecodedLedgers(headers, frames, ())]))
-    return span
+
+
+def with_transactions(sample: DecodedLedgers, condition: pl.Expr) -> DecodedLedgers:
+    """Returns the sample with only the rows whose transaction meets the condition."""
+    frames = {
+        name: rows if name in ("ledgers", "wasm") else rows.filter(condition) for name, rows in sample.frames.items()
+    }
+    return DecodedLedgers(sample.headers, frames, ())
+
+
+def measure_writing(home: Home, lake: Path, ledgers: int) -> None:
+    """Shows the extract's size and rate, and those of backfills with every table and with `swaps` alone."""
+    sources, out = Sources(settings_in(home, "", lake_url=str(lake))), home.folder / "extract"
+    assert sources.lake
+    span = sources.lake.extent()
+    assert span
+    ExtractWriter(str(home.folder / "warm-up"), sources).extend(Span(span.first, span.first))
+    started, cpu = time.perf_counter(), time.process_time()
+    ExtractWriter(str(out), sources).extend(span)
+    rate, cpu = span.size / (time.perf_counter() - started), time.process_time() - cpu
+    show("extract, ledgers a second", f"{rate:,.0f} ({1000 * cpu / span.size:.1f} ms of CPU each)")
+    show("extract, share of the lake's size", f"{size_of(out) / size_of(lake):.1%}")
+    events = len(pl.read_parquet(out / "events", columns=["ledger"]))
+    records = size_of(out / "events") + size_of(out / "storage_changes")
+    show("events and storage changes, bytes an event", f"{records / events:.1f}")
+
+    scope = Scope(Span(span.first, min(span.last, span.first + ledgers - 1)))
+    whole = load(settings_in(home, "whole", lake_url=str(lake)), scope, 1)
+    show("backfill from the lake, ledgers a second", f"{whole.rate:,.0f} ({whole.bytes / 1e6:,.0f} MB)")
+    show("extract's rate, as a multiple of the backfill's", f"{rate / whole.rate:.1f}")
+    swaps = load(settings_in(home, "swaps", lake_url=str(lake), tables="swaps"), scope, 1)
+    show("--table swaps from the lake, ledgers a second", f"{swaps.rate:,.0f} ({swaps.bytes / 1e6:,.1f} MB)")
+    show("--table swaps, share of the backfill's disk", f"{swaps.bytes / whole.bytes:.2%}")
+
+
+def measure_rare_contract(home: Home, lake: Path, ledgers: int, partitions: int) -> None:
+    """Shows how fast one rare contract loads over HTTP: from full parts, and as a command over thin partitions."""
+    sources = Sources(settings_in(home, "", lake_url=str(lake)))
+    assert sources.lake
+    first = (sources.lake.extent() or Span(0, 0)).first
+    sample = parts.decode(list(sources.lake.read(Scope(Span(first, first + PART_LEDGERS - 1)))))
+    events, called = sample.frames["events"]["contract_id"], sample.frames["calls"]["contract_id"].unique().implode()
+    rare = events.filter(events.is_in(called)).value_counts().sort("count", "contract_id")[0, 0]
+    # A stretched lake repeats its ledgers, so all but the contract's first transaction are left out to make it rare.
+    own = sample.frames["transactions"].filter(pl.col("contracts").list.contains(rare))
+    is_first = (pl.col("tx_hash") == own["tx_hash"][0]) & (pl.col("ledger") == own["ledger"][0])
+    is_other = ~pl.col("tx_hash").is_in(own["tx_hash"].implode()).fill_null(False) & (pl.col("contract_id") != rare)
+
+    if ledgers:
+        span, folder = Span(first, first + PART_LEDGERS + ledgers - 1), home.folder / "long"
+        write_repeated(sources, folder, span, with_transactions(sample, is_first | is_other), PART_LEDGERS)
+        with serving(folder) as (url, sent):
+            loaded = load(settings_in(home, "rare", extract_url=url), Scope(span, frozenset([rare])), PART_LEDGERS)
+        show("a contract with one call in 1,000 ledgers, ledgers a second", f"{loaded.rate:,.0f}")
+        show("it, CPU for 1,000 ledgers, without PostgreSQL's", f"{1000 * loaded.cpu_secs:.0f} ms")
+        show("it, share of the bytes fetched", f"{sent.bytes / size_of(folder):.2%} in {sent.replies:,} requests")
+    if partitions:
+        span, folder = Span(first, first + partitions * _THIN_LEDGERS - 1), home.folder / "thin"
+        write_repeated(sources, folder, span, with_transactions(sample, is_first), _THIN_LEDGERS)
+        with serving(folder) as (url, _):
+            options = "--extract", url, "--from", span.first, "--to", span.last, "--contract", rare
+            seconds, _ = home.time("backfill", *options, partition_ledgers=_THIN_LEDGERS)
+        show(f"it, with a call in each of {partitions:,} partitions, whole command", f"{seconds:,.0f} s")
+        with open_instance(settings_in(home, "")) as instance:
+            keys = keys_of([span], _THIN_LEDGERS)
+            states = (
+                instance.get_status_by_partition(NO_PREFIX.asset_key("swaps"), keys, NO_PREFIX.partitions_def) or {}
+            )
+            green = sum(state is not None and state.value == "MATERIALIZED" for state in states.values())
+            show("it, in Dagster", f"{instance.get_runs_count():,} runs, {green:,} partitions of swaps green")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("lake", type=Path)
-    parser.add_argument("--backfill", type=int, default=1000, help="how many ledgers to load from the lake")
+    parser.add_argument("lake", type=Path, help="a stretched lake of at least 1,000 ledgers, from a multiple of 1,000")
+    parser.add_argument("--backfill", type=int, default=1000, help="how many ledgers to load from the lake; 0 skips")
+    parser.add_argument("--rare", type=int, default=29_000, help="how many ledgers to load a rare contract from")
+    parser.add_argument("--partitions", type=int, default=1500, help="how many thin partitions to backfill")
     options = parser.parse_args()
-    lake = options.lake.resolve()
-    span = Lake(str(lake)).extent()
-    assert span
     with new_home() as home:
-
-        def settings(name: str, **source: str) -> Settings:
-            return Settings(_env_file=None, lumen_home=home.folder / name, database_url="", **source)
-
-        sources, out = Sources(settings("", lake_url=str(lake))), home.folder / "extract"
-        ExtractWriter(str(home.folder / "warm-up"), sources).extend(Span(span.first, span.first))
-        started, cpu = time.perf_counter(), time.process_time()
-        ExtractWriter(str(out), sources).extend(span)
-        rate, cpu = span.size / (time.perf_counter() - started), time.process_time() - cpu
-        show("extract, ledgers a second", f"{rate:,.0f} ({1000 * cpu / span.size:.1f} ms of CPU each)")
-        show("extract, share of the lake's size", f"{size_of(out) / size_of(lake):.1%}")
-        events = pl.read_parquet(out / "events", columns=["contract_id"])["contract_id"]
-        records = size_of(out / "events") + size_of(out / "storage_changes")
-        show("events and storage changes, bytes an event", f"{records / len(events):.1f}")
-
-        if ledgers := min(options.backfill, span.size):
-            scope = Scope(Span(span.first, span.first + ledgers - 1))
-            backfill_rate = (ledgers - 1) / load_seconds(settings("whole", lake_url=str(lake)), scope)
-            show("backfill from the lake, ledgers a second", f"{backfill_rate:,.0f}")
-            show("extract's rate, as a multiple of the backfill's", f"{rate / backfill_rate:.1f}")
-
-        called = pl.read_parquet(out / "calls", columns=["contract_id"])["contract_id"].unique().implode()
-        rare, count = events.filter(events.is_in(called)).value_counts().sort("count", "contract_id").row(0)
-        show("the rarest called contract's events", f"{count:,} in {span.size:,} ledgers")
-        scope = Scope(span, frozenset([rare]))
-        with serving(out) as (url, sizes):
-            extract, started = Extract(url), time.perf_counter()
-            list(extract.read(scope))
-            show("it, read over HTTP, ledgers a second", f"{span.size / (time.perf_counter() - started):,.0f}")
-            show("it, share of the bytes fetched", f"{sum(sizes) / size_of(out):.2%} in {len(sizes)} requests")
-            seconds = load_seconds(settings("rare", extract_url=url), scope)
-            show("it, into PostgreSQL, ledgers a second", f"{span.size / seconds:,.0f} ({seconds:.2f} s)")
-
-        # A short range mostly measures the cost of starting a segment.
-        long_span = write_long_extract(sources, span.first, home.folder / "long", _LONG_LEDGERS)
-        with serving(home.folder / "long") as (url, _):
-            seconds = load_seconds(settings("sparse", extract_url=url), Scope(long_span, scope.contracts))
-            show(f"it, from {_LONG_LEDGERS:,} thinned ledgers, ledgers a second", f"{_LONG_LEDGERS / seconds:,.0f}")
+        if options.backfill:
+            measure_writing(home, options.lake.resolve(), options.backfill)
+        if options.rare or options.partitions:
+            measure_rare_contract(home, options.lake.resolve(), options.rare, options.partitions)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from lumen_etl.store.interfaces import contract_versions, specs
 from lumen_etl.store.postgres.database import Connection, Database, scalar
 from lumen_etl.store.read.paging import Pager
 from lumen_etl.store.schema.declarations import declared_tables
-from lumen_etl.store.schema.tables import CALLS, DETAIL_TABLES, EVENTS, LEDGERS, TableSpec
+from lumen_etl.store.schema.tables import CALLS, DETAIL_TABLES, EVENTS, TableSpec
 
 T = TypeVar("T")
 
@@ -126,8 +126,6 @@ class Reader:
 
     def covered(self, spec: TableSpec, contract: str | None) -> Ranges:
         """Returns the ledgers that the table holds for `contract`, or for every contract if that is None."""
-        if spec == LEDGERS:  # Its rows are the same under every contract filter.
-            return self.status(spec).coverage.stored_for_any
         return self.cached(
             ("covered", spec.name, contract),
             lambda: self.status(spec).coverage.current(spec.code_version, [contract] if contract else ()),

@@ -48,7 +48,7 @@ class DumpedRange(msgspec.Struct, frozen=True):
     schema_version: str
 
 
-class Part(msgspec.Struct, frozen=True):
+class Part(msgspec.Struct, frozen=True, omit_defaults=True):
     """Consecutive ledgers of an extract. Each of their files is named after the part."""
 
     name: str
@@ -61,6 +61,8 @@ class Part(msgspec.Struct, frozen=True):
     source: str
     sha256: str
     """The hash of the file that has the part's `PartIndex`."""
+    is_full: bool = False
+    """True if the part ended early because of its size, so that it is never merged with another."""
 
 
 def spans(parts: Iterable[LedgerRange | DumpedRange | DumpedFile | Part]) -> Ranges:

@@ -18,7 +18,7 @@ from lumen_etl.orchestration.contents import PartitionContents
 from lumen_etl.orchestration.graph import asset_spec, asset_tables, job_table
 from lumen_etl.orchestration.mirror import mirror_run
 from lumen_etl.orchestration.names import Names
-from lumen_etl.orchestration.partitions import is_key, key_of, span_of
+from lumen_etl.orchestration.partitions import is_key, key_of, span_from, span_of
 from lumen_etl.orchestration.resources import pipeline_of
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job, gap_jobs
@@ -66,6 +66,9 @@ class IngestConfig(dg.Config):
     only_gaps: bool = Field(
         default=False, description="Fill what was asked for earlier and is missing, and nothing else."
     )
+    partitions: int = Field(
+        default=1, description="Store this many partitions, from the run's own on. The others turn green without a run."
+    )
 
     def selection(self, settings: Settings) -> frozenset[str]:
         """Returns the addresses and selectors to store. Empty means every contract."""
@@ -110,7 +113,8 @@ def build_assets(names: Names, catalog: Catalog, unloaded: UnloadedTables | None
         fatal = None
         if loaded := [spec for spec in selected if spec not in unloaded_tables]:
             assert key
-            report, fatal = _write(context, pipeline, config, span_of(key), loaded)
+            span = span_from(key, max(config.partitions, 1), pipeline.database.partition_ledgers)
+            report, fatal = _write(context, pipeline, config, span, loaded)
             yield from _outcomes(
                 context, names, pipeline, loaded, report, is_cut_short=bool(fatal or report.unavailable)
             )

@@ -4,6 +4,8 @@ A partition is *complete*, and green, if the table holds all of its ledgers for 
 in it. "Held" means stored at the table's current version.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,7 @@ from lumen_etl.store.schema.tables import TableSpec
 from lumen_etl.store.write import summaries
 
 _CONTRACTS_NAMED = 5
+_ROW_COUNT = "dagster/partition_row_count"
 
 
 def complete_ledgers(status: TableStatus, followed: frozenset[str]) -> Ranges:
@@ -45,15 +48,7 @@ class PartitionContents:
     @property
     def summary(self) -> str:
         """A phrase such as "ledgers 20-29 for every contract; ledgers 30-39 for CABC…"."""
-        version, coverage = self.status.spec.code_version, self.status.coverage
-        for_all = coverage.current(version)
-        contracts_by_ledgers: dict[str, list[str]] = {}
-        for contract in sorted({entry.contract for entry in coverage.entries} - {EVERY_CONTRACT}):
-            if ledgers := coverage.current(version, [contract]) - for_all:
-                contracts_by_ledgers.setdefault(str(ledgers), []).append(label_of(contract))
-        parts = [f"ledgers {for_all} for every contract"] if for_all else []
-        parts += [f"ledgers {ledgers} for {_list(contracts)}" for ledgers, contracts in contracts_by_ledgers.items()]
-        return _list(parts, "; ") or "no ledgers"
+        return _describe(_holdings(self.status), self.partition)
 
     def metadata(self, connection: Connection, database: Database) -> dict[str, Any]:
         """Returns the metadata of a materialization or an observation."""
@@ -65,8 +60,57 @@ class PartitionContents:
             metadata["incomplete ledgers"] = str(lacking)
             metadata["followed contracts"] = _list(sorted(map(label_of, keys_of(self.followed)))) or "every contract"
         if not spec.latest_of:  # A latest table's rows do not belong to a partition.
-            metadata["dagster/partition_row_count"] = summaries.rows_in(connection, spec.name, self.partition, database)
+            metadata[_ROW_COUNT] = summaries.rows_in(connection, spec.name, self.partition, database)
         return metadata
+
+
+def metadata_of_complete(
+    connection: Connection, database: Database, status: TableStatus, partitions: Sequence[Span]
+) -> list[dict[str, Any]]:
+    """Returns what `PartitionContents.metadata` does for each of these complete partitions, in few queries."""
+    spec, holdings = status.spec, _holdings(status)
+    found: list[dict[str, Any]] = [
+        {"ledgers": str(Ranges([span])), "holds": _describe(holdings, span), "version": spec.code_version}
+        for span in partitions
+    ]
+    if not spec.latest_of:
+        query = """select segment, sum(row_count) from lumen.summaries
+                   where table_name = %s and segment between %s and %s group by 1"""
+        bounds = database.segment_of(min(partitions).first).first, max(partitions).last
+        counts = dict[int, int](connection.execute(query, [spec.name, *bounds]).fetchall())
+        for span, metadata in zip(partitions, found, strict=True):
+            if database.partition_ledgers % database.segment_ledgers:
+                rows = summaries.rows_in(connection, spec.name, span, database)
+            else:
+                rows = sum(
+                    counts.get(database.segment_of(part.first).first, 0)
+                    for part in span.split(database.segment_ledgers)
+                )
+            metadata[_ROW_COUNT] = int(rows)
+    return found
+
+
+def _holdings(status: TableStatus) -> list[tuple[Ranges, list[str]]]:
+    """Returns each set of held ledgers with its contracts. The first has an empty list, for every contract."""
+    version, coverage = status.spec.code_version, status.coverage
+    for_all = coverage.current(version)
+    contracts_by_ledgers: dict[tuple[Span, ...], list[str]] = defaultdict(list)
+    for contract in sorted({entry.contract for entry in coverage.entries} - {EVERY_CONTRACT}):
+        contracts_by_ledgers[tuple(coverage.current(version, [contract]) - for_all)].append(label_of(contract))
+    return [(for_all, []), *((Ranges(spans), contracts) for spans, contracts in contracts_by_ledgers.items())]
+
+
+def _describe(holdings: list[tuple[Ranges, list[str]]], partition: Span) -> str:
+    """Words the part of a table's `_holdings` that lies in the partition."""
+    contracts_by_ledgers: dict[tuple[str, bool], list[str]] = defaultdict(list)
+    for ledgers, contracts in holdings:
+        if inside := ledgers & Ranges([partition]):
+            contracts_by_ledgers[str(inside), not contracts] += contracts
+    parts = [
+        f"ledgers {ledgers} for {_list(sorted(contracts)) or 'every contract'}"
+        for (ledgers, _), contracts in contracts_by_ledgers.items()
+    ]
+    return _list(parts, "; ") or "no ledgers"
 
 
 def _list(items: list[str], separator: str = ", ") -> str:

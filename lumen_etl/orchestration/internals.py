@@ -4,6 +4,8 @@ Each function here exists because Dagster 1.13 has no public way to do its job. 
 keeps such uses out of every other module, and fails when a new Dagster changes something that is used here.
 """
 
+import logging
+import time
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from datetime import datetime
@@ -15,9 +17,10 @@ import sqlalchemy
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 from dagster._core.definitions.partitions.context import partition_loading_context
 from dagster._core.definitions.reconstruct import ReconstructableRepository
+from dagster._core.events import StepMaterializationData
 from dagster._core.instance.ref import InstanceRef
 from dagster._core.instance.types import CachingDynamicPartitionsLoader
-from dagster._core.instance.utils import RUNLESS_RUN_ID
+from dagster._core.instance.utils import RUNLESS_JOB_NAME, RUNLESS_RUN_ID
 from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus
 from dagster._core.storage.event_log.schema import (
     AssetCheckExecutionsTable,
@@ -260,6 +263,31 @@ class PartitionStatusCache:
                 serialized_failed_partition_subset=failed.serialize(),
             )
         self._instance.update_asset_cached_status_data(asset, corrected)
+
+
+def report_materializations(instance: dg.DagsterInstance, events: Sequence[dg.AssetMaterialization]) -> None:
+    """Reports materializations of one asset without a run, in one write. The public API makes several for each."""
+    kind, now = dg.DagsterEventType.ASSET_MATERIALIZATION.value, time.time()
+    wrapped = (
+        dg.DagsterEvent(kind, RUNLESS_JOB_NAME, event_specific_data=StepMaterializationData(one)) for one in events
+    )
+    entry: Any = dg.EventLogEntry  # Its constructor has no types.
+    entries = [
+        entry(None, logging.INFO, "", RUNLESS_RUN_ID, now, job_name=RUNLESS_JOB_NAME, dagster_event=event)
+        for event in wrapped
+    ]
+    _event_log(instance).store_event_batch(entries)
+
+
+def newest_materializations(
+    instance: dg.DagsterInstance, asset: dg.AssetKey, keys: list[str]
+) -> Sequence[dg.EventLogRecord]:
+    """Returns the newest materialization of each of these partitions that has one."""
+    if len(keys) == 1:
+        return instance.fetch_materializations(dg.AssetRecordsFilter(asset, asset_partitions=keys), 1).records
+    newest = instance.get_latest_storage_id_by_partition(asset, dg.DagsterEventType.ASSET_MATERIALIZATION, set(keys))
+    by_id = dg.AssetRecordsFilter(asset, storage_ids=list(newest.values()))
+    return instance.fetch_materializations(by_id, len(newest)).records if newest else []
 
 
 def replace_observation(instance: dg.DagsterInstance, observation: dg.AssetObservation) -> None:

@@ -24,7 +24,7 @@ import dagster as dg
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.orchestration import internals, partitions
 from lumen_etl.orchestration.checks import NO_GAPS, Check, checks_of
-from lumen_etl.orchestration.contents import PartitionContents, complete_ledgers
+from lumen_etl.orchestration.contents import PartitionContents, complete_ledgers, metadata_of_complete
 from lumen_etl.orchestration.graph import asset_tables, upstream_of
 from lumen_etl.orchestration.locks import DagsterLock, locked_connection
 from lumen_etl.orchestration.names import Names
@@ -41,6 +41,7 @@ _OBSERVE_EVERY_SECS = 30
 _DATA_VERSION_TAG = "dagster/data_version"
 _CODE_VERSION_TAG = "dagster/code_version"
 _EVENTS_PER_PAGE = 1000
+_REPORTED_ONE_BY_ONE, _REPORTED_AT_ONCE = 20, 500
 
 # Reading a check's result for every partition is slow. So this holds, for each check whose results were all true, the
 # time of its newest result, the partitions with gaps and those with a run. It is read again when one of them changes.
@@ -153,8 +154,24 @@ class _TableMirror:
             self.cache.show_as_missing(self.asset, wrong)
 
     def report_complete_partitions(self, deadline: float) -> None:
-        for key in _newest_first(self.complete - self.shown.materialized - self.shown.running, deadline):
+        """Turns the complete partitions green. Many go in batches, and then only the newest gets checks."""
+        keys = sorted(self.complete - self.shown.materialized - self.shown.running, reverse=True)
+        singly = keys if len(keys) <= _REPORTED_ONE_BY_ONE else keys[:1]
+        for key in _newest_first(singly, deadline):
             self.report_materialization(key)
+        for start in range(len(singly), len(keys), _REPORTED_AT_ONCE):
+            if time.monotonic() < deadline:
+                self._report_batch(keys[start : start + _REPORTED_AT_ONCE])
+
+    def _report_batch(self, keys: list[str]) -> None:
+        """Reports materializations of these complete partitions in one write."""
+        spans, tags = [partitions.span_of(key) for key in keys], self._version_tags(keys)
+        metadata = metadata_of_complete(self.connection, self.pipeline.database, self.status, spans)
+        events = [
+            dg.AssetMaterialization(self.asset, partition=key, metadata=of_key, tags=tags[key])
+            for key, of_key in zip(keys, metadata, strict=True)
+        ]
+        internals.report_materializations(self.instance, events[::-1])
 
     def report_filled_edges(self, deadline: float) -> None:
         """Reports the partitions that were partly filled and are now complete, unless an event already says so.
@@ -209,25 +226,28 @@ class _TableMirror:
         """Reports what a partition holds without a run, and evaluates its checks. It turns green if it is complete."""
         contents = PartitionContents.read(self.connection, self.spec, partitions.span_of(key))
         metadata = contents.metadata(self.connection, self.pipeline.database)
-        event = dg.AssetMaterialization(self.asset, partition=key, metadata=metadata, tags=self._version_tags(key))
+        event = dg.AssetMaterialization(
+            self.asset, partition=key, metadata=metadata, tags=self._version_tags([key])[key]
+        )
         self.instance.report_runless_asset_event(event)
         if key not in self.complete:
             self.cache.show_as_missing(self.asset, {key})
         for check in checks_of(self.spec):
             self._report_check(check, key)
 
-    def _version_tags(self, key: str) -> dict[str, str]:
-        """Returns the tags by which Dagster tells whether a materialization without a run is up to date."""
-        tags = {_CODE_VERSION_TAG: self.spec.code_version}
+    def _version_tags(self, keys: list[str]) -> dict[str, dict[str, str]]:
+        """Returns, by key, the tags by which Dagster tells whether a materialization without a run is up to date."""
+        by_key = {key: {_CODE_VERSION_TAG: self.spec.code_version} for key in keys}
         for upstream in map(self.names.asset_key, upstream_of(self.pipeline.catalog, self.spec)):
-            newest = self.instance.fetch_materializations(dg.AssetRecordsFilter(upstream, asset_partitions=[key]), 1)
-            for record in newest.records:
+            for record in internals.newest_materializations(self.instance, upstream, keys):
                 assert record.asset_materialization
                 name, upstream_tags = upstream.to_user_string(), record.asset_materialization.tags or {}
+                tags = by_key[str(record.partition_key)]
                 tags[f"dagster/input_data_version/{name}"] = upstream_tags.get(_DATA_VERSION_TAG, "")
                 tags[f"dagster/input_event_pointer/{name}"] = str(record.storage_id)
-        tags[_DATA_VERSION_TAG] = hashlib.sha256(repr((key, tags)).encode()).hexdigest()
-        return tags
+        for key, tags in by_key.items():
+            tags[_DATA_VERSION_TAG] = hashlib.sha256(repr((key, tags)).encode()).hexdigest()
+        return by_key
 
     def correct_checks(self, deadline: float) -> None:
         """Evaluates again each check whose latest result is no longer true, or whose run ended before giving one."""
@@ -280,7 +300,7 @@ class _TableMirror:
         if not materializations:
             # The UI shows a partition's observations only below a materialization.
             description = "Partly filled. The observations say with which ledgers."
-            event = dg.AssetMaterialization(self.asset, description, partition=key, tags=self._version_tags(key))
+            event = dg.AssetMaterialization(self.asset, description, partition=key, tags=self._version_tags([key])[key])
             self.instance.report_runless_asset_event(event)
             self.cache.show_as_missing(self.asset, {key})
         elif last := max([*materializations, *observations], key=lambda record: record.storage_id).asset_event:

@@ -19,6 +19,8 @@ from lumen_etl.store.postgres.database import Database, Lock, lock_holders
 MAX_PARTITIONS = 100_000
 # The most partitions that are listed without anyone having asked for their ledgers. More would slow the UI.
 MAX_OFFERED = 20_000
+# A contract filter or a choice of tables stores little of each partition, so one run stores up to this many.
+SPARSE_PARTITIONS_PER_RUN = 100
 
 
 def key_of(ledger: int, size: int) -> str:
@@ -34,6 +36,21 @@ def is_key(text: str, size: int) -> bool:
 def span_of(key: str) -> Span:
     first, last = map(int, key.split("-"))
     return Span(max(first, FIRST_LEDGER), min(last, LAST_LEDGER))
+
+
+def span_from(key: str, count: int, size: int) -> Span:
+    """Returns the ledgers of `count` partitions of this size, of which the first has this key."""
+    first, last = span_of(key)
+    return Span(first, min(last + (count - 1) * size, LAST_LEDGER))
+
+
+def first_keys(keys: Iterable[str], count: int, size: int) -> list[str]:
+    """Returns the keys at which runs of `count` partitions must start to store all of these ordered keys."""
+    starts: list[str] = []
+    for key in keys:
+        if not starts or span_of(key).first > span_from(starts[-1], count, size).last:
+            starts.append(key)
+    return starts
 
 
 def keys_of(spans: Iterable[Span], size: int) -> list[str]:

@@ -10,6 +10,7 @@ from lumen_etl.errors import LumenError
 from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.assets import IngestConfig, build_assets
 from lumen_etl.orchestration.liveness import liveness_tag
+from lumen_etl.orchestration.mirror import mirror
 from lumen_etl.orchestration.names import Names
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.store.postgres.database import Connection, Database, Lock
@@ -41,7 +42,7 @@ def run_partitions(
     tables: Iterable[str],
     config: IngestConfig,
 ) -> None:
-    """Executes a run for each partition in turn.
+    """Executes a run for each key in turn.
 
     An error that stops every table, such as a source's, is raised. Other problems are left in `pipeline.totals`.
     """
@@ -52,7 +53,9 @@ def run_partitions(
         resources={names.pipeline_resource: pipeline},
     ).resolve_job_def(names.command_job)
     quiet_config = run_config(names, config, "CRITICAL")
-    for key in keys:
+    for number, key in enumerate(keys):
+        if number and config.partitions > 1:  # The run before has reported only the first of its partitions.
+            mirror(instance, names, pipeline)
         if not instance.has_dynamic_partition(names.partitions, key):  # Someone has deleted it in the UI.
             partitions.register(instance, names, pipeline.database, [partitions.span_of(key)])
         run_id = str(uuid.uuid4())

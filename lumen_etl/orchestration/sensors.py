@@ -4,6 +4,7 @@ A gap is a ledger that is wanted and not held. The sensor never loads a ledger t
 """
 
 import time
+from itertools import groupby
 
 import dagster as dg
 import msgspec
@@ -22,6 +23,7 @@ from lumen_etl.orchestration.resources import pipeline_of
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.store.coverage.followed import record_followed_contracts
 from lumen_etl.store.coverage.progress import read_progress
+from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.postgres.database import Connection, Lock, lock_holders
 from lumen_etl.store.schema.declarations import declared_tables
@@ -30,6 +32,7 @@ _MAX_UNFINISHED_RUNS = 4  # WORKER_RUNS raises it.
 _FIRST_RETRY_SECS, _LAST_RETRY_SECS = 60, 6 * 3600
 _LIST_LAKE_EVERY_SECS = 3600
 _MIRROR_SECS = 5
+_MIN_PARTITIONS_TO_SHARE_A_RUN = 10
 
 
 class _Retry(msgspec.Struct):
@@ -45,6 +48,8 @@ class _Cursor(msgspec.Struct):
     listed_lake_at: float = msgspec.field(default=0, name="listed")
     retries: dict[str, _Retry] = msgspec.field(default_factory=dict, name="tries")
     """By partition key."""
+    grouped: list[str] = []
+    """The keys of the unfinished runs that store several partitions."""
 
 
 def build_gap_sensor(names: Names) -> dg.SensorDefinition:
@@ -97,21 +102,52 @@ def _request_runs(
     connection, now = pipeline.connection, time.time()
     # A table that another process has moved to another version is left to that process.
     declared, tables = declared_tables(connection), asset_tables(pipeline.catalog)
-    gaps = Ranges.union(TableStatus.read(connection, spec).gaps for spec in tables if declared.get(spec.name) == spec)
-    keys = partitions.keys_of(gaps, pipeline.database.partition_ledgers)
+    statuses = [TableStatus.read(connection, spec) for spec in tables if declared.get(spec.name) == spec]
+    gaps, size = Ranges.union(status.gaps for status in statuses), pipeline.database.partition_ledgers
+    keys = partitions.keys_of(gaps, size)
     retries = cursor.retries = {key: cursor.retries[key] for key in keys if key in cursor.retries}
-    due = [key for key in reversed(keys) if key not in running and (key not in retries or now >= retries[key].next)]
+    whole_gaps = Ranges.union(status.gaps_where(is_chosen=False).get(EVERY_CONTRACT, Ranges()) for status in statuses)
+    counts = _partitions_by_run(keys, size, {*partitions.keys_of(whole_gaps, size), *retries}, running, cursor)
+    due = [key for key in reversed(counts) if key not in running and (key not in retries or now >= retries[key].next)]
     free_places = max(_MAX_UNFINISHED_RUNS, pipeline.settings.worker_runs) - len(running)
     # A run loads the plugins again. Naming the assets keeps it from building one that the UI does not have yet.
     assets = [names.asset_key(spec.name) for spec in tables]
-    config = IngestConfig(only_gaps=True).run_config(names)
     requests = []
     for key in due[: max(free_places, 0)]:
         if instance.has_dynamic_partition(names.partitions, key):  # Otherwise the next mirror lists it.
             delay = min(2 * retries[key].delay, _LAST_RETRY_SECS) if key in retries else _FIRST_RETRY_SECS
             retries[key] = _Retry(delay, now + delay)
+            config = IngestConfig(only_gaps=True, partitions=counts[key]).run_config(names)
+            cursor.grouped += [key] * (counts[key] > 1)
             requests.append(dg.RunRequest(partition_key=key, run_config=config, asset_selection=assets))
     return requests, f"Waiting to fill the gaps at ledgers {gaps}." if gaps else "There are no gaps."
+
+
+def _partitions_by_run(
+    keys: list[str], size: int, alone: set[str], running: set[str | None], cursor: _Cursor
+) -> dict[str, int]:
+    """Returns the key of each run that would fill these partitions' gaps, with the number of partitions that it stores.
+
+    Many gaps in one block of partitions share a run, unless one must run `alone`: it lacks whole ledgers, or its last
+    run left it. A block gets no further run while such a shared one is unfinished.
+    """
+
+    def block_of(key: str) -> int:
+        return partitions.span_of(key).first // (size * partitions.SPARSE_PARTITIONS_PER_RUN)
+
+    cursor.grouped = [key for key in cursor.grouped if key in running]
+    busy_blocks, counts = set(map(block_of, cursor.grouped)), dict[str, int]()
+    for block, of_block in groupby(keys, block_of):
+        if block in busy_blocks:
+            continue
+        if len(members := list(of_block)) >= _MIN_PARTITIONS_TO_SHARE_A_RUN and alone.union(running).isdisjoint(
+            members
+        ):
+            first, last = partitions.span_of(members[0]), partitions.span_of(members[-1])
+            counts[members[0]] = (last.last - first.last) // size + 1
+        else:
+            counts |= dict.fromkeys(members, 1)
+    return counts
 
 
 def _stand_in_for_follower(pipeline: Pipeline, connection: Connection) -> None:

@@ -6,7 +6,7 @@ other contracts did in the same operations as the wanted contracts, so that plug
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import overload
 
 import numpy as np
@@ -19,7 +19,7 @@ from lumen_etl.native.slices import NULL, Slices, address_of, flattened, grouped
 from lumen_etl.sources.base import DecodedLedgers, SourceItem
 from lumen_etl.sources.operations import OPERATION_ID
 from lumen_etl.store.postgres.wire import TIMESTAMP
-from lumen_etl.store.schema.tables import CHANGE_CONTEXT, CHANGES, EVENT_CONTEXT, EVENTS
+from lumen_etl.store.schema.tables import CHANGE_CONTEXT, CHANGES, EVENT_CONTEXT, EVENTS, LEDGERS, LIFETIME_CHANGES
 from lumen_etl.xdr import records, render, tags
 from lumen_etl.xdr.compose import SUCCESS_FLAGS
 from lumen_etl.xdr.details.frames import detail_frames
@@ -52,6 +52,8 @@ class Batch:
     """For each detail table that holds only some of the ledgers and contracts, an expression that is true for those."""
     wasms: Sequence[bytes] = ()
     """The WASM modules that the ledgers uploaded or restored, whatever the contract filter."""
+    undiagnosed: Sequence[int] = ()
+    """The ledgers for which the source was seen to lack diagnostics, whatever the contract filter."""
 
     @classmethod
     def of(cls, ledgers: Sequence[ScannedLedger] | DecodedLedgers, contracts: frozenset[str] = frozenset()) -> "Batch":
@@ -59,7 +61,7 @@ class Batch:
         if isinstance(ledgers, DecodedLedgers):
             span, frames = Span(ledgers.headers[0].sequence, ledgers.headers[-1].sequence), dict(ledgers.frames)
             raw = frames.pop(EVENTS.name), frames.pop(CHANGES.name)
-            return cls(span, *raw, ledgers.headers, frames, contracts, wasms=ledgers.wasms)
+            return cls(span, *raw, ledgers.headers, frames, contracts, wasms=ledgers.wasms)._from_source()
         headers = [ledger.header for ledger in ledgers]
         payloads = [ledger.payload for ledger in ledgers]
         payload = np.concatenate(payloads, out=new_buffer(sum(map(len, payloads))))
@@ -77,7 +79,28 @@ class Batch:
         frames = detail_frames(headers, details) if details else {}
         span = Span(headers[0].sequence, headers[-1].sequence)
         wasms = [wasm for ledger in ledgers for wasm in ledger.wasms]
-        return cls(span, events.as_events(), changes.as_changes(), headers, frames, contracts, wasms=wasms)
+        return cls(
+            span, events.as_events(), changes.as_changes(), headers, frames, contracts, wasms=wasms
+        )._from_source()
+
+    def _from_source(self) -> "Batch":
+        """Returns the batch with `undiagnosed` filled in, and then without its idle ledgers."""
+        if (ledgers := self.details.get(LEDGERS.name)) is None:
+            return self
+        undiagnosed = ledgers["ledger"].filter(~ledgers["has_diagnostics"]).to_list()
+        return replace(self, undiagnosed=undiagnosed).without_idle_ledgers()
+
+    def without_idle_ledgers(self, keep: pl.Series | None = None) -> "Batch":
+        """Returns the batch without the rows of `ledgers` where its filter keeps nothing, except those in `keep`."""
+        if not self.contracts or LEDGERS.name not in self.details:
+            return self
+        frames = {EVENTS.name: self.events, CHANGES.name: self.changes, **self.details}
+        ledgers = frames.pop(LEDGERS.name)
+        if LIFETIME_CHANGES.name in frames:  # Every filter keeps the lifetimes of WASM, which have no contract.
+            frames[LIFETIME_CHANGES.name] = frames[LIFETIME_CHANGES.name].filter(pl.col("contract_id") != "")
+        active = pl.concat([*(frame["ledger"] for frame in frames.values()), *([] if keep is None else [keep])])
+        kept = ledgers.filter(pl.col("ledger").is_in(active.implode()))
+        return replace(self, details={**self.details, LEDGERS.name: kept})
 
     def frame(self, name: str) -> pl.DataFrame | None:
         """Returns the frame of the raw input with this name, or None if it was not read."""

@@ -33,11 +33,10 @@ def diagnostics_seen(batch: Batch) -> dict[int, bool]:
     """Returns whether the batch's source had diagnostics, for each ledger that shows it. One without calls does not."""
     if CALLS.name not in batch.details:
         return {}
-    calls, ledgers = batch.details[CALLS.name], batch.details.get(LEDGERS.name)
+    calls = batch.details[CALLS.name]
     # A node with diagnostics gives some for every call that succeeds, and the scanner notes if it has not.
     telling = calls["ledger"].filter(calls["successful"] | (calls["depth"] > 0) | calls["error"].is_not_null())
-    lacking = ledgers["ledger"].filter(~ledgers["has_diagnostics"]).to_list() if ledgers is not None else []
-    return dict.fromkeys(telling.unique().to_list(), True) | dict.fromkeys(lacking, False)
+    return dict.fromkeys(telling.unique().to_list(), True) | dict.fromkeys(batch.undiagnosed, False)
 
 
 @dataclass(frozen=True)
@@ -119,7 +118,10 @@ class StoredDetails:
         if LEDGERS.name in batch.details:
             diagnosed = row_audit.intact_rows(connection, LEDGERS, within).filter("has_diagnostics")
             new = batch.details[LEDGERS.name].join(diagnosed, on="ledger", how="semi")
-            found[LEDGERS.name] = new.with_columns(has_diagnostics=True)
+            # Under a filter, an inner call may be the only reason that a ledger has a row.
+            called = diagnosed.join(calls, on="ledger", how="semi").join(new, on="ledger", how="anti")
+            parts = new.with_columns(has_diagnostics=True), called
+            found[LEDGERS.name] = pl.concat(map(RAW_INPUTS[LEDGERS.name].typed, parts))
         if TRANSACTIONS.name in batch.details and self.scope.contracts and len(calls):
             # Under a filter, only an inner call may show that a transaction concerns a wanted contract.
             of_hashes = sql.SQL("{} and tx_hash = any({})").format(within, calls["tx_hash"].unique().to_list())
@@ -153,6 +155,7 @@ class StoredDetails:
         if LEDGERS.name in details:
             flags = stored[LEDGERS.name].filter("is_intact").select("ledger", "has_diagnostics")
             details[LEDGERS.name] = details[LEDGERS.name].update(flags, on="ledger")
+            return replace(batch, details=details).without_idle_ledgers(keep=stored[LEDGERS.name]["ledger"])
         return replace(batch, details=details)
 
 

@@ -126,7 +126,7 @@ def test_none_is_told_from_not_known(whole, filtered):
         f"/tables/trades?sell_token={XLM}&buy_token={USD}": True,
         f"/contracts/{XLM}/trades": False,
         "/tables/trades": False,
-        "/tables/ledgers": True,
+        "/tables/ledgers": False,
         f"/contracts/{SHOP}/transactions": True,
         f"/tokens/{USD}/balances": True,
         f"/accounts/{ALICE}/activity": False,

@@ -68,14 +68,16 @@ class Operator:
 
     def tick(self):
         """Evaluates the sensor, and returns the first ledgers of the partitions that it would launch."""
+        return sorted(int(request.partition_key[:10]) for request in self.requests())
+
+    def requests(self):
         with self.resources() as resources:
             assets, sensor = build_assets(self.names, self.site.catalog), build_gap_sensor(self.names)
             definitions = dg.Definitions([assets], None, [sensor], [build_tables_job(self.names)], resources)
             with dg.build_sensor_context(
                 instance_ref=self.instance.get_ref(), resources=resources, definitions=definitions
             ) as context:
-                result = sensor.evaluate_tick(context)
-        return sorted(int(request.partition_key[:10]) for request in result.run_requests)
+                return sensor.evaluate_tick(context).run_requests
 
     def states(self, name):
         return partition_states(self.instance, name)

@@ -20,11 +20,16 @@ from werkzeug.wrappers import Response
 import lumen_etl
 from lumen_etl.chain.networks import Network
 from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ChainError, ConfigError, MissingLedgerError, SourceError
 from lumen_etl.orchestration.extracts import build_extract
 from lumen_etl.orchestration.names import NO_PREFIX
 from lumen_etl.orchestration.partitions import key_of
-from lumen_etl.pipeline.export import extracts, row_groups
+from lumen_etl.pipeline.export import extracts, part_merging, row_groups
+from lumen_etl.pipeline.export.extract_tables import TableWriter
+from lumen_etl.pipeline.plugins.catalog import load_catalog
+from lumen_etl.pipeline.transform.runner import Constants
+from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.extract.reader import Extract
 from lumen_etl.sources.lake import Lake
 from lumen_etl.store.coverage.scope import Scope
@@ -150,9 +155,19 @@ def test_a_sparse_load_stores_few_headers_and_verifies(site, lake, whole):
     headers = "select array_agg(sequence - %s order by sequence) from lumen.ledgers"
     assert {0, 19, 20, 25, 39} <= set(site.value(headers, FIRST))
     assert len(site.value(headers, FIRST)) < 10
+    assert [row["ledger"] for row in site.rows("ledgers")] == [FIRST + 25]
+    segments = "select distinct split_part(relname, '$', 2)::int from pg_class where relispartition and relkind = 'r'"
+    assert site.query(f"{segments} and relname !~ '^lifetime'") == [{"split_part": FIRST + 20}]
     site.command("verify", "--lake", lake)
     site.load(lake, FIRST, LAST)
-    assert site.value(headers, FIRST) == list(range(40))
+    assert site.value(headers, FIRST) == [row["ledger"] - FIRST for row in site.rows("ledgers")] == list(range(40))
+
+
+def test_a_filter_that_is_written_ledger_by_ledger_keeps_only_the_headers_that_it_needs(site, lake):
+    with site.pipeline(lake_url=str(lake)) as pipeline:
+        for ledger in range(FIRST + 22, FIRST + 30):
+            site.run(pipeline, ledger, ledger, [RARE])
+    assert site.value("select array_agg(sequence - %s order by sequence) from lumen.ledgers", FIRST) == [22, 25, 29]
 
 
 def test_damage_anywhere_is_named_or_not_read(lake, whole, tmp_path):
@@ -200,6 +215,29 @@ def test_writers_of_overlapping_ranges_share_a_folder(lake, whole, tmp_path):
         list(pool.map(lambda span: extract(lake, tmp_path, *span), spans))
     assert queried(tmp_path, "events") == queried(whole, "events")
     assert_same_inputs(lake, tmp_path, Span(FIRST, LAST), [])
+
+
+def test_frequent_updates_leave_few_files_and_a_reader_follows_the_merges(lake, whole, tmp_path):
+    settings = Settings(_env_file=None, lake_url=str(lake))
+    sources, catalog, most_files = Sources(settings), load_catalog(), 0
+    for span in Span(FIRST, LAST).split(2):
+        writer = extracts.ExtractWriter(str(tmp_path), sources)
+        writer.keep_tables(["transfers", "balances"])
+        writer.extend(span)
+        TableWriter(writer, catalog, Constants(sources.network, settings)).update(span)
+        most_files = max(most_files, *(len(list((tmp_path / name).iterdir())) for name in ("events", "transfers")))
+        if span.first == FIRST + 4:
+            early_reader = Extract(str(tmp_path))
+    assert most_files == 1 + part_merging.MAX_SHORT_PARTS
+    assert [len(list((tmp_path / name).iterdir())) for name in ("events", "index", "transfers")] == [2, 2, 2]
+    assert queried(tmp_path, "transfers") == [(len(read(lake, "transfers")),)]
+    assert queried(tmp_path, "balances") == [(read(lake, "balance_changes").n_unique(["contract_id", "holder"]),)]
+    for contracts in ([], [RARE]):
+        assert_same_inputs(lake, tmp_path, Span(FIRST, LAST), contracts)
+    (batch,) = early_reader.read(Scope(Span(FIRST + 1, FIRST + 5)))
+    assert [(len(batch.frames["events"]),)] == queried(
+        whole, "events", clauses=f"where ledger - {FIRST} between 1 and 5"
+    )
 
 
 def test_writers_share_a_bucket_through_conditional_writes(lake, monkeypatch):

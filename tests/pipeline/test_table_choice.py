@@ -16,7 +16,7 @@ from lumen_etl.testing import DevRpc
 from lumen_etl.testing.economy import POOL, TOKEN, XLM
 from tests.pipeline.test_follower import catch_up, following
 from tests.support.dagster_states import partitions_in_state
-from tests.support.harness import simulated_chain
+from tests.support.harness import failure, simulated_chain
 
 FIRST, LAST = 20, 59
 
@@ -56,6 +56,11 @@ def test_a_backfill_of_one_table_is_honest_on_every_surface(site, lake, whole):
         swaps, events = (api.get(f"/v1/tables/{name}/rows").json() for name in ("swaps", "events"))
         assert (len(swaps["rows"]), events["rows"]) == (len(site.rows("swaps")), [])
         assert events["hole_reason"] == "unrequested"
+        swap = site.rows("swaps")[0]
+        assert failure(api.get(f"/events/{swap['event_id']}")) == (409, "not_indexed")
+        activity = api.get(f"/accounts/{swap['sender']}/activity").json()
+        assert swap["tx_hash"] in [row["tx_hash"] for row in activity["data"]]
+        assert ("transfer" in activity["not_indexed"], "swap" in activity["not_indexed"]) == (True, False)
 
     site.query("update lumen.coverage set version = 'old' where table_name = 'swaps'")
     assert "give --extract, --lake or --rpc" in site.command("rebuild", status=1)

@@ -15,7 +15,7 @@ import msgspec
 
 from lumen_api.filters import Filter, json_values
 from lumen_api.filters.clauses import addresses_in
-from lumen_api.http.errors import BadRequestError, NotFoundError
+from lumen_api.http.errors import BadRequestError, NotFoundError, NotIndexedError
 from lumen_api.http.parameters import ContractPaging, TransactionFilters, checked_tx_hash
 from lumen_api.http.replies import Listing, Row
 from lumen_api.reader import Reader
@@ -166,10 +166,12 @@ def _searches_for(reader: Reader, contract: str, wanted: dict[str, Any]) -> list
 
 
 def event(reader: Reader, event_id: str) -> Any:
-    """Returns the event with this id, or raises `NotFoundError`."""
+    """Returns the event with this id, or raises `NotFoundError`, or `NotIndexedError` if `--table` left it out."""
     query = f"select ledger, position, {COLUMNS} from lumen_rows.events where ledger = %s and position = %s"
     place = parse_id(event_id) if EVENTS.name in reader.tables() else None
     if not place or not (found := reader.connection.execute(query, place, binary=True).fetchall()):
+        if place and (reader.status(EVENTS).known_to_database - reader.status(EVENTS).known).span_of(place[0]):
+            raise NotIndexedError(f"the events of ledger {place[0]} are not indexed, since --table chose other tables")
         raise NotFoundError("no such event")
     return serialize(reader, found)[0]
 

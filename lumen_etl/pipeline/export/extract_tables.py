@@ -59,16 +59,22 @@ class TableWriter:
         for name in sorted(set(kept) - set(installed)):
             _log.warning("No installed plugin has the extract's table %s, so it is left as it is.", name)
         specs = [catalog.appends[name].spec for name in sorted(catalog.select(installed))]
-        held = {spec.name: spans(self._current_files(spec, self._stored(spec))) for spec in specs}
+        file_spans = {spec: _spans_of(self._current_files(spec, self._stored(spec))) for spec in specs}
+        built = {spec: Ranges(of_files) for spec, of_files in file_spans.items()}
         extract = Extract(self._writer.url, self._writer.network, signed=True)
         for part in self._writer.manifest.parts:
-            lacking = [spec for spec in specs if not held[spec.name].span_of(part.from_ledger)]
-            if lacking and part.from_ledger <= span.last and span.first <= part.to_ledger:
-                self._write_part(extract, Span(part.from_ledger, part.to_ledger), lacking)
+            whole = Span(part.from_ledger, part.to_ledger)
+            is_asked = whole.first <= span.last and span.first <= whole.last
+            # A table's files are built again where the parts that they were made of have been merged.
+            lacking = [s for s in specs if whole not in file_spans[s] and (is_asked or built[s] & Ranges([whole]))]
+            if lacking:
+                self._write_part(extract, whole, lacking, is_merged=layout.is_merged(layout.index_path(part.name)))
+        held = {}
         for spec in specs:
+            found = self._objects.list(spec.name)
             current = self._current_files(spec, self._stored(spec))
             held[spec.name] = spans(current)
-            delete_unlisted(self._objects, spec.name, {file.path for file in current}, held[spec.name])
+            delete_unlisted(self._objects, found, {file.path for file in current})
         for spec in (catalog.latests[name] for name in installed if name in catalog.latests):
             self._objects.update(manifest_path(spec.name), partial(self._merge_latest, spec))
             held[spec.name] = held[spec.latest_of or spec.name]
@@ -88,7 +94,7 @@ class TableWriter:
             return manifest.files
         return []
 
-    def _write_part(self, extract: Extract, span: Span, specs: list[TableSpec]) -> None:
+    def _write_part(self, extract: Extract, span: Span, specs: list[TableSpec], *, is_merged: bool) -> None:
         """Writes and names one file of each table, with the rows of one part's ledgers."""
 
         def build(ledgers: DecodedLedgers) -> dict[str, pl.DataFrame]:
@@ -99,7 +105,7 @@ class TableWriter:
 
         batches = list(ordered_map(build, extract.read(Scope(span)), threads=_THREADS, ahead=_THREADS + 1))
         for spec in specs:
-            path = layout.file_path(spec.name, layout.new_name(span))
+            path = layout.file_path(spec.name, layout.new_name(span, is_merged=is_merged))
             self._publish(spec, self._write_file(path, span, pl.concat(batch[spec.name] for batch in batches)))
 
     def _write_file(self, path: str, span: Span, rows: pl.DataFrame) -> DumpedFile:
@@ -107,15 +113,21 @@ class TableWriter:
         return parquet.write_file(self._objects, path, span, map(parquet.to_arrow, groups))
 
     def _publish(self, spec: TableSpec, file: DumpedFile) -> None:
-        """Names the file in its table's manifest. Files of another version are then deleted, so that none are mixed."""
+        """Names the file in its table's manifest, in place of any shorter ones within its ledgers.
+
+        Files of another version are then deleted, so that none are mixed.
+        """
         outdated: list[DumpedFile] = []
 
         def add(content: bytes | None) -> bytes:
             old = self._decoded(spec, content)
             current = self._current_files(spec, old)
             outdated[:] = old.files if old and not current else []
-            if not spans(current) & spans([file]):
-                current = sorted([*current, file], key=lambda one: one.from_ledger)
+            others = [
+                one for one in current if not file.from_ledger <= one.from_ledger <= one.to_ledger <= file.to_ledger
+            ]
+            if not spans(others) & spans([file]) and not _spans_of([file]) <= _spans_of(current):
+                current = sorted([*others, file], key=lambda one: one.from_ledger)
             return self._encode(spec, current, spans(current))
 
         self._objects.update(manifest_path(spec.name), add)
@@ -142,7 +154,7 @@ class TableWriter:
             return self._encode(spec, [], Ranges())
         key = [feed_name(spec, name) for name in spec.key]
         for file in sources:
-            if not merged.span_of(file.from_ledger):
+            if spans([file]) - merged:
                 rows.append(_newest([self._read(file)], key))
                 if sum(map(len, rows)) > 2 * len(rows[0]):
                     rows = [_newest(rows, key)]
@@ -151,6 +163,10 @@ class TableWriter:
 
     def _read(self, file: DumpedFile) -> pl.DataFrame:
         return pl.read_parquet(bytes(files.read_whole(self._objects, file.path, file.sha256)))
+
+
+def _spans_of(listed: Iterable[DumpedFile]) -> set[Span]:
+    return {Span(file.from_ledger, file.to_ledger) for file in listed}
 
 
 def _newest(frames: Iterable[pl.DataFrame], key: list[str]) -> pl.DataFrame:

@@ -4,7 +4,7 @@ An extract is made of *parts*, each the files of some consecutive ledgers. A par
 it, which is done last. So a process can be stopped at any time, and several can write to one extract at once.
 """
 
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import groupby, pairwise
 
@@ -16,7 +16,7 @@ from lumen_etl.errors import ChainError, SourceError
 from lumen_etl.formats.manifests import EXTRACT_MANIFEST, FORMAT, ExtractManifest, Part, spans
 from lumen_etl.net.object_store import ObjectStore
 from lumen_etl.pipeline.batch import in_batches
-from lumen_etl.pipeline.export import parts
+from lumen_etl.pipeline.export import part_merging, parts
 from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.sources.base import DecodedLedgers, Source, SourceItem, check_ledgers, headers_of
 from lumen_etl.sources.choice import Sources
@@ -79,8 +79,36 @@ class ExtractWriter:
                     if not self.publish(part):
                         break  # Another process has written some of these ledgers.
                     written += part.to_ledger - part.from_ledger + 1
+        self._merge_short_parts()
         self._delete_abandoned_files()
         return written
+
+    def _merge_short_parts(self) -> None:
+        while run := next(part_merging.mergeable_runs(self.manifest.parts, PART_LEDGERS), None):
+            try:
+                self._merge(run)
+            except files.DamagedFileError:
+                self._reload_manifest()
+                if set(run) <= set(self.manifest.parts):  # Otherwise another process has merged and deleted them.
+                    raise
+
+    def _merge(self, run: list[Part]) -> None:
+        """Replaces consecutive parts with one. If they are too large for that, only the first few are replaced."""
+        batches: list[DecodedLedgers] = []
+        while len(batches) < len(run) and not _fill_a_part(batches):
+            batches.append(part_merging.read_part(self.objects, run[len(batches)]))
+        merged = parts.write_part(self.objects, self.network, run[0].source, batches, is_merged=True)
+        merged, replaced = replace(merged, is_full=_fill_a_part(batches)), set(run[: len(batches)])
+
+        def swap(manifest: ExtractManifest) -> ExtractManifest:
+            if not replaced <= set(manifest.parts):
+                return manifest
+            kept = (part for part in manifest.parts if part not in replaced)
+            return replace(manifest, parts=sorted([*kept, merged], key=lambda one: one.from_ledger))
+
+        self._update_manifest(swap)
+        if merged not in self.manifest.parts:
+            self._delete_part(merged)
 
     def _write_parts(self, source: Source, span: Span) -> Generator[Part]:
         """Stores the files of the span's parts, and yields each part once its files are complete."""
@@ -94,10 +122,9 @@ class ExtractWriter:
                     pending.append(batch)
                     self.on_progress(len(batch.headers), len(batch.frames[layout.EVENTS]))
                     last = batch.headers[-1].sequence
-                    size = sum(frame.estimated_size() for held in pending for frame in held.frames.values())
-                    if last == span.last or (last + 1) % PART_LEDGERS == 0 or size >= _MAX_PART_BYTES:
+                    if (is_full := _fill_a_part(pending)) or last == span.last or (last + 1) % PART_LEDGERS == 0:
                         finished, pending = pending, []
-                        yield parts.write_part(self.objects, self.network, name, finished)
+                        yield replace(parts.write_part(self.objects, self.network, name, finished), is_full=is_full)
                         del finished
             except (SourceError, ChainError):
                 if pending:
@@ -122,13 +149,16 @@ class ExtractWriter:
         try:
             self._update_manifest(add)
         except ChainError:
-            for path in (
-                *(layout.file_path(table, part.name) for table in layout.SCHEMAS),
-                layout.index_path(part.name),
-            ):
-                self.objects.delete(path)
+            self._delete_part(part)
             raise
         return part in self.manifest.parts
+
+    def _delete_part(self, part: Part) -> None:
+        for path in _paths_of(part):
+            self.objects.delete(path)
+
+    def _reload_manifest(self) -> None:
+        self.manifest = files.read_manifest(self.objects, EXTRACT_MANIFEST, ExtractManifest) or self.manifest
 
     def _update_manifest(self, change: Callable[[ExtractManifest], ExtractManifest]) -> None:
         def rewrite(content: bytes | None) -> bytes:
@@ -143,20 +173,32 @@ class ExtractWriter:
         self.objects.update(EXTRACT_MANIFEST, rewrite)
 
     def _delete_abandoned_files(self) -> None:
-        """Deletes the files of parts that were never named, so that a query over a whole folder sees each row once."""
-        names = [part.name for part in self.manifest.parts]
-        for table in layout.SCHEMAS:
-            delete_unlisted(self.objects, table, {layout.file_path(table, name) for name in names}, self.ledgers)
-        delete_unlisted(self.objects, layout.INDEX_FOLDER, set(map(layout.index_path, names)), self.ledgers)
+        """Deletes the files of merged or unnamed parts, so that a query of a whole folder sees each row once."""
+        found = [path for folder in (*layout.SCHEMAS, layout.INDEX_FOLDER) for path in self.objects.list(folder)]
+        self._reload_manifest()
+        delete_unlisted(self.objects, found, {path for part in self.manifest.parts for path in _paths_of(part)})
 
 
-def delete_unlisted(objects: ObjectStore, folder: str, listed: Collection[str], ledgers: Ranges) -> None:
-    """Deletes the folder's files that are not `listed` and have any of these ledgers, which the listed ones cover.
+def _paths_of(part: Part) -> list[str]:
+    return [*(layout.file_path(table, part.name) for table in layout.SCHEMAS), layout.index_path(part.name)]
 
-    No manifest can come to name such a file. Any other may be one that another process is about to name.
+
+def _fill_a_part(batches: Sequence[DecodedLedgers]) -> bool:
+    return sum(frame.estimated_size() for batch in batches for frame in batch.frames.values()) >= _MAX_PART_BYTES
+
+
+def delete_unlisted(objects: ObjectStore, found: Iterable[str], listed: Collection[str]) -> None:
+    """Deletes each of the `found` files that is not `listed`, and that no manifest can come to name.
+
+    Another process may be about to name a file of new ledgers, or a merged one that no listed file contains. Read the
+    manifest after finding the files, or one that was named in between would be deleted.
     """
-    for path in objects.list(folder):
-        if path not in listed and (span := layout.span_of(path)) and Ranges([span]) & ledgers:
+    listed_spans = set(filter(None, map(layout.span_of, listed)))
+    ledgers = Ranges(listed_spans)
+    for path in found:
+        if path in listed or not (span := layout.span_of(path)) or not Ranges([span]) & ledgers:
+            continue
+        if not layout.is_merged(path) or any(one.first <= span.first and span.last <= one.last for one in listed_spans):
             objects.delete(path)
 
 

@@ -52,12 +52,14 @@ def decode(ledgers: Sequence[ScannedLedger]) -> DecodedLedgers:
     return DecodedLedgers(batch.headers, typed, ())
 
 
-def write_part(objects: ObjectStore, network: Network, source: str, batches: Sequence[DecodedLedgers]) -> Part:
+def write_part(
+    objects: ObjectStore, network: Network, source: str, batches: Sequence[DecodedLedgers], *, is_merged: bool = False
+) -> Part:
     """Stores the files of consecutive batches from `decode`, and returns the part for the manifest to name."""
     first, last = batches[0].headers[0], batches[-1].headers[-1]
     span = Span(first.sequence, last.sequence)
     frames = {table: pl.concat(batch.frames[table] for batch in batches) for table in layout.SCHEMAS}
-    name, arranger = layout.new_name(span), Arranger(frames)
+    name, arranger = layout.new_name(span, is_merged=is_merged), Arranger(frames)
 
     def write_table(table: str) -> tuple[Manifest, dict[str, list[int]]]:
         arranged = arranger.arrange(table)

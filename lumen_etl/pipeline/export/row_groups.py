@@ -84,6 +84,14 @@ def _group_by_home(homes: Ints, min_rows: int) -> tuple[Ints, Ints, list[int]]:
     filled = np.cumsum(shares)
     # A last group that would be less than full joins the one before.
     sorted_groups = np.minimum(filled, max(filled[-1] - 1, 0)).astype(np.int64)
+    # The first busy home starts a group, so that readers of the rare ones before it do not fetch its rows.
+    is_busy = np.bincount(homes)[homes[order]] >= min_rows
+    if (first_busy := int(is_busy.argmax())) and sorted_groups[first_busy] == sorted_groups[first_busy - 1]:
+        sorted_groups[first_busy:] += 1
+    # The rarest homes go last, so that one request fetches their group together with the footer.
+    sorted_groups = sorted_groups[-1] - sorted_groups
+    regrouped = np.argsort(sorted_groups, kind="stable")
+    order, sorted_groups = order[regrouped], sorted_groups[regrouped]
     groups = np.empty_like(sorted_groups)
     groups[order] = sorted_groups
     return order, groups, np.searchsorted(sorted_groups, np.arange(sorted_groups[-1] + 1)).tolist()

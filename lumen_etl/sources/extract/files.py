@@ -4,11 +4,11 @@ The manifest has the hash of each part's index, and an index has the hash of eac
 """
 
 import hashlib
+import mmap
 from collections.abc import Collection
 from typing import TypeVar
 
 import msgspec
-import numpy as np
 import polars as pl
 import pyarrow as pa
 import zstandard
@@ -86,8 +86,8 @@ def read_row_groups(objects: ObjectStore, file: DumpedFile, numbers: Collection[
     if not layout.span_of(file.path):
         raise DamagedFileError(objects, file.path, "is not the name of a file of an extract")
     pieces = [file.pieces[number] for number in (*numbers, -1)]
-    # The bytes that are not fetched are never touched, so they take no memory.
-    content = np.zeros(file.bytes, np.uint8).data
+    # The bytes that are not fetched are never touched, so they take no memory. An allocator would clear them.
+    content = memoryview(mmap.mmap(-1, file.bytes))
     for request in Ranges((piece.start, piece.start + piece.length - 1) for piece in pieces):
         if (fetched := objects.get_range(file.path, request.first, request.size)) is None:
             raise DamagedFileError(objects, file.path, "is missing")

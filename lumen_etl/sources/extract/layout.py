@@ -34,7 +34,7 @@ SCHEMAS: dict[str, dict[str, pl.DataType]] = {
 }
 SCHEMAS[TRANSACTIONS][TOUCHED] = pl.List(pl.String)
 
-_NAME = re.compile(r"\w+/([0-9]{10})-([0-9]{10})-[0-9a-f]{8}\.(?:parquet|json\.zst)")
+_NAME = re.compile(r"\w+/([0-9]{10})-([0-9]{10})-[0-9a-f]{8}(?:-merged)?\.(?:parquet|json\.zst)")
 
 
 def contract_columns(table: str) -> tuple[str, ...]:
@@ -42,9 +42,16 @@ def contract_columns(table: str) -> tuple[str, ...]:
     return ("sell_token", "buy_token") if table == TRADES else ("contract_id",)
 
 
-def new_name(span: Span) -> str:
-    """Returns a name for new files of these ledgers. Its end is random, so that no file is ever overwritten."""
-    return f"{span.first:010d}-{span.last:010d}-{secrets.token_hex(4)}"
+def new_name(span: Span, *, is_merged: bool = False) -> str:
+    """Returns a name for new files of these ledgers. It is partly random, so that no file is ever overwritten.
+
+    `is_merged` marks files that are to replace shorter ones.
+    """
+    return f"{span.first:010d}-{span.last:010d}-{secrets.token_hex(4)}{'-merged' * is_merged}"
+
+
+def is_merged(path: str) -> bool:
+    return "-merged." in path
 
 
 def file_path(table: str, name: str) -> str:

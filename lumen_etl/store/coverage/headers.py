@@ -6,10 +6,12 @@ from datetime import datetime
 from lumen_etl.chain.headers import NEWEST_PROTOCOL, Header
 from lumen_etl.chain.ranges import FIRST_LEDGER, Ranges, Span
 from lumen_etl.errors import ChainError
-from lumen_etl.store.postgres.database import Connection, scalar
+from lumen_etl.store.postgres.database import MAX_SEGMENT_LEDGERS, Connection, scalar
 
 # `getEvents` gives the protocol of only an occasional ledger. The bound keeps health checks quick when none has one.
 _LEDGERS_SEARCHED_FOR_PROTOCOL = 20_000
+# Where no table has rows, one header in this many is kept, so that a time still maps to a nearby ledger.
+_IDLE_LEDGERS_PER_HEADER = 1_000
 
 
 def check(connection: Connection, headers: Sequence[Header]) -> None:
@@ -70,7 +72,11 @@ def protocol_notice(connection: Connection) -> str | None:
 
 
 def record(connection: Connection, headers: Sequence[Header]) -> None:
-    """Stores the headers that have a close time. A stored header with no previous hash is completed, if possible."""
+    """Stores the headers that have a close time. A stored header with no previous hash is completed, if possible.
+
+    Under a filter, a write keeps its last header even if that ledger has no rows. The follower writes one ledger at a
+    time, so a single header replaces such a one before it. Call this under the publish lock.
+    """
     fields = [
         (h.close_time, h.sequence, h.protocol, h.hash, h.previous_hash) for h in headers if h.close_time is not None
     ]
@@ -85,6 +91,21 @@ def record(connection: Connection, headers: Sequence[Header]) -> None:
            where stored.previous_hash is null and excluded.hash is not null""",
         [list(column) for column in zip(*fields, strict=True)],
     )
+    if len(headers) == 1 and headers[0].previous_hash:
+        _drop_if_idle(connection, headers[0].sequence - 1)
+
+
+def _drop_if_idle(connection: Connection, sequence: int) -> None:
+    """Deletes a ledger's header if the ledger has no rows, and is not the first of its stored range."""
+    if sequence % _IDLE_LEDGERS_PER_HEADER:
+        connection.execute(
+            """delete from lumen.ledgers where sequence = %(ledger)s
+               and not exists (select from lumen.summaries where table_name = any(array(select name from lumen.tables))
+                               and segment between %(earliest)s and %(ledger)s
+                               and %(ledger)s between first_ledger and last_ledger)
+               and exists (select from lumen.coverage where ledgers @> int4range(%(ledger)s - 1, %(ledger)s + 1))""",
+            {"ledger": sequence, "earliest": sequence - MAX_SEGMENT_LEDGERS},
+        )
 
 
 def ledgers_between(

@@ -57,7 +57,9 @@ def list_activity(reader: TableReader, paging: ActivityPaging, address: str) -> 
     # Only a transfer records a muxed id.
     types = [name for name in _SOURCES if name in asked and (name == "transfer" or not address.startswith("M"))]
     lists = {name: partial(_page_of_type, reader, name, address, paging.contract_id) for name in types}
-    listing = merge_pages(lists, paging, reader.newest_ledger("events") or 0)
+    tables = "events", *(_SOURCES[name][0] for name in types)  # Under `--table`, any of these can be the only one.
+    newest = max(reader.newest_ledger(table) or 0 for table in tables)
+    listing = merge_pages(lists, paging, newest)
     rows = [{name: row["details"][name] for name in _SHARED_FIELDS} | row for row in listing.rows]
     return replace(listing, rows=rows)
 
