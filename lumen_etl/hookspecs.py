@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from apiflask import APIBlueprint
 
     from lumen_etl.plugin.api import ApiExtension
+    from lumen_etl.plugin.rollups import Rollup
     from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
 
 PROJECT = "lumen_etl"
@@ -22,7 +23,7 @@ class Query(Protocol):
 
 
 @hookspec
-def register_tables() -> "Sequence[AppendTable | LatestTable]":
+def register_tables() -> "Sequence[AppendTable | LatestTable | Rollup]":
     """Returns the plugin's tables."""
     raise NotImplementedError
 

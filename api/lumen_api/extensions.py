@@ -58,7 +58,7 @@ class Extensions:
 
     def with_filter_rules(self, spec: TableSpec) -> TableSpec:
         """Returns the table spec with its plugin's filter rules attached. A latest table has its append table's."""
-        if (rules := self._filter_rules.get(spec.latest_of or spec.name)) is None:
+        if (rules := self._filter_rules.get(spec.name if spec.rollup else spec.latest_of or spec.name)) is None:
             return spec
         return _SpecWithRules(**{field.name: getattr(spec, field.name) for field in fields(spec)}, filter_rules=rules)
 

@@ -3,7 +3,9 @@
 import json
 from collections.abc import Iterator
 
+from lumen_etl.chain.ranges import Ranges
 from lumen_etl.cli.terminal import printable
+from lumen_etl.pipeline.transform.detached import Row
 from lumen_etl.pipeline.transform.preview import Preview
 
 
@@ -21,6 +23,13 @@ def format_preview(table: str, found: Preview) -> Iterator[str]:
             else:
                 detail = ", ".join(f"{name}: {_format_value(value)}" for name, value in (new or old).items())
             yield f"  {sign} {place}  {detail}"
+
+
+def format_totals(rollup: str, ledgers: Ranges, totals: list[Row], examples: int) -> Iterator[str]:
+    """Yields a line with the number of a rollup's rows for some ledgers, and then one for each of the first few."""
+    yield f"{rollup}: {len(totals):,} rows, counting only ledgers {ledgers}"
+    for row in totals[:examples]:
+        yield "  " + ", ".join(f"{name}: {_format_value(value)}" for name, value in row.items())
 
 
 def _format_value(value: object) -> str:

@@ -4,7 +4,7 @@ import dagster as dg
 
 from lumen_etl.orchestration.names import Names
 from lumen_etl.pipeline.plugins.catalog import Catalog
-from lumen_etl.store.schema.tables import CHANGES, EVENTS, LEDGERS, RAW_TABLES, TableSpec
+from lumen_etl.store.schema.tables import CHANGES, EVENTS, LEDGERS, RAW_TABLES, TableSpec, counts_raw_table
 
 # The public tables that are read from a source and not built by a plugin. One write stores them all.
 RAW_ASSETS = [spec for spec in RAW_TABLES if spec.public]
@@ -16,24 +16,31 @@ _CONFIG_TEMPLATE = (
 
 def _raw_assets(catalog: Catalog) -> list[TableSpec]:
     """Returns the raw assets, except any whose name a plugin's table has."""
-    return [spec for spec in RAW_ASSETS if spec.name not in catalog.appends and spec.name not in catalog.latests]
+    return [
+        spec
+        for spec in RAW_ASSETS
+        if spec.name not in catalog.appends and spec.name not in catalog.latests and spec.name not in catalog.rollups
+    ]
 
 
 def asset_tables(catalog: Catalog) -> list[TableSpec]:
     """Returns the public tables, each after those that it is built from."""
     specs = [*_raw_assets(catalog), *(table.spec for table in catalog.appends.values()), *catalog.latests.values()]
+    specs += [each.spec for each in catalog.rollups.values()]
     return [spec for spec in specs if spec.public]
 
 
 def job_table(spec: TableSpec) -> str:
     """Returns the name that a pipeline `Job` must include in order to write this table."""
-    return EVENTS.name if spec in RAW_ASSETS else spec.latest_of or spec.name
+    return EVENTS.name if spec in RAW_ASSETS or counts_raw_table(spec) else spec.latest_of or spec.name
 
 
 def upstream_of(catalog: Catalog, spec: TableSpec) -> list[str]:
     """Returns the names of the assets that a table is built from."""
     if spec in RAW_ASSETS:
         return []
+    if spec.rollup and spec.latest_of and (counts_raw_table(spec) or spec.name in catalog.rollups):
+        return [spec.latest_of, *spec.rollup.joined]
     append_table = catalog.appends.get(spec.latest_of or spec.name)
     if append_table is None:  # Its plugin did not load.
         return [CHANGES.name if spec.needs_state else EVENTS.name]

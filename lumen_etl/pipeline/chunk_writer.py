@@ -93,7 +93,8 @@ class ChunkWriter:
         if is_mixing and details.ledgers_of_other_contracts(scope.span):
             raise InputsChangedError(f"ledgers {scope.span} gained contracts after the write was planned")
         computed = self._catalog.needed_for(spec.name for spec in specs)
-        encoder = Encoder(self._database, constants, specs, computed, stores_inputs)
+        rollups = self._catalog.rollups_of(specs)
+        encoder = Encoder(self._database, constants, specs, computed, stores_inputs, rollups)
         with ExitStack() as stack:
             if source:
                 ledgers = stack.enter_context(closing(source.read(scope)))
@@ -106,7 +107,7 @@ class ChunkWriter:
                 batches = encoder.from_database(scope)
             stack.enter_context(closing(batches))
             writer = stack.enter_context(SegmentWriter(self._database, connection, specs, scope.span.first))
-            writer.stores_inputs = stores_inputs
+            writer.stores_inputs, writer.rollups.aggregators = stores_inputs, rollups
             diagnostics: dict[int, bool] = {}
             last, source_error = self._load(batches, writer, report, diagnostics, constants.settings.min_free_disk_mb)
             if last:
@@ -152,6 +153,7 @@ class ChunkWriter:
                 report.tables[name].fail(failure)
                 writer.withdraw(name)
             writer.add(batch.headers_to_store, batch.rows)
+            writer.rollups.add(batch.rollup_parts)
             diagnostics |= batch.diagnostics
             writer.add_code(batch.observations, batch.codes)
             last, events = batch.span.last, batch.rows.get(EVENTS.name)

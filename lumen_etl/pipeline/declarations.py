@@ -29,7 +29,7 @@ def _declare_only_raw_tables(
     declared = declared_tables(connection)
     for spec in specs:
         if spec not in RAW_TABLES and declared.get(spec.name) != spec:
-            name = spec.latest_of or spec.name
+            name = spec.name if spec.rollup else spec.latest_of or spec.name
             refused[name] = PluginError(f"{name} is left alone, because the database has another version of it")
     return refused
 

@@ -21,6 +21,8 @@ from lumen_etl.sources.base import DecodedLedgers, SourceItem
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.interfaces.contract_versions import Observations
 from lumen_etl.store.postgres.database import Database
+from lumen_etl.store.rollups.aggregation import Aggregator
+from lumen_etl.store.rollups.writing import CountedParts, count_batch
 from lumen_etl.store.schema.tables import DETAIL_TABLES, EVENTS, LEDGERS, RAW_TABLES, TableSpec
 from lumen_etl.store.write.loading import EncodedRows
 from lumen_etl.xdr.scan import ScannedLedger
@@ -45,6 +47,7 @@ class EncodedBatch:
     diagnostics: dict[int, bool] = field(default_factory=dict)
     """Whether the source had diagnostics, for each ledger that shows it."""
     headers_to_store: Sequence[Header] = ()
+    rollup_parts: CountedParts = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Encoder:
     """The plugin tables to compute: those in `specs`, and the ones that they are built from."""
     stores_inputs: bool = True
     """If False, the plugins get all that a source gives, and not only the raw tables in `specs`."""
+    rollups: Sequence[Aggregator] = ()
+    """The rollups for which to count the rows."""
 
     def from_source(
         self,
@@ -119,7 +124,8 @@ class Encoder:
                 frames += [] if spec == LEDGERS else [result]
         is_sparse = bool(batch.contracts) or EVENTS not in self.specs
         kept = batch.headers_of(frames) if is_sparse and batch.headers else batch.headers
-        return EncodedBatch(batch.span, batch.headers, rows, failures, headers_to_store=kept)
+        parts = count_batch(self.rollups, results)
+        return EncodedBatch(batch.span, batch.headers, rows, failures, headers_to_store=kept, rollup_parts=parts)
 
 
 def _read_code(wasm: bytes) -> Code:

@@ -29,11 +29,12 @@ from lumen_etl.sources.rpc import RpcClient, TooOldError
 from lumen_etl.store.coverage import progress
 from lumen_etl.store.coverage.groups import groups_in
 from lumen_etl.store.coverage.members import expand_again
-from lumen_etl.store.coverage.records import read_coverage
+from lumen_etl.store.coverage.records import ALL_LEDGERS, read_coverage
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.interfaces import contract_versions
 from lumen_etl.store.postgres.database import Connection, Database, Lock, lock_holders
 from lumen_etl.store.postgres.table_locks import TableBusyError
+from lumen_etl.store.rollups import recounting
 from lumen_etl.store.schema import latest_indexes, segments
 from lumen_etl.store.schema.tables import CHANGES
 from lumen_etl.store.write import merging
@@ -153,15 +154,24 @@ class Pipeline:
     def finish_latest_tables(self, tables: frozenset[str], report: Report) -> None:
         """Merges the queued ledgers into the latest tables of these append tables, and builds missing indexes.
 
+        It also recounts what is queued for any rollup.
+
         A failure that concerns only one table is put in the report.
         """
         try:
             failures = merging.merge(self.prepare_database(), tables, wait=True)
+            failures |= self.recount_rollups(self.connection, wait=True)
             failures = latest_indexes.build(self.connection) | failures
         except psycopg.Error as error:
             raise StoreError(f"the database failed, and keeps what was committed before: {error}") from error
         for name, failure in failures.items():
             report.tables[name].fail(failure)
+
+    def recount_rollups(
+        self, connection: Connection, span: Span = ALL_LEDGERS, *, wait: bool
+    ) -> dict[str, PluginError]:
+        """Recounts the span's queued ledgers for this process's rollups, and returns an error for each that fails."""
+        return recounting.recount(connection, self.database, list(self.catalog.rollups.values()), span, wait=wait)
 
     def close(self) -> None:
         if self._connection:
@@ -224,6 +234,8 @@ class Pipeline:
             return
         for name, error in merging.merge(self.connection, job.tables, job.scope.span, wait=True).items():
             report.tables[name].fail(error)
+        for name, error in self.recount_rollups(self.connection, job.scope.span, wait=True).items():
+            report.tables[name].fail(error)
 
     def _write_until_stable(self, job: Job, report: Report) -> None:
         """Writes the job, and then what it lacks of any contracts that its selectors matched meanwhile."""
@@ -239,7 +251,7 @@ class Pipeline:
     def _plan_and_write(self, job: Job, report: Report) -> bool:
         """Plans the job and runs its steps. Returns False if it needs a new plan, because its stored input changed."""
         steps = plan(self.prepare_database(), self.catalog, job)
-        for name in job.tables & self._declarations.refused.keys():
+        for name in job.tables.union(self.catalog.rollups) & self._declarations.refused.keys():
             report.tables[name].error = self._declarations.refused[name]
         try:
             for step in steps:

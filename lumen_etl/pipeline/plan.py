@@ -20,6 +20,7 @@ from lumen_etl.store.coverage.records import Coverage, read_coverage, split_into
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.postgres.database import Connection
+from lumen_etl.store.rollups import queue as rollup_queue
 from lumen_etl.store.schema.declarations import declared_tables, raw_tables_in
 from lumen_etl.store.schema.tables import CHANGES, EVENTS, RAW_TABLES, TableSpec
 from lumen_etl.store.write import latest
@@ -98,6 +99,9 @@ def gap_jobs(connection: Connection, span: Span, tables: frozenset[str]) -> list
     for scope, names in chosen_by_scope.items():
         with_state = any(specs[name].needs_state for name in names)
         jobs.append(Job(scope, frozenset(names), with_state, with_inputs=False))
+    rollups = [spec.name for spec in rollup_queue.rollups_among(specs.values())]
+    if not jobs and rollup_queue.entries(connection, rollups, span):
+        jobs.append(Job(Scope(span), frozenset()))  # Every job ends by recounting what is queued for the rollups.
     return jobs
 
 

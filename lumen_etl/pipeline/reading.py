@@ -14,6 +14,7 @@ from lumen_etl.net.object_store import ObjectStore
 from lumen_etl.pipeline.batch import Batch, in_batches
 from lumen_etl.pipeline.plugins.catalog import Catalog, load_catalog
 from lumen_etl.pipeline.selection.scanning import expand_without_database
+from lumen_etl.pipeline.transform.rollups import totals_of_batch
 from lumen_etl.pipeline.transform.runner import Constants, newest_rows, run_plugins
 from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.sources.base import DecodedLedgers, Source, check_ledgers
@@ -44,8 +45,9 @@ def read(
 
     `source` is the path or URL of an extract or a lake, or with `rpc` the URL of an RPC server. A bound is a ledger, or
     a date or time as text. `tables` are any raw or plugin tables, and by default the public append tables. A latest
-    table gives each key's newest row within the batch. `contracts`, `factories` and `wasm` choose contracts, as
-    `--contract`, `--factory` and `--wasm` do. With the last two, the ledgers are read once more first, to find them.
+    table gives each key's newest row within the batch, and a rollup the batch's totals. `contracts`, `factories` and
+    `wasm` choose contracts, as `--contract`, `--factory` and `--wasm` do. With the last two, the ledgers are read once
+    more first, to find them.
 
     Raises a `LumenError` if an argument is wrong, the source lacks a ledger or is damaged, or a plugin fails.
     """
@@ -84,9 +86,10 @@ def _read_batches(
     def build(ledgers: list[ScannedLedger] | DecodedLedgers) -> dict[str, pl.DataFrame]:
         batch = Batch.of(ledgers, scope.contracts)
         rows = batch.raw_rows() if EVENTS in specs or CHANGES in specs else dict(batch.details)
-        names = [spec.latest_of or spec.name for spec in specs if spec not in RAW_TABLES]
+        names = [spec.latest_of or spec.name for spec in specs if spec not in RAW_TABLES and not spec.rollup]
         rows |= plugin_rows(catalog, names, batch, constants)
-        return {spec.name: _shown(spec, rows[spec.latest_of or spec.name]) for spec in specs}
+        rows |= {s.name: totals_of_batch(catalog, s.name, batch, constants) for s in specs if s.rollup}
+        return {s.name: _shown(s, rows[s.name if s.rollup else s.latest_of or s.name]) for s in specs}
 
     first, last = scope.span
     while first <= last:

@@ -4,6 +4,7 @@ from lumen_etl.chain.networks import Network
 from lumen_etl.config.settings import Settings
 from lumen_etl.hookspecs import Query, hookimpl
 from lumen_etl.plugin.columns import Address, Amount, Boolean, Bytes, Float, Integer, Json, Text, Timestamp
+from lumen_etl.plugin.rollups import Count, First, Last, Max, Min, Rollup, Sum, rollup
 from lumen_etl.plugin.tables import (
     AppendTable,
     Extension,
@@ -24,14 +25,21 @@ __all__ = [
     "AppendTable",
     "Boolean",
     "Bytes",
+    "Count",
     "Extension",
+    "First",
     "Float",
     "Integer",
     "Json",
+    "Last",
     "LatestTable",
+    "Max",
+    "Min",
     "Network",
     "Query",
+    "Rollup",
     "Settings",
+    "Sum",
     "Text",
     "Timestamp",
     "Value",
@@ -42,6 +50,7 @@ __all__ = [
     "latest",
     "listed_in",
     "placeholder",
+    "rollup",
     "seeds",
     "table",
     "topic",

@@ -21,7 +21,7 @@ Names = str | Sequence[str]
 Patterns = Mapping[str, str] | Sequence[Mapping[str, str]]
 
 
-def _names(names: Names) -> tuple[str, ...]:
+def as_names(names: Names) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
@@ -133,14 +133,14 @@ def table(
             columns=tuple(column for column in columns if not isinstance(column, LookupColumn | Fill)),
             fills=tuple(column for column in columns if isinstance(column, Fill)),
             lookups=tuple(column for column in columns if isinstance(column, LookupColumn)),
-            key=_names(key),
-            indexes=_indexes(indexes),
-            event_names=_names(events),
-            contracts=_names(contracts),
+            key=as_names(key),
+            indexes=as_indexes(indexes),
+            event_names=as_names(events),
+            contracts=as_names(contracts),
             transform=transform,
             fingerprint=fingerprint,
             needs_state=needs_state,
-            newest_per=_names(newest_per),
+            newest_per=as_names(newest_per),
         )
 
     return declare
@@ -160,7 +160,7 @@ def extends(
     The function is written as for `table`, and takes `events`. A column that it leaves out is null.
     """
     return lambda transform: Extension(
-        name or transform.__name__, version, _names(events), _names(contracts), transform, fingerprint, of
+        name or transform.__name__, version, as_names(events), as_names(contracts), transform, fingerprint, of
     )
 
 
@@ -172,7 +172,7 @@ def seeds(
     The function takes `changes`, and runs only on a snapshot's entries. Those of `contracts` are read under any
     contract filter. A column that it leaves out is null. Return the result from the hook `extend_tables`.
     """
-    return lambda transform: SeedRule(name or transform.__name__, version, (), _names(contracts), transform, None, of)
+    return lambda transform: SeedRule(name or transform.__name__, version, (), as_names(contracts), transform, None, of)
 
 
 def latest(
@@ -198,11 +198,11 @@ def latest(
     """
     lifetime = None
     if created_when or deleted_when:
-        if not (created_when and deleted_when and "contract_id" in _names(key)):
+        if not (created_when and deleted_when and "contract_id" in as_names(key)):
             raise ValueError(f"{name}: created_when and deleted_when go together, and need contract_id in the key")
         lifetime = KeyLifecycle(_patterns(of, created_when), _patterns(of, deleted_when))
-    described = description or f"The newest row of {of.name} for each {', '.join(_names(key))}."
-    return LatestTable(name, described, of, _names(key), _indexes(indexes), lifetime, snapshot)
+    described = description or f"The newest row of {of.name} for each {', '.join(as_names(key))}."
+    return LatestTable(name, described, of, as_names(key), as_indexes(indexes), lifetime, snapshot)
 
 
 def _patterns(of: AppendTable, patterns: Patterns) -> tuple[Pattern, ...]:
@@ -240,6 +240,6 @@ def placeholder(column: str) -> pl.Expr:
     return pl.lit(PLACEHOLDER_MARK + column)
 
 
-def _indexes(indexes: Sequence[Names] | str) -> tuple[tuple[str, ...], ...]:
+def as_indexes(indexes: Sequence[Names] | str) -> tuple[tuple[str, ...], ...]:
     """Returns the columns of each index, where a bare name stands for an index on that one column."""
-    return tuple(map(_names, [indexes] if isinstance(indexes, str) else indexes))
+    return tuple(map(as_names, [indexes] if isinstance(indexes, str) else indexes))

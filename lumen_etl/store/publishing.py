@@ -11,8 +11,8 @@ Publishing raises the revision, a counter that tells API workers to discard thei
 To avoid deadlocks, take locks in this order, leaving out those that are not needed:
 
 1. `Lock.SCHEMA` to change a table's shape, `Lock.SEGMENT` to write to a segment, or `Lock.MERGE` to merge a latest
-   table's queue.
-2. `Lock.LATEST_ROWS`, to write to a latest table.
+   table's queue. A rollup's recount takes `Lock.MERGE` and then `Lock.SEGMENT`.
+2. `Lock.LATEST_ROWS`, to write to a latest table or a rollup.
 3. The publish lock.
 
 Every writer waits for the publish lock, so do slow work before taking it. Once it is taken, wait for a lock on a table

@@ -13,7 +13,9 @@ from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.plugins.discovery import load_plugins
 from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS
 from lumen_etl.pipeline.transform.detached import json_rows
+from lumen_etl.pipeline.transform.rollups import totals_as_json, totals_of_batch
 from lumen_etl.pipeline.transform.runner import Constants, newest_rows, run_plugins
+from lumen_etl.plugin.rollups import Rollup
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
 from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.store.schema.tables import DETAIL_TABLES
@@ -21,7 +23,7 @@ from lumen_etl.testing.chain import Chain, Ledgers
 from lumen_etl.testing.transactions import Action, Transaction
 from lumen_etl.xdr.scan import Scanner
 
-Declaration = AppendTable | LatestTable | Extension
+Declaration = AppendTable | LatestTable | Rollup | Extension
 Row = dict[str, Any]
 
 
@@ -37,6 +39,7 @@ def rows_of(
     chain = _as_chain(given)
     uninstalled = [*also, *([] if isinstance(table, str) else [table])]
     uninstalled += [item.of for item in uninstalled if isinstance(item, LatestTable)]
+    uninstalled += [item.of for item in uninstalled if isinstance(item, Rollup) and not isinstance(item.of, str)]
     installed = [item for plugin in load_plugins() for item in plugin.declarations]
     catalog = Catalog(
         {
@@ -50,7 +53,15 @@ def rows_of(
     constants = Constants(chain.network, Settings.model_construct())
     ledgers = list(map(Scanner(network=chain.network).scan_one, map(chain.meta, range(chain.first, chain.latest + 1))))
 
+    def totals(batch_size: int) -> list[Row]:
+        batches = (Batch.of(ledgers[start : start + batch_size]) for start in range(0, len(ledgers), batch_size))
+        return totals_as_json(
+            catalog.rollups[name], [totals_of_batch(catalog, name, each, constants) for each in batches]
+        )
+
     def rows(batch_size: int) -> list[Row]:
+        if spec.rollup:
+            return totals(batch_size)
         frames = []
         result: pl.DataFrame | PluginError
         for start in range(0, len(ledgers), batch_size):

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from lumen_etl.plugin import Address, Amount, AppendTable, Network, Text, Value, hookimpl, table, topic, value
+from lumen_etl.plugin import Address, Amount, AppendTable, Network, Rollup, Text, Value, hookimpl, table, topic, value
 from lumen_plugins.signers import call_signers
+from lumen_plugins.stats import call_stats, token_stats
 from lumen_plugins.token_events import NAMES, fungible_moves, verified_asset
 
 if TYPE_CHECKING:
@@ -53,8 +54,8 @@ def _operation_types(transactions: pl.DataFrame) -> pl.DataFrame:
 
 
 @hookimpl
-def register_tables() -> list[AppendTable]:
-    return [transfers, call_signers]
+def register_tables() -> list[AppendTable | Rollup]:
+    return [transfers, call_signers, token_stats, call_stats]
 
 
 @hookimpl

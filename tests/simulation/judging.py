@@ -9,6 +9,7 @@ from lumen_etl.store.locators import locator_index
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.testing.economy import TOKEN, USDC
 from tests.support import fold_consumer
+from tests.support.rollups import miscounted_rollups
 
 _EVENT = "event_id", "contract_id", "tx_hash", "decoded_topics", "decoded_value"
 _TRANSFER = "event_id", "contract_id", "from_addr", "to_addr", "amount"
@@ -45,6 +46,7 @@ def differences(scenario, clean, site, sink, received, consumed_from):
         if odd := sorted(received[name] ^ sent):
             yield f"the webhooks of {name} ({len(odd)}, such as {odd[0][:40]})"
     if not scenario.retention:
+        yield from (f"the rollup {name} by {grain}" for name, grain in miscounted_rollups(site.url))
         dumped = pl.read_parquet(site.folder / "dumps/transfers").to_dicts()
         if sorted(summary("transfers", row) for row in dumped) != sorted(
             summary("transfers", row) for row in expected["transfers"]

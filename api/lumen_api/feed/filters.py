@@ -100,5 +100,6 @@ def feed_table(declared: Tables, name: str) -> TableSpec:
         raise NotFoundError(f"there is no table {name[:40]}; /v1/tables lists them")
     if base := declared[name].latest_of:
         instead = f"; read {base}, which it is kept from" if base in declared else ""
-        raise BadRequestError(f"{name} holds only the newest row of each key, so it has no feed{instead}")
+        holds = "totals" if declared[name].rollup else "only the newest row of each key"
+        raise BadRequestError(f"{name} holds {holds}, so it has no feed{instead}")
     return declared[name]

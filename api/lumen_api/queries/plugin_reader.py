@@ -1,13 +1,16 @@
 """Gives plugins' handlers their view of the database."""
 
-from collections.abc import Callable, Iterable
-from typing import Concatenate, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from lumen_api.database_access import DatabaseAccess
 from lumen_api.queries import tables
 from lumen_api.queries.history import KeyHistory
-from lumen_api.queries.lookups import Lookups, describe_tokens, is_asset
+from lumen_api.queries.lookups import Lookups, check_parameters, describe_tokens, is_asset
 from lumen_etl.plugin.api import BadRequestError, History, KeyRules, Listing, Paging, Party, Row, TableReader
+from lumen_etl.store.read.totals import TotalsQuery
+from lumen_etl.store.schema.rollup_specs import Period
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -20,9 +23,27 @@ class PluginReader(Lookups):
         return tables.rows(self._reader, table, contract, paging, party=party)
 
     def history(self, table: str, rules: KeyRules) -> History:
-        if not (spec := self._reader.table(table)).latest_of:
+        if not (spec := self._reader.table(table)).latest_of or spec.rollup:
             raise BadRequestError(f"{table} is not a latest table, so it has no values as of a ledger")
         return KeyHistory(self._reader, spec, self._reader.table(spec.latest_of), rules)
+
+    def totals(
+        self,
+        table: str,
+        *,
+        by: Sequence[str] = (),
+        every: Period | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        largest: str | None = None,
+        limit: int = 1_000,
+        **equal: Any,
+    ) -> list[Row]:
+        if (spec := self._reader.tables().get(table)) is None:
+            return []
+        check_parameters(equal.values())
+        query = TotalsQuery(spec, [by] if isinstance(by, str) else by, every, since, until, equal)
+        return query.fetch(self._reader.connection, largest=largest, limit=limit)
 
     def tokens(self, contracts: Iterable[str | None]) -> dict[str, Row]:
         return describe_tokens(self._reader, contracts)

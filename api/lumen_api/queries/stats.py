@@ -2,13 +2,16 @@
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from lumen_api.http.parameters import LedgerBounds, Time
 from lumen_api.http.replies import Listing
+from lumen_api.queries import hourly_counts
 from lumen_api.reader import Reader
 from lumen_etl.chain.ranges import Span
 from lumen_etl.store.coverage import headers
@@ -21,6 +24,8 @@ _MAX_COUNTS = 100_000  # A contract can give each event a name of its own.
 _UNITS = {"1m": "minute", "1h": "hour", "1d": "day", "1w": "week", "1M": "month"}
 _WINDOWS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _LONGEST_WINDOW = timedelta(days=36_500)
+
+_CountPiece = Callable[[], list[tuple[Any, ...]]]
 
 
 class StatsFilters(LedgerBounds):
@@ -54,7 +59,7 @@ class StatsFilters(LedgerBounds):
 def stats(reader: Reader, contract: str, filters: StatsFilters) -> Listing:
     """Returns the number of events in each bucket, newest first.
 
-    Past MAX_SECS or MAX_BUCKETS it stops between two segments, and `next_to_ledger` says where to continue.
+    Past MAX_SECS or MAX_BUCKETS it stops between two pieces, and `next_to_ledger` says where to continue.
     """
     selection = Selection(EVENTS, contract)
     selection.narrow(filters.from_ledger, filters.to_ledger)
@@ -62,11 +67,11 @@ def stats(reader: Reader, contract: str, filters: StatsFilters) -> Listing:
     buckets: dict[Any, Counter[str]] = defaultdict(Counter)
     deadline, span, next_to_ledger = time.monotonic() + MAX_SECS, selection.span, None
     counts = 0
-    for segment in reader.pager.spans_with_rows(EVENTS.name, contract, span) if span.size > 0 else ():
+    for piece, count_piece in _pieces(reader, contract, span, filters) if span.size > 0 else ():
         if buckets and (time.monotonic() > deadline or len(buckets) >= MAX_BUCKETS or counts >= _MAX_COUNTS):
-            span, next_to_ledger = Span(segment.last + 1, span.last), segment.last
+            span, next_to_ledger = Span(piece.last + 1, span.last), piece.last
             break
-        for bucket, name, count in _count(reader, contract, segment, filters):
+        for bucket, name, count in count_piece():
             counts += name not in buckets[bucket]
             buckets[bucket][name] += count
     rows = [
@@ -79,6 +84,35 @@ def stats(reader: Reader, contract: str, filters: StatsFilters) -> Listing:
     return Listing(
         rows, None, coverage, totals | {"has_more": next_to_ledger is not None, "next_to_ledger": next_to_ledger}
     )
+
+
+def _pieces(reader: Reader, contract: str, span: Span, filters: StatsFilters) -> Iterator[tuple[Span, _CountPiece]]:
+    """Yields the pieces of a span, newest first, each with a function that returns its counts as `_count` does.
+
+    Whole hours are read from the rollup. The rest is counted from the events, a segment at a time.
+    """
+
+    def from_events(ledgers: Span) -> Iterator[tuple[Span, _CountPiece]]:
+        for segment in reader.pager.spans_with_rows(EVENTS.name, contract, ledgers) if ledgers.size > 0 else ():
+            yield segment, partial(_count, reader, contract, segment, filters)
+
+    hours = None
+    if filters.unit not in ("ledger", "minute"):
+        hours = hourly_counts.read(
+            reader,
+            contract,
+            span,
+            filters.unit,
+            by_name=bool(filters.group_by),
+            max_buckets=MAX_BUCKETS,
+            max_counts=_MAX_COUNTS,
+        )
+    if hours is None:
+        yield from from_events(span)
+        return
+    yield from from_events(Span(hours.ledgers.last + 1, span.last))
+    yield hours.ledgers, lambda: hours.counts
+    yield from from_events(Span(span.first, hours.ledgers.first - 1))
 
 
 def _count(reader: Reader, contract: str, span: Span, filters: StatsFilters) -> list[tuple[Any, ...]]:

@@ -150,7 +150,7 @@ def _describe_table(reader: Reader, spec: TableSpec) -> Row:
     return {
         "name": spec.name,
         "description": spec.description,
-        "kind": "latest" if spec.latest_of else "append",
+        "kind": "rollup" if spec.rollup else "latest" if spec.latest_of else "append",
         "version": spec.code_version,
         "key": spec.key,
         "columns": [

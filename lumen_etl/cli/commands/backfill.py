@@ -45,6 +45,9 @@ from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.coverage.surveys import unsurveyed_ledgers
 from lumen_etl.store.postgres.database import Connection
+from lumen_etl.store.publishing import publishing
+from lumen_etl.store.rollups import queue as rollup_queue
+from lumen_etl.store.rollups import recounting
 from lumen_etl.store.schema.declarations import forget_extensions
 from lumen_etl.store.schema.tables import EVENTS
 
@@ -139,15 +142,22 @@ def run_rebuild(settings: Settings, table: str | None, *, force: bool) -> None:
     """Rebuilds a table and those built from it, or with None every plugin table. `force` also redoes current rows."""
     with open_indexed(settings) as pipeline:
         catalog = pipeline.catalog
-        chosen = catalog.select([table]) if table else frozenset(catalog.appends)
+        rollups = frozenset(name for name in catalog.rollups if table in (None, name))
+        chosen = catalog.select({table} - rollups) if table else frozenset(catalog.appends)
         if EVENTS.name in chosen:
             raise ConfigError("events come from the chain; redo them with `lumen-etl backfill --force`")
         job = Job(Scope(ALL_LEDGERS), catalog.dependants(chosen), force=force)
         if force and table:
             with pipeline.database.connect() as connection:
                 forget_extensions(connection, job.tables)
-        pipeline.record_table_versions(job.tables, insist=True)
-        pipeline.wait_for_readers(job.tables)
+        pipeline.record_table_versions(job.tables | rollups, insist=True)
+        pipeline.wait_for_readers(job.tables | rollups)
+        if force:
+            with publishing(pipeline.connection):
+                for name in rollups:
+                    rollup_queue.enqueue_history(pipeline.connection, catalog.rollups[name].spec)
+        is_recounting = recounting.has_work(pipeline.connection, [catalog.rollups[name] for name in rollups])
+        no_steps = "The rollups are up to date now." if is_recounting else "Nothing is stale or missing."
         with backfilling(pipeline.database) as lock_connection:
             steps, config = (
                 plan(pipeline.connection, catalog, job),
@@ -155,7 +165,7 @@ def run_rebuild(settings: Settings, table: str | None, *, force: bool) -> None:
             )
             _require_source(settings, steps)
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            _execute(pipeline, lock_connection, job, steps, config, "Nothing is stale or missing.")
+            _execute(pipeline, lock_connection, job, steps, config, no_steps)
         _report_what_needs_a_source(pipeline, {name for step in steps for name in step.plugins})
 
 

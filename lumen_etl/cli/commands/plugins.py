@@ -7,14 +7,15 @@ function that adds rows to another plugin's table.
 import typer
 
 from lumen_etl.chain.ranges import Span
-from lumen_etl.cli.row_diffs import format_preview
+from lumen_etl.cli.row_diffs import format_preview, format_totals
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.pipeline.plugins.catalog import Catalog, load_catalog
 from lumen_etl.pipeline.plugins.discovery import load_plugins
 from lumen_etl.pipeline.plugins.fingerprints import fingerprint_of
-from lumen_etl.pipeline.transform.preview import preview
+from lumen_etl.pipeline.transform.preview import preview, preview_rollup
 from lumen_etl.pipeline.transform.runner import Constants
+from lumen_etl.plugin.rollups import Rollup
 from lumen_etl.plugin.tables import Extension, Rule, SeedRule
 from lumen_etl.store.postgres.database import open_database
 from lumen_etl.store.schema.declarations import declared_tables
@@ -33,11 +34,13 @@ def show_plugins(settings: Settings) -> None:
                 print(f"  {verb} {item.of} ({item.name}, version {item.version}, {_describe_code(item)})")
                 continue
             spec = specs[item.name]
-            details = [f"latest of {spec.latest_of}" if spec.latest_of else "append" if spec.public else "hidden"]
+            kind = "rollup" if spec.rollup else "latest"
+            details = [f"{kind} of {spec.latest_of}" if spec.latest_of else "append" if spec.public else "hidden"]
             details += [
                 f"version {spec.code_version}",
                 *([_describe_code(item)] if isinstance(item, Rule) and item.inputs else []),
             ]
+            details += [_describe_code(item.prepare)] if isinstance(item, Rollup) and item.prepare else []
             print(f"  {spec.name} ({', '.join(details)}): {spec.description.partition(chr(10))[0]}")
         if plugin.has_routes:
             print("  routes of its own")
@@ -57,16 +60,22 @@ def show_preview(settings: Settings, name: str, first: int, last: int, examples:
     plugins = load_plugins(settings.plugins_dir)
     catalog = Catalog(item for plugin in plugins for item in plugin.declarations)
     declared = [item for plugin in plugins if plugin.name == name for item in plugin.declarations]
-    tables = catalog.select([item.of if isinstance(item, Extension) else item.name for item in declared] or [name])
-    if not (tables := frozenset(t for t in tables & catalog.appends.keys() if catalog.appends[t].spec.public)):
-        raise ConfigError(f"{name} has no append table to preview")
+    names = {item.of if isinstance(item, Extension) else item.name for item in declared} or {name}
+    rollups = sorted(names & catalog.rollups.keys())
+    tables = catalog.select(names.difference(rollups))
+    tables = frozenset(t for t in tables & catalog.appends.keys() if catalog.appends[t].spec.public)
+    if not tables and not rollups:
+        raise ConfigError(f"{name} has no append table or rollup to preview")
     with open_database(settings, only_reads=True) as database:
         if database.network is None:
             raise ConfigError("nothing has been indexed yet, so there is nothing to build from")
+        constants = Constants(database.network, settings)
         for table in sorted(tables):
-            constants = Constants(database.network, settings)
             found = preview(database, constants, catalog, table, Span(first, last), examples)
             print("\n".join(format_preview(table, found)))
+        for table in rollups:
+            ledgers, totals = preview_rollup(database, constants, catalog, table, Span(first, last))
+            print("\n".join(format_totals(table, ledgers, totals, examples)))
 
 
 def drop_table(settings: Settings, name: str, *, confirmed: bool) -> None:

@@ -74,6 +74,7 @@ class Housekeeper(threading.Thread):
             tables,
             settings.contract_ids | settings.factory_ids,
             installation.lifetimes,
+            list(installation.catalog.rollups.values()),
         )
 
     def _reclaim_disk_space(self, connection: Connection) -> None:

@@ -1,11 +1,11 @@
 """Turns the plugins' declarations into table specs, and answers which tables are built from which.
 
-A declaration is an append table, a latest table or an extension, as a plugin defines it. An append table gets rows from
+A declaration is an append table, a latest table, a rollup or an extension. An append table gets rows from
 events or storage changes, a latest table keeps the newest of those rows for each key, and an extension adds rows to
 another plugin's append table. Building order puts each table after those that it is built from.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -15,8 +15,12 @@ from lumen_etl.errors import ConfigError, PluginError
 from lumen_etl.pipeline.plugins import validation
 from lumen_etl.pipeline.plugins.discovery import load_plugins
 from lumen_etl.pipeline.plugins.fingerprints import fingerprint_of
+from lumen_etl.pipeline.plugins.rollups import resolve_rollup
 from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS, OPERATION_INPUTS, RAW_INPUTS, optional_details
+from lumen_etl.plugin.rollups import Rollup
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable, Rule, SeedRule
+from lumen_etl.store.rollups.aggregation import Aggregator
+from lumen_etl.store.rollups.event_counts import EVENT_COUNTER
 from lumen_etl.store.schema.tables import ENTRY_DETAILS, EVENTS, RAW_TABLES, Seeding, TableSpec
 
 
@@ -46,7 +50,7 @@ class Catalog:
     """A valid set of plugin tables."""
 
     def __init__(
-        self, declarations: Iterable[AppendTable | LatestTable | Extension], settings: Settings | None = None
+        self, declarations: Iterable[AppendTable | LatestTable | Rollup | Extension], settings: Settings | None = None
     ) -> None:
         """Checks the declarations, and raises PluginError if one is invalid or two conflict.
 
@@ -86,6 +90,10 @@ class Catalog:
         self.latests = {name: self._resolve_latest(table) for name, table in latests.items()}
         """The table specs of the latest tables, by name."""
         validation.check_lookups(appends.values(), self.latests)
+        sources = {spec.name: spec for spec in (*RAW_TABLES, *(t.spec for t in self.appends.values())) if spec.public}
+        rollups = [resolve_rollup(table, sources) for table in tables if isinstance(table, Rollup)]
+        self.rollups: dict[str, Aggregator] = {each.spec.name: each for each in (EVENT_COUNTER, *rollups)}
+        """The rollups by name, including the hidden one behind the API's `stats`."""
 
     def configured(self, settings: Settings) -> "Catalog":
         """Returns a catalog of the same tables, at the versions that these settings give them."""
@@ -98,8 +106,10 @@ class Catalog:
         A table with lookup columns comes last, because its view refers to the latest tables that it looks up.
         """
         # A plugin's table keeps its name if a detail table has the same one.
-        raw = [spec for spec in RAW_TABLES if spec.name not in self.appends and spec.name not in self.latests]
+        taken = {*self.appends, *self.latests, *self.rollups}
+        raw = [spec for spec in RAW_TABLES if spec.name not in taken]
         specs = [*raw, *(table.spec for table in self.appends.values()), *self.latests.values()]
+        specs += [each.spec for each in self.rollups.values()]
         return sorted(specs, key=lambda spec: bool(spec.looked_up_tables))
 
     @property
@@ -108,12 +118,13 @@ class Catalog:
         return frozenset({EVENTS.name, *self.appends})
 
     def select(self, names: Iterable[str]) -> frozenset[str]:
-        """Returns the names for a job that writes these tables, with each latest table replaced by its append table.
+        """Returns the names for a job that writes these tables, with a latest table or rollup replaced by its source.
 
         Raises ConfigError for an unknown name.
         """
         known = {spec.name: EVENTS.name for spec in RAW_TABLES if spec.public} | {name: name for name in self.appends}
         known |= {name: spec.latest_of for name, spec in self.latests.items() if spec.latest_of}
+        known |= {name: known[each.source.name] for name, each in self.rollups.items() if each.spec.public}
         if unknown := set(names) - known.keys():
             raise ConfigError(f"there is no table {', '.join(sorted(unknown))}; the tables are {', '.join(known)}")
         return frozenset(known[name] for name in names)
@@ -131,6 +142,10 @@ class Catalog:
         inputs = {used for table in self.needed_for([name]) for rule in table.rules for used in rule.inputs}
         contexts = [raw.context for used, raw in OPERATION_INPUTS.items() if used in inputs and raw.context]
         return [EVENTS, *(RAW_INPUTS[used].table for used in self.appends[name].raw_inputs), *contexts]
+
+    def rollups_of(self, specs: Sequence[TableSpec]) -> list[Aggregator]:
+        """Returns the rollups that read only these tables."""
+        return [each for each in self.rollups.values() if all(table.spec in specs for table in each.inputs)]
 
     def dependants(self, names: Iterable[str]) -> frozenset[str]:
         """Returns the names of these append tables and of all that are built from them."""

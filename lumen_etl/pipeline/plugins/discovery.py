@@ -28,13 +28,14 @@ from lumen_etl.pipeline.plugins.snapshots import (
     require_folder,
 )
 from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS, optional_details
+from lumen_etl.plugin.rollups import Rollup
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
 
-Declaration = AppendTable | LatestTable | Extension
+Declaration = AppendTable | LatestTable | Rollup | Extension
 
 # For each hook that returns declarations: the types that it may return, and how an error message describes them.
 _DECLARATION_HOOKS = {
-    "register_tables": ((AppendTable, LatestTable), "@table and latest() make"),
+    "register_tables": ((AppendTable, LatestTable, Rollup), "@table, latest() and rollup() make"),
     "extend_tables": ((Extension,), "@extends makes"),
 }
 _LIBRARIES = ("<", f"{sysconfig.get_path('stdlib')}/", f"{Path(hookspecs.__file__).parent}/")
@@ -84,7 +85,7 @@ def try_plugins(folder: Path | None) -> tuple[list[Plugin], list[PluginError]]:
 
 
 def _yield_taken_names(plugins: list[Plugin]) -> list[Plugin]:
-    """Leaves out each built-in table that is built from a detail table, if another plugin has a table of its name.
+    """Leaves out each built-in table that is a rollup or is built from a detail table, if its name is taken.
 
     Those built-in tables, such as `lifetimes`, are newer than some plugins, whose tables keep their names.
     """
@@ -93,6 +94,8 @@ def _yield_taken_names(plugins: list[Plugin]) -> list[Plugin]:
     taken = {item.name for item in others if not isinstance(item, Extension)}
 
     def yields(item: Declaration) -> bool:
+        if isinstance(item, Rollup):
+            return bool(taken & {item.name, *DETAIL_INPUTS.intersection([item.source, *item.joined])})
         append = item.of if isinstance(item, LatestTable) else item
         needs_details = DETAIL_INPUTS.intersection(append.inputs) - optional_details(append)
         return bool(needs_details and taken & {item.name, append.name, *needs_details})

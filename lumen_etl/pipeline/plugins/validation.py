@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 from lumen_etl.chain.addresses import is_contract
 from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS, OPERATION_INPUTS, RAW_INPUTS
+from lumen_etl.plugin.rollups import Rollup
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable, Rule, SeedRule
 from lumen_etl.store.schema.columns import ORIGIN, Column
 from lumen_etl.store.schema.kinds import ColumnKind
@@ -28,7 +29,7 @@ RESERVED_COLUMNS |= {"tableoid", "xmin", "xmax", "cmin", "cmax", "ctid"}  # Thes
 _RESERVED_TABLES = {*INPUTS, *(spec.name for spec in RAW_TABLES)} - {"settings", *DETAIL_INPUTS}
 
 
-def check_names(tables: Iterable[AppendTable | LatestTable], extensions: Iterable[Extension]) -> None:
+def check_names(tables: Iterable[AppendTable | LatestTable | Rollup], extensions: Iterable[Extension]) -> None:
     """Checks that no table or extension is declared twice, and that each table's name is allowed."""
     for (of, name), count in Counter((extension.of, extension.name) for extension in extensions).items():
         require(count == 1, of, f"two of its extensions are named {name}; rename one")
@@ -93,6 +94,14 @@ def check_lookups(appends: Iterable[AppendTable], latests: Mapping[str, TableSpe
             require(fill.columns and addresses.issuperset(fill.columns), table.name, problem)
 
 
+def check_column_names(table: str, names: Iterable[str]) -> None:
+    """Checks that a table's own columns have distinct names, and ones that are allowed."""
+    for name, count in Counter(names).items():
+        require(count == 1, table, f"the column {name} is declared twice")
+        require(_NAME.fullmatch(name), table, f"the column name {name!r} is not up to 36 of a-z, 0-9 and _")
+        require(name not in RESERVED_COLUMNS, table, f"the column {name} is added to every table; leave it out")
+
+
 def require(condition: object, table: str, problem: str) -> None:
     """Raises a PluginError that states the table's problem, unless the condition holds."""
     if not condition:
@@ -102,10 +111,7 @@ def require(condition: object, table: str, problem: str) -> None:
 def _check_append(table: AppendTable, appends: dict[str, AppendTable]) -> None:
     """Checks one append table's columns, function, key and indexes. `appends` has the tables it could take as input."""
     require(all(isinstance(c, Column) for c in table.columns), table.name, 'columns are written like Text("name")')
-    for name, count in Counter([c.name for c in table.columns] + [lookup.name for lookup in table.lookups]).items():
-        require(count == 1, table.name, f"the column {name} is declared twice")
-        require(_NAME.fullmatch(name), table.name, f"the column name {name!r} is not up to 36 of a-z, 0-9 and _")
-        require(name not in RESERVED_COLUMNS, table.name, f"the column {name} is added to every table; leave it out")
+    check_column_names(table.name, [column.name for column in table.columns] + [each.name for each in table.lookups])
     _check_rule(table, table.name, [*INPUTS, *(name for name, other in appends.items() if not other.newest_per)])
     _check_references(table, table.columns)
     is_optional = [column.is_optional for column in table.columns]

@@ -38,7 +38,7 @@ def run_detached(catalog: Catalog, constants: Constants, ledger: int, items: Ite
     batch = Batch.of([compose(Header(ledger, int(time.time())), items)])
     results = run_plugins(list(catalog.appends.values()), batch, constants)
     tables, failures = {}, {}
-    for spec in catalog.specs:
+    for spec in (spec for spec in catalog.specs if not spec.rollup):
         result = results.get(spec.latest_of or spec.name)
         if isinstance(result, PluginError):
             failures[spec.name] = result

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from psycopg import sql
 
@@ -13,15 +14,17 @@ from lumen_etl.pipeline import stored_batches
 from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.transform.detached import Row, json_rows
+from lumen_etl.pipeline.transform.rollups import totals_as_json, totals_of_batch
 from lumen_etl.pipeline.transform.runner import Constants, run_plugins
 from lumen_etl.runtime.concurrency import CORES
 from lumen_etl.store.coverage.records import ALL_LEDGERS, read_coverage
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection, Database
+from lumen_etl.store.rollups.counting import read_inputs
 from lumen_etl.store.schema.ddl import physical
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.kinds import JsonForm
-from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.schema.tables import RAW_TABLES, TableSpec
 
 # These SQL expressions give a stored value the form that `json_rows` gives a new one.
 _JSON_FORM_SQL = {JsonForm.DECIMAL: "{}::text", JsonForm.BASE64: "translate(encode({}, 'base64'), chr(10), '')"}
@@ -66,12 +69,7 @@ def preview(
         return batch.span, json_rows(spec, result, spec.id_column)
 
     with database.connect() as connection:
-        coverage = read_coverage(connection, spec.raw_table)
-        scopes = [scope for part in Ranges([span]) & Ranges([ALL_LEDGERS]) for scope in coverage.scopes(Scope(part))]
-        if not scopes:
-            raise ConfigError(
-                f"{spec.raw_table} holds none of the ledgers {span}; `lumen-etl status` shows what it holds"
-            )
+        scopes = _stored_scopes(connection, spec, span)
         old_spec, found = declared_tables(connection).get(table), Preview(Ranges(scope.span for scope in scopes))
         for scope in (Scope(piece, s.contracts) for s in scopes for piece in s.span.split(database.segment_ledgers)):
             for part, rows in stored_batches.map_batches(build, database, scope, plugins, CORES):
@@ -81,6 +79,36 @@ def preview(
                 for identity in {**after, **before}:
                     found.add(identity[0], before.get(identity, {}), after.get(identity, {}), examples)
     return found
+
+
+def preview_rollup(
+    database: Database, constants: Constants, catalog: Catalog, table: str, span: Span
+) -> tuple[Ranges, list[Row]]:
+    """Returns the span's stored ledgers, and the rows that a rollup would have if it counted only those.
+
+    They are not compared with the stored rows, which count other ledgers too.
+    """
+    rollup = catalog.rollups[table]
+    plugins, batches = catalog.needed_for([rollup.source.name]), []
+    count = partial(totals_of_batch, catalog, table, constants=constants)
+    with database.connect() as connection:
+        scopes = _stored_scopes(connection, rollup.source, span)
+        for scope in (Scope(piece, s.contracts) for s in scopes for piece in s.span.split(database.segment_ledgers)):
+            if rollup.source in RAW_TABLES:
+                stored = read_inputs(connection, rollup, scope.of_rows_in(rollup.source), sql.SQL("true"))
+                batches += [rollup.count(frames, by_contract=False) for frames in stored]
+            else:
+                batches += stored_batches.map_batches(count, database, scope, plugins, CORES)
+    return Ranges(scope.span for scope in scopes), totals_as_json(rollup, batches)
+
+
+def _stored_scopes(connection: Connection, spec: TableSpec, span: Span) -> list[Scope]:
+    """Returns the parts of the span that a table can be built for. Raises ConfigError if there are none."""
+    coverage = read_coverage(connection, spec.raw_table)
+    scopes = [scope for part in Ranges([span]) & Ranges([ALL_LEDGERS]) for scope in coverage.scopes(Scope(part))]
+    if not scopes:
+        raise ConfigError(f"{spec.raw_table} holds none of the ledgers {span}; `lumen-etl status` shows what it holds")
+    return scopes
 
 
 def _identity(spec: TableSpec, row_id: str, row: Row) -> tuple[str, str]:

@@ -21,11 +21,11 @@ from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.plugins.catalog import PluginTable
 from lumen_etl.pipeline.plugins.fingerprints import settings_for
 from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS, OPERATION_INPUTS
+from lumen_etl.pipeline.transform.casting import cast_to_column
 from lumen_etl.pipeline.transform.inputs import InputRows, Inputs
 from lumen_etl.plugin.tables import Extension, Rule
 from lumen_etl.store.postgres.wire import polars_type
-from lumen_etl.store.schema.columns import ORIGIN, Column
-from lumen_etl.store.schema.kinds import ColumnKind, PolarsFamily
+from lumen_etl.store.schema.columns import ORIGIN
 from lumen_etl.store.schema.tables import CHANGES, EVENTS, PLACEHOLDER_MARK, SHARED_COLUMN_NAMES, TableSpec
 
 _ORIGIN = [column.name for column in ORIGIN]
@@ -205,7 +205,7 @@ class _RuleRun:
         }
         if not origins:
             raise PluginError(f"it returned a null {self._spec.id_column}")
-        columns = [frame[id_column].cast(pl.String), *(_cast_to_column(frame[c.name], c) for c in self._spec.columns)]
+        columns = [frame[id_column].cast(pl.String), *(cast_to_column(frame[c.name], c) for c in self._spec.columns)]
         known = pl.concat(origins.values())
         if not all(input_rows[name].has_unique_ids for name in origins):
             known = known.unique(id_column)
@@ -214,25 +214,3 @@ class _RuleRun:
             unknown_id = rows.filter(pl.col("ledger").is_null())[id_column][0]
             raise PluginError(f"it returned the {id_column} {unknown_id}, which is not in its input")
         return rows.rename({id_column: self._spec.id_column})
-
-
-def _cast_to_column(series: pl.Series, column: Column) -> pl.Series:
-    """Returns the series at the column's type. Raises if that cast could lose information."""
-    dtype, target = series.dtype, polars_type(column.kind)
-    if column.kind == ColumnKind.AMOUNT:
-        if dtype.is_integer():
-            return series
-        target = pl.String()  # An amount of any size fits in text.
-        if dtype == pl.String and not (whole := series.str.contains(r"^-?[0-9]{1,200}$")).all():
-            raise PluginError(
-                f"the amount column {column.name} holds {series.filter(~whole)[0][:100]!r}, not an integer"
-            )
-    is_in_family: dict[PolarsFamily | None, bool] = {
-        "integers": dtype.is_integer(),
-        "numbers": dtype.is_numeric(),
-        "datetimes": isinstance(dtype, pl.Datetime),
-        "categories": isinstance(dtype, pl.Enum | pl.Categorical),
-    }
-    if dtype not in (target, pl.Null) and not is_in_family.get(column.traits.cast_from):
-        raise PluginError(f"the {column.kind} column {column.name} cannot take {dtype}")
-    return series.cast(target)

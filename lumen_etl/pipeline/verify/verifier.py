@@ -25,6 +25,7 @@ from lumen_etl.store.coverage import headers, rewinds
 from lumen_etl.store.coverage.records import coverage_of, read_coverage, split_into_scopes
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
+from lumen_etl.store.rollups import audit as rollup_audit
 from lumen_etl.store.schema.declarations import declared_tables, raw_tables_in
 from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.store.schema.tables import (
@@ -123,6 +124,9 @@ class Verifier:
         for spec in declared:
             if not spec.latest_of and not found.bad[spec.name]:
                 found.bad |= derived_data.check(connection, spec, segment)
+        for name, rollup in self._pipeline.catalog.rollups.items():
+            if not any(found.bad[each.spec.name] for each in rollup.inputs):
+                found.bad[name] |= rollup_audit.miscounted_ledgers(connection, rollup, segment)
         return found
 
     def _check_raw_tables(self, found: Findings) -> None:
@@ -299,6 +303,9 @@ class Verifier:
             has_sound_rows = name in catalog.appends or not found.bad.get(name)
             if spec not in RAW_TABLES and not spec.latest_of and has_sound_rows:
                 derived_data.restore(self._pipeline.connection, spec, segment)
+        for name, rollup in catalog.rollups.items():
+            if found.bad.get(name):
+                rollup_audit.repair(self._pipeline.connection, self._pipeline.database, rollup, segment)
 
     def _run_job(self, job: Job) -> None:
         """Runs the job, and raises if it left anything out."""

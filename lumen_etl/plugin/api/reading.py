@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.plugin.api.listings import ListCoverage, Listing, Row
 from lumen_etl.plugin.api.parameters import AsOfPaging, Paging
+from lumen_etl.store.schema.rollup_specs import Period
 
 
 class Party(NamedTuple):
@@ -151,6 +152,26 @@ class TableReader(RowFinder, Protocol):
 
     def history(self, table: str, rules: KeyRules) -> History:
         """Returns the history of a latest table. Raises NotFoundError if the table has not been created."""
+
+    def totals(
+        self,
+        table: str,
+        *,
+        by: Sequence[str] = (),
+        every: Period | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        largest: str | None = None,
+        limit: int = 1_000,
+        **equal: Any,
+    ) -> list[Row]:
+        """Merges the rows of a rollup that have the given values, into one for each value of `by` and each period.
+
+        A list means any one of its values. `every` is a unit from `minute` to `year`, or a timedelta. `since` and
+        `until` are widened to whole periods. The rows come newest first, or with the `largest` of a measure first.
+        Each has `by`, `bucket` if there are periods, the measures, and the `ledger` and `position` of the newest row
+        that it counts.
+        """
 
     def tokens(self, contracts: Iterable[str | None]) -> dict[str, Row]:
         """Returns the `name`, `symbol`, `decimals` and `asset` of those contracts that a `TokenSource` knows."""

@@ -175,12 +175,13 @@ def watched_ledgers(connection: Connection, spec: TableSpec, contracts: Collecti
     """Returns, by contract, the ledgers that a table holds, together with those that retention has dropped from it."""
     if not contracts:
         return {}
+    source = spec.latest_of or spec.name
     rows = connection.execute(
         """select contract_id, range_agg(ledgers) from
-           (select table_name, contract_id, ledgers from lumen.coverage where version = %s
-            union all select * from lumen.pruned) as watched
-           where table_name = %s and (contract_id = any(%s) or strpos(contract_id, '#') > 0) group by 1""",
-        [spec.code_version, spec.latest_of or spec.name, [EVERY_CONTRACT, *contracts]],
+           (select table_name, contract_id, ledgers from lumen.coverage where version = %s and table_name = %s
+            union all select * from lumen.pruned where table_name = %s) as watched
+           where contract_id = any(%s) or strpos(contract_id, '#') > 0 group by 1""",
+        [spec.code_version, source, spec.name if spec.rollup else source, [EVERY_CONTRACT, *contracts]],
     )
     unmerged = unmerged_ledgers(connection, spec)
     watched = coverage_from_rows(connection, ((key, UNVERSIONED, "", ledgers) for key, ledgers in rows))

@@ -28,7 +28,8 @@ def prune_instances(connection: Connection, named: Collection[str]) -> None:
     fetched, or while it gives a latest table a newer row than the ledgers did.
     """
     declared = declared_tables(connection)
-    by_contract = [spec for spec in declared.values() if spec.latest_of and spec.key[0] == "contract_id"]
+    latests = [spec for spec in declared.values() if spec.latest_of and not spec.rollup]
+    by_contract = [spec for spec in latests if spec.key[0] == "contract_id"]
     unused = sql.SQL(_UNUSED).format(
         has_latest_rows=_any([_has_row(spec) for spec in by_contract]),
         has_newer_rows=_any([_is_newer_than(spec) for spec in by_contract if takes_instances(spec)]),

@@ -27,7 +27,7 @@ from lumen.instances as fetched where {row} is not null and not exists (
 
 def takes_instances(spec: TableSpec) -> bool:
     """Returns whether this is a latest table that is built from storage changes and keyed by contract alone."""
-    return bool(spec.latest_of) and spec.needs_state and spec.key == ("contract_id",)
+    return bool(spec.latest_of) and not spec.rollup and spec.needs_state and spec.key == ("contract_id",)
 
 
 def readable_rows(spec: TableSpec) -> sql.Composable:

@@ -3,7 +3,7 @@
 The *floor* is the oldest ledger to keep.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lumen_etl.chain.ranges import FIRST_LEDGER
@@ -13,6 +13,7 @@ from lumen_etl.store.coverage import rewinds
 from lumen_etl.store.interfaces.instance_pruning import prune_instances
 from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.retention import pruning
+from lumen_etl.store.rollups.aggregation import Aggregator
 from lumen_etl.store.schema.key_lifecycle import KeyLifecycle
 
 _SUBSCRIPTION_CURSORS = f"""
@@ -43,6 +44,8 @@ class Retention:
     """The contracts of CONTRACT_IDS and FACTORY_IDS, whose instances are kept even if they have no stored rows."""
     lifetimes: Mapping[str, KeyLifecycle] = field(default_factory=dict)
     """By latest table, the rows that create and delete a key. Only these tables have their deleted keys dropped."""
+    rollups: Sequence[Aggregator] = ()
+    """The rollups that this process can count. Retention waits for them, so that their totals outlive the rows."""
 
     @property
     def _step(self) -> int:
@@ -67,7 +70,9 @@ class Retention:
             generation = rewinds.generation(connection)
             floor = self._floor_for_subscriptions(connection, floor) // self._step * self._step
             if _has_work(connection, floor):
-                pruning.prune(connection, floor, self.segment_ledgers, self.tables, generation, self.lifetimes)
+                pruning.prune(
+                    connection, floor, self.segment_ledgers, self.tables, generation, self.lifetimes, self.rollups
+                )
                 prune_instances(connection, self.named_contracts)
 
     def _floor_for_subscriptions(self, connection: Connection, floor: int) -> int:

@@ -4,7 +4,7 @@ The *floor* is the oldest ledger to keep. A *segment* is a PostgreSQL partition,
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from psycopg import Rollback, sql
@@ -19,6 +19,9 @@ from lumen_etl.store.locators import locator_index
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
 from lumen_etl.store.publishing import publishing
 from lumen_etl.store.retention import tombstones
+from lumen_etl.store.rollups.aggregation import Aggregator
+from lumen_etl.store.rollups.freezing import Freeze, freezing, record_frozen
+from lumen_etl.store.rollups.schema import hidden_tables
 from lumen_etl.store.schema import segments
 from lumen_etl.store.schema.ddl import physical
 from lumen_etl.store.schema.declarations import declared_tables, raw_tables_in
@@ -35,12 +38,14 @@ def prune(
     tables: Collection[str] = (),
     as_of: int | None = None,
     lifetimes: Mapping[str, KeyLifecycle] | None = None,
+    rollups: Sequence[Aggregator] = (),
 ) -> None:
     """Drops the ledgers below `floor`, oldest first.
 
     Gaps stay wanted, both those of the raw tables and those of the plugins' `tables`. Latest tables keep their rows,
     except that the tables in `lifetimes` lose their deleted keys. Pruning stops at rows that came with a rewind later
-    than generation `as_of`, since no subscription has had a chance to read those.
+    than generation `as_of`, since no subscription has had a chance to read those. It leaves a segment that one of
+    the `rollups` has yet to count.
 
     Raises LockNotAvailable if a long query is reading a table. What was dropped by then stays dropped.
     """
@@ -52,13 +57,18 @@ def prune(
     )
     for (segment,) in rows.fetchall():
         end = segment + segment_ledgers
-        with _locked_segment(connection, segment):
+        with (
+            freezing(connection, rollups, Span(segment, end - 1), min(floor, end)) as freeze,
+            _locked_segment(connection, segment),
+        ):
             if as_of is not None and rewinds.any_below(connection, as_of, min(floor, end)):
                 return
+            if freeze is None or freeze.must_wait():
+                continue
             # This commits separately, so that a drop which has to be tried again does not repeat it.
             for spec, lifecycle in with_tombstones.items():
                 tombstones.note_first_rows(connection, spec, lifecycle, segment, floor)
-            _prune_segment(connection, segment, min(floor, end), tables, whole=end <= floor)
+            _prune_segment(connection, segment, min(floor, end), tables, freeze, whole=end <= floor)
     with publishing(connection) as publication:
         publication.has_changes = floor > 0
         # This covers the ledgers that have no rows. Rows that a backfill has committed meanwhile must keep their
@@ -87,13 +97,16 @@ def _drop_tombstones(connection: Connection, spec: TableSpec) -> bool:
         return tombstones.drop_batch(connection, spec)
 
 
-def _prune_segment(connection: Connection, segment: int, floor: int, tables: Collection[str], *, whole: bool) -> None:
+def _prune_segment(
+    connection: Connection, segment: int, floor: int, tables: Collection[str], freeze: Freeze, *, whole: bool
+) -> None:
     """Removes a segment's ledgers below `floor` from every table, in one transaction.
 
     If that is the `whole` segment, its tables are dropped. Otherwise the rows are deleted.
     """
     with connection.transaction():
         _roll_back_if_unmerged(connection, Span(segment, floor - 1))
+        freeze.apply()
         to_drop, losses = [], {}
         for spec in declared_tables(connection).values():
             for name in segments.attached(connection, spec.name, segment):
@@ -113,6 +126,8 @@ def _prune_segment(connection: Connection, segment: int, floor: int, tables: Col
             _roll_back_if_unmerged(
                 connection, Span(segment, floor - 1)
             )  # A latest table may have been declared meanwhile.
+            if freeze.must_wait():
+                raise Rollback
             lost = losses.get(EVENTS.name, {})
             summaries.update_contracts(connection, lost)
             connection.execute("update lumen.progress set events_stored = events_stored + %s", [sum(lost.values())])
@@ -140,6 +155,7 @@ def _record_pruned(connection: Connection, floor: int, tables: Collection[str], 
         return
     span = Span(since, floor - 1)
     gone, unfilled = to_multirange(span), _unfilled_gaps(connection, span, tables)
+    record_frozen(connection, span)
     connection.execute(
         """insert into lumen.pruned as stored
            select table_name, contract_id, range_agg(ledgers * %s) from lumen.coverage where ledgers && %s group by 1, 2
@@ -202,7 +218,8 @@ def erase(connection: Connection) -> None:
         )
     for spec in declared:
         if spec.latest_of:
-            connection.execute(sql.SQL("truncate {}").format(physical(spec.name)))
+            tables = map(physical, [spec.name, *hidden_tables(spec)])
+            connection.execute(sql.SQL("truncate {}").format(sql.SQL(", ").join(tables)))
         _drop_segments(connection, spec)
     # The headers go last. While they remain, no writer can add the new chain to what is left of the old one.
     with connection.transaction():

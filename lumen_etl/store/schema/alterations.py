@@ -8,6 +8,7 @@ from psycopg import sql
 from lumen_etl.errors import PluginError
 from lumen_etl.store.interfaces.instance_rows import takes_instances
 from lumen_etl.store.postgres.database import Connection
+from lumen_etl.store.rollups import schema as rollup_schema
 from lumen_etl.store.schema import segments
 from lumen_etl.store.schema.ddl import column_definition, definitions, index_statements, managed_indexes, physical
 from lumen_etl.store.schema.replication import set_replica_identity
@@ -23,7 +24,12 @@ def latest_index_columns(spec: TableSpec) -> list[tuple[str, ...]]:
 
 
 def changes_key(spec: TableSpec, old: TableSpec) -> bool:
-    """Returns whether a latest table's key is changed, or loses a column. It is then emptied and filled again."""
+    """Returns whether a latest table's key is changed, or loses a column. It is then emptied and filled again.
+
+    The length of a rollup's buckets counts as part of its key.
+    """
+    if spec.rollup and old.rollup and spec.rollup.every != old.rollup.every:
+        return True
     return bool(spec.latest_of) and (spec.key != old.key or not _removed_columns(spec, old).isdisjoint(spec.key))
 
 
@@ -34,7 +40,7 @@ def locks_out_readers(spec: TableSpec, old: TableSpec) -> bool:
     """
     before, after = ((each.shape, each.lookups, each.fills, each.id_column, each.public) for each in (old, spec))
     # A view that adds the instances fetched over RPC is always replaced, since 0.3.0 created it without them.
-    return before != after or changes_key(spec, old) or takes_instances(spec)
+    return before != after or changes_key(spec, old) or takes_instances(spec) or bool(_removed_columns(spec, old))
 
 
 def check_dependents(connection: Connection, spec: TableSpec, old: TableSpec) -> None:
@@ -55,7 +61,8 @@ def _removed_columns(spec: TableSpec, old: TableSpec) -> set[str]:
     """Returns the names of the columns that the table or its view loses, or gets back with another type."""
     in_old_view = {(column.name, column.kind) for column in old.view_columns}
     in_new_view = {(column.name, column.kind) for column in spec.view_columns}
-    return {name for name, _ in (old.shape - spec.shape) | (in_old_view - in_new_view)}
+    retyped = {name for name, _ in (old.shape - spec.shape) | (in_old_view - in_new_view)}
+    return retyped | rollup_schema.redefined_measures(spec, old)
 
 
 def create_or_alter(connection: Connection, spec: TableSpec, old: TableSpec | None) -> None:
@@ -75,6 +82,8 @@ def _create(connection: Connection, spec: TableSpec) -> None:
     set_replica_identity(connection, table)
     if spec.latest_of:
         _index_empty_table(connection, spec)
+    if spec.rollup:
+        rollup_schema.create(connection, spec)
     if spec.public:
         create_view(connection, spec)
 
@@ -85,7 +94,8 @@ def _alter(connection: Connection, spec: TableSpec, old: TableSpec) -> None:
     Otherwise old rows stay readable, with nulls in the new columns, until their ledgers are rebuilt. In a latest table
     they may be all that retention has left of a key.
     """
-    table, kept = physical(spec.name), old.shape & spec.shape
+    table, redefined = physical(spec.name), rollup_schema.redefined_measures(spec, old)
+    kept = {(name, kind) for name, kind in old.shape & spec.shape if name not in redefined}
     changes = [sql.SQL("drop {}").format(sql.Identifier(c.name)) for c in old.columns if (c.name, c.kind) not in kept]
     changes += [sql.SQL("add {}").format(column_definition(c)) for c in spec.columns if (c.name, c.kind) not in kept]
     if changes:
@@ -96,6 +106,8 @@ def _alter(connection: Connection, spec: TableSpec, old: TableSpec) -> None:
         for index in managed_indexes(connection, spec.name):
             connection.execute(sql.SQL("drop index {}").format(physical(index.name)))
         _index_empty_table(connection, spec)
+    if spec.rollup:
+        rollup_schema.alter(connection, spec, old, changes_key=changes_key(spec, old))
 
 
 def _index_empty_table(connection: Connection, spec: TableSpec) -> None:

@@ -24,11 +24,13 @@ def check_replacement(spec: TableSpec, old: TableSpec, *, may_override: bool, is
     """
     if old.is_dropped:
         raise PluginError(f"{spec.name} is being dropped; if that was interrupted, run `lumen-etl plugins drop` again")
-    if old.latest_of != spec.latest_of:
+    if old.latest_of != spec.latest_of or bool(old.rollup) != bool(spec.rollup):
         raise PluginError(f"the database has another kind of table named {spec.name}; choose a new name")
     remedy = f"restart with the current plugin, or raise its version to {old.version + 1}"
     if spec.versions < old.versions:
         raise PluginError(f"the database has a newer version of {spec.name}; {remedy}")
+    if spec.rollup and old.rollup:
+        _check_rollup(spec, old, spec.rollup.version - old.rollup.version, may_override=may_override)
     if spec.latest_of:
         return
     installed = dict(spec.extensions)
@@ -49,6 +51,17 @@ def check_replacement(spec: TableSpec, old: TableSpec, *, may_override: bool, is
         raise PluginError(
             f"{spec.name} is left alone, so that its rows are not mixed: {'; '.join(found)}. Restart this process "
             f"with the database's settings and code, or run `lumen-etl rebuild {spec.name}` with the ones that you want"
+        )
+
+
+def _check_rollup(spec: TableSpec, old: TableSpec, versions_ahead: int, *, may_override: bool) -> None:
+    """Raises PluginError if a rollup is older than the database's, or differs from it and may not override it."""
+    if versions_ahead < 0:
+        raise PluginError(f"the database has a newer version of {spec.name}; restart with the current plugin")
+    if (spec.rollup, spec.shape) != (old.rollup, old.shape) and not (versions_ahead or may_override):
+        raise PluginError(
+            f"{spec.name} is left alone, because the database has another definition of it. Restart this process with "
+            f"the database's code, or run `lumen-etl rebuild {spec.name}` with the code that you want"
         )
 
 

@@ -1,8 +1,8 @@
 """Makes the database's tables and views match their table specs, while other tables are read and written.
 
 To *declare* a table is to create or alter it and store its table spec in `lumen.tables`. A *family* is an append table
-followed by its latest tables. A change touches only PostgreSQL's catalog. What takes longer is done afterwards, by
-`store.write.merging` and `store.schema.latest_indexes`.
+followed by its latest tables, or else one rollup. A change touches only PostgreSQL's catalog. What takes longer is
+done afterwards, by `store.write.merging`, `store.rollups.recounting` and `store.schema.latest_indexes`.
 """
 
 import logging
@@ -22,6 +22,9 @@ from lumen_etl.store.interfaces.specs import reread_instances
 from lumen_etl.store.postgres.database import Connection, Lock, lock_for_transaction
 from lumen_etl.store.postgres.table_locks import SHORT_LOCK_TIMEOUT, try_change
 from lumen_etl.store.publishing import publishing
+from lumen_etl.store.rollups import locking as rollup_locking
+from lumen_etl.store.rollups import queue as rollup_queue
+from lumen_etl.store.rollups.schema import hidden_tables
 from lumen_etl.store.schema import alterations, segments
 from lumen_etl.store.schema.compatibility import (
     check_replacement,
@@ -30,7 +33,7 @@ from lumen_etl.store.schema.compatibility import (
     stale_notice,
     stale_reason,
 )
-from lumen_etl.store.schema.tables import DETAIL_TABLES, RAW_TABLES, TableSpec
+from lumen_etl.store.schema.tables import DETAIL_TABLES, EVENTS, RAW_TABLES, TableSpec, counts_raw_table
 from lumen_etl.store.schema.views import with_free_view
 from lumen_etl.store.snapshots import records as snapshot_records
 from lumen_etl.store.write import latest
@@ -54,7 +57,7 @@ def raw_tables_in(connection: Connection) -> list[TableSpec]:
 def declare_tables(
     connection: Connection, specs: Sequence[TableSpec], claimed: Collection[str] = (), drafts: Collection[str] = ()
 ) -> dict[str, PluginError]:
-    """Declares the tables, and returns an error for each append table that cannot be declared now.
+    """Declares the tables, and returns an error for each append table or rollup that cannot be declared now.
 
     Tables that are not in `specs` are left alone. An append table and its latest tables change together or not at all.
     For the append tables named in `claimed`, this process's settings and edited code replace the database's. For the
@@ -63,15 +66,20 @@ def declare_tables(
     """
     declared = declared_tables(connection)
     refused: dict[str, PluginError] = {}
-    for append in (spec for spec in specs if not spec.latest_of):
-        family = [append, *(spec for spec in specs if spec.latest_of == append.name)]
+    for family in _families(specs):
+        append = family[0]
         may_override, is_draft = append.name in claimed, append.name in drafts
+        if append.rollup:
+            if append.latest_of in refused or append.latest_of not in declared:
+                continue
+            may_override |= (EVENTS.name if counts_raw_table(append) else append.latest_of) in claimed
         if append in DETAIL_TABLES and not _is_detail_table(declared.get(append.name, append)):
             continue  # A plugin's table had the name first, and keeps it.
         try:
             # This check is repeated under the locks. It comes first so that a refusal need not wait for them.
             if _changed_specs(connection, family, declared, may_override=may_override, is_draft=is_draft):
                 relations = segments.with_segments(connection, [spec.name for spec in family])
+                relations += hidden_tables(append)
                 change = partial(_declare, connection, family, may_override=may_override, is_draft=is_draft)
                 try_change(connection, append.name, relations, change)
                 declared = declared_tables(connection)
@@ -82,6 +90,14 @@ def declare_tables(
                 raise StoreError(_error_message(append, error)) from error
             refused[append.name] = PluginError(_error_message(append, error))
     return refused
+
+
+def _families(specs: Sequence[TableSpec]) -> list[list[TableSpec]]:
+    """Returns each append table with its latest tables, and then each rollup alone, so that it holds no source back."""
+    latests = [spec for spec in specs if spec.latest_of and not spec.rollup]
+    appends = [spec for spec in specs if not spec.latest_of]
+    families = [[append, *(spec for spec in latests if spec.latest_of == append.name)] for append in appends]
+    return families + [[spec] for spec in specs if spec.rollup]
 
 
 def _is_detail_table(spec: TableSpec) -> bool:
@@ -139,6 +155,8 @@ def _declare(connection: Connection, family: Sequence[TableSpec], *, may_overrid
         replace(spec, view=declared[spec.name].view) if spec.name in declared else with_free_view(connection, spec)
         for spec in changed
     ]
+    if rollups := [spec for spec in changed if spec.rollup]:
+        rollup_locking.lock_rows(connection, rollups)
     for spec in changed:
         alterations.create_or_alter(connection, spec, declared.get(spec.name))
     if not any(alterations.locks_out_readers(spec, declared[spec.name]) for spec in changed if spec.name in declared):
@@ -153,8 +171,18 @@ def _declare(connection: Connection, family: Sequence[TableSpec], *, may_overrid
                 reread_instances(connection)  # Those that were fetched before have no row for this table.
             if old and alterations.changes_key(spec, old):
                 snapshot_records.write_snapshots(connection, spec, {})  # Its seeds went with its other rows.
-            if spec.latest_of and _needs_history(spec, old, declared.get(spec.latest_of)):
+            if spec.rollup:
+                _restart_rollup(connection, spec, old)
+            elif spec.latest_of and _needs_history(spec, old, declared.get(spec.latest_of)):
                 latest.enqueue_history(connection, spec)
+
+
+def _restart_rollup(connection: Connection, spec: TableSpec, old: TableSpec | None) -> None:
+    """Queues all of its source's ledgers for a rollup that is new, or that counts differently now."""
+    if old and alterations.changes_key(spec, old):  # Its frozen parts went with its other rows.
+        connection.execute("delete from lumen.pruned where table_name = %s", [spec.name])
+    if not rollup_locking.counts_alike(spec, old):
+        rollup_queue.enqueue_history(connection, spec)
 
 
 def _lock_without_timeout(connection: Connection, lock: Lock) -> None:

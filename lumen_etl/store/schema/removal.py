@@ -12,6 +12,7 @@ from lumen_etl.store.locators import locator_index
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.postgres.table_locks import change_when_free
 from lumen_etl.store.publishing import publishing
+from lumen_etl.store.rollups import schema as rollup_schema
 from lumen_etl.store.schema import segments
 from lumen_etl.store.schema.ddl import physical
 from lumen_etl.store.schema.declarations import store_declaration
@@ -61,5 +62,6 @@ def _drop_table(connection: Connection, spec: TableSpec) -> None:
     connection.execute("delete from lumen.summaries where table_name = %s", [spec.name])
     connection.execute("delete from lumen.locators where lookup = any(%s)", [locator_index.lookups_of(spec)])
     connection.execute(sql.SQL("drop table if exists {}").format(physical(spec.name)))
+    rollup_schema.drop(connection, spec)
     with publishing(connection):
         connection.execute("delete from lumen.tables where name = %s", [spec.name])

@@ -13,6 +13,7 @@ from enum import StrEnum
 
 from lumen_etl.store.schema.columns import CREATED_AT, DIGEST, ORIGIN, POSITION, SHOWN_ORIGIN, Column, row_id_column
 from lumen_etl.store.schema.kinds import ColumnKind
+from lumen_etl.store.schema.rollup_specs import BUCKET, Measure, RollupSpec
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Seeding(StrEnum):
 
 @dataclass(frozen=True)
 class TableSpec:
-    """The description of an append table or a latest table. Its fields are stored, so their names are fixed."""
+    """Describes an append table, a latest table or a rollup. Its fields are stored, so their names are fixed."""
 
     name: str
     description: str
@@ -74,7 +75,12 @@ class TableSpec:
     """The columns that tell apart one event's rows in an append table, or all the rows in a latest table."""
     indexes: tuple[tuple[str, ...], ...] = ()
     latest_of: str | None = None
-    """In a latest table, the name of the append table whose newest rows it has. None in an append table."""
+    """In a latest table, the name of the append table whose newest rows it has. None in an append table.
+
+    A rollup is read as a latest table is, and here names the table whose rows it counts.
+    """
+    rollup: RollupSpec | None = None
+    """In a rollup, how it counts the rows of `latest_of`. None in any other table."""
     public: bool = True
     """Whether the table has a view and is served by the API."""
     needs_state: bool = False
@@ -374,10 +380,28 @@ CHOSEN_PREFIX = "only "
 
 RAW_TABLES = (EVENTS, CHANGES, EVENT_CONTEXT, CHANGE_CONTEXT, *DETAIL_TABLES)
 
+MAX_COUNTED_NAME_CHARS = 64
+"""EVENT_COUNTS cuts an event's name to this length, since a name can be too long for an index."""
+EVENT_COUNTS = TableSpec(
+    "_event_counts",  # No plugin's table can have this name.
+    "The number of each contract's events by name and hour, from which the API's `stats` are read.",
+    (Column("event_name", ColumnKind.TEXT, "Empty if it has none."), BUCKET, Column("events", ColumnKind.INTEGER)),
+    key=("contract_id", BUCKET.name, "event_name"),
+    latest_of=EVENTS.name,
+    rollup=RollupSpec(by=("contract_id", "event_name"), every="hour", measures=(Measure("events", "count"),)),
+    public=False,
+)
+
 SHARED_COLUMN_NAMES = frozenset(
     [*(column.name for column in (*ORIGIN, DIGEST, CREATED_AT)), EVENTS.id_column, CHANGES.id_column]
 )
 """The names that no plugin can give a column. Another id column's name is taken only in the tables that have it."""
+
+
+def counts_raw_table(spec: TableSpec) -> bool:
+    """Returns whether a table is a rollup of a raw table, and not of a plugin's table, which may have the same name."""
+    return bool(spec.rollup) and spec.latest_of in (EVENTS.name, CHANGES.name, *spec.details)
+
 
 _FEED_FIELDS = {"cursor", "row_id", "labels", "event_type", "table"}
 

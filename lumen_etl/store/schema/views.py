@@ -32,11 +32,12 @@ def view_name(connection: psycopg.Connection[Any], spec: TableSpec) -> sql.Ident
 def with_free_view(connection: psycopg.Connection[Any], spec: TableSpec) -> TableSpec:
     """Returns the table spec of a new table, with another name for its view if a user's object has the usual one.
 
-    Only the detail tables, and those built from them, do that. An upgrade adds them to a schema that is already in use.
+    Only the detail tables, those built from them and rollups do that. An upgrade adds them to a schema that is in use.
     """
     query = "select to_regclass(%(name)s) is not null or to_regtype(%(name)s) is not null"
     name = {"name": view_name(connection, spec).as_string()}
-    if not (spec.details and spec.public and connection.execute(query, name).fetchall()[0][0]):
+    is_recent_kind = spec.details or spec.rollup
+    if not (is_recent_kind and spec.public and connection.execute(query, name).fetchall()[0][0]):
         return spec
     _log.warning("The name %s is taken in the views' schema, so that table's view is lumen_%s.", spec.name, spec.name)
     return replace(spec, view=f"lumen_{spec.name}")

@@ -30,7 +30,8 @@ def latest_tables_of(declared: Iterable[TableSpec], append: TableSpec) -> list[T
 
     It leaves out any whose columns are out of date. Such a table catches up when its plugin next loads.
     """
-    return [s for s in declared if s.latest_of == append.name and s.shape == append.shape and not s.is_dropped]
+    built_from_it = [spec for spec in declared if spec.latest_of == append.name and not spec.rollup]
+    return [spec for spec in built_from_it if spec.shape == append.shape and not spec.is_dropped]
 
 
 def all_latest_tables(declared: Iterable[TableSpec]) -> list[TableSpec]:

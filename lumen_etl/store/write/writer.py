@@ -38,6 +38,7 @@ from lumen_etl.store.interfaces.enrichment_rewinds import EnrichmentWatch
 from lumen_etl.store.postgres.database import Connection, Database, Lock
 from lumen_etl.store.postgres.table_locks import SHORT_LOCK_TIMEOUT, TableBusyError, lasting_lock_holders
 from lumen_etl.store.publishing import publishing
+from lumen_etl.store.rollups.writing import RollupWrite
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import CALLS, EVENTS, RAW_TABLES, TableSpec
 from lumen_etl.store.schema.user_objects import dependents
@@ -79,6 +80,7 @@ class SegmentWriter:
         """Tells whether stored rows that went into the new ones have changed. It is called under the segment's lock."""
         self.stores_inputs = True
         """False if plugins' rows are made of inputs that are not stored. Their coverage then names the source."""
+        self.rollups = RollupWrite(connection, self.segment)
         self._database = database
         self._connection = connection
         self._specs = {spec.name: spec for spec in tables}
@@ -145,6 +147,8 @@ class SegmentWriter:
             for name, rows in self._rows.items()
         }
         outcomes = {name: table.outcome for name, table in self._replacements.items()}
+        if not distrust:
+            self.rollups.plan(outcomes, [name for name, table in self._replacements.items() if table.overlaps])
         with self._indexing() as builds:
             for attempt in itertools.count(1):
                 try:
@@ -155,6 +159,7 @@ class SegmentWriter:
                 except errors.DependentObjectsStillExist as error:
                     self._merge_segments_with_dependents(error)
         self._published = True
+        self.rollups.finish()
         return outcomes
 
     def _merge_busy_tables(self, *, is_last_attempt: bool) -> None:
@@ -228,6 +233,7 @@ class SegmentWriter:
             for build in builds:
                 build.result()
             updated = self._update_latest_tables(scope)
+            self.rollups.apply(scope)
             with publishing(connection):
                 declared = {name: spec for name, spec in declared_tables(connection).items() if not spec.is_dropped}
                 if self._headers:
@@ -241,6 +247,7 @@ class SegmentWriter:
                         origin = source if source and is_from_source else PLUGIN_SOURCE
                         self._record_table(table, scope, origin)
                         self._record_latest_tables(table, scope, declared.values(), updated)
+                self.rollups.record(scope, outcomes, declared)
                 if self._headers:
                     self._mark_outdated([spec for name, spec in declared.items() if name not in outcomes], scope)
                 if self._headers:
