@@ -27,12 +27,13 @@ from lumen_etl.store.coverage.gaps import record_wanted
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres import wire
 from lumen_etl.store.postgres.cluster import Cluster
-from lumen_etl.store.postgres.database import connect, open_database, scalar
+from lumen_etl.store.postgres.database import Connection, connect, open_database, scalar
 from lumen_etl.store.rollups import statements
 from lumen_etl.store.rollups.aggregation import as_json
 from lumen_etl.testing import contract
+from lumen_plugins.pairs import in_order
 
-SEGMENTS, MINUTES = 1_500, 525_600
+SEGMENTS, MINUTES, POOLS, HOLDERS = 1_500, 525_600, 10, 1_000_000
 YEAR_START = datetime(2025, 1, 1, tzinfo=UTC)
 TOKENS = sorted(contract(name) for name in ("base", "quote"))
 
@@ -43,6 +44,7 @@ class WithoutRollups(Catalog):
     def configured(self, settings: Settings) -> Catalog:
         catalog = super().configured(settings)
         catalog.rollups.clear()
+        catalog.views.clear()
         return catalog
 
 
@@ -140,6 +142,31 @@ def rows_of_a_year() -> pl.DataFrame:
     )
 
 
+def add_pools_and_holders(connection: Connection) -> None:
+    """Gives the pair verified pools that each traded in every hour, and makes its first token one with many holders."""
+    pools = f"(select 'pool ' || n as pool from generate_series(1, {POOLS}) as n) as pools"
+    origin = "digest, ledger, position, ledger_closed_at, contract_id"
+    for suffix, condition in (("", "extract(minute from bucket) = 0"), (":coarse", "true")):
+        source, target = (f'lumen_rows."{name}_candles{suffix}"' for name in ("trade", "swap"))
+        described = connection.execute(f"table {source} limit 0").description or ()
+        columns = ", ".join(f'"{column.name}"' for column in described if column.name != "contract_id")
+        connection.execute(
+            f"""insert into {target} (contract_id, {columns})
+                select pool, {columns} from {source}, {pools} where {condition}"""
+        )
+    connection.execute(f"insert into lumen_rows.pools ({origin}, pool) select 0, 1, 0, now(), '', pool from {pools}")
+    for token in TOKENS:
+        connection.execute(
+            f"insert into lumen_rows.tokens ({origin}, name, decimals) values (0, 1, 0, now(), %s, '', 7)", [token]
+        )
+    connection.execute(
+        f"""insert into lumen_rows.balances ({origin}, holder, amount, change_type)
+            select 0, 1, n, now(), %s, lpad(n::text, 56), n, 'created' from generate_series(1, {HOLDERS}) as n""",
+        [TOKENS[0]],
+    )
+    connection.execute("analyze")
+
+
 def year(home: Home, cluster: Cluster, lake: Path, first: int) -> None:
     """Counts a made-up year into the rollups alone, as 1,500 writes of a segment each, and reads it over HTTP."""
     rows, url = rows_of_a_year(), new_database(cluster, "year")
@@ -153,9 +180,17 @@ def year(home: Home, cluster: Cluster, lake: Path, first: int) -> None:
                 for (segment,), part in filled.group_by(pl.col("ledger") // 10_000 * 10_000, maintain_order=True):
                     parts = as_json(rollup.count({rollup.source.name: part}))
                     pipeline.connection.execute(add, {"parts": parts, "segment": segment})
+        add_pools_and_holders(pipeline.connection)
     last_day = (YEAR_START + timedelta(days=364)).date()
+    base, quote = in_order(*TOKENS)
+    candles = f"/tokens/{TOKENS[0]}/candles?quote={TOKENS[1]}"
     paths = {
         "a year of token_stats": f"/tables/token_stats?contract_id={TOKENS[0]}&limit=365",
+        "a year of a token's days": f"/tokens/{TOKENS[0]}/stats",
+        f"a year of daily candles, with {POOLS} pools": f"{candles}&resolution=1d&limit=365",
+        "200 candles of five minutes": f"{candles}&resolution=5m",
+        "a page of the view `candles`": f"/tables/candles?base_token={base}&quote_token={quote}&order=desc",
+        f"a token's price, with {HOLDERS:,} holders": f"/tokens/{TOKENS[0]}?quote={TOKENS[1]}",
         "a year of a contract's stats": f"/contracts/{TOKENS[0]}/stats?group_by=event_name",
     }
     with home.api(database_url=url) as api:

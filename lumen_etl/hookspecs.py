@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from lumen_etl.plugin.api import ApiExtension
     from lumen_etl.plugin.rollups import Rollup
     from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
+    from lumen_etl.plugin.views import View
 
 PROJECT = "lumen_etl"
 hookspec = pluggy.HookspecMarker(PROJECT)
@@ -23,7 +24,7 @@ class Query(Protocol):
 
 
 @hookspec
-def register_tables() -> "Sequence[AppendTable | LatestTable | Rollup]":
+def register_tables() -> "Sequence[AppendTable | LatestTable | Rollup | View]":
     """Returns the plugin's tables."""
     raise NotImplementedError
 

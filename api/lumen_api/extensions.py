@@ -10,6 +10,7 @@ from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.plugins.discovery import Plugin
 from lumen_etl.plugin.api import ApiExtension, FilterRules
 from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.schema.view_specs import ViewSpec
 
 E = TypeVar("E")
 
@@ -58,6 +59,8 @@ class Extensions:
 
     def with_filter_rules(self, spec: TableSpec) -> TableSpec:
         """Returns the table spec with its plugin's filter rules attached. A latest table has its append table's."""
+        if isinstance(spec, ViewSpec):
+            return spec
         if (rules := self._filter_rules.get(spec.name if spec.rollup else spec.latest_of or spec.name)) is None:
             return spec
         return _SpecWithRules(**{field.name: getattr(spec, field.name) for field in fields(spec)}, filter_rules=rules)

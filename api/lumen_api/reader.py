@@ -20,8 +20,9 @@ from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.interfaces import contract_versions, specs
 from lumen_etl.store.postgres.database import Connection, Database, scalar
 from lumen_etl.store.read.paging import Pager
-from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import CALLS, DETAIL_TABLES, EVENTS, TableSpec
+from lumen_etl.store.schema.view_declarations import declared_with_views
+from lumen_etl.store.schema.view_specs import ViewSpec
 
 T = TypeVar("T")
 
@@ -105,7 +106,7 @@ class Reader:
         """Returns the table specs of the public tables, by name."""
 
         def read_public() -> dict[str, TableSpec]:
-            declared = declared_tables(self.connection).values()
+            declared = declared_with_views(self.connection).values()
             return {spec.name: self.extensions.with_filter_rules(spec) for spec in declared if spec.public}
 
         return self.cached("tables", read_public)
@@ -133,6 +134,8 @@ class Reader:
 
     def watched(self, spec: TableSpec, contract: str) -> Ranges:
         """Returns the ledgers that have gone into the table for this contract, even if retention has dropped them."""
+        if isinstance(spec, ViewSpec):
+            return self.covered(spec, contract)
         key = "watched", spec.name, contract
         return self.cached(key, lambda: watched_ledgers(self.connection, spec, [contract])[contract])
 

@@ -178,6 +178,7 @@ def _requested_job(pipeline: Pipeline, config: IngestConfig, partition: Span, ta
     names = pipeline.settings.tables if config.tables in (None, _TABLES_FROM_SETTINGS) else config.tables or ()
     if names:
         with_companions(pipeline.catalog, names)  # This refuses an unknown name.
+        names = pipeline.catalog.without_views(names)
         names = [spec.name for spec in pipeline.catalog.specs if spec.name in names and job_table(spec) in tables]
         if not names and EVENTS.name in tables:
             return None
@@ -220,7 +221,7 @@ def _outcomes(
         context.log.info(f"{spec.name}: holds {contents.summary}; {written.comparison}")
         has_incomplete |= not contents.is_complete
         asset = names.asset_key(spec.name)
-        if written.error or (is_cut_short and not contents.is_complete):
+        if written.error or report.tables[spec.name].error or (is_cut_short and not contents.is_complete):
             yield dg.AssetObservation(asset, "The run could not store all that was asked.", metadata, key)
         else:
             yield dg.MaterializeResult(asset_key=asset, metadata=metadata)

@@ -13,7 +13,7 @@ from lumen_etl.orchestration.process import process_database
 from lumen_etl.orchestration.resources import build_pipeline_resource
 from lumen_etl.orchestration.sensors import build_gap_sensor
 from lumen_etl.pipeline.plugins.installation import Installation, load_installation
-from lumen_etl.store.schema.declarations import declared_tables
+from lumen_etl.store.schema.view_declarations import declared_with_views
 
 
 def definitions_for(names: Names, settings: Settings) -> dg.Definitions:
@@ -54,7 +54,7 @@ def _unloaded_tables(installation: Installation) -> UnloadedTables | None:
     if not installation.problems:
         return None
     with process_database().connect() as connection:
-        declared = declared_tables(connection)
-    loaded = {spec.name for spec in installation.catalog.specs}
+        declared = declared_with_views(connection)
+    loaded = {spec.name for spec in installation.catalog.specs} | installation.catalog.views.keys()
     missing = [spec for name, spec in declared.items() if spec.public and name not in loaded]
     return UnloadedTables(missing, "; ".join(map(str, installation.problems)))

@@ -5,6 +5,7 @@ import dagster as dg
 from lumen_etl.orchestration.names import Names
 from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.store.schema.tables import CHANGES, EVENTS, LEDGERS, RAW_TABLES, TableSpec, counts_raw_table
+from lumen_etl.store.schema.view_specs import ViewSpec
 
 # The public tables that are read from a source and not built by a plugin. One write stores them all.
 RAW_ASSETS = [spec for spec in RAW_TABLES if spec.public]
@@ -27,11 +28,13 @@ def asset_tables(catalog: Catalog) -> list[TableSpec]:
     """Returns the public tables, each after those that it is built from."""
     specs = [*_raw_assets(catalog), *(table.spec for table in catalog.appends.values()), *catalog.latests.values()]
     specs += [each.spec for each in catalog.rollups.values()]
-    return [spec for spec in specs if spec.public]
+    return [spec for spec in (*specs, *catalog.views.values()) if spec.public]
 
 
 def job_table(spec: TableSpec) -> str:
-    """Returns the name that a pipeline `Job` must include in order to write this table."""
+    """Returns the name that a pipeline `Job` must include in order to write this table, or a view's first source."""
+    if isinstance(spec, ViewSpec) and spec.latest_of in (EVENTS.name, CHANGES.name, *spec.details):
+        return EVENTS.name
     return EVENTS.name if spec in RAW_ASSETS or counts_raw_table(spec) else spec.latest_of or spec.name
 
 
@@ -39,6 +42,8 @@ def upstream_of(catalog: Catalog, spec: TableSpec) -> list[str]:
     """Returns the names of the assets that a table is built from."""
     if spec in RAW_ASSETS:
         return []
+    if isinstance(spec, ViewSpec):
+        return list(spec.sources)
     if spec.rollup and spec.latest_of and (counts_raw_table(spec) or spec.name in catalog.rollups):
         return [spec.latest_of, *spec.rollup.joined]
     append_table = catalog.appends.get(spec.latest_of or spec.name)
@@ -61,7 +66,7 @@ def asset_spec(names: Names, catalog: Catalog, spec: TableSpec) -> dg.AssetSpec:
         description=spec.description,
         deps=[names.asset_key(table) for table in upstream_of(catalog, spec)],
         group_name=names.tables_group,
-        kinds={"postgres", "python" if spec in RAW_ASSETS else "polars"},
+        kinds={"postgres", "sql" if isinstance(spec, ViewSpec) else "python" if spec in RAW_ASSETS else "polars"},
         code_version=spec.code_version,
         partitions_def=names.partitions_def,
         skippable=True,

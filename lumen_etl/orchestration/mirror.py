@@ -33,8 +33,8 @@ from lumen_etl.store.coverage.followed import read_followed_contracts
 from lumen_etl.store.coverage.progress import read_progress
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.postgres.database import Connection, scalar
-from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
+from lumen_etl.store.schema.view_declarations import declared_with_views
 
 _OBSERVED_PARTITIONS = 4  # Of each table, newest first.
 _OBSERVE_EVERY_SECS = 30
@@ -103,7 +103,7 @@ def _shown_tables(
     instance: dg.DagsterInstance, names: Names, pipeline: Pipeline, connection: Connection
 ) -> list[TableSpec]:
     """Returns the tables that Dagster knows, upstream first, at the versions that the database declares."""
-    declared = {name: spec for name, spec in declared_tables(connection).items() if spec.public}
+    declared = {name: spec for name, spec in declared_with_views(connection).items() if spec.public}
     loaded = [declared.pop(spec.name) for spec in asset_tables(pipeline.catalog) if spec.name in declared]
     return loaded + [spec for name, spec in declared.items() if instance.has_asset_key(names.asset_key(name))]
 

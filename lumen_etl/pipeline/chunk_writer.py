@@ -19,6 +19,7 @@ from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.reconciliation import Reconciler
 from lumen_etl.pipeline.report import Report
 from lumen_etl.pipeline.stored_details import StoredDetails
+from lumen_etl.pipeline.transform.boundaries import BoundaryCheck
 from lumen_etl.pipeline.transform.runner import Constants
 from lumen_etl.sources.base import Source, check_ledgers
 from lumen_etl.sources.rpc import TooOldError
@@ -49,6 +50,7 @@ class ChunkWriter:
     ) -> None:
         """`on_progress` is called with the numbers of ledgers and of events in each batch that is loaded."""
         self._database, self._catalog, self._guard, self._on_progress = database, catalog, guard, on_progress
+        self._boundaries = BoundaryCheck()
         self._ledgers_beside_follower = 10
         """The length of a chunk in the follower's segment, estimated from the rows in the last chunk."""
 
@@ -94,7 +96,7 @@ class ChunkWriter:
             raise InputsChangedError(f"ledgers {scope.span} gained contracts after the write was planned")
         computed = self._catalog.needed_for(spec.name for spec in specs)
         rollups = self._catalog.rollups_of(specs)
-        encoder = Encoder(self._database, constants, specs, computed, stores_inputs, rollups)
+        encoder = Encoder(self._database, constants, specs, computed, stores_inputs, rollups, self._boundaries)
         with ExitStack() as stack:
             if source:
                 ledgers = stack.enter_context(closing(source.read(scope)))

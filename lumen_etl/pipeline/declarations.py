@@ -13,6 +13,8 @@ from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.postgres.table_locks import TableBusyError
 from lumen_etl.store.schema.declarations import declare_tables, declared_tables
 from lumen_etl.store.schema.tables import RAW_TABLES, TableSpec
+from lumen_etl.store.schema.view_declarations import declare_views
+from lumen_etl.store.schema.view_specs import ViewSpec
 
 _log = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ def _declare_only_raw_tables(
 class Declarations:
     """The outcome of one process's attempts to declare its tables. It is empty until `update` is called."""
 
-    def __init__(self, specs: Sequence[TableSpec]) -> None:
+    def __init__(self, specs: Sequence[TableSpec], views: Sequence[ViewSpec] = ()) -> None:
         self.refused: dict[str, PluginError] = {}
         """The error for each append table that could not be declared, by name."""
         self.dropped: set[str] = set()
@@ -45,6 +47,8 @@ class Declarations:
         self.stored: dict[str, TableSpec] = {}
         """The table specs that the database had after the last update, by name."""
         self._specs = specs
+        self._pending_views = list(views)
+        """The views that this process has yet to declare. It declares each once, so as not to undo a newer process."""
         self._unmet_claims: set[str] = set()
         """The tables that were claimed and refused. Each update claims them again."""
 
@@ -73,6 +77,9 @@ class Declarations:
         declare = _declare_only_raw_tables if is_under_dev() else declare_tables
         self.refused = still_blocked | declare(connection, specs, claims)
         self._unmet_claims = claims & self.refused.keys()
+        if not is_under_dev():
+            self.refused |= declare_views(connection, (v for v in self._pending_views if v.name not in left_out))
+            self._pending_views = [view for view in self._pending_views if view.name in self.refused]
         self.stored = declared_tables(connection)
         for spec in (spec for spec in self._specs if spec in RAW_TABLES):  # Nothing can be written without them.
             if isinstance(error := self.refused.get(spec.name), TableBusyError):

@@ -15,6 +15,7 @@ from lumen_etl.pipeline.batch import Batch, in_batches
 from lumen_etl.pipeline.interfaces.observations import observations_in
 from lumen_etl.pipeline.plugins.catalog import PluginTable
 from lumen_etl.pipeline.stored_details import diagnostics_seen
+from lumen_etl.pipeline.transform.boundaries import BoundaryCheck
 from lumen_etl.pipeline.transform.runner import Constants, run_plugins
 from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.sources.base import DecodedLedgers, SourceItem
@@ -64,6 +65,7 @@ class Encoder:
     """If False, the plugins get all that a source gives, and not only the raw tables in `specs`."""
     rollups: Sequence[Aggregator] = ()
     """The rollups for which to count the rows."""
+    boundaries: BoundaryCheck | None = None
 
     def from_source(
         self,
@@ -111,7 +113,7 @@ class Encoder:
         """Runs the plugins and encodes the rows. Only a batch from a source has headers, and gives raw rows too."""
         results = {
             **(batch.raw_rows() if batch.headers and self._has_raw_tables else {}),
-            **run_plugins(self.plugins, batch, self.constants),
+            **run_plugins(self.plugins, batch, self.constants, self.boundaries),
         }
         segment = self.database.segment_of(batch.span.first).first
         rows, failures, frames = {}, {}, []

@@ -71,7 +71,7 @@ class Pipeline:
         self.guard = ChainGuard(database, sources)
         self._connection: Connection | None = None
         self._is_prepared = False
-        self._declarations = Declarations(self.catalog.specs)
+        self._declarations = Declarations(self.catalog.specs, list(self.catalog.views.values()))
         self._reader_wait_secs = _READER_WAIT_SECS
         # Callers replace `on_progress`, so it is looked up at each call.
         self._writer = ChunkWriter(database, self.catalog, self.guard, lambda *counts: self.on_progress(*counts))
@@ -251,7 +251,7 @@ class Pipeline:
     def _plan_and_write(self, job: Job, report: Report) -> bool:
         """Plans the job and runs its steps. Returns False if it needs a new plan, because its stored input changed."""
         steps = plan(self.prepare_database(), self.catalog, job)
-        for name in job.tables.union(self.catalog.rollups) & self._declarations.refused.keys():
+        for name in job.tables.union(self.catalog.rollups, self.catalog.views) & self._declarations.refused.keys():
             report.tables[name].error = self._declarations.refused[name]
         try:
             for step in steps:

@@ -16,10 +16,11 @@ from lumen_etl.store.schema.tables import CHANGE_CONTEXT, CHANGES, EVENT_CONTEXT
 def with_companions(catalog: Catalog, names: Collection[str]) -> list[TableSpec]:
     """Returns the append tables to store for these public tables. Raises ConfigError for an unknown name.
 
-    A latest table stands for its append table. The tables that reading one of them looks up come along, as `pools`
+    A latest table stands for its append table, and a view for the tables that it reads.
+    The tables that reading one of them looks up come along, as `pools`
     does for the column `verified` of `swaps`.
     """
-    specs = {spec.name: spec for spec in catalog.specs}
+    names, specs = catalog.without_views(names), {spec.name: spec for spec in catalog.specs}
     public = [name for name, spec in specs.items() if spec.public]
     if unknown := set(names).difference(public):
         raise ConfigError(f"there is no table {', '.join(sorted(unknown))}; the tables are {', '.join(sorted(public))}")
@@ -39,7 +40,7 @@ def job_for(catalog: Catalog, sources: Sources, scope: Scope, names: Collection[
     """Returns the job that stores the scope in the named tables, or in every table if none is named."""
     if not names:
         return Job(scope, catalog.everything, sources.gives_state, force)
-    specs = with_companions(catalog, names)
+    specs, names = with_companions(catalog, names), catalog.without_views(names)
     # Naming a table that `getEvents` cannot fill is asking for whole ledgers.
     with_state = sources.gives_state or any(spec.needs_state for spec in catalog.specs if spec.name in names)
     tables = frozenset(spec.name for spec in specs if with_state or not spec.needs_state)

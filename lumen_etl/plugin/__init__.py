@@ -18,6 +18,7 @@ from lumen_etl.plugin.tables import (
     table,
 )
 from lumen_etl.plugin.values import Value, key, topic, topic_count, topics, value
+from lumen_etl.plugin.views import View, view
 
 __all__ = [
     "Address",
@@ -43,6 +44,7 @@ __all__ = [
     "Text",
     "Timestamp",
     "Value",
+    "View",
     "extends",
     "filled_from",
     "hookimpl",
@@ -57,4 +59,5 @@ __all__ = [
     "topic_count",
     "topics",
     "value",
+    "view",
 ]

@@ -93,6 +93,7 @@ class LatestTable:
     lifetime: KeyLifecycle | None = None
     """Which rows create and delete a key. None if retention is to keep every key."""
     snapshot: bool | None = None
+    total_of: str = ""
 
 
 def table(
@@ -185,6 +186,7 @@ def latest(
     created_when: Patterns = (),
     deleted_when: Patterns = (),
     snapshot: bool | None = None,
+    total_of: str = "",
 ) -> LatestTable:
     """Declares a table with the newest row of `of` for each `key`. Rows with a null in the key are left out.
 
@@ -195,14 +197,18 @@ def latest(
     A snapshot seeds the table if `of` is built from entries alone, and gives the same row for a new entry as for an
     updated one. `snapshot=True` says that its rows are right without that check, and even without events.
     `snapshot=False` is for a table that remembers what an entry used to hold.
+
+    `total_of` names an Amount column whose sum is kept ready for each contract, for `reader.contract_total`.
     """
+    if total_of and (total_of, ColumnKind.AMOUNT) not in {(column.name, column.kind) for column in of.columns}:
+        raise ValueError(f"{name}: total_of must name an Amount column of {of.name}")
     lifetime = None
     if created_when or deleted_when:
         if not (created_when and deleted_when and "contract_id" in as_names(key)):
             raise ValueError(f"{name}: created_when and deleted_when go together, and need contract_id in the key")
         lifetime = KeyLifecycle(_patterns(of, created_when), _patterns(of, deleted_when))
     described = description or f"The newest row of {of.name} for each {', '.join(as_names(key))}."
-    return LatestTable(name, described, of, as_names(key), as_indexes(indexes), lifetime, snapshot)
+    return LatestTable(name, described, of, as_names(key), as_indexes(indexes), lifetime, snapshot, total_of)
 
 
 def _patterns(of: AppendTable, patterns: Patterns) -> tuple[Pattern, ...]:

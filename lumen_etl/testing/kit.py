@@ -12,18 +12,21 @@ from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.plugins.discovery import load_plugins
 from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS
+from lumen_etl.pipeline.transform.boundaries import BOUNDARY_ADVICE
 from lumen_etl.pipeline.transform.detached import json_rows
 from lumen_etl.pipeline.transform.rollups import totals_as_json, totals_of_batch
 from lumen_etl.pipeline.transform.runner import Constants, newest_rows, run_plugins
 from lumen_etl.plugin.rollups import Rollup
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
+from lumen_etl.plugin.views import View
 from lumen_etl.store.schema.kinds import ColumnKind
-from lumen_etl.store.schema.tables import DETAIL_TABLES
+from lumen_etl.store.schema.tables import DETAIL_TABLES, TableSpec
 from lumen_etl.testing.chain import Chain, Ledgers
 from lumen_etl.testing.transactions import Action, Transaction
+from lumen_etl.testing.view_rows import rows_of_view
 from lumen_etl.xdr.scan import Scanner
 
-Declaration = AppendTable | LatestTable | Rollup | Extension
+Declaration = AppendTable | LatestTable | Rollup | View | Extension
 Row = dict[str, Any]
 
 
@@ -35,9 +38,13 @@ def rows_of(
     `table` can also name a detail table, such as `calls`. A row has `contract_id` and the table's stored columns, with
     amounts as ints. Installed plugins are loaded too, and `also` adds what is not installed. Raises AssertionError if
     the rows differ between two runs, or depend on how ledgers are grouped into batches.
+
+    A view is computed by a temporary PostgreSQL server, which takes a few seconds.
     """
     chain = _as_chain(given)
     uninstalled = [*also, *([] if isinstance(table, str) else [table])]
+    for item in uninstalled:  # The list grows as this goes, which also brings in the sources of views under a view.
+        uninstalled += item.declared_sources if isinstance(item, View) else ()
     uninstalled += [item.of for item in uninstalled if isinstance(item, LatestTable)]
     uninstalled += [item.of for item in uninstalled if isinstance(item, Rollup) and not isinstance(item.of, str)]
     installed = [item for plugin in load_plugins() for item in plugin.declarations]
@@ -49,6 +56,8 @@ def rows_of(
     name = table if isinstance(table, str) else table.of if isinstance(table, Extension) else table.name
     if name not in DETAIL_INPUTS:
         catalog.select([name])  # This refuses an unknown name.
+    if name in catalog.views:
+        return _as_written(catalog.views[name], rows_of_view(catalog, name, chain))
     spec = next(spec for spec in catalog.specs if spec.name == name)
     constants = Constants(chain.network, Settings.model_construct())
     ledgers = list(map(Scanner(network=chain.network).scan_one, map(chain.meta, range(chain.first, chain.latest + 1))))
@@ -79,9 +88,14 @@ def rows_of(
     expected = rows(len(ledgers))
     _require_same(expected, rows(len(ledgers)), f"{name} is not deterministic: a second run gave other rows")
     for size in sorted({1, 2} & set(range(len(ledgers)))):
-        _require_same(expected, rows(size), f"{name} depends on batch boundaries: a row may use only its own ledger")
+        _require_same(expected, rows(size), f"{name} depends on batch boundaries. {BOUNDARY_ADVICE}")
+    return _as_written(spec, expected)
+
+
+def _as_written(spec: TableSpec, rows: list[Row]) -> list[Row]:
+    """Returns the rows as a test would write them: without their ids, and with amounts as ints."""
     amounts = {column.name for column in spec.columns if column.kind == ColumnKind.AMOUNT}
-    return [{k: int(v) if v and k in amounts else v for k, v in row.items() if k != spec.id_column} for row in expected]
+    return [{k: int(v) if v and k in amounts else v for k, v in row.items() if k != spec.id_column} for row in rows]
 
 
 def _as_chain(given: tuple[Any, ...]) -> Ledgers:

@@ -1,4 +1,4 @@
-"""Declares the tables of automated market makers (AMMs): swaps, liquidity changes, pools and their reserves.
+"""Declares the tables of automated market makers (AMMs): swaps, liquidity changes, pools, reserves and candles.
 
 Those tables have no functions of their own. Their rows come from extensions: those in `protocols`, and anyone else's.
 """
@@ -13,7 +13,9 @@ from lumen_etl.plugin import (
     AppendTable,
     Json,
     LatestTable,
+    Rollup,
     Text,
+    View,
     filled_from,
     hookimpl,
     key,
@@ -22,6 +24,7 @@ from lumen_etl.plugin import (
     table,
     value,
 )
+from lumen_plugins.candles import candles, swap_candles, trade_candles
 
 if TYPE_CHECKING:
     from lumen_etl.plugin.api import ApiExtension
@@ -141,7 +144,7 @@ pool_reserves = latest(
 
 
 @hookimpl
-def register_tables() -> list[AppendTable | LatestTable]:
+def register_tables() -> list[AppendTable | LatestTable | Rollup | View]:
     of_pools: list[AppendTable | LatestTable] = [
         pool_announcements,
         pools,
@@ -150,7 +153,7 @@ def register_tables() -> list[AppendTable | LatestTable]:
         reserve_updates,
         pool_reserves,
     ]
-    return [*of_pools, swaps, liquidity_events]
+    return [*of_pools, swaps, liquidity_events, trade_candles, swap_candles, candles]
 
 
 @hookimpl

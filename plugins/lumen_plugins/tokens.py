@@ -118,6 +118,7 @@ def register_tables() -> list[AppendTable | LatestTable]:
             created_when={"change_type": "created"},
             deleted_when={"change_type": "removed"},
             snapshot=True,
+            total_of="amount",
         ),
         token_sightings,
         latest(

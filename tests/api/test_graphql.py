@@ -203,6 +203,11 @@ def test_every_mcp_tool(showcase, api):
         assert activity == rest(f"/accounts/{payer}/activity")["data"]
         assert tool("get_contract_lifetimes")["lifetimes"] == rest(f"/contracts/{COIN}/lifetimes")["data"]
         assert "do not tell the reserves" in tool("get_pool_reserves")["error"]
+        assert tool("get_token") == rest(f"/tokens/{COIN}")
+        assert tool("get_candles", XLM)["candles"] == rest(f"/tokens/{XLM}/candles")["data"]
+        assert tool("get_token_stats")["days"] == rest(f"/tokens/{COIN}/stats")["data"] != []
+        assert tool("get_call_stats")["functions"] == rest(f"/contracts/{COIN}/call-stats")["data"]
+        assert tool("list_busiest", None, kind="tokens")["tokens"] == rest("/busiest/tokens")["data"] != []
         assert used == {listed["name"] for listed in send("tools/list")["tools"]}
         assert "invalid contract id" in tool("query_events", "x")["error"]
         assert "no tool" in tool("absent")["error"]

@@ -168,6 +168,10 @@ def test_the_blend_example_on_the_real_ledgers(site, real_data):
         ) == (63092982, "CCW67TSZ", "CDB2WMKQ", "130000000", "115423918")
         total = sum(int(row["amount"]) for row in rows if row["account"] == rows[1]["account"])
         assert [row["amount"] for row in api.get(f"/blend/{rows[1]['account']}/totals").json()["data"]] == [str(total)]
+        own = [row for row in rows if row["account"] == rows[1]["account"]]
+        [position] = walk(api, "/tables/blend_positions", account=own[0]["account"])
+        assert (int(position["supplied"]), position["debt"]) == (sum(int(row["units"]) for row in own), "0")
+        assert [row["volume"] for row in walk(api, "/tables/blend_volumes", account=own[0]["account"])] == [str(total)]
         assert "/blend/{address}/totals" in api.get("/openapi.json").json()["paths"]
 
 

@@ -133,7 +133,7 @@ def test_the_storage_routes(site, storage_lake):
         held = api.get(f"/accounts/{POOL}/balances").json()
         assert (held["data"][0]["amount"], held["data"][0]["asset"], held["left_out"]) == ("9", USDC_ASSET, None)
         usdc = {"contract_id": USDC, "name": USDC_ASSET, "symbol": "USDC", "decimals": 7, "asset": USDC_ASSET}
-        assert api.get(f"/tokens/{USDC}").json() == usdc | {"verified": True, "ledger": 50}
+        assert api.get(f"/tokens/{USDC}").json().items() >= (usdc | {"verified": True, "ledger": 50}).items()
         assert api.get(f"/tokens/{COIN}").json().items() >= {"symbol": "NEW", "asset": None, "verified": False}.items()
         assert failure(api.get(f"/tokens/{POOL}")) == (404, "not_found")
 

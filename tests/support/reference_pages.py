@@ -56,7 +56,8 @@ def tables():
         ]
         return table(["Column", "Type", "Meaning"], columns)
 
-    specs = [spec for spec in load_catalog().specs if spec.public]
+    catalog = load_catalog()
+    specs = [spec for spec in (*catalog.specs, *catalog.views.values()) if spec.public]
     own = (f"\n### {spec.name}\n\n{spec.description}\n\n{section(spec, False)}" for spec in specs)
     return section(specs[0], True) + "".join(own)
 

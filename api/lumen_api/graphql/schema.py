@@ -24,6 +24,7 @@ from lumen_etl.errors import PluginError
 from lumen_etl.plugin.api import GraphQLField, GraphQLRowType, NotFoundError
 from lumen_etl.store.interfaces.instance_rows import takes_instances
 from lumen_etl.store.schema.tables import CALLS, EVENTS, TableSpec
+from lumen_etl.store.schema.view_specs import ViewSpec
 
 _CORE_FIELDS = ("contracts", "events", "transaction")
 _CORE_TYPES = """
@@ -155,8 +156,8 @@ def _derived_row_type(spec: TableSpec) -> GraphQLRowType:
     name = camel(spec.name)
     columns = " ".join(f"{camel(column.name)}: {column.traits.graphql_type}" for column in spec.declared_columns)
     columns += " enriched: JSON" if spec == CALLS else ""
-    # An instance that was fetched over RPC can be from a ledger whose time is not known.
-    closed_at = "DateTime" if takes_instances(spec) else "DateTime!"
+    # An instance that was fetched over RPC can be from a ledger whose time is not known. A view need not give it.
+    closed_at = "DateTime" if takes_instances(spec) or isinstance(spec, ViewSpec) else "DateTime!"
     shared = f"contractId: String! ledger: Int! ledgerClosedAt: {closed_at} txHash: String"
     fields = f"{camel(spec.id_column)}: String! {shared} {columns}"
     return GraphQLRowType(spec.name, f"{name[0].upper()}{name[1:]}Row", fields)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from apiflask import HTTPError
 from flask import Flask, Response
-from psycopg.errors import LockNotAvailable, QueryCanceled
+from psycopg.errors import InvalidObjectDefinition, LockNotAvailable, QueryCanceled
 from psycopg_pool import PoolTimeout
 from pydantic import ValidationError
 from werkzeug.exceptions import HTTPException
@@ -83,6 +83,8 @@ def to_api_error(error: Exception) -> ApiError:
             return _with_status(status, "the body is not valid JSON" if status == 400 else error.name.lower(), headers)
         case LockNotAvailable():
             return UnavailableError("a table that this request needs is locked; try again later", _RETRY)
+        case InvalidObjectDefinition():  # A broken view raises this, with the reason.
+            return UnavailableError(str(error.diag.message_primary))
         case QueryCanceled():
             return UnavailableError("the database took too long; ask for less, or try again later", _RETRY)
         case PoolTimeout():

@@ -170,7 +170,7 @@ class TableCoverage(BaseModel):
 class Table(BaseModel):
     name: str
     description: str
-    kind: Literal["append", "latest", "rollup"]
+    kind: Literal["append", "latest", "rollup", "view"]
     version: str
     key: list[str]
     columns: list[TableColumn]

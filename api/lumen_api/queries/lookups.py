@@ -16,12 +16,15 @@ from lumen_etl.store.coverage.scope import EVERY_CONTRACT
 from lumen_etl.store.interfaces import specs
 from lumen_etl.store.postgres.database import scalar
 from lumen_etl.store.read.paging import is_storable
+from lumen_etl.store.schema.contract_totals import ContractTotal, read_total
 from lumen_etl.store.schema.ddl import column_value
 from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.store.schema.tables import TableSpec
 from lumen_etl.store.schema.views import search_views_first
 from lumen_etl.store.snapshots.superseded import NO_CONTRACT
 
+# The API's own statements are each written for one index, so its connections have these plans turned off.
+ALLOW_EVERY_PLAN = "set local enable_seqscan = on; set local enable_bitmapscan = on"
 _TOKEN_DEFAULTS: Row = {"name": "", "symbol": "", "decimals": None, "asset": None}
 
 
@@ -55,13 +58,16 @@ class Lookups:
         check_parameters(parameters)
         connection = self._reader.connection
         with connection.transaction():
-            # The API's own statements are each written for one index, so its connections have these plans turned off.
-            connection.execute("set local enable_seqscan = on; set local enable_bitmapscan = on")
+            connection.execute(ALLOW_EVERY_PLAN)
             search_views_first(connection)
             cursor = connection.cursor(row_factory=dict_row)
             cursor.adapters.register_loader("numeric", TextLoader)
             rows: list[Row] = plain(cursor.execute(statement, parameters or None).fetchall())
         return rows
+
+    def contract_total(self, table: str, contract: str) -> ContractTotal | None:
+        spec = self._reader.tables().get(table)
+        return read_total(self._reader.connection, spec, contract) if spec and spec.total_of else None
 
     def first_ledger(self, table: str, contract: str) -> int | None:
         statement = """select first_ledger from lumen.summaries where table_name = %s and contract_id = %s

@@ -8,9 +8,22 @@ from lumen_api.database_access import DatabaseAccess
 from lumen_api.queries import tables
 from lumen_api.queries.history import KeyHistory
 from lumen_api.queries.lookups import Lookups, check_parameters, describe_tokens, is_asset
-from lumen_etl.plugin.api import BadRequestError, History, KeyRules, Listing, Paging, Party, Row, TableReader
+from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Span
+from lumen_etl.plugin.api import (
+    BadRequestError,
+    History,
+    KeyRules,
+    ListCoverage,
+    Listing,
+    Paging,
+    Party,
+    Row,
+    TableReader,
+)
+from lumen_etl.store.coverage import headers
 from lumen_etl.store.read.totals import TotalsQuery
 from lumen_etl.store.schema.rollup_specs import Period
+from lumen_etl.store.schema.view_specs import ViewSpec
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -23,7 +36,7 @@ class PluginReader(Lookups):
         return tables.rows(self._reader, table, contract, paging, party=party)
 
     def history(self, table: str, rules: KeyRules) -> History:
-        if not (spec := self._reader.table(table)).latest_of or spec.rollup:
+        if not (spec := self._reader.table(table)).latest_of or spec.rollup or isinstance(spec, ViewSpec):
             raise BadRequestError(f"{table} is not a latest table, so it has no values as of a ledger")
         return KeyHistory(self._reader, spec, self._reader.table(spec.latest_of), rules)
 
@@ -44,6 +57,13 @@ class PluginReader(Lookups):
         check_parameters(equal.values())
         query = TotalsQuery(spec, [by] if isinstance(by, str) else by, every, since, until, equal)
         return query.fetch(self._reader.connection, largest=largest, limit=limit)
+
+    def coverage(
+        self, table: str, contract: str | None = None, *, since: datetime | None = None, until: datetime | None = None
+    ) -> ListCoverage:
+        first, last = headers.ledgers_between(self._reader.connection, since, until)
+        span = Span(first or FIRST_LEDGER, LAST_LEDGER if last is None else last)
+        return self._reader.list_coverage(table, contract, span, bounded_below=since is not None)
 
     def tokens(self, contracts: Iterable[str | None]) -> dict[str, Row]:
         return describe_tokens(self._reader, contracts)

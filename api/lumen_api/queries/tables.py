@@ -9,7 +9,7 @@ from lumen_api.filters.fields import FilterField, Operator
 from lumen_api.http.errors import BadRequestError
 from lumen_api.http.parameters import Paging
 from lumen_api.http.replies import ListCoverage, Listing, Row
-from lumen_api.queries import call_names, events, latest
+from lumen_api.queries import call_names, events, latest, views
 from lumen_api.queries.completeness import append_coverage, latest_coverage
 from lumen_api.queries.layouts import layout_of
 from lumen_api.reader import Reader
@@ -21,6 +21,7 @@ from lumen_etl.store.read.paging import RowPage, RowPosition
 from lumen_etl.store.read.scanning import Scan, oldest_first
 from lumen_etl.store.read.selection import Selection
 from lumen_etl.store.schema.tables import CALLS, EVENTS, TableSpec
+from lumen_etl.store.schema.view_specs import ViewSpec
 
 _NO_ROWS = Listing([], None, ListCoverage(None, is_complete=False))
 
@@ -69,6 +70,8 @@ def rows(
     row_filter = filter_of(spec, contract, paging, party)
     selection = selection_of(reader, row_filter)
     # Coverage is read before the rows, so that it never claims more than they hold.
+    if isinstance(spec, ViewSpec):
+        return views.page(reader, row_filter, selection, paging)
     if spec.latest_of:
         coverage = latest_coverage(reader, row_filter, since=selection.span.first)
         return latest.page(reader, selection, paging, layout_of(reader, spec), coverage)
@@ -150,7 +153,7 @@ def _describe_table(reader: Reader, spec: TableSpec) -> Row:
     return {
         "name": spec.name,
         "description": spec.description,
-        "kind": "rollup" if spec.rollup else "latest" if spec.latest_of else "append",
+        "kind": _kind_of(spec),
         "version": spec.code_version,
         "key": spec.key,
         "columns": [
@@ -169,6 +172,12 @@ def _describe_table(reader: Reader, spec: TableSpec) -> Row:
         "skipped": shown_ranges(status.states.skipped),
         "holes": shown_ranges(status.holes),
     }
+
+
+def _kind_of(spec: TableSpec) -> str:
+    if isinstance(spec, ViewSpec):
+        return "view"
+    return "rollup" if spec.rollup else "latest" if spec.latest_of else "append"
 
 
 def shown_ranges(ranges: Iterable[Span]) -> list[Row]:

@@ -1,5 +1,14 @@
 import pytest
-from lumen_etl_blend import ACTIONS, BACKSTOP, FACTORY, blend_actions, blend_deployments, blend_pools
+from lumen_etl_blend import (
+    ACTIONS,
+    BACKSTOP,
+    FACTORY,
+    blend_actions,
+    blend_deployments,
+    blend_pools,
+    positions,
+    volumes,
+)
 
 from lumen_etl.testing import account, contract, event, rows_of
 
@@ -17,6 +26,14 @@ def test_an_action(action):
 def test_look_alikes_make_no_row():
     backstop, other = event(BACKSTOP, ["withdraw", POOL, ALICE], [1, 2]), event(POOL, ["supply", USDC], 5)
     assert rows_of(blend_actions, backstop, other, also=[blend_pools]) == []
+
+
+def test_a_position_and_a_days_volume():
+    units = {"supply": 100, "withdraw": 30, "supply_collateral": 50, "withdraw_collateral": 5, "borrow": 9, "repay": 2}
+    events = [event(POOL, [action, USDC, ALICE], [2 * count, count]) for action, count in units.items()]
+    [position] = rows_of(positions, *events, also=[blend_pools])
+    assert (position["supplied"], position["collateral"], position["debt"]) == (70, 45, 7)
+    assert [row["volume"] for row in rows_of(volumes, *events, also=[blend_pools])] == [2 * sum(units.values())]
 
 
 def test_only_the_factory_announces_pools():

@@ -8,7 +8,7 @@ from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.command_instance import open_command_instance
 from lumen_etl.store.postgres.database import Lock, lock_holders, open_database, scalar
 from lumen_etl.store.retention.pruning import erase
-from lumen_etl.store.schema.declarations import declared_tables
+from lumen_etl.store.schema.view_declarations import declared_with_views
 
 
 def reset_database(settings: Settings, *, confirmed: bool) -> None:
@@ -25,6 +25,6 @@ def reset_database(settings: Settings, *, confirmed: bool) -> None:
             typer.confirm(f"Delete everything indexed from {database.network}?", abort=True)
         dagster = open_command_instance(settings.model_copy(update={"network": database.network.passphrase}))
         with dagster.instance as instance:
-            partitions.forget_everything(instance, dagster.read_names(), declared_tables(connection))
+            partitions.forget_everything(instance, dagster.read_names(), declared_with_views(connection))
         erase(connection)
     print(f"Deleted everything indexed from {database.network}. `lumen-etl up` starts over.")

@@ -18,7 +18,7 @@ from lumen_etl.store.coverage.notices import hole_advice, read_notices
 from lumen_etl.store.coverage.progress import IndexerProgress, read_progress
 from lumen_etl.store.coverage.status import TableStatus, read_table_statuses
 from lumen_etl.store.postgres.database import Connection, Lock, lock_holders, open_database
-from lumen_etl.store.schema.declarations import declared_tables
+from lumen_etl.store.schema.view_declarations import declared_with_views
 from lumen_etl.store.snapshots.status import read_snapshot_status
 
 
@@ -84,12 +84,13 @@ def _find_problems(
 ) -> list[str]:
     """Returns a paragraph for each thing besides the follower that needs attention, with causes first."""
     findings: list[str] = []
-    declared = declared_tables(connection)
+    declared = declared_with_views(connection)
     if attention.has_users_plugins(settings, declared):  # Loading plugins is slow, and the built-in ones cannot fail.
         from lumen_etl.cli.status.plugin_checks import check_plugins
 
         is_dev_running = bool(lock_holders(connection, Lock.DEV))
         findings += check_plugins(settings, declared, is_following=is_following, is_dev_running=is_dev_running)
+    findings += attention.check_views(declared)
     findings += attention.check_gaps(
         settings,
         tables,

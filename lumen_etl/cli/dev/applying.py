@@ -41,6 +41,7 @@ from lumen_etl.store.postgres.database import Lock
 from lumen_etl.store.postgres.table_locks import TableBusyError
 from lumen_etl.store.schema.declarations import declare_tables, declared_tables, forget_extensions
 from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.schema.view_declarations import declare_views
 
 _LOG_EVERY_SECS = 10
 
@@ -91,7 +92,7 @@ def _apply(attempt: Attempt, pipe: Pipe) -> Rejected | Finished:
         if attempt.is_new:
             trial = Trial(pipeline, installation, attempt.running.specs if attempt.running else {})
             load_errors = [trial.with_place(problem) for problem in _new_problems(attempt, installation)]
-            if errors := load_errors or trial.api_errors() or trial.table_errors(recent):
+            if errors := load_errors or trial.api_errors() or trial.table_errors(recent) or trial.view_errors(recent):
                 return Rejected(errors)
         specs = {spec.name: spec for spec in pipeline.catalog.specs}
         pipe.send(Accepted(specs, frozenset(map(str, installation.problems))))
@@ -128,6 +129,7 @@ def _switch(attempt: Attempt, pipeline: Pipeline) -> set[str]:
     while True:
         with handover.pausing_requests():
             refused = declare_tables(connection, specs, pipeline.catalog.everything, drafts)
+            refused |= declare_views(connection, pipeline.catalog.views.values())
             if not (busy := [error for error in refused.values() if isinstance(error, TableBusyError)]):
                 if attempt.is_new:
                     handover.publish(attempt.snapshot)

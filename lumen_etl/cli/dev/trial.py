@@ -21,6 +21,7 @@ from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plugins.discovery import describe_error
 from lumen_etl.pipeline.plugins.installation import Installation
 from lumen_etl.pipeline.transform.preview import preview
+from lumen_etl.pipeline.transform.view_preview import preview_view
 from lumen_etl.plugin.tables import Rule
 from lumen_etl.store.coverage.records import read_coverage
 from lumen_etl.store.postgres.database import Connection, scalar
@@ -29,6 +30,7 @@ from lumen_etl.store.schema.compatibility import check_replacement
 from lumen_etl.store.schema.ddl import physical
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
+from lumen_etl.store.schema.view_declarations import declared_with_views
 
 _RECENT_EVENTS, _MAX_RECENT_LEDGERS = 20_000, 10_000
 _EXAMPLES = 3
@@ -114,6 +116,23 @@ class Trial:
             except PluginError as error:
                 errors.append(self.with_place(str(error)))
         return list(dict.fromkeys(errors))
+
+    def view_errors(self, recent: Span | None) -> list[str]:
+        """Shows how each edited view's rows change in the recent ledgers, and returns the errors of any that fail.
+
+        A view can be tried only if the database has its sources as they are now. The others report when they are made.
+        """
+        connection, catalog = self.pipeline.connect(), self.pipeline.catalog
+        declared, errors = declared_with_views(connection), []
+        unchanged = {spec.name for spec in (*catalog.specs, *catalog.views.values()) if declared.get(spec.name) == spec}
+        for view in catalog.views.values():
+            if recent and view.name not in unchanged and unchanged.issuperset(view.sources):
+                try:
+                    for line in format_preview(view.name, preview_view(connection, view, recent, _EXAMPLES)):
+                        log("dev", line)
+                except PluginError as error:
+                    errors.append(self.with_place(str(error)))
+        return errors
 
     def _check_change(self, spec: TableSpec, stored: TableSpec) -> None:
         """Raises PluginError if the database would refuse to change the table from `stored` to `spec`."""

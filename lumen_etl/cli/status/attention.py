@@ -15,6 +15,7 @@ from lumen_etl.config.settings import Settings
 from lumen_etl.store.coverage.records import OUTDATED, split_into_scopes
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.schema.tables import EVENTS, RAW_TABLES, TableSpec
+from lumen_etl.store.schema.view_specs import ViewSpec
 
 _OPTIONS = ("contract_ids", "--contract"), ("factory_ids", "--factory"), ("wasm_hashes", "--wasm")
 
@@ -23,6 +24,13 @@ def has_users_plugins(settings: Settings, declared: Mapping[str, TableSpec]) -> 
     """Returns whether any plugin besides the built-in ones is installed, or has a table built by unreleased code."""
     packages = {entry.dist and entry.dist.name for entry in entry_points(group="lumen_etl")}
     return bool(settings.plugins_dir or packages - {"lumen-etl"} or any(spec.unreleased for spec in declared.values()))
+
+
+def check_views(declared: Mapping[str, TableSpec]) -> Iterator[str]:
+    """Reports each plugin's view whose query does not work."""
+    for spec in declared.values():
+        if isinstance(spec, ViewSpec) and spec.error:
+            yield f"Plugin error: {spec.error}. Mend its query, and apply that with `lumen-etl rebuild`."
 
 
 def check_stale_tables(tables: Sequence[TableStatus]) -> Iterator[str]:

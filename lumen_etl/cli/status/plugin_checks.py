@@ -35,7 +35,7 @@ def check_plugins(
         return
     catalog = installation.catalog.configured(settings)
     yield from _changed_tables(catalog, declared, is_following=is_following, is_dev_running=is_dev_running)
-    loaded = {spec.name for spec in catalog.specs}
+    loaded = {spec.name for spec in catalog.specs} | catalog.views.keys()
     orphans = [name for name, spec in declared.items() if spec.public and name not in loaded]
     if orphans and not installation.problems:
         yield (
@@ -61,6 +61,9 @@ def _changed_tables(
                 continue
             if change := stale_reason(spec, declared[spec.name]):
                 names_by_change[change].append(spec.name)
+    for name, view in catalog.views.items():
+        if declared.get(name) != view:
+            names_by_change["its query or columns changed" if name in declared else "new"].append(name)
     if names_by_change:
         restart = ", and restart the follower" if is_following else ""
         # `rebuild` would apply a save that `dev` has refused, and so stop the last good code from writing.

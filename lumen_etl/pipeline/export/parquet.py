@@ -141,13 +141,23 @@ def _row_groups(connection: Connection, spec: TableSpec, span: Span) -> list[Spa
     return [Span(first, end - 1) for first, end in pairwise([*starts, span.last + 1])]
 
 
-def read_stored(connection: Connection, spec: TableSpec, condition: sql.Composable, *, with_numbers: bool) -> pa.Table:
-    """Returns the stored rows that meet the condition, in chain order, with the columns of a dump."""
+def read_stored(
+    connection: Connection,
+    spec: TableSpec,
+    condition: sql.Composable,
+    *,
+    with_numbers: bool,
+    table: sql.Identifier | None = None,
+) -> pa.Table:
+    """Returns the stored rows that meet the condition, in chain order, with the columns of a dump.
+
+    `table` is a copy of the table to read instead.
+    """
     stored = spec.stored_columns
     rows = sql.SQL("select {}, row_number() over (order by {}) as _order from {} where {}").format(
         names(column.name for column in stored),
         names(["ledger", "position", *spec.key]),
-        physical(spec.name),
+        table or physical(spec.name),
         condition,
     )
     frame = wire.read_frame(connection, [*stored, Column("_order", ColumnKind.INTEGER)], rows).sort("_order")

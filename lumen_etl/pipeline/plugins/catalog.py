@@ -16,9 +16,11 @@ from lumen_etl.pipeline.plugins import validation
 from lumen_etl.pipeline.plugins.discovery import load_plugins
 from lumen_etl.pipeline.plugins.fingerprints import fingerprint_of
 from lumen_etl.pipeline.plugins.rollups import resolve_rollup
+from lumen_etl.pipeline.plugins.view_catalog import resolve_views
 from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS, OPERATION_INPUTS, RAW_INPUTS, optional_details
 from lumen_etl.plugin.rollups import Rollup
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable, Rule, SeedRule
+from lumen_etl.plugin.views import View
 from lumen_etl.store.rollups.aggregation import Aggregator
 from lumen_etl.store.rollups.event_counts import EVENT_COUNTER
 from lumen_etl.store.schema.tables import ENTRY_DETAILS, EVENTS, RAW_TABLES, Seeding, TableSpec
@@ -50,7 +52,9 @@ class Catalog:
     """A valid set of plugin tables."""
 
     def __init__(
-        self, declarations: Iterable[AppendTable | LatestTable | Rollup | Extension], settings: Settings | None = None
+        self,
+        declarations: Iterable[AppendTable | LatestTable | Rollup | View | Extension],
+        settings: Settings | None = None,
     ) -> None:
         """Checks the declarations, and raises PluginError if one is invalid or two conflict.
 
@@ -94,6 +98,8 @@ class Catalog:
         rollups = [resolve_rollup(table, sources) for table in tables if isinstance(table, Rollup)]
         self.rollups: dict[str, Aggregator] = {each.spec.name: each for each in (EVENT_COUNTER, *rollups)}
         """The rollups by name, including the hidden one behind the API's `stats`."""
+        self.views = resolve_views((table for table in tables if isinstance(table, View)), self.specs)
+        """The table specs of the views by name, each after those that it reads. They are not among `specs`."""
 
     def configured(self, settings: Settings) -> "Catalog":
         """Returns a catalog of the same tables, at the versions that these settings give them."""
@@ -125,9 +131,16 @@ class Catalog:
         known = {spec.name: EVENTS.name for spec in RAW_TABLES if spec.public} | {name: name for name in self.appends}
         known |= {name: spec.latest_of for name, spec in self.latests.items() if spec.latest_of}
         known |= {name: known[each.source.name] for name, each in self.rollups.items() if each.spec.public}
+        names = self.without_views(names)
         if unknown := set(names) - known.keys():
-            raise ConfigError(f"there is no table {', '.join(sorted(unknown))}; the tables are {', '.join(known)}")
+            listed = ", ".join([*known, *self.views])
+            raise ConfigError(f"there is no table {', '.join(sorted(unknown))}; the tables are {listed}")
         return frozenset(known[name] for name in names)
+
+    def without_views(self, names: Iterable[str]) -> list[str]:
+        """Returns the names, with each view replaced by the stored tables that it reads."""
+        expanded = (self.without_views(self.views[name].sources) if name in self.views else [name] for name in names)
+        return list(dict.fromkeys(name for group in expanded for name in group))
 
     def needed_for(self, names: Iterable[str]) -> list[PluginTable]:
         """Returns these append tables and all that they are built from, in building order. Other names are ignored."""
@@ -235,6 +248,7 @@ class Catalog:
             indexes=table.indexes,
             latest_of=base.name,
             public=True,
+            total_of=table.total_of,
             seeding=seeding,
             seeders=tuple((rule.name, rule.version) for rule in self.seeders[table.name]),
         )

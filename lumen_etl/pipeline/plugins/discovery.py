@@ -30,12 +30,13 @@ from lumen_etl.pipeline.plugins.snapshots import (
 from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS, optional_details
 from lumen_etl.plugin.rollups import Rollup
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable
+from lumen_etl.plugin.views import View
 
-Declaration = AppendTable | LatestTable | Rollup | Extension
+Declaration = AppendTable | LatestTable | Rollup | View | Extension
 
 # For each hook that returns declarations: the types that it may return, and how an error message describes them.
 _DECLARATION_HOOKS = {
-    "register_tables": ((AppendTable, LatestTable, Rollup), "@table, latest() and rollup() make"),
+    "register_tables": ((AppendTable, LatestTable, Rollup, View), "@table, latest(), rollup() and view() make"),
     "extend_tables": ((Extension,), "@extends makes"),
 }
 _LIBRARIES = ("<", f"{sysconfig.get_path('stdlib')}/", f"{Path(hookspecs.__file__).parent}/")
@@ -85,7 +86,7 @@ def try_plugins(folder: Path | None) -> tuple[list[Plugin], list[PluginError]]:
 
 
 def _yield_taken_names(plugins: list[Plugin]) -> list[Plugin]:
-    """Leaves out each built-in table that is a rollup or is built from a detail table, if its name is taken.
+    """Leaves out each built-in table that is a rollup, a view or built from a detail table, if its name is taken.
 
     Those built-in tables, such as `lifetimes`, are newer than some plugins, whose tables keep their names.
     """
@@ -94,6 +95,9 @@ def _yield_taken_names(plugins: list[Plugin]) -> list[Plugin]:
     taken = {item.name for item in others if not isinstance(item, Extension)}
 
     def yields(item: Declaration) -> bool:
+        if isinstance(item, View):
+            sources = (each for plugin in built_in for each in plugin.declarations if each.name in item.of)
+            return item.name in taken or any(map(yields, sources))
         if isinstance(item, Rollup):
             return bool(taken & {item.name, *DETAIL_INPUTS.intersection([item.source, *item.joined])})
         append = item.of if isinstance(item, LatestTable) else item

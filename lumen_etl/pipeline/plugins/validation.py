@@ -13,6 +13,7 @@ from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS, OPERATION_INPUTS, RAW_INPUTS
 from lumen_etl.plugin.rollups import Rollup
 from lumen_etl.plugin.tables import AppendTable, Extension, LatestTable, Rule, SeedRule
+from lumen_etl.plugin.views import View
 from lumen_etl.store.schema.columns import ORIGIN, Column
 from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.store.schema.tables import RAW_TABLES, SHARED_COLUMN_NAMES, TableSpec
@@ -29,7 +30,7 @@ RESERVED_COLUMNS |= {"tableoid", "xmin", "xmax", "cmin", "cmax", "ctid"}  # Thes
 _RESERVED_TABLES = {*INPUTS, *(spec.name for spec in RAW_TABLES)} - {"settings", *DETAIL_INPUTS}
 
 
-def check_names(tables: Iterable[AppendTable | LatestTable | Rollup], extensions: Iterable[Extension]) -> None:
+def check_names(tables: Iterable[AppendTable | LatestTable | Rollup | View], extensions: Iterable[Extension]) -> None:
     """Checks that no table or extension is declared twice, and that each table's name is allowed."""
     for (of, name), count in Counter((extension.of, extension.name) for extension in extensions).items():
         require(count == 1, of, f"two of its extensions are named {name}; rename one")

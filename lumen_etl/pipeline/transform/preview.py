@@ -13,6 +13,7 @@ from lumen_etl.errors import ConfigError, PluginError
 from lumen_etl.pipeline import stored_batches
 from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.plugins.catalog import Catalog
+from lumen_etl.pipeline.transform.boundaries import BoundaryCheck
 from lumen_etl.pipeline.transform.detached import Row, json_rows
 from lumen_etl.pipeline.transform.rollups import totals_as_json, totals_of_batch
 from lumen_etl.pipeline.transform.runner import Constants, run_plugins
@@ -21,6 +22,7 @@ from lumen_etl.store.coverage.records import ALL_LEDGERS, read_coverage
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection, Database
 from lumen_etl.store.rollups.counting import read_inputs
+from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.ddl import physical
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.kinds import JsonForm
@@ -61,10 +63,10 @@ def preview(
 
     Up to `examples` rows are kept for each outcome. Raises if the plugin fails, or if none of the span is stored.
     """
-    spec, plugins = catalog.appends[table].spec, catalog.needed_for([table])
+    spec, plugins, boundaries = catalog.appends[table].spec, catalog.needed_for([table]), BoundaryCheck()
 
     def build(batch: Batch) -> tuple[Span, list[Row]]:
-        if isinstance(result := run_plugins(plugins, batch, constants)[table], PluginError):
+        if isinstance(result := run_plugins(plugins, batch, constants, boundaries)[table], PluginError):
             raise result
         return batch.span, json_rows(spec, result, spec.id_column)
 
@@ -116,12 +118,14 @@ def _identity(spec: TableSpec, row_id: str, row: Row) -> tuple[str, str]:
     return row_id, repr([row.get(name) for name in spec.key])
 
 
+def in_json_form(column: Column) -> sql.Composed:
+    """Returns the SQL that reads a column with amounts as decimal text and bytes as base64."""
+    return sql.SQL(_JSON_FORM_SQL.get(column.traits.json_form, "{}")).format(sql.Identifier(column.name))
+
+
 def _stored_rows(connection: Connection, spec: TableSpec, scope: Scope) -> Iterator[tuple[str, Row]]:
     """Yields the id and the JSON form of each of the table's stored rows in the scope, in chain order."""
-    columns = [
-        sql.SQL(_JSON_FORM_SQL.get(column.traits.json_form, "{}")).format(sql.Identifier(column.name))
-        for column in spec.columns
-    ]
+    columns = map(in_json_form, spec.columns)
     query = sql.SQL("select {} from {} where {} order by 1, 2").format(
         sql.SQL(", ").join([sql.SQL("ledger, position, contract_id"), *columns]), physical(spec.name), scope.condition
     )

@@ -21,6 +21,7 @@ from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.plugins.catalog import PluginTable
 from lumen_etl.pipeline.plugins.fingerprints import settings_for
 from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS, OPERATION_INPUTS
+from lumen_etl.pipeline.transform.boundaries import BoundaryCheck
 from lumen_etl.pipeline.transform.casting import cast_to_column
 from lumen_etl.pipeline.transform.inputs import InputRows, Inputs
 from lumen_etl.plugin.tables import Extension, Rule
@@ -40,11 +41,12 @@ class Constants:
 
 
 def run_plugins(
-    tables: Sequence[PluginTable], batch: Batch, constants: Constants
+    tables: Sequence[PluginTable], batch: Batch, constants: Constants, boundaries: BoundaryCheck | None = None
 ) -> dict[str, pl.DataFrame | PluginError]:
     """Returns each table's rows for the batch, or the error that stopped it, by table name.
 
     Each of `tables` must come after those that it is built from. A table fails if one of those has failed.
+    With `boundaries`, it also fails if its rows are seen to depend on where batches start and end.
     """
     results: dict[str, pl.DataFrame | PluginError] = {}
     inputs, specs = Inputs(batch), {table.spec.name: table.spec for table in tables}
@@ -60,7 +62,7 @@ def run_plugins(
             continue
         try:
             parts = [
-                _RuleRun(table.spec, rule, inputs, input_rows, constants).run()
+                _RuleRun(table, rule, inputs, input_rows, constants).run(boundaries)
                 for rule in table.rules
                 for input_rows in inputs.for_calls(table.spec, rule, upstream)
             ]
@@ -107,18 +109,21 @@ class _RuleRun:
     """One run of one rule on one batch."""
 
     def __init__(
-        self, spec: TableSpec, rule: Rule, inputs: Inputs, input_rows: Mapping[str, InputRows], constants: Constants
+        self, table: PluginTable, rule: Rule, inputs: Inputs, input_rows: Mapping[str, InputRows], constants: Constants
     ) -> None:
         """`input_rows` has the rows of each input by name. An optional input that is not held is left out."""
-        self._spec, self._rule, self._inputs, self._constants = spec, rule, inputs, constants
+        self._table, self._spec = table, table.spec
+        self._rule, self._inputs, self._constants = rule, inputs, constants
         self._input_names = rule.inputs
         self._input_rows = input_rows
 
-    def run(self) -> pl.DataFrame:
+    def run(self, boundaries: BoundaryCheck | None) -> pl.DataFrame:
         """Returns the function's checked rows, or raises a PluginError that names the input that it fails on."""
         outcome = self._call(self._input_rows)
         if isinstance(outcome, BaseException):
             raise self._diagnose(outcome)
+        if boundaries:
+            boundaries.check(self._table, self._rule, self._call, self._input_rows, outcome)
         return outcome
 
     def _call(self, input_rows: Mapping[str, InputRows]) -> pl.DataFrame | BaseException:

@@ -49,7 +49,16 @@ from lumen_etl.plugin.api.panels import (
     SearchSection,
     TransactionSection,
 )
-from lumen_etl.plugin.api.parameters import Address, AsOf, AsOfPaging, ContractId, Paging, Parameters, clamped
+from lumen_etl.plugin.api.parameters import (
+    Address,
+    AsOf,
+    AsOfPaging,
+    ContractId,
+    Paging,
+    Parameters,
+    TimeBounds,
+    clamped,
+)
 from lumen_etl.plugin.api.reading import FetchedInstance, History, KeyRules, Party, RowFinder, TableReader
 
 __all__ = [
@@ -97,6 +106,7 @@ __all__ = [
     "TableRoute",
     "TableTool",
     "TextFormat",
+    "TimeBounds",
     "TokenSource",
     "Tool",
     "TransactionSection",

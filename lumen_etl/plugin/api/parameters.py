@@ -89,6 +89,17 @@ class LedgerBounds(Parameters):
         return self
 
 
+class TimeBounds(Parameters):
+    since: Time | None = None
+    until: Time | None = None
+
+    @model_validator(mode="after")
+    def _check_times(self) -> Self:
+        if self.since and self.until and self.since > self.until:
+            raise ValueError("since is after until")
+        return self
+
+
 class Filtered(Parameters):
     """Every name that is not one of its fields is a filter, which is checked when the table is read."""
 
@@ -101,14 +112,12 @@ class Filtered(Parameters):
         return self.model_extra
 
 
-class Paging(Filtered, LedgerBounds):
+class Paging(Filtered, TimeBounds, LedgerBounds):
     """The parameters of a page of any table: its size, start, order and filters."""
 
     limit: Limit = 50
     offset: Annotated[int, AfterValidator(lambda offset: max(offset, 0))] = 0
     after: Cursor = None
-    since: Time | None = None
-    until: Time | None = None
     order: Literal["asc", "desc"] | None = None
     """Descending unless given, except by key."""
     sort: str | None = None
@@ -120,8 +129,6 @@ class Paging(Filtered, LedgerBounds):
             self.offset = 0
         if self.offset > MAX_OFFSET:
             raise ValueError(f"offset is over {MAX_OFFSET}; page with `after` instead")
-        if self.since and self.until and self.since > self.until:
-            raise ValueError("since is after until")
         return self
 
 

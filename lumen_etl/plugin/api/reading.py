@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.plugin.api.listings import ListCoverage, Listing, Row
 from lumen_etl.plugin.api.parameters import AsOfPaging, Paging
+from lumen_etl.store.schema.contract_totals import ContractTotal
 from lumen_etl.store.schema.rollup_specs import Period
 
 
@@ -116,6 +117,12 @@ class RowFinder(Protocol):
     def query(self, statement: str, *parameters: Any) -> list[Row]:
         """Runs read-only SQL on the tables' views, with `%s` for each parameter. Amounts come back as decimal text."""
 
+    def contract_total(self, table: str, contract: str) -> ContractTotal | None:
+        """Returns the sum of a latest table's `total_of` column over the contract's rows, however many they are.
+
+        None means that the table has no totals yet. They are counted after a backfill or snapshot, or by the follower.
+        """
+
     def first_ledger(self, table: str, contract: str) -> int | None:
         """Returns the ledger of the contract's oldest row in an append table, or None if it has no row."""
 
@@ -171,6 +178,14 @@ class TableReader(RowFinder, Protocol):
         `until` are widened to whole periods. The rows come newest first, or with the `largest` of a measure first.
         Each has `by`, `bucket` if there are periods, the measures, and the `ledger` and `position` of the newest row
         that it counts.
+        """
+
+    def coverage(
+        self, table: str, contract: str | None = None, *, since: datetime | None = None, until: datetime | None = None
+    ) -> ListCoverage:
+        """Returns whether the table holds every ledger between two times, for one contract or for all.
+
+        Without `since` or `until`, that end is where the indexed ledgers end.
         """
 
     def tokens(self, contracts: Iterable[str | None]) -> dict[str, Row]:

@@ -6,7 +6,7 @@ changes, are those that every other table is built from. A table is *chosen* whe
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -23,9 +23,11 @@ from lumen_etl.store.coverage.records import (
     to_ranges,
 )
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT, Scope
+from lumen_etl.store.coverage.view_coverage import common_coverage, common_wanted
 from lumen_etl.store.postgres.database import Connection, Lock, lock_holders
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import CHOSEN_PREFIX, EVENTS, TableSpec
+from lumen_etl.store.schema.view_specs import ViewSpec, declared_views, read_sources
 
 LedgerState = Literal["held", "stale", "filling", "skipped", "pruned", "unrequested"]
 
@@ -116,6 +118,8 @@ class TableStatus:
     @classmethod
     def read(cls, connection: Connection, spec: TableSpec, within: Span = ALL_LEDGERS) -> "TableStatus":
         """Reads a table's status in several queries. Call it in a repeatable-read transaction to get one snapshot."""
+        if isinstance(spec, ViewSpec):
+            return cls._read_view(connection, spec, within)
         name, bounds = spec.latest_of or spec.name, to_multirange(within)
         rows = connection.execute(
             "select table_name, contract_id, ledgers * %s from lumen.wanted where table_name = any(%s) order by 2",
@@ -143,6 +147,26 @@ class TableStatus:
         coverage = coverage_of(connection, spec, within)
         known &= extent
         return cls(spec, coverage, wanted, chosen, known, extent, floor, ahead, table_skips, raw_skips, raw_coverage)
+
+    @classmethod
+    def _read_view(cls, connection: Connection, spec: ViewSpec, within: Span) -> "TableStatus":
+        """Returns the status of a plugin's view. It holds nothing if it is broken, or is not in the database."""
+        sources = [cls.read(connection, source, within) for source in read_sources(connection, spec) or [EVENTS]]
+        stored = declared_views(connection).get(spec.name)
+        coverages = [(source.coverage, source.spec.code_version) for source in sources]
+        coverage = common_coverage(coverages, stored.code_version) if stored and not stored.error else Coverage([])
+        wanted = common_wanted([source.wanted for source in sources])
+        chosen = Ranges.union(ledgers for source in sources for ledgers in source.chosen.values())
+        return replace(
+            sources[0],
+            spec=spec,
+            coverage=coverage,
+            wanted=wanted,
+            chosen={contract: ledgers & chosen for contract, ledgers in wanted.items() if ledgers & chosen},
+            _table_skips=Ranges.union(source.states.skipped for source in sources),
+            _raw_skips=Ranges(),
+            _states={},
+        )
 
     def _held(self, contract: str) -> Ranges:
         """Returns the ledgers held for a contract, or for all contracts if it is EVERY_CONTRACT."""
@@ -256,4 +280,5 @@ def read_table_statuses(connection: Connection) -> list[TableStatus]:
     """Returns the status of every public table, all read from one snapshot."""
     with connection.transaction():
         connection.execute("set transaction isolation level repeatable read")
-        return [TableStatus.read(connection, spec) for spec in declared_tables(connection).values() if spec.public]
+        specs = [*declared_tables(connection).values(), *declared_views(connection).values()]
+        return [TableStatus.read(connection, spec) for spec in specs if spec.public]

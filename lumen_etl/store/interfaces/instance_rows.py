@@ -11,6 +11,7 @@ from lumen_etl.store.schema.ddl import names, physical
 from lumen_etl.store.schema.fills import FETCHED_ROW
 from lumen_etl.store.schema.kinds import JsonForm
 from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.schema.view_specs import ViewSpec
 
 _MERGED = """(
 select position, ledger_closed_at, ledger, contract_id, tx_hash, created_at {columns}
@@ -27,7 +28,8 @@ from lumen.instances as fetched where {row} is not null and not exists (
 
 def takes_instances(spec: TableSpec) -> bool:
     """Returns whether this is a latest table that is built from storage changes and keyed by contract alone."""
-    return bool(spec.latest_of) and not spec.rollup and spec.needs_state and spec.key == ("contract_id",)
+    is_latest = bool(spec.latest_of) and not spec.rollup and not isinstance(spec, ViewSpec)
+    return is_latest and spec.needs_state and spec.key == ("contract_id",)
 
 
 def readable_rows(spec: TableSpec) -> sql.Composable:

@@ -18,6 +18,7 @@ from lumen_etl.store.read import paging
 from lumen_etl.store.read.fetching import RowBuffer
 from lumen_etl.store.read.selection import Condition, Row, Selection, all_of
 from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.schema.view_specs import ViewSpec
 
 SortValues = Sequence[str]  # A row's value in each of an order's columns, as PostgreSQL writes it in text.
 
@@ -145,6 +146,8 @@ class KeyPager:
             (indexed if self.order.sort == BY_LEDGER else others).append(
                 Condition("ledger between %s and %s", selection.span)
             )
+        if isinstance(spec, ViewSpec):  # Only PostgreSQL's planner knows which indexes serve a view.
+            return [*indexed, *others], []
         if self.order.sort not in (BY_KEY, BY_LEDGER):
             indexed.append(Condition(f'"{self.order.sort}" is not null'))
         return indexed, others

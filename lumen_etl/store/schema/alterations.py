@@ -10,6 +10,7 @@ from lumen_etl.store.interfaces.instance_rows import takes_instances
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.rollups import schema as rollup_schema
 from lumen_etl.store.schema import segments
+from lumen_etl.store.schema.contract_totals import forget_totals
 from lumen_etl.store.schema.ddl import column_definition, definitions, index_statements, managed_indexes, physical
 from lumen_etl.store.schema.replication import set_replica_identity
 from lumen_etl.store.schema.tables import TableSpec
@@ -30,7 +31,7 @@ def changes_key(spec: TableSpec, old: TableSpec) -> bool:
     """
     if spec.rollup and old.rollup and spec.rollup.every != old.rollup.every:
         return True
-    return bool(spec.latest_of) and (spec.key != old.key or not _removed_columns(spec, old).isdisjoint(spec.key))
+    return bool(spec.latest_of) and (spec.key != old.key or not removed_columns(spec, old).isdisjoint(spec.key))
 
 
 def locks_out_readers(spec: TableSpec, old: TableSpec) -> bool:
@@ -40,12 +41,12 @@ def locks_out_readers(spec: TableSpec, old: TableSpec) -> bool:
     """
     before, after = ((each.shape, each.lookups, each.fills, each.id_column, each.public) for each in (old, spec))
     # A view that adds the instances fetched over RPC is always replaced, since 0.3.0 created it without them.
-    return before != after or changes_key(spec, old) or takes_instances(spec) or bool(_removed_columns(spec, old))
+    return before != after or changes_key(spec, old) or takes_instances(spec) or bool(removed_columns(spec, old))
 
 
 def check_dependents(connection: Connection, spec: TableSpec, old: TableSpec) -> None:
     """Raises PluginError if the change would break or drop something that a user has built on a column."""
-    if not (removed := _removed_columns(spec, old)):
+    if not (removed := removed_columns(spec, old)):
         return
     relations = segments.with_segments(connection, [spec.name])
     found = {name: users for name in sorted(removed) if (users := dependents(connection, relations, [name]))}
@@ -57,7 +58,7 @@ def check_dependents(connection: Connection, spec: TableSpec, old: TableSpec) ->
         )
 
 
-def _removed_columns(spec: TableSpec, old: TableSpec) -> set[str]:
+def removed_columns(spec: TableSpec, old: TableSpec) -> set[str]:
     """Returns the names of the columns that the table or its view loses, or gets back with another type."""
     in_old_view = {(column.name, column.kind) for column in old.view_columns}
     in_new_view = {(column.name, column.kind) for column in spec.view_columns}
@@ -70,8 +71,10 @@ def create_or_alter(connection: Connection, spec: TableSpec, old: TableSpec | No
     if old is None:
         _create(connection, spec)
     elif locks_out_readers(spec, old):
-        with changing_view(connection, spec, old, _removed_columns(spec, old)):
+        with changing_view(connection, spec, old, removed_columns(spec, old)):
             _alter(connection, spec, old)
+    if old and old.total_of and old.total_of != spec.total_of:
+        forget_totals(connection, spec.name)
     if spec.public:
         describe_view(connection, spec)
 

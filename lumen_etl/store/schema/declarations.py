@@ -34,6 +34,8 @@ from lumen_etl.store.schema.compatibility import (
     stale_reason,
 )
 from lumen_etl.store.schema.tables import DETAIL_TABLES, EVENTS, RAW_TABLES, TableSpec, counts_raw_table
+from lumen_etl.store.schema.view_queries import remaking_views_of, views_reading
+from lumen_etl.store.schema.view_specs import declared_views
 from lumen_etl.store.schema.views import with_free_view
 from lumen_etl.store.snapshots import records as snapshot_records
 from lumen_etl.store.write import latest
@@ -80,6 +82,7 @@ def declare_tables(
             if _changed_specs(connection, family, declared, may_override=may_override, is_draft=is_draft):
                 relations = segments.with_segments(connection, [spec.name for spec in family])
                 relations += hidden_tables(append)
+                relations += [view.name for view in views_reading(connection, relations)]
                 change = partial(_declare, connection, family, may_override=may_override, is_draft=is_draft)
                 try_change(connection, append.name, relations, change)
                 declared = declared_tables(connection)
@@ -87,8 +90,8 @@ def declare_tables(
             refused[append.name] = error
         except (psycopg.ProgrammingError, psycopg.NotSupportedError, errors.DependentObjectsStillExist) as error:
             if append in RAW_TABLES:
-                raise StoreError(_error_message(append, error)) from error
-            refused[append.name] = PluginError(_error_message(append, error))
+                raise StoreError(setup_error_message(append, error)) from error
+            refused[append.name] = PluginError(setup_error_message(append, error))
     return refused
 
 
@@ -104,7 +107,7 @@ def _is_detail_table(spec: TableSpec) -> bool:
     return spec.name in spec.details
 
 
-def _error_message(spec: TableSpec, error: psycopg.Error) -> str:
+def setup_error_message(spec: TableSpec, error: psycopg.Error) -> str:
     reason = ": ".join(filter(None, (error.diag.message_primary, error.diag.message_detail)))
     is_about_schema = isinstance(error, errors.DuplicateTable | errors.InsufficientPrivilege)
     advice = ". Set DATABASE_SCHEMA to put the views in a schema of their own." if is_about_schema else ""
@@ -148,7 +151,7 @@ def _declare(connection: Connection, family: Sequence[TableSpec], *, may_overrid
 
     The publish lock is taken last, so that no writer of another table waits while this waits for a reader.
     """
-    _lock_without_timeout(connection, Lock.SCHEMA)
+    lock_without_timeout(connection, Lock.SCHEMA)
     declared = declared_tables(connection)
     changed = _changed_specs(connection, family, declared, may_override=may_override, is_draft=is_draft)
     changed = [
@@ -157,9 +160,14 @@ def _declare(connection: Connection, family: Sequence[TableSpec], *, may_overrid
     ]
     if rollups := [spec for spec in changed if spec.rollup]:
         rollup_locking.lock_rows(connection, rollups)
-    for spec in changed:
-        alterations.create_or_alter(connection, spec, declared.get(spec.name))
-    if not any(alterations.locks_out_readers(spec, declared[spec.name]) for spec in changed if spec.name in declared):
+    if taken := {spec.name for spec in changed} & declared_views(connection).keys():
+        raise PluginError(f"the database has a view named {min(taken)}; drop it, or give the table another name")
+    existing = [spec for spec in changed if spec.name in declared]
+    reshaped = [spec.name for spec in existing if alterations.locks_out_readers(spec, declared[spec.name])]
+    with remaking_views_of(connection, reshaped):
+        for spec in changed:
+            alterations.create_or_alter(connection, spec, declared.get(spec.name))
+    if not reshaped:
         connection.execute("set local lock_timeout = 0")  # No reader is locked out, so a long wait does no harm.
     with publishing(connection) as publication:
         connection.execute(SHORT_LOCK_TIMEOUT)
@@ -185,7 +193,7 @@ def _restart_rollup(connection: Connection, spec: TableSpec, old: TableSpec | No
         rollup_queue.enqueue_history(connection, spec)
 
 
-def _lock_without_timeout(connection: Connection, lock: Lock) -> None:
+def lock_without_timeout(connection: Connection, lock: Lock) -> None:
     """Takes an advisory lock however long that takes, then restores the short lock timeout.
 
     The wait is safe only while this transaction has locked nobody out of a table.

@@ -105,6 +105,8 @@ class TableSpec:
     locators: tuple[tuple[str, ...], ...] = ()
     """The columns that have locators and no index. Those in one group share their locators, named after the first."""
     fills: tuple[Fill, ...] = ()
+    total_of: str = ""
+    """The column of a latest table whose total is kept for each contract, or empty for none."""
     seeding: Seeding = Seeding.NONE
     seeders: tuple[tuple[str, int], ...] = ()
     """The name and version of each function that gives this latest table rows only from a snapshot."""

@@ -7,12 +7,14 @@ from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.schema.views import view_schema
 
 # A view depends on a table through its rule, so the rule stands for the view. Our own indexes are named `table$...`,
-# and a segment's part of a partitioned index is not worth naming beside the index itself.
+# and a segment's part of a partitioned index is not worth naming beside the index itself. A plugin's view is remade
+# when a column changes, so it stands only in the way of dropping a table.
 _DEPENDENTS = """
 with ours as (select pg_class.oid, relname, relkind from pg_class join pg_namespace on pg_namespace.oid = relnamespace
               where nspname = 'lumen_rows' and relname = any(%(relations)s::name[])
                  or nspname = %(views)s and relkind = 'v' and relname = any(array(
-                        select coalesce(nullif(declaration->>'view', ''), name)::name from lumen.tables
+                        select coalesce(nullif(declaration->>'view', ''), name)::name
+                        from (table lumen.tables union all table lumen.views) as declared
                         where name::name = any(%(relations)s::name[]))))
 select distinct object.type || ' ' || object.identity
 from pg_depend join ours on (refclassid, refobjid) = ('pg_class'::regclass, ours.oid)
@@ -24,6 +26,8 @@ pg_identify_object(case when ev_class is null then classid else 'pg_class'::regc
 where case when %(columns)s::name[] is null then deptype = 'n' and classid <> 'pg_constraint'::regclass
            else attname = any(%(columns)s::name[]) end
   and (ev_class is null or ev_class not in (select oid from ours))
+  and (%(columns)s::name[] is null or not exists (select from lumen.views
+                                                  where to_regclass(format('lumen_rows.%%I', name)) = ev_class))
   and (index.oid is null or not (index.relispartition or starts_with(index.relname, ours.relname || '$')))
 order by 1"""
 
@@ -50,6 +54,7 @@ select (old.relowner, old.relacl::text, old.reloptions, old.reltablespace, old.r
        and classid <> 'pg_attrdef'::regclass and (classid, objid) not in (
            select tableoid, oid from pg_class where relkind = 'i' and starts_with(relname, old.relname || '$')
            union all select tableoid, oid from pg_constraint where conrelid = old.oid and contype = 'n'
+           union all select tableoid, oid from pg_trigger where tgrelid = old.oid and starts_with(tgname, 'totals$')
            union all select tableoid, oid from pg_rewrite
                      where ev_class = to_regclass(format('%%I.%%I', %(views)s::text, old.relname))))
 from pg_class as old, pg_class as new
@@ -60,8 +65,8 @@ where (old.relnamespace, old.relname, new.relnamespace, new.relname)
 def is_replaceable(connection: Connection, table: str, replacement: str) -> bool:
     """Returns whether a new table can take a latest table's place with nothing lost.
 
-    It cannot if anything but the table's own view and indexes depends on it, or if it has been given grants, options or
-    a publication.
+    It cannot if anything but the table's own view, indexes and triggers depends on it, or if it has been given grants,
+    options or a publication.
     """
     parameters = {"old": table, "new": replacement, "views": view_schema(connection)}
     return bool(scalar(connection, _IS_REPLACEABLE, parameters))

@@ -69,8 +69,8 @@ def move_views(connection: psycopg.Connection[Any], schema: str) -> None:
             if not connection.execute("select from pg_namespace where nspname = %s", [schema]).rowcount:
                 connection.execute(sql.SQL("create schema {}").format(target))
             tables = connection.execute(
-                "select coalesce(nullif(declaration->>'view', ''), name) from lumen.tables "
-                "where declaration['public']::bool"
+                "select coalesce(nullif(declaration->>'view', ''), name) "
+                "from (table lumen.tables union all table lumen.views) as declared where declaration['public']::bool"
             ).fetchall()
             for (table,) in tables:
                 statement = sql.SQL("alter view if exists {} set schema {}")

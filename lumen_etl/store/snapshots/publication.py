@@ -14,6 +14,7 @@ from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection, Database, Lock, scalar
 from lumen_etl.store.postgres.table_locks import TableBusyError, try_change
 from lumen_etl.store.publishing import publishing
+from lumen_etl.store.schema.contract_totals import count_totals
 from lumen_etl.store.schema.ddl import physical
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import TableSpec
@@ -118,6 +119,7 @@ class Publication:
                 busy.wait(connection)
         for each in self._replacements:
             connection.execute("select pg_advisory_unlock(%s, hashtext(%s))", [Lock.MERGE.value, each.spec.name])
+        count_totals(connection, [each.spec for each in self._replacements])
 
     def _commit(self, on_publish: Callable[[], None]) -> None:
         connection = self._connection

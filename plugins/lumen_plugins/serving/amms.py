@@ -17,7 +17,7 @@ from lumen_etl.plugin.api import (
     route,
     tool,
 )
-from lumen_plugins.serving import shapes
+from lumen_plugins.serving import prices, shapes
 
 
 def pool_reserves(reader: TableReader, pool: str) -> Row | None:
@@ -66,6 +66,7 @@ EXTENSIONS: list[ApiExtension] = [
     ),
     route("/contracts/<contract_id>/reserves", response=shapes.Reserves, tag="Prices")(_reserves_reply),
     get_pool_reserves,
+    *prices.EXTENSIONS,
     TableTool("swaps", "A pool's swaps, newest first."),
     TableTool("liquidity_events", "A pool's deposits and withdrawals, newest first."),
     FilterRules("liquidity_events", {"event_kind": TextFormat.one_of("add", "remove")}),

@@ -1,6 +1,6 @@
 """Defines the bodies of the built-in plugins' routes for the OpenAPI document. The routes build them as dicts."""
 
-from datetime import datetime
+from datetime import date, datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -67,6 +67,14 @@ class _TokenFields(_OfContract):
 class Token(_TokenFields):
     name: str
     verified: bool
+    holders: int | None
+    total_balance: str | None
+    supply: str | None
+    price: float | None
+    quote: str | None
+    priced_at: datetime | None
+    price_ledger: int | None
+    unknown: dict[str, str]
 
 
 class Balance(_TokenFields):
@@ -94,6 +102,104 @@ class Reserves(_OfContract):
     ledger: int
     ledger_closed_at: datetime
     reserves: list[Reserve]
+
+
+class Candle(BaseModel):
+    time: datetime
+    open: float
+    high: float
+    low: float
+    close: float
+    base_volume: str
+    quote_volume: str
+    trades: int
+
+
+class Candles(Paged):
+    data: list[Candle]
+    base: str
+    quote: str | None
+    resolution: str
+    scaled: bool
+
+
+class _Unit(_OfContract):
+    symbol: str | None
+    decimals: int | None
+    asset: str | None
+
+
+class Market(_Unit):
+    trades: int
+
+
+class Markets(BaseModel):
+    data: list[Market]
+
+
+class TokenDay(BaseModel):
+    day: date
+    transfers: int
+    volume: str
+    minted: str
+    burned: str
+
+
+class TokenDays(Paged):
+    data: list[TokenDay]
+
+
+class _CallTotals(BaseModel):
+    calls: int
+    failures: int
+    fees: str
+
+
+class FunctionCalls(_CallTotals):
+    function: str
+
+
+class CallDay(_CallTotals):
+    day: date
+
+
+class CallStats(Paged):
+    data: list[FunctionCalls]
+    days: list[CallDay]
+
+
+class _Busiest(Paged):
+    from_day: date | None
+    to_day: date | None
+
+
+class BusyToken(_Unit):
+    name: str | None
+    transfers: int
+    volume: str
+
+
+class BusiestTokens(_Busiest):
+    data: list[BusyToken]
+
+
+class BusyPool(_OfContract):
+    swaps: int
+    base_token: str | None
+    quote_token: str | None
+    verified: bool
+
+
+class BusiestPools(_Busiest):
+    data: list[BusyPool]
+
+
+class BusyContract(_OfContract, _CallTotals):
+    pass
+
+
+class BusiestContracts(_Busiest):
+    data: list[BusyContract]
 
 
 class Lifetime(BaseModel):

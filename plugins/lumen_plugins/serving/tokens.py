@@ -6,6 +6,7 @@ from dataclasses import replace
 from lumen_etl.plugin.api import (
     ApiExtension,
     AsOfPaging,
+    ContractId,
     FilterRules,
     KeyRules,
     ListCoverage,
@@ -19,9 +20,12 @@ from lumen_etl.plugin.api import (
     TableReader,
     TokenSource,
     route,
+    tool,
 )
 from lumen_plugins.serving import formats, shapes
 from lumen_plugins.serving.archival import are_archived
+from lumen_plugins.serving.prices import last_price
+from lumen_plugins.serving.supply import holdings
 
 _LEFT_OUT = (
     "G accounts' XLM and trustlines are not indexed for {}, so some are not listed. "
@@ -43,12 +47,36 @@ def _find_tokens(reader: RowFinder, contracts: Collection[str]) -> dict[str, Row
     return found
 
 
-@route("/tokens/<contract_id>", response=shapes.Token, tag="Storage")
-def _token_route(reader: TableReader, parameters: Parameters, contract_id: str) -> Row:
-    """A token's name, symbol, decimals and verified asset."""
-    if (token := _find_tokens(reader, [contract_id]).get(contract_id)) is None:
+def describe_token(reader: TableReader, contract: str, quote: str | None = None) -> Row:
+    """Returns what is known of a token. `unknown` has the reason for each figure that is null."""
+    if (token := _find_tokens(reader, [contract]).get(contract)) is None:
         raise NotFoundError("no token is known at this address")
-    return token | {"verified": token["asset"] is not None}
+    figures, unknown = holdings(reader, contract)
+    price = last_price(reader, contract, quote)
+    if reason := price.pop("reason"):
+        unknown["price"] = reason
+    return token | {"verified": token["asset"] is not None} | figures | price | {"unknown": unknown}
+
+
+class _TokenQuery(Parameters):
+    quote: ContractId | None = None
+    """The token to give the price in. By default, the one that it has traded against most of late."""
+
+
+class _TokenArguments(_TokenQuery):
+    contract_id: ContractId
+
+
+@route("/tokens/<contract_id>", parameters=_TokenQuery, response=shapes.Token, tag="Storage")
+def _token_route(reader: TableReader, query: _TokenQuery, contract_id: str) -> Row:
+    """A token's name, symbol, decimals, verified asset, holders, supply and price."""
+    return describe_token(reader, contract_id, query.quote)
+
+
+@tool(_TokenArguments)
+def get_token(reader: TableReader, arguments: _TokenArguments) -> Row:
+    """A token's name, decimals, holders, supply and price. `unknown` says why a figure is null."""
+    return describe_token(reader, arguments.contract_id, arguments.quote)
 
 
 @route(
@@ -115,6 +143,7 @@ def _can_be_in_account(reader: RowFinder, contract: str | None, holder: str | No
 
 EXTENSIONS: list[ApiExtension] = [
     _token_route,
+    get_token,
     _balances_route,
     TokenSource(_find_tokens),
     OptionalRows("balance_changes", _is_in_account, _can_be_in_account),

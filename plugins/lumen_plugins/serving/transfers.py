@@ -8,7 +8,7 @@ from lumen_etl.plugin.api import (
     TableTool,
     TextFormat,
 )
-from lumen_plugins.serving import activity, formats
+from lumen_plugins.serving import activity, formats, statistics
 
 _PARTIES = ("from_addr", "to_addr")
 _ARRAY_NOTE = "A page if `after` is given, even empty."
@@ -19,6 +19,7 @@ _GRAPHQL_FIELDS = """
 
 
 EXTENSIONS: list[ApiExtension] = [
+    *statistics.EXTENSIONS,
     *activity.EXTENSIONS,
     TableRoute("/contracts/<contract_id>/transfers", "transfers", f"A token's movements. {_ARRAY_NOTE}", is_array=True),
     TableRoute("/transfers", "transfers", f"Every token's movements. {_ARRAY_NOTE}", is_array=True),

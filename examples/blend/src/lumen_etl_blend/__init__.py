@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from lumen_etl.plugin import Address, Amount, Text, hookimpl, latest, listed_in, table, topic, topic_count, value
+from lumen_etl.plugin import Address, Amount, Sum, Text, hookimpl, latest, listed_in, rollup, table, topic, value
 
 FACTORY = "CDSYOAVXFY7SM5S64IZPPPYB4GVGGLMQVFREPSQQEZVIWXX5R23G4QSU"
 BACKSTOP = "CAQQR5SWBXKIGZKPBZDH3KM5GQ5GUTPKB7JAFCINLZBC5WXPJKRG3IM7"
@@ -33,7 +33,7 @@ blend_pools = latest("blend_pools", of=blend_deployments, key="pool")
 def blend_actions(events):
     """One row for each supply, withdrawal, loan or repayment in a Blend pool."""
     # The backstop has a `withdraw` of the same shape.
-    in_pools = events.filter(pl.col("contract_id") != BACKSTOP, topic_count() == 3, ~value().item(2).exists())
+    in_pools = events.filter(pl.col("contract_id") != BACKSTOP, ~topic(3).exists(), ~value().item(2).exists())
     return in_pools.select(
         "event_id",
         action=topic(0).symbol(),
@@ -44,9 +44,21 @@ def blend_actions(events):
     ).drop_nulls()
 
 
+def signed(actions):
+    is_out = pl.col("action").is_in(["withdraw", "withdraw_collateral", "repay"])
+    return actions.with_columns(change=pl.when(is_out).then(0 - pl.col("units")).otherwise("units"))
+
+
+KEY = ["account", "contract_id", "asset"]
+SIDES = {"supplied": ACTIONS[0:2], "collateral": ACTIONS[2:4], "debt": ACTIONS[4:6]}
+NET = [Sum(side, "change", where={"action": actions}) for side, actions in SIDES.items()]
+positions = rollup("blend_positions", of=blend_actions, by=KEY, prepare=signed, adds=[Amount("change")], measures=NET)
+volumes = rollup("blend_volumes", of=blend_actions, by=KEY, every="day", measures=[Sum("volume", "amount")])
+
+
 @hookimpl
 def register_tables():
-    return [blend_deployments, blend_pools, blend_actions]
+    return [blend_deployments, blend_pools, blend_actions, positions, volumes]
 
 
 @hookimpl
