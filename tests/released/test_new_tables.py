@@ -19,6 +19,7 @@ from tests.pipeline.test_detail_tables import damage
 from tests.pipeline.test_follower import catch_up, following
 from tests.released.chain import released_chain
 from tests.support.feeds import LAST
+from tests.support.rollups import miscounted_rollups
 
 # What 0.3.0 would have made of a plugin's table with the columns of `balance_changes`, under another name.
 RENAME = """
@@ -62,6 +63,8 @@ def site(blank_site):
 
 def test_following_stores_them_from_then_on_and_a_backfill_adds_history(site, chain, lake):
     assert not site.load(None, 2, 44, tables=site.catalog.appends).problems  # This is the upgrade's `rebuild`.
+    assert site.rows("token_stats")
+    assert not miscounted_rollups(site.url)
     with site.api() as api:
         first_page = page(api, path="/v1/tables/ledgers/rows")
     assert (first_page["rows"], first_page["next_cursor"]) == ([], None)

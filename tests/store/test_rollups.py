@@ -13,15 +13,17 @@ from lumen_api.queries import stats
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.plugins.catalog import Catalog
+from lumen_etl.pipeline.table_choice import job_for
 from lumen_etl.pipeline.verify.verifier import Verifier
 from lumen_etl.plugin import Amount, Count, First, Float, Last, Max, Min, Sum, rollup
+from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.store.read.totals import TotalsQuery
 from lumen_etl.store.retention.policy import Retention
 from lumen_etl.store.rollups import locking, writing
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.testing import Chain, account, burn, contract, mint, rows_of, transfer, write_lake
-from lumen_plugins.stats import token_stats
+from lumen_plugins.stats import call_stats, token_stats
 from lumen_plugins.transfers import transfers
 from tests.support.harness import walk
 from tests.support.rollups import miscounted_rollups
@@ -195,6 +197,17 @@ def test_a_failing_rollup_holds_back_nothing_else(site, lakes):
     assert site.value("select count(*) from lumen.unmerged") == 2
     prune(site, 60)
     assert site.value("select min(ledger) from transfers") >= 20
+
+
+def test_call_stats_have_their_fees_whichever_table_is_stored_first(site, lake):
+    site.install(call_stats)
+    with site.pipeline(lake_url=str(lake)) as pipeline:
+        for first, last, table in ((2, 9, "calls"), (2, 15, "transactions"), (10, 19, "calls")):
+            job = job_for(site.catalog, pipeline.sources, Scope(Span(first, last)), [table])
+            assert not pipeline.run(job).problems
+    paid = "select sum(fee_charged) from calls join transactions using (tx_hash) where depth = 0"
+    assert site.value("select sum(fees) from call_stats") == site.value(paid) > 0
+    assert site.value("select sum(calls) from call_stats") == site.value("select count(*) from calls")
 
 
 def test_verify_finds_and_repairs_wrong_totals(site, lakes):

@@ -157,8 +157,10 @@ class Catalog:
         return [EVENTS, *(RAW_INPUTS[used].table for used in self.appends[name].raw_inputs), *contexts]
 
     def rollups_of(self, specs: Sequence[TableSpec]) -> list[Aggregator]:
-        """Returns the rollups that read only these tables."""
-        return [each for each in self.rollups.values() if all(table.spec in specs for table in each.inputs)]
+        """Returns the rollups for a write of these tables: those whose sources are among them."""
+        rollups = [each for each in self.rollups.values() if each.source in specs]
+        absent = [frozenset(table.spec.name for table in each.inputs if table.spec not in specs) for each in rollups]
+        return [replace(each, absent=names) if names else each for each, names in zip(rollups, absent, strict=True)]
 
     def dependants(self, names: Iterable[str]) -> frozenset[str]:
         """Returns the names of these append tables and of all that are built from them."""

@@ -11,6 +11,7 @@ from functools import cached_property
 import polars as pl
 
 from lumen_etl.errors import PluginError
+from lumen_etl.store.postgres.wire import polars_type
 from lumen_etl.store.schema.columns import LEDGER_CLOSED_AT, ORIGIN, Column
 from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.store.schema.rollup_specs import BUCKET, GRAINS, Conditions, Measure, RollupSpec
@@ -35,6 +36,10 @@ class Input:
     columns: tuple[Column, ...]
     """The columns that are needed, besides the origin columns."""
 
+    @property
+    def no_rows(self) -> pl.DataFrame:
+        return pl.DataFrame(schema={column.name: polars_type(column.kind) for column in (*ORIGIN, *self.columns)})
+
 
 @dataclass(frozen=True)
 class Aggregator:
@@ -45,6 +50,8 @@ class Aggregator:
     """The source, and then any detail tables that `prepare` takes beside it."""
     prepare: Callable[..., pl.DataFrame] | None = None
     """Takes a frame for each input, and returns the rows to count. It raises PluginError if it fails."""
+    absent: frozenset[str] = frozenset()
+    """The names of the inputs that are taken to have no rows, because the write that is counted leaves them out."""
 
     @property
     def source(self) -> TableSpec:
@@ -61,7 +68,10 @@ class Aggregator:
         Without `by_contract`, the contracts are merged unless they are in the key. Raises PluginError if the plugin's
         function fails, or if a key cannot be stored.
         """
-        rows, *joined = (self._typed(each, frames[each.spec.name]) for each in self.inputs)
+        rows, *joined = (
+            self._typed(each, each.no_rows if each.spec.name in self.absent else frames[each.spec.name])
+            for each in self.inputs
+        )
         if self.source.key:  # One event can have several rows, and the key orders those.
             rows = rows.sort("ledger", "position", *self.source.key)
         if self.prepare:

@@ -6,7 +6,7 @@ scope stays queued meanwhile in case of a crash. If the write changes stored row
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import polars as pl
@@ -14,7 +14,7 @@ import psycopg
 
 from lumen_etl.chain.ranges import Span
 from lumen_etl.errors import PluginError
-from lumen_etl.store.coverage.records import to_multirange
+from lumen_etl.store.coverage.records import read_coverage, to_multirange
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.publishing import publishing
@@ -93,13 +93,15 @@ class RollupWrite:
                     self._new_parts[each.spec] = each.merge(batches)
                 else:
                     self._unchanged.append(each.spec)
-            elif not (outcome.rewind or outcome.is_partly_new or _has_changed_input(each, outcomes)):
+            elif not (outcome.rewind or _has_changed_input(each, outcomes)):
                 self._unchanged.append(each.spec)
 
     def apply(self, scope: Scope) -> None:
         """Adds the new parts of each rollup that has only a few, and postpones the others."""
         self._settled, self._postponed = list(self._unchanged), {}
-        if not (parts := self._new_parts):
+        # A rollup was counted wrongly if a table that this write leaves out is stored after all.
+        miscounted = [each.spec for each in self.aggregators if self._stores_any(each.absent, scope)]
+        if not (parts := {spec: parts for spec, parts in self._new_parts.items() if spec not in miscounted}):
             return
         connection = self._connection
         # A refusal costs only this savepoint. The rollups are then queued, and their recount names the one at fault.
@@ -110,6 +112,10 @@ class RollupWrite:
                 self._add_parts(spec, parts[spec])
             self._settled += few
             self._postponed = {spec: parts[spec] for spec in addable if spec not in few}
+
+    def _stores_any(self, tables: Iterable[str], scope: Scope) -> bool:
+        """Returns whether one of the tables stores any of the scope's ledgers."""
+        return any(read_coverage(self._connection, table, scope.span).entries for table in tables)
 
     def _lock_addable(self, specs: list[TableSpec], span: Span) -> list[TableSpec]:
         """Locks the rollups, and returns those that are declared as we have them and have not frozen the span."""
@@ -124,11 +130,13 @@ class RollupWrite:
         self._connection.execute(statement, {"parts": as_json(parts), "segment": self._segment.first})
 
     def record(self, scope: Scope, written: Collection[str], declared: Mapping[str, TableSpec]) -> None:
-        """Queues the scope for each rollup of the `written` tables that is not settled. Hold the publish lock."""
+        """Queues the scope for each unsettled rollup that reads a `written` table. Hold the publish lock."""
         settled, postponed = ({spec.name: spec for spec in specs} for specs in (self._settled, self._postponed))
         self._entry_ids = {}
         for spec in queue.rollups_among(declared.values()):
-            if spec.latest_of not in written or locking.counts_alike(spec, settled.get(spec.name)):
+            source, joined = spec.latest_of or "", statements.definition_of(spec).joined
+            is_affected = source in written or (set(joined) & set(written) and self._stores_any([source], scope))
+            if not is_affected or locking.counts_alike(spec, settled.get(spec.name)):
                 continue
             rows = scope.of_rows_in(spec)
             if locking.counts_alike(spec, postponed.get(spec.name)):
@@ -152,5 +160,6 @@ class RollupWrite:
 
 
 def _has_changed_input(aggregator: Aggregator, outcomes: Mapping[str, WriteOutcome]) -> bool:
-    """Returns whether the write changes stored rows of any table that a rollup reads."""
-    return any(outcomes[each.spec.name].changed_at for each in aggregator.inputs if each.spec.name in outcomes)
+    """Returns whether the write changes stored rows, or stores further ledgers, of any table that a rollup reads."""
+    written = [outcomes[each.spec.name] for each in aggregator.inputs if each.spec.name in outcomes]
+    return any(outcome.changed_at or outcome.is_partly_new for outcome in written)
