@@ -19,7 +19,8 @@ def main() -> None:
     parser.add_argument("--ledgers", type=int, default=1000)
     arguments = parser.parse_args()
     lake = str(arguments.lake.resolve())
-    assert (extent := Lake(lake).extent())
+    extent = Lake(lake).extent()
+    assert extent
     bounds = "--from", extent.first, "--to", extent.first + arguments.ledgers - 1
     sizes = []
     for name, options in (("--wasm any", ["--wasm", "any"]), ("Every contract", [])):

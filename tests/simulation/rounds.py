@@ -15,7 +15,7 @@ from lumen_etl.store.postgres.cluster import Cluster
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.testing import DevRpc, LakeReplay, write_lake
 from tests.simulation.judging import WEBHOOKS, differences, summary
-from tests.simulation.scenario import Scenario
+from tests.simulation.scenario import SELECTED, Scenario
 from tests.simulation.services import Services
 from tests.support import fold_consumer
 from tests.support.extracts import extract
@@ -34,7 +34,7 @@ def play(seed, cluster, folder, *, small_disk=None, sabotage=None):
     # The clean run's lake, the other lake and the RPC server's nodes each list changes in their own order.
     clean_lake, lake = (write_lake(chain, folder / f"lake-{node}", node_seed=node) for node in (100, 200))
     for span in scenario.indexed:
-        clean.load(clean_lake, *span)
+        clean.load(clean_lake, *span, contracts=SELECTED if scenario.selection else ())
     for span in scenario.extracted:
         extract(lake, folder / "extract", *span)
     sink.query(fold_consumer.SCHEMA)
@@ -44,6 +44,7 @@ def play(seed, cluster, folder, *, small_disk=None, sabotage=None):
     received = {name: set() for name in WEBHOOKS}
     site.options |= _QUICK | {"api_bind_addr": unused_address(), "webhook_allow_private_targets": "loopback"}
     site.options |= {"start_ledger": scenario.followed_from, "dump_url": str(folder / "dumps")}
+    site.options |= scenario.selection
     api = f"http://{site.options['api_bind_addr']}"
     # Retention would overtake a consumer, as it is meant to, so then one reads only what is kept.
     consumed_from = chain.latest - scenario.retention + 1 if scenario.retention else chain.first

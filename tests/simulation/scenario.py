@@ -4,13 +4,31 @@ import random
 from dataclasses import dataclass, field
 
 from lumen_etl.chain.ranges import Ranges, Span
-from lumen_etl.testing import Chain, call, event, evict, lifetime, remove, trade, transaction, wasm_lifetime, write
+from lumen_etl.testing import (
+    Chain,
+    call,
+    contract,
+    event,
+    evict,
+    lifetime,
+    remove,
+    trade,
+    transaction,
+    upgrade,
+    wasm_lifetime,
+    write,
+)
 from lumen_etl.testing.economy import POOL, TOKEN, USDC, USDC_ASSET, USERS, XLM, simulated_transactions
 from lumen_etl.testing.showcase import DEPLOYED_AT, Showcase
+from tests.support.selectors import ADOPTER, FACTORY, OTHER_CODE, POOL_CODE, deployment, swap
 
 SERVICES = "follow", "operator", "serve", "dispatch", "consume"
 FAULTS = (*(f"kill {name}" for name in SERVICES), *["drop connections"] * 2, "restart", "crash", "full disk")
 HOLES = None, "stays", "filled", "skipped, then filled"
+_POOLS = {ledger: contract(f"pool {ledger}") for ledger in range(DEPLOYED_AT + 1, DEPLOYED_AT + 45, 5)}
+_SELECTION = {"contract_ids": f"{TOKEN},{USDC}", "factory_ids": FACTORY, "wasm_hashes": OTHER_CODE.hex()}
+SELECTED = TOKEN, USDC, FACTORY, ADOPTER, *_POOLS.values()
+"""The contracts that the selection stands for, which the clean run names one by one."""
 
 
 @dataclass
@@ -45,12 +63,16 @@ class Scenario:
     """The ledgers that are asked for in the end."""
     extracted: Ranges
     """The ledgers that the extract has at first."""
+    selection: dict[str, str]
+    """The settings that choose contracts for every command. With none, every contract is indexed in the end."""
 
     @classmethod
     def of(cls, seed):
         rng = random.Random(seed)
-        chain = _chain(rng)
+        selects = seed % 8 in (2, 4, 7)
+        chain = _chain(rng, selects=selects)
         hole, widens, retention = HOLES[seed % 4], rng.random() < 0.35, rng.choice([0, 0, rng.randint(4, 8)])
+        widens, retention = (False, 0) if selects else (widens, retention)
         followed_from = chain.latest - rng.randint(14, 18)
         halfway = followed_from + (2 if retention else 7)
         start, end = sorted(rng.sample(range(chain.first + 1, followed_from - 1), 2))
@@ -62,7 +84,10 @@ class Scenario:
         early = [_backfill(rng, span) + only for span in sides]
         redone = Span(*sorted(rng.choices(range((side := rng.choice(sides)).first, side.last + 1), k=2)))
         one_contract = ["--contract", rng.choice([XLM, USDC, TOKEN, POOL])]
-        early.append(_backfill(rng, redone) + (["--force", *only] if retention or rng.random() < 0.5 else one_contract))
+        early.append(
+            _backfill(rng, redone)
+            + (["--force", *only] if retention or rng.random() < 0.5 or selects else one_contract)
+        )
         rng.shuffle(early)
         late = [_backfill(rng, middle)] if hole and hole != "stays" else []
         skip = ["skip", "--from", middle.first, "--to", middle.last]
@@ -79,10 +104,12 @@ class Scenario:
             phase.faults = [(rng.uniform(0.1, 1), rng.choice(FAULTS)) for _ in range(rng.randint(3, 5))]
         options = rng.choice([18, 25, 1000]), rng.random() < 0.5, rng.choice([23, 30, 30])
         extracted = _use_an_extract(rng, Span(chain.first, halfway), phases)
-        return cls(chain, followed_from, *options, hole, widens, retention, phases, indexed, extracted)
+        selection = _SELECTION if selects else {}
+        return cls(chain, followed_from, *options, hole, widens, retention, phases, indexed, extracted, selection)
 
     def __str__(self):
         traits = {f"hole {self.hole}": self.hole, "widening": self.widens, "retention": self.retention}
+        traits["selectors"] = self.selection
         return ", ".join([f"RPC {self.rpc_version}", *(name for name, has in traits.items() if has)])
 
 
@@ -105,7 +132,7 @@ def _backfill(rng, span):
     return ["backfill", "--from", span.first, "--to", span.last, *source]
 
 
-def _chain(rng):
+def _chain(rng, *, selects):
     chain, contracts = Chain(DEPLOYED_AT), Showcase()
     for ledger in range(DEPLOYED_AT, DEPLOYED_AT + rng.randint(30, 45)):
         # Several changes in one operation, which each node lists in its own order.
@@ -114,8 +141,16 @@ def _chain(rng):
         evicted = [evict(TOKEN, ["Balance", rng.choice(USERS[:8])])] * (rng.random() < 0.2)
         own = [*simulated_transactions(rng.getrandbits(32)), storage, odd, *_details(rng, ledger), *evicted]
         own = own if rng.random() < 0.85 else []
-        chain.close(*contracts.transactions(ledger), *own)
+        chain.close(*contracts.transactions(ledger), *own, *(_selected(ledger) if selects else ()))
     return chain
+
+
+def _selected(ledger):
+    """A factory's deployments, its pools' swaps, and a contract that is upgraded to the chosen code."""
+    deployed = [deployment(_POOLS[ledger])] if ledger in _POOLS else []
+    swaps = [swap(pool, ledger) for since, pool in _POOLS.items() if since <= ledger and (ledger + since) % 3 == 0]
+    upgraded = [upgrade(ADOPTER, POOL_CODE, OTHER_CODE)] * (ledger == DEPLOYED_AT + 22)
+    return [*deployed, *swaps, *upgraded, event(ADOPTER, ["tick"])]
 
 
 def _details(rng, ledger):

@@ -24,8 +24,8 @@ from lumen_etl.sources.rpc import TIP_SKEW, RpcError
 from lumen_etl.store.coverage import progress
 from lumen_etl.store.coverage.followed import record_followed_contracts
 from lumen_etl.store.coverage.gaps import record_wanted
-from lumen_etl.store.coverage.groups import groups_in
-from lumen_etl.store.coverage.members import expand, expand_again
+from lumen_etl.store.coverage.groups import Group, groups_in
+from lumen_etl.store.coverage.members import expand
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
@@ -60,6 +60,8 @@ class Follower:
         ]
         self._failures, self._outage = 0, OutageSignal(pipeline.database)
         self._logged_at, self._unlogged_events = -float("inf"), 0
+        self._groups: list[Group] = []
+        """The selectors' members, as they were after the last step."""
 
     def run(self) -> None:
         try:
@@ -171,9 +173,8 @@ class Follower:
 
         Ledgers that no source can give are passed too. They stay wanted, so they show as a gap.
         """
-        job = self._job(span)
         try:
-            report = self._pipeline.run(job)
+            report = self._pipeline.run(self._job(span))
         except SourceError as error:
             if isinstance(error, RpcError) or span.first >= (oldest := self._sources.poll().oldest_ledger):
                 raise
@@ -187,13 +188,18 @@ class Follower:
             self._log_progress(span, tip, report.tables[EVENTS.name].rows)
         self._record_wanted(connection, span)
         progress.record_follower(connection, span.last + 1)
-        if expand_again(connection, job.scope.contracts) != job.scope.contracts:
-            self._fill_recent_gaps(connection, span.last)
         self._on_advance(span.last)
+        self._fill_recent_gaps(connection, span.last)
         return span.last
 
     def _fill_recent_gaps(self, connection: Connection, last: int) -> None:
-        """Stores the rows that a selector's new members had just before they were found, since readers wait there."""
+        """Stores the rows that a selector's new members had just before they were found, since readers wait there.
+
+        It tries once each time that the members change, whichever process found them.
+        """
+        groups, self._groups = self._groups, groups_in(expand(connection, self._settings.selection))
+        if groups == self._groups:
+            return
         recent = Span(max(last - _RECENT_LEDGERS, FIRST_LEDGER), last)
         for job in gap_jobs(connection, recent, self._pipeline.catalog.everything):
             if groups_in(job.scope.contracts):
