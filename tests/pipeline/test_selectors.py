@@ -233,6 +233,7 @@ def test_a_snapshot_finds_the_contracts_that_were_deployed_before_it(site, tmp_p
     assert (
         members(site) == {row["contract_id"] for row in site.rows("contract_data_latest")} == {FACTORY, pool, STRANGER}
     )
+    assert site.value("select searched::text from lumen.selectors where name like 'wasm:%%'") == "{[2,64)}"
     assert "a snapshot already" in site.command(*command)
 
 

@@ -3,8 +3,9 @@
 import json
 
 import pytest
+from stellar_sdk import Address, xdr
 
-from lumen_etl.testing import DevRpc, LakeReplay, write_lake
+from lumen_etl.testing import Chain, DevRpc, LakeReplay, Transaction, write_lake
 from tests.real_data.test_real_data import FIRST, LAST, recorded_sample
 from tests.support import oracle
 from tests.support.extracts import extract, stored
@@ -51,3 +52,18 @@ def test_lake_rpc_and_extract_give_the_same_tables(new_site, sources, events, co
     assert members(sites[0]) == members(sites[1]) == members(sites[2])
     emitters = {one for one, code in code_of.items() if choice.get("wasm_hashes") in ("any", code)} or {AQUARIUS}
     assert sites[0].rows("events") == [row for row in events if row["contract_id"] in emitters]
+
+
+def test_a_recorded_deployment_by_a_contract(site, real_data, tmp_path):
+    """The run of mainnet ledgers has no deployment, so these transactions are replayed in ledgers of their own."""
+    chain, names = Chain(), ("contract-deployed-with-constructor", "sac-token-contract-created-from-deployer-contract")
+    for name in names:
+        recorded = json.loads((real_data / f"transactions/effects/{name}.json").read_text())
+        chain.close(Transaction(xdr.TransactionMeta.from_xdr(recorded["meta"])))
+    (operation,) = xdr.TransactionEnvelope.from_xdr(recorded["tx"]).v1.tx.operations
+    callee = operation.body.invoke_host_function_op.host_function.invoke_contract.contract_address
+    factory = Address.from_xdr_sc_address(callee).address
+    load(site, (2, 3), lake_url=str(write_lake(chain, tmp_path)), factory_ids=factory)
+    created = {effect["contract"] for effect in recorded["expected"][0] if effect.get("kind") == "wasm"}
+    assert len(members(site)) == 2  # It also deployed two assets' contracts.
+    assert members(site) == {factory, *created}

@@ -24,7 +24,8 @@ from lumen_etl.sources.extract.layout import CHANGES, EVENTS, TOUCHED, TRADES, T
 from lumen_etl.store.coverage.surveys import ACTIVITY_STEP
 from lumen_etl.store.schema.tables import ACCOUNT_CHANGES, CALLS
 
-_ASSET_FUNCTIONS = [function.name for function in ASSET_INTERFACE.functions]
+# The host reports its own setting up of an asset contract as a call of `init_asset`.
+_ASSET_FUNCTIONS = ["init_asset", *(function.name for function in ASSET_INTERFACE.functions)]
 _ASSET_STORAGE_KEYS = ["Balance", "Allowance"]
 
 Frames = Mapping[str, pl.DataFrame]
@@ -47,6 +48,8 @@ class Findings:
     deployments: list[Deployment] = field(default_factory=list)
     executables: set[tuple[str, str]] = field(default_factory=set)
     """Each subject with each executable that it was seen to have."""
+    event_count: int = 0
+    """The number of events that were read, which is shown as progress."""
     unlike_assets: set[str] = field(default_factory=set)
     """The contracts that did something which no asset contract does, and so must run WASM."""
     activity: set[tuple[str, int]] = field(default_factory=set)
@@ -66,7 +69,7 @@ class Findings:
             Deployment(ledger, frozenset(contracts), frozenset(touched))
             for ledger, contracts, touched in rows.select("ledger", "contract_id", TOUCHED).iter_rows()
         ]
-        return cls(deployments, executables)
+        return cls(deployments, executables, len(events))
 
     @classmethod
     def of_ledgers(cls, span: Span, frames: Frames, network: Network) -> "Findings":

@@ -7,7 +7,7 @@ A *selector* such as `factory:C…` or `wasm:any` chooses contracts by a rule, a
 from collections.abc import Callable, Collection
 from contextlib import closing
 
-from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.chain.ranges import FIRST_LEDGER, Ranges, Span
 from lumen_etl.chain.selectors import FACTORY, WASM
 from lumen_etl.config.settings import Settings
 from lumen_etl.contracts.timeline import is_reference
@@ -27,7 +27,7 @@ class Surveyor:
     def __init__(self, settings: Settings, sources: Sources) -> None:
         self._settings, self._sources = settings, sources
         self.on_progress: Callable[[int, int], None] = lambda ledgers, events: None
-        """This is called with the number of ledgers in each batch that is surveyed, and 0."""
+        """This is called with the numbers of ledgers and of events that were read for each batch."""
         self._started: set[str] = set()
         """The selectors that have been matched against the code which the database had observed already."""
         self._looked_up: set[str] = set()
@@ -39,8 +39,8 @@ class Surveyor:
         That is less than the span only if the source fails. If it fails at the first ledger, its error is raised.
         """
         statuses = self._start(connection, selectors)
-        searched = Ranges.union(Ranges([(0, span.first)]) - status.searched for status in statuses)
-        for earlier in scanning.extracted_before(self._sources, span.first, selectors) & searched:
+        unsearched = Ranges.union(Ranges([(FIRST_LEDGER, span.first)]) - status.searched for status in statuses)
+        for earlier in scanning.extracted_before(self._sources, span.first, selectors) & unsearched:
             assert self._sources.extract
             for part, findings in scanning.search_extract(self._sources.extract, earlier):
                 record_findings(connection, selectors, findings, searched=Ranges([part]))
@@ -78,7 +78,7 @@ class Surveyor:
             findings.executables |= self._look_up_code(sorted(unknown))
         record_findings(connection, selectors, findings, searched=Ranges([span]), is_survey=True)
         self._looked_up |= unknown
-        self.on_progress(span.size, 0)
+        self.on_progress(span.size, findings.event_count)
 
     def _look_up_code(self, contracts: list[str]) -> set[tuple[str, str]]:
         """Returns the contracts' present executables, which ledgers show only when an instance is written."""

@@ -11,8 +11,8 @@ from itertools import islice
 import polars as pl
 
 from lumen_etl.chain.addresses import contract_address
-from lumen_etl.chain.ranges import FIRST_LEDGER
-from lumen_etl.chain.selectors import ANY_WASM, is_selector
+from lumen_etl.chain.ranges import FIRST_LEDGER, Ranges
+from lumen_etl.chain.selectors import ANY_WASM, FACTORY, is_selector
 from lumen_etl.contracts.timeline import ASSET
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.selection.findings import Deployment, Findings
@@ -45,15 +45,23 @@ def contracts_to_load(pipeline: Pipeline, ledger: int | None, on_progress: Progr
     if ANY_WASM in selection:
         return frozenset()
     if selectors := list(filter(is_selector, selection)):
-        record_findings(pipeline.prepare_database(), selectors, _read_findings(pipeline, ledger, on_progress))
+        checkpoint, findings = _read_findings(pipeline, ledger, on_progress)
+        for selector in selectors:
+            # A factory's storage need not list every contract that it deployed, so no ledger counts as searched for it.
+            searched = Ranges([] if selector.startswith(FACTORY) else [(FIRST_LEDGER, checkpoint)])
+            record_findings(pipeline.prepare_database(), [selector], findings, searched=searched)
     return expand(pipeline.prepare_database(), selection)
 
 
-def _read_findings(pipeline: Pipeline, ledger: int | None, on_progress: Progress) -> Findings:
-    """Returns each contract's code, and as a factory's deployments, the WASM contracts that its storage names."""
+def _read_findings(pipeline: Pipeline, ledger: int | None, on_progress: Progress) -> tuple[int, Findings]:
+    """Returns the checkpoint's ledger, and findings with each contract's code.
+
+    The WASM contracts that a factory's storage names count as its deployments.
+    """
     archive, findings = open_archive(pipeline.settings, pipeline.database.network), Findings()
     named = {factory: set[str]() for factory in pipeline.settings.factory_ids}
-    entries = archive.entries(archive.checkpoint(ledger), (), lambda done, size: on_progress("finding", done / size))
+    checkpoint = archive.checkpoint(ledger)
+    entries = archive.entries(checkpoint, (), lambda done, size: on_progress("finding", done / size))
     with closing(entries):
         for batch in entries:
             findings.executables.update(executables_in(batch, frozenset()).select("subject", "executable").iter_rows())
@@ -66,4 +74,4 @@ def _read_findings(pipeline: Pipeline, ledger: int | None, on_progress: Progress
     for factory, contracts in named.items():
         children = frozenset(contracts & with_wasm - {factory})
         findings.deployments.append(Deployment(FIRST_LEDGER, children, frozenset([factory])))
-    return findings
+    return checkpoint.ledger, findings
