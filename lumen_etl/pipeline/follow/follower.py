@@ -29,6 +29,7 @@ from lumen_etl.store.coverage.members import expand
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
+from lumen_etl.store.rollups import recounting
 from lumen_etl.store.schema import latest_indexes
 from lumen_etl.store.schema.tables import CHANGES, EVENTS
 from lumen_etl.store.snapshots.following import want_ledgers_before
@@ -56,6 +57,11 @@ class Follower:
         pipeline.is_following = True
         self._background_tasks = [
             BackgroundTask(pipeline.database, merging.has_work, partial(merging.merge, wait=False)),
+            BackgroundTask(
+                pipeline.database,
+                partial(recounting.has_work, aggregators=list(pipeline.catalog.rollups.values())),
+                partial(pipeline.recount_rollups, wait=False),
+            ),
             BackgroundTask(pipeline.database, latest_indexes.has_work, latest_indexes.build),
         ]
         self._failures, self._outage = 0, OutageSignal(pipeline.database)
