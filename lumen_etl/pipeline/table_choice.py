@@ -30,6 +30,7 @@ def with_companions(catalog: Catalog, names: Collection[str]) -> list[TableSpec]
         pending += EVENT_CONTEXT.name, CHANGE_CONTEXT.name
     while pending:
         spec = specs[pending.pop()]
+        pending += spec.rollup.joined if spec.rollup else ()
         if (append := specs[spec.latest_of or spec.name]).name not in stored:
             stored[append.name] = append
             pending += append.looked_up_tables

@@ -42,13 +42,18 @@ VALUE_ROUTES = {
 EVERYTHING = Case({}, "true", [])
 
 
+def listed_tables(api):
+    """Leaves out the totals by minute or day, of which these few ledgers give too few rows to filter."""
+    return [table for table in api.get("/v1/tables").json()["tables"] if "bucket" not in table["key"]]
+
+
 def camel(name):
     return re.sub("_([a-z])", lambda match: match[1].upper(), name)
 
 
 class Table:
     def __init__(self, site, described):
-        self.site, self.name, self.is_latest = site, described["name"], described["kind"] == "latest"
+        self.site, self.name, self.is_latest = site, described["name"], described["kind"] != "append"
         self.kinds = {column["name"]: column["type"] for column in described["columns"]}
         self.identity = [*([] if self.is_latest else [described["columns"][0]["name"]]), *described["key"]]
         self.cases = list(cases_of(site, described))
@@ -84,7 +89,7 @@ def loaded(new_site, busy_lake):
     site.catalog = catalog()
     site.load(busy_lake, FIRST, LOADED)
     with site.api() as api, open_database(site.settings()) as database, database.connect() as site.connection:
-        yield site, api, [Table(site, described) for described in api.get("/v1/tables").json()["tables"]]
+        yield site, api, [Table(site, described) for described in listed_tables(api)]
 
 
 def each_case(tables, *, only_fed=False):
@@ -238,8 +243,8 @@ def test_every_list_gives_each_key_once_while_a_writer_runs(site, busy_lake):
     site.load(busy_lake, FIRST, LOADED)
     with site.api() as api, site.pipeline(lake_url=str(busy_lake)) as pipeline, ThreadPoolExecutor(1) as writer:
         keys = {
-            table["name"]: table["key"] if table["kind"] == "latest" else [table["columns"][0]["name"], *table["key"]]
-            for table in api.get("/v1/tables").json()["tables"]
+            table["name"]: table["key"] if table["kind"] != "append" else [table["columns"][0]["name"], *table["key"]]
+            for table in listed_tables(api)
         }
         # A key of `last_sales` moves between contracts, so it is not in one contract's list throughout.
         routes = {name: paths for name, paths in OTHER_ROUTES.items() if name != "last_sales"}

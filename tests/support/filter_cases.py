@@ -29,6 +29,7 @@ from lumen_etl.plugin import (
     table,
     topic,
     value,
+    view,
 )
 from lumen_etl.testing import Chain, contract, event, instance, transaction, transfer, write
 from lumen_etl.testing.economy import USERS, XLM
@@ -97,8 +98,10 @@ def openings(events):
 
 def catalog():
     last_sales = latest("last_sales", of=sales, key=["line", "receipt", "is_gift"], indexes=["price"])
+    late = "select * from sales where line > 1"
+    late_sales = view("late_sales", late, of=sales, columns=sales.columns, key=["ledger", "position", "line"])
     built_in = [item for plugin in load_plugins(None) for item in plugin.declarations]
-    return Catalog([*built_in, sales, last_sales, deposits, openings])
+    return Catalog([*built_in, sales, last_sales, late_sales, deposits, openings])
 
 
 def busy_chain():

@@ -16,7 +16,7 @@ def run_dump(settings: Settings, tables: list[str]) -> None:
     with open_database(settings) as database:
         with database.connect() as connection:
             declared = declared_with_views(connection).values()
-            latest = [spec.name for spec in declared if spec.latest_of and not spec.is_dropped]
+            latest = [spec.name for spec in declared if spec.latest_of and spec.public]
             if not (chosen := tables or [*dumpable(declared), *latest]):
                 raise ConfigError("nothing has been indexed yet, so there is nothing to dump")
         failed = False
