@@ -155,7 +155,7 @@ def _describe_table(reader: Reader, spec: TableSpec) -> Row:
         "description": spec.description,
         "kind": _kind_of(spec),
         "version": spec.code_version,
-        "key": spec.key,
+        "key": _shown_key(spec),
         "columns": [
             {"name": column.name, "type": column.kind, "description": column.description}
             for column in spec.view_columns
@@ -172,6 +172,13 @@ def _describe_table(reader: Reader, spec: TableSpec) -> Row:
         "skipped": shown_ranges(status.states.skipped),
         "holes": shown_ranges(status.holes),
     }
+
+
+def _shown_key(spec: TableSpec) -> list[str]:
+    """Returns the key's columns as rows have them. A row has no `position`, but its id holds that and its ledger."""
+    if "position" not in spec.key:
+        return list(spec.key)
+    return [spec.id_column if name == "position" else name for name in spec.key if name != "ledger"]
 
 
 def _kind_of(spec: TableSpec) -> str:
