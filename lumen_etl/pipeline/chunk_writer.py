@@ -122,7 +122,7 @@ class ChunkWriter:
         if last and plugins:
             # This skips a latest table that another session is merging. The end of the job merges what is left, and
             # reports any failure.
-            merging.merge(connection, plugins, Span(scope.span.first, last), wait=False)
+            merging.merge(connection, plugins, Span(scope.span.first, last), wait=False, connect=self._database.connect)
         # If the server has dropped the next ledger meanwhile, the caller only has to pick a source for it again.
         if source_error and not (last and isinstance(source_error, TooOldError)):
             raise source_error

@@ -159,7 +159,7 @@ class Pipeline:
         A failure that concerns only one table is put in the report.
         """
         try:
-            failures = merging.merge(self.prepare_database(), tables, wait=True)
+            failures = merging.merge(self.prepare_database(), tables, wait=True, connect=self.database.connect)
             failures |= self.recount_rollups(self.connection, wait=True)
             failures = latest_indexes.build(self.connection) | failures
         except psycopg.Error as error:

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+import numpy as np
 import polars as pl
 
 from lumen_etl.chain.networks import Network
@@ -93,8 +94,15 @@ def _combine(table: PluginTable, parts: list[pl.DataFrame]) -> pl.DataFrame:
     for part in parts[1:]:
         # Anyone can emit an event that fits two protocols, so that must not be an error.
         rows = pl.concat([rows, part.join(rows, on=spec.id_column, how="anti")], how="vertical_relaxed")
-    rows = rows.sort("ledger", "position", *spec.key, maintain_order=True)
+    if not _ascends(rows):
+        rows = rows.sort("ledger", "position", *spec.key, maintain_order=True)
     return newest_rows(rows, table.declared.newest_per) if table.declared.newest_per else rows
+
+
+def _ascends(rows: pl.DataFrame) -> bool:
+    """Returns whether each row comes later in the chain than the one before. Most functions keep their rows so."""
+    ledger_steps, position_steps = (np.diff(rows[name].to_numpy()) for name in ("ledger", "position"))
+    return bool(((ledger_steps > 0) | (ledger_steps == 0) & (position_steps > 0)).all())
 
 
 @lru_cache(maxsize=1024)
@@ -197,8 +205,10 @@ class _RuleRun:
             rows = pl.concat(self._with_origins(part, id_column, input_rows) for part, id_column in parts)
         else:
             rows = self._with_origins(frame, spec.id_column, input_rows)
+        if not spec.public or _ascends(rows):
+            return rows
         key = rows.select("ledger", "position", *(name for name in spec.key if name not in ("ledger", "position")))
-        if spec.public and key.n_unique() < len(rows):
+        if key.n_unique() < len(rows):
             repeated = rows.filter(key.is_duplicated()).select(spec.id_column, *spec.key).row(0, named=True)
             raise PluginError(f"it returned several rows for {repeated}; declare a `key` that tells them apart")
         return rows
