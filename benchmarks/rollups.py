@@ -185,6 +185,7 @@ def year(home: Home, cluster: Cluster, lake: Path, first: int) -> None:
     base, quote = in_order(*TOKENS)
     candles = f"/tokens/{TOKENS[0]}/candles?quote={TOKENS[1]}"
     paths = {
+        "a year of daily candles": f"/tokens/{TOKENS[0]}/candles?quote={TOKENS[1]}&resolution=1d&limit=365",
         "a year of token_stats": f"/tables/token_stats?contract_id={TOKENS[0]}&limit=365",
         "a year of a token's days": f"/tokens/{TOKENS[0]}/stats",
         f"a year of daily candles, with {POOLS} pools": f"{candles}&resolution=1d&limit=365",
@@ -195,7 +196,7 @@ def year(home: Home, cluster: Cluster, lake: Path, first: int) -> None:
     }
     with home.api(database_url=url) as api:
         for name, path in paths.items():
-            replies = [api.get(path).raise_for_status() for _ in range(30)]
+            replies = [api.get(path, timeout=60).raise_for_status() for _ in range(30)]
             assert str(last_day) in replies[0].text, f"{name} lacks its last day"
             show(name, f"{statistics.median(reply.elapsed.total_seconds() for reply in replies) * 1000:.1f} ms")
 

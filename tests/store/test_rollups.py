@@ -347,3 +347,16 @@ def test_rows_of_gives_a_rollups_totals_exactly():
 def test_a_wrong_declaration_says_what_to_change(options, problem):
     with pytest.raises(PluginError, match=problem):
         Catalog([transfers, rollup("wrong", **{"of": transfers, "by": "kind", "measures": [Count("n")]} | options)])
+
+
+def test_the_commands_take_a_rollups_name(site, lake):
+    site.load(lake, 2, 19)
+    calls = site.value("select count(distinct (contract_id, function)) from calls")
+    shown = site.command("plugins", "preview", "call_stats", "--from", 2, "--to", 19)
+    assert f"call_stats: {calls} rows, counting only ledgers 2-19" in shown
+    tokens = site.value("select count(distinct contract_id) from transfers")
+    assert f"token_stats: {tokens} rows" in site.command("plugins", "preview", "token_stats", "--from", 2, "--to", 19)
+    assert "up to date now" in site.command("rebuild", "call_stats", "--force")
+    assert not miscounted_rollups(site.url)
+    site.command("dump", "token_stats", "--out", site.folder / "dumps")
+    assert len(pl.read_parquet(site.folder / "dumps/token_stats/*.parquet")) == tokens
