@@ -168,10 +168,11 @@ class Pipeline:
             report.tables[name].fail(failure)
 
     def recount_rollups(
-        self, connection: Connection, span: Span = ALL_LEDGERS, *, wait: bool
+        self, connection: Connection, span: Span = ALL_LEDGERS, *, wait: bool, only_quick: bool = False
     ) -> dict[str, PluginError]:
         """Recounts the span's queued ledgers for this process's rollups, and returns an error for each that fails."""
-        return recounting.recount(connection, self.database, list(self.catalog.rollups.values()), span, wait=wait)
+        rollups = list(self.catalog.rollups.values())
+        return recounting.recount(connection, self.database, rollups, span, wait=wait, only_quick=only_quick)
 
     def close(self) -> None:
         if self._connection:
@@ -192,6 +193,9 @@ class Pipeline:
             self._write_until_stable(job, report)
             if not self.is_following:
                 self._merge_after_job(job, report)
+            elif any(table.redone for table in report.tables.values()):
+                # The follower's own thread recounts the rest, and reports any failure.
+                self.recount_rollups(self.connection, job.scope.span, wait=False, only_quick=True)
             failures = {progress.TABLE_FAILURES + name: 1 for name, table in report.tables.items() if table.error}
             progress.add_counts(self.connection, {**self.sources.take_counts(), **failures})
         except (LumenError, psycopg.Error) as error:

@@ -24,8 +24,10 @@ from lumen_etl.store.rollups.totals import Totals
 from lumen_etl.store.schema.ddl import names, physical
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.write import summaries
 
 _PARTS_PER_INSERT = 20_000
+_QUICK_ROWS = 20_000
 _SETTINGS = "set work_mem = '64MB'; set jit = off; set statement_timeout = 0; set lock_timeout = 0"
 
 # Compares the recounted parts with the stored ones. A part that is gone keeps only its key, and has a null ledger.
@@ -47,10 +49,12 @@ def recount(
     span: Span = ALL_LEDGERS,
     *,
     wait: bool,
+    only_quick: bool = False,
 ) -> dict[str, PluginError]:
     """Recounts what is queued in the span for these rollups, newest first. Returns an error for each one that fails.
 
-    Unless it may `wait`, it passes over a rollup that another session is counting.
+    Unless it may `wait`, it passes over a rollup that another session is counting. With `only_quick`, it
+    passes over a segment that has many rows.
     """
     by_name = {each.spec.name: each for each in aggregators}
     segments = dict.fromkeys(
@@ -60,6 +64,8 @@ def recount(
         connection.execute(_SETTINGS)
     failures: dict[str, PluginError] = {}
     for name, segment in segments:
+        if only_quick and summaries.row_count(connection, by_name[name].source.name, segment.first) > _QUICK_ROWS:
+            continue
         with locking.session_lock(connection, Lock.MERGE, name, wait=wait) as is_locked:
             try:
                 if is_locked:
