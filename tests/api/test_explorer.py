@@ -78,7 +78,11 @@ def hover(visit, chart, index):
 def test_the_home_page(real, visit_of):
     site, api = real
     visit = visit_of(api)
-    visit.shows("home", "Coverage", "USDC")
+    visit.shows("home", "Coverage", "XLM / USDC")
+    for kind, rows in ("tokens", "transfers where kind = 'transfer'"), ("contracts", "calls"), ("pools", "swaps"):
+        busiest = site.query(f"select contract_id, count(*) from {rows} group by 1 order by 2 desc limit 2")
+        assert visit.texts(f"#busiest-{kind} td:last-child")[:2] == [f"{row['count']:,}" for row in busiest]
+        assert visit.texts(f"#busiest-{kind} .id")[0].startswith(busiest[0]["contract_id"][:5])
     assert visit.figures() == {
         "Indexer": "No follower",
         "Newest ledger": f"{LAST:,}",
@@ -98,7 +102,9 @@ def test_a_tokens_pages(real, visit_of):
     visit.search("usdc")
     visit.shows("search", "Issued by GA5ZS…KZVN")
     visit.page.locator(f"a[href$='{USDC}']").click()
-    visit.shows("token", "Stellar asset", "Top holders")
+    visit.shows("token", "Stellar asset", "Top holders", "Daily volume")
+    volume = site.value("select sum(amount) from transfers where contract_id = %s and kind = 'transfer'", USDC)
+    assert visit.figures().items() >= {"Volume": f"{volume / 10**7:,.0f} USDC", "Holders": "Not known"}.items()
 
     visit.click("Holders")
     visit.shows("holders", "partial", "lumen-etl snapshot")
@@ -127,6 +133,25 @@ def test_a_tokens_pages(real, visit_of):
     expect(visit.page.get_by_label("From")).to_have_value(SCRIPT)
 
 
+def test_a_tokens_candles(real, visit_of):
+    api = real[1]
+    visit = visit_of(api, f"/explorer/contracts/{XLM}")
+    visit.click("USDC")
+    visit.shows("candles", "Price in USDC")
+    candles = api.get(f"/tokens/{XLM}/candles", params={"quote": USDC, "resolution": "1m"}).json()["data"]
+    described = [
+        " ".join(f"{part.title()} {candle[part]:.5g}" for part in ("open", "high", "low", "close"))
+        for candle in candles
+    ]
+    assert visit.figures()["Price"] == f"{candles[-1]['close']:.5g} USDC"
+    assert described[-1] in visit.texts(".readout")[0]
+    hover(visit, 0, -len(candles))
+    assert len(candles) > 1
+    expect(visit.page.locator(".readout").first).to_contain_text(described[0], use_inner_text=True)
+    visit.click("1d")
+    visit.says("Price in USDC", f"High {max(candle['high'] for candle in candles):.5g}")
+
+
 def test_a_pools_pages(real, visit_of):
     site, api = real
     visit = visit_of(api, f"/explorer/contracts/{AQUARIUS_POOL}")
@@ -137,11 +162,12 @@ def test_a_pools_pages(real, visit_of):
     assert visit.figures()["Last price"] == f"{prices[-1]} USDC"
     expect(visit.page.locator(".annotation-text")).to_have_text(prices[-1])
     hover(visit, 0, 0)
-    expect(visit.page.locator(".readout")).to_contain_text(f"{prices[0]} USDC")
+    expect(visit.page.locator(".readout").first).to_contain_text(f"{prices[0]} USDC")
     # Each point lies where the labels of the axis say that its price is.
-    ticks = visit.page.locator(".ytick text").evaluate_all("(all) => all.map((t) => [+t.textContent, t.getCTM().f])")
+    plot = visit.page.locator("[data-chart]").first
+    ticks = plot.locator(".ytick text").evaluate_all("(all) => all.map((t) => [+t.textContent, t.getCTM().f])")
     (low, bottom), (high, top) = ticks[0], ticks[-1]
-    heights = visit.page.locator(".scatterlayer .point").evaluate_all("(all) => all.map((point) => point.getCTM().f)")
+    heights = plot.locator(".scatterlayer .point").evaluate_all("(all) => all.map((point) => point.getCTM().f)")
     drawn = [low + (height - bottom) / (top - bottom) * (high - low) for height in heights]
     assert drawn == pytest.approx([float(one[USDC] / one[XLM]) for one in amounts], abs=(high - low) / 100)
 
@@ -165,6 +191,11 @@ def test_a_contracts_calls_failures_and_expiry(real, visit_of):
     visit = visit_of(api, f"/explorer/contracts/{FARM}")
     visit.shows("contract", "Nearest expiry")
     failed = site.query("select * from calls where contract_id = %s and not successful", FARM)
+    fees = site.value("select sum(fee_charged) from transactions where contract_id = %s", FARM)
+    calls = site.value("select count(*) from calls where contract_id = %s", FARM)
+    totals = {"Calls": f"{calls}", "Failures": f"{len(failed)}", "Fees": f"{float(fees) / 10**7:.5g} XLM"}
+    assert visit.figures().items() >= totals.items()
+    visit.says("On 2026-06-19, partly indexed")
     reasons = Counter(
         (row["function"], row["error"] and "{type} error {code}".format(**row["error"])) for row in failed
     )
@@ -232,6 +263,12 @@ def test_any_table_with_filters(real, visit_of):
     visit.open(f"/explorer/tables/balances?contract_id={USDC}")
     visit.click("amount ↕")
     visit.says(f"{site.value('select max(amount) from balances where contract_id = %s', USDC):,}")
+    visit.open(f"/explorer/tables/call_stats?contract_id={FARM}")
+    visit.shows("rollup", "plant")
+    visit.open("/explorer/tables/candles")
+    visit.apply({"Filter": "trades is at least", "Value": "10"})
+    visit.shows("view")
+    assert len(column(visit, "tr")) == site.value("select count(*) from candles where trades >= 10") > 0
     for table in api.get("/v1/tables").json()["tables"]:
         page = api.get(f"/explorer/tables/{table['name']}").raise_for_status().text
         assert ("<tbody>" in page) == bool(api.get(f"/tables/{table['name']}?limit=1").json()["data"]), table["name"]
@@ -282,6 +319,8 @@ def test_the_demos_events_state_and_interface(demo, visit_of):
     visit = visit_of(api)
     visit.search(f"  {COIN.lower()} ")
     visit.shows("demo-token", "Simulated coin", "InsufficientBalance (#1)")
+    holders = site.value("select count(*) from balances where contract_id = %s and amount > 0", COIN)
+    assert visit.figures()["Holders"] == str(holders)
     visit.click("Events")
     visit.shows("events", "Events a minute", "Transfer", "executable_update")
     transfers = site.query("select * from transfers where contract_id = %s and kind = 'transfer' order by 1 desc", COIN)
@@ -308,7 +347,7 @@ def test_the_demos_events_state_and_interface(demo, visit_of):
     visit.shows("demo-collection", "Simulated badges", "#0")
 
     visit.open("/docs/swagger-ui")
-    expect(visit.page.get_by_text("/contracts/{contract_id}/swaps", exact=True)).to_be_visible()
+    expect(visit.page.get_by_role("link", name="/contracts", exact=True)).to_be_visible()
     assert not visit.problems
 
 

@@ -112,7 +112,7 @@ def test_the_api_serves_the_rest_without_the_built_in_plugins(bare_site, moves_l
         ]
         for page in f"accounts/{OWNER}", f"events/{events[0]['event_id']}", f"transactions/{events[0]['tx_hash']}":
             assert api.get(f"/explorer/{page}").status_code == 200
-        assert "Busiest contracts" in api.get("/").text
+        assert "Most events" in api.get("/").text
         for path in "/transfers", "/swaps", f"/tokens/{feeds.A}", f"/contracts/{feeds.A}/state":
             assert failure(api.get(path)) == (404, "not_found")
         assert not re.search("transfers|swaps|balances|nfts", " ".join(api.get("/openapi.json").json()["paths"]))
@@ -242,7 +242,7 @@ def test_the_api_names_no_plugins_table():
 
 
 def test_every_hook_and_public_name_is_documented():
-    page = (DOCS / "plugin-routes.md").read_text() + (DOCS / "api.md").read_text()
+    page = (DOCS / "plugin-routes.md").read_text() + (DOCS / "explorer.md").read_text()
     guide = (DOCS / "plugins.md").read_text()
     hooks = {name: item for name, item in vars(hookspecs).items() if hasattr(item, "lumen_etl_spec")}
     assert "extend_api" in hooks

@@ -11,13 +11,13 @@ from lumen_etl.plugin.api import BadRequestError
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.store.schema.tables import CALLS, TRANSACTIONS
 from lumen_etl.testing import DevRpc, write_lake
-from tests.api.test_explorer import Visit
 from tests.api.test_extensions import mcp_server
 from tests.pipeline.test_dumps import dump
 from tests.pipeline.test_follower import catch_up, following
 from tests.support.feeds import client_of
 from tests.support.harness import COMMAND, browser, failure, walk
 from tests.support.receivers import dispatching
+from tests.support.visits import Visit
 from tests.support.whole_ledgers import (
     ALICE,
     BOB,

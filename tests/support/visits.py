@@ -5,6 +5,8 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
+from tests.support.harness import wait_until
+
 LOOKS = {"light": ("light", 1280, 900), "dark": ("dark", 1280, 900), "phone": ("light", 375, 740)}
 _BACKGROUNDS = {"light": "rgb(247, 248, 251)", "dark": "rgb(15, 17, 23)"}
 # A card clips what is too wide for it, so each must be measured as well as the page.
@@ -13,6 +15,8 @@ _MEASURE = """() => ({
     tooWide: [document.documentElement, ...document.querySelectorAll("section.card, .figures")]
         .filter((box) => box.scrollWidth > box.clientWidth + 1).map((box) => box.innerText.slice(0, 60)),
 })"""
+_CHARTS_FIT = """() => [...document.querySelectorAll("[data-chart]")]
+    .every((chart) => Math.abs(chart.querySelector(".main-svg").clientWidth - chart.clientWidth) < 2)"""
 
 
 class Visit:
@@ -69,6 +73,11 @@ class Visit:
         self.page.emulate_media(color_scheme=scheme)
         self.page.set_viewport_size({"width": width, "height": height})
 
+    def wait_for_charts(self):
+        """Waits until every chart is drawn at the size of its box, which takes a moment after a change of look."""
+        expect(self.page.locator("[data-chart]:not(:has(.main-svg))")).to_have_count(0)
+        wait_until(lambda: self.page.evaluate(_CHARTS_FIT), 20)
+
     def says(self, *texts):
         for text in texts:
             expect(self.page.locator("main")).to_contain_text(text)
@@ -81,7 +90,6 @@ class Visit:
         With LUMEN_TEST_SCREENSHOTS set to a folder, the page is saved there in each look.
         """
         self.says(*texts)
-        expect(self.page.locator("[data-chart]:not(:has(.main-svg))")).to_have_count(0)
         for look in "dark", "phone", "light":
             self.look(look)
             assert self.page.evaluate(_MEASURE) == {"background": _BACKGROUNDS[LOOKS[look][0]], "tooWide": []}, (
@@ -89,6 +97,7 @@ class Visit:
                 look,
             )
             if folder := os.environ.get("LUMEN_TEST_SCREENSHOTS"):
-                self.page.wait_for_timeout(400 if self.page.locator("[data-chart]").count() else 0)
+                self.wait_for_charts()
                 self.page.screenshot(path=Path(folder) / f"{name}-{look}.png", full_page=True)
+        self.wait_for_charts()
         assert not self.problems, self.problems

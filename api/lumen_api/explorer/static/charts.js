@@ -9,11 +9,11 @@ export async function drawAll(elements) {
   });
   for (const element of elements) {
     const chart = JSON.parse(element.dataset.chart);
-    const xs = chart.times.map((time) => Date.parse(`${time.replace(" ", "T")}Z`));
-    const draw = () => Plotly.react(element, ...figure(chart, xs, element), { displayModeBar: false, responsive: true });
+    const draw = () => Plotly.react(element, ...figure(chart, element), { displayModeBar: false, responsive: true });
     await draw();
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
-    element.on("plotly_hover", ({ points }) => showReadout(element, chart.readouts[points[0].customdata]));
+    // Candles have padding at the front, so a point is counted from the end.
+    element.on("plotly_hover", ({ points: [at] }) => showReadout(element, chart.readouts.at(at.pointNumber - at.data.x.length)));
     element.on("plotly_unhover", () => showReadout(element, chart.readouts.at(-1)));
   }
 }
@@ -35,12 +35,13 @@ function palette(element) {
 }
 
 // Returns Plotly's traces and layout. A price has the main axis, and any bars then have a strip below it.
-function figure(chart, xs, element) {
+function figure(chart, element) {
+  const xs = chart.times.map((time) => Date.parse(`${time.replace(" ", "T")}Z`));
   const colours = palette(element), step = chart.stepMs;
   const price = chart.series.find((series) => series.style === "line" || series.style === "candles");
   const hasStrip = price && chart.series.length > 1;
   const asTime = (ms) => new Date(ms).toISOString().slice(0, -1); // Plotly would show a number in local time.
-  const shared = { x: xs.map(asTime), customdata: xs.map((_, index) => index), hoverinfo: "none" };
+  const shared = { x: xs.map(asTime), hoverinfo: "none" };
 
   const traces = chart.series.map(({ style, values }) => {
     if (style === "line") {
@@ -53,7 +54,7 @@ function figure(chart, xs, element) {
       const part = (index) => [values[0], values[0], ...values].map((candle) => candle[index]);
       const look = (color) => ({ line: { color, width: 1.2 }, fillcolor: color });
       return {
-        ...shared, type: "candlestick", x: [...padding, ...shared.x], customdata: [0, 0, ...shared.customdata],
+        ...shared, type: "candlestick", x: [...padding, ...shared.x],
         open: part(0), high: part(1), low: part(2), close: part(3), increasing: look(colours.good), decreasing: look(colours.bad),
       };
     }
@@ -63,12 +64,12 @@ function figure(chart, xs, element) {
 
   const axis = { fixedrange: true, zeroline: false, automargin: true, gridcolor: colours.line };
   const firstShown = price?.style === "line" ? xs[0] : Math.min(xs[0], xs.at(-1) - (MIN_SLOTS - 1) * step);
-  const margin = Math.max(step, (xs.at(-1) - firstShown) / 100);
+  const margin = Math.max(0.6 * step, (xs.at(-1) - firstShown) / 100);
   const layout = {
     margin: { l: 16, r: 72, t: 8, b: 30 },
     font: { family: getComputedStyle(element).fontFamily, size: 11, color: colours.faint },
     paper_bgcolor: "transparent", plot_bgcolor: "transparent",
-    showlegend: false, dragmode: false, hovermode: "x", hoverdistance: -1, barmode: "overlay", boxgap: 0.15, boxgroupgap: 0.15,
+    showlegend: false, dragmode: false, hovermode: "x", hoverdistance: 1000, barmode: "overlay", boxgap: 0.15, boxgroupgap: 0.15,
     xaxis: {
       ...axis, type: "date", range: [asTime(firstShown - margin), asTime(xs.at(-1) + margin)], anchor: hasStrip ? "y2" : "y",
       showgrid: false, rangeslider: { visible: false }, tickangle: 0,

@@ -6,7 +6,15 @@ section, and then shows a heading and no links to further pages.
 
 from collections.abc import Callable
 
-from lumen_etl.plugin.api import PanelRequest, Row, TableReader, token_decimals
+from lumen_etl.plugin.api import (
+    PanelRequest,
+    Row,
+    TableReader,
+    format_number,
+    token_decimals,
+    token_symbol,
+    whole_tokens,
+)
 
 PREVIEW_ROWS = 8
 
@@ -20,3 +28,13 @@ def is_token(reader: TableReader, contract: str) -> bool:
     """Returns whether the contract has a fungible token's metadata or events."""
     has_decimals = token_decimals(reader.tokens([contract]).get(contract)) is not None
     return has_decimals or reader.first_ledger("transfers", contract) is not None
+
+
+def rounded_amount(units: str, token: Row | None) -> str:
+    """Returns an amount as a figure shows it, such as `1.23M USDC`."""
+    return f"{format_number(whole_tokens(units, token))} {token_symbol(token)}"
+
+
+def first_sentence(text: str) -> str:
+    """Returns as much of an explanation as fits below a figure."""
+    return text.partition(". ")[0].rstrip(".")

@@ -24,7 +24,9 @@ from lumen_etl.plugin.api import (
 )
 from lumen_plugins.serving import read_template
 from lumen_plugins.serving.amms import pool_reserves
-from lumen_plugins.serving.pages import PREVIEW_ROWS, is_token
+from lumen_plugins.serving.pages import PREVIEW_ROWS, is_token, prices, rounded_amount
+from lumen_plugins.serving.pages.statistics import busiest_section
+from lumen_plugins.serving.statistics import busiest_pools
 
 _CHARTED_SWAPS = 200
 _TRADED = ("sell_token", "buy_token")
@@ -72,8 +74,7 @@ def _load_pool(reader: TableReader, request: PanelRequest) -> Row:
     if chart:
         figures.append(Figure("Last price", chart.series[0].labels[-1], chart.title))
     for reserve in held:
-        token = tokens.get(reserve["token"])
-        amount = f"{format_number(whole_tokens(reserve['amount'], token))} {token_symbol(token)}"
+        amount = rounded_amount(reserve["amount"], tokens.get(reserve["token"]))
         figures.append(Figure("Reserve", amount, f"As of ledger {reserves and reserves['ledger']}"))
     shown = {"hidden": "pool", "is_preview": True, "max_rows": PREVIEW_ROWS}
     return variables | shown | {"tokens": tokens, "chart": chart, "figures": figures}
@@ -90,15 +91,15 @@ def _price_chart(swaps: Sequence[Row], tokens: Mapping[str, Row]) -> Chart | Non
         return None
     base, quote = sorted(pairs.most_common(1)[0][0], key=lambda token: tokens.get(token, {}).get("asset") != "native")
     base_token, quote_token = tokens.get(base), tokens.get(quote)
-    prices, times = [], []
+    points, times = [], []
     for swap in priced:
         amounts = {swap["sell_token"]: swap["sell_amount"], swap["buy_token"]: swap["buy_amount"]}
         if amounts.keys() == {base, quote}:
-            prices.append(whole_tokens(amounts[quote], quote_token) / whole_tokens(amounts[base], base_token))
+            points.append(whole_tokens(amounts[quote], quote_token) / whole_tokens(amounts[base], base_token))
             times.append(swap["ledger_closed_at"])
-    labels = [f"{format_number(price)} {token_symbol(quote_token)}" for price in prices]
+    labels = [f"{format_number(price)} {token_symbol(quote_token)}" for price in points]
     title = f"Price of {token_symbol(base_token)} in {token_symbol(quote_token)}"
-    return Chart(title, times, [Series("Price", prices, "line", labels)])
+    return Chart(title, times, [Series("Price", points, "line", labels)])
 
 
 def _has_price(swap: Row) -> bool:
@@ -108,6 +109,8 @@ def _has_price(swap: Row) -> bool:
 
 
 PANELS: list[ApiExtension] = [
+    *prices.PANELS,
+    busiest_section("pools", busiest_pools, order=20),
     ContractSection("pool", _load_pool, _TEMPLATE, order=10, applies=_is_pool),
     ContractTab("swaps", _load_of_contract, _TEMPLATE, order=30),
     AccountTab("swaps", _load_of_account, _TEMPLATE, order=40),

@@ -15,7 +15,7 @@ from lumen_etl.plugin.api import (
     TransactionSection,
 )
 from lumen_plugins.serving import activity, read_template
-from lumen_plugins.serving.pages import is_token, preview_of
+from lumen_plugins.serving.pages import is_token, preview_of, statistics
 
 _PARTIES = ("from_addr", "to_addr")
 _FIELDS = (
@@ -68,6 +68,7 @@ def _load_activity(reader: TableReader, request: PanelRequest, limit: int = 25) 
 
 
 PANELS: list[ApiExtension] = [
+    *statistics.PANELS,
     ContractTab("transfers", _load_of_contract, _TEMPLATE, order=10, fields=_FIELDS),
     AccountSection("activity", preview_of(_load_activity), _ACTIVITY_TEMPLATE, order=30),
     AccountTab("activity", _load_activity, _ACTIVITY_TEMPLATE, order=10, fields=_ACTIVITY_FIELDS),
