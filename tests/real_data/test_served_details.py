@@ -86,3 +86,17 @@ def test_the_explorer_shows_a_deep_tree_and_a_failure(served):
         visit.shows("real-call-tree", deepest["function"])
         visit.search(failed["tx_hash"].hex())
         visit.shows("real-failure", "Reason", "trapped")
+
+
+@pytest.mark.parametrize(
+    ("table", "column"), [("transactions", "result_code"), ("calls", "result_code"), ("transfers", "operation_type")]
+)
+def test_a_filter_takes_every_stored_code_and_refuses_a_misspelt_one(served, table, column):
+    site, api, _ = served
+    codes = {row[column] for row in site.rows(table)} - {None}
+    assert len(codes) > 1
+    for code in codes:
+        assert {row[column] for row in api.get(f"/tables/{table}", params={column: code}).json()["data"]} == {code}
+    refused = api.get(f"/tables/{table}", params={column: "paymnet"})
+    assert refused.status_code == 400
+    assert all(code in refused.text for code in codes)

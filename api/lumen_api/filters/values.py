@@ -21,6 +21,7 @@ from lumen_etl.store.read.paging import is_storable
 from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.kinds import ColumnKind
 from lumen_etl.store.schema.tables import RAW_TABLES, TableSpec
+from lumen_etl.xdr.details.codes import call_codes
 
 MAX_VALUES = 100
 
@@ -32,7 +33,11 @@ _RAW_FORMATS = {
         "durability": TextFormat.one_of("persistent", "temporary"),
     },
     "trades": {"venue": TextFormat.one_of("order_book", "pool")},
-    "transactions": {"memo_type": TextFormat.one_of("none", "text", "id", "hash", "return")},
+    "transactions": {
+        "memo_type": TextFormat.one_of("none", "text", "id", "hash", "return"),
+        "result_code": TextFormat.of_enum("TransactionResultCode"),
+    },
+    "calls": {"result_code": TextFormat.one_of(*call_codes().values())},
 }
 
 

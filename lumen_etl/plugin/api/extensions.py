@@ -20,6 +20,7 @@ from lumen_etl.plugin.api.panels import (
 )
 from lumen_etl.plugin.api.parameters import Parameters
 from lumen_etl.plugin.api.reading import RowFinder, TableReader
+from lumen_etl.xdr.details.codes import enum_names
 
 
 @dataclass(frozen=True)
@@ -222,6 +223,11 @@ class TextFormat(NamedTuple):
     @classmethod
     def one_of(cls, *choices: str) -> Self:
         return cls("|".join(map(re.escape, choices)), f"one of {', '.join(choices)}")
+
+    @classmethod
+    def of_enum(cls, name: str) -> Self:
+        """Returns the format of the members of one of Stellar's XDR enums, such as `OperationType`, in snake case."""
+        return cls.one_of(*enum_names(name).values())
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,9 +3,7 @@
 Every frame is in chain order. It starts with `ledger`, `position`, `ledger_closed_at`, `contract_id` and `tx_hash`.
 """
 
-import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 
 import numpy as np
 import polars as pl
@@ -15,9 +13,9 @@ from lumen_etl.chain.positions import INDEX_BITS, OPERATION_BITS
 from lumen_etl.native.jit import Ints
 from lumen_etl.native.slices import Slices, address_of, new_buffer
 from lumen_etl.xdr import render, tags
-from lumen_etl.xdr.definitions import enum_members
 from lumen_etl.xdr.details import rows, transactions
 from lumen_etl.xdr.details.balances import ABSENT
+from lumen_etl.xdr.details.codes import call_codes, enum_names
 from lumen_etl.xdr.details.scanner import Details
 from lumen_etl.xdr.identifiers import contract_addresses
 from lumen_etl.xdr.records import DURABILITIES
@@ -108,13 +106,6 @@ def _parts_of_key(ledger_key: bytes) -> tuple[bytes | None, str, bytes | None, s
     return None, "persistent", None, ledger_key[4:].hex()
 
 
-@cache
-def _names(enum: str, prefix: str = "") -> dict[int, str]:
-    """Returns an XDR enum's members by value, in snake case and without the prefix: `txBAD_SEQ` is `tx_bad_seq`."""
-    members = enum_members(enum).items()
-    return {value: re.sub("^(tx|op)", r"\1_", name.removeprefix(prefix)).lower() for value, name in members}
-
-
 def _named(values: Ints, names: Mapping[int, str]) -> pl.Series:
     return pl.Series(values).replace_strict(names, default=None, return_dtype=pl.String)
 
@@ -131,7 +122,7 @@ def _unless(values: Ints, absent: int) -> pl.Series:
 def _transactions(numbers: Ints, fields: Sequence[Slices]) -> pl.DataFrame:
     code, fee, memo_type = numbers
     tx_hash, contract, source, fee_account, memo, operations = fields
-    types, names = operations.binary(), _names("OperationType")
+    types, names = operations.binary(), enum_names("OperationType")
     as_json = {
         xdr: "[" + ",".join(f'"{names[kind]}"' for kind in np.frombuffer(xdr, ">i4").tolist()) + "]"
         for xdr in types.drop_nulls().unique().to_list()
@@ -143,25 +134,15 @@ def _transactions(numbers: Ints, fields: Sequence[Slices]) -> pl.DataFrame:
             "source_account": _addresses(source),
             "fee_account": _addresses(fee_account),
             "successful": (code == 0) | (code == 1),
-            "result_code": _named(code, _names("TransactionResultCode")),
+            "result_code": _named(code, enum_names("TransactionResultCode")),
             "fee_charged": fee,
-            "memo_type": _named(memo_type, _names("MemoType", "MEMO_")),
+            "memo_type": _named(memo_type, enum_names("MemoType", "MEMO_")),
             "memo": render.to_text(memo, tags.STRING, tags.U64, tags.BYTES),
             "operation_types": types.replace_strict(as_json, default=None, return_dtype=pl.String)
             if as_json
             else types.cast(pl.String),
         }
     )
-
-
-@cache
-def _call_codes() -> dict[int, str]:
-    enums = {
-        transactions.TRANSACTION_CODES: _names("TransactionResultCode"),
-        transactions.OPERATION_CODES: _names("OperationResultCode"),
-        transactions.INVOCATION_CODES: _names("InvokeHostFunctionResultCode", "INVOKE_HOST_FUNCTION_"),
-    }
-    return {offset + value: name for offset, names in enums.items() for value, name in names.items()}
 
 
 def _calls(numbers: Ints, fields: Sequence[Slices]) -> pl.DataFrame:
@@ -178,7 +159,7 @@ def _calls(numbers: Ints, fields: Sequence[Slices]) -> pl.DataFrame:
             "caller": _addresses(caller),
             "signers": "[" + distinct.list.join(",") + "]",
             "successful": successful != 0,
-            "result_code": _named(np.where(depth == 0, code, -999), _call_codes()),
+            "result_code": _named(np.where(depth == 0, code, -999), call_codes()),
             "args": render.to_json(args),
             "result": render.to_json(result),
             "error": render.to_json(error).str.strip_prefix('{"error":').str.replace(r"\}\}$", "}"),

@@ -11,13 +11,12 @@ from lumen_etl.xdr import tags
 from lumen_etl.xdr.details import rows
 from lumen_etl.xdr.details.assets import CONTRACT
 from lumen_etl.xdr.details.calls import write_calls
+from lumen_etl.xdr.details.codes import INVOCATION_CODES, OPERATION_CODES, TRANSACTION_CODES
 from lumen_etl.xdr.details.envelopes import NO_ENVELOPE, UNWANTED
 from lumen_etl.xdr.details.outline import FIRST_MARK, WIDTH
 from lumen_etl.xdr.details.rows import KEY_BYTES, Output, address_at, contract_in, kind_of, size_at
 from lumen_etl.xdr.records import is_wanted
 
-# A call's result code belongs to one of three enums, which are told apart by adding one of these.
-TRANSACTION_CODES, OPERATION_CODES, INVOCATION_CODES = 0, 1000, 2000
 NO_MEMO_TYPE = NO_OFFER = -1
 
 _MEMO_NONE, _MEMO_TEXT, _MEMO_ID = range(3)

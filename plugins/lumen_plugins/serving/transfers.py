@@ -31,6 +31,7 @@ EXTENSIONS: list[ApiExtension] = [
         {
             "kind": TextFormat.one_of("transfer", "mint", "burn", "clawback"),
             "asset": formats.ASSET,
+            "operation_type": TextFormat.of_enum("OperationType"),
             "to_muxed_id_type": TextFormat.one_of("id", "text", "hash"),
         },
     ),
