@@ -88,6 +88,7 @@ class Scenario:
             _backfill(rng, redone)
             + (["--force", *only] if retention or rng.random() < 0.5 or selects else one_contract)
         )
+        early[-1] += _chosen_tables(seed)
         rng.shuffle(early)
         late = [_backfill(rng, middle)] if hole and hole != "stays" else []
         skip = ["skip", "--from", middle.first, "--to", middle.last]
@@ -125,6 +126,13 @@ def _use_an_extract(rng, span, phases):
         rng.randint(0, len(commands)), ["extract", "--rpc", "{rpc}", "--out", "extract", "--to", span.last - 7]
     )
     return Ranges([span]) - Ranges([sorted(rng.sample(range(span.first + 1, span.last), 2))])
+
+
+def _chosen_tables(seed):
+    """Returns options with which a backfill stores only some tables, before or after others store them all."""
+    rng = random.Random(f"tables {seed}")
+    names = rng.sample(["events", "storage_changes", "trades", "transfers", "swaps", "balances", "lifetimes"], 3)
+    return [word for name in names for word in ("--table", name)] if seed % 3 else []
 
 
 def _backfill(rng, span):

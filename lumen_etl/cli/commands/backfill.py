@@ -1,15 +1,18 @@
 """Implements `backfill`, which indexes a range from a source, and `rebuild`, which redoes plugins' tables.
 
-Both plan their writes, and then execute them as one Dagster run for each partition (a fixed range of ledgers). A scope
-is a span of ledgers and a set of contracts. A latest table keeps the newest row for each key of an append table.
+Both plan their writes, and then execute them as one Dagster run for each partition (a fixed range of ledgers), or for
+many if only some contracts or tables are stored. A scope is a span of ledgers and a set of contracts. A latest table
+keeps the newest row for each key of an append table.
 """
 
+import math
 import os
 import signal
 import time
 from collections.abc import Generator
 from contextlib import closing, suppress
 
+import psycopg
 import typer
 from rich.filesize import decimal
 
@@ -50,6 +53,8 @@ from lumen_etl.store.rollups import queue as rollup_queue
 from lumen_etl.store.rollups import recounting
 from lumen_etl.store.schema.declarations import forget_extensions
 from lumen_etl.store.schema.tables import EVENTS
+
+_RUNS_PER_WORKER = 4
 
 
 def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> None:
@@ -247,6 +252,10 @@ def _execute(
     os.nice(10)  # The follower and the API get the CPU first.
     database, started = pipeline.database, time.monotonic()
     keys = partitions.keys_of((step.scope.span for step in steps), database.partition_ledgers)
+    if keys and (job.scope.contracts or job.chosen):
+        count = _partitions_per_run(len(keys), pipeline.settings.worker_runs)
+        keys = partitions.first_keys(keys, count, database.partition_ledgers)
+        config = config.model_copy(update={"partitions": count})
     table_of = (lambda spec: spec.latest_of or spec.name) if job.chosen else job_table
     assets = [spec.name for spec in asset_tables(pipeline.catalog) if table_of(spec) in job.tables]
     dagster = open_command_instance(pipeline.settings, for_workers=bool(pipeline.settings.worker_runs))
@@ -266,6 +275,11 @@ def _execute(
             else:
                 pipeline.run(job)  # This writes nothing, but it reports a table that the database refuses.
             pipeline.finish_latest_tables(job.tables, pipeline.totals)
+        except LumenError:
+            if config.partitions > 1:  # The run that failed may have completed other partitions than its own.
+                with suppress(LumenError, psycopg.Error):
+                    mirror(instance, names, pipeline)
+            raise
         finally:
             _print_summary(pipeline, started)
         mirror(instance, names, pipeline)
@@ -275,6 +289,12 @@ def _execute(
         console.print(f"error: {problem}")
     if pipeline.totals.problems:
         raise typer.Exit(1)
+
+
+def _partitions_per_run(total: int, worker_runs: int) -> int:
+    """Returns how many of a sparse backfill's partitions one run stores. Each worker gets several runs, to even out."""
+    runs = _RUNS_PER_WORKER * worker_runs or 1
+    return min(math.ceil(total / runs), partitions.SPARSE_PARTITIONS_PER_RUN)
 
 
 def _wait_for_workers(outcomes: Generator[RunOutcome], total: int, at_once: int) -> None:
