@@ -287,6 +287,24 @@ def test_every_tab_of_many_contracts_renders(real):
         assert not any("Internal error" in page for page in tabs_at(api, f"/explorer/contracts/{row['contract_id']}"))
 
 
+def test_bad_input_is_named_on_every_tab(real):
+    api, names = (
+        real[1],
+        ("after", "ledger", "quote", "resolution", "event_name", "function", "to", "type", "_filter", "q"),
+    )
+    paths = [f"/explorer/{path}" for path in ("search", "tables/events", "tables/candles", f"contracts/{USDC}")]
+    paths += [
+        f"/explorer/contracts/{USDC}/{tab}" for tab in ("events", "calls", "transfers", "holders", "state", "nfts")
+    ]
+    paths += [f"/explorer/accounts/{USERS[0]}/{tab}" for tab in ("activity", "balances")]
+    for path in paths:
+        for text in "\0", "9" * 30, SCRIPT:
+            for query in dict.fromkeys(names, text), dict.fromkeys(names[1:], text):
+                page = api.get(path, params=query, follow_redirects=True)
+                assert page.status_code < 500
+                assert not re.search("Internal error|<script>", page.text), (path, query)
+
+
 def test_an_empty_database_claims_nothing(site):
     with site.api() as api:
         for path in f"/explorer/contracts/{contract('any')}", f"/explorer/accounts/{USERS[0]}":
@@ -345,10 +363,6 @@ def test_the_demos_events_state_and_interface(demo, visit_of):
     visit.shows("demo-pool", "Price of XLM in USDC", "soroswap")
     visit.search(BADGES)
     visit.shows("demo-collection", "Simulated badges", "#0")
-
-    visit.open("/docs/swagger-ui")
-    expect(visit.page.get_by_role("link", name="/contracts", exact=True)).to_be_visible()
-    assert not visit.problems
 
 
 def test_a_simulation_on_a_phone(demo, visit_of):

@@ -119,6 +119,8 @@ def test_a_list_drops_the_rows_of_a_chain_that_was_reset(site, proxied, tmp_path
     with proxied() as visit:
         visit.open("/")
         visit.shows("nothing", "Nothing is indexed yet", "lumen-etl up")
+        visit.click("REST API")
+        expect(visit.page.get_by_text("/contracts/{contract_id}/swaps", exact=True)).to_be_visible()
         visit.open(EVENTS)
         visit.says("Not indexed")
         has_status(visit, "Not live: no follower is running")

@@ -7,10 +7,11 @@ from typing import NamedTuple, TypeVar, cast
 from flask import current_app, get_template_attribute, render_template
 from jinja2 import Environment, Template, TemplateSyntaxError
 from markupsafe import Markup
+from psycopg_pool import PoolTimeout
 
 from lumen_api.backend import backend
 from lumen_api.extensions import Extensions, by_name
-from lumen_api.http.errors import to_api_error
+from lumen_api.http.errors import ApiError, to_api_error
 from lumen_api.queries.plugin_reader import run_handler
 from lumen_etl.errors import PluginError
 from lumen_etl.plugin import api
@@ -35,8 +36,8 @@ class Content(NamedTuple):
 
     @classmethod
     def of_error(cls, cause: Exception) -> "Content":
-        """Returns a card that reports why a panel is not shown. An unexpected error is logged."""
-        return cls(get_template_attribute("parts.html", "problem")(to_api_error(cause)), [])
+        """Returns a card that reports why a panel is not shown."""
+        return cls(get_template_attribute("parts.html", "problem")(_report(cause)), [])
 
     @classmethod
     def render(cls, template: Template | str, variables: Row, address: str, tokens: dict[str, Row]) -> "Content":
@@ -88,12 +89,22 @@ class Panels:
         return content
 
 
+def _report(cause: Exception) -> ApiError:
+    """Returns the error to show in a panel's place, and logs it if it is unexpected.
+
+    If no connection is free, it raises instead. Each of the page's other panels would wait for one in turn.
+    """
+    if isinstance(cause, PoolTimeout):
+        raise cause
+    return to_api_error(cause)
+
+
 def _applies(panel: Panel, address: str) -> bool:
     """Returns whether a page should have the panel. One whose test fails is logged and shown."""
     try:
         return run_handler(backend().db, panel.applies, address)
     except Exception as error:
-        to_api_error(error)
+        _report(error)
         return True
 
 

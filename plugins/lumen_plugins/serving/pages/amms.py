@@ -98,7 +98,8 @@ def _price_chart(swaps: Sequence[Row], tokens: Mapping[str, Row]) -> Chart | Non
             points.append(whole_tokens(amounts[quote], quote_token) / whole_tokens(amounts[base], base_token))
             times.append(swap["ledger_closed_at"])
     labels = [f"{format_number(price)} {token_symbol(quote_token)}" for price in points]
-    title = f"Price of {token_symbol(base_token)} in {token_symbol(quote_token)}"
+    names = (token_symbol(tokens[token]) if token in tokens else f"{token[:5]}…" for token in (base, quote))
+    title = "Price of {} in {}".format(*names)
     return Chart(title, times, [Series("Price", points, "line", labels)])
 
 
