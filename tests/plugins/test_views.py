@@ -7,12 +7,16 @@ import polars as pl
 import psycopg
 import pytest
 
+from lumen_etl.chain.ranges import Span
+from lumen_etl.cli.dev.trial import Trial
 from lumen_etl.errors import PluginError
 from lumen_etl.orchestration.graph import asset_spec, asset_tables
 from lumen_etl.orchestration.names import Names
-from lumen_etl.pipeline.plugins.catalog import Catalog
+from lumen_etl.pipeline.plugins.catalog import Catalog, load_catalog
+from lumen_etl.pipeline.plugins.installation import Installation
 from lumen_etl.plugin import Amount, Integer, Sum, Text, latest, rollup, table, value, view
 from lumen_etl.testing import Chain, contract, event, rows_of, write_lake
+from tests.docs.test_docs import python_examples
 from tests.support.harness import failure, walk
 
 SHOPS, ORACLE, LAST = [contract("one shop"), contract("another")], contract("oracle"), 25
@@ -242,3 +246,25 @@ def test_rows_of_a_view(shops_chain, monkeypatch):
     monkeypatch.setenv("DATABASE_URL", "not one to connect to")
     expected = [{"contract_id": shop, "total": total} for shop, total in sorted(TAKINGS.items())]
     assert rows_of(takings, shops_chain, also=[sales]) == expected
+
+
+def test_dev_tries_an_edited_view(site, shops_lake, capsys):
+    install(site)
+    site.load(shops_lake, 2, 9)
+    for query, errors in ((takings.sql.replace("sum(", "max("), 0), ("select absent from valued", 1)):
+        install(site, replace(takings, sql=query))
+        with site.pipeline() as pipeline:
+            found = Trial(pipeline, Installation([], [], site.catalog, []), {}).view_errors(Span(2, 9))
+        assert found == ['the view takings does not work: column "absent" does not exist'] * errors
+    assert "takings: 0 added, 2 changed" in "".join(capsys.readouterr())
+
+
+def test_the_documented_view_works_and_newer_built_ins_give_way(site, shops_lake):
+    (folder := site.folder / "plugins").mkdir()
+    [example] = [code for code in python_examples("aggregates.md") if "priced_swaps" in code]
+    own = "view(name, 'table events', of='events', columns=[]) for name in ('candles', 'pool_reserves')"
+    hook = f"from lumen_etl.plugin import hookimpl\nregister_tables = hookimpl(lambda: [priced_swaps, *({own})])"
+    (folder / "priced.py").write_text(f"{example}\n{hook}")
+    site.catalog = load_catalog(folder)
+    assert errors_of(site.load(shops_lake, 2, 3)) == {}
+    assert [len(site.rows(name)) for name in ("priced_swaps", "candles", "pool_reserves")] == [0, 3, 3]

@@ -86,9 +86,9 @@ def try_plugins(folder: Path | None) -> tuple[list[Plugin], list[PluginError]]:
 
 
 def _yield_taken_names(plugins: list[Plugin]) -> list[Plugin]:
-    """Leaves out each built-in table that is a rollup, a view or built from a detail table, if its name is taken.
+    """Leaves out each built-in table that release 0.3.0 did not have, if another plugin's table has its name.
 
-    Those built-in tables, such as `lifetimes`, are newer than some plugins, whose tables keep their names.
+    Those are the rollups, the views, `pool_reserves` and the tables that are built from a detail table.
     """
     built_in = [plugin for plugin in plugins if plugin.origin.startswith("lumen-etl ")]
     others = (item for plugin in plugins if plugin not in built_in for item in plugin.declarations)
@@ -100,6 +100,8 @@ def _yield_taken_names(plugins: list[Plugin]) -> list[Plugin]:
             return item.name in taken or any(map(yields, sources))
         if isinstance(item, Rollup):
             return bool(taken & {item.name, *DETAIL_INPUTS.intersection([item.source, *item.joined])})
+        if item.name == "pool_reserves":
+            return item.name in taken
         append = item.of if isinstance(item, LatestTable) else item
         needs_details = DETAIL_INPUTS.intersection(append.inputs) - optional_details(append)
         return bool(needs_details and taken & {item.name, append.name, *needs_details})

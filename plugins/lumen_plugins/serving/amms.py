@@ -23,7 +23,7 @@ from lumen_plugins.serving import prices, shapes
 def pool_reserves(reader: TableReader, pool: str) -> Row | None:
     """Returns a pool's newest reserves with their tokens, or None if the indexed ledgers do not tell them."""
     rows = plain(reader.page("pool_reserves", Paging(limit=1), contract=pool).rows)
-    if not rows:
+    if not rows or "amount_a" not in rows[0]:  # An older plugin's table can have the name.
         return None
     row = rows[0]
     amounts = [row["amount_a"], row["amount_b"], *(row["extra_amounts"] or [])]
