@@ -67,7 +67,8 @@ def test_a_following_database_with_a_filter_and_a_hole_fits_one_screen(site, lak
     assert "`lumen-etl backfill --from 40 --to 59`" in attention
     assert "Events" in attention
     assert "missing" not in attention
-    tables = [row["name"] for row in site.query("select name from lumen.tables where (declaration->'public')::bool")]
+    public = "select name from lumen.tables where (declaration->'public')::bool union select name from lumen.views"
+    tables = [row["name"] for row in site.query(public)]
     named = re.findall(r"\w+", " ".join(line for line in groups.splitlines() if not line.startswith(" ")))
     assert sorted(named) == sorted(tables)
     assert named[0] == "events"
