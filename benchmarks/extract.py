@@ -19,9 +19,6 @@ from benchmarks.web_folder import serving
 from lumen_etl.chain.headers import Header
 from lumen_etl.chain.ranges import Span
 from lumen_etl.config.settings import Settings
-from lumen_etl.orchestration.names import NO_PREFIX
-from lumen_etl.orchestration.partitions import keys_of
-from lumen_etl.orchestration.storage import open_instance
 from lumen_etl.pipeline.export import parts
 from lumen_etl.pipeline.export.extracts import PART_LEDGERS, ExtractWriter
 from lumen_etl.pipeline.ingest import Pipeline
@@ -33,6 +30,8 @@ from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import open_database, scalar
 
 _THIN_LEDGERS = 100
+_MATERIALIZED_PARTITIONS = """select count(distinct partition) from lumen_dagster.event_logs
+                              where asset_key = '["swaps"]' and dagster_event_type = 'ASSET_MATERIALIZATION'"""
 
 
 def size_of(folder: Path) -> int:
@@ -156,13 +155,10 @@ def measure_rare_contract(home: Home, lake: Path, ledgers: int, partitions: int)
             options = "--extract", url, "--from", span.first, "--to", span.last, "--contract", rare
             seconds, _ = home.time("backfill", *options, partition_ledgers=_THIN_LEDGERS)
         show(f"it, with a call in each of {partitions:,} partitions, whole command", f"{seconds:,.0f} s")
-        with open_instance(settings_in(home, "")) as instance:
-            keys = keys_of([span], _THIN_LEDGERS)
-            states = (
-                instance.get_status_by_partition(NO_PREFIX.asset_key("swaps"), keys, NO_PREFIX.partitions_def) or {}
-            )
-            green = sum(state is not None and state.value == "MATERIALIZED" for state in states.values())
-            show("it, in Dagster", f"{instance.get_runs_count():,} runs, {green:,} partitions of swaps green")
+        with home.connection() as connection:
+            runs = scalar(connection, "select count(*) from lumen_dagster.runs")
+            reported = scalar(connection, _MATERIALIZED_PARTITIONS)
+        show("it, in Dagster", f"{runs:,} runs, {reported:,} partitions of swaps materialized")
 
 
 def main() -> None:
