@@ -185,7 +185,6 @@ def year(home: Home, cluster: Cluster, lake: Path, first: int) -> None:
     base, quote = in_order(*TOKENS)
     candles = f"/tokens/{TOKENS[0]}/candles?quote={TOKENS[1]}"
     paths = {
-        "a year of daily candles": f"/tokens/{TOKENS[0]}/candles?quote={TOKENS[1]}&resolution=1d&limit=365",
         "a year of token_stats": f"/tables/token_stats?contract_id={TOKENS[0]}&limit=365",
         "a year of a token's days": f"/tokens/{TOKENS[0]}/stats",
         f"a year of daily candles, with {POOLS} pools": f"{candles}&resolution=1d&limit=365",
