@@ -162,6 +162,8 @@ def test_limits_and_that_no_route_is_left_out(api):
         "events/stream",
         "/transactions/*",
         "/accounts/*/activity",
+        *("reserves", "call-stats", "/tokens/*/candles", "/tokens/*/markets", "/tokens/*/stats"),
+        *("/busiest/tokens", "/busiest/pools", "/busiest/contracts"),
     }  # They have files of their own.
 
 
