@@ -190,7 +190,7 @@ def year(home: Home, cluster: Cluster, lake: Path, first: int) -> None:
         f"a year of daily candles, with {POOLS} pools": f"{candles}&resolution=1d&limit=365",
         "200 candles of five minutes": f"{candles}&resolution=5m",
         "a page of the view `candles`": f"/tables/candles?base_token={base}&quote_token={quote}&order=desc",
-        f"a token's price, with {HOLDERS:,} holders": f"/tokens/{TOKENS[0]}?quote={TOKENS[1]}",
+        f"a token's price, beside {HOLDERS:,} partial balances": f"/tokens/{TOKENS[0]}?quote={TOKENS[1]}",
         "a year of a contract's stats": f"/contracts/{TOKENS[0]}/stats?group_by=event_name",
     }
     with home.api(database_url=url) as api:
