@@ -194,7 +194,7 @@ def rebuild(
     force: Annotated[bool, typer.Option("--force", help="Also redo the ledgers that are up to date.")] = False,
 ) -> None:
     """Build new or changed plugin tables from the stored events. Only one stored by `--table` needs a source."""
-    from lumen_etl.cli.commands.backfill import run_rebuild
+    from lumen_etl.cli.commands.rebuild import run_rebuild
 
     settings = _load_settings(network=network, rpc_url=rpc, lake_url=lake, extract_url=extract)
     run_rebuild(settings, table, force=force)

@@ -1,23 +1,15 @@
-"""Implements `backfill`, which indexes a range from a source, and `rebuild`, which redoes plugins' tables.
+"""Implements `backfill`, which indexes a range of ledgers from a source.
 
-Both plan their writes, and then execute them as one Dagster run for each partition (a fixed range of ledgers), or for
-many if only some contracts or tables are stored. A scope is a span of ledgers and a set of contracts. A latest table
-keeps the newest row for each key of an append table.
+A scope is a span of ledgers and a set of contracts. A selector, such as a factory, chooses contracts by a rule.
 """
 
-import math
-import os
-import signal
-import time
-from collections.abc import Generator
-from contextlib import closing, suppress
+from contextlib import suppress
 
-import psycopg
-import typer
 from rich.filesize import decimal
 
 from lumen_etl.chain.ranges import Ranges, Span
-from lumen_etl.cli.pipelines import find_sources, open_indexed, open_pipeline
+from lumen_etl.cli.execution import execute_steps
+from lumen_etl.cli.pipelines import find_sources, open_pipeline
 from lumen_etl.cli.progress import console, showing_progress
 from lumen_etl.cli.status.selectors import describe_selectors
 from lumen_etl.config.settings import Settings
@@ -25,12 +17,7 @@ from lumen_etl.errors import ChainError, ConfigError, LumenError, MissingLedgerE
 from lumen_etl.orchestration import partitions
 from lumen_etl.orchestration.assets import IngestConfig
 from lumen_etl.orchestration.cancellation import request_of_command
-from lumen_etl.orchestration.command_instance import open_command_instance
-from lumen_etl.orchestration.graph import asset_tables, job_table
-from lumen_etl.orchestration.liveness import fail_abandoned_runs
-from lumen_etl.orchestration.mirror import mirror
-from lumen_etl.orchestration.runs import backfilling, run_partitions
-from lumen_etl.orchestration.worker_runs import RunOutcome, run_on_workers
+from lumen_etl.orchestration.runs import backfilling
 from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job, WriteStep, gap_jobs, plan
@@ -43,18 +30,12 @@ from lumen_etl.store.coverage.groups import groups_in, name_of
 from lumen_etl.store.coverage.members import expand, expand_again, resolve_keys
 from lumen_etl.store.coverage.notices import hole_advice
 from lumen_etl.store.coverage.progress import read_progress
-from lumen_etl.store.coverage.records import ALL_LEDGERS, read_coverage, read_pruned
+from lumen_etl.store.coverage.records import read_coverage
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.coverage.surveys import unsurveyed_ledgers
 from lumen_etl.store.postgres.database import Connection
-from lumen_etl.store.publishing import publishing
-from lumen_etl.store.rollups import queue as rollup_queue
-from lumen_etl.store.rollups import recounting
-from lumen_etl.store.schema.declarations import forget_extensions
 from lumen_etl.store.schema.tables import EVENTS
-
-_RUNS_PER_WORKER = 4
 
 
 def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> None:
@@ -92,7 +73,7 @@ def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> No
             request_of_command(pipeline.database, job),
             pipeline.fetching_interfaces(),
         ):
-            _execute(pipeline, lock_connection, job, steps, config, nothing_to_do)
+            execute_steps(pipeline, lock_connection, job, steps, config, nothing_to_do)
             _fill_gaps_of_new_members(pipeline, lock_connection, job)
         for line in describe_selectors(pipeline.connection, settings.selection):
             print(line)
@@ -140,70 +121,7 @@ def _fill_gaps_of_new_members(pipeline: Pipeline, lock_connection: Connection, j
             return
         console.print(f"Reading ledgers {spans} again, for contracts that were found after they were stored.")
         pipeline.totals, attempted = Report(), steps
-        _execute(pipeline, lock_connection, job, steps, IngestConfig(only_gaps=True), "")
-
-
-def run_rebuild(settings: Settings, table: str | None, *, force: bool) -> None:
-    """Rebuilds a table and those built from it, or with None every plugin table. `force` also redoes current rows."""
-    with open_indexed(settings) as pipeline:
-        catalog = pipeline.catalog
-        rollups = frozenset(name for name in catalog.rollups if table in (None, name))
-        chosen = catalog.select({table} - rollups) if table else frozenset(catalog.appends)
-        if EVENTS.name in chosen:
-            raise ConfigError("events come from the chain; redo them with `lumen-etl backfill --force`")
-        job = Job(Scope(ALL_LEDGERS), catalog.dependants(chosen), force=force)
-        if force and table:
-            with pipeline.database.connect() as connection:
-                forget_extensions(connection, job.tables)
-        pipeline.record_table_versions(job.tables | rollups, insist=True)
-        pipeline.wait_for_readers(job.tables | rollups)
-        if force:
-            with publishing(pipeline.connection):
-                for name in rollups:
-                    rollup_queue.enqueue_history(pipeline.connection, catalog.rollups[name].spec)
-        is_recounting = recounting.has_work(pipeline.connection, [catalog.rollups[name] for name in rollups])
-        no_steps = "The rollups are up to date now." if is_recounting else "Nothing is stale or missing."
-        with backfilling(pipeline.database) as lock_connection:
-            steps, config = (
-                plan(pipeline.connection, catalog, job),
-                IngestConfig(contract_ids=[], tables=[], force=force),
-            )
-            _require_source(settings, steps)
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-            _execute(pipeline, lock_connection, job, steps, config, no_steps)
-        _report_what_needs_a_source(pipeline, {name for step in steps for name in step.plugins})
-
-
-def _require_source(settings: Settings, steps: list[WriteStep]) -> None:
-    """Raises if a rebuild must read ledgers again, and no source was named. It never reads a public one unasked."""
-    if not settings.names_a_source and (to_read := [step for step in steps if step.from_source]):
-        names = ", ".join(sorted({name for step in to_read for name in step.plugins}))
-        raise ConfigError(
-            f"--table stored ledgers {Ranges(step.scope.span for step in to_read)} of {names} without their inputs; "
-            "give --extract, --lake or --rpc to read those again"
-        )
-
-
-def _report_what_needs_a_source(pipeline: Pipeline, rebuilt: set[str]) -> None:
-    """Prints the backfills that would finish what a rebuild of the `rebuilt` tables could not.
-
-    A rebuild reads only stored events. So it cannot build ledgers that are missing, or redo a latest table's rows
-    from ledgers that retention has dropped.
-    """
-    connection = pipeline.connection
-    if gaps := TableStatus.read(connection, EVENTS).gaps:
-        first, last = next(iter(gaps))
-        print(f"Ledgers {gaps} are not stored. Start with `lumen-etl backfill --from {first} --to {last}`.")
-    for spec in (spec for spec in pipeline.catalog.latests.values() if spec.latest_of in rebuilt):
-        assert spec.latest_of
-        dropped = (
-            read_pruned(connection, spec.latest_of).stored_for_any - TableStatus.read(connection, spec).states.held
-        )
-        for first, last in dropped.hull:
-            print(
-                f"{spec.name} keeps its earlier rows from ledgers {dropped}, which retention has dropped. "
-                f"To redo them too, run `lumen-etl backfill --from {first} --to {last}`."
-            )
+        execute_steps(pipeline, lock_connection, job, steps, IngestConfig(only_gaps=True), "")
 
 
 def _check_last_ledger(sources: Sources, last: int) -> None:
@@ -235,88 +153,3 @@ def _check_disk_space(pipeline: Pipeline, scopes: list[Scope]) -> None:
                 f"that cannot fit in the {decimal(free)} free in {cluster.folder}. Narrow the range, "
                 "choose with --contract, --wasm or --table, or set LUMEN_HOME or DATABASE_URL to somewhere larger"
             )
-
-
-def _execute(
-    pipeline: Pipeline,
-    lock_connection: Connection,
-    job: Job,
-    steps: list[WriteStep],
-    config: IngestConfig,
-    nothing_to_do: str,
-) -> None:
-    """Executes the steps as Dagster runs, here or on workers, and prints the outcome. Exits with 1 if a table failed.
-
-    `lock_connection` is the one that `backfilling` yields. `nothing_to_do` is the message for when there are no steps.
-    """
-    os.nice(10)  # The follower and the API get the CPU first.
-    database, started = pipeline.database, time.monotonic()
-    keys = partitions.keys_of((step.scope.span for step in steps), database.partition_ledgers)
-    if keys and (job.scope.contracts or job.chosen):
-        count = _partitions_per_run(len(keys), pipeline.settings.worker_runs)
-        keys = partitions.first_keys(keys, count, database.partition_ledgers)
-        config = config.model_copy(update={"partitions": count})
-    table_of = (lambda spec: spec.latest_of or spec.name) if job.chosen else job_table
-    assets = [spec.name for spec in asset_tables(pipeline.catalog) if table_of(spec) in job.tables]
-    dagster = open_command_instance(pipeline.settings, for_workers=bool(pipeline.settings.worker_runs))
-    names = dagster.read_names()
-    with dagster.instance as instance:
-        fail_abandoned_runs(instance, lock_connection)
-        try:
-            if keys:
-                partitions.register(instance, names, database, [step.scope.span for step in steps])
-                mirror(instance, names, pipeline, time_limit_secs=0)  # What is stale must not look green meanwhile.
-                if at_once := pipeline.settings.worker_runs:
-                    outcomes = run_on_workers(instance, lock_connection, keys, assets, config, at_once)
-                    _wait_for_workers(outcomes, len(keys), at_once)
-                else:
-                    with showing_progress(pipeline, sum(step.scope.span.size for step in steps)):
-                        run_partitions(instance, names, pipeline, keys, assets, config)
-            else:
-                pipeline.run(job)  # This writes nothing, but it reports a table that the database refuses.
-            pipeline.finish_latest_tables(job.tables, pipeline.totals)
-        except LumenError:
-            if config.partitions > 1:  # The run that failed may have completed other partitions than its own.
-                with suppress(LumenError, psycopg.Error):
-                    mirror(instance, names, pipeline)
-            raise
-        finally:
-            _print_summary(pipeline, started)
-        mirror(instance, names, pipeline)
-    if not keys and not pipeline.totals.problems:
-        print(nothing_to_do)
-    for problem in pipeline.totals.problems:
-        console.print(f"error: {problem}")
-    if pipeline.totals.problems:
-        raise typer.Exit(1)
-
-
-def _partitions_per_run(total: int, worker_runs: int) -> int:
-    """Returns how many of a sparse backfill's partitions one run stores. Each worker gets several runs, to even out."""
-    runs = _RUNS_PER_WORKER * worker_runs or 1
-    return min(math.ceil(total / runs), partitions.SPARSE_PARTITIONS_PER_RUN)
-
-
-def _wait_for_workers(outcomes: Generator[RunOutcome], total: int, at_once: int) -> None:
-    """Prints a line as each run ends, and exits with status 1 unless all `total` partitions succeed."""
-    done = 0
-    console.print(f"Sending {total:,} runs to `lumen-etl worker` processes, {at_once} at a time.")
-    with closing(outcomes):
-        for outcome in outcomes:
-            if outcome.problem is None:
-                done, text = done + 1, "done"
-            else:
-                text = f"{outcome.problem}; sending it again" if outcome.is_retried else f"error: {outcome.problem}"
-            console.print(f"{done:,}/{total:,} {outcome.partition}: {text}")
-    if done < total:
-        raise typer.Exit(1)
-
-
-def _print_summary(pipeline: Pipeline, started: float) -> None:
-    """Prints the rows written to each public table, and the time taken since `started`."""
-    tables = pipeline.totals.tables
-    shown = [spec.name for spec in pipeline.catalog.specs if spec.public and spec.name in tables]
-    for name in (name for name in shown if tables[name].rows or tables[name].redone):
-        print(f"{name}: {tables[name].rows:,} rows, {tables[name].comparison}")
-    if any(table.rows for table in tables.values()):
-        print(f"Took {time.monotonic() - started:.1f} s.")
