@@ -60,10 +60,10 @@ class Gate:
         self._keys_by_hash: TTLCache[str, ApiKey | None] = TTLCache(10_000, _KEY_CACHE_SECS)
         self._lock = threading.Lock()
 
-    def admit(self, need: Need, *, is_counted: bool = True) -> None:
+    def admit(self, need: Need) -> None:
         """Waits for a turn, then raises unless the caller meets `need` and is within its rate limit.
 
-        It sets `g.key` to the caller's API key, or None. If `is_counted` is False, the rate limit is not charged.
+        It sets `g.key` to the caller's API key, or None.
         """
         caller = self.caller()
         g.key = key = self.key_of(text) if (text := _key_in_request(need)) is not None else None
@@ -74,8 +74,7 @@ class Gate:
             raise UnauthorizedError(problem, _CHALLENGE)
         if key and need != "nothing" and not key.allows(scope := "read" if need == "feed" else need):
             raise UnauthorizedError(f"this needs a key with the scope {scope}", _CHALLENGE)
-        if is_counted:
-            self._charge_rate_limit(caller, key, is_rpc=need == "rpc")
+        self._charge_rate_limit(caller, key, is_rpc=need == "rpc")
 
     def count_keyless(self) -> None:
         """Charges the request to the rate limit for callers without a key, which also limits guessing at keys."""

@@ -7,7 +7,7 @@ from lumen_api.backend import backend
 from lumen_api.explorer.blueprint import render_page, routes
 from lumen_api.explorer.charts import CoverageBar, coverage_bar
 from lumen_api.explorer.panels import panels
-from lumen_api.http.errors import UnauthorizedError
+from lumen_api.http.errors import RateLimitedError, UnauthorizedError
 from lumen_api.http.parameters import ContractPaging
 from lumen_api.http.replies import Row
 from lumen_api.queries import events
@@ -24,10 +24,13 @@ _CONTRACTS_SHOWN = 8
 @routes.get("/")
 @needs("nothing")
 def home() -> str:
-    """Renders the home page. A visitor who needs a key gets the form for one, with the status 200."""
+    """Renders the home page. A visitor who needs a key, or is over the rate limit, is told so instead.
+
+    The status is 200 even then, because load balancers check this path by default.
+    """
     try:
-        gate().admit("read", is_counted=False)
-    except UnauthorizedError as error:
+        gate().admit("read")
+    except (UnauthorizedError, RateLimitedError) as error:
         return render_page("error", error=error)
     host, port = host_and_port(backend().settings.dagster_bind_addr)
     host = request.host.rsplit(":", 1)[0] if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
