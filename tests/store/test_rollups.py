@@ -15,7 +15,7 @@ from lumen_etl.errors import PluginError
 from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.table_choice import job_for
 from lumen_etl.pipeline.verify.verifier import Verifier
-from lumen_etl.plugin import Amount, Count, First, Float, Last, Max, Min, Sum, rollup
+from lumen_etl.plugin import Amount, Count, First, Float, Last, Max, Min, Sum, rollup, view
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.store.read.totals import TotalsQuery
@@ -175,6 +175,47 @@ def test_a_changed_rollup_is_counted_from_stored_rows_while_readers_see_the_old_
     site.load(lakes[0], 2, LAST)
     assert not miscounted_rollups(site.url)
     assert site.value("select sum(moves) from mine") == sum(row["moves"] for row in moves)
+
+
+def test_a_list_of_totals_is_complete_only_if_they_count_every_ledger(site, lakes):
+    def completeness(*paths):
+        return [api.get(path).headers["x-lumen-complete"] for path in paths]
+
+    shown = view("shown", "select * from received", of=received, columns=[Amount("total")])
+    site.install(*TABLES, shown)
+    site.load(lakes[0], 2, 9, contracts=TOKENS[:1])
+    site.load(lakes[0], 12, LAST)
+    site.load(lakes[0], 10, 11, contracts=TOKENS[:1])
+    last_day = f"{site.value('select max(bucket) from token_stats').astimezone(UTC):%FT%TZ}"
+    assert site.value("select min(ledger) from transfers where ledger_closed_at >= %s", last_day) < 70
+    whole = (
+        f"/tokens/{TOKENS[0]}/stats",
+        f"/tables/token_stats?contract_id={TOKENS[0]}",
+        f"/tokens/{TOKENS[1]}/stats?since={last_day}",
+        f"/tables/token_stats?min_bucket={last_day}",
+    )
+    partial = (
+        f"/tokens/{TOKENS[1]}/stats",
+        "/tables/received?from_ledger=70",
+        f"/tables/received?contract_id={TOKENS[0]}",
+        "/tables/shown?from_ledger=70",
+        "/tables/token_stats?min_bucket=2100-01-01T00:00:00Z",
+    )
+    with site.api() as api:
+        for ledgers_kept in (LAST, 10):
+            prune(site, ledgers_kept)
+            assert completeness(*whole, *partial) == ["true"] * len(whole) + ["false"] * len(partial)
+
+        site.load(lakes[0], 2, LAST)
+        prune(site, 10)
+        assert completeness("/tables/received", "/tables/shown") == ["true", "true"]
+        site.install(transfers, rollup("received", of=transfers, by="to_addr", measures=[*MEASURES, Count("later")]))
+        site.load(None, 70, LAST, tables=["transfers"])
+        assert "dropped ledgers 2-69 before a measure" in api.get("/tables/received").headers["x-lumen-hint"]
+        assert completeness("/tables/received", "/tables/shown") == ["false", "false"]
+        site.load(lakes[0], 2, LAST)
+        assert not site.query("select from received where later <> moves")
+        assert completeness("/tables/received", "/tables/shown") == ["true", "true"]
 
 
 def test_a_failing_rollup_holds_back_nothing_else(site, lakes):

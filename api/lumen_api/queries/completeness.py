@@ -5,15 +5,18 @@ unless a snapshot gave the table the chain's whole state at a later ledger, its 
 """
 
 from dataclasses import replace
+from datetime import UTC, datetime
 
 from lumen_api.filters import Filter
 from lumen_api.filters.fields import Operator
+from lumen_api.queries import counted_ledgers
 from lumen_api.queries.lookups import Lookups, find_creation
 from lumen_api.queries.snapshots import SNAPSHOT_HINT, TableSnapshots
 from lumen_api.reader import Reader
 from lumen_etl.chain.ranges import FIRST_LEDGER, Ranges, Span
 from lumen_etl.plugin.api import ListCoverage, OptionalRows
 from lumen_etl.store.coverage.scope import EVERY_CONTRACT
+from lumen_etl.store.schema.rollup_specs import BUCKET, GRAINS
 from lumen_etl.store.schema.tables import CALLS, TableSpec
 
 WHOLE_LEDGERS_HINT = (
@@ -24,6 +27,10 @@ _DIAGNOSTICS_HINT = (
     "The source of some ledgers had no diagnostic events, which give inner calls and errors. "
     "`lumen-etl backfill --force` adds them from a source that has them."
 )
+_UNMEASURED_HINT = (
+    "Retention dropped ledgers {} before a measure was added or changed. `lumen-etl backfill` counts them."
+)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _COLUMNS_FROM_DIAGNOSTICS = frozenset(["error", "error_message", "raised_by"])
 
 
@@ -108,3 +115,42 @@ def latest_coverage(reader: Reader, row_filter: Filter, *, since: int = 0, as_of
             is_complete &= not snapshots.ledgers_needed(contract, first, last, may_skip=since <= FIRST_LEDGER) - watched
     span = Span(min(first_ledgers), last) if first_ledgers else None
     return ListCoverage(span, is_complete, None if is_complete else hint)
+
+
+def rollup_coverage(reader: Reader, row_filter: Filter) -> ListCoverage:
+    """Returns the coverage of a list of a rollup's rows.
+
+    A row's ledger and contract are only those of the newest row that it counts. So a bound on the ledger does not
+    narrow what the list needs, and a contract does so only if it is in the key.
+    """
+    spec, first = row_filter.spec, 0
+    assert spec.rollup
+    starts = [row_filter.bounds.get((column, Operator.AT_LEAST)) for column in (BUCKET.name, "ledger_closed_at")]
+    if spec.rollup.every and any(starts):
+        since = max(_EPOCH, *filter(None, starts))
+        since -= (since - _EPOCH) % GRAINS[spec.rollup.every]
+        first = counted_ledgers.ledgers_between(reader, spec, since, None).first
+    coverage = latest_coverage(reader, row_filter if "contract_id" in spec.key else Filter(spec), since=first)
+    if not coverage.ledgers:  # Nothing is indexed, or the periods are later than all that is.
+        return replace(coverage, is_complete=False)
+    if lacking := counted_ledgers.unmeasured_ledgers(reader, spec) & Ranges([coverage.ledgers]):
+        return replace(coverage, is_complete=False, hint=_UNMEASURED_HINT.format(lacking))
+    return coverage
+
+
+def view_coverage(reader: Reader, row_filter: Filter, span: Span) -> ListCoverage:
+    """Returns the coverage of a list of a plugin view's rows in `span`.
+
+    The view can use any row of a rollup or a latest table under it, so each of those must be complete as a whole.
+    """
+    coverage = append_coverage(reader, row_filter, span)
+    if not coverage.is_complete:
+        return coverage
+    for table in counted_ledgers.stored_tables_of(reader, row_filter.spec):
+        if table.latest_of:
+            of_table = rollup_coverage if table.rollup else latest_coverage
+            contracts: list[str | None] = [*row_filter.contracts] or [None]
+            for source in (of_table(reader, Filter(table, contract=contract)) for contract in contracts):
+                if not source.is_complete:
+                    return source
+    return coverage

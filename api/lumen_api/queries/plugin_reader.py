@@ -6,6 +6,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from lumen_api.database_access import DatabaseAccess
 from lumen_api.queries import tables
+from lumen_api.queries.counted_ledgers import stored_tables_of, totals_coverage
 from lumen_api.queries.history import KeyHistory
 from lumen_api.queries.lookups import Lookups, check_parameters, describe_tokens, is_asset
 from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Span
@@ -61,6 +62,9 @@ class PluginReader(Lookups):
     def coverage(
         self, table: str, contract: str | None = None, *, since: datetime | None = None, until: datetime | None = None
     ) -> ListCoverage:
+        spec = self._reader.tables().get(table)
+        if spec and any(stored.rollup for stored in stored_tables_of(self._reader, spec)):
+            return totals_coverage(self._reader, spec, contract, since, until)
         first, last = headers.ledgers_between(self._reader.connection, since, until)
         span = Span(first or FIRST_LEDGER, LAST_LEDGER if last is None else last)
         return self._reader.list_coverage(table, contract, span, bounded_below=since is not None)

@@ -10,7 +10,7 @@ from lumen_api.http.errors import BadRequestError
 from lumen_api.http.parameters import Paging
 from lumen_api.http.replies import ListCoverage, Listing, Row
 from lumen_api.queries import call_names, events, latest, views
-from lumen_api.queries.completeness import append_coverage, latest_coverage
+from lumen_api.queries.completeness import append_coverage, latest_coverage, rollup_coverage
 from lumen_api.queries.layouts import layout_of
 from lumen_api.reader import Reader
 from lumen_etl.chain.ranges import Ranges, Span
@@ -72,6 +72,8 @@ def rows(
     # Coverage is read before the rows, so that it never claims more than they hold.
     if isinstance(spec, ViewSpec):
         return views.page(reader, row_filter, selection, paging)
+    if spec.rollup:
+        return latest.page(reader, selection, paging, layout_of(reader, spec), rollup_coverage(reader, row_filter))
     if spec.latest_of:
         coverage = latest_coverage(reader, row_filter, since=selection.span.first)
         return latest.page(reader, selection, paging, layout_of(reader, spec), coverage)

@@ -7,7 +7,7 @@ from lumen_api.http.errors import UnavailableError
 from lumen_api.http.parameters import Paging
 from lumen_api.http.replies import Listing
 from lumen_api.queries import latest
-from lumen_api.queries.completeness import append_coverage
+from lumen_api.queries.completeness import view_coverage
 from lumen_api.queries.layouts import layout_of
 from lumen_api.queries.lookups import ALLOW_EVERY_PLAN
 from lumen_api.reader import Reader
@@ -15,8 +15,8 @@ from lumen_etl.store.read.selection import Selection
 
 
 def page(reader: Reader, row_filter: Filter, selection: Selection, paging: Paging) -> Listing:
-    """Returns a page of the selected rows, by key. It is complete if all the view's sources hold its ledgers."""
-    coverage = append_coverage(reader, row_filter, selection.span)
+    """Returns a page of the selected rows, by key."""
+    coverage = view_coverage(reader, row_filter, selection.span)
     layout = layout_of(reader, selection.spec)
     try:
         with reader.connection.transaction():

@@ -185,7 +185,8 @@ class TableReader(RowFinder, Protocol):
     ) -> ListCoverage:
         """Returns whether the table holds every ledger between two times, for one contract or for all.
 
-        Without `since` or `until`, that end is where the indexed ledgers end.
+        Without `since` or `until`, that end is where the indexed ledgers end. For a rollup, or a view over one, the
+        ledgers that it counted before retention dropped them are included.
         """
 
     def tokens(self, contracts: Iterable[str | None]) -> dict[str, Row]:

@@ -11,5 +11,5 @@ Every transaction leaves both kinds of totals equal to the merged parts. New row
 other change to the source queues its ledgers in `lumen.unmerged`, and the live parts of that segment are *recounted*.
 
 `lumen.pruned` has, under the rollup's own name, the ledgers that its frozen parts count. If those are stored again, a
-recount leaves them out.
+recount leaves them out. Under `NAME:unmeasured`, it has those that were frozen before a measure was added or changed.
 """

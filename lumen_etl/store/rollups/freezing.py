@@ -151,8 +151,8 @@ def thaw(connection: Connection, spec: TableSpec, segment: Span) -> bool:
     with locking.session_lock(connection, Lock.SEGMENT, segment.first), locking.step(connection, spec):
         _move_parts(connection, spec, segment, to_frozen=False)
         with publishing(connection):
-            forget = "update lumen.pruned set ledgers = ledgers - %s where table_name = %s"
-            connection.execute(forget, [to_multirange(segment), spec.name])
+            forget = "update lumen.pruned set ledgers = ledgers - %s where table_name in (%s, %s)"
+            connection.execute(forget, [to_multirange(segment), spec.name, statements.unmeasured_name(spec)])
     return True
 
 

@@ -39,6 +39,12 @@ def redefined_measures(spec: TableSpec, old: TableSpec) -> set[str]:
     return {each.name for each in spec.rollup.measures if before.get(each.name, each.function) != each.function}
 
 
+def has_new_measures(spec: TableSpec, old: TableSpec) -> bool:
+    """Returns whether a measure is new, or takes other rows or another column, so that frozen parts are wrong in it."""
+    new, before = spec.rollup, old.rollup
+    return bool(new and before and (new.where != before.where or set(new.measures) - set(before.measures)))
+
+
 def create(connection: Connection, spec: TableSpec) -> None:
     """Completes a rollup whose table of totals has just been created."""
     _change_columns(connection, spec.name, dropped=[], added=rank_columns(spec))

@@ -52,6 +52,11 @@ def parts_name(spec: TableSpec) -> str:
     return f"{spec.name}:parts"
 
 
+def unmeasured_name(spec: TableSpec) -> str:
+    """Returns the name under which `lumen.pruned` has the ledgers whose frozen parts lack a present measure."""
+    return f"{spec.name}:unmeasured"
+
+
 def coarse_name(spec: TableSpec) -> str:
     return f"{spec.name}:coarse"
 

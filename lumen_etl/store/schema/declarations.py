@@ -24,7 +24,8 @@ from lumen_etl.store.postgres.table_locks import SHORT_LOCK_TIMEOUT, try_change
 from lumen_etl.store.publishing import publishing
 from lumen_etl.store.rollups import locking as rollup_locking
 from lumen_etl.store.rollups import queue as rollup_queue
-from lumen_etl.store.rollups.schema import hidden_tables
+from lumen_etl.store.rollups.schema import has_new_measures, hidden_tables
+from lumen_etl.store.rollups.statements import unmeasured_name
 from lumen_etl.store.schema import alterations, segments
 from lumen_etl.store.schema.compatibility import (
     check_replacement,
@@ -187,8 +188,15 @@ def _declare(connection: Connection, family: Sequence[TableSpec], *, may_overrid
 
 def _restart_rollup(connection: Connection, spec: TableSpec, old: TableSpec | None) -> None:
     """Queues all of its source's ledgers for a rollup that is new, or that counts differently now."""
+    unmeasured = unmeasured_name(spec)
     if old and alterations.changes_key(spec, old):  # Its frozen parts went with its other rows.
-        connection.execute("delete from lumen.pruned where table_name = %s", [spec.name])
+        connection.execute("delete from lumen.pruned where table_name in (%s, %s)", [spec.name, unmeasured])
+    elif old and has_new_measures(spec, old):
+        connection.execute(
+            """insert into lumen.pruned select %s, contract_id, ledgers from lumen.pruned where table_name = %s
+               on conflict (table_name, contract_id) do update set ledgers = excluded.ledgers""",
+            [unmeasured, spec.name],
+        )
     if not rollup_locking.counts_alike(spec, old):
         rollup_queue.enqueue_history(connection, spec)
 

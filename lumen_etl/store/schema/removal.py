@@ -13,6 +13,7 @@ from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.postgres.table_locks import change_when_free
 from lumen_etl.store.publishing import publishing
 from lumen_etl.store.rollups import schema as rollup_schema
+from lumen_etl.store.rollups.statements import unmeasured_name
 from lumen_etl.store.schema import segments
 from lumen_etl.store.schema.ddl import physical
 from lumen_etl.store.schema.declarations import store_declaration
@@ -52,6 +53,7 @@ def _mark_dropped(connection: Connection, specs: Sequence[TableSpec]) -> None:
             for table in ("coverage", "skipped", "pruned", "unmerged"):
                 statement = sql.SQL("delete from {} where table_name = %s").format(sql.Identifier("lumen", table))
                 connection.execute(statement, [spec.name])
+            connection.execute("delete from lumen.pruned where table_name = %s", [unmeasured_name(spec)])
             rewinds.record(connection, rewinds.Rewind(rewinds.RewindTarget(spec.name)))
             store_declaration(connection, replace(spec, public=False, is_dropped=True))
 
