@@ -88,7 +88,7 @@ def test_keyless_callers(site):
             == "60"
         )
         home = wait_until(lambda: COIN not in (r := api.get("/")).text and r, 5, pause=0)
-        assert (home.status_code, "over the limit" in home.text) == (200, True)
+        assert (home.status_code, "Over the limit" in home.text) == (200, True)
 
 
 def test_the_admin_routes(site, monkeypatch):
