@@ -10,8 +10,11 @@ from stellar_sdk import scval
 
 from lumen_api.explorer import live
 from lumen_api.feed import streams
+from lumen_etl.chain.ranges import Span
 from lumen_etl.cli.ports import unused_address
 from lumen_etl.sources import rpc as rpc_module
+from lumen_etl.store.coverage.gaps import record_wanted
+from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.store.retention.pruning import erase
 from lumen_etl.testing import Chain, DevRpc, contract, event, transaction, write_lake
@@ -135,6 +138,9 @@ def test_a_list_drops_the_rows_of_a_chain_that_was_reset(site, proxied, tmp_path
 
         with connect(site.url) as connection:
             erase(connection)
+            lists(visit)
+            record_wanted(connection, Scope(Span(2, 2)), with_state=True)
+        visit.open(EVENTS)  # The page is made while the new chain's ledger is wanted and not yet stored.
         site.load(lake_of(tmp_path, "new", genesis_time=1_900_000_000), 2, 2)
         lists(visit, "new")
         assert not visit.problems

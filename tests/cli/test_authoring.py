@@ -121,7 +121,7 @@ def test_every_scaffold_and_the_example_pass_their_own_tests(real_data, tmp_path
         Path(f"{name}.wasm").write_bytes(module)
         create_plugin(Settings(), name, f"{name}.wasm")
     create_plugin(Settings(), "plain", None)
-    assert "37 passed" in passes_its_tests(*(tmp_path / name for name in (*modules, "plain")), EXAMPLE)
+    assert "38 passed" in passes_its_tests(*(tmp_path / name for name in (*modules, "plain")), EXAMPLE)
     for name in ("plain", "swaps", "import", "../x", "events"):
         with pytest.raises(ConfigError):
             create_plugin(Settings(), name, None)

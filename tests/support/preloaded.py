@@ -20,7 +20,7 @@ from lumen_etl.xdr.scan import Scanner
 for _module in (
     *(
         f"lumen_etl.cli.commands.{name}"
-        for name in ("backfill", "dump", "extract", "follow", "snapshot", "status", "verify")
+        for name in ("backfill", "dump", "extract", "follow", "rebuild", "snapshot", "status", "verify")
     ),
     "lumen_etl.pipeline.interfaces.fetcher",
     "dagster._core.execution.execute_in_process",

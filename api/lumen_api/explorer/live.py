@@ -13,6 +13,7 @@ from lumen_api.backend import backend
 from lumen_api.explorer.blueprint import routes
 from lumen_api.explorer.event_names import name_filters
 from lumen_api.feed import pages, streams
+from lumen_api.feed.events import events_of
 from lumen_api.feed.filters import FeedQuery
 from lumen_api.filters import Filter
 from lumen_api.http.errors import BadRequestError
@@ -34,6 +35,16 @@ _PAUSES = {
     FollowerState.STOPPED: "the follower has stopped",
     FollowerState.NONE: "no follower is running",
 }
+
+
+def cursor_after_stored(reader: Reader, contract: str) -> Cursor | None:
+    """Returns where a list's stream starts: after the newest stored ledger, or with None at the feed's start.
+
+    Later ledgers may be wanted already, and their events must still reach the list.
+    """
+    frontier = pages.frontier_of(reader, events_of(contract, {}))
+    newest = max((span.last for span in frontier.statuses[EVENTS.name].coverage.stored_for_any), default=0)
+    return frontier.issue(Cursor.before(newest + 1)) if newest else None
 
 
 def _pause(reader: Reader, contract: str) -> str | None:

@@ -10,8 +10,6 @@ from flask import request
 from lumen_api.backend import Backend
 from lumen_api.explorer import charts, formatting, live
 from lumen_api.explorer.event_names import name_filters
-from lumen_api.feed import pages
-from lumen_api.feed.events import events_of
 from lumen_api.http.errors import to_api_error
 from lumen_api.http.parameters import Call, Paging
 from lumen_api.http.replies import ListCoverage, Listing, Row, plain
@@ -76,7 +74,7 @@ def _read_events(reader: Reader, panel: PanelRequest) -> Row:
     """Returns a page of a contract's events, its chart, and the cursor from which the browser streams new events."""
     contract, paging = panel.address, panel.parameters(Paging)
     meaning = name_filters(reader, contract, name := panel.query.get("event_name", "").strip())[0]
-    cursor = pages.cursor_at_tip(reader, events_of(contract, {}))
+    cursor = live.cursor_after_stored(reader, contract)
     last = cursor.ledger - 1 if cursor else None  # Later events reach the browser through its stream.
     listing = tables.rows(reader, EVENTS.name, contract, paging.model_copy(update={"to_ledger": last, **meaning}))
     # The stream reports changes to any ledger from its cursor's origin on, so that must be the page's first ledger.

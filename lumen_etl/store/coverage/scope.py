@@ -37,12 +37,16 @@ class Scope:
     @property
     def contract_condition(self) -> sql.Composable:
         """An SQL condition that is true for the rows of the scope's contracts, in any ledger."""
+        return self.contract_condition_on("contract_id")
+
+    def contract_condition_on(self, column: str) -> sql.Composable:
+        """Returns an SQL condition that is true if the column has one of the scope's contracts."""
         if not self.contracts:
             return sql.SQL("true")
-        listed = sql.SQL("contract_id = any({}::text[])")
+        listed = sql.SQL(column + " = any({}::text[])")
         if len(self.contracts) <= _MAX_MEMBERS_LISTED or not (groups := groups_in(self.contracts)):
             return listed.format(sorted(self.contracts))
-        member = sql.SQL("contract_id in (select contract_id from lumen.members where selector = {} and number <= {})")
+        member = sql.SQL(column + " in (select contract_id from lumen.members where selector = {} and number <= {})")
         named = [listed.format(names)] if (names := [k for k in self.coverage_keys if not isinstance(k, Group)]) else []
         members = (member.format(group.selector, group.size) for group in groups)
         return sql.SQL("({})").format(sql.SQL(" or ").join([*named, *members]))

@@ -20,6 +20,7 @@ from lumen_etl.store.postgres.database import MAX_SEGMENT_LEDGERS, Connection, s
 from lumen_etl.store.rollups.aggregation import Aggregator, Input
 from lumen_etl.store.schema.columns import ORIGIN
 from lumen_etl.store.schema.ddl import names, physical
+from lumen_etl.store.schema.tables import TRADES
 
 _ROWS_PER_READ = 100_000
 
@@ -43,12 +44,24 @@ class StoredCount:
         frozen = read_pruned(connection, aggregator.spec.name)
         for stored in self._row_scopes(coverage, self._scope):
             for span in Ranges([stored.span]) - self._counted_for_all(stored):
-                left_out = [scope for each in (frozen, self._counted) for scope in self._row_scopes(each, Scope(span))]
-                is_left_out = sql.SQL(" or ").join([sql.SQL("false"), *(scope.condition for scope in left_out)])
+                counted = [scope.condition for scope in self._row_scopes(self._counted, Scope(span))]
+                is_left_out = sql.SQL(" or ").join([sql.SQL("false"), *counted, *self._are_frozen(frozen, span)])
                 is_wanted = sql.SQL("not ({})").format(is_left_out)
                 for frames in read_inputs(connection, aggregator, Scope(span, stored.contracts), is_wanted):
                     self._frames.append(aggregator.count(frames))
         self._counted = coverage
+
+    def _are_frozen(self, frozen: Coverage, span: Span) -> Iterator[sql.Composable]:
+        """Yields conditions, of which one holds for each of the span's rows that the frozen parts count.
+
+        A contract filter keeps a trade if it has either token. So a wider backfill of pruned ledgers adds the others.
+        """
+        if self._aggregator.source != TRADES:
+            yield from (scope.condition for scope in self._row_scopes(frozen, Scope(span)))
+            return
+        for scope in frozen.scopes(Scope(span)):
+            was_kept = sql.SQL(" or ").join(map(scope.contract_condition_on, ("sell_token", "buy_token")))
+            yield sql.SQL("({} and ({}))").format(Scope(scope.span).condition, was_kept)
 
     def _row_scopes(self, coverage: Coverage, within: Scope) -> Iterator[Scope]:
         """Returns the scopes of the rows that a coverage stands for.
