@@ -40,7 +40,7 @@ def test_the_public_names():
     }
     others |= {"Extension", "Query", "Settings", "extends", "listed_in", "seeds", "topics"}
     others |= {"filled_from", "placeholder"}
-    others |= {"rollup", "Rollup", "Count", "Sum", "Min", "Max", "First", "Last"}
+    others |= {"rollup", "Rollup", "Count", "Sum", "Min", "Max", "First", "Last", "view", "View"}
     assert set(plugin.__all__) == types | others
 
 

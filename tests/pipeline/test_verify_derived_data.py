@@ -70,7 +70,7 @@ def templates(new_site, quiet_lake):
     new_site(name="hints_whole").load(quiet_lake, 2, 21)
     (trimmed := new_site(name="hints_trimmed")).load(quiet_lake, 2, 21, contracts=[TOKEN])
     with connect(trimmed.url) as connection:
-        prune(connection, 7, 20)
+        prune(connection, 7, 20, rollups=list(trimmed.catalog.rollups.values()))
     return lambda name: new_site(f"hints_{name}")
 
 
