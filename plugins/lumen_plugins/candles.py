@@ -111,25 +111,31 @@ swap_candles = _candles_of(
 )
 
 _CARRIED = """bucket, open, high, low, close, base_volume, quote_volume, trades, open_ledger, open_position,
-              ledger, position, ledger_closed_at"""
+              ledger, position, ledger_closed_at, contract_id"""
+_VERIFIED = "(select * from swap_candles where contract_id in (select pool from pools)) as verified"
+# Selects the stored candles that count. A pair's minute has one for the classic venues, and one for each pool.
+_PARTS = f"""
+    select base_token, quote_token, {_CARRIED} from trade_candles
+    union all
+    select base_token, quote_token, {_CARRIED} from {_VERIFIED} where base_token <> '{BASE_PLACEHOLDER}'
+    union all
+    select token_a, token_b, {_CARRIED}
+    from {_VERIFIED} join (select contract_id, token_a, token_b from pair_tokens) as pairs using (contract_id)
+    where (base_token, quote_token) = ('{BASE_PLACEHOLDER}', '{QUOTE_PLACEHOLDER}')"""
+# The newest part of each minute gives a row, and the others are merged into it. With `group by` or `with`, PostgreSQL
+# would merge every minute before it could give the first page in any order but the ascending one.
 candles = view(
     "candles",
     f"""
-    with verified as not materialized (select * from swap_candles where contract_id in (select pool from pools))
-    select base_token, quote_token, bucket,
-           (array_agg(open order by open_ledger, open_position))[1] as open, max(high) as high, min(low) as low,
-           (array_agg(close order by ledger desc, position desc))[1] as close,
-           sum(base_volume) as base_volume, sum(quote_volume) as quote_volume, sum(trades) as trades,
-           max(ledger) as ledger, (array_agg(position order by ledger desc, position desc))[1] as position,
-           max(ledger_closed_at) as ledger_closed_at
-    from (select base_token, quote_token, {_CARRIED} from trade_candles
-          union all
-          select base_token, quote_token, {_CARRIED} from verified where base_token <> '{BASE_PLACEHOLDER}'
-          union all
-          select token_a, token_b, {_CARRIED}
-          from verified join (select contract_id, token_a, token_b from pair_tokens) as pairs using (contract_id)
-          where (base_token, quote_token) = ('{BASE_PLACEHOLDER}', '{QUOTE_PLACEHOLDER}')) as parts
-    group by base_token, quote_token, bucket""",
+    select base_token, quote_token, bucket, close, ledger, position, ledger_closed_at, merged.*
+    from ({_PARTS}) as newest, lateral (
+        select (array_agg(open order by open_ledger, open_position))[1] as open, max(high) as high,
+               min(low) as low, sum(base_volume) as base_volume, sum(quote_volume) as quote_volume,
+               sum(trades) as trades
+        from ({_PARTS}) as part
+        where (base_token, quote_token, bucket) = (newest.base_token, newest.quote_token, newest.bucket)
+        having bool_and((ledger, position, contract_id) <= (newest.ledger, newest.position, newest.contract_id))
+    ) as merged""",
     of=[trade_candles, swap_candles, "pools", "pair_tokens"],
     columns=[
         *_PAIR,

@@ -83,6 +83,7 @@ def test_the_view_has_the_swaps_of_pools_that_were_verified_later(market):
     expected = candles_of(fills, BASE, QUOTE, timedelta(minutes=1))
     assert len(expected) > 3
     assert_same_candles([row | {"time": row["bucket"]} for row in rows], expected)
+    assert walk(api, "/tables/candles", base_token=BASE, quote_token=QUOTE, order="desc", limit=2) == rows[::-1]
 
 
 @pytest.mark.parametrize(("resolution", "minutes"), [("1m", 1), ("2m", 2), ("1h", 60), ("4h", 240), ("1d", 1_440)])
