@@ -22,7 +22,7 @@ from lumen_etl.store.read.totals import TotalsQuery
 from lumen_etl.store.retention.policy import Retention
 from lumen_etl.store.rollups import locking, writing
 from lumen_etl.store.schema.declarations import declared_tables
-from lumen_etl.testing import Chain, account, burn, contract, mint, rows_of, transfer, write_lake
+from lumen_etl.testing import Chain, account, burn, call, contract, mint, rows_of, transfer, write_lake
 from lumen_plugins.stats import call_stats, token_stats
 from lumen_plugins.transfers import transfers
 from tests.support.harness import walk
@@ -249,6 +249,17 @@ def test_call_stats_have_their_fees_whichever_table_is_stored_first(site, lake):
     paid = "select sum(fee_charged) from calls join transactions using (tx_hash) where depth = 0"
     assert site.value("select sum(fees) from call_stats") == site.value(paid) > 0
     assert site.value("select sum(calls) from call_stats") == site.value("select count(*) from calls")
+
+
+def test_call_stats_without_diagnostics_are_not_complete(site, tmp_path):
+    chain = Chain(diagnostics=False)
+    chain.close(call(TOKENS[0], "pay", calls=[call(TOKENS[1], "transfer")]))
+    site.install(call_stats)
+    site.load(write_lake(chain, tmp_path), 2, 2)
+    with site.api() as api:
+        for path in (f"/contracts/{TOKENS[1]}/call-stats", "/busiest/contracts", "/tables/call_stats"):
+            headers = api.get(path).headers
+            assert (headers["x-lumen-complete"], "no diagnostic events" in headers["x-lumen-hint"]) == ("false", True)
 
 
 def test_verify_finds_and_repairs_wrong_totals(site, lakes):

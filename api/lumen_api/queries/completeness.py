@@ -133,8 +133,32 @@ def rollup_coverage(reader: Reader, row_filter: Filter) -> ListCoverage:
     coverage = latest_coverage(reader, row_filter if "contract_id" in spec.key else Filter(spec), since=first)
     if not coverage.ledgers:  # Nothing is indexed, or the periods are later than all that is.
         return replace(coverage, is_complete=False)
-    if lacking := counted_ledgers.unmeasured_ledgers(reader, spec) & Ranges([coverage.ledgers]):
+    contracts: list[str | None] = [*row_filter.contracts] if "contract_id" in spec.key else []
+    for contract in contracts or [None]:
+        coverage = _with_miscounts(reader, spec, contract, coverage)
+    return coverage
+
+
+def totals_coverage(
+    reader: Reader, spec: TableSpec, contract: str | None, since: datetime | None, until: datetime | None
+) -> ListCoverage:
+    """Returns whether a rollup, or a view over some, counts every row between two times."""
+    coverage = counted_ledgers.coverage_between(reader, spec, contract, since, until)
+    for table in counted_ledgers.stored_tables_of(reader, spec):
+        coverage = _with_miscounts(reader, table, contract, coverage)
+    return coverage
+
+
+def _with_miscounts(reader: Reader, spec: TableSpec, contract: str | None, coverage: ListCoverage) -> ListCoverage:
+    """Returns the coverage as incomplete, with a hint, if a rollup counts any of its ledgers only in part."""
+    if not (spec.rollup and coverage.ledgers):
+        return coverage
+    ledgers = Ranges([coverage.ledgers])
+    if lacking := counted_ledgers.unmeasured_ledgers(reader, spec) & ledgers:
         return replace(coverage, is_complete=False, hint=_UNMEASURED_HINT.format(lacking))
+    counts_inner_calls = spec.latest_of == CALLS.name and ("depth", (0,)) not in spec.rollup.where
+    if coverage.is_complete and counts_inner_calls and reader.without_diagnostics(contract) & ledgers:
+        return replace(coverage, is_complete=False, hint=_DIAGNOSTICS_HINT)
     return coverage
 
 

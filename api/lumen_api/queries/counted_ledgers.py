@@ -34,7 +34,7 @@ def stored_tables_of(reader: Reader, spec: TableSpec) -> list[TableSpec]:
 
 def unmeasured_ledgers(reader: Reader, spec: TableSpec) -> Ranges:
     """Returns the ledgers that retention dropped before a rollup got one of its present measures."""
-    return _pruned(reader, unmeasured_name(spec), None) if spec.rollup else Ranges()
+    return _pruned(reader, unmeasured_name(spec), None)
 
 
 def _pruned(reader: Reader, name: str, contract: str | None) -> Ranges:
@@ -50,7 +50,7 @@ def _counted(reader: Reader, spec: TableSpec, contract: str | None) -> Ranges:
         return held
     pruned = _pruned(reader, spec.name if spec.rollup else spec.latest_of, contract or EVERY_CONTRACT)
     unmerged = reader.cached(("unmerged", spec.name), lambda: unmerged_ledgers(reader.connection, spec))
-    return (held | (pruned - unmerged)) - unmeasured_ledgers(reader, spec)
+    return held | (pruned - unmerged)
 
 
 def ledgers_between(reader: Reader, spec: TableSpec, since: datetime | None, until: datetime | None) -> Span:
@@ -74,7 +74,7 @@ def ledgers_between(reader: Reader, spec: TableSpec, since: datetime | None, unt
     return Span(first, last)
 
 
-def totals_coverage(
+def coverage_between(
     reader: Reader, spec: TableSpec, contract: str | None, since: datetime | None, until: datetime | None
 ) -> ListCoverage:
     """Returns whether a rollup, or a view over some, counts every ledger between two times.

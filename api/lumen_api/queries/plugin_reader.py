@@ -6,7 +6,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from lumen_api.database_access import DatabaseAccess
 from lumen_api.queries import tables
-from lumen_api.queries.counted_ledgers import stored_tables_of, totals_coverage
+from lumen_api.queries.completeness import totals_coverage
+from lumen_api.queries.counted_ledgers import stored_tables_of
 from lumen_api.queries.history import KeyHistory
 from lumen_api.queries.lookups import Lookups, check_parameters, describe_tokens, is_asset
 from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Span
