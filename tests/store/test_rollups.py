@@ -390,6 +390,7 @@ def test_rows_of_gives_a_rollups_totals_exactly():
         ({"measures": []}, "it needs measures"),
         ({"measures": [Sum("total", "kind")]}, "total cannot be the sum of the text column kind"),
         ({"measures": [Count("kind")]}, "the column kind is declared twice"),
+        ({"measures": Sum("alone", "kind")}, "alone cannot be the sum"),
         ({"where": {"kind": 1}}, "`where` cannot compare the text column kind"),
         ({"adds": [Float("price")]}, "`adds` needs a `prepare` function"),
         ({"prepare": lambda rows, calls: rows}, "`prepare` cannot take calls"),
