@@ -314,6 +314,8 @@ def test_plugin_tables_follow_the_extract_and_equal_the_databases(site, lake):
     assert "there is no table swap;" in run("--from", FIRST, "--table", "swap", status=1)
     tables = "transfers", "swaps", "tokens", "pools", "balances"
     run("--from", FIRST + 25, *(word for name in tables for word in ("--table", name)))
+    for table in ("transfers", "tokens"):  # Files that were deleted are built again.
+        shutil.rmtree(site.folder / "out" / table)
     assert f"balances: holds ledgers {FIRST}-{LAST}" in run("--from", FIRST)
     site.load(lake, FIRST, LAST)
     site.command("dump", "--out", "dumps")

@@ -59,6 +59,8 @@ class TableWriter:
         for name in sorted(set(kept) - set(installed)):
             _log.warning("No installed plugin has the extract's table %s, so it is left as it is.", name)
         specs = [catalog.appends[name].spec for name in sorted(catalog.select(installed))]
+        for spec in (*specs, *(catalog.latests[name] for name in installed if name in catalog.latests)):
+            self._forget_lost_files(spec)
         file_spans = {spec: _spans_of(self._current_files(spec, self._stored(spec))) for spec in specs}
         built = {spec: Ranges(of_files) for spec, of_files in file_spans.items()}
         extract = Extract(self._writer.url, self._writer.network, signed=True)
@@ -79,6 +81,17 @@ class TableWriter:
             self._objects.update(manifest_path(spec.name), partial(self._merge_latest, spec))
             held[spec.name] = held[spec.latest_of or spec.name]
         return held
+
+    def _forget_lost_files(self, spec: TableSpec) -> None:
+        """Takes the files that someone has deleted out of the table's manifest, so that they are built again."""
+        listed = {file.path for file in self._current_files(spec, self._stored(spec))}
+
+        def forget(content: bytes | None) -> bytes:
+            kept = [file for file in self._current_files(spec, self._decoded(spec, content)) if file.path not in lost]
+            return self._encode(spec, kept, spans(kept))
+
+        if lost := listed and listed.difference(self._objects.list(spec.name)):
+            self._objects.update(manifest_path(spec.name), forget)
 
     def _stored(self, spec: TableSpec) -> Manifest | None:
         return files.read_manifest(self._objects, manifest_path(spec.name), Manifest)
