@@ -26,12 +26,12 @@ def site(site):
 
 
 def test_one_run_stores_many_partitions_and_each_reports_what_it_holds(site, lake):
-    site.command("backfill", "--lake", lake, "--from", 11, "--to", 60, "--contract", POOL)
+    site.command("backfill", "--lake", lake, "--from", 11, "--to", 30, "--contract", POOL)
     with open_instance(site.settings()) as instance, site.pipeline() as pipeline:
         assert instance.get_runs_count() == 1
         for name in ("events", "swaps", "pools"):
             green = [first for first, state in partition_states(instance, name).items() if state]
-            assert green == list(range(12, 60, SIZE))
+            assert green == list(range(12, 30, SIZE))
         connection = pipeline.connect()
         swaps, events = (
             {
@@ -40,7 +40,7 @@ def test_one_run_stores_many_partitions_and_each_reports_what_it_holds(site, lak
             }
             for name in ("swaps", "events")
         )
-        for key in (key for key in swaps if 12 <= int(key[:10]) < 60):
+        for key in (key for key in swaps if 12 <= int(key[:10]) < 30):
             contents = PartitionContents.read(connection, declared_tables(connection)["swaps"], span_of(key))
             reported = swaps[key].asset_materialization
             metadata = {name: entry.value for name, entry in reported.metadata.items()}

@@ -7,8 +7,10 @@ import sys
 import polars as pl
 
 import lumen_etl
+from lumen_etl.chain.ranges import Ranges
 from lumen_etl.store.postgres.database import Lock, connect
 from lumen_etl.testing import LakeReplay, write_lake
+from lumen_etl.testing.economy import TOKEN, USDC
 from tests.cli.test_commands import BLOCKED, RUNS, green
 from tests.support import oracle
 from tests.support.harness import wait_until
@@ -58,7 +60,7 @@ with open_command_instance(process_settings(), for_workers=True).instance as ins
 """
 
 
-def test_workers_write_the_partitions_of_an_extract(site, lake, chain):
+def test_workers_write_the_partitions_of_an_extract_and_of_a_selectors_table(site, lake, chain):
     site.load(lake, 2, 3)
     site.options |= {"lake_url": lake, "extract_out_url": site.folder / "extract"}
     with site.background("worker"), site.background("worker"):
@@ -66,6 +68,14 @@ def test_workers_write_the_partitions_of_an_extract(site, lake, chain):
         subprocess.run([sys.executable, "-c", _LAUNCH_EXTRACT], env=environment, cwd=site.folder, check=True)
         ended = "select array_agg(status::text) from lumen_dagster.runs where status in ('SUCCESS', 'FAILURE')"
         wait_until(lambda: len(site.value(ended) or []) == 3, 120)
-    assert site.value(ended) == ["SUCCESS"] * 3
+        assert site.value(ended) == ["SUCCESS"] * 3
+        site.command("backfill", "--from", 20, "--to", 59, "--wasm", "any", "--table", "transfers", worker_runs=2)
     events = pl.concat(batch["events"] for batch in lumen_etl.read(site.folder / "extract", 2, 59, tables="events"))
     assert events["event_id"].to_list() == [row["event_id"] for row in oracle.of_chain(chain, last=59)]
+
+    members = {row["contract_id"] for row in site.query("select contract_id from lumen.members")}
+    assert (TOKEN in members, USDC in members) == (True, False)
+    (batch,) = lumen_etl.read(lake, 20, 59, tables="transfers", contracts=members)
+    stored = [row["event_id"] for row in site.rows("transfers") if row["ledger"] >= 20]
+    assert stored == batch["transfers"]["event_id"].to_list() != []
+    assert (site.value("select max(ledger) from events"), site.table_status("transfers").gaps) == (3, Ranges())
