@@ -8,11 +8,14 @@ from stellar_sdk import xdr
 
 import lumen_etl
 from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.cli.status.groups import describe_groups
 from lumen_etl.errors import ConfigError
 from lumen_etl.orchestration.contents import PartitionContents
 from lumen_etl.store.coverage.members import expand
+from lumen_etl.store.coverage.notices import hole_advice
 from lumen_etl.store.coverage.records import read_coverage, record_coverage
 from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.store.coverage.status import read_table_statuses
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.store.retention.pruning import prune
 from lumen_etl.store.schema.tables import EVENTS
@@ -21,6 +24,7 @@ from lumen_etl.testing.actions import sc_address
 from lumen_etl.testing.economy import USDC
 from tests.pipeline.test_follower import catch_up, following
 from tests.support import oracle
+from tests.support.dagster_states import partitions_in_state
 from tests.support.extracts import extract, served
 from tests.support.selectors import (
     ADOPTER,
@@ -123,6 +127,26 @@ def test_a_pool_from_an_older_range_is_a_gap_until_the_backfill_fills_it(site, l
     assert not gaps(site)
 
 
+def test_a_backfill_of_another_table_fills_the_gaps_that_its_new_members_make(site, lake, named):
+    load(site, (40, LAST), lake_url=lake, tables="swaps,calls", **BY_FACTORY)
+    backfill = "backfill", "--from", 2, "--to", 29, "--lake", lake, "--factory", FACTORY, "--table"
+    assert "there is no table event;" in site.command(*backfill, "event", status=1)
+    assert members(site) == {FACTORY, POOLS[47]}  # The name was refused before the survey.
+
+    site.command(*backfill, "transfers")
+    for name in ("swaps", "calls"):
+        assert sorted(site.rows(name), key=repr) == [row for row in named(CHILDREN)[name] if row["ledger"] >= 40]
+    assert site.rows("events") == partitions_in_state(site, "events", "MATERIALIZED") == []
+    with connect(site.url) as connection:
+        described = " ".join(describe_groups(read_table_statuses(connection)))
+    assert f"2-29, 40-{LAST} (not indexed, because --table" in described
+    assert "30-39" not in described  # Those were never read, with or without state.
+
+    load(site, (2, 29), lake_url=lake, tables="swaps", **BY_FACTORY)
+    (advice,) = hole_advice([site.table_status("swaps")])
+    assert f"`lumen-etl backfill --from 30 --to 39 --factory {FACTORY} --table swaps`" in advice
+
+
 def test_an_extract_gives_the_deployments_before_the_range(site, lake, tmp_path):
     with served(extract(lake, tmp_path, 2, LAST)) as (url, _):
         load(site, (50, LAST), extract_url=url, tables="swaps", **BY_FACTORY)
@@ -164,7 +188,7 @@ def test_the_follower_asks_for_code_and_fills_in_behind_an_upgrade(site):
 
 
 def test_under_any_a_classic_token_is_not_indexed(site, lake):
-    site.command("backfill", "--from", 2, "--to", 39, "--lake", lake, "--wasm", "ANY")
+    load(site, (2, 39), lake_url=lake, wasm_hashes="ANY")
     assert "2-39 (5 WASM contracts; from lake)" in site.command("status")
     with site.api() as api:
         assert [is_complete(api, "transfers", one) for one in (POOLS[25], USDC, QUIET, None)] == [

@@ -72,7 +72,7 @@ def test_ledgers_without_state_are_named_as_such_and_their_backfill_as_partly_ne
     with DevRpc(LakeReplay(moves_lake, closed=LAST - 1)) as rpc, site.pipeline(rpc_url=rpc.url, contract_ids=A) as one:
         site.run(one, 10, 19, [A])
     site.load(moves_lake, 20, 29, contracts=[A])
-    assert "`STATE_INDEXING=true lumen-etl backfill --from 10 --to 19`" in site.command("status")
+    assert f"`STATE_INDEXING=true lumen-etl backfill --from 10 --to 19 --contract {A}`" in site.command("status")
     tables = site.load(moves_lake, 10, 19).tables
     assert tables["events"].comparison == "partly new, the rest the same"
     assert tables["transfers"].comparison == "changed at ledger 10"  # Whole ledgers give it `operation_type`.

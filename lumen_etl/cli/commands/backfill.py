@@ -22,10 +22,11 @@ from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job, WriteStep, gap_jobs, plan
 from lumen_etl.pipeline.report import Report
-from lumen_etl.pipeline.table_choice import job_for
+from lumen_etl.pipeline.table_choice import job_for, with_companions
 from lumen_etl.sources.choice import Sources
 from lumen_etl.sources.dates import parse_bound, resolve_span
 from lumen_etl.sources.rpc import TIP_SKEW
+from lumen_etl.store.coverage.chosen import read_chosen
 from lumen_etl.store.coverage.groups import groups_in, name_of
 from lumen_etl.store.coverage.members import expand, expand_again, resolve_keys
 from lumen_etl.store.coverage.notices import hole_advice
@@ -44,6 +45,7 @@ def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> No
     sources = find_sources(settings)
     span = resolve_span(sources, *bounds)
     with open_pipeline(settings, sources) as pipeline:
+        with_companions(pipeline.catalog, settings.tables)  # This refuses an unknown name before a long survey.
         scope = Scope(span, expand(pipeline.prepare_database(), settings.selection))
         if groups_in(scope.contracts) and not settings.worker_runs:  # Otherwise each worker surveys its own partition.
             scope = _survey(pipeline, scope)
@@ -104,14 +106,15 @@ def _survey(pipeline: Pipeline, scope: Scope) -> Scope:
 def _fill_gaps_of_new_members(pipeline: Pipeline, lock_connection: Connection, job: Job) -> None:
     """Fills the gaps in which the job's selectors are stored, but not for the contracts that were found later.
 
-    Those that this process's sources lack stay gaps.
+    That includes the tables which an earlier `--table` chose. Ledgers that this process's sources lack stay gaps.
     """
     selectors, attempted = {group.selector for group in groups_in(job.scope.contracts)}, list[WriteStep]()
+    job = Job(job.scope, pipeline.catalog.everything)
     while selectors:
         connection, partly_stored = pipeline.prepare_database(), Ranges()
-        for name in job.chosen or [EVENTS.name]:
+        keys = resolve_keys(connection, selectors).values()
+        for name in {EVENTS.name, *read_chosen(connection)}:
             entries = read_coverage(connection, name).entries
-            keys = resolve_keys(connection, selectors).values()
             older = (e for e in entries if name_of(e.contract) in selectors and e.contract not in keys)
             partly_stored |= Ranges.union(entry.ledgers for entry in older)
         extent = pipeline.sources.extent() if partly_stored else None

@@ -98,7 +98,7 @@ def _find_problems(
         is_backfilling=bool(lock_holders(connection, Lock.BACKFILL)),
     )
     findings += attention.check_stale_tables(tables)
-    findings += hole_advice(tables)
+    findings += hole_advice(tables, settings.selection)
     if notice := protocol_notice(connection):
         findings.append(notice)
     return findings

@@ -72,7 +72,7 @@ def _missing_lines(table: TableStatus, left_out: Ranges) -> tuple[_Line, ...]:
         lines.append(_Line("partial", tuple(undiagnosed), "read without diagnostics, so with no inner calls or errors"))
     if unchosen := (table.states.unrequested - table.holes) & left_out:
         lines.append(_Line("lacks", tuple(unchosen), "not indexed, because --table chose other tables"))
-    if unrequested := table.states.unrequested - table.holes - left_out:
+    if unrequested := (table.states.unrequested - table.holes - left_out) & table.known_to_database:
         reason = "read without state; see STATE_INDEXING"
         if table.spec.details:
             reason = "read by an earlier version, or with getEvents; a backfill of whole ledgers adds them"
