@@ -108,6 +108,7 @@ def test_a_pool_from_an_older_range_is_a_gap_until_the_backfill_fills_it(site, l
     load(site, (20, 39), lake_url=lake, fills_gaps=False, **BY_FACTORY)
     assert gaps(site) == Ranges([(40, LAST)])
     assert f"--from 40 --to {LAST} --factory {FACTORY}`" in " ".join(site.command("status").split())
+    assert f"--from 40 --to {LAST} --factory {FACTORY}`" in site.command("rebuild", "nft_events")
     with site.api() as api:
         assert [is_complete(api, "swaps", one) for one in (POOLS[47], POOLS[25], STRANGER)] == [True, False, False]
         page = api.get(f"/v1/tables/swaps/rows?contract_id={POOLS[25]}").json()

@@ -6,6 +6,7 @@ A latest table keeps the newest row for each key of an append table.
 import signal
 
 from lumen_etl.chain.ranges import Ranges
+from lumen_etl.chain.selectors import option_for
 from lumen_etl.cli.execution import execute_steps
 from lumen_etl.cli.pipelines import open_indexed
 from lumen_etl.config.settings import Settings
@@ -14,7 +15,7 @@ from lumen_etl.orchestration.assets import IngestConfig
 from lumen_etl.orchestration.runs import backfilling
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job, WriteStep, plan
-from lumen_etl.store.coverage.records import ALL_LEDGERS, read_pruned
+from lumen_etl.store.coverage.records import ALL_LEDGERS, read_pruned, split_into_scopes
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.publishing import publishing
@@ -72,9 +73,11 @@ def _report_what_needs_a_source(pipeline: Pipeline, rebuilt: set[str]) -> None:
     from ledgers that retention has dropped.
     """
     connection = pipeline.connection
-    if gaps := TableStatus.read(connection, EVENTS).gaps:
-        first, last = next(iter(gaps))
-        print(f"Ledgers {gaps} are not stored. Start with `lumen-etl backfill --from {first} --to {last}`.")
+    if (events := TableStatus.read(connection, EVENTS)).gaps:
+        scope = min(split_into_scopes(events.gaps_by_contract), key=lambda scope: scope.span)
+        options = "".join(f" {option_for(name)}" for name in sorted(scope.wanted_keys)) if scope.contracts else ""
+        backfill = f"lumen-etl backfill --from {scope.span.first} --to {scope.span.last}{options}"
+        print(f"Ledgers {events.gaps} are not stored. Start with `{backfill}`.")
     for spec in (spec for spec in pipeline.catalog.latests.values() if spec.latest_of in rebuilt):
         assert spec.latest_of
         dropped = (
