@@ -12,6 +12,7 @@ from lumen_etl.pipeline.plan import gap_jobs
 from lumen_etl.plugin import latest
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.store.retention import pruning
+from lumen_etl.store.schema import latest_indexes
 from lumen_etl.store.write import merging, writer
 from lumen_etl.testing import Chain, DevRpc, account, contract, transfer, write_lake
 from lumen_plugins.transfers import transfers
@@ -45,6 +46,11 @@ def expected(paid):
 
 def stored(site, table="newest"):
     return {row["to_addr"]: (row["ledger"], row["amount"]) for row in site.rows(table)}
+
+
+def indexed_columns(site):
+    rows = site.query("select indexdef from pg_indexes where (schemaname, tablename) = ('lumen_rows', 'newest')")
+    return sorted(row["indexdef"].split("(")[1].split(")")[0] for row in rows)
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +133,27 @@ def test_shards_stop_when_the_session_with_the_merge_lock_ends(site, lakes, monk
     monkeypatch.setattr(merging._Merge, "_stage", stage)
     assert (sorted(shards), stored(site), site.table_status("newest").gaps) == ([0, 1, 2], {}, Ranges([(20, 39)]))
     site.load(lakes[0], 2, 39)
-    assert stored(site) == expected(payments(0, 39))
+    assert (stored(site), indexed_columns(site)) == (expected(payments(0, 39)), ["ledger", "to_addr"])
+
+
+@pytest.mark.parametrize("is_in_use", [False, True])
+def test_an_empty_table_is_indexed_after_it_is_filled_unless_a_query_is_using_it(site, lakes, monkeypatch, is_in_use):
+    site.install(transfers, newest)
+    stage, seen = merging._Merge._stage, []
+
+    def look_first(merge, *arguments):
+        seen.append(indexed_columns(site))
+        return stage(merge, *arguments)
+
+    monkeypatch.setattr(merging._Merge, "_stage", look_first)
+    monkeypatch.setattr(latest_indexes, "build", lambda connection: {})  # It would restore a missing index.
+    with site.pipeline(lake_url=str(lakes[0])) as pipeline, connect(site.url) as reader, reader.transaction():
+        pipeline.prepare_database()
+        reader.execute("table newest" if is_in_use else "select")
+        site.run(pipeline, 20, 39)
+    assert seen == [["ledger", "to_addr"] if is_in_use else ["to_addr"]] * 3
+    assert indexed_columns(site) == ["ledger", "to_addr"]
+    assert stored(site) == expected(paid for paid in payments(0, 39) if paid[0] >= 20)
 
 
 def test_a_row_that_is_about_to_go_does_not_hide_an_older_one(site, tmp_path, monkeypatch):

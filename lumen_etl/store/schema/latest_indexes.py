@@ -6,15 +6,19 @@ must never run on the follower's main thread.
 
 import logging
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
 
 from psycopg import errors, sql
 
 from lumen_etl.errors import PluginError
+from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
+from lumen_etl.store.postgres.table_locks import TableBusyError, try_change
 from lumen_etl.store.schema.alterations import latest_index_columns
 from lumen_etl.store.schema.contract_totals import count_totals, uncounted
-from lumen_etl.store.schema.ddl import managed_indexes, names, physical
+from lumen_etl.store.schema.ddl import Index, managed_indexes, names, physical
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import TableSpec
 
@@ -56,6 +60,44 @@ def build(connection: Connection) -> dict[str, PluginError]:
         if not connection.closed:
             connection.execute("select pg_advisory_unlock(%s, 0)", [Lock.INDEX_BUILD.value])
     return failures
+
+
+@contextmanager
+def deferred(connection: Connection, spec: TableSpec, connect: Callable[[], Connection]) -> Iterator[None]:
+    """Lets the block fill an empty latest table with only its key indexed, and then builds the other indexes in bulk.
+
+    It changes nothing if the table has rows, if a query is using it, or if another session is building indexes. If the
+    block fails, the next call of `build` restores the indexes.
+    """
+    table, lock = physical(spec.name), [Lock.INDEX_BUILD.value]
+    has_rows = scalar(connection, sql.SQL("select exists (select from {})").format(table))
+    if has_rows or not scalar(connection, "select pg_try_advisory_lock(%s, 0)", lock):
+        yield
+        return
+
+    def create(index: Index) -> None:
+        statement = sql.SQL("create index {} on {} ({})")
+        with closing(connect()) as builder:
+            builder.execute(statement.format(sql.Identifier(index.name), table, names(index.columns)))
+
+    try:
+        dropped = _drop_secondary_indexes(connection, spec)
+        yield
+        list(ordered_map(create, reversed(dropped), threads=CORES, ahead=len(dropped) + 1, wait=True))
+    finally:
+        if not connection.closed:
+            connection.execute("select pg_advisory_unlock(%s, 0)", lock)
+
+
+def _drop_secondary_indexes(connection: Connection, spec: TableSpec) -> list[Index]:
+    """Drops our indexes on a table other than its key's, and returns them. It drops none if the table is in use."""
+    indexes = [index for index in managed_indexes(connection, spec.name) if not index.is_unique]
+    drops = sql.SQL("; ").join(sql.SQL("drop index {}").format(physical(index.name)) for index in indexes)
+    try:
+        try_change(connection, spec.name, [spec.name], partial(connection.execute, drops))
+    except TableBusyError:
+        return []
+    return indexes
 
 
 def _pending_statements(connection: Connection, specs: Iterable[TableSpec]) -> Iterator[tuple[TableSpec, sql.Composed]]:

@@ -25,7 +25,7 @@ from lumen_etl.store.coverage.records import ALL_LEDGERS
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
 from lumen_etl.store.publishing import publishing
-from lumen_etl.store.schema import segments
+from lumen_etl.store.schema import latest_indexes, segments
 from lumen_etl.store.schema.ddl import all_columns, names, physical
 from lumen_etl.store.schema.declarations import declared_tables
 from lumen_etl.store.schema.tables import TableSpec
@@ -219,18 +219,23 @@ class _Merge:
         """Applies the candidates over `total` new connections, and raises the first error once all have stopped."""
         lock_holder = scalar(self._connection, "select pg_backend_pid()")
 
+        def connect_for_bulk() -> Connection:
+            connection = connect()
+            connection.execute(SESSION_SETTINGS)
+            return connection
+
         def apply(number: int) -> Exception | None:
             try:
-                with closing(connect()) as connection:
-                    connection.execute(SESSION_SETTINGS)
+                with closing(connect_for_bulk()) as connection:
                     shard = _Shard(number, total, lock_holder)
                     _Merge(connection, self._spec, self._entry, shard)._apply_candidates(history)
             except Exception as error:
                 return error
             return None
 
-        if errors := [error for error in ordered_map(apply, range(total), threads=total, ahead=total) if error]:
-            raise errors[0]
+        with latest_indexes.deferred(self._connection, self._spec, connect_for_bulk):
+            if errors := [error for error in ordered_map(apply, range(total), threads=total, ahead=total) if error]:
+                raise errors[0]
 
     def _read_history_segments(self) -> list[str]:
         """Returns the names of the append table's segments, from the entry's own back to the oldest."""
