@@ -1,6 +1,7 @@
 """`--factory` and `--wasm`, against loads that name the same contracts one by one."""
 
 import json
+import warnings
 from functools import cache
 
 import pytest
@@ -155,7 +156,9 @@ def test_an_extract_gives_the_deployments_before_the_range(site, lake, tmp_path)
     assert {row["contract_id"] for row in site.rows("swaps")} == set(POOLS.values())
     assert not site.rows("events")
     for source, pools in ((tmp_path, set(POOLS.values())), (lake, set())):
-        batches = lumen_etl.read(source, 50, LAST, tables="swaps", factories=FACTORY)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            batches = lumen_etl.read(source, 50, LAST, tables="swaps", factories=FACTORY)
+        assert any("may lack contracts deployed in ledgers 2-49" in str(one.message) for one in caught) == (not pools)
         assert {pool for batch in batches for pool in batch["swaps"]["contract_id"]} == pools
 
 

@@ -3,6 +3,7 @@
 A selector such as `factory:C…` or `wasm:any` chooses contracts by a rule. Nothing in this module uses a database.
 """
 
+import warnings
 from collections.abc import Collection, Generator, Iterator
 from contextlib import closing
 
@@ -73,13 +74,23 @@ def extracted_before(sources: Sources, ledger: int, selectors: Collection[str]) 
 
 
 def expand_without_database(sources: Sources, span: Span, selection: frozenset[str]) -> frozenset[str]:
-    """Returns the contracts that a selection of addresses and selectors stands for in a span. Empty means all."""
+    """Returns the contracts that a selection of addresses and selectors stands for in a span. Empty means all.
+
+    It warns if ledgers that the source lacks, or that were not read, may have deployed more of them.
+    """
     if not (selectors := frozenset(filter(is_selector, selection))):
         return selection
     contracts, references = set(selection - selectors), Findings()
+    created_at = dict.fromkeys(selectors, FIRST_LEDGER)
     for findings in _findings_up_to(sources, span, selectors):
         references.executables |= findings.references
         contracts.update(*map(findings.matches, selectors))
+        created_at = {selector: findings.creation_of(selector) or since for selector, since in created_at.items()}
+    searched = extracted_before(sources, span.first, selectors) | Ranges([span])
+    for selector in sorted(selectors - {ANY_WASM}):
+        if unsearched := Ranges([(created_at[selector], span.last)]) - searched:
+            problem = f"{selector} may lack contracts deployed in ledgers {unsearched}"
+            warnings.warn(f"{problem}; read from an extract that has those ledgers too", stacklevel=3)
     return frozenset(contracts.union(*map(references.matches, selectors)) or [NO_SUCH_CONTRACT])
 
 
