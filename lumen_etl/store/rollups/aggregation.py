@@ -21,6 +21,7 @@ MAX_KEY_BYTES = 2_000  # PostgreSQL's indexes take about 2,700.
 
 _ORIGIN = [column.name for column in ORIGIN]
 _RANK = pl.col("ledger").cast(pl.Int128) * pl.lit(1 << 64, pl.Int128) + pl.col("position")
+_AS_TEXT = ("\\x" + pl.col(pl.Binary).bin.encode("hex")).name.keep(), pl.col(pl.Float64).cast(pl.String)
 _EXACT_FUNCTIONS: dict[str, Callable[[list[int]], int | None]] = {
     "sum": sum,
     "min": lambda values: min(values, default=None),
@@ -155,13 +156,7 @@ class Aggregator:
 
 def as_json(parts: pl.DataFrame) -> str:
     """Returns a frame of parts as a JSON array. Bytes and floats become text, since JSON lacks bytes and infinity."""
-    columns = []
-    for series in parts:
-        if series.dtype == pl.Binary:
-            columns.append(("\\x" + series.bin.encode("hex")).alias(series.name))
-        else:
-            columns.append(series.cast(pl.String) if series.dtype == pl.Float64 else series)
-    return pl.DataFrame(columns).write_json()
+    return parts.with_columns(_AS_TEXT).write_json()
 
 
 def _narrowed(amounts: pl.Series) -> pl.Series:
