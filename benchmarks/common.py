@@ -18,6 +18,18 @@ from lumen_etl.config.settings import Settings
 from lumen_etl.store.postgres.cluster import Cluster
 from lumen_etl.store.postgres.database import Connection, connect, open_database
 
+# These undo the private server's tuning. Above all, a stock server keeps a write-ahead log for replicas.
+_STOCK_SETTINGS = {
+    "shared_buffers": "128MB",
+    "wal_level": "replica",
+    "max_wal_senders": 10,
+    "max_wal_size": "1GB",
+    "backend_flush_after": 0,
+    "default_toast_compression": "pglz",
+    "max_locks_per_transaction": 64,
+    "client_connection_check_interval": 0,
+}
+
 
 @dataclass
 class Home:
@@ -53,7 +65,7 @@ class Home:
 
     @contextmanager
     def connection(self) -> Iterator[Connection]:
-        settings = Settings(_env_file=None, lumen_home=self.folder, database_url="")
+        settings = Settings(_env_file=None, lumen_home=self.folder, database_url=self.variables.get("DATABASE_URL", ""))
         with open_database(settings) as database, database.connect() as connection:
             yield connection
 
@@ -71,6 +83,16 @@ class Home:
 def new_home() -> Iterator[Home]:
     with tempfile.TemporaryDirectory(prefix="lumen-benchmark-") as folder:
         yield Home(Path(folder), {"LUMEN_HOME": folder})
+
+
+@contextmanager
+def stock_home() -> Iterator[Home]:
+    """Yields a new home whose DATABASE_URL names a new server with PostgreSQL's default settings."""
+    with new_home() as home:
+        cluster = Cluster(home.folder / "stock", **_STOCK_SETTINGS)
+        with cluster.running():
+            home.variables["DATABASE_URL"] = new_database(cluster, "lumen")
+            yield home
 
 
 def new_database(cluster: Cluster, name: str) -> str:
