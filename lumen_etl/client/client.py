@@ -89,7 +89,7 @@ class Client(Rest):
         """
         feed, stop = self._feed(reading, to_ledger=to_ledger, limit=limit), stop or threading.Event()
         with closing(feed.pages(first_cursor(cursor, from_ledger), None, 0, stop, on_error)) as pages:
-            for page in pages:
+            for page, rows in pages:
                 if page.rewind:
                     raise RewindError(page.rewind.ledger, page.rewind.depth, "walk that range again")
                 for ledgers in page.skipped:
@@ -98,7 +98,7 @@ class Client(Rest):
                             ledgers.from_ledger, ledgers.to_ledger, "were skipped; `on_skipped` passes them"
                         )
                     on_skipped(ledgers)
-                yield from page.rows
+                yield from rows
                 scanned = page.scanned_ledger or 0
                 if page.hole:
                     raise HoleError.stopped_at(page.hole, page.hole_reason)

@@ -6,21 +6,35 @@ A *sink* is that database. It commits each batch together with a *checkpoint*, t
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from lumen_etl.client.errors import HoleError, RewindError, UsageError
 from lumen_etl.client.feed import Feed, first_cursor
 from lumen_etl.client.pages import Reading
-from lumen_etl.client.sinks.base import Sink
+from lumen_etl.client.sinks.base import Sink, SqlSink
 from lumen_etl.client.transport import Observer
 from lumen_etl.formats.cursors import ANY_DATABASE, Cursor
-from lumen_etl.formats.feed import LedgerRange, Page, Rewind, Row
+from lumen_etl.formats.feed import LedgerRange, PageProgress, Rewind, Row
 
 HEALTHY_SECS = 120
 _POLL_SECS = 25
+
+
+class _RowList:
+    """The field `Batch.rows`. It takes any sequence, and makes it a list when a handler first reads it."""
+
+    def __get__(self, batch: "Batch | None", owner: type) -> list[Row]:
+        if batch is None:
+            raise AttributeError  # This tells `dataclass` that the field has no default.
+        if not isinstance(rows := vars(batch)["rows"], list):
+            rows = vars(batch)["rows"] = list(rows)
+        return rows
+
+    def __set__(self, batch: "Batch", rows: Sequence[Row]) -> None:
+        vars(batch)["rows"] = rows
 
 
 @dataclass(frozen=True)
@@ -28,6 +42,8 @@ class Batch:
     """The rows that a handler gets at one time, with the transaction to store them in."""
 
     rows: list[Row]
+    if not TYPE_CHECKING:
+        rows = _RowList()
     cursor: str | None
     """The checkpoint that commits with these rows."""
     transaction: Any
@@ -41,7 +57,10 @@ class Batch:
         """
         if self.sink is None:
             raise UsageError("`insert` needs a sink")
-        self.sink.insert(table, self.rows if rows is None else rows)
+        if rows is None:
+            # The built-in sinks read columns, so rows that no handler has looked at need never become dicts.
+            rows = vars(self)["rows"] if isinstance(self.sink, SqlSink) else self.rows
+        self.sink.insert(table, rows)
 
 
 @dataclass(frozen=True)
@@ -146,13 +165,13 @@ class Consumer:
             self.progress.cursor, self._cursor_after_full_rewind, wait, self._stop, self._options.get("on_error")
         )
         with closing(pages):
-            for page in pages:
+            for page, rows in pages:
                 if page.rewind:
                     self._roll_back(page.rewind, page.next_cursor)
-                elif page.rows or page.next_cursor != self.progress.cursor:
+                elif rows or page.next_cursor != self.progress.cursor:
                     with self._committing(page.next_cursor) as transaction:
-                        self._hand_over(Batch(page.rows, page.next_cursor, transaction, self._sink))
-                self._report_page(page)
+                        self._hand_over(rows, page.next_cursor, transaction)
+                self._report_page(page, len(rows))
                 if page.hole and not wait:
                     raise HoleError.stopped_at(page.hole, page.hole_reason)
 
@@ -160,16 +179,17 @@ class Consumer:
         """Returns a context that yields the sink's transaction, and commits it with this checkpoint."""
         return self._sink.commit(cursor) if self._sink else nullcontext()
 
-    def _hand_over(self, batch: Batch) -> None:
-        """Calls the main handler with the batch, and each label's handler with the rows that have its label."""
-        if self._on_batch and batch.rows:
+    def _hand_over(self, rows: Sequence[Row], cursor: str | None, transaction: Any) -> None:
+        """Calls the main handler with a batch of the rows, and each label's handler with those that have its label."""
+        batch = Batch(cast(list[Row], rows), cursor, transaction, self._sink)
+        if self._on_batch and rows:
             self._on_batch(batch)
         for label, handler in self._on.items():
-            if rows := [row for row in batch.rows if label in row["labels"]]:
-                handler(replace(batch, rows=rows))
+            if labelled := [row for row in batch.rows if label in row["labels"]]:
+                handler(replace(batch, rows=labelled))
 
-    def _report_page(self, page: Page) -> None:
-        rows, skipped = self.progress.rows + len(page.rows), tuple(page.skipped)
+    def _report_page(self, page: PageProgress, row_count: int) -> None:
+        rows, skipped = self.progress.rows + row_count, tuple(page.skipped)
         self._report(Progress(page.next_cursor, rows, page.scanned_ledger, page.tip_ledger, page.hole, skipped))
 
     def _report(self, progress: Progress) -> None:

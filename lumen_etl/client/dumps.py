@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from lumen_etl.chain.ranges import LAST_LEDGER, Ranges
-from lumen_etl.client.consumer import Batch, Consumer, Consuming, Handler, Progress
+from lumen_etl.client.consumer import Consumer, Consuming, Handler, Progress
 from lumen_etl.client.errors import HoleError, IntegrityError, TransportError, UsageError
 from lumen_etl.client.feed import Feed
 from lumen_etl.client.transport import decoded
@@ -116,7 +116,7 @@ class Replayer(Consumer):
             manifest = self._manifest()
             if self.progress.cursor and (page := self._check_for_rewind(self.progress.cursor)).rewind:
                 self._roll_back(page.rewind, page.next_cursor)
-                self._report_page(page)
+                self._report_page(page, 0)
             if manifest.end_cursor:
                 self._read_files(manifest, Cursor.parse(manifest.end_cursor))
             self._follow()
@@ -207,7 +207,7 @@ class Replayer(Consumer):
                 self._on_file(replace(file, transaction=transaction))
             else:
                 for rows in file.batches():
-                    self._hand_over(Batch(rows, str(after), transaction, self._sink))
+                    self._hand_over(rows, str(after), transaction)
         rows, skipped = self.progress.rows + file.trim().num_rows, file.manifest.skipped
         passed = (
             one

@@ -2,22 +2,29 @@
 
 import queue
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import msgspec
+
+from lumen_etl.client.columns import ColumnRows, ParsedColumns
 from lumen_etl.client.errors import UsageError
 from lumen_etl.client.pages import restore_types
 from lumen_etl.client.transport import Observer, Transport, decoded, query_values
 from lumen_etl.client.trust import Trust
 from lumen_etl.formats.cursors import Cursor
-from lumen_etl.formats.feed import Page, PageProgress
+from lumen_etl.formats.feed import COLUMNS_MEDIA_TYPE, MAX_ROWS, Page, PageOutline, PageProgress, Row
 from lumen_etl.formats.signatures import FEED_HEADER, canonical_query
 
 _STOP_CHECK_SECS = 0.1
 _PAGES_AHEAD = 4
+_EITHER_FORM = f"{COLUMNS_MEDIA_TYPE}, application/json"
+
+PageRows = tuple[PageProgress, Sequence[Row]]
+"""How far a page takes its reader, and its rows."""
 
 
 def first_cursor(cursor: str | None, from_ledger: int | None) -> str | None:
@@ -33,6 +40,23 @@ def _parsed(content: bytes) -> Page:
     return page
 
 
+def _parts(content: bytes, page: PageOutline) -> list[PageRows]:
+    """Returns a page's rows. A long page of columns is cut into the pages that the server would have sent as rows."""
+    if page.columns is None:
+        return [(page, _parsed(content).rows)]
+    columns = ParsedColumns(page.columns, page.types)
+    parts: list[PageRows] = []
+    for start in range(0, columns.row_count, MAX_ROWS):
+        stop = min(start + MAX_ROWS, columns.row_count)
+        # The first part names all the skipped ledgers, so that no cursor passes one before the reader is told.
+        part = msgspec.structs.replace(page, skipped=[] if start else page.skipped)
+        if stop < columns.row_count:
+            part.next_cursor, part.scanned_ledger = columns["cursor"][stop - 1], columns["ledger"][stop - 1] - 1
+            part.has_more, part.hole, part.hole_reason = True, None, None
+        parts.append((part, ColumnRows(columns, start, stop)))
+    return parts or [(page, [])]
+
+
 @dataclass(frozen=True)
 class Feed:
     """The feed as one reader asks for it. `parameters` holds its tables, filters and bounds."""
@@ -44,22 +68,22 @@ class Feed:
     def page(self, cursor: str | None, wait: float = 0) -> Page:
         return _parsed(self._fetch(cursor, wait))
 
-    def _fetch(self, cursor: str | None, wait: float) -> bytes:
+    def _fetch(self, cursor: str | None, wait: float, accept: str = "application/json") -> bytes:
         """Returns the bytes of the page at a cursor, after checking their signature."""
         parameters = self.parameters | {"cursor": cursor, "wait": wait or None}
-        content, headers = self.transport.send("GET", "/v1/rows", parameters, wait=wait)
+        content, headers = self.transport.send("GET", "/v1/rows", parameters, wait=wait, accept=accept)
         self.trust.check(headers.get(FEED_HEADER), "page", canonical_query(query_values(parameters).items()), content)
         return content
 
     def pages(
         self, cursor: str | None, start: str | None, wait: float, stop: threading.Event, on_error: Observer | None
-    ) -> Generator[Page]:
+    ) -> Generator[PageRows]:
         """Yields pages from `cursor` on until `stop` is set or, if `wait` is 0, until there are no more for now.
 
         One thread fetches and another parses. `start` is used whenever the cursor is None, as it is after a rewind to
         the feed's start.
         """
-        fetched: queue.SimpleQueue[Future[Page] | Exception | None] = queue.SimpleQueue()
+        fetched: queue.SimpleQueue[Future[list[PageRows]] | Exception | None] = queue.SimpleQueue()
         room, closed, parser = threading.Semaphore(_PAGES_AHEAD), threading.Event(), ThreadPoolExecutor(1)
 
         def fetch() -> None:
@@ -67,11 +91,11 @@ class Feed:
             try:
                 while room.acquire() and not closed.is_set():
                     content = self.transport.retried(
-                        partial(self._fetch, place or start, 0 if is_first else wait), on_error
+                        partial(self._fetch, place or start, 0 if is_first else wait, _EITHER_FORM), on_error
                     )
                     # This is enough to ask for the next page, while another thread parses the rows.
-                    page = decoded(content, PageProgress)
-                    fetched.put(parser.submit(_parsed, content))
+                    page = decoded(content, PageOutline)
+                    fetched.put(parser.submit(_parts, content, page))
                     if not page.has_more and (not wait or self._is_finished(page)):
                         break
                     place, is_first = page.next_cursor, False
@@ -90,7 +114,10 @@ class Feed:
                     return
                 if isinstance(item, Exception):
                     raise item
-                yield item.result()
+                for part in item.result():
+                    yield part
+                    if stop.is_set():
+                        return
                 room.release()
         finally:
             closed.set()

@@ -31,7 +31,13 @@ class Transport:
 
     @contextmanager
     def open(
-        self, method: str, path: str, params: Mapping[str, Any] = {}, body: object = None, wait: float = 0
+        self,
+        method: str,
+        path: str,
+        params: Mapping[str, Any] = {},
+        body: object = None,
+        wait: float = 0,
+        accept: str = "*/*",
     ) -> Iterator[httpx.Response]:
         """Sends a request and yields the successful response, not yet read. A failure raises a ClientError.
 
@@ -42,7 +48,7 @@ class Transport:
             path,
             params=_query(params),
             content=None if body is None else msgspec.json.encode(body),
-            headers={} if body is None else {"Content-Type": "application/json"},
+            headers={"Accept": accept} | ({} if body is None else {"Content-Type": "application/json"}),
             timeout=httpx.Timeout(self.timeout, read=self.timeout + wait),
         )
         with network_errors():
@@ -56,9 +62,15 @@ class Transport:
             response.close()
 
     def send(
-        self, method: str, path: str, params: Mapping[str, Any] = {}, body: object = None, wait: float = 0
+        self,
+        method: str,
+        path: str,
+        params: Mapping[str, Any] = {},
+        body: object = None,
+        wait: float = 0,
+        accept: str = "*/*",
     ) -> tuple[bytes, httpx.Headers]:
-        with self.open(method, path, params, body, wait) as response, network_errors():
+        with self.open(method, path, params, body, wait, accept) as response, network_errors():
             return response.read(), response.headers
 
     def retried(self, fetch: Callable[[], T], on_error: Observer | None, attempts: int | None = RETRIES + 1) -> T:
@@ -87,7 +99,7 @@ def network_errors() -> Iterator[None]:
         raise TransportError(f"the request failed: {type(error).__name__}: {error}") from error
 
 
-def decoded(content: bytes, kind: type[T]) -> T:
+def decoded(content: bytes | msgspec.Raw, kind: type[T]) -> T:
     """Parses a reply's JSON as this type, and raises ClientError if it has another shape."""
     try:
         return msgspec.json.decode(content, type=kind)

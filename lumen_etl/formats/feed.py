@@ -5,13 +5,20 @@ read have changed. The server encodes these types, the OpenAPI document is deriv
 into them.
 """
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
 Row = dict[str, Any]
+Columns = dict[str, Sequence[Any]]
+"""Each field's values in all of a page's rows."""
 Types = dict[str, dict[str, str]]
 """For each `event_type`, the column kind of each field that is sent as text because JSON has no type for it."""
+
+MAX_ROWS = 1000
+COLUMNS_MEDIA_TYPE = "application/vnd.lumen.columns+json"
+"""A reader that accepts this type may get a longer page, with `columns` in place of `rows`."""
 
 
 class LedgerRange(msgspec.Struct, frozen=True):
@@ -68,8 +75,20 @@ else:
     )
 
 
+class PageOutline(PageProgress, kw_only=True):
+    """A page of either form, without `rows`. Its `columns` are left unparsed, and are None if it came as rows."""
+
+    types: Types
+    columns: dict[str, msgspec.Raw] | None = None
+
+
 def encode_page(page: Page) -> bytes:
     return msgspec.json.encode({name: getattr(page, name) for name in PAGE_FIELDS})
+
+
+def encode_column_page(page: Page, columns: Columns) -> bytes:
+    """Returns the JSON of the page with `columns` in place of its `rows`."""
+    return msgspec.json.encode({"columns": columns} | {name: getattr(page, name) for name in PAGE_FIELDS[1:]})
 
 
 def encode_progress(page: Page) -> bytes:

@@ -150,7 +150,8 @@ def test_the_feed(loaded):
     _, api, tables = loaded
     for table, case, expected in each_case(tables, only_fed=True):
         path = f"/v1/tables/{table.name}/rows"
-        assert table.ids(drain(api, path=path, **case.wanted)[0]) == expected, (path, case)
+        for as_columns in (False, True):
+            assert table.ids(drain(api, path=path, as_columns=as_columns, **case.wanted)[0]) == expected, (path, case)
     # Beside a label for every row, SQL cannot narrow, so the rows' own tests decide.
     for table in (table for table in tables if not table.is_latest):
         for start in range(0, len(table.cases), 7):

@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lumen_api.feed import pages
 from lumen_api.feed import rows as feed_rows
 from lumen_etl.formats.cursors import Cursor
 from lumen_etl.plugin import Integer, Text, latest, table
@@ -24,11 +25,19 @@ from tests.support.harness import failure, wait_until, walk
 ROWS = "/v1/tables/transfers/rows"
 
 
-def page(api, cursor=None, path=ROWS, **params):
+def page(api, cursor=None, path=ROWS, as_columns=False, **params):
+    """With `as_columns` it accepts that form, and adds the `rows` that the columns hold."""
     params = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in params.items()}
-    response = api.get(path, params=params | ({"cursor": cursor} if cursor else {}))
+    headers = {"accept": "application/vnd.lumen.columns+json"} if as_columns else {}
+    response = api.get(path, params=params | ({"cursor": cursor} if cursor else {}), headers=headers)
     assert response.is_success, response.text
-    return response.json()
+    body = response.json()
+    if "columns" in body:
+        assert (response.headers["content-type"], "rows" in body) == (headers["accept"], False)
+        body["rows"] = [
+            dict(zip(body["columns"], row, strict=True)) for row in zip(*body["columns"].values(), strict=True)
+        ]
+    return body
 
 
 def drain(api, cursor=None, path=ROWS, **params):
@@ -151,6 +160,32 @@ def test_a_scan_that_runs_out_of_time_goes_on_and_an_empty_page_advances(fed, mo
     assert [row["event_type"] for row in rows] == ["contract"] * len(moves()) + ["transfers"]
 
 
+def test_a_page_of_columns_says_what_the_page_of_rows_does(showcase):
+    with showcase[0].api() as api:
+        names = [table["name"] for table in api.get("/v1/tables").json()["tables"] if table["kind"] == "append"]
+        compared = set()
+        for name in names:
+            for options in ({"limit": 300}, {"limit": 2, "fields": "row_id"}):
+                as_rows = page(api, path="/v1/rows", table=name, **options)
+                as_columns = page(api, path="/v1/rows", as_columns=True, table=name, **options)
+                compared |= {name} if as_columns.pop("columns", None) else set()
+                assert as_columns == as_rows, name
+        assert compared > {"events", "transfers", "swaps", "calls", "storage_changes"}
+
+
+def test_which_pages_come_as_columns(fed, monkeypatch):
+    api = fed[1]
+    assert as_moves(page(api, as_columns=True)["rows"]) == moves()
+    for options in ({"table": "transfers,events"}, {"table": "transfers", "filters": {"a": {}}}):
+        assert "columns" not in page(api, path="/v1/rows", as_columns=True, **options)
+    assert "columns" not in page(api, as_columns=True, from_ledger=LAST)
+    for accept in ("*/*", "application/*", "application/vnd.lumen.columns+json;q=0", ";;="):
+        assert as_moves(api.get(ROWS, headers={"accept": accept}).json()["rows"]) == moves()
+    monkeypatch.setattr(pages, "MAX_COLUMN_ROWS", 7)
+    assert len(page(api, as_columns=True)["columns"]["ledger"]) == 7
+    assert as_moves(drain(api, as_columns=True)[0]) == moves()
+
+
 def test_several_rows_of_one_event_and_a_column_named_like_a_field(site, tmp_path):
     @table(columns=[Integer("n"), Text("cursor")], key="n")
     def fanned(events):
@@ -166,6 +201,9 @@ def test_several_rows_of_one_event_and_a_column_named_like_a_field(site, tmp_pat
         assert [row.get("n") for row in rows] == [None, *range(250)] * 2
         assert len({row["row_id"] for row in rows}) == 502
         assert {row.get("cursor_") for row in rows} == {None, "own"}
+        fanned_rows = [row for row in rows if "n" in row]
+        in_columns = drain(api, path="/v1/rows", as_columns=True, table="fanned", limit=70)[0]
+        assert [row | {"cursor": 0} for row in in_columns] == [row | {"cursor": 0} for row in fanned_rows]
         assert "read fanned" in api.get("/v1/tables/newest/rows").json()["error"]
         assert failure(api.get("/v1/tables/absent/rows")) == (404, "not_found")
 

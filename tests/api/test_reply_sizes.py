@@ -111,6 +111,10 @@ def test_a_feed_page_of_large_rows_ends_early_and_loses_none(bulky):
         cursor = {"cursor": pages[-1]["next_cursor"]}
     assert max(len(page["rows"]) for page in pages) <= 40
     assert [int(row["decoded_topics"][1]) for page in pages for row in page["rows"]] == list(range(ROWS))
+    batches = []
+    feeds.client_of(bulky[1]).consume(batches.append, tail=False)  # This reads pages of columns.
+    assert max(len(batch.rows) for batch in batches) <= 40
+    assert [int(row["decoded_topics"][1]) for batch in batches for row in batch.rows] == list(range(ROWS))
 
 
 def test_large_rows_are_not_fetched_before_they_are_left_out(bulky):

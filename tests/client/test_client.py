@@ -31,6 +31,7 @@ from lumen_etl.client import (
     UsageError,
     check_sink,
     consumer,
+    feed,
     transport,
 )
 from lumen_etl.store.postgres.database import connect
@@ -88,7 +89,7 @@ def relay(api, meddle):
     """A server in front of the API. `meddle` gets the request and the API's response, and may return another."""
 
     def answer(request):
-        real = api.get(request.full_path)
+        real = api.get(request.full_path, headers={"accept": request.headers["accept"]})
         headers = {name: value for name, value in real.headers.items() if name.startswith("x-lumen")}
         response = Response(real.content, real.status_code, headers)
         return meddle(request, response) or response
@@ -180,6 +181,70 @@ def test_a_failed_batch_commits_nothing_and_a_restart_goes_on(fed, store):
     assert catch_up(client, sink=store.sink(), from_ledger=70).rows == len(moves()) - 20
     assert catch_up(client, sink=store.sink(), cursor=calls[0]).rows == len(moves()) - 10
     assert store.moves == moves()
+
+
+def test_a_long_page_of_columns_commits_in_batches_that_can_each_be_resumed(fed, store, monkeypatch):
+    monkeypatch.setattr(feed, "MAX_ROWS", 10)
+    requests, reports = [], []
+
+    def fail_third(batch):
+        keep(batch)
+        if len(reports) == 2:
+            raise ZeroDivisionError
+
+    with relay(fed[1], lambda request, _: requests.append(request.path)) as url, Client(url, strict=True) as client:
+        with pytest.raises(ZeroDivisionError):
+            catch_up(client, fail_third, sink=store.sink(), on_progress=reports.append)
+        assert (store.moves, store.checkpoint, requests.count("/v1/rows")) == (moves()[:20], reports[1].cursor, 1)
+        assert [report.scanned_ledger for report in reports] == [moves()[9][0] - 1, moves()[19][0] - 1]
+        assert catch_up(client, sink=store.sink()).rows == len(moves()) - 20
+    assert store.moves == moves()
+
+
+def test_a_sink_stores_the_rows_as_the_handler_left_them(fed, store):
+    def double(batch):
+        for row in batch.rows:
+            row["amount"] *= 2
+        del batch.rows[0]
+        keep(batch)
+
+    catch_up(client_of(fed[1]), double, sink=store.sink())
+    assert store.moves == [(*move[:4], 2 * move[4]) for move in moves()[1:]]
+
+
+def test_a_server_that_sends_only_rows_is_consumed(fed, store):
+    def answer(request):
+        real = fed[1].get(request.full_path)
+        return Response(real.content, headers={"x-lumen-signature": real.headers.get("x-lumen-signature", "")})
+
+    with http_server(answer) as url, Client(url, strict=True) as client:
+        catch_up(client, sink=store.sink())
+    assert store.moves == moves()
+
+
+@pytest.mark.parametrize("other", [None, b"\\\0"])
+def test_postgresql_gets_each_value_as_it_is(site, other):
+    site.query(
+        "create table odd (ledger int, text text, number numeric, yes bool, at timestamptz, tree jsonb, other bytea)"
+    )
+    texts = ["", None, "\\N", "a\tb\nc\rd", "\\.", "\\", "é\u2028\U0001f600"]
+    rows = [
+        {
+            "ledger": ledger,
+            "text": text,
+            "number": [-HUGE, 0, None][ledger % 3],
+            "yes": [True, False, None][ledger % 3],
+            "at": [datetime(2026, 6, 19, 1, 2, 3, 4, UTC), None][ledger % 2],
+            "tree": {"text": text},
+            "other": other,
+        }
+        for ledger, text in enumerate(texts)
+    ]
+    with closing(PostgresSink(site.url, "odd", ["odd"])) as sink:
+        sink.open()
+        with sink.commit("cursor"):
+            sink.insert("odd", rows)
+    assert site.query("select * from odd order by ledger") == rows
 
 
 def test_sqlite_never_rounds_an_amount(fed, site):
@@ -439,6 +504,8 @@ def test_signatures_and_keys(fed):
         for own in (client, strict):
             with pytest.raises(IntegrityError, match="signature is wrong"):
                 own.page(limit=1)
+            with pytest.raises(IntegrityError, match="signature is wrong"):
+                catch_up(own, pytest.fail)  # This reads a page of columns.
 
     def narrowed(request, _):
         other = api.get(f"{request.full_path}&kind=mint")

@@ -40,6 +40,8 @@ class FeedQuery:
     filters: Sequence[Filter]
     fields: frozenset[str] = frozenset()
     """The fields to keep in each row. An empty set keeps all of them."""
+    accepts_columns: bool = False
+    """Whether a page may have `columns` in place of `rows`."""
 
     @cached_property
     def by_table(self) -> dict[str, list[Filter]]:

@@ -8,20 +8,22 @@ A `GapPolicy` says which missing ledgers a reader may pass.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
+from typing import Any
 
+from lumen_api.feed import columns
 from lumen_api.feed.filters import FeedQuery
-from lumen_api.feed.rows import PositionedRow, StaleSnapshotError, matching_rows
+from lumen_api.feed.rows import PositionedRow, StaleSnapshotError, is_shared, matching_rows, stored_rows
 from lumen_api.http.errors import BadRequestError, CursorExpiredError
 from lumen_api.http.replies import Row
 from lumen_api.reader import Reader
 from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Ranges, Span
 from lumen_etl.formats.cursors import ANY_DATABASE, Cursor
-from lumen_etl.formats.feed import LedgerRange, Page, Rewind, Types
+from lumen_etl.formats.feed import MAX_ROWS, Columns, LedgerRange, Page, Rewind, Types
 from lumen_etl.store.coverage import rewinds
 from lumen_etl.store.coverage.frontier import Frontier, GapPolicy, MissingLedgers, ReadableLedgers
 from lumen_etl.store.schema.tables import EVENTS
 
-MAX_ROWS = 1000
+MAX_COLUMN_ROWS = 10_000
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class FeedResult:
     skipped: Sequence[MissingLedgers] = ()
     """The missing ledgers that this page passed."""
     rewind: RewindNotice | None = None
+    columns: Columns | None = None
+    """The rows by field, in place of `rows`, if the query accepts that and the page suits it."""
 
     def to_page(self, types: Types | None = None) -> Page:
         """Returns this result in the form in which it is sent."""
@@ -105,12 +109,13 @@ def read(
     query: FeedQuery,
     cursor: Cursor | None,
     last: int = LAST_LEDGER,
-    limit: int = MAX_ROWS,
+    limit: int | None = None,
     policy: GapPolicy = GapPolicy.STRICT,
 ) -> FeedResult:
     """Returns up to `limit` rows after `cursor`, from ledgers up to `last`. A cursor of None is the feed's start.
 
-    It starts again if a rewind or retention changes the rows while it is reading them.
+    Without a `limit`, a page has as many rows as its form allows. It starts again if a rewind or retention changes the
+    rows while it is reading them.
     """
     while True:
         try:
@@ -127,7 +132,7 @@ def _read_from_snapshot(
     query: FeedQuery,
     cursor: Cursor | None,
     last: int,
-    limit: int,
+    limit: int | None,
 ) -> FeedResult:
     """Reads one page as of `frontier`. Raises `StaleSnapshotError` if the rows have changed since that snapshot."""
     if cursor is None:
@@ -148,11 +153,11 @@ def _read_from_snapshot(
         return _at_missing_ledger(frontier, ledgers, cursor, last)
 
     end = min(readable_span.last, last)
-    found, through = _merge_tables(reader, frontier, query, cursor, end, cursor.served + limit)
-    rows, after = _assign_cursors(found, cursor, limit)
-    next_cursor = after if len(rows) == limit else cursor.moved_to(through + 1)
-    if query.fields:
-        rows = [{name: value for name, value in row.items() if name in query.fields} for row in rows]
+    rows, by_field = list[Row](), None
+    if query.accepts_columns and columns.can_be_columns(query) and not is_shared(frontier, Span(cursor.ledger, end)):
+        by_field, next_cursor = _read_columns(reader, frontier, query, cursor, end, limit or MAX_COLUMN_ROWS)
+    else:
+        rows, next_cursor = _read_rows(reader, frontier, query, cursor, end, limit or MAX_ROWS)
     has_run_out = next_cursor.ledger > end and end < last  # The readable ledgers ended before the reader's did.
     hole = ledgers.missing_at(end + 1) if has_run_out else None
     can_pass = bool(hole and ledgers.passable_at(end + 1))
@@ -164,7 +169,37 @@ def _read_from_snapshot(
         has_more=next_cursor.ledger <= end or can_pass,
         hole=None if can_pass else hole,
         skipped=[MissingLedgers(span, "skipped") for span in skipped],
+        columns=by_field,
     )
+
+
+def _read_rows(
+    reader: Reader, frontier: Frontier, query: FeedQuery, cursor: Cursor, last: int, limit: int
+) -> tuple[list[Row], Cursor]:
+    """Returns a page's rows, and the cursor that follows the page."""
+    found, through = _merge_tables(reader, frontier, query, cursor, last, cursor.served + limit)
+    entries, cursors, next_cursor = _cut_page(found, through, cursor, limit)
+    rows = list(map(itemgetter(2), entries))
+    for row, row_cursor in zip(rows, cursors, strict=True):
+        row["cursor"] = row_cursor
+    if query.fields:
+        rows = [{name: value for name, value in row.items() if name in query.fields} for row in rows]
+    return rows, next_cursor
+
+
+def _read_columns(
+    reader: Reader, frontier: Frontier, query: FeedQuery, cursor: Cursor, last: int, limit: int
+) -> tuple[Columns | None, Cursor]:
+    """Returns a page's columns, or None if it has no rows, and the cursor that follows the page."""
+    (table_filter,), count = query.filters, cursor.served + limit
+    found, through = stored_rows(reader, frontier, table_filter, cursor, last, count)
+    if len(found) < count:
+        found = [row for row in found if row[0] <= through]
+    found, cursors, next_cursor = _cut_page(found, through, cursor, limit)
+    if not found:
+        return None, next_cursor
+    shown = columns.serialize(reader, table_filter.spec, found) | {"cursor": cursors}
+    return {name: values for name, values in shown.items() if name in query.fields or not query.fields}, next_cursor
 
 
 def _hole_before_start(frontier: Frontier, ledgers: ReadableLedgers) -> MissingLedgers | None:
@@ -209,19 +244,22 @@ def _merge_tables(
     return [entry for entry in found if entry[0] <= last], last
 
 
-def _assign_cursors(found: list[PositionedRow], cursor: Cursor, limit: int) -> tuple[list[Row], Cursor]:
-    """Returns the first `limit` rows that `cursor` has not passed, and the cursor after the last of them.
+def _cut_page(found: list[Any], through: int, cursor: Cursor, limit: int) -> tuple[list[Any], list[str], Cursor]:
+    """Returns the first `limit` entries that `cursor` has not passed, the cursor after each, and the next page's.
 
-    Each row gets its own cursor as a field. One event can give several rows, so a cursor counts those it has passed.
+    An entry starts with its row's ledger and position. If there are too few, they are all that the ledgers up to
+    `through` have. One event can give several rows, so a cursor counts those that it has passed.
     """
     ledger, position, served = cursor[:3]
     already_served = sum(entry[:2] == (ledger, position) for entry in found[:served])
     page, template = found[already_served : already_served + limit], cursor.template
-    for row_ledger, row_position, row in page:
-        served = served + 1 if row_position == position and row_ledger == ledger else 1
-        ledger, position = row_ledger, row_position
-        row["cursor"] = template % (ledger, position, served)
-    return list(map(itemgetter(2), page)), cursor.moved_to(ledger, position, served)
+    cursors = []
+    for entry in page:
+        served = served + 1 if entry[1] == position and entry[0] == ledger else 1
+        ledger, position = entry[0], entry[1]
+        cursors.append(template % (ledger, position, served))
+    next_cursor = cursor.moved_to(ledger, position, served) if len(page) == limit else cursor.moved_to(through + 1)
+    return page, cursors, next_cursor
 
 
 def _rewind_result(

@@ -6,23 +6,25 @@ some ledgers have changed.
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from math import ceil
 from typing import Any
 
-import msgspec
-
+from lumen_api.feed import columns
 from lumen_api.filters import Filter
 from lumen_api.http.replies import Row
-from lumen_api.queries import events, tables
+from lumen_api.queries import tables
 from lumen_api.reader import Reader
 from lumen_etl.chain.ranges import Span
-from lumen_etl.formats.cursors import Cursor, row_ids
+from lumen_etl.formats.cursors import Cursor
 from lumen_etl.store.coverage.frontier import Frontier
 from lumen_etl.store.read.fetching import MAX_LIST_BYTES, MAX_PAGE_BYTES
 from lumen_etl.store.read.paging import SCAN_SECS
 from lumen_etl.store.read.scanning import Scan
+from lumen_etl.store.read.selection import Row as StoredRow
 from lumen_etl.store.read.selection import Selection
-from lumen_etl.store.schema.tables import EVENTS, TableSpec, feed_name
+from lumen_etl.store.schema.tables import TableSpec
 
 PositionedRow = tuple[int, int, Row]
 """A row's ledger, its position in that ledger, and the row."""
@@ -30,11 +32,16 @@ PositionedRow = tuple[int, int, Row]
 SHARED_LEDGERS = 8  # Readers that are this close to the newest ledger share one read of its rows.
 _MAX_SHARED_ROWS = 20_000
 _MEMORY_PER_BYTE = 3  # A row takes this many times more memory as Python objects than as it was fetched.
-_LEAST_ROWS_PER_STEP, _MOST_ROWS_PER_STEP = 100, 2_000
+_LEAST_ROWS_PER_STEP, _MOST_ROWS_PER_STEP = 100, 4_000
 
 
 class StaleSnapshotError(Exception):
     """A rewind or retention changed the rows after the frontier was read, so the page must be read again."""
+
+
+def is_shared(frontier: Frontier, span: Span) -> bool:
+    """Returns whether the ledgers are so new that all their readers share one read of them."""
+    return span.last == frontier.newest and span.size <= SHARED_LEDGERS
 
 
 def matching_rows(
@@ -46,23 +53,45 @@ def matching_rows(
     table. The caller may modify the rows.
     """
     spec, span, searches = filters[0].spec, Span(cursor.ledger, last), [one.search for one in filters]
-    if (
-        last == frontier.newest
-        and span.size <= SHARED_LEDGERS
-        and (shared := _newest_rows_by_contract(reader, frontier, spec, span))
-    ):
+    if is_shared(frontier, span) and (shared := _newest_rows_by_contract(reader, frontier, spec, span)):
         contracts = (
             frozenset().union(*(s.contracts for s in searches)) if all(s.contracts for s in searches) else [None]
         )
         candidates = sorted(entry for contract in contracts for entry in shared.get(contract, ()))
         start = cursor.ledger, cursor.position
         return _apply_filters(filters, [entry for _, entry in candidates if entry[:2] >= start], copy=True), last
-    found: list[PositionedRow] = []
+
+    def keep(stored: list[StoredRow]) -> list[PositionedRow]:
+        return _apply_filters(filters, _serialize(reader, spec, stored), copy=False)
+
+    return _collect(reader, frontier, filters, cursor, last, count, keep)
+
+
+def stored_rows(
+    reader: Reader, frontier: Frontier, table_filter: Filter, cursor: Cursor, last: int, count: int
+) -> tuple[list[StoredRow], int]:
+    """Does what `matching_rows` does for a filter that SQL alone decides, and leaves the rows as they were read."""
+    return _collect(reader, frontier, [table_filter], cursor, last, count, lambda stored: stored)
+
+
+def _collect(
+    reader: Reader,
+    frontier: Frontier,
+    filters: Sequence[Filter],
+    cursor: Cursor,
+    last: int,
+    count: int,
+    keep: Callable[[list[StoredRow]], list[Any]],
+) -> tuple[list[Any], int]:
+    """Scans the filters' table, and returns what `keep` makes of its rows and the last ledger read to its end."""
+    spec, span = filters[0].spec, Span(cursor.ledger, last)
+    found: list[Any] = []
     deadline, through = time.monotonic() + min(SCAN_SECS, reader.max_scan_secs), span.first - 1
-    size, bytes_left = min(max(count, _LEAST_ROWS_PER_STEP), _MOST_ROWS_PER_STEP), MAX_PAGE_BYTES
+    # The steps are of equal size, so that the last one reads no more rows than the page takes.
+    size, bytes_left = max(ceil(count / ceil(count / _MOST_ROWS_PER_STEP)), _LEAST_ROWS_PER_STEP), MAX_PAGE_BYTES
     scan = _scan(reader, spec, [one.selection(reader.connection) for one in filters])
     for step in scan.steps(span, cursor.position, size):
-        kept = _apply_filters(filters, _serialize(reader, spec, step.rows), copy=False)
+        kept = keep(step.rows)
         through = step.through
         bytes_left -= step.size * len(kept) // (len(step.rows) or 1)
         found += kept
@@ -108,19 +137,11 @@ def _scan(reader: Reader, spec: TableSpec, searches: Sequence[Selection]) -> Sca
 
 
 def _serialize(reader: Reader, spec: TableSpec, found: Sequence[tuple[Any, ...]]) -> list[PositionedRow]:
-    """Turns stored rows into the feed's rows. Those are as REST has them, with `row_id` and `event_type` added."""
-    name, id_column = spec.name, spec.id_column
-    if spec == EVENTS:
-        rows = list(map(msgspec.structs.asdict, events.serialize(reader, found)))
-    else:
-        rows = tables.serialize(reader, spec, found)
-    for column in (column.name for column in spec.declared_columns if feed_name(spec, column.name) != column.name):
-        for row in rows:
-            row[feed_name(spec, column)] = row.pop(column)
-    ids, *key = ([row[column] for row in rows] for column in (id_column, *(feed_name(spec, c) for c in spec.key)))
-    for row, row_id in zip(rows, row_ids(name, ids, key), strict=True):
-        row["row_id"] = row_id
-        row.setdefault("event_type", name)
+    """Turns stored rows into the feed's rows."""
+    if not found:
+        return []
+    shown = columns.serialize(reader, spec, found)
+    rows = map(dict, map(zip, repeat(tuple(shown)), zip(*shown.values(), strict=True)))
     return [(stored[0], stored[1], row) for stored, row in zip(found, rows, strict=True)]
 
 

@@ -21,7 +21,7 @@ HEARTBEAT_SECS = 5
 KEEP_ALIVE = b": keep-alive\n\n"
 
 
-def long_poll(query: FeedQuery, cursor: Cursor | None, last: int, limit: int, seconds: float) -> FeedResult:
+def long_poll(query: FeedQuery, cursor: Cursor | None, last: int, limit: int | None, seconds: float) -> FeedResult:
     """Returns the page after `cursor`. If the cursor cannot move yet, it waits up to `seconds` for a commit."""
     services, deadline = backend(), time.monotonic() + seconds
     while True:

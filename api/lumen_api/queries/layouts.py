@@ -39,6 +39,14 @@ class Layout:
                 row[name] = row[name] and msgspec.Raw(row[name])
         return rows
 
+    def columns(self, found: Sequence[tuple[Any, ...]]) -> dict[str, Sequence[Any]]:
+        """Returns the values that `rows` would give for one or more tuples, by column."""
+        columns: dict[str, Sequence[Any]] = dict(zip(self._names, zip(*found, strict=True), strict=True))
+        columns[self._id] = list(map(format_id, columns["ledger"], columns[self._id]))
+        for name in self._json:
+            columns[name] = [text and msgspec.Raw(text) for text in columns[name]]
+        return columns
+
 
 def layout_of(reader: Reader, spec: TableSpec, *extra: str) -> Layout:
     """Returns the table's layout, which is cached until the next write."""

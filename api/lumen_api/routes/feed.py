@@ -1,6 +1,7 @@
 """Serves the feed, which is the rows of any tables in chain order, as signed pages and as Server-Sent Events."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Self
 
 import msgspec
@@ -22,7 +23,16 @@ from lumen_api.http.replies import reply
 from lumen_etl.chain.ranges import LAST_LEDGER
 from lumen_etl.formats import signatures
 from lumen_etl.formats.cursors import Cursor
-from lumen_etl.formats.feed import Types, encode_frame, encode_page, encode_progress, frame_context
+from lumen_etl.formats.feed import (
+    COLUMNS_MEDIA_TYPE,
+    MAX_ROWS,
+    Types,
+    encode_column_page,
+    encode_frame,
+    encode_page,
+    encode_progress,
+    frame_context,
+)
 from lumen_etl.store.access import server_keys
 from lumen_etl.store.schema.columns import CREATED_AT, SHOWN_ORIGIN
 from lumen_etl.store.schema.tables import EVENTS, feed_name
@@ -83,7 +93,7 @@ def _split(names: str | None) -> list[str]:
 
 class Paging(Reading):
     to_ledger: _Ledger = LAST_LEDGER
-    limit: int = Field(pages.MAX_ROWS, ge=1, le=pages.MAX_ROWS)
+    limit: int = Field(MAX_ROWS, ge=1, le=MAX_ROWS)
     wait: float = Field(0, ge=0, le=MAX_WAIT_SECS)
     """Seconds to wait if the cursor cannot move yet."""
 
@@ -123,10 +133,15 @@ def _canonical_query(name: str | None) -> str:
 @routes.output(feed_shapes.FeedPage)
 def rows(parameters: Paging, name: str | None = None) -> Response:
     """The rows after a cursor, in chain order. It never passes a ledger that is not indexed."""
-    query = parameters.query(name)
-    page = streams.long_poll(query, parameters.cursor, parameters.to_ledger, parameters.limit, parameters.wait)
-    body = encode_page(page.to_page(_text_field_kinds(query)))
-    response = Response(body, content_type="application/json", headers={"Vary": "Accept-Encoding"})
+    # Only the type's own name counts, since a reader that accepts `*/*` expects rows.
+    accepts_columns = any(kind == COLUMNS_MEDIA_TYPE and quality for kind, quality in request.accept_mimetypes)
+    query = replace(parameters.query(name), accepts_columns=accepts_columns)
+    limit = parameters.limit if "limit" in parameters.model_fields_set else None
+    result = streams.long_poll(query, parameters.cursor, parameters.to_ledger, limit, parameters.wait)
+    page = result.to_page(_text_field_kinds(query))
+    body = encode_column_page(page, result.columns) if result.columns else encode_page(page)
+    content_type = COLUMNS_MEDIA_TYPE if result.columns else "application/json"
+    response = Response(body, content_type=content_type, headers={"Vary": "Accept, Accept-Encoding"})
     if "zstd" in request.accept_encodings.values():  # This cuts the bytes to a tenth, and pays even on loopback.
         response.data, response.content_encoding = zstandard.compress(body, level=-3), "zstd"
     response.direct_passthrough = True

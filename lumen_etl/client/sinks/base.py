@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
+from lumen_etl.client.columns import ColumnRows
 from lumen_etl.client.errors import SinkError
 from lumen_etl.formats.feed import Row
 
@@ -87,7 +88,8 @@ class SqlSink(ABC):
         """Returns the type of each of a table's columns by name, or nothing if there is no such table."""
 
     @abstractmethod
-    def _insert(self, table: str, columns: dict[str, str], rows: Sequence[Row]) -> None: ...
+    def _insert(self, table: str, types: dict[str, str], values: list[list[Any]]) -> None:
+        """Inserts rows, given the type of each column by name, and each of those columns' values."""
 
     def _run(self, statement: str, *parameters: object) -> Any:
         """Runs a statement with `?` for each parameter, and turns the database's errors into SinkError."""
@@ -128,10 +130,14 @@ class SqlSink(ABC):
         if table not in self._tables:
             raise SinkError(f"{table} is not one of the sink's tables, so a rewind would leave its rows behind")
         if rows:
-            columns = {name: kind for name, kind in self._columns[table].items() if any(name in row for row in rows)}
+            types = self._columns[table]
+            if isinstance(rows, ColumnRows):
+                columns = {name: rows.column(name) for name in types if rows.has_column(name)}
+            else:
+                columns = {name: [row.get(name) for row in rows] for name in types if any(name in row for row in rows)}
             if self._ledger_column not in columns:
                 raise SinkError(f"the rows for {table} have no {self._ledger_column}")
-            self._insert(self._tables[table], columns, rows)
+            self._insert(self._tables[table], {name: types[name] for name in columns}, list(columns.values()))
 
     def roll_back(self, ledger: int, cursor: str | None) -> None:
         with self.commit(cursor) as connection:

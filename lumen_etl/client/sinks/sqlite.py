@@ -2,7 +2,7 @@
 
 import hashlib
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -12,7 +12,6 @@ import msgspec
 
 from lumen_etl.client.errors import SinkError
 from lumen_etl.client.sinks.base import CHECKPOINTS, SqlSink, quoted
-from lumen_etl.formats.feed import Row
 
 
 class SqliteSink(SqlSink):
@@ -49,11 +48,15 @@ class SqliteSink(SqlSink):
     def _columns_of(self, table: str) -> dict[str, str]:
         return dict(self._run("select name, upper(type) from pragma_table_info(?)", table).fetchall())
 
-    def _insert(self, table: str, columns: dict[str, str], rows: Sequence[Row]) -> None:
-        names, placeholders = ", ".join(map(quoted, columns)), ", ".join("?" * len(columns))
+    def _insert(self, table: str, types: dict[str, str], values: list[list[Any]]) -> None:
+        names, placeholders = ", ".join(map(quoted, types)), ", ".join("?" * len(types))
+        stored = [
+            [_stored(value, name, kind) for value in column]
+            for (name, kind), column in zip(types.items(), values, strict=True)
+        ]
         self._connection.executemany(
             f"insert into {table} ({names}) values ({placeholders}) on conflict do nothing",
-            ([_stored(row.get(name), name, kind) for name, kind in columns.items()] for row in rows),
+            zip(*stored, strict=True),
         )
 
 
