@@ -113,14 +113,16 @@ class Batch:
 
     def raw_rows(self) -> dict[str, pl.DataFrame]:
         """Returns the rows to store in each raw table, by name, with the decoded columns added."""
-        events, changes = self.events.filter("wanted"), self.changes.filter("wanted")
+        events, changes = (
+            rows if rows["wanted"].all() else rows.filter("wanted") for rows in (self.events, self.changes)
+        )
         topics, counts = flattened(events["topics"])
         texts = grouped(render.json_of(topics), counts)
         rows = {
             **self.details,
             EVENTS.name: events.with_columns(
                 topic_texts=texts,
-                decoded_topics="[" + texts.list.join(",") + "]",
+                decoded_topics="[" + pl.lit(texts).list.join(",") + "]",
                 decoded_value=render.json_of(events["value"]),
             ),
             CHANGES.name: changes.with_columns(
@@ -162,6 +164,10 @@ class _Records:
             "wanted": columns[records.WANTED] == 1,
         }
 
+    def _named(self, column: int, values: Sequence[object]) -> pl.Series:
+        """Returns what each record's number in a column stands for."""
+        return pl.Series(values)[pl.Series(self._columns[column].astype(np.uint32))]
+
     def as_events(self) -> pl.DataFrame:
         """Returns the records as events. A record's last part is its value, and those before are its topics."""
         counts = self._columns[records.PARTS] - 1
@@ -170,8 +176,8 @@ class _Records:
         is_topic = np.ones(len(self._parts), np.bool_)
         is_topic[self._last_parts] = False
         return pl.DataFrame(self._common_columns).with_columns(
-            event_type=pl.Series(records.EVENT_TYPES).gather(self._columns[records.TYPE]),
-            in_successful_call=pl.Series(SUCCESS_FLAGS).gather(self._columns[records.FLAG]),
+            event_type=self._named(records.TYPE, records.EVENT_TYPES),
+            in_successful_call=self._named(records.FLAG, SUCCESS_FLAGS),
             event_name=render.to_text(first_topics, tags.SYMBOL, tags.STRING),
             topics=grouped(self._parts.take(is_topic).binary(), counts),
         )
@@ -179,8 +185,8 @@ class _Records:
     def as_changes(self) -> pl.DataFrame:
         """Returns the records as storage changes. A record's last two parts are its key and its value."""
         return pl.DataFrame(self._common_columns).with_columns(
-            change_type=pl.Series(records.CHANGE_TYPES).gather(self._columns[records.TYPE]),
-            durability=pl.Series(records.DURABILITIES).gather(self._columns[records.FLAG]),
+            change_type=self._named(records.TYPE, records.CHANGE_TYPES),
+            durability=self._named(records.FLAG, records.DURABILITIES),
             key=self._parts.take(self._last_parts - 1).binary(),
         )
 

@@ -14,6 +14,7 @@ QUOTE, BACKSLASH, COMMA, COLON, MINUS, ZERO = b'"\\,:-0'
 CONTRACT_VERSION = 2 << 3
 
 _HEX = np.array(list(b"0123456789abcdef"), np.int64)
+_DIGIT_PAIRS = np.array([int.from_bytes(b"%02d" % number) for number in range(100)], np.int64)
 _BASE32 = np.array(list(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ234567"), np.int64)
 _CRC16 = np.array([binascii.crc_hqx(bytes([byte]), 0) for byte in range(256)], np.int64)
 _SHORT_ESCAPES = np.array([dict(zip(b"\b\t\n\f\r", b"btnfr", strict=True)).get(byte, 0) for byte in range(32)])
@@ -27,9 +28,12 @@ _UNICODE_ESCAPE = int.from_bytes(b"u0")
 @helper
 def put_digits(out: int, value: int, width: int) -> int:
     """Writes a non-negative value in decimal, padded with zeros to exactly `width` digits."""
-    for at in range(out + width - 1, out - 1, -1):
-        put8(at, ZERO + value % 10)
-        value //= 10
+    rest, hundred = np.uint64(value), np.uint64(100)  # Unsigned division needs no correction for a negative number.
+    for at in range(out + width - 2, out - 1, -2):
+        put16(at, _DIGIT_PAIRS[rest % hundred])
+        rest //= hundred
+    if width & 1:
+        put8(out, _DIGIT_PAIRS[rest % hundred])
     return out + width
 
 

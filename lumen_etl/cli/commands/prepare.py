@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import polars as pl
 
 from lumen_etl.config.settings import DEFAULT_PARTITION_LEDGERS, Settings
+from lumen_etl.native.slices import Slices
 from lumen_etl.pipeline.encoding import Encoder
 from lumen_etl.pipeline.plugins.catalog import load_catalog
 from lumen_etl.pipeline.transform.runner import Constants
@@ -13,7 +14,7 @@ from lumen_etl.store.postgres.database import Database
 from lumen_etl.testing import Chain
 from lumen_etl.testing.economy import simulated_transactions
 from lumen_etl.testing.showcase import Showcase
-from lumen_etl.xdr import navigate
+from lumen_etl.xdr import navigate, tags
 from lumen_etl.xdr.buckets.scanner import BucketScanner
 from lumen_etl.xdr.scan import Scanner
 
@@ -28,7 +29,7 @@ def run_prepare(settings: Settings) -> None:
             chain.close(*simulated_transactions(sequence), *showcase.transactions(sequence))
         ledgers = [scanner.scan_one(chain.meta(sequence)) for sequence in range(2, 12)]
         list(BucketScanner(chain.network).scan([b""], is_hot_archive=False))
-        navigate.vec_items(pl.Series([b""]))
+        navigate.items(Slices.of(pl.Series([b""])), tags.VEC)
         unconnected = Database("", chain.network, DEFAULT_PARTITION_LEDGERS)
         list(
             Encoder(

@@ -71,7 +71,7 @@ def _samples(inputs: Mapping[str, InputRows]) -> list[list[int]]:
 
     Each ledger thus loses the ledgers on both sides of it, which catches a rule that looks in either direction.
     """
-    ledgers = pl.concat(part.rows["ledger"] for part in inputs.values())
+    ledgers = pl.concat(part.frame["ledger"] for part in inputs.values())
     counts = ledgers.value_counts().sort("ledger", descending=True)
     fitting = int((counts["count"].cum_sum() <= _MAX_SAMPLED_INPUT_ROWS).sum())
     chosen = counts["ledger"].head(max(fitting, 2)).to_list()

@@ -11,6 +11,8 @@ from lumen_etl.store.schema.kinds import ColumnKind, PolarsFamily
 def cast_to_column(series: pl.Series, column: Column) -> pl.Series:
     """Returns the series at the column's type. Raises if that cast could lose information."""
     dtype, target = series.dtype, polars_type(column.kind)
+    if dtype == target:
+        return series
     if column.kind == ColumnKind.AMOUNT:
         if dtype.is_integer():
             return series

@@ -5,32 +5,62 @@ rows of contracts outside the contract filter, which a function sees only in `op
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import polars as pl
 
+from lumen_etl.native.matching import first_equal
+from lumen_etl.native.slices import Slices
 from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.raw_inputs import OPERATION_INPUTS, RAW_INPUTS, optional_details
 from lumen_etl.plugin.tables import Rule
 from lumen_etl.sources.operations import OP_INDEX, OPERATION_ID, TX_INDEX
+from lumen_etl.store.schema.columns import ORIGIN
 from lumen_etl.store.schema.tables import TRANSACTIONS, TableSpec
 from lumen_etl.xdr.identifiers import row_ids
 
+_FOR_PLUGINS = [
+    pl.col("tx_hash").bin.encode("hex"),
+    TX_INDEX.alias("tx_index"),
+    OP_INDEX.alias("op_index"),
+    OPERATION_ID.alias("operation_id"),
+]
 
+
+@dataclass(frozen=True)
 class InputRows:
     """The raw or upstream rows that a function is given. Each row that it returns names one by id."""
 
-    def __init__(self, rows: pl.DataFrame, id_column: str, *, has_unique_ids: bool = True) -> None:
-        """Ids are unique among raw rows, but an upstream table can have several rows for one."""
-        self.rows, self.id_column, self.has_unique_ids = rows, id_column, has_unique_ids
+    frame: pl.DataFrame
+    """The rows as the function receives them: with the hash in hex, and the transaction and operation of each."""
+    tx_hashes: pl.Series
+    """Each row's hash as bytes, which is how it is stored."""
+    id_column: str
 
-    def filter(self, condition: pl.Expr) -> "InputRows":
-        return InputRows(self.rows.filter(condition), self.id_column, has_unique_ids=self.has_unique_ids)
+    @classmethod
+    def of(cls, rows: pl.DataFrame, id_column: str) -> "InputRows":
+        """Makes an input of rows that have their ids, and are otherwise as they are stored."""
+        return cls(rows.with_columns(_FOR_PLUGINS), rows["tx_hash"], id_column)
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def filter(self, condition: pl.Expr | pl.Series) -> "InputRows":
+        is_kept = self.frame.select(condition).to_series() if isinstance(condition, pl.Expr) else condition
+        return self.take(pl.Series(np.flatnonzero(is_kept.fill_null(False).to_numpy()).astype(np.uint32)))
+
+    def take(self, indexes: pl.Series) -> "InputRows":
+        """Returns the rows with these numbers, which must ascend."""
+        if len(indexes) == len(self):
+            return self
+        return InputRows(self.frame[indexes], self.tx_hashes[indexes], self.id_column)
 
     @cached_property
-    def plugin_frame(self) -> pl.DataFrame:
-        """The rows in the form that the function receives."""
-        return _to_plugin_frame(self.rows)
+    def origins(self) -> pl.DataFrame:
+        """The columns that a row takes from the input row whose id it has."""
+        return pl.DataFrame([self.tx_hashes if c.name == "tx_hash" else self.frame[c.name] for c in ORIGIN])
 
 
 class Inputs:
@@ -40,13 +70,24 @@ class Inputs:
         self.batch = batch
         self._cache: dict[object, InputRows] = {}
 
+    def _all_rows(self, name: str) -> InputRows:
+        """Returns all the rows of a raw input, wanted or not. Each rule's own rows are taken from these."""
+        if name not in self._cache:
+            rows, id_column = self.batch.frame(name), RAW_INPUTS[name].table.id_column
+            rows = RAW_INPUTS[name].empty_frame if rows is None else rows
+            kept = [column for column in rows.get_columns() if column.name not in ("wanted", id_column)]
+            ids = row_ids(rows["ledger"], rows["position"]).alias(id_column)
+            self._cache[name] = InputRows.of(pl.DataFrame([*kept, ids]), id_column)
+        return self._cache[name]
+
     @cached_property
     def _rows_by_event_name(self) -> dict[str | None, pl.Series]:
         """The row numbers of the wanted events, by event name.
 
         Most functions want a few rare events, and with this they do not each pay for a pass over all of them.
         """
-        numbered = self.batch.events.with_row_index().filter("wanted").group_by("event_name").agg("index")
+        numbered = self.batch.events[["event_name", "wanted"]].with_row_index()
+        numbered = numbered.filter("wanted").group_by("event_name").agg("index")
         return dict(zip(numbered["event_name"], numbered["index"], strict=True))
 
     def for_calls(
@@ -81,18 +122,13 @@ class Inputs:
         if name == "events" and rule.event_names:
             present = frozenset(self._rows_by_event_name.keys() & rule.event_names)
         if (key := (name, present, rule.contracts)) not in self._cache:
-            raw, rows = RAW_INPUTS[name], self.batch.frame(name)
-            if rows is None:
-                rows = raw.empty_frame
-            elif present is None:
-                rows = rows.filter("wanted") if raw.context else rows
-            elif present:
-                rows = rows[pl.concat(self._rows_by_event_name[event_name] for event_name in present).sort()]
-            else:
-                rows = rows.clear()
-            if rule.contracts:
-                rows = rows.filter(raw.is_about(rule.contracts))
-            self._cache[key] = InputRows(_with_ids(rows, raw.table.id_column), raw.table.id_column)
+            raw, stored, rows = RAW_INPUTS[name], self.batch.frame(name), self._all_rows(name)
+            if present is not None:
+                indexes = [self._rows_by_event_name[event_name] for event_name in present]
+                rows = rows.take(pl.concat(indexes).sort() if indexes else pl.Series(dtype=pl.UInt32))
+            elif raw.context and stored is not None:
+                rows = rows.filter(stored["wanted"])
+            self._cache[key] = rows.filter(raw.is_about(rule.contracts)) if rule.contracts and len(rows) else rows
         return self._cache[key]
 
     def select_beside(self, name: str, rule: Rule, others: Iterable[InputRows]) -> InputRows:
@@ -103,39 +139,17 @@ class Inputs:
         """
         raw, contracts = RAW_INPUTS[name], self.batch.contracts
         if raw.table != TRANSACTIONS:
-            return self.select(name, rule).filter(raw.is_about(contracts) if contracts else pl.lit(True))
-        rows, hashes = self.batch.frame(name), pl.concat(part.rows["tx_hash"] for part in others)
-        rows = raw.empty_frame if rows is None else rows.filter(pl.col("tx_hash").is_in(hashes.implode()))
-        return InputRows(_with_ids(rows, raw.table.id_column), raw.table.id_column)
-
-    @cached_property
-    def _operations(self) -> dict[str, tuple[pl.DataFrame, pl.Series, str]]:
-        """For each input that gives whole operations: the batch's rows, their operation ids and their id column."""
-        return {
-            name: (rows, rows.select(OPERATION_ID).to_series(), raw.table.id_column)
-            for name, raw in OPERATION_INPUTS.items()
-            if (rows := self.batch.frame(raw.name)) is not None
-        }
+            rows = self.select(name, rule)
+            return rows.filter(raw.is_about(contracts)) if contracts else rows
+        rows, hashes = self._all_rows(name), pl.concat(part.tx_hashes for part in others)
+        return rows.filter(pl.Series(first_equal(Slices.of(rows.tx_hashes), Slices.of(hashes)) >= 0))
 
     def in_operations(self, name: str, selected: Iterable[InputRows]) -> pl.DataFrame:
         """Returns the input `name`, "operation_events" or "operation_changes", for the operations of these rows."""
-        matched = pl.concat(part.rows.select(operation=OPERATION_ID) for part in selected)["operation"]
-        rows, operations, id_column = self._operations[name]
-        return _to_plugin_frame(_with_ids(rows.filter(operations.is_in(matched.implode())), id_column))
+        matched = pl.concat(part.frame["operation_id"] for part in selected)
+        rows = self._all_rows(OPERATION_INPUTS[name].name).frame
+        return rows.filter(rows["operation_id"].is_in(matched.implode()))
 
 
 def _has_rows(inputs: Mapping[str, InputRows]) -> bool:
-    return any(len(part.rows) for part in inputs.values())
-
-
-def _with_ids(frame: pl.DataFrame, id_column: str) -> pl.DataFrame:
-    """Returns the frame with each row's id added, and without the column `wanted`."""
-    kept = [column for column in frame.get_columns() if column.name not in ("wanted", id_column)]
-    return pl.DataFrame([*kept, row_ids(frame["ledger"], frame["position"]).alias(id_column)])
-
-
-def _to_plugin_frame(frame: pl.DataFrame) -> pl.DataFrame:
-    """Returns the frame as plugins see it: with the hash in hex, and the transaction and operation of each row."""
-    return frame.with_columns(
-        pl.col("tx_hash").bin.encode("hex"), tx_index=TX_INDEX, op_index=OP_INDEX, operation_id=OPERATION_ID
-    )
+    return any(map(len, inputs.values()))

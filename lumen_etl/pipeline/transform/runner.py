@@ -18,6 +18,8 @@ from lumen_etl.chain.positions import format_id
 from lumen_etl.chain.ranges import Span
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import PluginError
+from lumen_etl.native.matching import first_equal
+from lumen_etl.native.slices import Slices
 from lumen_etl.pipeline.batch import Batch
 from lumen_etl.pipeline.plugins.catalog import PluginTable
 from lumen_etl.pipeline.plugins.fingerprints import settings_for
@@ -27,10 +29,8 @@ from lumen_etl.pipeline.transform.casting import cast_to_column
 from lumen_etl.pipeline.transform.inputs import InputRows, Inputs
 from lumen_etl.plugin.tables import Extension, Rule
 from lumen_etl.store.postgres.wire import polars_type
-from lumen_etl.store.schema.columns import ORIGIN
+from lumen_etl.store.schema.columns import Column
 from lumen_etl.store.schema.tables import CHANGES, EVENTS, PLACEHOLDER_MARK, SHARED_COLUMN_NAMES, TableSpec
-
-_ORIGIN = [column.name for column in ORIGIN]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def run_plugins(
     for table in tables:
         name = table.spec.name
         upstream = {
-            parent: InputRows(without_placeholders(specs[parent], rows), specs[parent].id_column, has_unique_ids=False)
+            parent: InputRows.of(without_placeholders(specs[parent], rows), specs[parent].id_column)
             for parent in table.upstream
             if isinstance(rows := results[parent], pl.DataFrame)
         }
@@ -88,7 +88,7 @@ def newest_rows(rows: pl.DataFrame, key: Sequence[str]) -> pl.DataFrame:
 def _combine(table: PluginTable, parts: list[pl.DataFrame]) -> pl.DataFrame:
     """Joins the rules' results in chain order. If several rules make rows of one event, the first rule's are kept."""
     spec = table.spec
-    if not parts:
+    if not (parts := [part for part in parts if len(part)]):
         return _no_rows(spec)
     rows = parts[0]
     for part in parts[1:]:
@@ -111,6 +111,12 @@ def _no_rows(spec: TableSpec) -> pl.DataFrame:
     return pl.DataFrame(
         schema={spec.id_column: pl.String()} | {c.name: polars_type(c.kind) for c in spec.stored_columns}
     )
+
+
+@lru_cache(maxsize=1024)
+def _nulls(column: Column) -> pl.Series:
+    """Returns one null of the type that a column has when a function leaves it out."""
+    return cast_to_column(pl.Series(column.name, [None]), column)
 
 
 class _RuleRun:
@@ -139,7 +145,7 @@ class _RuleRun:
 
         def argument(name: str) -> object:
             if name in input_rows:
-                return input_rows[name].plugin_frame.clone()  # A function may change its frame in place.
+                return input_rows[name].frame.clone()  # A function may change its frame in place.
             if name in DETAIL_INPUTS:
                 return None
             if name in OPERATION_INPUTS:
@@ -164,7 +170,7 @@ class _RuleRun:
         The input is narrowed down by halving it, for as long as the function still fails on one half.
         """
         halved = {name: part for name, part in self._input_rows.items() if not self._is_beside(name)}
-        places = pl.concat(part.rows.select("ledger", "position") for part in halved.values()).unique()
+        places = pl.concat(part.frame.select("ledger", "position") for part in halved.values()).unique()
         places = places.sort("ledger", "position")
         while len(places) > 1:
             for half in (places[: len(places) // 2], places[len(places) // 2 :]):
@@ -191,10 +197,9 @@ class _RuleRun:
         frame = result.collect() if isinstance(result, pl.LazyFrame) else result
         if not isinstance(frame, pl.DataFrame):
             raise PluginError(f"it returned {type(result).__name__}, not a Polars frame")
-        nullable = [c.name for c in spec.columns if c.is_optional or isinstance(self._rule, Extension)]
-        if left_out := [name for name in nullable if name not in frame.columns]:
-            frame = frame.with_columns(pl.lit(None).alias(name) for name in left_out)
-        if missing := [name for name in (spec.id_column, *(c.name for c in spec.columns)) if name not in frame.columns]:
+        given = set(frame.columns)
+        required = (c.name for c in spec.columns if not (c.is_optional or isinstance(self._rule, Extension)))
+        if missing := [name for name in (spec.id_column, *required) if name not in given]:
             raise PluginError(f"its result has no column {', '.join(missing)}; it has {', '.join(frame.columns)}")
 
         # A function that takes both events and changes can tie a row to the other kind of input, by that kind's id.
@@ -202,7 +207,8 @@ class _RuleRun:
         if spec.id_column in SHARED_COLUMN_NAMES and other_id in frame.columns and frame[spec.id_column].null_count():
             by_other = frame[spec.id_column].is_null()
             parts = [(frame.filter(~by_other), spec.id_column), (frame.filter(by_other), other_id)]
-            rows = pl.concat(self._with_origins(part, id_column, input_rows) for part, id_column in parts)
+            placed = [self._with_origins(part, id_column, input_rows) for part, id_column in parts]
+            rows = pl.concat(part for part in placed if len(part))
         else:
             rows = self._with_origins(frame, spec.id_column, input_rows)
         if not spec.public or _ascends(rows):
@@ -215,17 +221,18 @@ class _RuleRun:
 
     def _with_origins(self, frame: pl.DataFrame, id_column: str, input_rows: Mapping[str, InputRows]) -> pl.DataFrame:
         """Returns the table's columns at their types, joined with the origin of the input row that each id names."""
-        origins = {
-            n: part.rows.select(id_column, *_ORIGIN) for n, part in input_rows.items() if part.id_column == id_column
-        }
-        if not origins:
+        sources = [part for part in input_rows.values() if part.id_column == id_column]
+        if not sources:
             raise PluginError(f"it returned a null {self._spec.id_column}")
-        columns = [frame[id_column].cast(pl.String), *(cast_to_column(frame[c.name], c) for c in self._spec.columns)]
-        known = pl.concat(origins.values())
-        if not all(input_rows[name].has_unique_ids for name in origins):
-            known = known.unique(id_column)
-        rows = pl.DataFrame(columns).join(known, on=id_column, how="left", maintain_order="left")
-        if rows["ledger"].null_count():
-            unknown_id = rows.filter(pl.col("ledger").is_null())[id_column][0]
-            raise PluginError(f"it returned the {id_column} {unknown_id}, which is not in its input")
-        return rows.rename({id_column: self._spec.id_column})
+        ids, given = frame[id_column].cast(pl.String).alias(self._spec.id_column), set(frame.columns)
+        columns = [
+            cast_to_column(frame[c.name], c) if c.name in given else _nulls(c).new_from_index(0, len(frame))
+            for c in self._spec.columns
+        ]
+        if frame.is_empty():
+            return _no_rows(self._spec)
+        found = first_equal(Slices.of(ids), Slices.of(pl.concat(part.frame[id_column] for part in sources)))
+        if found.min() < 0:
+            raise PluginError(f"it returned the {id_column} {ids[int(found.argmin())]}, which is not in its input")
+        origins = pl.concat(part.origins for part in sources)[pl.Series(found.astype(np.uint32))]
+        return pl.DataFrame([ids, *columns, *origins.get_columns()])

@@ -11,7 +11,9 @@ import polars as pl
 from psycopg import sql
 
 from lumen_etl.chain.ranges import FIRST_LEDGER, Span
-from lumen_etl.native.jit import Ints
+from lumen_etl.native.jit import Ints, kernel
+from lumen_etl.native.matching import first_equal
+from lumen_etl.native.slices import Slices, integers, scratch
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection, Database, scalar
 from lumen_etl.store.schema.ddl import physical
@@ -36,9 +38,33 @@ class ContractSummary(NamedTuple):
 
 def summarize(frame: pl.DataFrame, digests: Ints) -> pl.DataFrame:
     """Returns a frame with a summary for each contract, given some rows and each row's digest."""
-    ledgers = frame["ledger"]
-    each_row = frame["contract_id"], ledgers, ledgers, np.ones(len(frame), np.int64), digests
-    return combine([pl.DataFrame(dict(zip(ContractSummary._fields, each_row, strict=True)))])
+    contracts = Slices.of(frame["contract_id"])
+    firsts = first_equal(contracts, contracts)
+    totals = scratch(len(ContractSummary._fields) * len(frame)).reshape(-1, len(ContractSummary._fields))
+    count = _add_up(firsts, integers(frame["ledger"]), digests, totals)
+    rows, first, last, counts, xors = np.ascontiguousarray(totals[:count].T)
+    names = frame["contract_id"][pl.Series(rows.astype(np.uint32))]
+    columns = names, first.astype(np.int32), last.astype(np.int32), counts, xors
+    return pl.DataFrame(dict(zip(ContractSummary._fields, columns, strict=True)))
+
+
+@kernel
+def _add_up(firsts: Ints, ledgers: Ints, digests: Ints, totals: Ints) -> int:
+    """Writes a row of `totals` for each contract, and returns their number.
+
+    `firsts` has the first row of each row's contract, which stands for the contract in `totals`. It is overwritten.
+    """
+    count = 0
+    for row in range(len(firsts)):
+        if firsts[row] == row:
+            firsts[row], total = count, totals[count]
+            total[0], total[1], total[2], total[3], total[4] = row, ledgers[row], ledgers[row], 1, digests[row]
+            count += 1
+        else:
+            total = totals[firsts[firsts[row]]]
+            total[1], total[2] = min(total[1], ledgers[row]), max(total[2], ledgers[row])
+            total[3], total[4] = total[3] + 1, total[4] ^ digests[row]
+    return count
 
 
 def combine(summaries: list[pl.DataFrame]) -> pl.DataFrame:

@@ -3,14 +3,17 @@
 Every frame is in chain order. It starts with `ledger`, `position`, `ledger_closed_at`, `contract_id` and `tx_hash`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from lumen_etl.chain.headers import Header
 from lumen_etl.chain.positions import INDEX_BITS, OPERATION_BITS
 from lumen_etl.native.jit import Ints
+from lumen_etl.native.matching import first_equal
 from lumen_etl.native.slices import Slices, address_of, new_buffer
 from lumen_etl.xdr import render, tags
 from lumen_etl.xdr.details import rows, transactions
@@ -22,6 +25,14 @@ from lumen_etl.xdr.records import DURABILITIES
 
 _TIMESTAMP = pl.Datetime("us", "UTC")
 _CONTRACT_DATA = (6).to_bytes(4)
+_EMPTY_TEXT, _NO_BYTES = pl.Series([""]), pl.Series([None], dtype=pl.Binary)
+_VENUES = pl.Series(["order_book", "pool"])
+# One address can sign several authorizations of a transaction.
+_SIGNERS = pl.col("signers").str.strip_chars("[]").str.split(",").list.unique(maintain_order=True).list.join(",")
+_TIDY_CALLS = [
+    ("[" + _SIGNERS + "]").alias("signers"),
+    pl.col("error").str.strip_prefix('{"error":').str.replace(r"\}\}$", "}"),
+]
 
 
 def detail_frames(headers: Sequence[Header], details: Sequence[Details]) -> dict[str, pl.DataFrame]:
@@ -38,7 +49,10 @@ def detail_frames(headers: Sequence[Header], details: Sequence[Details]) -> dict
         columns = np.ascontiguousarray(table[chosen].T)
         starts = columns[rows.PAYLOAD]
         every_field = Slices(starts, starts, payload).fields(np.full(len(starts), field_count))
-        fields = [every_field.take(np.arange(index, len(every_field), field_count)) for index in range(field_count)]
+        addresses, sizes = (
+            part.reshape(-1, field_count).T.copy() for part in (every_field.addresses, every_field.sizes)
+        )
+        fields = [Slices(*field, payload) for field in zip(addresses, sizes, strict=True)]
         numbers = columns[rows.FIRST_NUMBER : rows.THIRD_NUMBER + 1]
         frames[name] = _placed(ledgers, owners[chosen], columns[rows.POSITION]).hstack(build(numbers, fields))
     return frames
@@ -64,23 +78,26 @@ def touch_frame(headers: Sequence[Header], details: Sequence[Details]) -> pl.Dat
 
 def _placed(ledgers: pl.DataFrame, owners: Ints, positions: Ints) -> pl.DataFrame:
     """Returns the first three columns of a frame. `owners` has each row's index in `ledgers`."""
-    columns = ledgers["ledger"][owners], pl.Series("position", positions), ledgers["ledger_closed_at"][owners]
+    indexes = _indexes(owners)
+    columns = ledgers["ledger"][indexes], pl.Series("position", positions), ledgers["ledger_closed_at"][indexes]
     return pl.DataFrame(columns)
 
 
 def _ledgers(headers: Sequence[Header], details: Sequence[Details]) -> pl.DataFrame:
     closed_at = pl.Series([(header.close_time or 0) * 1_000_000 for header in headers], dtype=pl.Int64).cast(_TIMESTAMP)
-    return pl.select(
-        ledger=pl.Series([header.sequence for header in headers], dtype=pl.Int32),
-        position=pl.lit(0, pl.Int64),
-        ledger_closed_at=closed_at,
-        contract_id=pl.lit(""),
-        tx_hash=pl.lit(None, pl.Binary),
-        closed_at=closed_at,
-        hash=pl.Series([(header.hash or b"").hex() for header in headers]),
-        protocol=pl.Series([header.protocol for header in headers], dtype=pl.Int64),
-        transaction_count=pl.Series([ledger.transaction_count for ledger in details], dtype=pl.Int64),
-        has_diagnostics=pl.Series([ledger.has_diagnostics for ledger in details]),
+    return pl.DataFrame(
+        {
+            "ledger": pl.Series([header.sequence for header in headers], dtype=pl.Int32),
+            "position": np.zeros(len(headers), np.int64),
+            "ledger_closed_at": closed_at,
+            "contract_id": _EMPTY_TEXT.new_from_index(0, len(headers)),
+            "tx_hash": _NO_BYTES.new_from_index(0, len(headers)),
+            "closed_at": closed_at,
+            "hash": pl.Series([(header.hash or b"").hex() for header in headers]),
+            "protocol": pl.Series([header.protocol for header in headers], dtype=pl.Int64),
+            "transaction_count": pl.Series([ledger.transaction_count for ledger in details], dtype=pl.Int64),
+            "has_diagnostics": pl.Series([ledger.has_diagnostics for ledger in details]),
+        }
     )
 
 
@@ -106,8 +123,23 @@ def _parts_of_key(ledger_key: bytes) -> tuple[bytes | None, str, bytes | None, s
     return None, "persistent", None, ledger_key[4:].hex()
 
 
-def _named(values: Ints, names: Mapping[int, str]) -> pl.Series:
-    return pl.Series(values).replace_strict(names, default=None, return_dtype=pl.String)
+def _indexes(numbers: Ints) -> pl.Series:
+    """Returns row numbers at the type with which Polars takes rows most quickly."""
+    return pl.Series(numbers.astype(np.uint32))
+
+
+def _named(values: Ints, names: dict[int, str]) -> pl.Series:
+    """Returns the name of each value, or null if it has none."""
+    numbers, texts = _lookup_table(tuple(names.items()))
+    places = np.searchsorted(numbers, values) % len(numbers)
+    return texts[_indexes(np.where(numbers[places] == values, places, len(numbers)))]
+
+
+@cache
+def _lookup_table(names: tuple[tuple[int, str], ...]) -> tuple[Ints, pl.Series]:
+    """Returns the numbers in order, and their names followed by a null."""
+    numbers, texts = zip(*sorted(names), strict=True)
+    return np.array(numbers), pl.Series([*texts, None])
 
 
 def _addresses(values: Slices) -> pl.Series:
@@ -116,17 +148,12 @@ def _addresses(values: Slices) -> pl.Series:
 
 def _unless(values: Ints, absent: int) -> pl.Series:
     """Returns the values as a series in which `absent` is null."""
-    return pl.Series(values).replace(absent, None)
+    return pl.Series(pa.array(values, mask=values == absent))
 
 
 def _transactions(numbers: Ints, fields: Sequence[Slices]) -> pl.DataFrame:
     code, fee, memo_type = numbers
     tx_hash, contract, source, fee_account, memo, operations = fields
-    types, names = operations.binary(), enum_names("OperationType")
-    as_json = {
-        xdr: "[" + ",".join(f'"{names[kind]}"' for kind in np.frombuffer(xdr, ">i4").tolist()) + "]"
-        for xdr in types.drop_nulls().unique().to_list()
-    }
     return pl.DataFrame(
         {
             "contract_id": contract_addresses(contract),
@@ -138,18 +165,25 @@ def _transactions(numbers: Ints, fields: Sequence[Slices]) -> pl.DataFrame:
             "fee_charged": fee,
             "memo_type": _named(memo_type, enum_names("MemoType", "MEMO_")),
             "memo": render.to_text(memo, tags.STRING, tags.U64, tags.BYTES),
-            "operation_types": types.replace_strict(as_json, default=None, return_dtype=pl.String)
-            if as_json
-            else types.cast(pl.String),
+            "operation_types": _operation_types(operations),
         }
     )
+
+
+def _operation_types(operations: Slices) -> pl.Series:
+    """Returns each list of operations' types as a JSON array of names. Few lists differ, so each is written once."""
+    firsts, places = np.unique(first_equal(operations, operations), return_inverse=True)
+    names, lists = enum_names("OperationType"), operations.take(np.maximum(firsts, 0)).binary().to_list()
+    texts = [
+        "[" + ",".join(f'"{names[kind]}"' for kind in np.frombuffer(xdr, ">i4").tolist()) + "]" if first >= 0 else None
+        for first, xdr in zip(firsts.tolist(), lists, strict=True)
+    ]
+    return pl.Series(texts, dtype=pl.String)[_indexes(places)]
 
 
 def _calls(numbers: Ints, fields: Sequence[Slices]) -> pl.DataFrame:
     depth, successful, code = numbers
     tx_hash, contract, function, caller, signers, args, result, error, message, raised_by = fields
-    # One address can sign several authorizations of a transaction.
-    distinct = render.to_json(signers).str.strip_chars("[]").str.split(",").list.unique(maintain_order=True)
     return pl.DataFrame(
         {
             "contract_id": contract_addresses(contract),
@@ -157,18 +191,18 @@ def _calls(numbers: Ints, fields: Sequence[Slices]) -> pl.DataFrame:
             "depth": depth,
             "function": render.to_text(function, tags.SYMBOL, tags.STRING),
             "caller": _addresses(caller),
-            "signers": "[" + distinct.list.join(",") + "]",
+            "signers": render.to_json(signers),
             "successful": successful != 0,
             "result_code": _named(np.where(depth == 0, code, -999), call_codes()),
             "args": render.to_json(args),
             "result": render.to_json(result),
-            "error": render.to_json(error).str.strip_prefix('{"error":').str.replace(r"\}\}$", "}"),
+            "error": render.to_json(error),
             "error_message": render.to_text(message, tags.STRING),
             "raised_by": _addresses(raised_by),
             "args_xdr": args.binary(),
             "result_xdr": result.binary(),
         }
-    )
+    ).with_columns(_TIDY_CALLS)
 
 
 def _trades(numbers: Ints, fields: Sequence[Slices]) -> pl.DataFrame:
@@ -176,9 +210,9 @@ def _trades(numbers: Ints, fields: Sequence[Slices]) -> pl.DataFrame:
     tx_hash, taker, maker, sell_token, buy_token = fields
     return pl.DataFrame(
         {
-            "contract_id": pl.repeat("", len(offer), eager=True),
+            "contract_id": _EMPTY_TEXT.new_from_index(0, len(offer)),
             "tx_hash": tx_hash.binary(),
-            "venue": pl.Series(["order_book", "pool"]).gather((offer == transactions.NO_OFFER).astype(np.uint32)),
+            "venue": _VENUES[_indexes(offer == transactions.NO_OFFER)],
             "taker": _addresses(taker),
             "maker": _addresses(maker),
             "sell_token": contract_addresses(sell_token),
@@ -196,7 +230,7 @@ def _account_changes(numbers: Ints, fields: Sequence[Slices]) -> pl.DataFrame:
     return pl.DataFrame(
         {
             "contract_id": contract_addresses(contract),
-            "tx_hash": pl.repeat(None, len(amount), dtype=pl.Binary, eager=True),
+            "tx_hash": _NO_BYTES.new_from_index(0, len(amount)),
             "holder": _addresses(holder),
             "asset": render.to_text(asset, tags.STRING),
             "amount": _unless(amount, ABSENT),
