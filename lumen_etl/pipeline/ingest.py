@@ -35,7 +35,7 @@ from lumen_etl.store.interfaces import contract_versions
 from lumen_etl.store.postgres.database import Connection, Database, Lock, lock_holders
 from lumen_etl.store.postgres.table_locks import TableBusyError
 from lumen_etl.store.rollups import recounting
-from lumen_etl.store.schema import latest_indexes, segments
+from lumen_etl.store.schema import latest_indexes, segments, time_indexes
 from lumen_etl.store.schema.tables import CHANGES
 from lumen_etl.store.write import merging
 from lumen_etl.store.write.loading import RejectedRowsError
@@ -193,6 +193,8 @@ class Pipeline:
             self._write_until_stable(job, report)
             if not self.is_following:
                 self._merge_after_job(job, report)
+                first, last = job.scope.span
+                time_indexes.build(self.connection, Span(self.database.segment_of(first).first, last))
             elif any(table.redone for table in report.tables.values()):
                 # The follower's own thread recounts the rest, and reports any failure.
                 self.recount_rollups(self.connection, job.scope.span, wait=False, only_quick=True)

@@ -27,10 +27,11 @@ class BackgroundTask:
         self,
         database: Database,
         has_work: Callable[[Connection], bool],
-        work: Callable[[Connection], Mapping[str, LumenError]],
+        work: Callable[[Connection], Mapping[str, LumenError] | None],
+        check_secs: float = _CHECK_SECS,
     ) -> None:
         """`has_work` must be a quick query. `work` returns, by table name, the errors that it carried on after."""
-        self._database, self._has_work, self._work = database, has_work, work
+        self._database, self._has_work, self._work, self._check_secs = database, has_work, work, check_secs
         self._running: tuple[threading.Thread, Connection] | None = None
         self._next_check_at = 0.0
         self._is_stopping = False
@@ -43,7 +44,7 @@ class BackgroundTask:
         is_running = self._running and self._running[0].is_alive()
         if is_running or time.monotonic() < self._next_check_at:
             return
-        self._next_check_at = time.monotonic() + _CHECK_SECS
+        self._next_check_at = time.monotonic() + self._check_secs
         if self._has_work(connection):
             task_connection = self._database.connect()
             thread = threading.Thread(target=self._run, args=[task_connection], daemon=True)
@@ -66,7 +67,7 @@ class BackgroundTask:
         """Does the work and closes the connection. Each failure is logged, and postpones the next attempt."""
         try:
             with connection:
-                failures: list[Exception] = list(self._work(connection).values())
+                failures: list[Exception] = list((self._work(connection) or {}).values())
         except (LumenError, psycopg.Error) as error:
             # The follower reports a lost connection itself, and restarts this work as soon as it has reconnected.
             failures = [] if self._is_stopping or _is_disconnection(error) else [error]

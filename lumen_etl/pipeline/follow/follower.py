@@ -30,13 +30,14 @@ from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
 from lumen_etl.store.rollups import recounting
-from lumen_etl.store.schema import latest_indexes
+from lumen_etl.store.schema import latest_indexes, time_indexes
 from lumen_etl.store.schema.tables import CHANGES, EVENTS
 from lumen_etl.store.snapshots.following import want_ledgers_before
 from lumen_etl.store.write import merging
 
 _log = logging.getLogger(__name__)
 
+_TIME_INDEX_SECS = 300
 _RETRY_SECS = (0.2, 1, 2, 5, 10)
 _STALLED_SECS = 15
 _LOG_EVERY_SECS = 30
@@ -63,6 +64,8 @@ class Follower:
                 partial(pipeline.recount_rollups, wait=False),
             ),
             BackgroundTask(pipeline.database, latest_indexes.has_work, latest_indexes.build),
+            # Looking for this work is too slow for the follower's own thread.
+            BackgroundTask(pipeline.database, lambda _: True, time_indexes.build, _TIME_INDEX_SECS),
         ]
         self._failures, self._outage = 0, OutageSignal(pipeline.database)
         self._logged_at, self._unlogged_events = -float("inf"), 0

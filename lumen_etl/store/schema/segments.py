@@ -10,6 +10,7 @@ from collections.abc import Collection
 from psycopg import sql
 
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
+from lumen_etl.store.schema import time_indexes
 from lumen_etl.store.schema.ddl import managed_indexes, physical
 from lumen_etl.store.schema.tables import ACCOUNT_CHANGES, LEDGERS, TRADES, TableSpec
 
@@ -64,7 +65,7 @@ def compare_indexes(connection: Connection, name: str, spec: TableSpec) -> tuple
     if has_layout(name, spec):
         return True, True
     wanted = [tuple(dict.fromkeys(columns)) for columns in indexes(spec)]
-    present = managed_indexes(connection, name)
+    present = [index for index in managed_indexes(connection, name) if index.columns != time_indexes.COLUMNS]
     has_key = [index.columns for index in present if index.is_unique] == wanted[:1]
     return has_key, has_key and {index.columns for index in present} == set(wanted)
 

@@ -17,7 +17,7 @@ from lumen_etl.store.audit import locator_audit
 from lumen_etl.store.coverage.records import Coverage, read_coverage
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection
-from lumen_etl.store.schema import segments
+from lumen_etl.store.schema import segments, time_indexes
 from lumen_etl.store.schema.ddl import all_columns, index_statements, physical
 from lumen_etl.store.schema.tables import DETAIL_TABLES, TableSpec
 from lumen_etl.store.schema.user_objects import UserIndex, user_indexes
@@ -147,6 +147,9 @@ class Replacement:
         indexes = segments.indexes(self.spec) if self.swap else []
         # A large write mostly completes its segment, so room for later rows would be wasted.
         declared = index_statements(staged, indexes, packed=self.rows_to_index >= _MIN_ROWS_TO_SWAP)
+        if self.spec.public and self.rows_to_index >= time_indexes.MIN_ROWS:
+            # Large tables' statements are started from the last, and this quick one should fill the time that is left.
+            declared.insert(0, time_indexes.statement(staged))
         # ATTACH would otherwise build users' indexes itself, under the publish lock.
         return declared + [
             sql.SQL("create {} {} on {} {}").format(
