@@ -211,20 +211,21 @@ def _outcomes(
     partition gets one too. The mirror then takes that partition's green away.
     """
     key, connection = context.partition_key, pipeline.connect()
-    has_incomplete = False
+    has_incomplete, lines = False, []
     for spec in specs:
         contents = PartitionContents.read(connection, spec, span_of(key))
         written = report.tables[spec.latest_of or spec.name]
         metadata = contents.metadata(connection, pipeline.database) | {"compared with before": written.comparison}
         if not spec.latest_of:
             metadata["rows written"] = written.rows
-        context.log.info(f"{spec.name}: holds {contents.summary}; {written.comparison}")
+        lines.append(f"{spec.name}: holds {contents.summary}; {written.comparison}")
         has_incomplete |= not contents.is_complete
         asset = names.asset_key(spec.name)
         if written.error or report.tables[spec.name].error or (is_cut_short and not contents.is_complete):
             yield dg.AssetObservation(asset, "The run could not store all that was asked.", metadata, key)
         else:
             yield dg.MaterializeResult(asset_key=asset, metadata=metadata)
+    context.log.info("\n".join(lines))
     # A job also writes tables that were not selected: the other raw tables, and an append table's latest tables.
     job_tables, selected = set(map(job_table, specs)), {spec.name for spec in specs}
     also_written = [s for s in asset_tables(pipeline.catalog) if job_table(s) in job_tables and s.name not in selected]

@@ -24,6 +24,7 @@ from dagster._core.instance.utils import RUNLESS_JOB_NAME, RUNLESS_RUN_ID
 from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus
 from dagster._core.storage.event_log.schema import (
     AssetCheckExecutionsTable,
+    AssetKeyTable,
     DynamicPartitionsTable,
     SqlEventLogStorageTable,
 )
@@ -47,6 +48,31 @@ _CHECK_PASSED: dict[str, bool] = {
     AssetCheckExecutionRecordStatus.SUCCEEDED.value: True,
     AssetCheckExecutionRecordStatus.FAILED.value: False,
 }
+
+_MATERIALIZED = dg.DagsterEventType.ASSET_MATERIALIZATION.value
+_PLANNED = dg.DagsterEventType.ASSET_MATERIALIZATION_PLANNED.value
+
+# The mirror runs these for every table. They are built once, because that takes longer than running them.
+_EVENT, _CHECK, _ASSET = SqlEventLogStorageTable.c, AssetCheckExecutionsTable.c, sqlalchemy.bindparam("asset")
+_CACHE_ENTRY = sqlalchemy.select(AssetKeyTable.c.cached_status_data, AssetKeyTable.c.wipe_timestamp).where(
+    AssetKeyTable.c.asset_key == _ASSET
+)
+_NEWEST_EVENTS = (
+    sqlalchemy.select(_EVENT.dagster_event_type, _EVENT.partition, sqlalchemy.func.max(_EVENT.id))
+    .where(_EVENT.asset_key == _ASSET, _EVENT.id > sqlalchemy.bindparam("after"))
+    .where(_EVENT.dagster_event_type.in_([_MATERIALIZED, _PLANNED]))
+    .group_by(_EVENT.dagster_event_type, _EVENT.partition)
+)
+_SAME_CHECK = _CHECK.asset_key == _ASSET, _CHECK.check_name == sqlalchemy.bindparam("check")
+_CHECK_RESULTS = sqlalchemy.select(_CHECK.partition, _CHECK.execution_status).where(
+    _CHECK.id.in_(sqlalchemy.select(sqlalchemy.func.max(_CHECK.id)).where(*_SAME_CHECK).group_by(_CHECK.partition))
+)
+_NEWEST_CHECK = (
+    sqlalchemy.select(_CHECK.create_timestamp, _CHECK.execution_status)
+    .where(*_SAME_CHECK)
+    .order_by(_CHECK.id.desc())
+    .limit(1)
+)
 
 
 class RunError(NamedTuple):
@@ -228,10 +254,56 @@ class PartitionStatusCache:
         self._loader = CachingDynamicPartitionsLoader(instance)
         self.listed = set(partitions_def.get_partition_keys(dynamic_partitions_store=self._loader))
         """The keys of the partitions that Dagster lists."""
+        with partition_loading_context(dynamic_partitions_store=self._loader):
+            list_id, none = (
+                partitions_def.get_serializable_unique_identifier(),
+                partitions_def.empty_subset().serialize(),
+            )
+        self._empty = AssetStatusCacheValue(0, list_id, none, none, none)
 
     def _refresh(self, asset: dg.AssetKey) -> AssetStatusCacheValue | None:
-        """Adds an asset's newest events to its cache entry and returns that, or None if it has no events."""
-        return get_and_update_asset_status_cache_value(self._instance, asset, self._partitions_def, self._loader)
+        """Adds an asset's newest events to its cache entry and returns that, or None if it has no events.
+
+        Dagster takes up to nine queries for this. Two are enough if each planned materialization has happened and the
+        asset was never wiped, so Dagster is left only the other cases.
+        """
+        with _event_log(self._instance).index_connection() as connection:
+            text, wiped_at = connection.execute(_CACHE_ENTRY, {"asset": asset.to_string()}).first() or (None, None)
+            cached = AssetStatusCacheValue.from_db_string(text) if text else None
+            if not cached or cached.partitions_def_id != self._empty.partitions_def_id:
+                cached = self._empty
+            since = {"asset": asset.to_string(), "after": cached.latest_storage_id}
+            events = connection.execute(_NEWEST_EVENTS, since).all()
+        materialized = {key: event_id for kind, key, event_id in events if kind == _MATERIALIZED}
+        has_unfinished = any(event_id > materialized.get(key, 0) for _, key, event_id in events)
+        if wiped_at or has_unfinished or cached.earliest_in_progress_materialization_event_id:
+            return get_and_update_asset_status_cache_value(self._instance, asset, self._partitions_def, self._loader)
+        if not events:
+            return None if cached is self._empty else cached
+        caught_up = cached._replace(latest_storage_id=max(materialized.values()))
+        return self._store(asset, caught_up, green=self.listed.intersection(materialized))
+
+    def _store(
+        self,
+        asset: dg.AssetKey,
+        cached: AssetStatusCacheValue,
+        *,
+        green: Set[str] = frozenset(),
+        missing: Set[str] = frozenset(),
+    ) -> AssetStatusCacheValue:
+        """Stores and returns a cache entry with these partitions turned green, and those turned missing."""
+        with partition_loading_context(dynamic_partitions_store=self._loader):
+            added, removed = (
+                self._partitions_def.empty_subset().with_partition_keys(keys) for keys in (green, missing)
+            )
+            materialized = (cached.deserialize_materialized_partition_subsets(self._partitions_def) | added) - removed
+            failed = cached.deserialize_failed_partition_subsets(self._partitions_def) - added - removed
+            changed = cached._replace(
+                serialized_materialized_partition_subset=materialized.serialize(),
+                serialized_failed_partition_subset=failed.serialize(),
+            )
+        self._instance.update_asset_cached_status_data(asset, changed)
+        return changed
 
     def states(self, asset: dg.AssetKey) -> PartitionStates:
         """Returns the states of an asset's listed partitions."""
@@ -252,24 +324,16 @@ class PartitionStatusCache:
         is running. Dagster rebuilds the cache from the events whenever the list of partitions changes, so this must
         then be called again.
         """
-        if not (cached := self._refresh(asset)):
-            return
-        with partition_loading_context(dynamic_partitions_store=self._loader):
-            removed = self._partitions_def.empty_subset().with_partition_keys(keys)
-            materialized = cached.deserialize_materialized_partition_subsets(self._partitions_def) - removed
-            failed = cached.deserialize_failed_partition_subsets(self._partitions_def) - removed
-            corrected = cached._replace(
-                serialized_materialized_partition_subset=materialized.serialize(),
-                serialized_failed_partition_subset=failed.serialize(),
-            )
-        self._instance.update_asset_cached_status_data(asset, corrected)
+        if cached := self._refresh(asset):
+            self._store(asset, cached, missing=keys)
 
 
 def report_materializations(instance: dg.DagsterInstance, events: Sequence[dg.AssetMaterialization]) -> None:
     """Reports materializations of one asset without a run, in one write. The public API makes several for each."""
-    kind, now = dg.DagsterEventType.ASSET_MATERIALIZATION.value, time.time()
+    now = time.time()
     wrapped = (
-        dg.DagsterEvent(kind, RUNLESS_JOB_NAME, event_specific_data=StepMaterializationData(one)) for one in events
+        dg.DagsterEvent(_MATERIALIZED, RUNLESS_JOB_NAME, event_specific_data=StepMaterializationData(one))
+        for one in events
     )
     entry: Any = dg.EventLogEntry  # Its constructor has no types.
     entries = [
@@ -302,22 +366,18 @@ def replace_observation(instance: dg.DagsterInstance, observation: dg.AssetObser
 
 def check_results(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> dict[str | None, bool | None]:
     """Returns whether the check last passed in each partition. None means that its last run has given no result."""
-    table = AssetCheckExecutionsTable
-    same_check = table.c.asset_key == check.asset_key.to_string(), table.c.check_name == check.name
-    newest = sqlalchemy.select(sqlalchemy.func.max(table.c.id)).where(*same_check).group_by(table.c.partition)
-    query = sqlalchemy.select(table.c.partition, table.c.execution_status).where(table.c.id.in_(newest))
-    with _event_log(instance).index_connection() as connection:
-        return {partition: _CHECK_PASSED.get(status) for partition, status in connection.execute(query)}
+    return {partition: _CHECK_PASSED.get(status) for partition, status in _read_check(instance, _CHECK_RESULTS, check)}
 
 
 def newest_check(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> NewestCheck:
     """Returns the check's newest record in any partition. It is the one that the asset graph shows."""
-    table = AssetCheckExecutionsTable
-    same_check = table.c.asset_key == check.asset_key.to_string(), table.c.check_name == check.name
-    query = sqlalchemy.select(table.c.create_timestamp, table.c.execution_status).where(*same_check)
-    with _event_log(instance).index_connection() as connection:
-        created_at, status = connection.execute(query.order_by(table.c.id.desc()).limit(1)).first() or (None, "")
+    ((created_at, status),) = _read_check(instance, _NEWEST_CHECK, check) or [(None, "")]
     return NewestCheck(created_at, _CHECK_PASSED.get(status))
+
+
+def _read_check(instance: dg.DagsterInstance, query: sqlalchemy.Executable, check: dg.AssetCheckKey) -> Sequence[Any]:
+    with _event_log(instance).index_connection() as connection:
+        return connection.execute(query, {"asset": check.asset_key.to_string(), "check": check.name}).all()
 
 
 def report_check(instance: dg.DagsterInstance, result: dg.AssetCheckResult, partition: str | None) -> None:

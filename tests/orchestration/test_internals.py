@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import random
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -101,6 +102,46 @@ def test_a_partition_shown_as_missing_stays_so_until_it_is_materialized_again(in
     assert green_after("a", "b") == {"a", "b"}
     internals.PartitionStatusCache(instance, ledgers).show_as_missing(asset, {"a"})
     assert [green_after(), green_after("c"), green_after("a")] == [{"b"}, {"b", "c"}, {"a", "b", "c"}]
+
+
+def test_partition_states_are_those_that_dagster_works_out_from_the_events():
+    instance = dg.DagsterInstance.ephemeral()
+    ledgers, rng, seen = dg.DynamicPartitionsDefinition(name="ledgers"), random.Random(1), set()
+    asset, keys = dg.AssetKey("table"), ["a", "b", "c"]
+    instance.add_dynamic_partitions("ledgers", keys)
+
+    @dg.asset(name="table", partitions_def=ledgers)
+    def table(): ...
+
+    job = dg.Definitions([table], jobs=[dg.define_asset_job("job")]).resolve_job_def("job")
+
+    def plan(key):
+        return instance.create_run_for_job(job, tags={internals.PARTITION_NAME_TAG: key})
+
+    def materialize(key):
+        instance.report_runless_asset_event(dg.AssetMaterialization(asset, partition=key))
+
+    def list_another(_):
+        keys.append(f"z{len(keys)}")
+        instance.add_dynamic_partitions("ledgers", keys[-1:])
+
+    steps = [materialize] * 6 + [plan, list_another, lambda key: instance.report_run_failed(plan(key))]
+    for number in range(30):
+        rng.choice(steps)(rng.choice(keys[:4]))
+        if number == 25:
+            instance.wipe_assets([asset])
+        found = internals.PartitionStatusCache(instance, ledgers).states(asset)
+        stored = instance.get_asset_records([asset])
+        instance.event_log_storage.wipe_asset_cached_status(asset)
+        expected = instance.get_status_by_partition(asset, keys, ledgers) or {}
+        for record in stored:
+            instance.update_asset_cached_status_data(asset, record.asset_entry.cached_status)
+        by_name = dict(zip(("MATERIALIZED", "FAILED", "IN_PROGRESS"), found, strict=True))
+        assert {key: name for name, own in by_name.items() for key in own} == {
+            key: status.value for key, status in expected.items() if status
+        }
+        seen |= {name for name, own in by_name.items() if own}
+    assert len(seen) == 3
 
 
 def test_a_check_and_an_observation_replace_the_partitions_earlier_ones(instance):
