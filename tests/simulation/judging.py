@@ -5,6 +5,7 @@ import json
 import polars as pl
 
 from lumen_etl.store.coverage.records import ALL_LEDGERS
+from lumen_etl.store.coverage.status import read_table_statuses
 from lumen_etl.store.locators import locator_index
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.testing.economy import TOKEN, USDC
@@ -56,8 +57,10 @@ def differences(scenario, clean, site, sink, received, consumed_from):
 
 def _tables(scenario, site, expected, found):
     """Under retention, a table of history is compared where it is held, and a latest table everywhere."""
+    with connect(site.url) as connection:
+        statuses = {status.spec.name: status for status in read_table_statuses(connection)}
     for spec in (spec for spec in site.catalog.specs if spec.public):
-        standing, rows = site.table_status(spec.name), expected[spec.name]
+        standing, rows = statuses[spec.name], expected[spec.name]
         if standing.gaps:
             yield f"gaps in {spec.name}"
         if scenario.retention and not spec.latest_of:

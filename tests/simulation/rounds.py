@@ -4,6 +4,8 @@ import random
 import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 from werkzeug.wrappers import Response
@@ -12,12 +14,13 @@ from lumen_etl.cli.ports import unused_address
 from lumen_etl.cli.services import answers
 from lumen_etl.formats.cursors import Cursor
 from lumen_etl.store.postgres.cluster import Cluster
-from lumen_etl.store.postgres.database import connect
 from lumen_etl.testing import DevRpc, LakeReplay, write_lake
 from tests.simulation.judging import WEBHOOKS, differences, summary
 from tests.simulation.scenario import SELECTED, Scenario
 from tests.simulation.services import Services
 from tests.support import fold_consumer
+from tests.support.connections import reusing_connections
+from tests.support.databases import MIGRATED, Databases
 from tests.support.extracts import extract
 from tests.support.harness import Site, http_server
 
@@ -26,11 +29,21 @@ _SECS_A_LEDGER = 0.35
 _QUICK = {"poll_interval_secs": 0.1, "webhook_tick_secs": 0.2, "webhook_total_timeout_secs": 1, "api_workers": 1}
 
 
-def play(seed, cluster, folder, *, small_disk=None, sabotage=None):
+class Server(NamedTuple):
+    """The PostgreSQL server that rounds are played on."""
+
+    cluster: Cluster
+    databases: Databases
+    small_disk: Path | None
+    """The disk that the server is on, if it may be filled."""
+
+
+@reusing_connections()
+def play(seed, server, folder, *, sabotage=None):
     """Returns the scenario, what differs from a clean run, and how the services' processes ended."""
     scenario = Scenario.of(seed)
     chain = scenario.chain
-    clean, site, sink = (_new_site(cluster, name, folder, scenario) for name in ("clean", "faulty", "sink"))
+    clean, site, sink = (_new_site(server, name, folder, scenario) for name in ("clean", "faulty", "sink"))
     # The clean run's lake, the other lake and the RPC server's nodes each list changes in their own order.
     clean_lake, lake = (write_lake(chain, folder / f"lake-{node}", node_seed=node) for node in (100, 200))
     for span in scenario.indexed:
@@ -59,7 +72,7 @@ def play(seed, cluster, folder, *, small_disk=None, sabotage=None):
         services.start("dispatch", [["dispatch"]])
         services.start("consume", [["consume", api, sink.url, consumed_from, "tail"]])
 
-        stage = _Stage(scenario, site, services, cluster, small_disk, live, rpc.url, lake)
+        stage = _Stage(scenario, site, services, server, live, rpc.url, lake)
         early, late = scenario.phases
         stage.run(early)
         if scenario.hole == "skipped, then filled" and not scenario.retention:
@@ -81,8 +94,7 @@ class _Stage:
     scenario: Scenario
     site: Site
     services: Services
-    cluster: Cluster
-    small_disk: object
+    server: Server
     live: LakeReplay
     rpc_url: str
     lake: object
@@ -104,7 +116,7 @@ class _Stage:
             services.run_for(pause)
             while live.latest < min(first + (time.monotonic() - started) / _SECS_A_LEDGER, phase.last_ledger):
                 live.close()
-            services.suffer(fault, self.cluster, self.small_disk)
+            services.suffer(fault, self.server.cluster, self.server.small_disk)
         services.is_stormy, live.latest = False, phase.last_ledger
 
         services.run_until(lambda: services.is_done("operator"), "the end of the operator's commands")
@@ -113,12 +125,14 @@ class _Stage:
         services.run_until(lambda: _first_unqueued(site) > phase.last_ledger, "the webhooks reaching the tip")
 
 
-def _new_site(cluster, name, folder, scenario):
-    with connect(cluster.url("postgres")) as connection:
-        connection.execute(f"drop database if exists {name} with (force)")
-        connection.execute(f"create database {name}")
-    site = Site(cluster.url(name), folder)
+def _new_site(server, name, folder, scenario):
+    site = Site(server.cluster.url(name), folder)
     site.options["partition_ledgers"] = scenario.partition_ledgers
+    server.databases.drop(name)
+    if name == "sink":
+        server.databases.create(name, "template0")
+    else:
+        server.databases.create(name, MIGRATED, site.catalog.configured(site.settings()).specs)
     return site
 
 

@@ -53,7 +53,7 @@ class Services:
         deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline, f"{what} did not happen in {seconds} s"
-            self.run_for(0.25)
+            self.run_for(0.1)
 
     def run_for(self, seconds):
         deadline = time.monotonic() + seconds

@@ -14,7 +14,7 @@ def simulate(*arguments):
 
 
 def test_faults_leave_what_a_clean_run_does():
-    status, output = simulate("2", "--rounds", "2")
+    status, output = simulate("2", "--rounds", "2", "--jobs", "2")
     assert status == 0, output
     assert len(re.findall(r"agrees.*; [1-9][0-9]* processes died", output)) == 2
 
