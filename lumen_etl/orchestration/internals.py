@@ -53,7 +53,8 @@ _MATERIALIZED = dg.DagsterEventType.ASSET_MATERIALIZATION.value
 _PLANNED = dg.DagsterEventType.ASSET_MATERIALIZATION_PLANNED.value
 
 # The mirror runs these for every table. They are built once, because that takes longer than running them.
-_EVENT, _CHECK, _ASSET = SqlEventLogStorageTable.c, AssetCheckExecutionsTable.c, sqlalchemy.bindparam("asset")
+_EVENT, _CHECK = SqlEventLogStorageTable.c, AssetCheckExecutionsTable.c
+_ASSET = sqlalchemy.bindparam("asset", type_=sqlalchemy.Text)
 _CACHE_ENTRY = sqlalchemy.select(AssetKeyTable.c.cached_status_data, AssetKeyTable.c.wipe_timestamp).where(
     AssetKeyTable.c.asset_key == _ASSET
 )

@@ -2,6 +2,7 @@
 
 from lumen_api.webhooks import deliveries
 from lumen_etl.client.consumer import Consumer
+from lumen_etl.store.coverage.records import record_coverage
 from lumen_etl.store.write import writer
 
 
@@ -11,7 +12,7 @@ def _coverage_before_rows():
     def broken(self, scope, source, **options):
         with self._database.connect() as connection:
             for name, spec in self._specs.items():
-                writer.record_coverage(connection, name, scope, spec.code_version, "sabotage")
+                record_coverage(connection, name, scope, spec.code_version, "sabotage")
         return publish(self, scope, source, **options)
 
     writer.SegmentWriter.publish = broken
