@@ -18,6 +18,7 @@ Enriched = dict[str, Any]
 
 _CONTAINERS = {"vec": tags.VEC, "map": tags.MAP}
 _PLACEHOLDER = re.compile(r'"\\u0000([0-9]+)"')
+_MUXED_AMOUNT = re.compile(r'\{"amount":("-?[0-9]+"),"to_muxed_id":("[^"\\]*")\}')
 _TEXTS = (tags.SYMBOL, tags.STRING)
 
 
@@ -62,24 +63,42 @@ def enrich_asset_event(network: Network, contract: str, event: DecodedEvent) -> 
 @lru_cache(maxsize=16_384)
 def asset_template(
     passphrase: str, contract: str, name: str, count: int, asset: bytes, value_tag: int
-) -> tuple[str, Callable[[list[str]], Any]] | None:
-    """Returns a `%s` template for the JSON that `enrich_asset_event` would give, which is five times as quick.
+) -> Callable[[str, str], str | None] | None:
+    """Returns a function that gives the JSON of what `enrich_asset_event` would, five times as quickly.
 
-    With it comes a function that picks the template's values from a list of the JSON of each topic and then of the
-    value. `name` is the first topic, `count` the number of topics, and `asset` the last topic's XDR if it is a String.
-    Returns None if the event has no template.
+    The function takes the JSON of an event's topics and of its value, and fills them into a template without parsing
+    them. It returns None for an event that does not fit. `name` is the first topic, `count` the number of topics, and
+    `asset` the last topic's XDR if it is a String. The result is None if such events have no template.
     """
-    if value_tag in _CONTAINERS.values():
+    if value_tag == tags.VEC:
         return None
-    placeholders = [f"\0{index}" for index in range(count + 1)]
-    topics, topic_tags = [name, *placeholders[1:-1]], [tags.SYMBOL] + [tags.ADDRESS] * (count - 1)
+    is_map = value_tag == tags.MAP
+    *of_topics, amount, muxed_id = (f"\0{index}" for index in range(count + 2))
+    topics, topic_tags = [name, *of_topics[1:]], [tags.SYMBOL] + [tags.ADDRESS] * (count - 1)
     if asset:
         topics[-1], topic_tags[-1] = asset[8 : 8 + int.from_bytes(asset[4:8])].decode(errors="replace"), tags.STRING
-    found = enrich_asset_event(
-        Network(passphrase), contract, DecodedEvent(topics, placeholders[-1], tuple(topic_tags), value_tag)
-    )
-    text = json.dumps(found, separators=(",", ":"))
-    return (_PLACEHOLDER.sub("%s", text), itemgetter(*map(int, _PLACEHOLDER.findall(text)))) if found else None
+    value = {"amount": amount, "to_muxed_id": muxed_id} if is_map else amount
+    found = enrich_asset_event(Network(passphrase), contract, DecodedEvent(topics, value, tuple(topic_tags), value_tag))
+    if not found:
+        return None
+    # The template is the fixed texts, with the number of a topic or of a part of the value between each two.
+    template = _PLACEHOLDER.split(json.dumps(found, separators=(",", ":")))
+    fixed, first_fixed = template[::2], count + (2 if is_map else 1)
+    pick = itemgetter(*(int(part) if place % 2 else first_fixed + place // 2 for place, part in enumerate(template)))
+
+    def fill(topics_json: str, value_json: str) -> str | None:
+        if len(texts := topics_json[1:-1].split(",")) != count:
+            return None
+        if not is_map:
+            texts.append(value_json)
+        elif parts := _MUXED_AMOUNT.fullmatch(value_json):
+            texts += parts.groups()
+        else:
+            return None
+        texts += fixed
+        return "".join(pick(texts))
+
+    return fill
 
 
 def places_of(interfaces: Iterable[Interface], param: str) -> set[tuple[str | None, int | None]]:

@@ -12,7 +12,7 @@ from stellar_sdk import scval as sdk
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.contracts.arguments import encode_arguments
 from lumen_etl.contracts.diff import diff
-from lumen_etl.contracts.enrichment import DecodedEvent, enrich, enrich_asset_event
+from lumen_etl.contracts.enrichment import DecodedEvent, asset_template, enrich, enrich_asset_event
 from lumen_etl.contracts.naming import name_parts
 from lumen_etl.contracts.timeline import Observation, code_periods, executables_at, merge_observations
 from lumen_etl.contracts.wasm import read_code
@@ -181,6 +181,26 @@ def test_only_a_verified_asset_gets_the_built_in_events():
     assert values(XLM, ["fee", A], -5) == {"from": ("Address", A), "amount": ("i128", "-5")}
     assert values(contract("imitation"), ["transfer", A, B, USDC_ASSET], 5) is None
     assert values(USDC, ["fee", A], 5) is None
+
+
+@pytest.mark.parametrize(
+    ("topics", "value", "has_template"),
+    [
+        (["transfer", A, B], 5, True),
+        (["mint", B], {"amount": -5, "to_muxed_id": "a, memo é %s"}, True),
+        (["transfer", A, B], {"amount": 5, "to_muxed_id": sdk.to_uint64(7)}, True),
+        (["transfer", A, B], {"amount": 5, "to_muxed_id": 'a"}memo'}, False),
+        (["transfer", A, B], {"amount": 5, "to_muxed_id": "x", "z": "y"}, False),
+        (["transfer", A, B], {"amount": 5}, False),
+        (["approve", A, B], [5, U32(9)], False),
+    ],
+)
+def test_an_assets_template_gives_what_enrichment_does(topics, value, has_template):
+    event, asset = emitted([*topics, USDC_ASSET], value), sdk.to_string(USDC_ASSET).to_xdr_bytes()
+    fill = asset_template(SIMULATED.passphrase, USDC, topics[0], len(event.topics), asset, event.value_tag)
+    texts = (json.dumps(part, separators=(",", ":"), ensure_ascii=False) for part in (event.topics, event.value))
+    filled = fill and fill(*texts)
+    assert (filled and json.loads(filled)) == (enrich_asset_event(SIMULATED, USDC, event) if has_template else None)
 
 
 def encoded(declared, value):

@@ -66,29 +66,15 @@ class EventRow(msgspec.Struct, gc=False):
 
 def serialize(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Any]:
     """Turns rows of (ledger, position, *COLUMNS) into enriched `EventRow`s."""
-    rows, enriched, raw = [], _enrich_rows(reader, found), msgspec.Raw
-    for row, enrichment in zip(found, enriched, strict=True):
-        ledger, position, contract, topics, value, topics_json, value_json, kind, closed_at, tx, name, ok, stored = row
-        event_id = format_id(ledger, position)
-        rows.append(
-            EventRow(
-                event_id,
-                contract,
-                ledger,
-                closed_at,
-                tx,
-                kind,
-                topics,
-                value,
-                raw(topics_json),
-                raw(value_json),
-                name,
-                enrichment,
-                ok,
-                event_id,
-                stored,
-            )
-        )
+    if not found:
+        return []
+    # Working by column keeps the loops out of Python.
+    ledgers, positions, contracts, topics, values, *rest = zip(*found, strict=True)
+    topics_json, values_json, kinds, closed_at, hashes, names, successes, stored_at = rest
+    ids, enriched = list(map(format_id, ledgers, positions)), _enrich_rows(reader, found)
+    origin = ids, contracts, ledgers, closed_at, hashes
+    content = kinds, topics, values, map(msgspec.Raw, topics_json), map(msgspec.Raw, values_json), names
+    rows = list(map(EventRow, *origin, *content, enriched, successes, ids, stored_at))
     not_enriched = enriched.count(None)
     reader.count_enriched(len(rows) - not_enriched, not_enriched)
     return rows
@@ -109,10 +95,9 @@ def _enrich_rows(reader: Reader, found: Sequence[tuple[Any, ...]]) -> list[Enric
         enriched = None
         if (asset or name == "fee") and len(asset) + len(name) <= _LONGEST_ASSET_EVENT:
             # Assets' events are the commonest, so their JSON is filled into a cached template without being parsed.
-            template = asset_template(passphrase, contract, name, len(topics), asset, value[3])
-            if template and len(texts := topics_json[1:-1].split(",")) == len(topics):
-                texts.append(value_json)
-                results.append(msgspec.Raw(template[0] % template[1](texts)))
+            fill = asset_template(passphrase, contract, name, len(topics), asset, value[3])
+            if fill and (filled := fill(topics_json, value_json)):
+                results.append(msgspec.Raw(filled))
                 continue
             event = DecodedEvent.of(_decode(topics_json), _decode(value_json), topics, value)
             enriched = enrich_asset_event(network, contract, event)
