@@ -1,25 +1,26 @@
 """Builds the Flask application from the API's own routes and those of the installed plugins."""
 
-import random
 import re
-import uuid
 from collections.abc import Mapping
 
 from apiflask import APIBlueprint, APIFlask
-from flask import Response, abort, request
+from flask import Request, abort, request
 from flask_cors import CORS
 
 from lumen_api import explorer, metrics, mounts
-from lumen_api.access import guard
+from lumen_api.access import guard, shares
 from lumen_api.backend import Backend
 from lumen_api.database_access import DatabaseAccess
+from lumen_api.explorer import sign_in
 from lumen_api.extensions import Extensions
 from lumen_api.graphql import schema
-from lumen_api.http import errors, openapi
-from lumen_api.http.parameters import checked_address, checked_contract
+from lumen_api.http import errors, openapi, query_strings
+from lumen_api.http.common_headers import with_common_headers
+from lumen_api.http.parameters import check_path
 from lumen_api.http.replies import COMPLETE_HEADER, HINT_HEADER, LEDGERS_HEADER
 from lumen_api.routes import admin, events, feed, graphql, health, interfaces, tables, webhooks
 from lumen_api.routes.plugins import flask_routes
+from lumen_api.shortcut import with_shortcut
 from lumen_etl.config.settings import Settings
 from lumen_etl.errors import PluginError
 from lumen_etl.formats.signatures import FEED_HEADER
@@ -28,7 +29,6 @@ from lumen_etl.pipeline.plugins.installation import load_installation
 from lumen_etl.store.postgres.database import Database
 from lumen_etl.store.schema.tables import TableSpec
 
-_REQUEST_ID = re.compile(r"[ -~]{1,200}")
 _CORS_EXPOSED_HEADERS = [
     COMPLETE_HEADER,
     HINT_HEADER,
@@ -40,7 +40,6 @@ _CORS_EXPOSED_HEADERS = [
     "X-RateLimit-Limit",
     "X-RateLimit-Remaining",
 ]
-_PATH_CHECKS = {"contract_id": checked_contract, "address": checked_address}
 
 
 def create_app(
@@ -66,8 +65,25 @@ def create_app(
         db = DatabaseAccess.open(database, extensions, request_metrics.count_enriched)
         gate = guard.Gate(settings, db.pools.admission)
         app.extensions["lumen"] = Backend.build(settings, db, catalog, gate.admit_to_rpc)
-    request_metrics.install(app)
-    guard.install(app, settings, gate)
+    app.extensions |= {"metrics": request_metrics, "gate": gate}
+    admit = guard.checker(app, settings, gate)
+    check_query = query_strings.checker(app)
+
+    @app.before_request
+    def admit_and_check() -> None:
+        # Each use of the proxy `request` costs as much as a small check does, so they all get the object itself.
+        current: Request = request._get_current_object()  # type: ignore[attr-defined]
+        if current.url_rule:
+            current.environ[metrics.ROUTE] = current.url_rule.rule
+        admit(current)
+        check_query(current)
+        _check_chunked_body(current, settings.api_max_body_bytes)
+        check_path(current.view_args or {})
+
+    own_hooks = admit_and_check, sign_in.forget_unusable_key
+    served = with_common_headers(with_shortcut(app, app.extensions["lumen"], gate, own_hooks))
+    app.wsgi_app = shares.closing_tickets(request_metrics.counting(served))  # type: ignore[assignment,method-assign]
+
     if origins := [origin.rstrip("/") for origin in settings.cors_allowed_origins]:
         # flask-cors would take an origin with brackets or a star for a pattern, so each is escaped.
         exact = "*" if "*" in origins else [re.compile(re.escape(origin) + "$", re.IGNORECASE) for origin in origins]
@@ -88,30 +104,15 @@ def create_app(
     openapi.install(app, blueprints)
     mounts.install(app, settings.instance_mounts)
 
-    @app.before_request
-    def check_input() -> None:
-        """Refuses a chunked body that is too large, and a malformed contract id or address in the path."""
-        if "HTTP_TRANSFER_ENCODING" in request.environ:  # Werkzeug would truncate a chunked body, or ignore it.
-            request.environ["wsgi.input_terminated"], request.max_content_length = True, settings.api_max_body_bytes + 1
-            if len(request.get_data()) > settings.api_max_body_bytes:
-                abort(413)
-        for name, value in (request.view_args or {}).items():
-            if name in _PATH_CHECKS:
-                _PATH_CHECKS[name](value)
-
-    @app.after_request
-    def add_common_headers(response: Response) -> Response:
-        given = request.environ.get("HTTP_X_REQUEST_ID", "")
-        response.headers["x-request-id"] = given if _REQUEST_ID.fullmatch(given) else _new_request_id()
-        response.headers.add("X-Content-Type-Options", "nosniff")
-        return response
-
     return app
 
 
-def _new_request_id() -> str:
-    """Returns a random UUID. It need not be secret, and `uuid4` makes a system call that would give up the GIL."""
-    return str(uuid.UUID(int=random.getrandbits(128), version=4))
+def _check_chunked_body(current: Request, max_bytes: int) -> None:
+    """Refuses a chunked body that is too large. Werkzeug would truncate it, or ignore it."""
+    if "HTTP_TRANSFER_ENCODING" in current.environ:
+        current.environ["wsgi.input_terminated"], current.max_content_length = True, max_bytes + 1
+        if len(current.get_data()) > max_bytes:
+            abort(413)
 
 
 def _check_for_clashes(app: APIFlask) -> None:

@@ -12,6 +12,7 @@ from psycopg import errors
 from lumen_api.caches import WorkerCache
 from lumen_api.connections import Pool, Pools
 from lumen_api.extensions import Extensions
+from lumen_api.http.errors import ApiError
 from lumen_api.reader import EnrichmentCounter, Reader, count_nothing
 from lumen_etl.store.postgres.database import Connection, Database, identity
 
@@ -77,8 +78,10 @@ class DatabaseAccess:
             lambda connection: _with_current_columns(query, self._reader(connection, database), *args, **kwargs)
         )
 
-    def read_page(self, query: Callable[Concatenate[Reader, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Like `read`, but saves a round trip for a quick query of one page.
+    def read_page(
+        self, query: Callable[Concatenate[Reader, str, P], T], table: str, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Like `read`, but saves a round trip for a quick query of one page of an append table.
 
         `read` first asks whether the cache is still current. This assumes that it is, and has the page's own statement
         check. If something was written meanwhile, the query is run a second time.
@@ -86,17 +89,21 @@ class DatabaseAccess:
         database = self.identify()
 
         def run(connection: Connection) -> T:
-            reader = Reader.open(
-                connection, database, self.cache, self.extensions, self._count_enriched, optimistic=True
-            )
-            pager, assumed_revision = reader.pager, reader.revision
-            result = _with_current_columns(query, reader, *args, **kwargs)
-            if pager.is_revision_confirmed:
-                return result
-            reader.refresh()
-            if reader.revision == assumed_revision:
-                return result
-            return _with_current_columns(query, reader, *args, **kwargs)
+            reader = Reader.open(connection, database, self.cache, self.extensions, self._count_enriched, paging=table)
+            if (assumed_revision := (pager := reader.pager).assumed_revision) is not None:
+                try:
+                    result = query(reader, table, *args, **kwargs)
+                    if pager.assumed_revision is None:
+                        return result
+                except (ApiError, errors.ProgrammingError):  # The table may have been dropped or changed.
+                    reader.refresh()
+                    if reader.revision == assumed_revision:
+                        raise
+                else:
+                    reader.refresh()
+                    if reader.revision == assumed_revision:
+                        return result
+            return _with_current_columns(query, reader, table, *args, **kwargs)
 
         return self.pools.readers.read(run)
 

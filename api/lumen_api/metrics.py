@@ -4,11 +4,13 @@ A *gap* is ledgers that are wanted and not held. A *hole* is ledgers between wan
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import Any
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from apiflask import APIBlueprint, APIFlask
-from flask import Response, current_app, request
+from apiflask import APIBlueprint
+from flask import Response, current_app
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -24,8 +26,10 @@ from lumen_etl.store.coverage.progress import TABLE_FAILURES, read_counts, read_
 
 routes = APIBlueprint("metrics", __name__)
 
+ROUTE = "lumen.route"
+"""The key in a request's WSGI environment of the rule that it matched, which labels its metrics."""
+
 _PREFIX = "lumenqraph_"
-_STARTED = "lumen.started"
 _BUCKETS_MS = (1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10_000)
 _METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"}
 
@@ -107,7 +111,7 @@ class RequestMetrics:
         self._not_enriched = Counter(_PREFIX + "events_not_enriched", "Events served without it.", registry=registry)
 
         @cache
-        def series(route: str, method: str, status: int) -> tuple[Histogram, Gauge]:
+        def series(route: str, method: str, status: str) -> tuple[Histogram, Gauge]:
             """Returns the duration and status series for these labels. Looking them up is slow, so they are cached."""
             return durations.labels(route, method), statuses.labels(route, method, status)
 
@@ -119,23 +123,23 @@ class RequestMetrics:
             if count:
                 counter.inc(count)
 
-    def install(self, app: APIFlask) -> None:
-        """Counts and times the application's requests."""
-        app.extensions["metrics"] = self
+    def counting(self, app: WSGIApplication) -> WSGIApplication:
+        """Wraps `app` in middleware that counts its requests, and times each until its reply starts."""
 
-        @app.before_request
-        def start_clock() -> None:
-            request.environ[_STARTED] = time.perf_counter()
+        def serve(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+            started = time.perf_counter()
 
-        @app.after_request
-        def count(response: Response) -> Response:
-            rule, environ = request.url_rule, request.environ
-            method = environ["REQUEST_METHOD"] if environ["REQUEST_METHOD"] in _METHODS else "other"
-            duration, status = self._series(rule.rule if rule else "unmatched", method, response.status_code)
-            self._requests.inc()
-            duration.observe((time.perf_counter() - environ[_STARTED]) * 1000)
-            status.inc()
-            return response
+            def start(status: str, *rest: Any) -> Any:
+                route, method = environ.get(ROUTE, "unmatched"), environ["REQUEST_METHOD"]
+                durations, answers = self._series(route, method if method in _METHODS else "other", status[:3])
+                self._requests.inc()
+                durations.observe((time.perf_counter() - started) * 1000)
+                answers.inc()
+                return start_response(status, *rest)
+
+            return app(environ, start)
+
+        return serve
 
 
 @routes.get("/metrics")

@@ -21,7 +21,7 @@ _HOP_BY_HOP = {"connection", "keep-alive", "proxy-authenticate", "proxy-authoriz
 _HOP_BY_HOP |= {"transfer-encoding", "upgrade"}
 # Our cookie holds this instance's API key, and the other instance's pages and cookies must not act on our origin.
 _NOT_SENT = {"host", "cookie", "content-length", "x-forwarded-for"}
-_NOT_RETURNED = {"set-cookie", "date", "server", "content-security-policy"}
+_NOT_RETURNED = {"set-cookie", "date", "server", "content-security-policy", "x-request-id"}
 
 
 def install(app: Flask, mounts: Mapping[str, str]) -> None:

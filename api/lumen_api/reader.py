@@ -62,15 +62,16 @@ class Reader:
         extensions: Extensions,
         count_enriched: EnrichmentCounter = count_nothing,
         *,
-        optimistic: bool = False,
+        paging: str | None = None,
     ) -> Self:
         """Returns a reader at the database's current revision.
 
-        An `optimistic` reader skips the query for the revision. It assumes that the cache is current, and its pager
-        checks that in the statement that reads the page.
+        If `paging` names an append table, the reader skips the query for the revision. It assumes that the cache is
+        current, and its pager checks that in the statement that reads a page of that table.
         """
         reader = cls(connection, database, cache, extensions, count_enriched)
-        if optimistic and not reader._cached.is_full:
+        spec = paging and reader._cached.get("tables", {}).get(paging)
+        if spec and not (spec.latest_of or isinstance(spec, ViewSpec) or reader._cached.is_full):
             reader.pager = Pager(connection, database.segment_ledgers, reader._cached, reader.revision)
         else:
             reader.refresh()

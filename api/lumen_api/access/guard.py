@@ -4,13 +4,16 @@ An admitted request gets a *ticket*, which is its claim on its caller's share of
 one of that caller's few *turns*. `shares.py` implements both.
 """
 
-import threading
+import hashlib
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Literal, TypeVar
+from wsgiref.types import WSGIEnvironment
 
-from cachetools import TTLCache
-from flask import Flask, current_app, g, request
+from flask import Flask, Request, current_app, g, request
+from werkzeug.http import parse_cookie
 
 from lumen_api.access import shares
 from lumen_api.access.callers import Caller, CallerIdentifier
@@ -30,7 +33,7 @@ Need = api_keys.KeyScope | Literal["nothing", "feed"]
 
 KEY_COOKIE = "lumen_key"
 _COOKIE_NEEDS = ("read", "feed", "rpc")
-_KEY_CACHE_SECS = 2
+_KEY_CACHE_SECS, _MAX_CACHED_KEYS = 2, 10_000
 _KEYLESS_LIMIT, _KEYLESS_RPC_LIMIT = 60, 10  # These are requests a minute.
 # One caller may have this many open in a worker. A caller on this machine gets as many as one with a key.
 _MAX_REQUESTS, _MAX_KEYLESS_REQUESTS = 256, 64
@@ -57,19 +60,32 @@ class Gate:
         self._settings, self._pool = settings, pool
         self._limiter = RateLimiter(pool)
         self._callers, self._shares = CallerIdentifier(self._settings), Shares(_MAX_WORKER_STREAMS)
-        self._keys_by_hash: TTLCache[str, ApiKey | None] = TTLCache(10_000, _KEY_CACHE_SECS)
-        self._lock = threading.Lock()
+        self._hosts = allowed_host_pattern(settings, settings.api_bind_addr)
+        self._keys: dict[bytes, tuple[float, ApiKey | None]] = {}
+
+    def check_host(self, environ: WSGIEnvironment) -> None:
+        """Raises unless the request names a host that this server answers to."""
+        if not self._hosts.fullmatch(environ.get("HTTP_HOST", "localhost")):
+            raise BadRequestError(REFUSAL)
 
     def admit(self, need: Need) -> None:
+        """Does what `admit_caller` does for Flask's request, and sets `g.key` to the caller's API key, or None."""
+        self.admit_caller(request.environ, need, partial(setattr, g, "key"))
+
+    def admit_caller(
+        self, environ: WSGIEnvironment, need: Need, on_key: Callable[[ApiKey | None], None] | None = None
+    ) -> None:
         """Waits for a turn, then raises unless the caller meets `need` and is within its rate limit.
 
-        It sets `g.key` to the caller's API key, or None.
+        `on_key` is told the caller's API key, or None, even if the caller is then refused.
         """
-        caller = self.caller()
-        g.key = key = self.key_of(text) if (text := _key_in_request(need)) is not None else None
+        caller = self._callers.identify(environ)
+        key = self.key_of(text, caller) if (text := _key_in_request(environ, need)) is not None else None
+        if on_key:
+            on_key(key)
         self.ticket(caller, key).take_turn()
         if key is None and (text is not None or self._requires_key(need, caller)):
-            self.count_keyless()
+            self._charge_rate_limit(caller, None, is_rpc=False)
             problem = "the API key is unknown, expired or revoked" if text is not None else "an API key is required"
             raise UnauthorizedError(problem, _CHALLENGE)
         if key and need != "nothing" and not key.allows(scope := "read" if need == "feed" else need):
@@ -94,7 +110,7 @@ class Gate:
 
         Streams and long polls call this as they go.
         """
-        if g.get("key") and self.key_of(_key_in_request("read") or "") is None:
+        if g.get("key") and self.key_of(_key_in_request(request.environ, "read") or "") is None:
             raise UnauthorizedError("the API key has expired or been revoked", _CHALLENGE)
 
     def become_stream(self) -> None:
@@ -114,24 +130,23 @@ class Gate:
         limit = _MAX_REQUESTS if caller.is_local else _MAX_KEYLESS_REQUESTS
         return shares.set_current_ticket(self._shares.admit(f"{purpose} {caller.is_local} {caller.address}", limit))
 
-    def key_of(self, text: str) -> ApiKey | None:
+    def key_of(self, text: str, caller: Caller | None = None) -> ApiKey | None:
         """Returns the usable API key with this text, or None. Either answer is cached for two seconds."""
-        key_hash = api_keys.hash_key(text)
-        with self._lock:
-            try:
-                return self._keys_by_hash[key_hash]
-            except KeyError:
-                pass
+        digest = hashlib.blake2s(text.encode()).digest()  # This is quicker than the stored hash, which uses OpenSSL.
+        expires_at, key = self._keys.get(digest, (0.0, None))
+        if time.monotonic() < expires_at:
+            return key
         # Until its key is known a request has no share, so a flood of guesses needs one of its own.
-        name = f"keys {self.caller().address}"
+        name = f"keys {(caller or self.caller()).address}"
         with (
             nullcontext()
             if shares.current_ticket()
             else shares.temporary_ticket(self._shares.admit(name, _MAX_REQUESTS))
         ):
-            key = self._pool.write(lambda connection: api_keys.authenticate(connection, key_hash))
-        with self._lock:
-            self._keys_by_hash[key_hash] = key
+            key = self._pool.write(lambda connection: api_keys.authenticate(connection, api_keys.hash_key(text)))
+        if len(self._keys) >= _MAX_CACHED_KEYS:
+            self._keys.clear()
+        self._keys[digest] = time.monotonic() + _KEY_CACHE_SECS, key
         return key
 
     def _requires_key(self, need: Need, caller: Caller) -> bool:
@@ -152,18 +167,18 @@ class Gate:
         return self._limiter.spend(f"{kind} {caller.address}", limit) if limit > 0 else None
 
 
-def _key_in_request(need: Need) -> str | None:
+def _key_in_request(environ: WSGIEnvironment, need: Need) -> str | None:
     """Returns the API key from the request's headers, or else from the explorer's cookie. None means no key.
 
     A browser sends the cookie unasked, so it counts only for routes that change nothing.
     """
-    environ = request.environ  # Every request comes here, and `request.headers` is several times slower.
+    # Every request comes here, and `request.headers` is several times slower than `environ`.
     if (text := environ.get("HTTP_X_API_KEY")) is not None:
         return str(text).strip()
     scheme, _, text = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
     if scheme.lower() == "bearer":
         return str(text).strip()
-    return request.cookies.get(KEY_COOKIE) if "HTTP_COOKIE" in environ and need in _COOKIE_NEEDS else None
+    return parse_cookie(environ).get(KEY_COOKIE) if "HTTP_COOKIE" in environ and need in _COOKIE_NEEDS else None
 
 
 def gate() -> Gate:
@@ -171,36 +186,33 @@ def gate() -> Gate:
     return current_app.extensions["gate"]  # type: ignore[no-any-return]
 
 
-def install(app: Flask, settings: Settings, request_gate: Gate) -> None:
-    """Makes every request to `app` pass `request_gate` before its route runs."""
-    app.extensions["gate"] = request_gate
-    app.wsgi_app = shares.closing_tickets(app.wsgi_app)  # type: ignore[assignment,method-assign]
-    hosts = allowed_host_pattern(settings, settings.api_bind_addr)
+def checker(app: Flask, settings: Settings, request_gate: Gate) -> Callable[[Request], None]:
+    """Returns a function that makes a request to `app` pass `request_gate`. It must run before the request's route."""
     origins = {origin.rstrip("/").lower() for origin in settings.cors_allowed_origins}
 
-    @app.before_request
-    def check() -> None:
-        environ = request.environ
+    def check(current: Request) -> None:
+        environ = current.environ
         method = environ["REQUEST_METHOD"].upper()
-        if not hosts.fullmatch(environ.get("HTTP_HOST", "localhost")):
-            raise BadRequestError(REFUSAL)
-        if request.routing_exception or method == "OPTIONS":
+        request_gate.check_host(environ)
+        if current.routing_exception or method == "OPTIONS":
             request_gate.ticket(
                 request_gate.caller()
             )  # Even this request can hold a thread, by sending its body slowly.
             return
         # CORS does not stop a browser from sending a simple POST to any origin. It only hides the reply.
-        if method not in ("GET", "HEAD") and is_foreign_page(request.headers.get, settings, origins):
+        if method not in ("GET", "HEAD") and is_foreign_page(current.headers.get, settings, origins):
             raise BadRequestError("pages of that origin may not call this server; see CORS_ALLOWED_ORIGINS")
-        default_need: Need = "feed" if request.path.startswith("/v1/") else "read"
-        need = getattr(app.view_functions[str(request.endpoint)], "need", default_need)
+        default_need: Need = "feed" if current.path.startswith("/v1/") else "read"
+        need = getattr(app.view_functions[str(current.endpoint)], "need", default_need)
         if need == "rpc":
             request_gate.admit_to_rpc()
         elif need != "nothing":
             request_gate.admit(need)
-        elif request.blueprint == "probes":
+        elif current.blueprint == "probes":
             # A load balancer can have the same address as a flood of other requests, so health checks have a share of
             # their own. They take a turn only to query, so that /livez never waits for the database.
             request_gate.ticket(request_gate.caller(), purpose="health")
         else:
             request_gate.ticket(request_gate.caller()).take_turn()
+
+    return check

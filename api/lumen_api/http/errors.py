@@ -103,14 +103,16 @@ def _with_status(status: int, message: str, headers: Mapping[str, str]) -> ApiEr
     return error
 
 
+def error_reply(cause: Exception) -> Response:
+    """Returns the JSON reply for any exception."""
+    error = to_api_error(cause)
+    message = str(error).encode(errors="replace").decode()  # The message can quote half of a surrogate pair.
+    response = reply({"code": error.code, "error": message, **error.details}, error.status)
+    response.headers.update(error.headers)
+    return response
+
+
 def install(app: Flask) -> None:
     """Makes `app` answer every exception with a JSON error."""
-
-    @app.errorhandler(HTTPError)
-    @app.errorhandler(Exception)
-    def render(cause: Exception) -> Response:
-        error = to_api_error(cause)
-        message = str(error).encode(errors="replace").decode()  # The message can quote half of a surrogate pair.
-        response = reply({"code": error.code, "error": message, **error.details}, error.status)
-        response.headers.update(error.headers)
-        return response
+    for kind in (HTTPError, Exception):
+        app.register_error_handler(kind, error_reply)

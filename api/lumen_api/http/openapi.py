@@ -1,6 +1,7 @@
 """Serves the OpenAPI document and its viewer. The document is built on request, since tables can be added later."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from apiflask import APIBlueprint, APIFlask
@@ -28,7 +29,10 @@ _SCHEMES = {
 
 def new_app(name: str) -> APIFlask:
     """Returns an APIFlask application with its built-in document, error replies and static files turned off."""
-    return APIFlask(name, "Lumen ETL", __version__, enable_openapi=False, json_errors=False, static_folder=None)  # type: ignore[arg-type]
+    app = APIFlask(name, "Lumen ETL", __version__, enable_openapi=False, json_errors=False, static_folder=None)  # type: ignore[arg-type]
+    # Flask would inspect each hook and view at every request, to see whether it is a coroutine.
+    app.ensure_sync = lru_cache(1024)(app.ensure_sync)  # type: ignore[method-assign]
+    return app
 
 
 def document(blueprints: Blueprints, declared: Mapping[str, TableSpec]) -> dict[str, Any]:
@@ -80,8 +84,7 @@ def _generate(blueprints: Iterable[APIBlueprint]) -> dict[str, Any]:
 
 
 def install(app: APIFlask, blueprints: Blueprints) -> None:
-    """Adds `/openapi.json` and Swagger UI to `app`, and makes it refuse query parameters that the document lacks."""
-    query_strings.install(app)
+    """Adds `/openapi.json` and Swagger UI to `app`."""
     documents: dict[tuple[TableSpec, ...], dict[str, Any]] = {}
 
     @app.get("/openapi.json")

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -25,6 +25,15 @@ from lumen_etl.plugin.api.parameters import Time as Time
 from lumen_etl.plugin.api.parameters import checked_address as checked_address
 from lumen_etl.plugin.api.parameters import checked_contract as checked_contract
 from lumen_etl.plugin.api.parameters import clamped as clamped
+
+_PATH_CHECKS = {"contract_id": checked_contract, "address": checked_address}
+
+
+def check_path(variables: Mapping[str, str]) -> None:
+    """Raises BadRequestError if a route's path has a malformed contract id or address."""
+    for name, value in variables.items():
+        if name in _PATH_CHECKS:
+            _PATH_CHECKS[name](value)
 
 
 def checked_tx_hash(tx_hash: str) -> str:

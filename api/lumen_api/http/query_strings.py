@@ -1,10 +1,10 @@
 """Refuses a query parameter that its route does not know, since ignoring a filter would give the wrong rows."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
-from flask import Flask, request
+from flask import Flask, Request, request
 from pydantic import BaseModel
 
 from lumen_api.http.errors import BadRequestError
@@ -25,8 +25,8 @@ class _KnownParameters(NamedTuple):
     takes_filters: bool
 
 
-def install(app: Flask) -> None:
-    """Makes `app` refuse query parameters that are unknown, and those that take one value but are repeated."""
+def checker(app: Flask) -> Callable[[Request], None]:
+    """Returns a function that refuses a request to `app` with an unknown parameter, or a single one given twice."""
 
     @cache
     def known_parameters(endpoint: str) -> _KnownParameters | None:
@@ -39,17 +39,18 @@ def install(app: Flask) -> None:
         takes_filters = any(isinstance(schema, type) and issubclass(schema, Filtered) for schema in schemas)
         return _KnownParameters({name for schema in schemas for name in _parameter_names(schema)}, takes_filters)
 
-    @app.before_request
-    def check_query() -> None:
-        if not request.query_string or request.method == "OPTIONS" or request.endpoint is None:
+    def check(current: Request) -> None:
+        if not current.query_string or current.method == "OPTIONS" or current.endpoint is None:
             return
-        if (known := known_parameters(request.endpoint)) is None:
+        if (known := known_parameters(current.endpoint)) is None:
             return
-        for name, values in request.args.lists():
+        for name, values in current.args.lists():
             if name not in known.names and not known.takes_filters:
                 raise BadRequestError(unknown_name("there is no parameter", name, known.names))
-            if name in known.names and len(values) > 1 and not request.endpoint.startswith("plugin_"):
+            if name in known.names and len(values) > 1 and not current.endpoint.startswith("plugin_"):
                 raise BadRequestError(f"{name} is given twice")
+
+    return check
 
 
 def _parameter_names(schema: Any) -> list[str]:

@@ -30,6 +30,7 @@ _DIAGNOSTICS_HINT = (
 _UNMEASURED_HINT = (
     "Retention dropped ledgers {} before a measure was added or changed. `lumen-etl backfill` counts them."
 )
+_LOWER_BOUNDS = frozenset((column, Operator.AT_LEAST) for column in ("ledger", "ledger_closed_at"))
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _COLUMNS_FROM_DIAGNOSTICS = frozenset(["error", "error_message", "raised_by"])
 
@@ -50,33 +51,38 @@ def _needs_optional_inputs(reader: Reader, row_filter: Filter, contract: str | N
 
 def _needs_diagnostics(row_filter: Filter) -> bool:
     """Returns whether the filter can match an inner call, or tests a call's error."""
+    if row_filter.spec.name != CALLS.name:
+        return False
     is_outermost_only = row_filter.bounds.get(("depth", Operator.AT_MOST)) == 0
     return row_filter.spec == CALLS and (not is_outermost_only or bool(row_filter.columns & _COLUMNS_FROM_DIAGNOSTICS))
 
 
 def append_coverage(reader: Reader, row_filter: Filter, span: Span) -> ListCoverage:
     """Returns the coverage of a list of an append table, for which the ledgers in `span` were searched."""
-    spec, bounds = row_filter.spec, row_filter.bounds
-    is_bounded = any((column, Operator.AT_LEAST) in bounds for column in ("ledger", "ledger_closed_at"))
+    coverage = _coverage_for_all(reader, row_filter, span, row_filter.contracts)
+    for tokens in () if coverage.is_complete else row_filter.traded_tokens:
+        if (of_tokens := _coverage_for_all(reader, row_filter, span, tokens)).is_complete:
+            return of_tokens
+    return coverage
 
-    def of_contract(contract: str | None) -> ListCoverage:
+
+def _coverage_for_all(reader: Reader, row_filter: Filter, span: Span, contracts: frozenset[str]) -> ListCoverage:
+    """Returns the coverage of the first of the contracts that is incomplete, or else of any. No contracts means all."""
+    spec, is_bounded = row_filter.spec, not _LOWER_BOUNDS.isdisjoint(row_filter.bounds)
+    for contract in contracts or [None]:
         coverage = reader.list_coverage(spec.name, contract, span, bounded_below=is_bounded)
-        lacking, hint = Ranges(), WHOLE_LEDGERS_HINT
+        lacking, hint = None, WHOLE_LEDGERS_HINT
         if not coverage.is_complete:
             lacking = reader.not_read_whole(spec, contract)
         elif _needs_diagnostics(row_filter):
             lacking, hint = reader.without_diagnostics(contract), _DIAGNOSTICS_HINT
-        elif _needs_optional_inputs(reader, row_filter, contract):
+        elif spec.optional_details and _needs_optional_inputs(reader, row_filter, contract):
             lacking = reader.without_optional_inputs(spec, contract)
-        lacks_rows = lacking and coverage.ledgers and lacking & Ranges([coverage.ledgers])
-        return replace(coverage, is_complete=False, hint=hint) if lacks_rows else coverage
-
-    def of_all(contracts: frozenset[str]) -> ListCoverage:
-        coverages = [of_contract(contract) for contract in contracts] or [of_contract(None)]
-        return next((coverage for coverage in coverages if not coverage.is_complete), coverages[0])
-
-    choices = [of_all(contracts) for contracts in (row_filter.contracts, *row_filter.traded_tokens)]
-    return next((coverage for coverage in choices if coverage.is_complete), choices[0])
+        if lacking and coverage.ledgers and lacking & Ranges([coverage.ledgers]):
+            return replace(coverage, is_complete=False, hint=hint)
+        if not coverage.is_complete:
+            break
+    return coverage
 
 
 def first_possible_ledger(reader: Reader, spec: TableSpec, contract: str) -> int:

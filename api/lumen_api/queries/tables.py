@@ -23,6 +23,8 @@ from lumen_etl.store.read.selection import Selection
 from lumen_etl.store.schema.tables import CALLS, EVENTS, TableSpec
 from lumen_etl.store.schema.view_specs import ViewSpec
 
+_PLAIN_PARAMETERS = frozenset(["limit", "after"])
+_FILTER_BYTES = 3_000
 _NO_ROWS = Listing([], None, ListCoverage(None, is_complete=False))
 
 
@@ -52,6 +54,16 @@ def filter_of(spec: TableSpec, contract: str | None, paging: Paging, party: Part
     return row_filter
 
 
+def is_plain(paging: Paging) -> bool:
+    """Returns whether the request is for a page in the default order and without filters."""
+    return paging.model_fields_set <= _PLAIN_PARAMETERS
+
+
+def _plain_filter(reader: Reader, spec: TableSpec, contract: str | None) -> Filter:
+    reader.add_cached_bytes(_FILTER_BYTES)
+    return Filter(spec, contract=contract)
+
+
 def rows(
     reader: Reader,
     table: str,
@@ -67,8 +79,12 @@ def rows(
     """
     if (spec := reader.tables().get(table)) is None:
         return _NO_ROWS
-    row_filter = filter_of(spec, contract, paging, party)
-    selection = selection_of(reader, row_filter)
+    if is_plain(paging) and not (party or spec.latest_of or isinstance(spec, ViewSpec)):
+        row_filter = reader.cached(("plain filter", table, contract), lambda: _plain_filter(reader, spec, contract))
+        selection = row_filter.search  # The pager does not change it, so it needs no copy.
+    else:
+        row_filter = filter_of(spec, contract, paging, party)
+        selection = selection_of(reader, row_filter)
     # Coverage is read before the rows, so that it never claims more than they hold.
     if isinstance(spec, ViewSpec):
         return views.page(reader, row_filter, selection, paging)

@@ -4,11 +4,13 @@ from apiflask import APIBlueprint
 from flask import Response, request
 
 from lumen_api.backend import backend
+from lumen_api.database_access import DatabaseAccess
 from lumen_api.http import shapes
 from lumen_api.http.parameters import ContractPaging, Paging, TransactionFilters
 from lumen_api.http.query_strings import FILTERED_TABLE, with_every_value
-from lumen_api.http.replies import page_reply, reply
+from lumen_api.http.replies import PageBody, page_reply, reply
 from lumen_api.queries import events, stats, tables, transactions
+from lumen_api.shortcut import has_shortcut
 
 routes = APIBlueprint("events", __name__)
 
@@ -22,15 +24,20 @@ def contracts(paging: ContractPaging) -> Response:
     return page_reply(backend().db.read(events.contracts, paging if is_paged else None), bare=not is_paged)
 
 
+def _page_of_events(db: DatabaseAccess, paging: Paging, contract_id: str) -> PageBody:
+    # A page without filters is quick, so it is worth saving it a round trip.
+    read = db.read_page if tables.is_plain(paging) else db.read
+    return PageBody.of(read(tables.rows, "events", contract_id, paging))
+
+
 @routes.get("/contracts/<contract_id>/events")
 @routes.input(Paging, "query", "paging")
 @routes.output(shapes.page_of(shapes.Event))
 @routes.doc(extensions={FILTERED_TABLE: "events"})
+@has_shortcut(_page_of_events)
 def contract_events(contract_id: str, paging: Paging) -> Response:
     """A page of a contract's events."""
-    # A page without filters is quick, so it is worth saving it a round trip.
-    read = backend().db.read_page if paging.model_fields_set <= {"limit", "after"} else backend().db.read
-    return page_reply(read(tables.rows, "events", contract_id, with_every_value(paging)), offset=paging.offset)
+    return _page_of_events(backend().db, with_every_value(paging), contract_id).reply(offset=paging.offset)
 
 
 @routes.get("/contracts/<contract_id>/stats")

@@ -7,16 +7,18 @@ Plugins add shorter or narrower routes for their own tables.
 from collections.abc import Mapping
 
 from apiflask import APIBlueprint
-from flask import Response, request
+from flask import Response
 
 from lumen_api.backend import backend
+from lumen_api.database_access import DatabaseAccess
 from lumen_api.extensions import Extensions, by_name
 from lumen_api.http import shapes
 from lumen_api.http.query_strings import FILTERED_TABLE, with_every_value
-from lumen_api.http.replies import page_reply, reply
+from lumen_api.http.replies import Listing, PageBody, reply
 from lumen_api.queries import tables
 from lumen_api.reader import Reader
 from lumen_api.routes.plugins import add_route, endpoint_name
+from lumen_api.shortcut import has_shortcut
 from lumen_etl.plugin.api import Paging, Party, Route, TableRoute
 from lumen_etl.store.schema.tables import DETAIL_TABLES, TableSpec
 
@@ -42,10 +44,9 @@ def table_routes(extensions: Extensions, declared: Mapping[str, TableSpec]) -> A
     @routes.get("/contracts/<contract_id>/<table>")
     @routes.input(Paging, "query", "paging")
     @routes.doc(hide=True)
+    @has_shortcut(_any_table)
     def any_table(table: str, paging: Paging, contract_id: str | None = None) -> Response:
-        if table not in _DETAIL_TABLES:  # An upgraded database gains those at its first write, and lists none before.
-            backend().db.read(Reader.table, table)  # This raises NotFoundError for an unknown table.
-        return _list_rows(table, paging, contract_id)
+        return _any_table(backend().db, with_every_value(paging), table, contract_id).reply(offset=paging.offset)
 
     return routes
 
@@ -71,22 +72,31 @@ def _add_table_route(routes: APIBlueprint, endpoint: str, route: TableRoute, dec
     """Registers a paged list of a table's rows at the path that a plugin asked for."""
     row = shapes.row_of(declared[route.table]) if route.table in declared else shapes.Placed
 
+    def read_page(
+        db: DatabaseAccess, paging: Paging, contract_id: str | None = None, address: str | None = None
+    ) -> PageBody:
+        party = Party(route.address_columns, address) if address else None
+        as_array = route.is_array and "after" not in paging.model_fields_set
+        read = db.read_page if tables.is_plain(paging) and not party else db.read
+        # An array has no cursor to resume from, so its search may not stop early.
+        listing = read(tables.rows, route.table, contract_id, paging, party=party, may_stop_early=not as_array)
+        return PageBody.of(listing, bare=as_array)
+
     @routes.get(route.path, endpoint=endpoint)
     @routes.input(Paging, "query", "paging")
     @routes.output(shapes.array_or_page_of(row) if route.is_array else shapes.page_of(row))
     @routes.doc(summary=route.summary, tags=[route.tag], extensions={FILTERED_TABLE: route.table})
-    def view(paging: Paging, contract_id: str | None = None, address: str | None = None) -> Response:
-        party = Party(route.address_columns, address) if address else None
-        return _list_rows(
-            route.table, paging, contract_id, party, as_array=route.is_array and "after" not in request.args
-        )
+    @has_shortcut(read_page)
+    def view(paging: Paging, **path: str) -> Response:
+        return read_page(backend().db, with_every_value(paging), **path).reply(offset=paging.offset)
 
 
-def _list_rows(
-    table: str, paging: Paging, contract: str | None, party: Party | None = None, *, as_array: bool = False
-) -> Response:
-    # An array has no cursor to resume from, so its search may not stop early.
-    listing = backend().db.read(
-        tables.rows, table, contract, with_every_value(paging), party=party, may_stop_early=not as_array
-    )
-    return page_reply(listing, offset=paging.offset, bare=as_array)
+def _any_table(db: DatabaseAccess, paging: Paging, table: str, contract_id: str | None = None) -> PageBody:
+    read = db.read_page if tables.is_plain(paging) else db.read
+    return PageBody.of(read(_rows_of_known_table, table, contract_id, paging))
+
+
+def _rows_of_known_table(reader: Reader, table: str, contract: str | None, paging: Paging) -> Listing:
+    if table not in _DETAIL_TABLES:  # An upgraded database gains those at its first write, and lists none before.
+        reader.table(table)  # This raises NotFoundError for an unknown table.
+    return tables.rows(reader, table, contract, paging)

@@ -16,6 +16,7 @@ from lumen_etl.errors import LumenError
 from lumen_etl.store.locators import locator_index
 from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.read.fetching import RowBuffer
+from lumen_etl.store.read.prepared import fetch_prepared
 from lumen_etl.store.read.selection import Row, Selection, all_of
 from lumen_etl.store.schema import segments
 from lumen_etl.store.schema.tables import EVENTS, TableSpec
@@ -28,6 +29,7 @@ _ROWS_PER_FILTER_STEP = 250
 # So few rows cannot fill memory, and are quicker to fetch whole. An event is far smaller than a storage entry can be.
 _ROWS_AT_ONCE, _EVENTS_AT_ONCE = 64, 256
 _LOCATED_LEDGERS_PER_READ = 64
+_REVISION = "select revision from lumen.progress"
 _MAX_KEYS = 500  # A term with more locator keys is not used, because each key takes a query.
 
 
@@ -106,10 +108,9 @@ class Pager:
     assumed_revision: int | None = None
     """The database revision for which `cache` is valid, if the caller has not checked that it is still current.
 
-    A read then finds nothing unless the database is at this revision, which saves a query to ask for it first.
+    A read then finds nothing unless the database is at this revision, which saves a query to ask for it first. This
+    becomes None once the revision is confirmed. If it is still set after a page, that page may be wrong.
     """
-    is_revision_confirmed: bool = False
-    """Whether the last read found rows, which proves that the database was at `assumed_revision`."""
 
     def page(
         self,
@@ -145,7 +146,10 @@ class Pager:
                 length_before = len(buffer.rows)
                 self._read(buffer, selection, columns, window, reached, count)
                 fetched = len(buffer.rows) - length_before
-                self.is_revision_confirmed = fetched > 0
+                if self.assumed_revision is not None:
+                    if not fetched and scalar(self.connection, _REVISION) != self.assumed_revision:
+                        return RowPage([], None)
+                    self.assumed_revision = None
                 if selection.row_filter:
                     page.add(selection.row_filter(buffer.rows))
                 reached = RowPosition(*buffer.rows[-1][:2]) if fetched == count or buffer.is_full else None
@@ -183,7 +187,7 @@ class Pager:
             conditions.append(f"ledger <= %s and (ledger < %s or position {'<=' if before.served else '<'} %s)")
             parameters += before.ledger, before.ledger, before.position
         if self.assumed_revision is not None:
-            conditions.append("(select revision from lumen.progress) = %s::int8")
+            conditions.append(f"({_REVISION}) = %s::int8")
             parameters.append(self.assumed_revision)
         name = selection.spec.name
         order = f"{window.order}ledger desc, position desc" + "".join(
@@ -194,7 +198,7 @@ class Pager:
         try:
             # Only a query of one segment is prepared, since a kept plan for the whole table locks every segment.
             if window.table and count <= (_EVENTS_AT_ONCE if name == EVENTS.name else _ROWS_AT_ONCE):
-                into.add(self.connection.execute(query, parameters, binary=True, prepare=True).fetchall())
+                into.add(fetch_prepared(self.connection, query, parameters))
             else:
                 into.fetch(self.connection, query, parameters)
         except UndefinedTable:
