@@ -1,8 +1,10 @@
 """Sends the client's HTTP requests, turns failures into its errors, and retries the requests that read the feed."""
 
 import os
+import ssl
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import httpx
@@ -18,6 +20,12 @@ Observer = Callable[[ClientError], object]
 RETRIES, MAX_RETRY_AFTER_SECS = 3, 300
 
 
+@lru_cache(maxsize=4)
+def _tls_context(*_certificate_variables: str | None) -> ssl.SSLContext:
+    """Returns httpx's default context, which reads those variables. Loading its certificates takes 0.1 s."""
+    return httpx.create_ssl_context()
+
+
 class Transport:
     def __init__(self, url: str, token: str | None, timeout: float, retry_delay: float) -> None:
         token = (os.environ.get("LUMEN_TOKEN", "") if token is None else token).strip()
@@ -26,7 +34,8 @@ class Transport:
         if not url.strip().lower().startswith(("http://", "https://")):
             raise UsageError("the server's URL must start with http:// or https://")
         headers = {"User-Agent": f"lumen-etl/{__version__}"} | ({"Authorization": f"Bearer {token}"} if token else {})
-        self.http = httpx.Client(base_url=url.strip(), headers=headers, timeout=timeout)
+        tls = _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+        self.http = httpx.Client(base_url=url.strip(), headers=headers, timeout=timeout, verify=tls)
         self.timeout, self.retry_delay = timeout, retry_delay
 
     @contextmanager
