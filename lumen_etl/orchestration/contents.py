@@ -48,7 +48,7 @@ class PartitionContents:
     @property
     def summary(self) -> str:
         """A phrase such as "ledgers 20-29 for every contract; ledgers 30-39 for CABC…"."""
-        return _describe(_holdings(self.status), self.partition)
+        return summary_of(self.status, self.partition)
 
     def metadata(self, connection: Connection, database: Database) -> dict[str, Any]:
         """Returns the metadata of a materialization or an observation."""
@@ -62,6 +62,11 @@ class PartitionContents:
         if not spec.latest_of:  # A latest table's rows do not belong to a partition.
             metadata[_ROW_COUNT] = summaries.rows_in(connection, spec.name, self.partition, database)
         return metadata
+
+
+def summary_of(status: TableStatus, partition: Span) -> str:
+    """Words what a table holds in a partition. Its status may be of any span that includes the partition."""
+    return _describe(_holdings(status), partition)
 
 
 def metadata_of_complete(

@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -36,7 +36,7 @@ from dagster._core.storage.tags import WILL_RETRY_TAG
 from dagster._core.workspace.context import WorkspaceProcessContext
 from dagster._core.workspace.load_target import WorkspaceFileTarget
 from dagster._grpc.types import ExecuteRunArgs
-from dagster._serdes import unpack_value
+from dagster._serdes import deserialize_value, unpack_value
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -63,6 +63,20 @@ _NEWEST_EVENTS = (
     .where(_EVENT.asset_key == _ASSET, _EVENT.id > sqlalchemy.bindparam("after"))
     .where(_EVENT.dagster_event_type.in_([_MATERIALIZED, _PLANNED]))
     .group_by(_EVENT.dagster_event_type, _EVENT.partition)
+)
+_NEWEST_OF_PARTITION = (
+    sqlalchemy.select(_EVENT.event, AssetKeyTable.c.wipe_timestamp)
+    .join(AssetKeyTable, AssetKeyTable.c.asset_key == _EVENT.asset_key)
+    .where(
+        _EVENT.id.in_(
+            sqlalchemy.select(sqlalchemy.func.max(_EVENT.id))
+            .where(_EVENT.asset_key == _ASSET, _EVENT.partition == sqlalchemy.bindparam("key"))
+            .where(_EVENT.dagster_event_type.in_([_MATERIALIZED, dg.DagsterEventType.ASSET_OBSERVATION.value]))
+            .group_by(_EVENT.dagster_event_type)
+            .correlate(None)
+        )
+    )
+    .order_by(_EVENT.id)
 )
 _SAME_CHECK = _CHECK.asset_key == _ASSET, _CHECK.check_name == sqlalchemy.bindparam("check")
 _CHECK_RESULTS = sqlalchemy.select(_CHECK.partition, _CHECK.execution_status).where(
@@ -123,9 +137,9 @@ def storage_id(instance: dg.DagsterInstance) -> str:
     return str(instance.run_storage.get_run_storage_id())  # type: ignore[attr-defined]
 
 
-def read_note(instance: dg.DagsterInstance, name: str) -> str | None:
-    """Returns the text that `write_note` last stored under this name, or None if it has stored none."""
-    return instance.daemon_cursor_storage.get_cursor_values({name}).get(name)
+def read_notes(instance: dg.DagsterInstance, names: set[str]) -> Mapping[str, str]:
+    """Returns the text that `write_note` last stored under each of these names, leaving out those that have none."""
+    return instance.daemon_cursor_storage.get_cursor_values(names)
 
 
 def write_note(instance: dg.DagsterInstance, name: str, text: str) -> None:
@@ -353,6 +367,21 @@ def newest_materializations(
     newest = instance.get_latest_storage_id_by_partition(asset, dg.DagsterEventType.ASSET_MATERIALIZATION, set(keys))
     by_id = dg.AssetRecordsFilter(asset, storage_ids=list(newest.values()))
     return instance.fetch_materializations(by_id, len(newest)).records if newest else []
+
+
+def newest_reports(instance: dg.DagsterInstance, asset: dg.AssetKey, key: str) -> list[dg.EventLogEntry]:
+    """Returns a partition's newest materialization and newest observation, if it has them, with the older first.
+
+    The public API takes four queries for this.
+    """
+    with _event_log(instance).index_connection() as connection:
+        rows = connection.execute(_NEWEST_OF_PARTITION, {"asset": asset.to_string(), "key": key}).all()
+    entries = ((deserialize_value(text, dg.EventLogEntry), wiped_at) for text, wiped_at in rows)
+    return [
+        entry
+        for entry, wiped_at in entries
+        if not wiped_at or entry.timestamp > wiped_at.replace(tzinfo=UTC).timestamp()
+    ]
 
 
 def replace_observation(instance: dg.DagsterInstance, observation: dg.AssetObservation) -> None:

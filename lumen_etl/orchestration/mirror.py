@@ -14,7 +14,7 @@ version of a plugin makes them stale, a new filter leaves them incomplete, and a
 import hashlib
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import takewhile
@@ -24,7 +24,7 @@ import dagster as dg
 from lumen_etl.chain.ranges import Ranges
 from lumen_etl.orchestration import internals, partitions
 from lumen_etl.orchestration.checks import NO_GAPS, Check, checks_of
-from lumen_etl.orchestration.contents import PartitionContents, complete_ledgers, metadata_of_complete
+from lumen_etl.orchestration.contents import PartitionContents, complete_ledgers, metadata_of_complete, summary_of
 from lumen_etl.orchestration.graph import asset_tables, upstream_of
 from lumen_etl.orchestration.locks import DagsterLock, locked_connection
 from lumen_etl.orchestration.names import Names
@@ -40,6 +40,7 @@ _OBSERVED_PARTITIONS = 4  # Of each table, newest first.
 _OBSERVE_EVERY_SECS = 30
 _DATA_VERSION_TAG = "dagster/data_version"
 _CODE_VERSION_TAG = "dagster/code_version"
+_EDGES_NOTE, _VERSION_NOTE = "lumen/partly_filled/", "lumen/reported_version/"
 _EVENTS_PER_PAGE = 1000
 _REPORTED_ONE_BY_ONE, _REPORTED_AT_ONCE = 20, 500
 
@@ -58,12 +59,17 @@ def mirror(instance: dg.DagsterInstance, names: Names, pipeline: Pipeline, time_
     with locked_connection(pipeline.database, DagsterLock.MIRROR) as connection:
         _list_partitions(instance, names, pipeline, connection)
         cache = internals.PartitionStatusCache(instance, names.partitions_def)
-        for spec in _shown_tables(instance, names, pipeline, connection):
+        specs = _shown_tables(instance, names, pipeline, connection)
+        assets = [names.asset_key(spec.name).to_user_string() for spec in specs]
+        notes = internals.read_notes(
+            instance, {kind + asset for kind in (_EDGES_NOTE, _VERSION_NOTE) for asset in assets}
+        )
+        for spec in specs:
             table = _TableMirror.read(instance, names, pipeline, connection, spec, cache)
             table.clear_wrong_states()
             table.report_complete_partitions(deadline)
-            table.report_filled_edges(deadline)
-            table.report_rebuilt_partitions(deadline)
+            table.report_filled_edges(notes, deadline)
+            table.report_rebuilt_partitions(notes, deadline)
             table.correct_checks(deadline)
             table.observe_edges(deadline)
 
@@ -173,14 +179,14 @@ class _TableMirror:
         ]
         internals.report_materializations(self.instance, events[::-1])
 
-    def report_filled_edges(self, deadline: float) -> None:
+    def report_filled_edges(self, notes: Mapping[str, str], deadline: float) -> None:
         """Reports the partitions that were partly filled and are now complete, unless an event already says so.
 
         Listing a new partition turns such a one green by its old materialization, so it would otherwise be passed over.
         The instance keeps the keys of the partly filled edges in a note.
         """
-        note = f"lumen/partly_filled/{self.asset.to_user_string()}"
-        noted = set((internals.read_note(self.instance, note) or "").split())
+        note = _EDGES_NOTE + self.asset.to_user_string()
+        noted = set(notes.get(note, "").split())
         pending = (noted & self.cache.listed) | set(self._partly_filled_edges)
         for key in _newest_first((pending & self.complete) - self.shown.running, deadline):
             holds = PartitionContents.read(self.connection, self.spec, partitions.span_of(key)).summary
@@ -192,15 +198,15 @@ class _TableMirror:
         if pending != noted:
             internals.write_note(self.instance, note, " ".join(sorted(pending)))
 
-    def report_rebuilt_partitions(self, deadline: float) -> None:
+    def report_rebuilt_partitions(self, notes: Mapping[str, str], deadline: float) -> None:
         """Reports again the partitions that were rebuilt without a run, as `dev` does, once none is stale.
 
         Dagster would otherwise go on showing their old row counts, and call them unsynced. Finding them means reading
         all of the asset's materializations, so the instance keeps the version for which that has been done.
         """
-        note = f"lumen/reported_version/{self.asset.to_user_string()}"
+        note = _VERSION_NOTE + self.asset.to_user_string()
         version = "" if self.status.states.stale else self.spec.code_version
-        if time.monotonic() >= deadline or internals.read_note(self.instance, note) == version:
+        if time.monotonic() >= deadline or notes.get(note) == version:
             return
         outdated = self._keys_of_other_versions() if version else set()
         for key in _newest_first(outdated - self.shown.running, deadline):
@@ -293,20 +299,20 @@ class _TableMirror:
 
     def _observe(self, key: str) -> None:
         """Reports an observation, unless the partition's last event is recent or still true."""
-        contents = PartitionContents.read(self.connection, self.spec, partitions.span_of(key))
-        same_partition = dg.AssetRecordsFilter(self.asset, asset_partitions=[key])
-        materializations = self.instance.fetch_materializations(same_partition, 1).records
-        observations = self.instance.fetch_observations(same_partition, 1).records
-        if not materializations:
+        reports = internals.newest_reports(self.instance, self.asset, key)
+        if not any(report.asset_materialization for report in reports):
             # The UI shows a partition's observations only below a materialization.
             description = "Partly filled. The observations say with which ledgers."
             event = dg.AssetMaterialization(self.asset, description, partition=key, tags=self._version_tags([key])[key])
             self.instance.report_runless_asset_event(event)
             self.cache.show_as_missing(self.asset, {key})
-        elif last := max([*materializations, *observations], key=lambda record: record.storage_id).asset_event:
-            is_recent = observations and time.time() - observations[0].timestamp < _OBSERVE_EVERY_SECS
-            if is_recent or last.metadata.get("holds") == dg.MetadataValue.text(contents.summary):
+        else:
+            last, holds = reports[-1], summary_of(self.status, partitions.span_of(key))
+            said = last.asset_materialization or last.asset_observation
+            is_recent = any(r.asset_observation and time.time() - r.timestamp < _OBSERVE_EVERY_SECS for r in reports)
+            if is_recent or (said and said.metadata.get("holds") == dg.MetadataValue.text(holds)):
                 return
+        contents = PartitionContents.read(self.connection, self.spec, partitions.span_of(key))
         metadata = contents.metadata(self.connection, self.pipeline.database)
         newest_ledger = max((span.last for span in contents.status.coverage.stored_for_any), default=0)
         query = "select closed_at from lumen.ledgers where sequence <= %s order by sequence desc limit 1"

@@ -156,6 +156,21 @@ def test_a_check_and_an_observation_replace_the_partitions_earlier_ones(instance
     ]
 
 
+def test_a_partitions_newest_reports_leave_out_those_from_before_a_wipe(instance):
+    asset = dg.AssetKey("table")
+
+    def newest_after(*events):
+        for kind, text, key in events:
+            instance.report_runless_asset_event(kind(asset, text, partition=key))
+        reports = internals.newest_reports(instance, asset, "a")
+        return [(report.asset_materialization or report.asset_observation).description for report in reports]
+
+    made, seen = dg.AssetMaterialization, dg.AssetObservation
+    assert newest_after((made, "1", "a"), (seen, "2", "a"), (made, "3", "a"), (seen, "4", "b")) == ["2", "3"]
+    instance.wipe_assets([asset])
+    assert newest_after((seen, "5", "a")) == ["5"]
+
+
 def test_a_runs_errors_and_its_retry_are_read(instance):
     @dg.asset
     def broken():

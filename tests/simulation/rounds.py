@@ -26,7 +26,7 @@ from tests.support.harness import Site, http_server
 
 FAULT_RATE = 0.05
 _SECS_A_LEDGER = 0.35
-_QUICK = {"poll_interval_secs": 0.1, "webhook_tick_secs": 0.2, "webhook_total_timeout_secs": 1, "api_workers": 1}
+_QUICK = {"poll_interval_secs": 0.2, "webhook_tick_secs": 0.5, "webhook_total_timeout_secs": 1, "api_workers": 1}
 
 
 class Server(NamedTuple):
