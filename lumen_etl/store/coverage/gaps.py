@@ -59,14 +59,16 @@ def skip(connection: Connection, spec: TableSpec, span: Span) -> Ranges:
     return skipped
 
 
-def end_skips(connection: Connection, spec: TableSpec, span: Span) -> None:
-    """Removes a plugin table's skips from the ledgers of the span that it now holds.
+def end_skips(connection: Connection, specs: Collection[TableSpec], span: Span) -> None:
+    """Removes plugin tables' skips from the ledgers of the span that they now hold.
 
-    The table's next version is then built there too. Call it under the publish lock, after recording the coverage.
+    A table's next version is then built there too. Call it under the publish lock, after recording the coverage.
     """
-    query = "select ledgers && %s from lumen.skipped where table_name = %s"
-    if spec not in RAW_TABLES and scalar(connection, query, [to_multirange(span), spec.name]):
-        connection.execute(
-            "update lumen.skipped set ledgers = ledgers - %s where table_name = %s",
-            [to_multirange(*TableStatus.read(connection, spec, span).states.held), spec.name],
-        )
+    query = "select array_agg(table_name) from lumen.skipped where ledgers && %s"
+    skipped = scalar(connection, query, [to_multirange(span)]) or []
+    for spec in specs:
+        if spec.name in skipped and spec not in RAW_TABLES:
+            connection.execute(
+                "update lumen.skipped set ledgers = ledgers - %s where table_name = %s",
+                [to_multirange(*TableStatus.read(connection, spec, span).states.held), spec.name],
+            )

@@ -6,7 +6,7 @@ such as `--factory` had matched when the rows were written.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -33,6 +33,14 @@ class CoverageEntry(NamedTuple):
     version: str
     source: str
     ledgers: Ranges
+
+
+class Stored(NamedTuple):
+    """Says that a write gave a table rows of this version, from this source."""
+
+    table: str
+    version: str
+    source: str
 
 
 class Coverage:
@@ -140,11 +148,17 @@ def coverage_from_rows(connection: Connection, rows: Iterable[tuple[str, str, st
 
 def read_coverage(connection: Connection, table: str, within: Span = ALL_LEDGERS) -> Coverage:
     """Returns an append table's coverage within a span. Use `coverage_of` if the table may be a latest table."""
-    rows = connection.execute(
-        "select contract_id, version, source, ledgers * %s from lumen.coverage where table_name = %s order by 1, 2, 3",
-        [to_multirange(within), table],
-    )
-    return coverage_from_rows(connection, rows)
+    return read_coverages(connection, [table], within)[table]
+
+
+def read_coverages(connection: Connection, tables: Iterable[str], within: Span) -> dict[str, Coverage]:
+    """Returns the coverage of several append tables within a span, by name, with one query."""
+    rows: dict[str, list[tuple[str, str, str, Int4Multirange]]] = {table: [] for table in tables}
+    query = """select table_name, contract_id, version, source, ledgers * %(span)s from lumen.coverage
+               where table_name = any(%(tables)b) and ledgers && %(span)s order by 2, 3, 4"""
+    for row in connection.execute(query, {"span": to_multirange(within), "tables": list(rows)}):
+        rows[row[0]].append(row[1:])
+    return {table: coverage_from_rows(connection, entries) for table, entries in rows.items()}
 
 
 def coverage_of(connection: Connection, spec: TableSpec, within: Span = ALL_LEDGERS) -> Coverage:
@@ -194,6 +208,13 @@ def record_coverage(connection: Connection, table: str, scope: Scope, version: s
 
     Call it under the publish lock, in the transaction that writes the rows.
     """
+    record_coverages(connection, [Stored(table, version, source)], scope)
+
+
+def record_coverages(connection: Connection, tables: Sequence[Stored], scope: Scope) -> None:
+    """Does what `record_coverage` does for several different tables, in as few statements as one takes."""
+    if not tables:
+        return
     whole = Ranges([scope.span])
     for group in groups_in(scope.contracts):
         # Members may have been found since the write began. Where they have no rows, it has stored all of theirs too.
@@ -203,35 +224,35 @@ def record_coverage(connection: Connection, table: str, scope: Scope, version: s
         lacking = whole & to_ranges(unread or [])
         for key, ledgers in ((group, lacking), (f"{group.selector}#{size}", whole - lacking)):
             if ledgers:
-                _replace_entries(connection, table, [key], ledgers, version, source)
+                _replace_entries(connection, tables, [key], ledgers)
     if others := [key for key in scope.coverage_keys if not isinstance(key, Group)]:
-        _replace_entries(connection, table, others, whole, version, source)
+        _replace_entries(connection, tables, others, whole)
 
 
-def _replace_entries(
-    connection: Connection, table: str, keys: list[str], ledgers: Ranges, version: str, source: str
-) -> None:
+def _replace_entries(connection: Connection, tables: Sequence[Stored], keys: list[str], ledgers: Ranges) -> None:
     """Records these ledgers under each key, and takes them from the entries that the keys include.
 
     The keys are some contracts, one group, or EVERY_CONTRACT alone.
     """
-    parameters: dict[str, object] = {"table": table, "ledgers": to_multirange(*ledgers), "keys": keys}
-    parameters |= {"first": keys[0], "version": version, "source": source}
+    names, versions, sources = map(list, zip(*tables, strict=True))
+    parameters: dict[str, object] = {"ledgers": to_multirange(*ledgers), "keys": keys, "first": keys[0]}
+    parameters |= {"tables": names, "versions": versions, "sources": sources}
     displaced = connection.execute(
         """update lumen.coverage set ledgers = ledgers - %(ledgers)s
-           where table_name = %(table)s and ledgers && %(ledgers)s
+           where table_name = any(%(tables)b) and ledgers && %(ledgers)s
            and (contract_id = any(%(keys)s) or lumen.covers(%(first)s, contract_id))""",
         parameters,
     )
     connection.execute(
         """insert into lumen.coverage as stored
-           select %(table)s, unnest(%(keys)s::text[]), %(version)s, %(source)s, %(ledgers)s
+           select name, key, version, source, %(ledgers)s from unnest(%(keys)s::text[]) as key,
+               unnest(%(tables)b::text[], %(versions)b::text[], %(sources)b::text[]) as new (name, version, source)
            on conflict (table_name, contract_id, version, source)
            do update set ledgers = stored.ledgers + excluded.ledgers""",
         parameters,
     )
     if displaced.rowcount:
-        connection.execute("delete from lumen.coverage where table_name = %s and isempty(ledgers)", [table])
+        connection.execute("delete from lumen.coverage where table_name = any(%s) and isempty(ledgers)", [names])
 
 
 def mark_outdated(connection: Connection, table: str, scope: Scope, *, only_rebuilt: bool = False) -> None:

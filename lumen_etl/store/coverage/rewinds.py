@@ -4,14 +4,14 @@ Each entry is a *rewind*, and sends such readers back. The id of the newest one 
 carries so that its reader is told of each rewind once.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from enum import StrEnum
 from typing import NamedTuple, Self
 
 from psycopg import sql
 
 from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Span
-from lumen_etl.store.coverage.records import UNVERSIONED, read_pruned, to_multirange, to_ranges
+from lumen_etl.store.coverage.records import UNVERSIONED, read_pruned, to_ranges
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.schema.ddl import physical
@@ -84,26 +84,38 @@ def record(connection: Connection, rewind: Rewind) -> None:
     )
 
 
-def record_late_rows(
-    connection: Connection, spec: TableSpec, scope: Scope, span: Span, contracts: Collection[str]
-) -> None:
-    """Rewinds the readers that passed these ledgers while the table had none of them.
+class WrittenRows(NamedTuple):
+    """Says that a write gave a table rows of these contracts, from the span's first ledger to its last."""
+
+    spec: TableSpec
+    span: Span
+    contracts: Collection[str]
+
+
+def record_late_rows(connection: Connection, scope: Scope, tables: Sequence[WrittenRows]) -> None:
+    """Rewinds the readers that passed the ledgers of these rows while their table had none of them.
 
     A reader passes missing ledgers only if they were given up on, or if later ones are stored. Call it under the
-    publish lock, before recording the scope's coverage. The new rows lie in `span`, and are of `contracts`.
+    publish lock, before recording the scope's coverage.
     """
-    query = """with stored as (select coalesce(range_agg(ledgers), '{}') as ledgers
-                             from lumen.coverage where table_name = %(table)s),
-               passable as (select ledgers from lumen.skipped where table_name = any(%(skips)s) union all
-                            select int4multirange(int4range(0, coalesce(upper(ledgers), 0))) from stored)
-               select %(span)s * range_agg(ledgers) - (select ledgers from stored) from passable"""
-    names = {"span": to_multirange(span), "table": spec.name, "skips": [spec.name, *spec.skipped_with]}
-    if late := to_ranges(scalar(connection, query, names)):
-        pruned = read_pruned(connection, spec.name)
-        added = (late & pruned.stored_for_any) - pruned.current(UNVERSIONED, scope.contracts)
-        for kind, ledgers in ((RewindKind.ROWS, late - pruned.stored_for_any), (RewindKind.PRUNED, added)):
-            for first, last in ledgers:
-                record(connection, Rewind(RewindTarget(spec.name, kind), first, last, contracts_to_name(contracts)))
+    query = """select int4multirange(int4range(first, last + 1)) * (skipped + earlier) - stored
+               from unnest(%b::text[], %b::text[], %b::int4[], %b::int4[])
+                    with ordinality as new (name, skips, first, last, number),
+                    lateral (select coalesce(range_agg(ledgers), '{}') as stored from lumen.coverage
+                             where table_name = name) as coverage,
+                    lateral (select coalesce(range_agg(ledgers), '{}') as skipped from lumen.skipped
+                             where table_name = any(string_to_array(skips, ','))) as skipping,
+                    int4multirange(int4range(0, coalesce(upper(stored), 0))) as earlier
+               order by number"""
+    fields = [(spec.name, ",".join([spec.name, *spec.skipped_with]), *span) for spec, span, _ in tables]
+    found = connection.execute(query, list(map(list, zip(*fields, strict=True)))).fetchall() if fields else []
+    for (spec, _, contracts), (passed,) in zip(tables, found, strict=True):
+        if late := to_ranges(passed):
+            pruned, named = read_pruned(connection, spec.name), contracts_to_name(contracts)
+            added = (late & pruned.stored_for_any) - pruned.current(UNVERSIONED, scope.contracts)
+            for kind, ledgers in ((RewindKind.ROWS, late - pruned.stored_for_any), (RewindKind.PRUNED, added)):
+                for first, last in ledgers:
+                    record(connection, Rewind(RewindTarget(spec.name, kind), first, last, named))
 
 
 def record_listing(connection: Connection, listing: TableSpec, scope: Scope, declared: Iterable[TableSpec]) -> None:

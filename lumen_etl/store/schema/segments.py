@@ -44,13 +44,18 @@ def indexes(spec: TableSpec) -> list[tuple[str, ...]]:
 
 def attached(connection: Connection, table: str, segment: int | None = None) -> list[str]:
     """Returns the names of a table's segments, newest first, or only of the one that starts at `segment`."""
-    prefix = f"{table}$" if segment is None else f"{table}${segment:010d}$"
+    return attached_to_any(connection, [table], segment)
+
+
+def attached_to_any(connection: Connection, tables: Collection[str], segment: int | None = None) -> list[str]:
+    """Returns what `attached` does for each of several tables, with one query."""
     rows = connection.execute(
-        """select relname::text from pg_class
-           where relname > %s::name and relname < %s::name and relispartition and relkind = 'r'
-             and relnamespace = 'lumen_rows'::regnamespace
-           order by relname desc""",
-        [prefix, prefix + "z"],
+        """select name from unnest(%b::text[]) as prefix, lateral (
+               select relname::text as name from pg_class
+               where relname > prefix::name and relname < (prefix || 'z')::name and relispartition and relkind = 'r'
+                 and relnamespace = 'lumen_rows'::regnamespace offset 0) as found
+           order by name desc""",
+        [[f"{table}$" if segment is None else f"{table}${segment:010d}$" for table in tables]],
     )
     return [name for (name,) in rows]
 

@@ -125,10 +125,14 @@ def _upsert(connection: Connection, spec: TableSpec, rows: sql.Composable, wins:
 
 def has_rows(connection: Connection, spec: TableSpec, scope: Scope) -> bool:
     """Returns whether a latest table has a row from its append table in the scope."""
-    query = sql.SQL("select exists (select from {} where {} and not {})").format(
-        physical(spec.name), scope.of_rows_in(spec).condition, seeds.is_seed()
-    )
-    return bool(scalar(connection, query))
+    return spec.name in with_rows(connection, [spec], scope)
+
+
+def with_rows(connection: Connection, specs: Iterable[TableSpec], scope: Scope) -> set[str]:
+    """Returns the names of those latest tables that have a row from their append table in the scope."""
+    each = sql.SQL("select {} where exists (select from {} where {} and not {})")
+    parts = [each.format(s.name, physical(s.name), scope.of_rows_in(s).condition, seeds.is_seed()) for s in specs]
+    return {name for (name,) in connection.execute(sql.SQL(" union all ").join(parts))} if parts else set()
 
 
 def enqueue(connection: Connection, spec: TableSpec, scopes: Iterable[Scope], *, rewinds_lookups: bool) -> None:
@@ -179,6 +183,10 @@ def enqueuing_released(connection: Connection, declared: Iterable[TableSpec], si
 
 def is_queued(connection: Connection, specs: Iterable[TableSpec], span: Span = ALL_LEDGERS) -> bool:
     """Returns whether one of these latest tables has yet to merge some ledger of the span."""
-    query = """select exists (select from lumen.unmerged
-                              where table_name = any(%s) and last_ledger >= %s and first_ledger <= %s)"""
-    return bool(scalar(connection, query, [[spec.name for spec in specs], *span]))
+    return not queued_tables(connection, span).isdisjoint(spec.name for spec in specs)
+
+
+def queued_tables(connection: Connection, span: Span) -> set[str]:
+    """Returns the names of the tables that have yet to merge some ledger of the span."""
+    query = "select distinct table_name from lumen.unmerged where last_ledger >= %s and first_ledger <= %s"
+    return {name for (name,) in connection.execute(query, span)}

@@ -80,14 +80,14 @@ class NewRows:
     def __init__(
         self, connection: Connection, connect: Callable[[], Connection], spec: TableSpec, segment: Span
     ) -> None:
-        self.count = 0
+        self.spec, self.count = spec, 0
         self.table = segments.new_name(spec, segment.first)
         """The name of the staged table, which exists only once `is_staged` is true."""
         self.is_staged = False
         self.entries = PendingEntries(segment.first)
         self.connection = self._shared = connection
         """The connection that sees the staged table until it is committed."""
-        self._connect, self._spec, self._segment = connect, spec, segment
+        self._connect, self._segment = connect, segment
         self._buffered: list[Buffer] = []
         self._summaries: list[pl.DataFrame] = []
         self._copy: psycopg.Copy | None = None
@@ -117,7 +117,7 @@ class NewRows:
 
     def end_copy(self) -> None:
         """Finishes the COPY, if one is open. Call it after the last rows, since `connection` is busy until then."""
-        with rejecting_bad_rows(self._spec), self._copying:
+        with rejecting_bad_rows(self.spec), self._copying:
             self._flush()
 
     def stage_all(self) -> None:
@@ -133,11 +133,11 @@ class NewRows:
         table, (first, last) = physical(self.table), self._segment
         # The check spares ATTACH a scan of the rows.
         statement = sql.SQL("create table {} ({}, check (ledger >= {} and ledger < {}))")
-        self.connection.execute(statement.format(table, sent_definitions(self._spec), first, last + 1))
+        self.connection.execute(statement.format(table, sent_definitions(self.spec), first, last + 1))
         set_replica_identity(self.connection, table)
         self.is_staged = True
         self._copy = self._copying.enter_context(
-            wire.copying(self.connection, table, sent_columns(self._spec), freeze=True)
+            wire.copying(self.connection, table, sent_columns(self.spec), freeze=True)
         )
 
     def _flush(self) -> None:
@@ -149,8 +149,8 @@ class NewRows:
         """Copies the rows that were never staged straight into a segment's table."""
         if self._buffered:
             with (
-                rejecting_bad_rows(self._spec),
-                wire.copying(self._shared, physical(table), sent_columns(self._spec)) as copy,
+                rejecting_bad_rows(self.spec),
+                wire.copying(self._shared, physical(table), sent_columns(self.spec)) as copy,
             ):
                 for data in self._buffered:
                     copy.write(data.data)

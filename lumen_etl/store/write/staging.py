@@ -6,15 +6,17 @@ segment and inserts the new ones. A swap is faster for many rows, but locks read
 """
 
 import secrets
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import polars as pl
 import psycopg
 from psycopg import sql
 
 from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.store.audit import locator_audit
-from lumen_etl.store.coverage.records import Coverage, read_coverage
+from lumen_etl.store.coverage.records import Coverage, read_coverages
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.schema import segments, time_indexes
@@ -94,10 +96,10 @@ class _Comparison:
 
 @dataclass(eq=False)
 class Replacement:
-    """One table's part in a write. `prepare_replacement` makes it.
+    """One table's part in a write. `prepare_replacements` makes it.
 
-    The writer runs `index_statements`, and then calls `apply` and `attach` in the transaction that publishes the rows.
-    If that transaction fails, the writer may turn `swap` off and try again.
+    The writer runs `index_statements`, and then calls `apply_replacements` and `attach` in the transaction that
+    publishes the rows. If that transaction fails, the writer may turn `swap` off and try again.
     """
 
     spec: TableSpec
@@ -128,7 +130,7 @@ class Replacement:
 
     @property
     def current_table(self) -> str | None:
-        """The table that holds the segment's rows once `apply` has run, or None if there is none."""
+        """The table that holds the segment's rows once it is applied, or None if there is none."""
         return self._target.new.table if self.swap else self._target.old_table
 
     @property
@@ -161,11 +163,18 @@ class Replacement:
             for name, index in self._user_indexes.items()
         ]
 
-    def apply(self) -> dict[str, int]:
-        """Merges the rows, unless this is a swap, and stores their locators and summaries. None of that blocks readers.
+    @property
+    def added_summary(self) -> pl.DataFrame | None:
+        """The summary of the new rows, if there are some and they only add to the stored summaries."""
+        new = self._target.new
+        return new.summary if new.count and not (self._comparison.summaries_agree or self._needs_recount) else None
 
-        Returns the number of rows that each contract has gained, which is negative for a loss.
-        """
+    @property
+    def _needs_recount(self) -> bool:
+        return bool(self.outcome.redone or self._plan.replaced_rows or self._plan.distrust)
+
+    def _apply(self) -> dict[str, int]:
+        """Does this table's part of `apply_replacements`, except that it leaves `added_summary` to be stored."""
         connection, target, new = self._connection, self._target, self._target.new
         if target.old_table:
             new.copy_buffered_to(target.old_table)
@@ -178,10 +187,10 @@ class Replacement:
         if not self._comparison.is_identical or not self._plan.has_current_indexes:
             new.entries.store(connection, replace=self._replaces_all_rows)
         if self._comparison.summaries_agree:
-            return dict.fromkeys(new.summary["contract_id"], 0)
-        if self.outcome.redone or self._plan.replaced_rows or self._plan.distrust:
+            return dict.fromkeys(new.summary["contract_id"].to_list(), 0)
+        if self._needs_recount:
             return summaries.recount(connection, self.spec.name, target.segment.first, target.scope, self.current_table)
-        return summaries.add(connection, self.spec.name, target.segment.first, new.summary) if new.count else {}
+        return dict(new.summary[["contract_id", "rows"]].rows()) if new.count else {}
 
     def attach(self) -> None:
         """Completes a swap by attaching the staged table as the segment. It does nothing for a merge."""
@@ -198,17 +207,40 @@ class Replacement:
                     connection.execute(rename)
 
 
-def prepare_replacement(
-    connection: Connection, spec: TableSpec, segment: Span, scope: Scope, new: NewRows, *, distrust: bool
-) -> Replacement:
-    """Chooses between a swap and a merge, compares the new rows with the old ones, and stages what a swap needs.
+def prepare_replacements(
+    connection: Connection, segment: Span, scope: Scope, rows: Collection[NewRows], *, distrust: bool
+) -> dict[str, Replacement]:
+    """Chooses between a swap and a merge for each table, compares its new rows with the old, and stages a swap's.
 
     Call it under the segment's lock. With `distrust`, the old rows may be damaged, so neither their digests nor their
-    summaries are believed. Until it is committed, the staged table is visible only to `new.connection`.
+    summaries are believed. Until it is committed, a staged table is visible only to its rows' `connection`.
     """
-    old_table = next(iter(segments.attached(connection, spec.name, segment.first)), None)
-    target = _Target(spec, segment, scope.of_rows_in(spec), new, old_table)
-    coverage = read_coverage(connection, spec.name, scope.span)
+    tables = [new.spec.name for new in rows]
+    old_tables = {name.partition("$")[0]: name for name in segments.attached_to_any(connection, tables, segment.first)}
+    coverages = read_coverages(connection, tables, scope.span)
+    targets = (
+        _Target(new.spec, segment, scope.of_rows_in(new.spec), new, old_tables.get(new.spec.name)) for new in rows
+    )
+    return {t.spec.name: _prepare(connection, t, scope, coverages[t.spec.name], distrust=distrust) for t in targets}
+
+
+def apply_replacements(
+    connection: Connection, segment: Span, tables: Mapping[str, Replacement]
+) -> dict[str, dict[str, int]]:
+    """Merges the rows that are not swapped in, and stores all locators and summaries. None of that blocks readers.
+
+    Returns, by table, the number of rows that each contract has gained, which is negative for a loss.
+    """
+    gains = {name: table._apply() for name, table in tables.items()}
+    added = {name: summary for name, table in tables.items() if (summary := table.added_summary) is not None}
+    summaries.add(connection, segment.first, added)
+    return gains
+
+
+def _prepare(
+    connection: Connection, target: _Target, scope: Scope, coverage: Coverage, *, distrust: bool
+) -> Replacement:
+    spec, new, old_table = target.spec, target.new, target.old_table
     plan = _make_plan(connection, target, coverage, distrust=distrust)
 
     # A few rows of new ledgers go straight into their segment, since staging them would double the follower's work.

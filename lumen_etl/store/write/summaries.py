@@ -4,6 +4,7 @@ A *summary* describes one contract's rows in one segment of one table: their fir
 the XOR of their digests. A segment is a PostgreSQL partition, and is identified here by its first ledger.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -119,17 +120,18 @@ def rows_in(connection: Connection, table: str, span: Span, database: Database) 
     return total
 
 
-def add(connection: Connection, table: str, segment: int, summary: pl.DataFrame) -> dict[str, int]:
-    """Adds the summary of rows that replaced no others. Returns the number of rows that each contract gained."""
-    connection.execute(
-        """insert into lumen.summaries as stored
-           select %s, contract, %s, first, last, rows, digest
-           from unnest(%b::text[], %b::int4[], %b::int4[], %b::int8[], %b::int8[])
-                as new (contract, first, last, rows, digest)"""
-        + _ADD_TO_EXISTING,
-        [table, segment, *(column.to_list() for column in summary)],
-    )
-    return dict(zip(summary["contract_id"], summary["rows"], strict=True))
+def add(connection: Connection, segment: int, by_table: Mapping[str, pl.DataFrame]) -> None:
+    """Adds the summaries of rows that replaced no others."""
+    if by_table:
+        rows = pl.concat(by_table.values())
+        tables = pl.Series("name", [name for name, summary in by_table.items() for _ in range(len(summary))])
+        connection.execute(
+            """insert into lumen.summaries as stored select name, contract_id, %s, first, last, rows, digest
+               from json_to_recordset(%s::json)
+                    as new (name text, contract_id text, first int4, last int4, rows int8, digest int8)"""
+            + _ADD_TO_EXISTING,
+            [segment, rows.hstack([tables]).write_json()],
+        )
 
 
 def recount(connection: Connection, table: str, segment: int, scope: Scope, source: str | None) -> dict[str, int]:

@@ -27,9 +27,10 @@ from lumen_etl.store.coverage.details import record_call_coverage
 from lumen_etl.store.coverage.gaps import end_skips
 from lumen_etl.store.coverage.records import (
     PLUGIN_SOURCE,
+    Stored,
     mark_outdated,
     read_coverage,
-    record_coverage,
+    record_coverages,
     watched_ledgers,
 )
 from lumen_etl.store.coverage.scope import Scope
@@ -45,7 +46,7 @@ from lumen_etl.store.schema.user_objects import dependents
 from lumen_etl.store.write import latest, summaries
 from lumen_etl.store.write.comparison import WriteOutcome
 from lumen_etl.store.write.loading import EncodedRows, NewRows, RejectedRowsError, rejecting_bad_rows
-from lumen_etl.store.write.staging import Replacement, prepare_replacement
+from lumen_etl.store.write.staging import Replacement, apply_replacements, prepare_replacements
 
 _ROWS_WORTH_A_CONNECTION = 50_000
 _MAX_INDEX_BUILDERS = 6
@@ -142,10 +143,9 @@ class SegmentWriter:
         self._connection.execute("select pg_advisory_lock(%s, %s)", [Lock.SEGMENT.value, self.segment.first])
         if self.inputs_have_changed() or (not self._headers and self._raw_rows_changed(scope)):
             raise InputsChangedError(f"ledgers {scope.span} were rewritten during this write; run it again")
-        self._replacements = {
-            name: prepare_replacement(self._connection, self._specs[name], self.segment, scope, rows, distrust=distrust)
-            for name, rows in self._rows.items()
-        }
+        self._replacements = prepare_replacements(
+            self._connection, self.segment, scope, self._rows.values(), distrust=distrust
+        )
         outcomes = {name: table.outcome for name, table in self._replacements.items()}
         if not distrust:
             self.rollups.plan(outcomes, [name for name, table in self._replacements.items() if table.overlaps])
@@ -229,7 +229,7 @@ class SegmentWriter:
         """Publishes every table's rows and coverage in one transaction, once the index `builds` have finished."""
         connection = self._connection
         with connection.transaction():
-            gains = {name: table.apply() for name, table in self._replacements.items()}
+            gains = apply_replacements(connection, self.segment, self._replacements)
             for build in builds:
                 build.result()
             updated = self._update_latest_tables(scope)
@@ -240,17 +240,15 @@ class SegmentWriter:
                     events = outcomes.get(EVENTS.name)
                     self._record_ledgers(scope, events.rows if events else 0, gains.get(EVENTS.name, {}))
                     enrichment = EnrichmentWatch.start(connection, self._observations, self._codes.values(), scope)
+                for table in self._replacements.values():
+                    _check_declaration(table.spec, declared)
                 with latest.enqueuing_released(connection, declared.values(), scope.span.first):
-                    for table in self._replacements.values():
-                        _check_declaration(table.spec, declared)
-                        is_from_source = table.spec in RAW_TABLES or not self.stores_inputs
-                        origin = source if source and is_from_source else PLUGIN_SOURCE
-                        self._record_table(table, scope, origin)
-                        self._record_latest_tables(table, scope, declared.values(), updated)
+                    self._record_rewinds(scope)
+                    self._record_coverage(scope, source)
+                    self._record_latest_tables(scope, declared.values(), updated)
                 self.rollups.record(scope, outcomes, declared)
                 if self._headers:
                     self._mark_outdated([spec for name, spec in declared.items() if name not in outcomes], scope)
-                if self._headers:
                     showing_activity = (EVENTS.name, CALLS.name) if self.stores_inputs else gains
                     self._record_code(
                         scope, {contract for name in showing_activity for contract in gains.get(name, ())}
@@ -280,53 +278,63 @@ class SegmentWriter:
                 # Rows that were built straight from a source had all of their inputs already.
                 mark_outdated(self._connection, spec.name, scope.of_rows_in(spec), only_rebuilt=not has_changed)
 
-    def _record_table(self, table: Replacement, scope: Scope, origin: str) -> None:
-        """Records one table's coverage, and rewinds the readers that have passed ledgers whose rows changed."""
-        connection, spec, outcome = self._connection, table.spec, table.outcome
-        if outcome.rewind:
-            rewinds.record(connection, outcome.rewind)
-        if spec.public and outcome.rows:
-            contracts, firsts, lasts, *_ = (column.to_list() for column in self._rows[spec.name].summary)
-            rewinds.record_late_rows(connection, spec, scope, Span(min(firsts), max(lasts)), contracts)
-        if spec == CALLS:
-            record_call_coverage(connection, scope, origin, self.undiagnosed)
-        else:
-            record_coverage(connection, spec.name, scope, spec.code_version, origin)
-        end_skips(connection, spec, scope.span)
+    def _record_rewinds(self, scope: Scope) -> None:
+        """Rewinds the readers that have passed ledgers whose rows have changed, or have only now come."""
+        written = []
+        for name, table in self._replacements.items():
+            if table.outcome.rewind:
+                rewinds.record(self._connection, table.outcome.rewind)
+            if table.spec.public and table.outcome.rows:
+                contracts, firsts, lasts, *_ = (column.to_list() for column in self._rows[name].summary)
+                written.append(rewinds.WrittenRows(table.spec, Span(min(firsts), max(lasts)), contracts))
+        rewinds.record_late_rows(self._connection, scope, written)
 
-    def _update_latest_tables(self, scope: Scope) -> set[TableSpec]:
-        """Applies the new rows to each latest table for which they are few and of new ledgers. Returns those tables."""
-        connection, updated = self._connection, set()
+    def _record_coverage(self, scope: Scope, source: str | None) -> None:
+        """Records that every table of the write now stores the scope."""
+        written, stored = [table.spec for table in self._replacements.values()], []
+        for spec in written:
+            origin = source if source and (spec in RAW_TABLES or not self.stores_inputs) else PLUGIN_SOURCE
+            if spec == CALLS and self.undiagnosed:
+                record_call_coverage(self._connection, scope, origin, self.undiagnosed)
+            else:
+                stored.append(Stored(spec.name, spec.code_version, origin))
+        record_coverages(self._connection, stored, scope)
+        end_skips(self._connection, written, scope.span)
+
+    def _update_latest_tables(self, scope: Scope) -> set[str]:
+        """Applies the new rows to each latest table for which they are few and of new ledgers. Returns their names."""
+        connection, sources = self._connection, dict[str, tuple[TableSpec, Replacement]]()
         for spec in latest.all_latest_tables(declared_tables(connection).values()):
             table = self._replacements.get(spec.latest_of or spec.name)
-            if not table or table.spec.shape != spec.shape or table.outcome.rows > _MAX_ROWS_MERGED_AT_ONCE:
-                continue
-            if not table.overlaps and not latest.has_rows(connection, spec, scope):
-                if table.outcome.rows and table.current_table:
-                    latest.lock_rows(connection, spec)
-                    with rejecting_bad_rows(table.spec):
-                        rows = latest.newest_rows(spec, table.current_table, scope.of_rows_in(spec).condition)
-                        latest.upsert_newest(connection, spec, rows, scope.span.first)
-                updated.add(spec)
-        return updated
+            if table and table.spec.shape == spec.shape and table.outcome.rows <= _MAX_ROWS_MERGED_AT_ONCE:
+                sources |= {} if table.overlaps else {spec.name: (spec, table)}
+        for name in latest.with_rows(connection, [spec for spec, _ in sources.values()], scope):
+            del sources[name]
+        for spec, table in sources.values():
+            if table.outcome.rows and table.current_table:
+                latest.lock_rows(connection, spec)
+                with rejecting_bad_rows(table.spec):
+                    rows = latest.newest_rows(spec, table.current_table, scope.of_rows_in(spec).condition)
+                    latest.upsert_newest(connection, spec, rows, scope.span.first)
+        return set(sources)
 
-    def _record_latest_tables(
-        self, table: Replacement, scope: Scope, declared: Collection[TableSpec], updated: Collection[TableSpec]
-    ) -> None:
-        """Queues the scope for each of the table's latest tables that still has to merge it.
+    def _record_latest_tables(self, scope: Scope, declared: Collection[TableSpec], updated: Collection[str]) -> None:
+        """Queues the scope for each latest table of the written tables that still has to merge it.
 
         For the others, it rewinds the readers that filter on whether a contract is listed in that latest table.
         """
-        connection, outcome = self._connection, table.outcome
-        has_new_rows = bool(outcome.rewind or (outcome.rows and not outcome.redone))
-        for spec in latest.latest_tables_of(declared, table.spec):
-            # If later ledgers are queued, their merge may delete a row that has just kept one of this write's rows out.
-            # The scope is then queued too, so that its rows are applied again.
-            onwards = Span(scope.span.first, LAST_LEDGER)
-            if spec not in updated or (outcome.rows and latest.is_queued(connection, [spec], onwards)):
-                latest.enqueue(connection, spec, [scope], rewinds_lookups=has_new_rows)
-            elif has_new_rows:
-                rewinds.record_listing(connection, spec, scope, declared)
+        connection = self._connection
+        # If later ledgers are queued, their merge may delete a row that has just kept one of this write's rows out.
+        # The scope is then queued too, so that its rows are applied again.
+        behind = latest.queued_tables(connection, Span(scope.span.first, LAST_LEDGER))
+        for table in self._replacements.values():
+            outcome = table.outcome
+            has_new_rows = bool(outcome.rewind or (outcome.rows and not outcome.redone))
+            for spec in latest.latest_tables_of(declared, table.spec):
+                if spec.name not in updated or (outcome.rows and spec.name in behind):
+                    latest.enqueue(connection, spec, [scope], rewinds_lookups=has_new_rows)
+                elif has_new_rows:
+                    rewinds.record_listing(connection, spec, scope, declared)
 
     def _record_code(self, scope: Scope, active: Iterable[str]) -> None:
         """Stores what the ledgers showed of contracts' code, and queues a fetch of the instances of `active`, the
