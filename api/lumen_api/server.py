@@ -24,17 +24,21 @@ from lumen_etl.runtime.concurrency import CORES
 from lumen_etl.runtime.startup import tune_process
 from lumen_etl.store.postgres.database import Database
 
-_M_ARENA_MAX = -8  # The value is from glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # The values are from glibc's malloc.h.
+_KEPT_HEAP_BYTES = 32_000_000
 
 
 def _share_one_heap() -> None:
-    """Makes all threads allocate from one heap.
+    """Makes all threads allocate from one heap, which keeps enough free memory for a long page of the feed.
 
     By default glibc gives threads separate heaps, and each would keep the memory of the largest reply that it ever
-    built.
+    built. It would also return a long page's buffers to the kernel, which must then clear them for the next page.
     """
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_M_ARENA_MAX, 1)
+        set_option(_M_TRIM_THRESHOLD, _KEPT_HEAP_BYTES)
+        set_option(_M_MMAP_THRESHOLD, _KEPT_HEAP_BYTES // 2)
 
 
 def _load_worker_app(settings: Settings, database: Database, failure: Path) -> Any:

@@ -14,6 +14,8 @@ LAST_TRANSACTION = (1 << 20) - 1
 LAST_POSITION = (1 << 63) - 1
 
 _ID = re.compile(r"([0-9]{19})-([0-9]{10})")
+_COMMON_INDEXES = 1024
+_SUFFIXES = [f"-{index:010d}" for index in range(_COMMON_INDEXES)]
 
 
 def is_in_operation(position: int) -> bool:
@@ -23,7 +25,9 @@ def is_in_operation(position: int) -> bool:
 
 
 def format_id(ledger: int, position: int) -> str:
-    return "%019d-%010d" % (ledger << 32 | position >> INDEX_BITS, position & LAST_INDEX)  # noqa: UP031 (twice as quick)
+    index = position & LAST_INDEX
+    suffix = _SUFFIXES[index] if index < _COMMON_INDEXES else f"-{index:010d}"  # Formatting is slow.
+    return str(ledger << 32 | position >> INDEX_BITS).zfill(19) + suffix
 
 
 def parse_id(text: str) -> tuple[int, int] | None:

@@ -5,14 +5,13 @@ read have changed. The server encodes these types, the OpenAPI document is deriv
 into them.
 """
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
 Row = dict[str, Any]
-Columns = dict[str, Sequence[Any]]
-"""Each field's values in all of a page's rows."""
+Columns = dict[str, msgspec.Raw]
+"""For each field, the JSON array of its values in all of a page's rows."""
 Types = dict[str, dict[str, str]]
 """For each `event_type`, the column kind of each field that is sent as text because JSON has no type for it."""
 
@@ -79,7 +78,7 @@ class PageOutline(PageProgress, kw_only=True):
     """A page of either form, without `rows`. Its `columns` are left unparsed, and are None if it came as rows."""
 
     types: Types
-    columns: dict[str, msgspec.Raw] | None = None
+    columns: Columns | None = None
 
 
 def encode_page(page: Page) -> bytes:

@@ -196,10 +196,7 @@ def _read_columns(
     if len(found) < count:
         found = [row for row in found if row[0] <= through]
     found, cursors, next_cursor = _cut_page(found, through, cursor, limit)
-    if not found:
-        return None, next_cursor
-    shown = columns.serialize(reader, table_filter.spec, found) | {"cursor": cursors}
-    return {name: values for name, values in shown.items() if name in query.fields or not query.fields}, next_cursor
+    return columns.encode(reader, query, found, cursors) or None, next_cursor
 
 
 def _hole_before_start(frontier: Frontier, ledgers: ReadableLedgers) -> MissingLedgers | None:

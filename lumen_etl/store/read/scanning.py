@@ -5,8 +5,10 @@ is a list of locator keys of which a matching row has one.
 """
 
 import time
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from lumen_etl.chain.positions import LAST_POSITION
@@ -184,7 +186,8 @@ class Scan:
                 return
             yield ScanResult(rows, rows[-1][0] - 1, found.size)
             last = rows[-1][0], rows[-1][1]
-            place, passed = last, sum(row[:2] == last for row in rows) + passed * (last == place)
+            of_last = len(rows) - bisect_left(rows, last, key=itemgetter(0, 1))
+            place, passed = last, of_last + passed * (last == place)
 
 
 def oldest_first(
