@@ -1,6 +1,6 @@
-"""Times the API on a loaded LUMEN_HOME, beside a bare Flask route. Needs `wrk`.
+"""Times the API beside a bare Flask route. Needs `wrk`.
 
-python -m benchmarks.api HOME
+python -m benchmarks.api (HOME | --lake LAKE) [--only-pages]
 """
 
 import argparse
@@ -17,17 +17,17 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.common import Home, show
+from benchmarks.common import show
+from benchmarks.loaded import add_source, loaded_home
 from lumen_etl.chain.positions import format_id
 from lumen_etl.cli.ports import unused_address
 from lumen_etl.cli.services import answers
-from lumen_etl.config.settings import Settings
 from lumen_etl.runtime.concurrency import CORES
 from lumen_etl.store.access import api_keys
-from lumen_etl.store.postgres.database import Connection, open_database, scalar
+from lumen_etl.store.postgres.database import Connection, connect, scalar
 
 _ABSENT = "GAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAWHF"
-_CONNECTIONS, _SECONDS, _ROUNDS = 8, 4, 3
+_CONNECTIONS, _SECONDS, _ROUNDS = 8, 3, 5
 
 
 def load(folder: Path, url: object, paths: list[str], key: str, seconds: int = _SECONDS) -> tuple[float, float]:
@@ -73,10 +73,13 @@ def busy_paths(connection: Connection) -> list[str]:
 
 
 def lookups(connection: Connection) -> dict[str, tuple[str, dict[str, object]]]:
-    contract = scalar(connection, "select contract_id from lumen.contracts order by event_count desc limit 1")
+    ((contract, count),) = connection.execute(
+        "select contract_id, event_count from lumen.contracts order by 2 desc limit 1"
+    )
+    depth = min(1_000_000, count * 9 // 10)
     own = "from lumen_rows.{} where contract_id = %s order by ledger desc, position desc offset %s limit 1"
     deep = connection.execute(
-        f"select ledger, position, ledger_closed_at {own.format('events')}", [contract, 1_000_000]
+        f"select ledger, position, ledger_closed_at {own.format('events')}", [contract, depth]
     ).fetchall()[0]
     counted = """select from_addr from transfers where contract_id = %s and from_addr is not null
                  group by 1 order by count(*) {}, min(ledger) limit 1"""
@@ -84,7 +87,7 @@ def lookups(connection: Connection) -> dict[str, tuple[str, dict[str, object]]]:
     events, transfers = f"/contracts/{contract}/events", f"/contracts/{contract}/transfers"
     found: dict[str, tuple[str, dict[str, object]]] = {
         "the first page": (events, {}),
-        "the millionth row's page": (events, {"after": f"{deep[0]}:{format_id(*deep[:2])}"}),
+        f"the page at row {depth:,}": (events, {"after": f"{deep[0]}:{format_id(*deep[:2])}"}),
         "a common name": (events, {"event_name": "transfer"}),
         "an absent name": (events, {"event_name": "absent"}),
         "by ledger": (events, {"to_ledger": deep[0]}),
@@ -112,21 +115,23 @@ def timed(api: httpx.Client, path: str, params: dict[str, object]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("home", type=Path, help="a LUMEN_HOME with over a million events of one contract")
-    folder = parser.parse_args().home.resolve()
-    home = Home(folder, {"LUMEN_HOME": str(folder)})
-    with open_database(Settings(_env_file=None, lumen_home=folder, database_url="")) as database:
-        with database.connect() as connection:
+    add_source(parser)
+    parser.add_argument("--only-pages", action="store_true", help="leave out the single requests")
+    options = parser.parse_args()
+    with loaded_home(options) as (home, database_url):
+        with connect(database_url) as connection:
             key = api_keys.create(connection, "benchmark", rate_limit_per_min=1_000_000)[0]
-            paths, asked = busy_paths(connection), lookups(connection)
-        with home.api(require_api_key=True) as api, bare_route(database.url) as bare:
+            paths, asked = busy_paths(connection), {} if options.only_pages else lookups(connection)
+        with home.api(require_api_key=True) as api, bare_route(database_url) as bare:
             api.headers["x-api-key"] = key
-            rounds = [[load(folder, url, paths, key) for url in (bare, api.base_url)] for _ in range(_ROUNDS + 1)][1:]
+            # The first round warms both servers up.
+            rounds = [[load(home.folder, url, paths, key) for url in (bare, api.base_url)] for _ in range(_ROUNDS + 1)]
             (bare_rate, _), (rate, p99) = (
-                map(statistics.median, zip(*runs, strict=True)) for runs in zip(*rounds, strict=True)
+                map(statistics.median, zip(*runs, strict=True)) for runs in zip(*rounds[1:], strict=True)
             )
             show("the bare route", f"{bare_rate:,.0f} requests/s")
             show("the API", f"{rate:,.0f} requests/s, {rate / bare_rate:.2f} of that; p99 {p99:.1f} ms")
+            show("that ratio in each round", ", ".join(f"{own[0] / other[0]:.2f}" for other, own in rounds[1:]))
             for name, request in asked.items():
                 show(name, timed(api, *request))
 
