@@ -99,7 +99,7 @@ class ChunkWriter:
         encoder = Encoder(self._database, constants, specs, computed, stores_inputs, rollups, self._boundaries)
         with ExitStack() as stack:
             if source:
-                ledgers = stack.enter_context(closing(source.read(scope)))
+                ledgers = stack.enter_context(closing(source.read(scope, encoder.details_needed)))
                 reconciler = Reconciler.read(self._database, connection, scope, has_state=source.has_state)
                 checked_ledgers = check_ledgers(ledgers, constants.settings.max_protocol)
                 batches = encoder.from_source(

@@ -14,6 +14,7 @@ from lumen_etl.pipeline import stored_batches
 from lumen_etl.pipeline.batch import Batch, in_batches
 from lumen_etl.pipeline.interfaces.observations import observations_in
 from lumen_etl.pipeline.plugins.catalog import PluginTable
+from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS
 from lumen_etl.pipeline.stored_details import diagnostics_seen
 from lumen_etl.pipeline.transform.boundaries import BoundaryCheck
 from lumen_etl.pipeline.transform.runner import Constants, run_plugins
@@ -66,6 +67,17 @@ class Encoder:
     rollups: Sequence[Aggregator] = ()
     """The rollups for which to count the rows."""
     boundaries: BoundaryCheck | None = None
+
+    @property
+    def details_needed(self) -> frozenset[str]:
+        """The names of the detail tables that a source must give for these tables."""
+        taken = (
+            set() if self.stores_inputs else {name for table in self.plugins for name in table.spec.optional_details}
+        )
+        # Details that are stored, or that a table cannot do without, are reconciled with each other. So is `ledgers`.
+        if LEDGERS.name in taken or any(spec.details for spec in self.specs):
+            return DETAIL_INPUTS
+        return frozenset(taken)
 
     def from_source(
         self,

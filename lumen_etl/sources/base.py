@@ -9,6 +9,7 @@ import polars as pl
 from lumen_etl.chain.headers import Header
 from lumen_etl.errors import ChainError, ProtocolError
 from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.xdr.details.scanner import EVERY_DETAIL
 from lumen_etl.xdr.scan import ScannedLedger
 
 
@@ -37,8 +38,11 @@ class Source(Protocol):
     is_live: bool
     """Whether the source can move to another chain under the same passphrase, as at a testnet reset."""
 
-    def read(self, scope: Scope) -> Generator[SourceItem]:
-        """Yields every ledger of the scope in order, and raises at the first one that cannot be read."""
+    def read(self, scope: Scope, details: frozenset[str] = EVERY_DETAIL) -> Generator[SourceItem]:
+        """Yields every ledger of the scope in order, and raises at the first one that cannot be read.
+
+        `details` names the detail tables that the caller needs. The source may leave out the others.
+        """
 
 
 def check_ledgers(ledgers: Iterable[_Item], max_protocol: int | None) -> Generator[_Item]:

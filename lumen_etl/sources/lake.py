@@ -17,6 +17,7 @@ from lumen_etl.net.object_store import ObjectStore
 from lumen_etl.runtime.concurrency import CORES, ordered_flat_map, ordered_map
 from lumen_etl.sources.lake_layout import CONFIG_KEY, SUFFIXES, LakeLayout, span_of
 from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.xdr.details.scanner import EVERY_DETAIL
 from lumen_etl.xdr.scan import ScannedLedger, Scanner, split_ledgers
 
 _LEDGERS_AHEAD = 256
@@ -104,7 +105,7 @@ class Lake:
         oldest, newest = self._edge_batch(newest=False), self._edge_batch(newest=True)
         return Span(max(oldest.first, FIRST_LEDGER), newest.last) if oldest and newest else None
 
-    def read(self, scope: Scope) -> Generator[ScannedLedger]:
+    def read(self, scope: Scope, details: frozenset[str] = EVERY_DETAIL) -> Generator[ScannedLedger]:
         """Yields the scope's ledgers in order, while threads fetch and scan those ahead."""
         batch_size = self._layout.ledgers_per_batch
         ahead = max(_LEDGERS_AHEAD // batch_size, 2)
@@ -112,7 +113,8 @@ class Lake:
 
         def scan(span: Span, download: tuple[str, memoryview] | None = None) -> list[ScannedLedger]:
             if not hasattr(local, "scanner"):
-                local.scanner, local.zstd = Scanner(scope.contracts, self.network), zstandard.ZstdDecompressor()
+                local.scanner = Scanner(scope.contracts, self.network, details)
+                local.zstd = zstandard.ZstdDecompressor()
             return self._scan(span, *(download or self._fetch(span)), local.scanner, local.zstd)
 
         if self._objects.is_local:

@@ -19,6 +19,7 @@ from lumen_etl.sources.rpc import RpcClient, TooOldError, TooSlowError
 from lumen_etl.sources.rpc_ledgers import RpcLedgers
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.xdr.compose import compose, loose_event
+from lumen_etl.xdr.details.scanner import EVERY_DETAIL
 from lumen_etl.xdr.scan import ScannedLedger, UnknownTagError, check_values
 
 _FILTERS, _CONTRACTS_PER_FILTER = 5, 5
@@ -59,7 +60,7 @@ class RpcEvents:
         self.oldest: Header | None = None
         """The oldest ledger of the server that answered last."""
 
-    def read(self, scope: Scope) -> Generator[ScannedLedger]:
+    def read(self, scope: Scope, details: frozenset[str] = EVERY_DETAIL) -> Generator[ScannedLedger]:
         """Yields the scope's ledgers.
 
         One request takes 25 contracts, so more are read as several streams and joined.

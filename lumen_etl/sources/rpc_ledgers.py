@@ -2,9 +2,10 @@
 
 import binascii
 import struct
-import threading
 import time
 from collections.abc import Generator, Iterator
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 import msgspec
 import pybase64
@@ -17,6 +18,7 @@ from lumen_etl.runtime.concurrency import ordered_flat_map
 from lumen_etl.sources.paging import PageSize
 from lumen_etl.sources.rpc import RpcClient, TooSlowError
 from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.xdr.details.scanner import EVERY_DETAIL
 from lumen_etl.xdr.scan import ScannedLedger, Scanner, UnknownTagError
 
 _MAX_PAGE_LEDGERS = 200
@@ -30,7 +32,8 @@ class _Ledger(msgspec.Struct, rename="camel"):
     sequence: int
     hash: str
     ledger_close_time: int
-    metadata_xdr: str
+    metadata_xdr: msgspec.Raw
+    """The JSON of the base64 text, left where it lies in the reply because it can be tens of megabytes long."""
     header_xdr: bytes = b""
 
 
@@ -51,6 +54,8 @@ class RpcLedgers:
         self._page = PageSize(5, _MAX_PAGE_LEDGERS)
         self._kept: dict[int, _Ledger] = {}
         """The ledgers that the last read kept for the next one, by sequence."""
+        self._scanners: tuple[tuple[frozenset[str], frozenset[str]], SimpleQueue[Scanner]] | None = None
+        """The last read's contracts and details, and its idle scanners. A new one is slow on its first ledger."""
 
     def header(self, sequence: int) -> Header:
         """Returns a ledger's header from the reply's own fields, without scanning, so it works in any protocol."""
@@ -60,25 +65,34 @@ class RpcLedgers:
             _, protocol = _HEADER_START.unpack_from(ledger.header_xdr)
         return Header(sequence, ledger.ledger_close_time, ledger_hash, protocol=protocol)
 
-    def read(self, scope: Scope, *, keep: bool = False) -> Generator[ScannedLedger]:
+    def read(
+        self, scope: Scope, details: frozenset[str] = EVERY_DETAIL, *, keep: bool = False
+    ) -> Generator[ScannedLedger]:
         """Yields the scope's ledgers in order, while threads fetch and scan the pages ahead.
 
         With `keep`, a few ledgers stay in memory, so that reading them again next costs no request.
         """
-        local, is_keeping = threading.local(), keep and scope.span.size <= _MAX_KEPT_LEDGERS
+        is_keeping = keep and scope.span.size <= _MAX_KEPT_LEDGERS
         kept_before, kept = {} if keep else self._kept, dict[int, _Ledger]()
         self._kept = kept
 
+        if not self._scanners or self._scanners[0] != (scope.contracts, details):
+            self._scanners = (scope.contracts, details), SimpleQueue()
+        idle = self._scanners[1]
+
         def read_span(span: Span) -> Iterator[ScannedLedger]:
-            if not hasattr(local, "scanner"):
-                local.scanner = Scanner(scope.contracts, self._network)
+            try:
+                scanner = idle.get_nowait()
+            except Empty:
+                scanner = Scanner(scope.contracts, self._network, details)
             first = span.first
             while first <= span.last:  # A page can be short: a node may be behind, or the size may have shrunk.
                 for ledger in [kept_before[first]] if first in kept_before else self._fetch(Span(first, span.last)):
-                    yield _scan(local.scanner, ledger)
+                    yield _scan(scanner, ledger)
                     if is_keeping:
                         kept[first] = ledger
                     first += 1
+            idle.put(scanner)
 
         return ordered_flat_map(read_span, self._spans(scope.span), threads=_REQUESTS, ahead=_REQUESTS + 1)
 
@@ -113,10 +127,19 @@ class RpcLedgers:
             return ledgers
 
 
+def _decode(text: msgspec.Raw) -> bytes:
+    """Returns the bytes in a JSON string of base64. The string is parsed only if it has escapes, or is damaged."""
+    quoted = memoryview(text)
+    if quoted[0] == ord('"'):
+        with suppress(binascii.Error):
+            return pybase64.b64decode(quoted[1:-1], validate=True)
+    return pybase64.b64decode(msgspec.json.decode(text, type=str), validate=True)
+
+
 def _scan(scanner: Scanner, ledger: _Ledger) -> ScannedLedger:
     """Scans one ledger of a reply, and checks that it is the one that the reply says."""
     try:
-        scanned = scanner.scan_one(pybase64.b64decode(ledger.metadata_xdr, validate=True))
+        scanned = scanner.scan_one(_decode(ledger.metadata_xdr))
     except UnknownTagError as error:
         raise ProtocolError(f"cannot read ledger {ledger.sequence}: {error}") from None
     except (XdrError, binascii.Error, ValueError) as error:

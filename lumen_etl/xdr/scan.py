@@ -16,7 +16,7 @@ from lumen_etl.errors import XdrError
 from lumen_etl.native.jit import Buffer, Ints
 from lumen_etl.native.slices import address_of, scratch
 from lumen_etl.xdr import marks, records, walker
-from lumen_etl.xdr.details.scanner import Details, DetailScanner
+from lumen_etl.xdr.details.scanner import EVERY_DETAIL, Details, DetailScanner
 from lumen_etl.xdr.program import Program, compile_type
 from lumen_etl.xdr.versions import KNOWN_TAGS
 
@@ -106,12 +106,14 @@ class Scanner:
     It also keeps what other contracts did in the same operations. It reuses its buffers, so each thread needs its own.
     """
 
-    def __init__(self, contracts: Collection[str] = (), network: Network | None = None) -> None:
-        """With a `network`, which transaction hashes and assets' addresses depend on, it reads `details` too."""
+    def __init__(
+        self, contracts: Collection[str] = (), network: Network | None = None, details: frozenset[str] = EVERY_DETAIL
+    ) -> None:
+        """With a `network`, which transaction hashes and assets' addresses depend on, it reads these `details` too."""
         self._wanted = wanted_words(contracts)
         self._stack = scratch(walker.STACK_SLOTS)
         self._header = scratch(marks.HEADER_END + 1)
-        self._details = DetailScanner(network, self._wanted) if network else None
+        self._details = DetailScanner(network, self._wanted, details) if network and details else None
         self._allocate(_USUAL_BYTES)
 
     def _allocate(self, size: int) -> None:
@@ -158,6 +160,8 @@ class Scanner:
             raise XdrError("there are extra bytes after the last ledger")
 
     def scan_one(self, xdr: bytes) -> ScannedLedger:
+        if len(self._input) < len(xdr) <= MAX_LEDGER_BYTES:  # This spares `scan` the walks that would run out of input.
+            self._allocate(min(2 * len(xdr), MAX_LEDGER_BYTES))
         (ledger,) = self.scan(io.BytesIO(xdr).readinto, 1)
         return ledger
 

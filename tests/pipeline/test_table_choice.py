@@ -73,6 +73,13 @@ def test_a_backfill_of_one_table_is_honest_on_every_surface(site, lake, whole):
     assert not site.query("select from lumen.rewinds where table_name = 'swaps'")
 
 
+@pytest.mark.parametrize("table", ["transfers", "balance_changes"])
+def test_a_table_gets_its_optional_inputs_although_other_details_are_not_read(site, lake, whole, table):
+    with site.pipeline(lake_url=str(lake)) as pipeline:
+        assert not pipeline.run(Job(Scope(Span(FIRST, LAST)), frozenset([table]), with_inputs=False)).problems
+    assert site.rows(table) == whole.rows(table) != []
+
+
 def test_an_unknown_table_is_refused(site, lake):
     with pytest.raises(ConfigError, match=r"there is no table swap; the tables are .*swaps"):
         site.load_only(["swap"], lake, FIRST, LAST)

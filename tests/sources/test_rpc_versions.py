@@ -1,9 +1,16 @@
 """Reading from Stellar RPC 30, whose `getEvents` tells less than that of RPC 23."""
 
+import msgspec
 import pytest
 
+from lumen_etl.chain.ranges import Span
+from lumen_etl.pipeline.batch import Batch
+from lumen_etl.sources.rpc import RpcClient
+from lumen_etl.sources.rpc_ledgers import RpcLedgers
+from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.testing import Chain, DevRpc, account, contract, event, mint, transaction, write_lake
 from tests.support import oracle
+from tests.support.harness import simulated_chain
 
 TOKEN, HOLDER = contract("token"), account("holder")
 
@@ -51,3 +58,18 @@ def test_whole_ledgers_fill_in_what_was_unknown(site, fees, tmp_path):
         site.load(None, 2, 2, contracts=[TOKEN], rpc_url=rpc.url)
     site.load(write_lake(fees, tmp_path), 2, 2, contracts=[TOKEN])
     assert site.rows("events") == oracle.of_chain(fees)
+
+
+def test_base64_whose_slashes_a_proxy_has_escaped_is_read():
+    class Escaping(DevRpc):
+        def answer(self, method, params):
+            result = super().answer(method, params)
+            for ledger in result.get("ledgers", ()):
+                assert b"/" in (text := bytes(ledger["metadataXdr"]))
+                ledger["metadataXdr"] = msgspec.Raw(text.replace(b"/", b"\\/"))
+            return result
+
+    chain = simulated_chain(5)
+    with Escaping(chain) as rpc:
+        ledgers = list(RpcLedgers(RpcClient([rpc.url])).read(Scope(Span(2, chain.latest))))
+    assert len(Batch.of(ledgers).events) == len(oracle.of_chain(chain)) > 0

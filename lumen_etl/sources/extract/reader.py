@@ -25,6 +25,7 @@ from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.sources.base import DecodedLedgers
 from lumen_etl.sources.extract import files, layout, selection
 from lumen_etl.store.coverage.scope import Scope
+from lumen_etl.xdr.details.scanner import EVERY_DETAIL
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -152,7 +153,7 @@ class Extract:
             inside = Span(max(span.first, part.from_ledger), min(span.last, part.to_ledger))
             yield inside.last, Scope(inside, frozenset(index.code_changes)) if index.code_changes else None
 
-    def read(self, scope: Scope) -> Generator[DecodedLedgers]:
+    def read(self, scope: Scope, details: frozenset[str] = EVERY_DETAIL) -> Generator[DecodedLedgers]:
         """Yields the scope's ledgers in batches. Parts with few wanted rows share one, since each batch has a cost."""
         pending: list[_Rows] = []
         with closing(self._fetch_parts(scope)) as fetched:

@@ -7,6 +7,7 @@ table a segment, or merges it into one.
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import polars as pl
 import psycopg
@@ -81,8 +82,6 @@ class NewRows:
         self, connection: Connection, connect: Callable[[], Connection], spec: TableSpec, segment: Span
     ) -> None:
         self.spec, self.count = spec, 0
-        self.table = segments.new_name(spec, segment.first)
-        """The name of the staged table, which exists only once `is_staged` is true."""
         self.is_staged = False
         self.entries = PendingEntries(segment.first)
         self.connection = self._shared = connection
@@ -92,6 +91,11 @@ class NewRows:
         self._summaries: list[pl.DataFrame] = []
         self._copy: psycopg.Copy | None = None
         self._copying = ExitStack()
+
+    @cached_property
+    def table(self) -> str:
+        """The name of the staged table, which exists only once `is_staged` is true."""
+        return segments.new_name(self.spec, self._segment.first)
 
     def add(self, rows: EncodedRows) -> None:
         """Adds a batch of rows.

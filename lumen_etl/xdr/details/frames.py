@@ -36,15 +36,20 @@ _TIDY_CALLS = [
 
 
 def detail_frames(headers: Sequence[Header], details: Sequence[Details]) -> dict[str, pl.DataFrame]:
-    """Returns the frames of these ledgers by name."""
+    """Returns, by name, the frames that these ledgers were scanned for."""
     payloads = [ledger.payload for ledger in details]
     payload = np.concatenate(payloads, out=new_buffer(sum(map(len, payloads))))
     table = np.concatenate([ledger.rows for ledger in details])
     owners = np.repeat(np.arange(len(details)), [len(ledger.rows) for ledger in details])
     table[:, rows.PAYLOAD] += np.cumsum([address_of(payload), *map(len, payloads)])[owners]
     ledgers = _ledgers(headers, details)
-    frames = {"ledgers": ledgers, "lifetime_changes": _lifetime_changes(ledgers, details)}
+    names = details[0].frames
+    frames = {"ledgers": ledgers} if "ledgers" in names else {}
+    if "lifetime_changes" in names:
+        frames["lifetime_changes"] = _lifetime_changes(ledgers, details)
     for name, (kind, field_count, build) in _BUILDERS.items():
+        if name not in names:
+            continue
         chosen = table[:, rows.KIND] == kind
         columns = np.ascontiguousarray(table[chosen].T)
         starts = columns[rows.PAYLOAD]

@@ -18,6 +18,10 @@ from lumen_etl.xdr.details.lifetimes import LIFETIME_MARKS, LifetimeChange, life
 from lumen_etl.xdr.details.selection import MarkSelector
 from lumen_etl.xdr.details.transactions import write_transactions
 
+_OF_TRANSACTIONS = frozenset({"transactions", "calls", "trades"})
+EVERY_DETAIL = _OF_TRANSACTIONS | {"ledgers", "account_changes", "lifetime_changes"}
+"""The names of the frames that the details give."""
+
 
 @dataclass(frozen=True, slots=True)
 class Details:
@@ -33,13 +37,16 @@ class Details:
     touches: Ints
     """A row for each contract that each transaction called or touched, which may repeat: the transaction's index from
     0, and the contract's hash as four words. It is empty under a contract filter."""
+    frames: frozenset[str] = EVERY_DETAIL
+    """The names of the frames that were read. What the others need may be missing here."""
 
 
 class DetailScanner:
     """Reads the details that concern some contracts. `wanted` holds them as `records.is_wanted` takes them."""
 
-    def __init__(self, network: Network, wanted: Ints) -> None:
-        self._wanted = wanted
+    def __init__(self, network: Network, wanted: Ints, frames: frozenset[str] = EVERY_DETAIL) -> None:
+        """It spares itself the work that none of the named `frames` needs."""
+        self._wanted, self._names = wanted, frames
         self._assets, self._matcher = AssetTable(network), EnvelopeMatcher(network)
         native = np.frombuffer(network.asset_contract_hash(bytes(4)), ">i8").tolist()
         wants_native = not len(wanted) or native in wanted.reshape(-1, 4).tolist()
@@ -76,13 +83,13 @@ class DetailScanner:
         *totals, touch_count = self._totals.tolist()
         envelope_count, transaction_count, has_wanted_row, has_wanted_balance, lacks_diagnostics = totals
         touches = self._touches[0][: touch_count * outline.TOUCH_WIDTH].reshape(-1, outline.TOUCH_WIDTH)
-        if has_wanted_row:
+        if has_wanted_row and self._names & _OF_TRANSACTIONS:
             envelopes = self._envelopes[: envelope_count * outline.WIDTH]
             transactions = self._transactions[: transaction_count * outline.WIDTH]
             envelope_rows = self._matcher.match(data.data, base, marks, envelopes, transactions)
             write_transactions(out, marks, wanted, assets, outlines, envelope_rows, self._frames, header.protocol or 0)
             touches = _by_transaction(touches, envelope_rows, envelope_count)
-        if has_wanted_balance:
+        if has_wanted_balance and "account_changes" in self._names:
             balance_marks, _, _ = self._balance_selector.select(marks)
             write_balances(out, marks, balance_marks, wanted, assets, native)
         if cursor[rows.OVERFLOWED]:
@@ -90,10 +97,13 @@ class DetailScanner:
         return Details(
             self._rows[: cursor[rows.COUNT] * rows.WIDTH].reshape(-1, rows.WIDTH).copy(),
             self._payload[: cursor[rows.NEXT] - start].copy(),
-            lifetime_changes(data.data, base, marks, lifetime_marks, wanted),
+            lifetime_changes(data.data, base, marks, lifetime_marks, wanted)
+            if "lifetime_changes" in self._names
+            else [],
             transaction_count,
             not lacks_diagnostics,
             touches,
+            self._names,
         )
 
 
