@@ -14,6 +14,7 @@ from lumen_etl.errors import ChainError, LumenError, SourceError
 from lumen_etl.pipeline import disk
 from lumen_etl.pipeline.encoding import EncodedBatch, Encoder
 from lumen_etl.pipeline.follow.chain_guard import ChainGuard
+from lumen_etl.pipeline.follow.overlap import writing_early
 from lumen_etl.pipeline.plan import Job, WriteStep
 from lumen_etl.pipeline.plugins.catalog import Catalog
 from lumen_etl.pipeline.reconciliation import Reconciler
@@ -36,6 +37,7 @@ _COMMIT_EVERY_SECS = 120
 # A commit locks its segment, so in the follower's segment a chunk is kept to about this many rows.
 _ROWS_BESIDE_FOLLOWER = 8_000
 _MAX_LEDGERS_BESIDE_FOLLOWER = 1_000
+_MAX_LEDGERS_WRITTEN_EARLY = 5
 
 
 class ChunkWriter:
@@ -75,6 +77,8 @@ class ChunkWriter:
         source: Source | None,
         report: Report,
         job: Job,
+        *,
+        is_following: bool = False,
     ) -> int:
         """Commits the step, or its start if the source is slow, and returns the last ledger committed.
 
@@ -98,18 +102,23 @@ class ChunkWriter:
         rollups = self._catalog.rollups_of(specs)
         encoder = Encoder(self._database, constants, specs, computed, stores_inputs, rollups, self._boundaries)
         with ExitStack() as stack:
+            writer = stack.enter_context(SegmentWriter(self._database, connection, specs, scope.span.first))
+            writer.stores_inputs, writer.rollups.aggregators = stores_inputs, rollups
             if source:
                 ledgers = stack.enter_context(closing(source.read(scope, encoder.details_needed)))
                 reconciler = Reconciler.read(self._database, connection, scope, has_state=source.has_state)
                 checked_ledgers = check_ledgers(ledgers, constants.settings.max_protocol)
-                batches = encoder.from_source(
-                    checked_ledgers, scope.contracts, [reconciler.for_writing, details.for_writing]
-                )
+                reconcilers = [reconciler.for_writing, details.for_writing]
+                # A check of the chain waits for the network, which must not happen while early rows hold locks.
+                is_at_tip = is_following and scope.span.size <= _MAX_LEDGERS_WRITTEN_EARLY and not job.is_repair
+                if is_at_tip and source.has_state and self._guard.is_trusted:
+                    encode = partial(encoder.encode_ledgers, contracts=scope.contracts, reconcilers=reconcilers)
+                    batches = writing_early(writer, scope, checked_ledgers, encode)
+                else:
+                    batches = encoder.from_source(checked_ledgers, scope.contracts, reconcilers)
             else:
                 batches = encoder.from_database(scope)
             stack.enter_context(closing(batches))
-            writer = stack.enter_context(SegmentWriter(self._database, connection, specs, scope.span.first))
-            writer.stores_inputs, writer.rollups.aggregators = stores_inputs, rollups
             diagnostics: dict[int, bool] = {}
             last, source_error = self._load(batches, writer, report, diagnostics, constants.settings.min_free_disk_mb)
             if last:
@@ -143,7 +152,8 @@ class ChunkWriter:
         """
         deadline, last = time.monotonic() + _COMMIT_EVERY_SECS, 0
         while time.monotonic() < deadline or not last:
-            if self._database.cluster:
+            # Only retention can make room, and it would wait for the locks of early rows.
+            if self._database.cluster and not writer.has_locks:
                 disk.wait_for_room(self._database.cluster.folder, min_free_disk_mb)
             try:
                 batch = next(batches)

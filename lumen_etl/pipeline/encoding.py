@@ -5,6 +5,10 @@ An observation is a place where a contract's code was seen.
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
+
+import polars as pl
 
 from lumen_etl.chain.headers import Header
 from lumen_etl.chain.ranges import Span
@@ -17,7 +21,7 @@ from lumen_etl.pipeline.plugins.catalog import PluginTable
 from lumen_etl.pipeline.raw_inputs import DETAIL_INPUTS
 from lumen_etl.pipeline.stored_details import diagnostics_seen
 from lumen_etl.pipeline.transform.boundaries import BoundaryCheck
-from lumen_etl.pipeline.transform.runner import Constants, run_plugins
+from lumen_etl.pipeline.transform.runner import Constants, run_each
 from lumen_etl.runtime.concurrency import CORES, ordered_map
 from lumen_etl.sources.base import DecodedLedgers, SourceItem
 from lumen_etl.store.coverage.scope import Scope
@@ -31,6 +35,11 @@ from lumen_etl.xdr.scan import ScannedLedger
 
 # Each thread has a batch in memory, and more of them would only wait for the one connection.
 _THREADS = min(CORES, 8)
+
+LedgerGroup = list[ScannedLedger] | DecodedLedgers
+"""The ledgers of one batch."""
+OnTable = Callable[[str, EncodedRows], None]
+"""Is called with the name and the rows of each table of a batch, as soon as they are encoded."""
 
 
 @dataclass(frozen=True)
@@ -89,23 +98,30 @@ class Encoder:
 
         The `reconcilers` may alter each batch before the plugins see it.
         """
-        stored = {spec.name for spec in DETAIL_TABLES if spec in self.specs or not self.stores_inputs}
-
-        def encode(group: list[ScannedLedger] | DecodedLedgers) -> EncodedBatch:
-            batch = Batch.of(group, contracts)
-            diagnostics = diagnostics_seen(batch)
-            # A plugin gets only the details that are stored, so that a rebuild gives it the same.
-            batch = replace(batch, details={name: rows for name, rows in batch.details.items() if name in stored})
-            for reconcile in reconcilers:
-                batch = reconcile(batch)
-            if not self._has_raw_tables:  # Contracts' interfaces serve only to decode raw rows.
-                return self._encode(batch)
-            codes = [_read_code(wasm) for wasm in batch.wasms]
-            return replace(
-                self._encode(batch), observations=observations_in(batch), codes=codes, diagnostics=diagnostics
-            )
-
+        encode = partial(self.encode_ledgers, contracts=contracts, reconcilers=reconcilers)
         return ordered_map(encode, in_batches(ledgers), threads=_THREADS, ahead=_THREADS + 1)
+
+    def encode_ledgers(
+        self,
+        group: LedgerGroup,
+        on_table: OnTable | None = None,
+        *,
+        contracts: frozenset[str],
+        reconcilers: Sequence[Callable[[Batch], Batch]],
+    ) -> EncodedBatch:
+        """Returns one batch of `from_source`."""
+        stored = {spec.name for spec in DETAIL_TABLES if spec in self.specs or not self.stores_inputs}
+        batch = Batch.of(group, contracts)
+        diagnostics = diagnostics_seen(batch)
+        # A plugin gets only the details that are stored, so that a rebuild gives it the same.
+        batch = replace(batch, details={name: rows for name, rows in batch.details.items() if name in stored})
+        for reconcile in reconcilers:
+            batch = reconcile(batch)
+        encoded = self._encode(batch, on_table)
+        if not self._has_raw_tables:  # Contracts' interfaces serve only to decode raw rows.
+            return encoded
+        codes = [_read_code(wasm) for wasm in batch.wasms]
+        return replace(encoded, observations=observations_in(batch), codes=codes, diagnostics=diagnostics)
 
     @property
     def _has_raw_tables(self) -> bool:
@@ -121,21 +137,26 @@ class Encoder:
             self._encode, self.database, scope, self.plugins, _THREADS, use_locators=use_locators
         )
 
-    def _encode(self, batch: Batch) -> EncodedBatch:
+    def _encode(self, batch: Batch, on_table: OnTable | None = None) -> EncodedBatch:
         """Runs the plugins and encodes the rows. Only a batch from a source has headers, and gives raw rows too."""
-        results = {
-            **(batch.raw_rows() if batch.headers and self._has_raw_tables else {}),
-            **run_plugins(self.plugins, batch, self.constants, self.boundaries),
-        }
-        segment = self.database.segment_of(batch.span.first).first
+        raw = batch.raw_rows() if batch.headers and self._has_raw_tables else {}
+        specs, segment = {spec.name: spec for spec in self.specs}, self.database.segment_of(batch.span.first).first
+        # A plugin's table has the name of a detail table in a database where it had that name first.
+        plugin_names = {table.spec.name for table in self.plugins}
+        raw_results = ((name, frame) for name, frame in raw.items() if name not in plugin_names)
+        results: dict[str, pl.DataFrame | PluginError] = {}
         rows, failures, frames = {}, {}, []
-        for spec in self.specs:
-            result = results.get(spec.name)
+        for name, result in chain(raw_results, run_each(self.plugins, batch, self.constants, self.boundaries)):
+            results[name] = result
+            if name not in specs:
+                continue
             if isinstance(result, PluginError):
-                failures[spec.name] = result
-            elif result is not None and not result.is_empty():
-                rows[spec.name] = EncodedRows.of(spec, result, segment)
-                frames += [] if spec == LEDGERS else [result]
+                failures[name] = result
+            elif not result.is_empty():
+                rows[name] = EncodedRows.of(specs[name], result, segment)
+                frames += [] if specs[name] == LEDGERS else [result]
+                if on_table:
+                    on_table(name, rows[name])
         is_sparse = bool(batch.contracts) or EVENTS not in self.specs
         kept = batch.headers_of(frames) if is_sparse and batch.headers else batch.headers
         parts = count_batch(self.rollups, results)

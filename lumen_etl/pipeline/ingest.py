@@ -294,7 +294,9 @@ class Pipeline:
                     surveyed = self.surveyor.survey(self.connection, source, chunk.span, selectors)
                     chunk = Scope(surveyed, expand_again(self.connection, chunk.contracts))
                 chunk_step = replace(step, scope=chunk, plugins=frozenset(plugins))
-                committed = self._writer.write(self.connection, self.constants, chunk_step, source, report, job)
+                committed = self._writer.write(
+                    self.connection, self.constants, chunk_step, source, report, job, is_following=self.is_following
+                )
                 first = committed + 1
                 too_old_count = 0
             except UnavailableError as error:

@@ -65,7 +65,8 @@ def test_base64_whose_slashes_a_proxy_has_escaped_is_read():
         def answer(self, method, params):
             result = super().answer(method, params)
             for ledger in result.get("ledgers", ()):
-                assert b"/" in (text := bytes(ledger["metadataXdr"]))
+                text = bytes(ledger["metadataXdr"])
+                assert b"/" in text
                 ledger["metadataXdr"] = msgspec.Raw(text.replace(b"/", b"\\/"))
             return result
 

@@ -13,7 +13,7 @@ from lumen_etl.plugin import latest
 from lumen_etl.store.postgres.database import connect
 from lumen_etl.store.retention import pruning
 from lumen_etl.store.schema import latest_indexes
-from lumen_etl.store.write import merging, writer
+from lumen_etl.store.write import latest_share, merging
 from lumen_etl.testing import Chain, DevRpc, account, contract, transfer, write_lake
 from lumen_plugins.transfers import transfers
 from tests.pipeline.test_follower import catch_up, following
@@ -63,7 +63,7 @@ def small_steps(monkeypatch):
     monkeypatch.setattr(merging, "_KEYS_PER_STEP", 3)
     monkeypatch.setattr(merging, "_ROWS_PER_SHARD", 4)
     monkeypatch.setattr(merging, "_MAX_SHARDS", 3)
-    monkeypatch.setattr(writer, "_MAX_ROWS_MERGED_AT_ONCE", 6)
+    monkeypatch.setattr(latest_share, "_MAX_ROWS_MERGED_AT_ONCE", 6)
 
 
 def test_a_latest_table_that_is_filling_says_so_and_holds_nobody_up(site, lakes, monkeypatch):

@@ -36,6 +36,11 @@ class ChainGuard:
         """Makes the next call of `check_if_due` check the chain, however recent the last check was."""
         self._trusted_until = 0.0
 
+    @property
+    def is_trusted(self) -> bool:
+        """Whether ledgers with hashes can be committed for the next few seconds without a check."""
+        return time.monotonic() + 10 < self._trusted_until
+
     def check(self) -> None:
         """Compares the newest stored ledger hash with the server's, and raises if they differ.
 

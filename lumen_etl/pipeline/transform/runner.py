@@ -6,7 +6,7 @@ ledger, position, close time, contract and transaction.
 """
 
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -49,6 +49,13 @@ def run_plugins(
     Each of `tables` must come after those that it is built from. A table fails if one of those has failed.
     With `boundaries`, it also fails if its rows are seen to depend on where batches start and end.
     """
+    return dict(run_each(tables, batch, constants, boundaries))
+
+
+def run_each(
+    tables: Sequence[PluginTable], batch: Batch, constants: Constants, boundaries: BoundaryCheck | None = None
+) -> Iterator[tuple[str, pl.DataFrame | PluginError]]:
+    """Yields the entries that `run_plugins` returns, each as soon as it is made."""
     results: dict[str, pl.DataFrame | PluginError] = {}
     inputs, specs = Inputs(batch), {table.spec.name: table.spec for table in tables}
     for table in tables:
@@ -58,10 +65,9 @@ def run_plugins(
             for parent in table.upstream
             if isinstance(rows := results[parent], pl.DataFrame)
         }
-        if failed := [parent for parent in table.upstream if parent not in upstream]:
-            results[name] = PluginError(f"{name} is held back by the failure of {', '.join(failed)}")
-            continue
         try:
+            if failed := [parent for parent in table.upstream if parent not in upstream]:
+                raise PluginError(f"{name} is held back by the failure of {', '.join(failed)}")
             parts = [
                 _RuleRun(table, rule, inputs, input_rows, constants).run(boundaries)
                 for rule in table.rules
@@ -70,7 +76,7 @@ def run_plugins(
             results[name] = _combine(table, parts)
         except PluginError as error:
             results[name] = error
-    return results
+        yield name, results[name]
 
 
 def without_placeholders(spec: TableSpec, rows: pl.DataFrame) -> pl.DataFrame:

@@ -11,6 +11,7 @@ import msgspec
 
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
 from lumen_etl.store.schema.tables import TableSpec
+from lumen_etl.store.write import latest
 
 
 class RedeclaredError(Exception):
@@ -30,10 +31,7 @@ def counts_alike(spec: TableSpec, other: TableSpec | None) -> bool:
 
 def lock_rows(connection: Connection, specs: Sequence[TableSpec]) -> None:
     """Takes the locks for changing these rollups' totals or declarations, until the transaction ends."""
-    connection.execute(
-        "select pg_advisory_xact_lock(%s, hashtext(name)) from unnest(%s::text[]) as name",
-        [Lock.LATEST_ROWS.value, sorted(spec.name for spec in specs)],
-    )
+    latest.lock_tables(connection, sorted(specs, key=lambda spec: spec.name))
 
 
 @contextmanager

@@ -65,6 +65,12 @@ def lock_rows(connection: Connection, spec: TableSpec, *, shared: bool = False) 
     connection.execute(f"select {take}(%s, hashtext(%s))", [Lock.LATEST_ROWS.value, spec.name])
 
 
+def lock_tables(connection: Connection, specs: Iterable[TableSpec]) -> None:
+    """Does what `lock_rows` does for each of these tables, in the order given."""
+    statement = "select pg_advisory_xact_lock(%s, hashtext(name)) from unnest(%b::text[]) as name"
+    connection.execute(statement, [Lock.LATEST_ROWS.value, [spec.name for spec in specs]])
+
+
 def upsert_newest(
     connection: Connection, spec: TableSpec, rows: sql.Composable, since: int, *, are_fallbacks: bool = False
 ) -> None:

@@ -6,7 +6,7 @@ segment and inserts the new ones. A swap is faster for many rows, but locks read
 """
 
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,10 +96,10 @@ class _Comparison:
 
 @dataclass(eq=False)
 class Replacement:
-    """One table's part in a write. `prepare_replacements` makes it.
+    """One table's part in a write. `StoredSegment.prepare` makes it.
 
-    The writer runs `index_statements`, and then calls `apply_replacements` and `attach` in the transaction that
-    publishes the rows. If that transaction fails, the writer may turn `swap` off and try again.
+    The writer runs `index_statements`, and then calls `apply` and `attach` in the transaction that publishes the rows.
+    If that transaction fails, the writer may turn `swap` off and try again.
     """
 
     spec: TableSpec
@@ -173,8 +173,12 @@ class Replacement:
     def _needs_recount(self) -> bool:
         return bool(self.outcome.redone or self._plan.replaced_rows or self._plan.distrust)
 
-    def _apply(self) -> dict[str, int]:
-        """Does this table's part of `apply_replacements`, except that it leaves `added_summary` to be stored."""
+    def apply(self) -> dict[str, int]:
+        """Merges the rows, unless this is a swap, and stores their locators and summaries. None of that blocks readers.
+
+        The `added_summary` is left for the writer, which stores those of all tables at once. Returns the number of rows
+        that each contract has gained, which is negative for a loss.
+        """
         connection, target, new = self._connection, self._target, self._target.new
         if target.old_table:
             new.copy_buffered_to(target.old_table)
@@ -207,34 +211,31 @@ class Replacement:
                     connection.execute(rename)
 
 
-def prepare_replacements(
-    connection: Connection, segment: Span, scope: Scope, rows: Collection[NewRows], *, distrust: bool
-) -> dict[str, Replacement]:
-    """Chooses between a swap and a merge for each table, compares its new rows with the old, and stages a swap's.
+class StoredSegment:
+    """What one segment of each of a write's tables holds of its scope. Read it under the segment's lock."""
 
-    Call it under the segment's lock. With `distrust`, the old rows may be damaged, so neither their digests nor their
-    summaries are believed. Until it is committed, a staged table is visible only to its rows' `connection`.
-    """
-    tables = [new.spec.name for new in rows]
-    old_tables = {name.partition("$")[0]: name for name in segments.attached_to_any(connection, tables, segment.first)}
-    coverages = read_coverages(connection, tables, scope.span)
-    targets = (
-        _Target(new.spec, segment, scope.of_rows_in(new.spec), new, old_tables.get(new.spec.name)) for new in rows
-    )
-    return {t.spec.name: _prepare(connection, t, scope, coverages[t.spec.name], distrust=distrust) for t in targets}
+    def __init__(self, connection: Connection, segment: Span, scope: Scope, tables: Collection[str]) -> None:
+        self._connection, self._segment, self._scope = connection, segment, scope
+        attached = segments.attached_to_any(connection, tables, segment.first)
+        self._old_tables = {name.partition("$")[0]: name for name in attached}
+        self._coverages = read_coverages(connection, tables, scope.span)
 
+    def takes_directly(self, new: NewRows) -> bool:
+        """Returns whether the rows are few and of new ledgers, so that they go into the segment without staging."""
+        old_table = self._old_tables.get(new.spec.name)
+        is_few = new.count < _MIN_ROWS_TO_SWAP and not new.is_staged
+        is_new = not self._coverages[new.spec.name].entries
+        return is_few and is_new and old_table is not None and segments.has_layout(old_table, new.spec)
 
-def apply_replacements(
-    connection: Connection, segment: Span, tables: Mapping[str, Replacement]
-) -> dict[str, dict[str, int]]:
-    """Merges the rows that are not swapped in, and stores all locators and summaries. None of that blocks readers.
+    def prepare(self, new: NewRows, *, distrust: bool = False) -> Replacement:
+        """Chooses between a swap and a merge, compares the new rows with the old ones, and stages what a swap needs.
 
-    Returns, by table, the number of rows that each contract has gained, which is negative for a loss.
-    """
-    gains = {name: table._apply() for name, table in tables.items()}
-    added = {name: summary for name, table in tables.items() if (summary := table.added_summary) is not None}
-    summaries.add(connection, segment.first, added)
-    return gains
+        With `distrust`, the old rows may be damaged, so neither their digests nor their summaries are believed. Until
+        it is committed, the staged table is visible only to `new.connection`.
+        """
+        spec, scope = new.spec, self._scope
+        target = _Target(spec, self._segment, scope.of_rows_in(spec), new, self._old_tables.get(spec.name))
+        return _prepare(self._connection, target, scope, self._coverages[spec.name], distrust=distrust)
 
 
 def _prepare(

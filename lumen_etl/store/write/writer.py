@@ -4,20 +4,23 @@ A scope is a span of ledgers and a set of contracts, and here it lies within one
 Rows first load into new, unindexed tables, with no lock held. A second transaction then publishes them together with
 their coverage, the record of which ledgers each table holds. Many rows are swapped in as the segment itself, and few
 are merged into it. That transaction also gives a few new rows to the latest tables, and queues any others for them.
+
+The follower's rows may be stored *early*: a table at a time, while plugins still make the others. That takes the locks
+at once, and makes the two transactions one.
 """
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Self
+from typing import NamedTuple, Self
 
 from psycopg import errors, sql
 
 from lumen_etl.chain.headers import Header
-from lumen_etl.chain.ranges import LAST_LEDGER, Ranges, Span
+from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.contracts.spec import Code
 from lumen_etl.contracts.timeline import Observation
 from lumen_etl.errors import StoreError
@@ -45,13 +48,13 @@ from lumen_etl.store.schema.tables import CALLS, EVENTS, RAW_TABLES, TableSpec
 from lumen_etl.store.schema.user_objects import dependents
 from lumen_etl.store.write import latest, summaries
 from lumen_etl.store.write.comparison import WriteOutcome
+from lumen_etl.store.write.latest_share import LatestShare
 from lumen_etl.store.write.loading import EncodedRows, NewRows, RejectedRowsError, rejecting_bad_rows
-from lumen_etl.store.write.staging import Replacement, apply_replacements, prepare_replacements
+from lumen_etl.store.write.staging import Replacement, StoredSegment
 
 _ROWS_WORTH_A_CONNECTION = 50_000
 _MAX_INDEX_BUILDERS = 6
 _SWAP_ATTEMPTS = 5
-_MAX_ROWS_MERGED_AT_ONCE = 5_000
 # Sorts get little memory, since one that stays in the processor's cache and then merges is faster than a large one.
 SESSION_SETTINGS = """
 set maintenance_work_mem = '16MB'; set work_mem = '64MB'; set default_statistics_target = 10; set jit = off;
@@ -62,6 +65,13 @@ set default_transaction_isolation = 'read committed'
 
 class InputsChangedError(StoreError):
     """Raw rows were rewritten while other rows were being built from them. Planning again will work."""
+
+
+class _Locked(NamedTuple):
+    """What a writer has read under the segment's lock."""
+
+    segment: StoredSegment
+    latest: LatestShare
 
 
 class SegmentWriter:
@@ -90,6 +100,12 @@ class SegmentWriter:
         self._headers: list[Header] = []
         self._observations: dict[str, list[Observation]] = defaultdict(list)
         self._codes: dict[str, Code] = {}
+        self._locked: _Locked | None = None
+        self._whole: set[str] = set()
+        """The tables that `add_early` has had all the rows of."""
+        self._early_gains: dict[str, dict[str, int]] = {}
+        """For each table whose rows are stored early, the number of rows that each contract has gained."""
+        self._may_store_early = True
         self._published = False
 
     def __enter__(self) -> Self:
@@ -102,9 +118,26 @@ class SegmentWriter:
         for rows in self._rows.values():
             rows.close()
         if self._published:
-            self._connection.execute("select pg_advisory_unlock(%s, %s)", [Lock.SEGMENT.value, self.segment.first])
+            self._unlock()
         else:
             self._connection.close()  # Closing rolls back what is unfinished, and frees the segment's lock.
+
+    @property
+    def has_locks(self) -> bool:
+        return self._locked is not None
+
+    def _lock(self, scope: Scope) -> _Locked:
+        """Takes the segment's lock, unless this write has it already."""
+        if self._locked is None:
+            connection = self._connection
+            connection.execute("select pg_advisory_lock(%s, %s)", [Lock.SEGMENT.value, self.segment.first])
+            stored = StoredSegment(connection, self.segment, scope, self._rows.keys())
+            self._locked = _Locked(stored, LatestShare(connection, scope, self._specs.values()))
+        return self._locked
+
+    def _unlock(self) -> None:
+        self._connection.execute("select pg_advisory_unlock(%s, %s)", [Lock.SEGMENT.value, self.segment.first])
+        self._locked = None
 
     def _connect(self) -> Connection:
         connection = self._database.connect()
@@ -124,8 +157,31 @@ class SegmentWriter:
             headers.check(self._connection, new_headers)
         self._headers += new_headers
         for name, encoded in rows.items():
-            if name in self._rows:
+            if name in self._rows and name not in self._whole:
                 self._rows[name].add(encoded)
+
+    def add_early(self, scope: Scope, table: str, encoded: EncodedRows) -> None:
+        """Takes all of one table's rows ahead of `add`, and stores them at once if they are few and of new ledgers.
+
+        `scope` must be the one that will be published. Nothing is committed before that.
+        """
+        rows = self._rows[table]
+        rows.add(encoded)
+        self._whole.add(table)
+        if self._may_store_early and (locked := self._lock(scope)).segment.takes_directly(rows):
+            if not self._early_gains:
+                locked.latest.lock_all()
+            self._replacements[table] = replacement = locked.segment.prepare(rows)
+            self._early_gains[table] = replacement.apply()
+            locked.latest.apply([replacement])
+
+    def take_back_early_rows(self) -> None:
+        """Undoes what was stored early and frees the locks, so that all the rows wait for `publish`."""
+        self._may_store_early = False
+        if self._locked:
+            self._connection.execute("rollback and chain")
+            self._unlock()
+            self._replacements, self._early_gains = {}, {}
 
     def withdraw(self, table: str) -> None:
         """Takes a table out of this write, so that it stays as it was."""
@@ -140,12 +196,13 @@ class SegmentWriter:
         """
         for rows in self._rows.values():
             rows.end_copy()
-        self._connection.execute("select pg_advisory_lock(%s, %s)", [Lock.SEGMENT.value, self.segment.first])
+        stored = self._lock(scope).segment
         if self.inputs_have_changed() or (not self._headers and self._raw_rows_changed(scope)):
             raise InputsChangedError(f"ledgers {scope.span} were rewritten during this write; run it again")
-        self._replacements = prepare_replacements(
-            self._connection, self.segment, scope, self._rows.values(), distrust=distrust
-        )
+        self._replacements = {
+            name: self._replacements.get(name) or stored.prepare(rows, distrust=distrust)
+            for name, rows in self._rows.items()
+        }
         outcomes = {name: table.outcome for name, table in self._replacements.items()}
         if not distrust:
             self.rollups.plan(outcomes, [name for name, table in self._replacements.items() if table.overlaps])
@@ -158,6 +215,7 @@ class SegmentWriter:
                     self._merge_busy_tables(is_last_attempt=attempt >= _SWAP_ATTEMPTS)
                 except errors.DependentObjectsStillExist as error:
                     self._merge_segments_with_dependents(error)
+        self._connection.commit()  # After early rows, `_commit` is only a savepoint in their transaction.
         self._published = True
         self.rollups.finish()
         return outcomes
@@ -195,12 +253,18 @@ class SegmentWriter:
         """
         tables = sorted(self._replacements.values(), key=lambda table: -table.rows_to_index)
         builds = [(table, statement) for table in tables for statement in reversed(table.index_statements())]
-        large = [(table, statement) for table, statement in builds if table.rows_to_index >= _ROWS_WORTH_A_CONNECTION]
-        for table, statement in builds[len(large) :]:
-            with rejecting_bad_rows(table.spec):
-                self._rows[table.spec.name].connection.execute(statement)
-        loaders = {self._connection, *(rows.connection for rows in self._rows.values())}
-        list(ordered_map(Connection.commit, loaders, threads=len(loaders), ahead=len(loaders), wait=True))
+        # Early rows must not be committed yet, so no other connection can see what their connection has staged.
+        uncommitted = {self._connection} if self._early_gains else set()
+        large = []
+        for table, statement in builds:
+            connection = self._rows[table.spec.name].connection
+            if table.rows_to_index >= _ROWS_WORTH_A_CONNECTION and connection not in uncommitted:
+                large.append((table, statement))
+            else:
+                with rejecting_bad_rows(table.spec):
+                    connection.execute(statement)
+        if loaders := {self._connection, *(rows.connection for rows in self._rows.values())} - uncommitted:
+            list(ordered_map(Connection.commit, loaders, threads=len(loaders), ahead=len(loaders), wait=True))
         builders = max(min(CORES, len(large), _MAX_INDEX_BUILDERS), 1)
 
         def build(table: Replacement, statement: sql.Composed) -> None:
@@ -227,12 +291,15 @@ class SegmentWriter:
         self, scope: Scope, source: str | None, outcomes: Mapping[str, WriteOutcome], builds: Iterable[Future[None]]
     ) -> None:
         """Publishes every table's rows and coverage in one transaction, once the index `builds` have finished."""
-        connection = self._connection
+        connection, tables, latest_share = self._connection, self._replacements, self._lock(scope).latest
+        late = [table for name, table in tables.items() if name not in self._early_gains]
         with connection.transaction():
-            gains = apply_replacements(connection, self.segment, self._replacements)
+            gains = self._early_gains | {table.spec.name: table.apply() for table in late}
+            added = {name: summary for name, table in tables.items() if (summary := table.added_summary) is not None}
+            summaries.add(connection, self.segment.first, added)
             for build in builds:
                 build.result()
-            updated = self._update_latest_tables(scope)
+            latest_share.apply(late)
             self.rollups.apply(scope)
             with publishing(connection):
                 declared = {name: spec for name, spec in declared_tables(connection).items() if not spec.is_dropped}
@@ -245,7 +312,7 @@ class SegmentWriter:
                 with latest.enqueuing_released(connection, declared.values(), scope.span.first):
                     self._record_rewinds(scope)
                     self._record_coverage(scope, source)
-                    self._record_latest_tables(scope, declared.values(), updated)
+                    latest_share.record(tables.values(), declared.values())
                 self.rollups.record(scope, outcomes, declared)
                 if self._headers:
                     self._mark_outdated([spec for name, spec in declared.items() if name not in outcomes], scope)
@@ -300,41 +367,6 @@ class SegmentWriter:
                 stored.append(Stored(spec.name, spec.code_version, origin))
         record_coverages(self._connection, stored, scope)
         end_skips(self._connection, written, scope.span)
-
-    def _update_latest_tables(self, scope: Scope) -> set[str]:
-        """Applies the new rows to each latest table for which they are few and of new ledgers. Returns their names."""
-        connection, sources = self._connection, dict[str, tuple[TableSpec, Replacement]]()
-        for spec in latest.all_latest_tables(declared_tables(connection).values()):
-            table = self._replacements.get(spec.latest_of or spec.name)
-            if table and table.spec.shape == spec.shape and table.outcome.rows <= _MAX_ROWS_MERGED_AT_ONCE:
-                sources |= {} if table.overlaps else {spec.name: (spec, table)}
-        for name in latest.with_rows(connection, [spec for spec, _ in sources.values()], scope):
-            del sources[name]
-        for spec, table in sources.values():
-            if table.outcome.rows and table.current_table:
-                latest.lock_rows(connection, spec)
-                with rejecting_bad_rows(table.spec):
-                    rows = latest.newest_rows(spec, table.current_table, scope.of_rows_in(spec).condition)
-                    latest.upsert_newest(connection, spec, rows, scope.span.first)
-        return set(sources)
-
-    def _record_latest_tables(self, scope: Scope, declared: Collection[TableSpec], updated: Collection[str]) -> None:
-        """Queues the scope for each latest table of the written tables that still has to merge it.
-
-        For the others, it rewinds the readers that filter on whether a contract is listed in that latest table.
-        """
-        connection = self._connection
-        # If later ledgers are queued, their merge may delete a row that has just kept one of this write's rows out.
-        # The scope is then queued too, so that its rows are applied again.
-        behind = latest.queued_tables(connection, Span(scope.span.first, LAST_LEDGER))
-        for table in self._replacements.values():
-            outcome = table.outcome
-            has_new_rows = bool(outcome.rewind or (outcome.rows and not outcome.redone))
-            for spec in latest.latest_tables_of(declared, table.spec):
-                if spec.name not in updated or (outcome.rows and spec.name in behind):
-                    latest.enqueue(connection, spec, [scope], rewinds_lookups=has_new_rows)
-                elif has_new_rows:
-                    rewinds.record_listing(connection, spec, scope, declared)
 
     def _record_code(self, scope: Scope, active: Iterable[str]) -> None:
         """Stores what the ledgers showed of contracts' code, and queues a fetch of the instances of `active`, the
