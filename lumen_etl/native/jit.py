@@ -29,6 +29,7 @@ def _cache_folder() -> str:
     """
     package = Path(__file__).parents[1]
     files = [*package.glob("native/*.py"), *package.glob("xdr/**/*.py"), package / "chain/positions.py"]
+    files += [package / f"store/postgres/{name}.py" for name in ("hashing", "hash_columns", "row_encoding")]
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()[:16]
     return str(Path(numba.config.CACHE_DIR or platformdirs.user_cache_dir("lumen-etl")) / "kernels" / digest)
 

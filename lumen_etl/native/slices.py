@@ -8,11 +8,11 @@ import numpy.typing as npt
 import polars as pl
 import pyarrow as pa
 
+from lumen_etl.native import views
 from lumen_etl.native.jit import Buffer, Ints, kernel
-from lumen_etl.native.memory import get_i32, get_u32, move
+from lumen_etl.native.memory import get_bit, get_i32, get_native32, get_u32
 
 NULL = -1
-_INLINE_BYTES = 12  # An Arrow view stores a value of up to this size inside itself, and points to a longer one.
 _MEMO_SLOTS = 1 << 13
 _ROWS_WORTH_A_MEMO = 8
 
@@ -55,25 +55,10 @@ class Slices:
         """Returns the values of a String or Binary series, without copying them."""
         array = series.rechunk().to_arrow(compat_level=pl.CompatLevel.newest())
         slices = cls(scratch(len(array)), scratch(len(array)), array)
-        if len(array):
-            _, views, *buffers = array.buffers()
-            words = np.frombuffer(views, np.int32)[4 * array.offset :]
-            words.flags.writeable = False
-            starts = np.array([buffer.address if buffer else 0 for buffer in buffers], np.int64)
-            _resolve_views(words, address_of(words), starts, slices.addresses, slices.sizes)
-        return slices.nulled_like(array)
-
-    @classmethod
-    def of_numbers(cls, series: pl.Series, byte_format: str, offset: int = 0) -> "Slices":
-        """Returns each number or time of a series plus `offset`, as the bytes of the NumPy type `byte_format`."""
-        # This goes through Arrow's buffers, since each Polars operation has a fixed cost that small batches feel.
-        array = series.rechunk().to_arrow()
-        if series.dtype == pl.Boolean:
-            numbers = _bits(array.buffers()[1], array)
-        else:
-            native = np.dtype(byte_format).newbyteorder("=")
-            numbers = np.frombuffer(array.buffers()[1] or b"", native, len(array), array.offset * native.itemsize)
-        return cls.of_fixed((numbers + offset if offset else numbers).astype(byte_format)).nulled_like(array)
+        validity = array.buffers()[0].address if array.null_count else 0
+        buffers = np.array([*views.buffer_addresses(array), 0])
+        _resolve_views(views.views_address(array), buffers, validity, array.offset, slices.addresses, slices.sizes)
+        return slices
 
     @classmethod
     def of_fixed(cls, array: npt.NDArray[np.generic]) -> "Slices":
@@ -92,7 +77,7 @@ class Slices:
 
     @property
     def total_size(self) -> int:
-        return int(np.maximum(self.sizes, 0).sum())
+        return _total_size(self.sizes)
 
     def take(self, rows: Ints | npt.NDArray[np.bool_]) -> "Slices":
         return Slices(self.addresses[rows], self.sizes[rows], self.owner)
@@ -105,12 +90,6 @@ class Slices:
         count = _find_repeats(self.addresses, self.sizes, np.full(_MEMO_SLOTS, NULL), fresh, sources)
         return convert(self.take(fresh[:count])).take(sources)
 
-    def nulled_like(self, array: pa.Array) -> "Slices":
-        """Makes the rows null where the Arrow array is null, in place."""
-        if array.null_count:
-            self.sizes[_bits(array.buffers()[0], array) == 0] = NULL
-        return self
-
     def fields(self, counts: Ints) -> "Slices":
         """Splits row i into its `counts[i]` fields, each a 32-bit size (-1 for null) and that many bytes."""
         total = int(counts.sum())
@@ -120,24 +99,14 @@ class Slices:
 
     def binary(self) -> pl.Series:
         """Copies the rows into a Binary series."""
-        return self._series(pa.large_binary())
+        return self._series(pa.binary_view())
 
     def text(self) -> pl.Series:
         """Copies the rows, which must be valid UTF-8, into a String series."""
-        return self._series(pa.large_string())
+        return self._series(pa.string_view())
 
-    def _series(self, arrow_type: object) -> pl.Series:
-        data = new_buffer(self.total_size)
-        offsets = scratch(len(self) + 1)
-        _pack(self.addresses, self.sizes, address_of(data), offsets)
-        valid = np.packbits(self.sizes >= 0, bitorder="little")
-        buffers = [pa.py_buffer(part) for part in (valid, offsets, data)]
-        return pl.Series(pa.Array.from_buffers(arrow_type, len(self), buffers))
-
-
-def _bits(bitmap: pa.Buffer, array: pa.Array) -> Buffer:
-    """Returns the bit of each of the array's rows in one of its bitmaps."""
-    return np.unpackbits(np.frombuffer(bitmap, np.uint8), bitorder="little")[array.offset :][: len(array)]
+    def _series(self, arrow_type: pa.DataType) -> pl.Series:
+        return pl.Series(views.copied_array(self.addresses, self.sizes, self.total_size, arrow_type))
 
 
 def grouped(items: pl.Series, counts: Ints) -> pl.Series:
@@ -153,17 +122,22 @@ def flattened(lists: pl.Series) -> tuple[pl.Series, Ints]:
 
 
 @kernel
-def _resolve_views(words: npt.NDArray[np.int32], views: int, buffers: Ints, addresses: Ints, sizes: Ints) -> None:
-    """Fills `addresses` and `sizes` from Arrow's 16-byte string views.
-
-    `words` is the views as 32-bit words, `views` is their address, and `buffers` has the address of each data buffer.
-    """
+def _resolve_views(first_view: int, buffers: Ints, validity: int, offset: int, addresses: Ints, sizes: Ints) -> None:
+    """Fills `addresses` and `sizes` from Arrow's views. The rows' bits start at bit `offset` of `validity`, if any."""
     for row in range(len(sizes)):
-        sizes[row] = words[4 * row]
-        if sizes[row] <= _INLINE_BYTES:
-            addresses[row] = views + 16 * row + 4
+        view = first_view + views.VIEW_BYTES * row
+        if validity and not get_bit(validity, offset + row):
+            addresses[row], sizes[row] = view, NULL
         else:
-            addresses[row] = buffers[words[4 * row + 2]] + words[4 * row + 3]
+            addresses[row], sizes[row] = views.value_address(view, buffers, 0), get_native32(view)
+
+
+@kernel
+def _total_size(sizes: Ints) -> int:
+    total = 0
+    for size in sizes:
+        total += max(size, 0)
+    return total
 
 
 @kernel
@@ -201,14 +175,3 @@ def _split_fields(starts: Ints, counts: Ints, addresses: Ints, sizes: Ints) -> N
             addresses[field], sizes[field] = at + 4, size
             at += 4 + size if size > 0 else 4
             field += 1
-
-
-@kernel
-def _pack(addresses: Ints, sizes: Ints, target: int, offsets: Ints) -> None:
-    """Copies the rows end to end at `target`, and fills `offsets` with where each begins, as Arrow lays them out."""
-    at = target
-    offsets[0] = 0
-    for row in range(len(sizes)):
-        if sizes[row] > 0:
-            at = move(at, addresses[row], sizes[row])
-        offsets[row + 1] = at - target

@@ -5,6 +5,7 @@ PostgreSQL is the independent source: a value that a layer gets wrong does not e
 
 import base64
 import json
+import random
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -80,6 +81,30 @@ def test_a_kind_is_stored_and_read_back(connection, kind):
         assert found.to_list() == [example.literal]
     else:
         assert (found.dtype, found.to_list()) == (frame["value"].dtype, [example.value])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_with_nulls_from_the_middle_of_joined_frames(connection, seed):
+    """Such a frame's arrays have offsets, bitmaps and several buffers."""
+    rng = random.Random(seed)
+    columns = [Column(kind.value, kind) for kind in ColumnKind]
+    longer = {ColumnKind.TEXT: ["", "twelve bytes", "thirteen byte", "x" * 5000], ColumnKind.BOOLEAN: [False]}
+    longer |= {ColumnKind.BYTES_LIST: [[], [b"y" * 40, b"z"]], ColumnKind.AMOUNT: [0, 9999, 10_000, -(2**127)]}
+    rows = [[rng.choice([None, EXAMPLES[c.kind].value, *longer.get(c.kind, [])]) for c in columns] for _ in range(60)]
+    schema = {column.name: wire.polars_type(column.kind) for column in columns}
+    frame = pl.concat([pl.DataFrame(part, schema, orient="row") for part in (rows[:25], rows[25:])], rechunk=True)
+    start = rng.randint(1, 20)
+    with connection.transaction(force_rollback=True):
+        definitions = sql.SQL(", ").join(map(column_definition, columns))
+        connection.execute(sql.SQL("create temp table sample ({}, digest int8, n serial)").format(definitions))
+        with wire.copying(connection, sql.Identifier("sample"), [*schema, "digest"]) as copy:
+            copy.write(wire.encode_rows(frame[start:55], columns)[0].data)
+        found = connection.execute("select * from sample order by n").fetchall()
+
+    def parsed(value, column):
+        return json.loads(value) if value and column.kind == ColumnKind.JSON else value
+
+    assert [list(row[:-2]) for row in found] == [list(map(parsed, row, columns)) for row in rows[start:55]]
 
 
 @each_kind

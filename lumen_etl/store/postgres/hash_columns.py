@@ -21,11 +21,17 @@ def hash_slices(values: Slices, seeds: Ints | int = 0) -> Ints:
 def _hash_rows(addresses: Ints, sizes: Ints, states: Ints) -> None:
     """Replaces each row's seed in `states` with the hash of the row's bytes."""
     for row in range(len(sizes)):
-        at, end, state, tail = addresses[row], addresses[row] + sizes[row], states[row], 0
-        while at + 8 <= end:
-            state = _mix(state, get_i64(at))
-            at += 8
-        while at < end:
-            tail = tail << 8 | get_u8(at)
-            at += 1
-        states[row] = _mix(_mix(state, tail), sizes[row])
+        states[row] = hash_memory(addresses[row], sizes[row], states[row])
+
+
+@helper
+def hash_memory(at: int, size: int, state: int) -> int:
+    """Returns the hash of the bytes at an address, with `state` as the seed."""
+    end, tail = at + size, 0
+    while at + 8 <= end:
+        state = _mix(state, get_i64(at))
+        at += 8
+    while at < end:
+        tail = tail << 8 | get_u8(at)
+        at += 1
+    return _mix(_mix(state, tail), size)

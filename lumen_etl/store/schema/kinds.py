@@ -65,8 +65,6 @@ class KindTraits:
     """The column's type in the stored table."""
     view_conversion: tuple[str, str] | None = None
     """The type in the table's view, and the SQL that converts `{}` to it. None if the view shows the stored value."""
-    fixed_format: str | None = None
-    """The NumPy type of a value in binary COPY. None if values vary in length."""
     keeps_bytes: bool = True
     """Whether PostgreSQL returns exactly the bytes that it was sent, so that a row's digest can be checked."""
 
@@ -148,7 +146,6 @@ _TRAITS = {
     ),
     ColumnKind.INTEGER: KindTraits(
         sql_type="int8",
-        fixed_format=">i8",
         polars_type="Int64",
         cast_from="integers",
         json_form=JsonForm.PLAIN,
@@ -160,7 +157,6 @@ _TRAITS = {
     ),
     ColumnKind.FLOAT: KindTraits(
         sql_type="float8",
-        fixed_format=">f8",
         polars_type="Float64",
         cast_from="numbers",
         json_form=JsonForm.PLAIN,
@@ -172,7 +168,6 @@ _TRAITS = {
     ),
     ColumnKind.BOOLEAN: KindTraits(
         sql_type="bool",
-        fixed_format="?",
         polars_type="Boolean",
         json_form=JsonForm.PLAIN,
         python_type=bool,
@@ -181,7 +176,6 @@ _TRAITS = {
     ),
     ColumnKind.TIMESTAMP: KindTraits(
         sql_type="timestamptz",
-        fixed_format=">i8",
         polars_type="Datetime",
         cast_from="datetimes",
         json_form=JsonForm.ISO_TIME,
@@ -210,7 +204,6 @@ _TRAITS = {
     ),
     ColumnKind.LEDGER: KindTraits(
         sql_type="int4",
-        fixed_format=">i4",
         polars_type="Int32",
         json_form=JsonForm.PLAIN,
         python_type=int,
