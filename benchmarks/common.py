@@ -86,9 +86,15 @@ def new_home() -> Iterator[Home]:
 
 
 @contextmanager
-def stock_home() -> Iterator[Home]:
-    """Yields a new home whose DATABASE_URL names a new server with PostgreSQL's default settings."""
+def stock_home(checkout: Path | None = None) -> Iterator[Home]:
+    """Yields a new home whose DATABASE_URL names a new server with PostgreSQL's default settings.
+
+    With `checkout`, its commands run the version of Lumen ETL that is in that folder.
+    """
     with new_home() as home:
+        if checkout:
+            folders = (checkout.resolve() / name for name in ("", "api", "plugins"))
+            home.variables["PYTHONPATH"] = os.pathsep.join(map(str, folders))
         cluster = Cluster(home.folder / "stock", **_STOCK_SETTINGS)
         with cluster.running():
             home.variables["DATABASE_URL"] = new_database(cluster, "lumen")
