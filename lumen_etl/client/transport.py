@@ -3,13 +3,14 @@
 import os
 import ssl
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, TypeVar
 
 import httpx
 import msgspec
 import stamina
+import zstandard
 
 from lumen_etl import __version__
 from lumen_etl.client.errors import ApiError, ClientError, TransportError, UsageError
@@ -18,6 +19,7 @@ T = TypeVar("T")
 Observer = Callable[[ClientError], object]
 
 RETRIES, MAX_RETRY_AFTER_SECS = 3, 300
+_MAX_BYTES_AT_ONCE = 64_000_000
 
 
 @lru_cache(maxsize=4)
@@ -80,7 +82,7 @@ class Transport:
         accept: str = "*/*",
     ) -> tuple[bytes, httpx.Headers]:
         with self.open(method, path, params, body, wait, accept) as response, network_errors():
-            return response.read(), response.headers
+            return _content_of(response), response.headers
 
     def retried(self, fetch: Callable[[], T], on_error: Observer | None, attempts: int | None = RETRIES + 1) -> T:
         """Calls `fetch` until it succeeds, with backoff after each retryable error. `on_error` sees every error."""
@@ -97,6 +99,18 @@ class Transport:
             on=backoff, attempts=attempts, timeout=None, wait_initial=delay, wait_max=30 * delay, wait_jitter=delay / 4
         )
         return retry(fetch)()
+
+
+def _content_of(response: httpx.Response) -> bytes:
+    """Reads a response's body. httpx would copy a long page three times as it decompressed it."""
+    if response.headers.get("content-encoding") != "zstd":
+        return response.read()
+    packed = b"".join(response.iter_raw())
+    with suppress(zstandard.ZstdError):
+        if 0 <= zstandard.frame_content_size(packed) <= _MAX_BYTES_AT_ONCE:
+            return zstandard.ZstdDecompressor().decompress(packed, allow_extra_data=False)
+    # A proxy can send several frames, or one that does not state its size.
+    return httpx.Response(response.status_code, headers=response.headers, content=packed).content
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
+import zstandard
 from werkzeug.wrappers import Response
 
 from lumen_etl.cli.ports import unused_address
@@ -109,6 +110,17 @@ def test_where_the_token_comes_from(monkeypatch):
         monkeypatch.setenv("LUMEN_TOKEN", " env\r\n")
         sent = [Client(url, token).health()["sent"] for token in (None, "given", " ")]
     assert sent == ["Bearer env", "Bearer given", "None"]
+
+
+def test_a_compressed_reply_in_any_framing():
+    whole, unsized = zstandard.compress(b'{"a": 1}'), zstandard.ZstdCompressor(write_content_size=False)
+    bodies = [whole, unsized.compress(b'{"a": 1}'), zstandard.compress(b'{"a"') + zstandard.compress(b": 1}")]
+    bodies += [whole[:-2], b"nonsense"]
+    with http_server(lambda request: Response(bodies.pop(0), headers={"content-encoding": "zstd"})) as url:
+        assert [Client(url).health() for _ in range(3)] == [{"a": 1}] * 3
+        for _ in range(2):
+            with pytest.raises(TransportError, match="DecodingError"):
+                Client(url).health()
 
 
 def test_the_rest_routes(showcase):
