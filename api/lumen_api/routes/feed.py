@@ -132,7 +132,11 @@ def _canonical_query(name: str | None) -> str:
 @routes.input(Paging, "query", "parameters")
 @routes.output(feed_shapes.FeedPage)
 def rows(parameters: Paging, name: str | None = None) -> Response:
-    """The rows after a cursor, in chain order. It never passes a ledger that is not indexed."""
+    """The rows after a cursor, in chain order. It never passes a ledger that is not indexed.
+
+    With `Accept: application/vnd.lumen.columns+json`, a page may have `columns`, an array for each field, in place of
+    `rows`. Without a `limit`, it then holds up to 10,000 rows.
+    """
     # Only the type's own name counts, since a reader that accepts `*/*` expects rows.
     accepts_columns = any(kind == COLUMNS_MEDIA_TYPE and quality for kind, quality in request.accept_mimetypes)
     query = replace(parameters.query(name), accepts_columns=accepts_columns)
