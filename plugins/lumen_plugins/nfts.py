@@ -21,7 +21,7 @@ from lumen_etl.plugin import (
     topic_count,
     value,
 )
-from lumen_plugins.token_events import nft_moves
+from lumen_plugins.token_events import MAY_MOVE_NFT, nft_moves
 
 if TYPE_CHECKING:
     from apiflask import APIBlueprint
@@ -32,10 +32,13 @@ if TYPE_CHECKING:
 MAX_IDS_PER_OPERATION = 256
 # This collection is older than the standard, and has event shapes of its own.
 _PRE_STANDARD = "CDA5FGE4LZP4S45LP6AJLWMLKWHVWMKFSIKVYEBSIYOB25NWLKCLL7RY"
+_NO_ROWS = pl.DataFrame(
+    schema=["event_id", "event_kind", "from_addr", "to_addr", "token_id", "first_token_id", "last_token_id", "is_guess"]
+)
 
 
 @table(
-    fingerprint="87641ecd",
+    fingerprint="536afa00",
     events=["transfer", "mint", "burn"],
     columns=[
         Text("event_kind", "`mint`, `transfer` or `burn`."),
@@ -52,6 +55,8 @@ _PRE_STANDARD = "CDA5FGE4LZP4S45LP6AJLWMLKWHVWMKFSIKVYEBSIYOB25NWLKCLL7RY"
 )
 def nft_events(events: pl.DataFrame) -> pl.DataFrame:
     """One row for each mint, transfer or burn of an NFT."""
+    if (events := events.filter(MAY_MOVE_NFT)).is_empty():  # Nearly every such event is a fungible token's.
+        return _NO_ROWS
     return nft_moves(events).with_columns(event_kind="kind", first_token_id=None, last_token_id=None)
 
 

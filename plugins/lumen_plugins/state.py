@@ -41,7 +41,7 @@ def contract_state(changes: pl.DataFrame) -> pl.DataFrame:
 
 
 @table(
-    fingerprint="2297c382",
+    fingerprint="c297e19c",
     columns=[
         CHANGE_TYPE,
         Text("durability", "`persistent` or `temporary`."),
@@ -56,13 +56,11 @@ def contract_state(changes: pl.DataFrame) -> pl.DataFrame:
 def contract_data(changes: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     """One row for each change to a storage entry other than the instance."""
     entries = changes.filter(~key().is_instance_key())
-    places = entries.select(place := ["contract_id", "key", "durability"]).unique()
-    hashes = places.with_columns(
-        key_hash=pl.Series([_sha256(base64.b64encode(xdr)) for xdr in places["key"].to_list()], dtype=pl.String),
-        ledger_key_hash=pl.Series([_sha256(_ledger_key(*row)) for row in places.rows()], dtype=pl.String),
-    )
+    hashes = [_hashes(*place) for place in entries[["contract_id", "key", "durability"]].rows()]
     symbol = pl.coalesce(key().symbol(), key().item(0).symbol()).str.to_lowercase()
-    return entries.join(hashes, on=place, maintain_order="left").with_columns(
+    return entries.with_columns(
+        key_hash=pl.Series([of_key for of_key, _ in hashes], dtype=pl.String),
+        ledger_key_hash=pl.Series([of_ledger_key for _, of_ledger_key in hashes], dtype=pl.String),
         label=pl.when(holder(settings).is_not_null()).then(pl.lit("balance")).otherwise(symbol),
         key=key().json(),
         value=value().json(),
@@ -75,13 +73,11 @@ def holder(settings: Settings) -> pl.Expr:
     return pl.when(is_balance).then(key().item(1).address())
 
 
-def _sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-def _ledger_key(contract: str, key_xdr: bytes, durability: str) -> bytes:
-    """Returns the XDR of the entry's LedgerKey."""
-    return _ledger_key_start(contract) + key_xdr + (durability == "persistent").to_bytes(4)
+@lru_cache(maxsize=4096)
+def _hashes(contract: str, key_xdr: bytes, durability: str) -> tuple[str, str]:
+    """Returns an entry's `key_hash` and `ledger_key_hash`."""
+    ledger_key = _ledger_key_start(contract) + key_xdr + (durability == "persistent").to_bytes(4)
+    return hashlib.sha256(base64.b64encode(key_xdr)).hexdigest(), hashlib.sha256(ledger_key).hexdigest()
 
 
 @lru_cache(maxsize=10_000)

@@ -22,9 +22,8 @@ token_stats = rollup(
 
 def _with_fees(calls: pl.DataFrame, transactions: pl.DataFrame) -> pl.DataFrame:
     """Gives each transaction's own call the transaction's fee. The calls that it makes in turn get none."""
-    fees = transactions.lazy().select("ledger", "tx_hash", "fee_charged")
-    joined = calls.lazy().join(fees, on=["ledger", "tx_hash"], how="left")
-    return joined.with_columns(fee=pl.when(pl.col("depth") == 0).then("fee_charged")).collect()
+    joined = calls.join(transactions[["ledger", "tx_hash", "fee_charged"]], on=["ledger", "tx_hash"], how="left")
+    return joined.with_columns(fee=pl.when(pl.col("depth") == 0).then("fee_charged"))
 
 
 call_stats = rollup(

@@ -9,6 +9,7 @@ _MAX_ID_CHARS = 200  # A contract can make a compound id of any length, but it m
 
 _BARE_ID = pl.coalesce(value().u32().cast(pl.UInt64), value().u64()).cast(pl.String)
 _ID_FIELD, _AMOUNT_FIELD = value().field("token_id"), value().field("amount")
+MAY_MOVE_NFT = _ID_FIELD.exists() | _BARE_ID.is_not_null()
 
 
 def fungible_moves(events: pl.DataFrame) -> pl.DataFrame:
@@ -22,7 +23,6 @@ def nft_moves(events: pl.DataFrame) -> pl.DataFrame:
 
     Such an event has a `token_id` and no `amount`. A bare u32 or u64 is also taken for an id, which is only a guess.
     """
-    events = events.filter(value().i128().is_null())
     named = pl.when(~_AMOUNT_FIELD.exists()).then(pl.coalesce(_ID_FIELD.text(), _ID_FIELD.json()))
     ids = events.with_columns(token_id=pl.coalesce(named, _BARE_ID), is_guess=_BARE_ID.is_not_null())
     ids = ids.filter(pl.col("token_id").str.len_chars() <= _MAX_ID_CHARS, pl.col("token_id") != "null")

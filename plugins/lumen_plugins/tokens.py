@@ -64,7 +64,7 @@ def balance_changes(
 
 @table(
     version=2,
-    fingerprint="700abaaa",
+    fingerprint="b19ef764",
     columns=[
         Text("name", "As the contract gives it, so anyone can copy one."),
         Text("symbol", "Likewise."),
@@ -76,15 +76,17 @@ def balance_changes(
 )
 def token_sightings(transfers: pl.DataFrame, changes: pl.DataFrame, network: Network) -> pl.DataFrame:
     """An asset's contract may never be deployed, so its transfers count as well as instances."""
-    assets = transfers.drop_nulls("asset").unique("contract_id", keep="last")
+    assets = transfers[["event_id", "contract_id", "asset"]].drop_nulls("asset").unique("contract_id", keep="last")
     from_events = assets.select(
         "event_id", "asset", name="asset", symbol=pl.col("asset").str.extract("^([^:]+)"), decimals=_ASSET_DECIMALS
     )
+    # Every layout has a key `name` or `Name`. Most instances have neither, and are not worth taking apart.
+    if (instances := changes.filter(key().is_instance_key(), value().raw.bin.contains(b"ame"))).is_empty():
+        return from_events
     storage = Value(pl.col("storage"))
     layouts = storage.field("METADATA"), storage.entry(["Meta"]), storage.entry(["Metadata"])
     from_instances = (
-        changes.filter(key().is_instance_key())
-        .with_columns(storage=value().storage().raw)
+        instances.with_columns(storage=value().storage().raw)
         .with_columns(metadata=pl.coalesce(layout.raw for layout in layouts))
         .select(
             "change_id",
