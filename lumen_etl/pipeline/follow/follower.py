@@ -128,14 +128,16 @@ class Follower:
         _log.info("Following %s from ledger %d, with %s", self._sources.network, next_ledger, method)
         pacer, next_poll, advanced_at = Pacer(time.monotonic()), 0.0, time.monotonic()
         while not self._stop.is_set():
-            for task in self._background_tasks:
-                task.start_if_needed(connection)
             if next_ledger <= tip:
                 progress.record_tip(connection, tip)
                 last = min(tip, next_ledger + self._settings.max_catchup_ledgers - 1)
                 next_ledger = self._advance(connection, Span(next_ledger, last), tip) + 1
                 self._failures, advanced_at = 0, time.monotonic()
                 self._outage.end()
+            # This comes after the step, so that it never lies between a poll and the ledger that the poll found.
+            for task in self._background_tasks:
+                task.start_if_needed(connection)
+            if next_ledger <= tip:
                 continue
             if self._stop.wait(next_poll - time.monotonic()):
                 return

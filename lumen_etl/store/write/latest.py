@@ -7,6 +7,7 @@ that are queued. The package `store.snapshots` defines the *seeds* that a table 
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 from psycopg import sql
 
@@ -42,7 +43,12 @@ def all_latest_tables(declared: Iterable[TableSpec]) -> list[TableSpec]:
 
 def qualified(alias: str, columns: Iterable[str]) -> sql.Composed:
     """Returns the SQL list `alias.a, alias.b, ...`."""
-    return sql.SQL(", ").join(sql.Identifier(alias, column) for column in columns)
+    return sql.Composed([sql.SQL(_qualified_text(alias, tuple(columns)))])
+
+
+@lru_cache(maxsize=1024)
+def _qualified_text(alias: str, columns: tuple[str, ...]) -> str:
+    return sql.SQL(", ").join(sql.Identifier(alias, column) for column in columns).as_string()
 
 
 def newest_rows(spec: TableSpec, segment: str, condition: sql.Composable) -> sql.Composed:

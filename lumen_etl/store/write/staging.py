@@ -145,8 +145,9 @@ class Replacement:
 
     def index_statements(self) -> list[sql.Composed]:
         """Returns the statements that index the staged table for a swap."""
-        staged = self._target.new.table
-        indexes = segments.indexes(self.spec) if self.swap else []
+        if not self.swap:
+            return []
+        staged, indexes = self._target.new.table, segments.indexes(self.spec)
         # A large write mostly completes its segment, so room for later rows would be wasted.
         declared = index_statements(staged, indexes, packed=self.rows_to_index >= _MIN_ROWS_TO_SWAP)
         if self.spec.public and self.rows_to_index >= time_indexes.MIN_ROWS:
@@ -303,11 +304,11 @@ def _compare(target: _Target, plan: _Plan, coverage: Coverage, scope: Scope) -> 
     `scope` is what the write covers, which for a table that spans contracts is narrower than the rows replaced.
     """
     spec, new = target.spec, target.new
+    if not coverage.entries:
+        return _Comparison(WriteOutcome(new.count, redone=False, changed_at=None, is_partly_new=True), False, False)
     # A context table, which is not public, holds the rows that a scope leaves out. So it differs between scopes even
     # when nothing has changed.
-    is_comparable = bool(
-        coverage.entries and (new.count or plan.replaced_rows) and (spec.public or spec in DETAIL_TABLES)
-    )
+    is_comparable = bool((new.count or plan.replaced_rows) and (spec.public or spec in DETAIL_TABLES))
     summaries_agree = is_comparable and bool(new.count) and set(new.summary.rows()) == set(plan.old_summaries or ())
     differing: dict[str, Ranges] = {}
     if is_comparable and not summaries_agree:

@@ -46,7 +46,7 @@ def summarize(frame: pl.DataFrame, digests: Ints) -> pl.DataFrame:
     rows, first, last, counts, xors = np.ascontiguousarray(totals[:count].T)
     names = frame["contract_id"][pl.Series(rows.astype(np.uint32))]
     columns = names, first.astype(np.int32), last.astype(np.int32), counts, xors
-    return pl.DataFrame(dict(zip(ContractSummary._fields, columns, strict=True)))
+    return pl.DataFrame([pl.Series(*each) for each in zip(ContractSummary._fields, columns, strict=True)])
 
 
 @kernel

@@ -338,7 +338,7 @@ class SegmentWriter:
         """Marks the plugin tables that this write left out as stale in the scope, if their raw rows have changed."""
         raw = {name: table.outcome for name, table in self._replacements.items() if table.spec in RAW_TABLES}
         has_changed = any(outcome.changed_at for outcome in raw.values())
-        for spec in unwritten:
+        for spec in (spec for spec in unwritten if not spec.latest_of):  # Only append tables have coverage.
             gains_input = any(raw[name].is_partly_new for name in spec.optional_details if name in raw)
             gains_rows = spec.spans_contracts and any(raw[name].rewind for name in spec.details if name in raw)
             if (has_changed or gains_input or gains_rows) and spec not in RAW_TABLES:
