@@ -50,6 +50,8 @@ def test_the_docs_commands(site, new_site, sample_lake):  # noqa: F811
     token, restored = site.value("select contract_id from transfers where asset = 'native'"), new_site("template0")
     variables = {
         "key": "",
+        "xlm": token,
+        "usdc": site.value("select contract_id from transfers where asset like 'USDC:GA5Z%%'"),
         "new_database_url": restored.url,
         "path": f"{install_postgres()}:{site.environment()['PATH']}",
     }
