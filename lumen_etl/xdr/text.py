@@ -15,8 +15,14 @@ CONTRACT_VERSION = 2 << 3
 
 _HEX = np.array(list(b"0123456789abcdef"), np.int64)
 _DIGIT_PAIRS = np.array([int.from_bytes(b"%02d" % number) for number in range(100)], np.int64)
-_BASE32 = np.array(list(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ234567"), np.int64)
-_CRC16 = np.array([binascii.crc_hqx(bytes([byte]), 0) for byte in range(256)], np.int64)
+_BASE32 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZ234567"
+_BASE32_PAIRS = np.array([first << 8 | second for first in _BASE32 for second in _BASE32], np.uint16)
+_MAX_KEY_BYTES = 41  # A muxed address has a version byte, a key and an id.
+# A CRC is the XOR of what each byte adds to it. This has that, by the number of bytes that follow and by the byte.
+_CRC16 = np.array(
+    [[binascii.crc_hqx(bytes([byte]) + bytes(rest), 0) for byte in range(256)] for rest in range(_MAX_KEY_BYTES)],
+    np.uint16,
+)
 _SHORT_ESCAPES = np.array([dict(zip(b"\b\t\n\f\r", b"btnfr", strict=True)).get(byte, 0) for byte in range(32)])
 # Strkey versions of ScAddress kinds: G account, C contract, M muxed, B claimable balance, L pool, W muxed contract.
 _VERSIONS = np.array([6 << 3, CONTRACT_VERSION, 12 << 3, 1 << 3, 11 << 3, 22 << 3])
@@ -90,14 +96,14 @@ def put_strkey(out: int, version: int, at: int, size: int) -> int:
     put8(raw, version)
     checksum = 0
     for source in range(raw, end):
-        checksum = (checksum << 8 & 0xFFFF) ^ _CRC16[checksum >> 8 ^ get_u8(source)]
+        checksum ^= _CRC16[np.uint64(end - 1 - source), np.uint64(get_u8(source))]
     end = put8(put8(end, checksum), checksum >> 8)
     put16(put16(end, 0), 0)
     cursor = out
     for source in range(raw, end, 5):
         bits = get_u32(source) << 8 | get_u8(source + 4)
-        for shift in range(35, -1, -5):
-            cursor = put8(cursor, _BASE32[bits >> shift & 31])
+        for shift in range(30, -1, -10):
+            cursor = put16(cursor, _BASE32_PAIRS[bits >> shift & 1023])
     return out + ((end - raw) * 8 + 4) // 5
 
 
