@@ -222,11 +222,11 @@ class StoredSegment:
         self._coverages = read_coverages(connection, tables, scope.span)
 
     def takes_directly(self, new: NewRows) -> bool:
-        """Returns whether the rows are few and of new ledgers, so that they go into the segment without staging."""
-        old_table = self._old_tables.get(new.spec.name)
-        is_few = new.count < _MIN_ROWS_TO_SWAP and not new.is_staged
-        is_new = not self._coverages[new.spec.name].entries
-        return is_few and is_new and old_table is not None and segments.has_layout(old_table, new.spec)
+        """Returns whether the rows are of new ledgers, and go into the segment that is there without staging."""
+        target, coverage = self._target_of(new), self._coverages[new.spec.name]
+        if new.is_staged or coverage.entries or not target.old_table:
+            return False
+        return not _make_plan(self._connection, target, coverage, distrust=False).should_swap
 
     def prepare(self, new: NewRows, *, distrust: bool = False) -> Replacement:
         """Chooses between a swap and a merge, compares the new rows with the old ones, and stages what a swap needs.
@@ -234,9 +234,12 @@ class StoredSegment:
         With `distrust`, the old rows may be damaged, so neither their digests nor their summaries are believed. Until
         it is committed, the staged table is visible only to `new.connection`.
         """
-        spec, scope = new.spec, self._scope
-        target = _Target(spec, self._segment, scope.of_rows_in(spec), new, self._old_tables.get(spec.name))
-        return _prepare(self._connection, target, scope, self._coverages[spec.name], distrust=distrust)
+        coverage = self._coverages[new.spec.name]
+        return _prepare(self._connection, self._target_of(new), self._scope, coverage, distrust=distrust)
+
+    def _target_of(self, new: NewRows) -> _Target:
+        old_table = self._old_tables.get(new.spec.name)
+        return _Target(new.spec, self._segment, self._scope.of_rows_in(new.spec), new, old_table)
 
 
 def _prepare(

@@ -161,7 +161,7 @@ class SegmentWriter:
                 self._rows[name].add(encoded)
 
     def add_early(self, scope: Scope, table: str, encoded: EncodedRows) -> None:
-        """Takes all of one table's rows ahead of `add`, and stores them at once if they are few and of new ledgers.
+        """Takes all of one table's rows ahead of `add`, and stores them at once if they need no staging.
 
         `scope` must be the one that will be published. Nothing is committed before that.
         """
