@@ -1,6 +1,7 @@
 """Builds the pieces of SQL that tables and their segments (PostgreSQL partitions) share: names, columns and indexes."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from psycopg import sql
@@ -20,7 +21,13 @@ def physical(name: str) -> sql.Identifier:
 
 def names(columns: Iterable[str]) -> sql.Composed:
     """Returns the column names, quoted and separated by commas."""
-    return sql.SQL(", ").join(map(sql.Identifier, columns))
+    return _quoted_names(tuple(columns))
+
+
+@lru_cache(maxsize=1024)
+def _quoted_names(columns: tuple[str, ...]) -> sql.Composed:
+    """Quotes the names once, since the follower would otherwise spend milliseconds on that for each ledger."""
+    return sql.Composed([sql.SQL(sql.SQL(", ").join(map(sql.Identifier, columns)).as_string())])
 
 
 def sent_columns(spec: TableSpec) -> list[str]:

@@ -8,7 +8,7 @@ done afterwards, by `store.write.merging`, `store.rollups.recounting` and `store
 import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import msgspec
 import psycopg
@@ -46,8 +46,13 @@ _log = logging.getLogger(__name__)
 
 def declared_tables(connection: Connection) -> dict[str, TableSpec]:
     """Returns the table specs that the database has, by name."""
-    rows = connection.execute("select name, declaration from lumen.tables order by name")
-    return {name: msgspec.convert(declaration, TableSpec) for name, declaration in rows}
+    rows = connection.execute("select name, declaration::text from lumen.tables order by name")
+    return {name: _parse_spec(declaration) for name, declaration in rows}
+
+
+@lru_cache(maxsize=1024)
+def _parse_spec(declaration: str) -> TableSpec:
+    return msgspec.json.decode(declaration, type=TableSpec)
 
 
 def raw_tables_in(connection: Connection) -> list[TableSpec]:
