@@ -67,7 +67,10 @@ def read(
 
 
 def _names(given: str | Iterable[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    if wrong := [name for name in names if not isinstance(name, str)]:
+        raise ConfigError(f"tables, contracts and hashes must be given as text, not as {type(wrong[0]).__name__}")
+    return names
 
 
 def _settings_for(url: str, chosen: dict[str, str], *, is_rpc: bool) -> Settings:

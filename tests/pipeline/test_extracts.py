@@ -297,6 +297,8 @@ def test_read_gives_the_tables_of_the_database_from_any_source(site, chain, lake
         lumen_etl.read(whole, FIRST, LAST, tables=["swap"])
     with pytest.raises(ConfigError, match="not a contract address"):
         lumen_etl.read(whole, FIRST, LAST, contracts=["C"])
+    with pytest.raises(ConfigError, match="as text, not as bytes"):
+        lumen_etl.read(whole, FIRST, LAST, wasm=[bytes(32)])
     with pytest.raises(MissingLedgerError, match="not in the extract"):
         read(whole, "events", last=LAST + 1)
 
