@@ -12,6 +12,7 @@ from contextlib import closing, suppress
 import psycopg
 import typer
 
+from lumen_etl.chain.ranges import Span
 from lumen_etl.cli.progress import console, showing_progress
 from lumen_etl.errors import LumenError
 from lumen_etl.orchestration import partitions
@@ -24,6 +25,7 @@ from lumen_etl.orchestration.runs import run_partitions
 from lumen_etl.orchestration.worker_runs import RunOutcome, run_on_workers
 from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plan import Job, WriteStep
+from lumen_etl.store.locators.directory_upkeep import update_directory
 from lumen_etl.store.postgres.database import Connection
 
 _RUNS_PER_WORKER = 4
@@ -75,12 +77,20 @@ def execute_steps(
         finally:
             _print_summary(pipeline, started)
         mirror(instance, names, pipeline)
+    if steps:
+        _update_directory(pipeline, Span(min(s.scope.span.first for s in steps), max(s.scope.span.last for s in steps)))
     if not keys and not pipeline.totals.problems:
         print(nothing_to_do)
     for problem in pipeline.totals.problems:
         console.print(f"error: {problem}")
     if pipeline.totals.problems:
         raise typer.Exit(1)
+
+
+def _update_directory(pipeline: Pipeline, written: Span) -> None:
+    for number, _ in enumerate(update_directory(pipeline.connect(), pipeline.database.segment_ledgers, written)):
+        if not number:
+            console.print("Indexing the locators, which makes searches of all history quick. The rows are stored.")
 
 
 def _partitions_per_run(total: int, worker_runs: int) -> int:

@@ -15,6 +15,7 @@ from lumen_etl.pipeline.ingest import Pipeline
 from lumen_etl.pipeline.plugins.installation import Installation
 from lumen_etl.store.coverage.progress import read_progress
 from lumen_etl.store.locators import locator_index
+from lumen_etl.store.locators.directory_upkeep import update_directory
 from lumen_etl.store.postgres.database import Connection
 from lumen_etl.store.postgres.table_locks import LockHolder, lasting_lock_holders, lock_holders_of
 from lumen_etl.store.retention.policy import Retention
@@ -40,6 +41,7 @@ class Housekeeper(threading.Thread):
         self._partition = -1
         self._is_mirror_confirmed = False
         self._segment: int | None = None
+        self._is_directory_due = True
         self._shrunk_at_floor = 0
         self._blockers: frozenset[LockHolder] = frozenset()
         """The transactions that blocked the last attempt to enforce retention."""
@@ -123,7 +125,11 @@ class Housekeeper(threading.Thread):
         if self._segment is not None and self._segment != segment:
             with database.connect() as connection:
                 _compact_locators(connection, self._segment)
+            self._is_directory_due = True
         self._segment = segment
+        if self._is_directory_due:
+            with database.connect() as connection:  # A round takes one step, so that retention does not wait long.
+                self._is_directory_due = bool(next(update_directory(connection, database.segment_ledgers), None))
 
 
 def _compact_locators(connection: Connection, segment: int) -> None:

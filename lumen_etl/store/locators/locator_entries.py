@@ -14,7 +14,7 @@ from psycopg import sql
 from lumen_etl.chain.addresses import ANY_ADDRESS
 from lumen_etl.native.jit import Ints
 from lumen_etl.native.slices import Slices, address_of, flattened, integers
-from lumen_etl.store.locators import locator_index
+from lumen_etl.store.locators import directory, locator_index
 from lumen_etl.store.locators.locator_index import (
     FINGERPRINT_BITS,
     HASH_BITS,
@@ -110,6 +110,8 @@ class PendingEntries:
 
         `replace` first deletes the segment's entries, for a write that leaves none of its old rows.
         """
+        if self._pieces:
+            directory.count_write(connection, self._pieces, self._segment)
         for lookup, pieces in self._pieces.items():
             if replace:
                 locator_index.delete(connection, lookup, self._segment)

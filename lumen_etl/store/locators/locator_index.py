@@ -6,7 +6,7 @@ the contract's hash, then the ledger's offset in its segment. A segment is ident
 
 A row of `lumen.locators` holds the entries of one bucket from one write. So a search reads one small row for each
 segment, and a bulk write adds thousands of rows, not millions. Hashes can collide, so a search may name a few ledgers
-that do not hold the value, but it never misses one that does.
+that do not hold the value, but it never misses one that does. A long search skips segments by the `directory`.
 """
 
 import heapq
@@ -21,6 +21,7 @@ import numpy as np
 import numpy.typing as npt
 
 from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.store.locators import directory
 from lumen_etl.store.postgres.database import Connection, scalar
 from lumen_etl.store.postgres.hashing import hash_bytes
 from lumen_etl.store.schema import segments
@@ -35,7 +36,19 @@ BUCKETS = Span(0, (1 << BUCKET_BITS) - 1)
 CHECKSUM_MODULUS = 1 << 64
 # This condition matches one segment's rows. Naming each bucket lets it use the index, which ends with the segment.
 WHOLE_SEGMENT = "lookup = %s and segment = %s and bucket = any(array(select generate_series(%s::int4, %s::int4)))"
-_HOLDS_KEY = "lookup = %s and bucket = %s and segment between %s and %s and %s::int4 = any(fingerprints)"
+_IN_BUCKET = "lookup = %(lookup)s and bucket = %(bucket)s and segment between %(first)s and %(last)s"
+_HOLDS_KEY = f"{_IN_BUCKET} and %(fingerprint)s::int4 = any(fingerprints)"
+_NEWEST_MATCH = f"""
+    select segment, string_agg(entries, '') from lumen.locators where {_HOLDS_KEY} {{}}
+    group by segment order by segment desc limit 1"""
+# This searches the bucket's newest segments. It also returns where it stopped, if the bucket has older ones.
+_NEAR_MATCH = f"""
+    select case when oldest <= stop then stop end, match.*
+    from (select (select segment from lumen.locators where {_IN_BUCKET} order by segment limit 1) as oldest,
+                 (select segment from lumen.locators where {_IN_BUCKET} order by segment desc limit 1)
+                 - %(reach)s::int4 as stop offset 0) as bounds
+    left join lateral ({_NEWEST_MATCH.format("and segment > stop")}) as match on true"""
+_NEAR_SEGMENTS = 16  # Reading this many segments' rows costs about as much as asking the directory.
 
 TRANSACTIONS = "events.tx_hash"
 TOPICS = "events.topics"
@@ -92,7 +105,7 @@ def locate(connection: Connection, terms: Sequence[Term], span: Span, segment_le
 
     def newest(key: LocatorKey) -> int:
         if key not in found or found[key][0] > segment:
-            found[key] = _newest_match(connection, key, lowest, segment) or (-1, set())
+            found[key] = _newest_match(connection, key, Span(lowest, segment), segment_ledgers) or (-1, set())
         return found[key][0]
 
     while segment >= lowest:
@@ -161,16 +174,28 @@ def ledgers_by_key(
     return {key: found[key.hash >> HASH_BITS - KEY_BITS] for key in keys}
 
 
-def oldest_segment(connection: Connection, key: LocatorKey, lowest: int, highest: int) -> int | None:
-    """Returns the first segment from `lowest` to `highest` that may hold the key, or None if none does."""
+def oldest_segment(connection: Connection, key: LocatorKey, span: Span, segment_ledgers: int) -> int | None:
+    """Returns the first segment that starts within `span` and may hold the key, or None if none does."""
     query = f"select segment from lumen.locators where {_HOLDS_KEY} order by segment limit 1"
-    return scalar(connection, query, _key_parameters(key, lowest, highest))  # type: ignore[no-any-return]
+    for part in _parts_to_search(connection, key, span, segment_ledgers):
+        if (segment := scalar(connection, query, _key_parameters(key, part))) is not None:
+            return int(segment)
+    return None
 
 
-def _key_parameters(key: LocatorKey, lowest: int, highest: int) -> list[object]:
-    """Returns the parameters of `_HOLDS_KEY`, for the segments from `lowest` to `highest`."""
-    prefix = key.hash >> HASH_BITS - KEY_BITS
-    return [key.lookup, prefix >> FINGERPRINT_BITS, lowest, highest, prefix & (1 << FINGERPRINT_BITS) - 1]
+def _key_parameters(key: LocatorKey, span: Span) -> dict[str, object]:
+    """Returns the parameters of `_HOLDS_KEY`, for the segments that start within `span`."""
+    bucket, fingerprint = divmod(key.hash >> HASH_BITS - KEY_BITS, 1 << FINGERPRINT_BITS)
+    return {"lookup": key.lookup, "bucket": bucket, "fingerprint": fingerprint} | span._asdict()
+
+
+def _parts_to_search(connection: Connection, key: LocatorKey, span: Span, segment_ledgers: int) -> list[Span]:
+    """Returns the parts of `span`, in order, in which the directory does not rule the key out."""
+    if span.size <= _NEAR_SEGMENTS * segment_ledgers:
+        return [span]
+    slot = key.hash >> HASH_BITS - BUCKET_BITS - directory.SLOT_BITS
+    fingerprint = key.hash >> HASH_BITS - KEY_BITS & (1 << FINGERPRINT_BITS) - 1
+    return list(Ranges([span]) - directory.ruled_out(connection, key.lookup, slot, fingerprint, span, segment_ledgers))
 
 
 def delete(connection: Connection, lookup: str, segment: int) -> None:
@@ -242,18 +267,29 @@ def ledgers_without_locators(
     return Ranges((first, first + segment_ledgers - 1) for first in firsts)
 
 
-def _newest_match(connection: Connection, key: LocatorKey, lowest: int, highest: int) -> tuple[int, set[int]] | None:
-    """Returns the newest segment from `lowest` to `highest` with the key's hash, and the key's ledgers in it.
+def _newest_entries(
+    connection: Connection, key: LocatorKey, span: Span, segment_ledgers: int
+) -> tuple[int, bytes] | None:
+    """Returns the newest segment that starts within `span` and has the key's hash, with the entries of its rows."""
+    near = _key_parameters(key, span) | {"reach": _NEAR_SEGMENTS * segment_ledgers}
+    ((stop, segment, entries),) = connection.execute(_NEAR_MATCH, near, binary=True)
+    if segment is not None:
+        return segment, entries
+    if stop is not None:
+        for part in reversed(_parts_to_search(connection, key, Span(span.first, stop), segment_ledgers)):
+            if row := connection.execute(_NEWEST_MATCH.format(""), _key_parameters(key, part), binary=True).fetchone():
+                return row[0], row[1]
+    return None
+
+
+def _newest_match(
+    connection: Connection, key: LocatorKey, span: Span, segment_ledgers: int
+) -> tuple[int, set[int]] | None:
+    """Returns the newest segment that starts within `span` and has the key's hash, and the key's ledgers in it.
 
     Returns None if there is no such segment. The set is empty if the entries there are all of other contracts.
     """
-    prefix = key.hash >> HASH_BITS - KEY_BITS
-    row = connection.execute(
-        f"""select segment, string_agg(entries, '') from lumen.locators where {_HOLDS_KEY}
-            group by segment order by segment desc limit 1""",
-        _key_parameters(key, lowest, highest),
-        binary=True,
-    ).fetchone()
+    prefix, row = key.hash >> HASH_BITS - KEY_BITS, _newest_entries(connection, key, span, segment_ledgers)
     if row is None:
         return None
     entries = np.frombuffer(row[1], "<i8")

@@ -115,7 +115,8 @@ class Scan:
 
         def next_of(key: locator_index.LocatorKey) -> int:
             if upcoming.get(key, -1) < rest.first:
-                upcoming[key] = locator_index.oldest_segment(self.connection, key, *rest) or rest.last + 1
+                found = locator_index.oldest_segment(self.connection, key, rest, self.segment_ledgers)
+                upcoming[key] = found or rest.last + 1
             return upcoming[key]
 
         def earliest(selection: Selection) -> int:
