@@ -16,6 +16,8 @@ from lumen_etl.store.locators.locator_index import BUCKET_BITS, HASH_BITS, KEY_S
 from lumen_etl.store.postgres.database import Lock, connect, scalar
 from lumen_etl.store.schema.declarations import declare_tables
 from lumen_etl.store.schema.tables import EVENTS
+from lumen_etl.testing import DevRpc, write_lake
+from tests.support.harness import simulated_chain, wait_until
 
 SIZE, GROUP = 10, 640
 FILLER, ABSENT, LATE = (LocatorKey(TRANSACTIONS, number << 40) for number in (1, 2, 3))  # All are in the first bucket.
@@ -112,3 +114,16 @@ def test_a_group_whose_locators_are_gone_is_dropped_and_can_be_stored_again(conn
     assert scalar(connection, "select min(first_segment) from lumen.locator_directory") == GROUP
     store(connection, 5, LATE)
     assert located(connection, LATE) == [5]
+
+
+def test_a_backfill_builds_its_own_groups_and_the_follower_starts_on_the_others(site, connection):
+    site.options["partition_ledgers"], chain = SIZE, simulated_chain(4)
+
+    def groups():
+        query = "select distinct segment / %s * %s as first from lumen.locator_writes where listed_writes >= 0"
+        return {row["first"] for row in site.query(query, GROUP, GROUP)}
+
+    site.command("backfill", "--lake", write_lake(chain, site.folder / "lake"), "--from", 2, "--to", 3)
+    assert groups() == {0}
+    with DevRpc(chain) as rpc, site.background("follow", "--rpc", rpc.url, start_ledger=4):
+        wait_until(lambda: 1280 in groups())
