@@ -153,7 +153,7 @@ def catching_up(lake: Lake, first: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("lake", type=lambda path: Path(path).resolve())
-    parser.add_argument("--history", type=int, default=1000, help="the ledgers that are backfilled first")
+    parser.add_argument("--history", type=int, default=500, help="the ledgers that are backfilled first")
     parser.add_argument("--ledgers", type=int, default=28)
     parser.add_argument("--interval", type=float, default=1)
     parser.add_argument("--large-ledgers", type=int, default=24)

@@ -4,6 +4,7 @@ A latest table holds the newest row for each key of an append table. `store.writ
 """
 
 from collections.abc import Collection, Iterable
+from operator import attrgetter
 
 from lumen_etl.chain.ranges import LAST_LEDGER, Span
 from lumen_etl.store.coverage import rewinds
@@ -27,8 +28,8 @@ class LatestShare:
         specs = latest.all_latest_tables(declared_tables(connection).values())
         specs = [spec for spec in specs if spec.shape == shapes.get(spec.latest_of or "")]
         rewritten = latest.with_rows(connection, specs, scope)
-        self._without_rows = [spec for spec in specs if spec.name not in rewritten]
-        """The latest tables that have no row of the scope yet, in the order in which every writer locks them."""
+        self._without_rows = sorted((spec for spec in specs if spec.name not in rewritten), key=attrgetter("name"))
+        """The latest tables that have no row of the scope yet, by name, which is the order of their locks."""
         self._updated: dict[str, TableSpec] = {}
         self._is_locked = False
 
