@@ -28,7 +28,8 @@ _WARM_UP = 3  # A follower's first ledgers also load its kernels and prepare its
 _BEHIND = 1000
 _HOLDS_EVERYTHING = """
 select not exists (select from lumen.unmerged where %(ledger)s between first_ledger and last_ledger)
-       and count(distinct table_name) = (select count(*) from lumen.tables where declaration->>'latest_of' is null)
+       and nullif(count(distinct table_name), 0) = (select count(*) from lumen.tables
+                                                    where declaration->>'latest_of' is null)
 from lumen.coverage where ledgers @> %(ledger)s::int4"""
 
 
@@ -139,6 +140,7 @@ def beside_a_backfill(lake: Lake, first: int, options: argparse.Namespace) -> No
         started = time.perf_counter()
         delays = run.delays(options.interval, lambda done: backfill.poll() is None and done < 190)
         show("beside a backfill", summary(delays))
+        assert backfill.wait() == 0
         show("that backfill", f"{_BEHIND:,} ledgers in {time.perf_counter() - started:.0f} s")
 
 
