@@ -44,7 +44,9 @@ class Services:
                 del queue[: process.returncode == 0]
             if queue and name not in self._running:
                 rng, log = self._fuses[name], self._site.folder / f"{name}.log"
-                fuse = self.is_stormy and rng.random() < 0.7 and rng.randint(1, _LONGEST_FUSES[name])
+                # The consumer mostly gets its rows after a storm, once the operator has filled the gaps.
+                is_doomed = name == "consume" or (self.is_stormy and rng.random() < 0.7)
+                fuse = is_doomed and rng.randint(1, _LONGEST_FUSES[name])
                 target = partial(child.run, fuse=fuse, **self._options)
                 environment = self._site.environment(**self._settings[name])
                 self._running[name] = Forked(queue[0], environment, self._site.folder, log, target)
