@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
@@ -41,6 +41,8 @@ class Following:
     rpc: PreparedRpc
     listener: Connection
     api: httpx.Client
+    api_seconds: list[float] = field(default_factory=list)
+    """How long the API took to answer for each ledger, which is part of its delay."""
 
     def wait_until_served(self, ledger: int) -> float:
         """Returns the time at which the ledger was served. It sleeps between commits, to leave the cores alone."""
@@ -50,9 +52,11 @@ class Following:
             list(self.listener.notifies(timeout=1, stop_after=1))
         # Every mainnet ledger has fee events, which the XLM contract emits.
         path = f"/contracts/{self.replay.network.asset_contract('native')}/events"
+        stored_at = time.perf_counter()
         page = self.api.get(path, params={"limit": 1, "from_ledger": ledger, "to_ledger": ledger}).json()
         assert page["data"], f"ledger {ledger} was stored and not served"
-        return time.perf_counter()
+        self.api_seconds.append((served_at := time.perf_counter()) - stored_at)
+        return served_at
 
     def delays(self, interval: float, more: Callable[[int], bool]) -> list[float]:
         """Closes a ledger about every `interval` seconds, once the last is served, and returns their delays."""
@@ -122,6 +126,7 @@ def at_the_tip(lake: Lake, first: int, options: argparse.Namespace) -> None:
         home.time("backfill", "--lake", options.lake, "--from", first, "--to", start - 1)
         with following(home, replay) as run:
             show("from the poll", summary(run.delays(options.interval, lambda done: done < options.ledgers)))
+            show("  of which the API's answer", summary(run.api_seconds[-options.ledgers :]))
             if large:
                 counts, size = [Parts.of(meta).transaction_count for meta in large], sum(map(len, large)) / len(large)
                 show(
