@@ -39,7 +39,8 @@ class _Share:
     def __init__(self) -> None:
         self.requests = self.streams = self.turns = self.unsent_bytes = 0
         self.turns_began: list[float] = []
-        self.queue: deque[threading.Event] = deque()
+        self.queue: deque[threading.Lock] = deque()
+        """A held lock for each waiting request, which is released to give it a turn. An event would be slower."""
         self.remote_calls: threading.Semaphore | None = None
         self.refilled_at = 0.0
         """When the allowance will be whole again."""
@@ -62,7 +63,7 @@ class _Share:
         """Gives the free turns to the requests that have waited longest."""
         while self.queue and self.has_free_turn(now):
             self.turns += 1
-            self.queue.popleft().set()
+            self.queue.popleft().release()
 
     def is_unused(self, now: float) -> bool:
         return not self.requests and not self.streams and self.refilled_at <= now
@@ -114,10 +115,11 @@ class Ticket:
                 share.turns_began.append(now)
                 self._turn_began = now
                 return
-            share.queue.append(granted := threading.Event())
-        if not granted.wait(MAX_QUEUE_SECS):
+            share.queue.append(granted := threading.Lock())
+            granted.acquire()
+        if not granted.acquire(timeout=MAX_QUEUE_SECS):
             with self._shares.lock:
-                if not granted.is_set():
+                if granted.locked():
                     share.queue.remove(granted)
                     raise RateLimitedError("your earlier requests are still running, or their replies unread", _RETRY)
         with self._shares.lock:
