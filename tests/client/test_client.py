@@ -259,6 +259,17 @@ def test_postgresql_gets_each_value_as_it_is(site, other):
     assert site.query("select * from odd order by ledger") == rows
 
 
+def test_postgres_stores_json_in_text_and_in_a_domain(site):
+    site.query("create domain document as jsonb; create table odd (ledger int, plain text, tree document)")
+    values = [["a,b", 1], {"key": "value"}, None]
+    with closing(PostgresSink(site.url, "odd", ["odd"])) as sink:
+        sink.open()
+        with sink.commit("cursor"):
+            sink.insert("odd", [{"ledger": n, "plain": value, "tree": value} for n, value in enumerate(values)])
+    found = site.query("select plain::jsonb, tree::jsonb from odd order by ledger")
+    assert found == [{"plain": value, "tree": value} for value in values]
+
+
 def test_sqlite_never_rounds_an_amount(fed, site):
     store = Store(SqliteSink, site)
     store.run("create table sums (ledger int, amount numeric)")

@@ -13,6 +13,7 @@ from lumen_etl.client.sinks.base import CHECKPOINTS, SqlSink, quoted
 _NULL, _BOOLEANS = r"\N", {True: "t", False: "f"}
 _SPECIAL = {"\\": r"\\", "\t": r"\t", "\n": r"\n", "\r": r"\r"}
 _ESCAPES = str.maketrans(_SPECIAL)
+_TEXT_TYPES, _NESTED = ("text", "character varying"), {dict, list}
 
 
 class PostgresSink(SqlSink):
@@ -31,7 +32,8 @@ class PostgresSink(SqlSink):
         return self._connection.transaction()  # type: ignore[no-any-return]
 
     def _columns_of(self, table: str) -> dict[str, str]:
-        query = """select attname::text, atttypid::regtype::text from pg_attribute
+        query = """select attname::text, coalesce(nullif(typbasetype, 0), atttypid)::regtype::text
+                   from pg_attribute join pg_type on pg_type.oid = atttypid
                    where attrelid = to_regclass(?) and attnum > 0 and not attisdropped and attgenerated = ''"""
         return dict(self._run(query, quoted(table, 2)).fetchall())
 
@@ -40,6 +42,9 @@ class PostgresSink(SqlSink):
         for column, kind in zip(values, types.values(), strict=True):
             if kind in ("json", "jsonb"):
                 column[:] = [None if value is None else msgspec.json.encode(value).decode() for value in column]
+            elif kind in _TEXT_TYPES and not _NESTED.isdisjoint(map(type, column)):
+                # psycopg would refuse a dict, and write a list as the literal of an array.
+                column[:] = [msgspec.json.encode(v).decode() if type(v) in _NESTED else v for v in column]
         target, cursor = f"{table} ({', '.join(map(quoted, types))})", self._connection.cursor()
         lines = _copy_lines(types, values)
         try:
