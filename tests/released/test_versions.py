@@ -44,6 +44,7 @@ def test_only_the_tables_whose_rows_change_are_stale(released):
     (released.folder / "quick.py").write_text(FILE.format(n=1))
     released.options["plugins_dir"] = released.folder
     assert len(released.rows("balances")) == 2
+    assert "those of an earlier version" in released.command("status")
     assert "Nothing is stale" in released.command("rebuild", "quick")
     notices = json.loads(released.command("status", "--json"))["notices"]
     stale = {notice.split()[0] for notice in notices if " is stale: " in notice}
@@ -53,4 +54,6 @@ def test_only_the_tables_whose_rows_change_are_stale(released):
         released.command("rebuild")
         assert [(row["contract_id"], row["amount"]) for row in released.rows("balances")] == [(SHOP, 5)]
         assert [row["archived"] for row in api.get(f"/tokens/{SHOP}/balances").json()["data"]] == [True]
-    assert "stale" not in released.command("status")
+    status = released.command("status")
+    assert "stale" not in status
+    assert "those of an earlier version" not in status

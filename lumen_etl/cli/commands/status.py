@@ -90,6 +90,7 @@ def _find_problems(
 
         is_dev_running = bool(lock_holders(connection, Lock.DEV))
         findings += check_plugins(settings, declared, is_following=is_following, is_dev_running=is_dev_running)
+    findings += attention.check_upgrade(declared)
     findings += attention.check_views(declared)
     findings += attention.check_gaps(
         settings,

@@ -26,6 +26,12 @@ def has_users_plugins(settings: Settings, declared: Mapping[str, TableSpec]) -> 
     return bool(settings.plugins_dir or packages - {"lumen-etl"} or any(spec.unreleased for spec in declared.values()))
 
 
+def check_upgrade(declared: Mapping[str, TableSpec]) -> Iterator[str]:
+    """Reports a database that only an earlier version has written to, whose stale tables are not known yet."""
+    if EVENTS.name in declared and any(spec.name not in declared for spec in RAW_TABLES):
+        yield "The tables are those of an earlier version. Upgrade them with `lumen-etl rebuild` or `up`."
+
+
 def check_views(declared: Mapping[str, TableSpec]) -> Iterator[str]:
     """Reports each plugin's view whose query does not work."""
     for spec in declared.values():
