@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from lumen_etl.chain.ranges import Ranges, Span
+from lumen_etl.store.audit import directory_audit
 from lumen_etl.store.coverage.records import ALL_LEDGERS
 from lumen_etl.store.locators import directory_upkeep, locator_index
 from lumen_etl.store.locators.directory_upkeep import update_directory
@@ -100,6 +101,22 @@ def test_a_write_that_commits_during_a_build_is_found(site, connection, monkeypa
     assert Ranges(locator_index._parts_to_search(connection, LATE, Span(0, GROUP - 1), SIZE)) == Ranges([(0, 9)])
 
 
+@pytest.mark.parametrize("damage", ["fingerprints = '{}'", "slot = slot + 1"])
+def test_a_damaged_directory_is_found_and_then_hides_nothing(connection, damage):
+    store(connection, GROUP + 5, LATE)
+    update(connection)
+    store(connection, 7, LATE)  # A segment that is written after the build is not listed, and so is not damage.
+    assert directory_audit.damaged_groups(connection, SIZE, ALL_LEDGERS) == []
+    connection.execute(f"update lumen.locator_directory set {damage} where first_segment = {GROUP}")
+    assert located(connection, LATE) == [7]
+    assert directory_audit.damaged_groups(connection, SIZE, Span(2, GROUP - 1)) == []
+    (found,) = directory_audit.damaged_groups(connection, SIZE, ALL_LEDGERS)
+    assert found == (TRANSACTIONS, Span(GROUP, 2 * GROUP - 1))
+    directory_audit.unlist(connection, *found)
+    assert located(connection, LATE) == [GROUP + 5, 7]
+    assert directory_audit.damaged_groups(connection, SIZE, ALL_LEDGERS) == []
+
+
 def test_only_one_session_builds(site, connection):
     with connect(site.url) as other:
         other.execute("select pg_advisory_lock(%s, 0)", [Lock.DIRECTORY.value])
@@ -125,5 +142,9 @@ def test_a_backfill_builds_its_own_groups_and_the_follower_starts_on_the_others(
 
     site.command("backfill", "--lake", write_lake(chain, site.folder / "lake"), "--from", 2, "--to", 3)
     assert groups() == {0}
+    site.query("delete from lumen.locator_directory")
+    assert f"directory of {TRANSACTIONS}: bad in ledgers 0-639" in site.command("verify", status=1)
+    assert "Repaired the directory" in site.command("verify", "--repair")
+    assert not groups()
     with DevRpc(chain) as rpc, site.background("follow", "--rpc", rpc.url, start_ledger=4):
         wait_until(lambda: 1280 in groups())

@@ -14,6 +14,7 @@ from lumen_etl.config.settings import Settings
 from lumen_etl.errors import ConfigError
 from lumen_etl.pipeline.verify import derived_data
 from lumen_etl.pipeline.verify.verifier import UNIFORM_SINCE_PROTOCOL, Findings, Verifier
+from lumen_etl.store.audit import directory_audit
 from lumen_etl.store.postgres.database import Connection
 
 
@@ -47,6 +48,7 @@ def run_verify(settings: Settings, span: Span, *, stored_only: bool, repair: boo
             damaged += bool(found.by_table)
             unsourced, other_source = unsourced | found.unsourced, other_source | found.other_source
         are_totals_bad = _verify_totals(pipeline.connection, repair=repair)
+        are_totals_bad |= _verify_directory(pipeline.connection, pipeline.database.segment_ledgers, span, repair=repair)
     if unsourced:
         print(f"Ledgers {unsourced} were not compared with the chain: the sources lack them, so give --lake.")
     if other_source:
@@ -79,6 +81,17 @@ def _verify_totals(connection: Connection, *, repair: bool) -> bool:
         if not bad:
             print("Repaired the totals and latest rows.")
     return bool(bad)
+
+
+def _verify_directory(connection: Connection, segment_ledgers: int, span: Span, *, repair: bool) -> bool:
+    """Checks the directory of the locators, repairs it if asked, and returns whether it is still wrong."""
+    for lookup, group in (bad := directory_audit.damaged_groups(connection, segment_ledgers, span)):
+        print(f"directory of {lookup}: bad in ledgers {group}")
+        if repair:
+            directory_audit.unlist(connection, lookup, group)
+    if repair and bad:
+        print("Repaired the directory.")
+    return bool(bad) and not repair
 
 
 def _print_findings(verdict: str, found: Findings) -> None:
