@@ -14,7 +14,7 @@ from lumen_etl import __version__
 from lumen_etl.chain.ranges import FIRST_LEDGER, LAST_LEDGER, Span
 from lumen_etl.cli.options import Archive, Contracts, Extract, Factories, Lake, Network, Rpc, Tables, Wasms
 from lumen_etl.errors import NEEDS_A_PERSON, ChainError, LumenError
-from lumen_etl.runtime.startup import tune_process
+from lumen_etl.runtime.startup import leave_cores_to_postgres, tune_process
 
 if TYPE_CHECKING:
     from lumen_etl.config.settings import Settings
@@ -232,6 +232,7 @@ def follow(
     table: Tables = None,
 ) -> None:
     """Index each new ledger as it closes. A second follower waits, and takes over if the first stops."""
+    leave_cores_to_postgres()
     from lumen_etl.cli.commands.follow import run_follower
 
     run_follower(

@@ -9,6 +9,8 @@ import os
 import runpy
 import sys
 
+from lumen_etl.runtime.concurrency import CORES
+
 
 def tune_process() -> None:
     """Sets the options of the whole process for speed. Call it before the slow imports."""
@@ -21,6 +23,14 @@ def tune_process() -> None:
     # pages, which the kernel must clear first.
     os.environ.setdefault("MIMALLOC_PURGE_DELAY", "5000")
     os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:5000,muzzy_decay_ms:0")
+
+
+def leave_cores_to_postgres() -> None:
+    """Gives Polars half of the cores, unless the operator has chosen. Call it before Polars is imported.
+
+    It suits the follower, whose frames are so small that waking another thread for them costs more than it saves.
+    """
+    os.environ.setdefault("POLARS_MAX_THREADS", str(max(CORES // 2, 1)))
 
 
 def module_command(module: str, *arguments: str) -> list[str]:
