@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from stellar_sdk import scval
 
 from lumen_etl.config.settings import Settings
+from lumen_etl.runtime.startup import tune_process
 from lumen_etl.store.postgres.database import connect, open_database
 from lumen_etl.testing import Chain, DevRpc, event, instance, mint, write, write_lake
 from lumen_etl.testing.economy import USERS, simulated_transactions
@@ -21,6 +22,7 @@ from tests.support.harness import MARKUP, Site, http_server, simulated_chain
 from tests.support.pooler import pgbouncer
 from tests.support.receivers import Receiver, followed
 
+tune_process()  # Otherwise the garbage collector takes a twentieth of the time.
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

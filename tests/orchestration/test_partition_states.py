@@ -1,12 +1,15 @@
 """Dagster's partitions and checks agree with `lumen-etl status`, whatever is run, canceled or changed."""
 
 import json
+import math
 import random
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import dagster as dg
 import pytest
 
+from lumen_etl.orchestration import sensors
 from lumen_etl.orchestration.assets import build_assets
 from lumen_etl.orchestration.building import build_tables_job
 from lumen_etl.orchestration.names import NO_PREFIX, Names
@@ -71,7 +74,8 @@ class Operator:
         return sorted(int(request.partition_key[:10]) for request in self.requests())
 
     def requests(self):
-        with self.resources() as resources:
+        # On a slow machine, the sensor would leave part of its mirroring for the next tick.
+        with self.resources() as resources, patch.object(sensors, "_MIRROR_SECS", math.inf):
             assets, sensor = build_assets(self.names, self.site.catalog), build_gap_sensor(self.names)
             definitions = dg.Definitions([assets], None, [sensor], [build_tables_job(self.names)], resources)
             with dg.build_sensor_context(
