@@ -92,9 +92,11 @@ class ObjectStore:
     def _download(self, key: str) -> memoryview:
         if isinstance(self._store, WebFolder):
             return self._store.get(key, MAX_OBJECT_BYTES)
+        if self.is_local:  # obstore would hand each file to another thread and back, twice.
+            _check_size(size := self._local_path(key).stat().st_size)
+            return memoryview(self._read_local(key, 0, size))
         result = self._store.get(key)
-        if result.meta["size"] > MAX_OBJECT_BYTES:
-            raise ValueError(f"it is larger than the limit of {MAX_OBJECT_BYTES >> 20} MiB")
+        _check_size(result.meta["size"])
         return memoryview(result.bytes())
 
     def get_range(self, key: str, start: int, length: int) -> bytes | None:
@@ -108,10 +110,19 @@ class ObjectStore:
     @stamina.retry(on=(GenericError, TransientError), attempts=_ATTEMPTS, timeout=None)
     def _download_range(self, key: str, start: int, length: int) -> bytes:
         if self.is_local:  # obstore would call a range beyond the end a failure that is worth retrying.
-            with (self._folder / key).open("rb") as file:
-                file.seek(start)
-                return file.read(length)
+            return self._read_local(key, start, length)
         return bytes(self._store.get_range(key, start=start, length=length))
+
+    def _read_local(self, key: str, start: int, length: int) -> bytes:
+        with self._local_path(key).open("rb") as file:
+            file.seek(start)
+            return file.read(length)
+
+    def _local_path(self, key: str) -> Path:
+        """Returns the file of a key. A key may come from a manifest, so it must not lead out of the folder."""
+        if ".." in key.split("/"):
+            raise ValueError("that path leaves the folder")
+        return self._folder / key.lstrip("/")
 
     def size(self, key: str) -> int | None:
         """Returns the object's size, 0 if a web server does not tell it, or None if there is no such object."""
@@ -192,6 +203,11 @@ class ObjectStore:
         with self._translate_errors("list"):
             listing = stamina.retry(on=GenericError, attempts=_ATTEMPTS)(self._native_store.list_with_delimiter)(folder)
         return [*listing["common_prefixes"], *(item["path"] for item in listing["objects"])]
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_OBJECT_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_OBJECT_BYTES >> 20} MiB")
 
 
 def _s3_store(url: SplitResult, *, signed: bool) -> S3Store:

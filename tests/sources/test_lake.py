@@ -290,3 +290,18 @@ def test_a_token_in_a_lake_url_is_not_shown(bucket):
     with pytest.raises(SourceError, match="403") as refusal:
         Lake(f"{bucket.url}/bucket/lake?token=forbidden-0123456789")
     assert "0123456789" not in str(refusal.value)
+
+
+def test_a_local_key_stays_in_its_folder_and_within_the_size_limit(tmp_path, monkeypatch):
+    (tmp_path / "lake").mkdir()
+    (tmp_path / "lake/inside").write_bytes(b"12345")
+    (tmp_path / "outside").write_bytes(b"private")
+    store = object_store.ObjectStore(str(tmp_path / "lake"))
+    assert (bytes(store.get("inside")), store.get_range("inside", 3, 9)) == (b"12345", b"45")
+    assert store.get("absent") is store.get(str(tmp_path / "outside")) is None
+    for read in (store.get, lambda key: store.get_range(key, 0, 7)):
+        with pytest.raises(SourceError, match="leaves the folder"):
+            read("../outside")
+    monkeypatch.setattr(object_store, "MAX_OBJECT_BYTES", 4)
+    with pytest.raises(SourceError, match="larger than the limit"):
+        store.get("inside")
