@@ -30,6 +30,9 @@ _STOCK_SETTINGS = {
     "client_connection_check_interval": 0,
 }
 
+Timings = Iterator[tuple[str, float]]
+"""The name of each thing that was timed, and its seconds."""
+
 
 @dataclass
 class Home:
@@ -38,13 +41,15 @@ class Home:
     folder: Path
     variables: dict[str, str]
 
-    def start(self, *arguments: object, is_quiet: bool = False, **variables: object) -> subprocess.Popen[bytes]:
+    def start(
+        self, *arguments: object, is_quiet: bool = False, pipe: int | None = None, **variables: object
+    ) -> subprocess.Popen[bytes]:
+        """`pipe` becomes the command's input and output."""
         environment = {name: value for name, value in os.environ.items() if name.lower() not in Settings.model_fields}
         environment |= self.variables | {name.upper(): str(value) for name, value in variables.items()}
         command = lumen_command(*map(str, arguments))
-        return subprocess.Popen(
-            command, cwd=self.folder, env=environment, stdout=subprocess.DEVNULL if is_quiet else sys.stderr
-        )
+        output = pipe or (subprocess.DEVNULL if is_quiet else sys.stderr)
+        return subprocess.Popen(command, cwd=self.folder, env=environment, stdin=pipe, stdout=output)
 
     def time(self, *arguments: object, **variables: object) -> tuple[float, int]:
         """Seconds from start to exit, and peak memory in MB."""
@@ -99,6 +104,17 @@ def stock_home(checkout: Path | None = None) -> Iterator[Home]:
         with cluster.running():
             home.variables["DATABASE_URL"] = new_database(cluster, "lumen")
             yield home
+
+
+@contextmanager
+def scratch_home(home: Home) -> Iterator[Home]:
+    """Yields the same folder with an empty database, on the home's private server, which must be running."""
+    url = new_database(cluster := Cluster(home.folder), "scratch")
+    try:
+        yield Home(home.folder, home.variables | {"DATABASE_URL": url})
+    finally:
+        with connect(cluster.url("postgres")) as connection:
+            connection.execute("drop database scratch with (force)")
 
 
 def new_database(cluster: Cluster, name: str) -> str:

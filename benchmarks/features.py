@@ -1,4 +1,4 @@
-"""Times the features through the command line, Dagster, HTTP and the client, on a small chain and on a busy one.
+"""Times the features through each of their interfaces, on a small chain and on a busy one.
 
 python -m benchmarks.features [--only INTERFACE] [--keep FOLDER]
 
@@ -24,7 +24,9 @@ import httpx
 
 import lumen_etl
 from benchmarks.busy_chain import BOT, FACTORY, FIRST, LAST, POOL, RARE_USER, ROUTER, TOKEN, USDC, write_busy_chain
-from benchmarks.common import Home, new_database, show
+from benchmarks.common import Home, Timings, scratch_home, show
+from benchmarks.service_features import time_following, time_mcp, time_pushing, time_worker
+from benchmarks.web_folder import serving
 from lumen_etl.client import Client
 from lumen_etl.orchestration.names import DEFINITIONS_MODULE
 from lumen_etl.orchestration.partitions import key_of
@@ -35,8 +37,6 @@ SCALES = {"small": 1, "busy": 100}
 _RANGE = "--from", FIRST, "--to", LAST
 _PARTITION = "--partition", key_of(FIRST, LAST + 1)
 _REQUESTS = 7
-
-Timings = Iterator[tuple[str, float]]
 
 
 def time_commands(home: Home) -> Timings:
@@ -54,10 +54,10 @@ def time_commands(home: Home) -> Timings:
         "snapshot": ("snapshot", "--archive", "archive"),
     }
     for name, arguments in in_new_databases.items():
-        with _scratch_database(home) as url:
-            yield name, home.time(*arguments, is_quiet=True, database_url=url)[0]
+        with scratch_home(home) as scratch:
+            yield name, scratch.time(*arguments, is_quiet=True)[0]
             if name == "backfill --factory":
-                yield "status of a factory", home.time("status", is_quiet=True, database_url=url)[0]
+                yield "status of a factory", scratch.time("status", is_quiet=True)[0]
     in_the_filled_one = {
         "status": ("status",),
         "verify": ("verify", "--lake", "lake"),
@@ -70,11 +70,22 @@ def time_commands(home: Home) -> Timings:
         yield name, home.time(*arguments, is_quiet=True)[0]
 
 
-@contextmanager
-def _scratch_database(home: Home) -> Iterator[str]:
-    with home.connection() as connection:
-        connection.execute("drop database if exists scratch with (force)")
-    yield new_database(Cluster(home.folder), "scratch")
+def time_remote_files(home: Home) -> Timings:
+    """The web server on loopback also stands in for S3, with the home as its only bucket."""
+    shutil.rmtree(home.folder / "uploaded", ignore_errors=True)
+    with serving(home.folder.parent) as (url, _):
+        web, bucket = f"{url}/{home.folder.name}", f"s3://{home.folder.name}"
+        aws = {"aws_endpoint": url, "aws_access_key_id": "id", "aws_secret_access_key": "key", "aws_region": "local"}
+        commands = {
+            "extract to S3": ("extract", "--lake", "lake", *_RANGE, "--out", f"{bucket}/uploaded"),
+            "backfill --extract from S3": ("backfill", "--extract", f"{bucket}/uploaded", *_RANGE),
+            "backfill --extract over HTTP": ("backfill", "--extract", f"{web}/uploaded", *_RANGE),
+            "snapshot from S3": ("snapshot", "--archive", f"{bucket}/archive"),
+            "snapshot over HTTP": ("snapshot", "--archive", f"{web}/archive"),
+        }
+        for name, arguments in commands.items():
+            with scratch_home(home) as scratch:
+                yield name, scratch.time(*arguments, is_quiet=True, **aws)[0]
 
 
 def time_dagster(home: Home) -> Timings:
@@ -100,6 +111,10 @@ def time_dagster(home: Home) -> Timings:
         if run.returncode:
             sys.exit(run.stderr[-3000:])
         yield name, time.perf_counter() - started
+    with home.connection() as connection:  # A team's own assets and dbt models begin each run with this.
+        started = time.perf_counter()
+        connection.execute("select * from lumen.ledger_changes('{transfers, swaps, calls}', null)")
+        yield "ledger_changes", time.perf_counter() - started
 
 
 def _paths(api: httpx.Client) -> list[str]:
@@ -186,7 +201,17 @@ def time_client(home: Home) -> Timings:
             yield name, time.perf_counter() - started
 
 
-INTERFACES = {"cli": time_commands, "dagster": time_dagster, "http": time_routes, "client": time_client}
+INTERFACES = {
+    "cli": time_commands,
+    "remote": time_remote_files,
+    "follower": time_following,
+    "dagster": time_dagster,
+    "worker": time_worker,
+    "http": time_routes,
+    "mcp": time_mcp,
+    "push": time_pushing,
+    "client": time_client,
+}
 
 
 @contextmanager

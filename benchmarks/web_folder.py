@@ -1,4 +1,7 @@
-"""Serves a folder over HTTP on loopback, with ranges. It has its own process, so that it never slows its client."""
+"""Serves a folder over HTTP on loopback. It has its own process, so that it never slows its client.
+
+It answers ranges and takes uploads, which is enough for it to stand in for S3 with a single writer.
+"""
 
 import subprocess
 import sys
@@ -8,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 
 @dataclass
@@ -34,15 +38,39 @@ def _serve(folder: Path) -> None:
         protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
         def do_GET(self) -> None:
-            path, wanted = folder / self.path[1:], self.headers["range"]
-            first, last = map(int, wanted[6:].split("-")) if wanted else (0, path.stat().st_size - 1)
-            sizes.append(last - first + 1)
-            self.send_response_only(206 if wanted else 200)
-            self.send_header("content-length", str(last - first + 1))
-            self.end_headers()
-            with path.open("rb") as file:
+            if "list-type" in self.path:
+                return self._reply(200, b"<ListBucketResult></ListBucketResult>")
+            if not self._file.is_file():
+                return self._reply(404)
+            wanted, size = self.headers["range"], self._file.stat().st_size
+            start, _, end = (wanted or "bytes=0-")[6:].partition("-")
+            first, last = int(start), min(int(end or size), size - 1)
+            with self._file.open("rb") as file:
                 file.seek(first)
-                self.wfile.write(file.read(last - first + 1))
+                body = file.read(last - first + 1)
+            sizes.append(len(body))
+            return self._reply(206 if wanted else 200, body, f"bytes {first}-{last}/{size}")
+
+        def do_HEAD(self) -> None:
+            self.do_GET()
+
+        def do_PUT(self) -> None:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            self._file.write_bytes(self.rfile.read(int(self.headers["content-length"])))
+            self._reply(200)
+
+        @property
+        def _file(self) -> Path:
+            return folder / unquote(self.path[1:])
+
+        def _reply(self, status: int, body: bytes = b"", content_range: str = "") -> None:
+            self.send_response_only(status)
+            self.send_header("content-length", str(len(body)))
+            self.send_header("etag", '"1"')
+            if status == 206:
+                self.send_header("content-range", content_range)
+            self.end_headers()
+            self.wfile.write(b"" if self.command == "HEAD" else body)
 
     ThreadingHTTPServer.request_queue_size = 64  # With the default of 5, a burst of connections waits for a second.
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)

@@ -102,7 +102,7 @@ def _partitions_per_run(total: int, worker_runs: int) -> int:
 def _wait_for_workers(outcomes: Generator[RunOutcome], total: int, at_once: int) -> None:
     """Prints a line as each run ends, and exits with status 1 unless all `total` partitions succeed."""
     done = 0
-    console.print(f"Sending {total:,} runs to `lumen-etl worker` processes, {at_once} at a time.")
+    console.print(f"Runs to send to `lumen-etl worker` processes: {total:,}, at most {at_once} at a time.")
     with closing(outcomes):
         for outcome in outcomes:
             if outcome.problem is None:
