@@ -112,27 +112,42 @@ swap_candles = _candles_of(
 
 _CARRIED = """bucket, open, high, low, close, base_volume, quote_volume, trades, open_ledger, open_position,
               ledger, position, ledger_closed_at, contract_id"""
-_VERIFIED = "(select * from swap_candles where contract_id in (select pool from pools)) as verified"
-# Selects the stored candles that count. A pair's minute has one for the classic venues, and one for each pool.
-_PARTS = f"""
-    select base_token, quote_token, {_CARRIED} from trade_candles
-    union all
-    select base_token, quote_token, {_CARRIED} from {_VERIFIED} where base_token <> '{BASE_PLACEHOLDER}'
-    union all
-    select token_a, token_b, {_CARRIED}
-    from {_VERIFIED} join (select contract_id, token_a, token_b from pair_tokens) as pairs using (contract_id)
-    where (base_token, quote_token) = ('{BASE_PLACEHOLDER}', '{QUOTE_PLACEHOLDER}')"""
+_IS_VERIFIED = "exists (select from pools where pool = swap_candles.contract_id)"
+_TOKENS_BY_POOL = "join (select contract_id, token_a, token_b from pair_tokens) as pairs using (contract_id)"
+# `offset 0` makes PostgreSQL look up each candle's pool. It would otherwise read every pool for each minute.
+_TOKENS_BY_CANDLE = """, lateral (
+    select token_a, token_b from pair_tokens where contract_id = swap_candles.contract_id offset 0) as pairs"""
+
+
+def _parts(tokens: str) -> str:
+    """Returns a query for the stored candles that count. A pair's minute has one for the classic venues, and one for
+    each pool. `tokens` joins a pool's tokens to a candle that has placeholders for them.
+
+    The condition on named tokens is applied after the union, because a branch with a `where` of its own must be sorted.
+    """
+    return f"""
+    select base_token, quote_token, {_CARRIED} from (
+        select base_token, quote_token, {_CARRIED}, true as counts from trade_candles
+        union all
+        select base_token, quote_token, {_CARRIED}, base_token <> '{BASE_PLACEHOLDER}' and {_IS_VERIFIED}
+        from swap_candles
+        union all
+        select token_a, token_b, {_CARRIED}, true from swap_candles {tokens}
+        where (base_token, quote_token) = ('{BASE_PLACEHOLDER}', '{QUOTE_PLACEHOLDER}') and {_IS_VERIFIED}
+    ) as stored where counts"""
+
+
 # The newest part of each minute gives a row, and the others are merged into it. With `group by` or `with`, PostgreSQL
 # would merge every minute before it could give the first page in any order but the ascending one.
 candles = view(
     "candles",
     f"""
     select base_token, quote_token, bucket, close, ledger, position, ledger_closed_at, merged.*
-    from ({_PARTS}) as newest, lateral (
+    from ({_parts(_TOKENS_BY_POOL)}) as newest, lateral (
         select (array_agg(open order by open_ledger, open_position))[1] as open, max(high) as high,
                min(low) as low, sum(base_volume) as base_volume, sum(quote_volume) as quote_volume,
                sum(trades) as trades
-        from ({_PARTS}) as part
+        from ({_parts(_TOKENS_BY_CANDLE)}) as part
         where (base_token, quote_token, bucket) = (newest.base_token, newest.quote_token, newest.bucket)
         having bool_and((ledger, position, contract_id) <= (newest.ledger, newest.position, newest.contract_id))
     ) as merged""",
