@@ -4,6 +4,7 @@ python -m benchmarks.rebuild LAKE
 """
 
 import argparse
+import time
 from pathlib import Path
 
 from benchmarks.common import show, stock_home
@@ -31,7 +32,10 @@ def main() -> None:
     with stock_home() as home:
         show("backfill", f"{home.time('backfill', '--lake', lake, '--from', span.first, '--to', span.last)[0]:.1f} s")
         show("rebuild of transfers", f"{home.time('rebuild', 'transfers', '--force')[0]:.1f} s")
-        show("verify", f"{home.time('verify')[0]:.1f} s")
+        # A stretched lake's amounts do not add up to its balances, so `verify` rightly fails on one.
+        started = time.perf_counter()
+        status = home.start("verify").wait()
+        show("verify", f"{time.perf_counter() - started:.1f} s, with exit status {status}")
         (home.folder / "rare.py").write_text(_RARE_PLUGIN)
         seconds, _ = home.time("rebuild", "rare", plugins_dir=home.folder)
         show("first build of a plugin for a rare event", f"{seconds:.1f} s")
