@@ -4,6 +4,7 @@ import socket
 
 from lumen_etl.config.settings import host_and_port
 from lumen_etl.errors import ConfigError
+from lumen_etl.net.free_ports import reserve_port
 
 
 def require_free(address: str, service: str, setting: str) -> None:
@@ -27,5 +28,4 @@ def local_url(address: str) -> str:
 
 def unused_address() -> str:
     """Returns a loopback HOST:PORT on which nothing is listening now."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    return f"127.0.0.1:{reserve_port()}"

@@ -24,6 +24,7 @@ import platformdirs
 import psycopg
 
 from lumen_etl.errors import StoreError
+from lumen_etl.net.free_ports import reserve_port
 
 MAJOR_VERSION = 17
 _USER = "lumen"
@@ -182,13 +183,10 @@ class Cluster:
     def _choose_port(self) -> int:
         """Records and returns a free port. It prefers the last one, so that saved connections keep working."""
         record = self.folder / "port"
-        with socket.socket() as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                probe.bind(("127.0.0.1", int(record.read_text())))
-            except (OSError, ValueError):
-                probe.bind(("127.0.0.1", 0))
-            port: int = probe.getsockname()[1]
+        try:
+            socket.create_server(("127.0.0.1", port := int(record.read_text()))).close()
+        except (OSError, ValueError):
+            port = reserve_port()
         record.write_text(str(port))
         return port
 
