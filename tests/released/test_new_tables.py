@@ -55,7 +55,7 @@ def lake(chain, tmp_path_factory):
 @pytest.fixture
 def site(blank_site):
     """Ledgers 2-29 and 35-44 are held, 30-34 are skipped, and the follower's next ledger is 40."""
-    shutil.unpack_archive(Path(__file__).parent / "0.3.0.tar.gz", blank_site.folder, filter="data")
+    shutil.unpack_archive(Path(__file__).parent / "0.3.0.tar.gz", blank_site.folder)
     with connect(blank_site.url) as connection:
         connection.execute((blank_site.folder / "database.sql").read_text())
     return blank_site

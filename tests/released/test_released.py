@@ -29,7 +29,7 @@ def released_lake(tmp_path_factory):
 def upgraded(blank_site):
     """The site, after the upgrade's one step, and what its user had kept."""
     site = blank_site
-    shutil.unpack_archive(Path(__file__).parent / "0.3.0.tar.gz", site.folder, filter="data")
+    shutil.unpack_archive(Path(__file__).parent / "0.3.0.tar.gz", site.folder)
     with connect(site.url) as connection:
         connection.execute((site.folder / "database.sql").read_text())
     assert site.value("select version_num from lumen.alembic_version") == "0004"
