@@ -15,6 +15,7 @@ from lumen_etl.testing import Chain, DevRpc, account, contract, transaction, tra
 from lumen_plugins.transfers import transfers
 from tests.api.test_feed import drain, page
 from tests.client.test_client import Store, keep
+from tests.pipeline.test_follower import catch_up, following
 from tests.store.test_missing_ledgers import of, rows_and_notices
 from tests.support.feeds import LAST, A, B, as_moves, client_of, lean, moves, want
 from tests.support.harness import wait_until
@@ -55,6 +56,16 @@ def test_a_late_follower_misses_no_balance_and_no_webhook(site, receiver):
                 wait_until(lambda: chain.close() and not site.rows("transfers"), pause=0.3)
         assert site.value("select amount from balances") == 7
         assert (api.get("/health").json()["holes"], len(receiver.bodies("a"))) == ([], 1)
+
+
+def test_a_restart_after_a_backfill_of_pruned_ledgers_wants_no_others_again(site, chain, lake):
+    lean(site).load(lake, 2, 98)
+    site.query("update lumen.progress set follower_next = 99")
+    assert enforce(site, 98) == 60
+    site.load(lake, 5, 8)
+    with DevRpc(chain) as rpc, following(site, rpc, start_ledger=2, retention_ledgers=20):
+        catch_up(site, chain)
+    assert site.table_status("events").wanted_for(()) == Ranges([(5, 8), (60, 99)])
 
 
 def test_retention_waits_for_a_subscription_only_through_its_grace(site, hooks, receiver, moves_lake):

@@ -26,9 +26,11 @@ from lumen_etl.store.coverage.followed import record_followed_contracts
 from lumen_etl.store.coverage.gaps import record_wanted
 from lumen_etl.store.coverage.groups import Group, groups_in
 from lumen_etl.store.coverage.members import expand
+from lumen_etl.store.coverage.records import highest_floor
 from lumen_etl.store.coverage.scope import Scope
 from lumen_etl.store.coverage.status import TableStatus
 from lumen_etl.store.postgres.database import Connection, Lock, scalar
+from lumen_etl.store.publishing import publishing
 from lumen_etl.store.rollups import recounting
 from lumen_etl.store.schema import latest_indexes, time_indexes
 from lumen_etl.store.schema.tables import CHANGES, EVENTS
@@ -158,17 +160,15 @@ class Follower:
     def _choose_start(self, connection: Connection, tip: int) -> int:
         """Records and returns the first ledger to follow: the saved position, else START_LEDGER, else the tip.
 
-        If START_LEDGER lies before the saved position, the ledgers between are recorded as wanted, except for those
-        that retention has dropped.
+        If START_LEDGER lies before the saved position, the ledgers between are recorded as wanted.
         """
         state = progress.read_progress(connection)
         start = max(self._settings.start_ledger, FIRST_LEDGER) if self._settings.start_ledger else None
         next_ledger = state.follower_next or start or tip
         if not state.follower_next and next_ledger > tip + TIP_SKEW:
             raise ConfigError(f"START_LEDGER {start} has not closed yet; the RPC server is at {tip}")
-        floor = state.retention_floor if self._settings.retention_ledgers else 0
-        if start and (first := max(start, floor)) < next_ledger:
-            self._want_history(connection, Span(first, next_ledger - 1))
+        if start and start < next_ledger:
+            self._want_history(connection, Span(start, next_ledger - 1))
         if not state.follower_next:
             job = self._job(Span(next_ledger, next_ledger))
             want_ledgers_before(
@@ -226,16 +226,22 @@ class Follower:
         record_wanted(connection, job.scope, with_state=job.with_state, only=job.chosen)
 
     def _want_history(self, connection: Connection, span: Span) -> None:
-        """Records ledgers before the follower's position as wanted.
+        """Records ledgers before the follower's position as wanted, except for those that retention has dropped.
 
         Where storage changes are wanted already, the detail tables are not added. A database from before those tables
         would otherwise read its whole history again.
         """
         job = self._job(span)
-        known = TableStatus.read(connection, CHANGES, span).wanted_for(job.scope.coverage_keys)
-        for part in Ranges([span]) - known:
-            self._record_wanted(connection, part)
-        record_wanted(connection, job.scope, with_state=job.with_state, with_details=False, only=job.chosen)
+        with publishing(connection):  # Retention cannot raise the floor meanwhile.
+            floor = highest_floor(connection) if self._settings.retention_ledgers else 0
+            if floor > span.last:
+                return
+            kept = Scope(Span(max(span.first, floor), span.last), job.scope.contracts)
+            want = partial(record_wanted, connection, with_state=job.with_state, only=job.chosen)
+            known = TableStatus.read(connection, CHANGES, kept.span).wanted_for(kept.coverage_keys)
+            for part in Ranges([kept.span]) - known:
+                want(Scope(part, kept.contracts))
+            want(kept, with_details=False)
 
     def _log_progress(self, span: Span, tip: int, events: int) -> None:
         """Logs every step while the follower is behind, and only now and then while it is at the tip."""

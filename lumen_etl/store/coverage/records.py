@@ -185,6 +185,12 @@ def read_pruned(connection: Connection, table: str) -> Coverage:
     return coverage_from_rows(connection, ((key, UNVERSIONED, "", ledgers) for key, ledgers in rows))
 
 
+def highest_floor(connection: Connection) -> int:
+    """Returns the ledger below which retention has dropped rows, even if a backfill there has since reset the floor."""
+    query = "select greatest(retention_floor, (select max(upper(ledgers)) from lumen.pruned)) from lumen.progress"
+    return int(scalar(connection, query))
+
+
 def watched_ledgers(connection: Connection, spec: TableSpec, contracts: Collection[str]) -> dict[str, Ranges]:
     """Returns, by contract, the ledgers that a table holds, together with those that retention has dropped from it."""
     if not contracts:
