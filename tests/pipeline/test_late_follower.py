@@ -8,12 +8,13 @@ from lumen_etl.chain.ranges import Ranges, Span
 from lumen_etl.client import ApiError, SqliteSink
 from lumen_etl.pipeline.plan import gap_jobs
 from lumen_etl.plugin import latest
-from lumen_etl.store.postgres.database import connect
+from lumen_etl.store.postgres.database import Lock, connect
 from lumen_etl.store.retention import pruning
 from lumen_etl.store.retention.policy import Retention
 from lumen_etl.testing import Chain, DevRpc, account, contract, transaction, transfer, write, write_lake
 from lumen_plugins.transfers import transfers
 from tests.api.test_feed import drain, page
+from tests.cli.test_commands import BLOCKED
 from tests.client.test_client import Store, keep
 from tests.pipeline.test_follower import catch_up, following
 from tests.store.test_missing_ledgers import of, rows_and_notices
@@ -66,6 +67,18 @@ def test_a_restart_after_a_backfill_of_pruned_ledgers_wants_no_others_again(site
     with DevRpc(chain) as rpc, following(site, rpc, start_ledger=2, retention_ledgers=20):
         catch_up(site, chain)
     assert site.table_status("events").wanted_for(()) == Ranges([(5, 8), (60, 99)])
+
+
+def test_a_backfill_leaves_no_gap_where_retention_prunes_as_it_starts(site, moves_lake):
+    site.load(moves_lake, 2, 19)
+    with connect(site.url) as blocker:
+        blocker.execute("select pg_advisory_lock(%s, 0)", [Lock.BACKFILL.value])
+        backfill = site.start("backfill", "--lake", moves_lake, "--from", 2, "--to", 25)
+        wait_until(lambda: site.value(BLOCKED))
+        assert enforce(site, 39) == 20
+    assert backfill.wait(120) == 0, backfill.log()
+    events = site.table_status("events")
+    assert (events.states.held, events.gaps) == (Ranges([(2, 25)]), Ranges())
 
 
 def test_retention_waits_for_a_subscription_only_through_its_grace(site, hooks, receiver, moves_lake):

@@ -75,6 +75,8 @@ def run_backfill(settings: Settings, start: str, end: str, *, force: bool) -> No
             request_of_command(pipeline.database, job),
             pipeline.fetching_interfaces(),
         ):
+            # Retention may have dropped ledgers since the first plan, and the request has made those wanted again.
+            steps = plan(pipeline.connection, pipeline.catalog, job)
             execute_steps(pipeline, lock_connection, job, steps, config, nothing_to_do)
             _fill_gaps_of_new_members(pipeline, lock_connection, job)
         for line in describe_selectors(pipeline.connection, settings.selection):
